@@ -1,0 +1,22 @@
+cmake_minimum_required(VERSION 3.21)
+project(infer VERSION 0.1.0 LANGUAGES C)
+
+include(ggml-kernels/toolchain.cmake)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+set(CMAKE_ARCHIVE_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+
+find_package(OpenMP REQUIRED COMPONENTS C)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(PCRE2 REQUIRED IMPORTED_TARGET libpcre2-8)
+pkg_check_modules(UTF8PROC REQUIRED IMPORTED_TARGET libutf8proc)
+pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET jansson)
+
+add_subdirectory(ggml-kernels)
+add_subdirectory(src)
+add_subdirectory(models)
+add_subdirectory(tools)
+add_subdirectory(examples)
+if(INFER_BUILD_TESTS)
+  add_subdirectory(tests)
+endif()

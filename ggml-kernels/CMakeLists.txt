@@ -1,0 +1,18 @@
+# The kernels need only libc and OpenMP, and build alone with `cmake -S ggml-kernels`.
+cmake_minimum_required(VERSION 3.21)
+if(CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
+  project(infer-kernels LANGUAGES C)
+  include(toolchain.cmake)
+endif()
+
+find_package(OpenMP REQUIRED COMPONENTS C)
+
+add_library(infer_kernels OBJECT)
+target_include_directories(infer_kernels PUBLIC .)
+target_link_libraries(infer_kernels PUBLIC OpenMP::OpenMP_C m)
+
+add_subdirectory(formats)
+add_subdirectory(cpu)
+if(INFER_BUILD_TESTS)
+  add_subdirectory(tests)
+endif()

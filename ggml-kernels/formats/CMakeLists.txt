@@ -1,0 +1,1 @@
+target_sources(infer_kernels PRIVATE formats.h half.h)

@@ -1,0 +1,53 @@
+/* Portable conversions of the 16-bit float types. Narrowing rounds to nearest even, as the hardware does.
+ * They are written without tables or calls so that loops over them vectorize. */
+#ifndef INFER_FORMATS_HALF_H
+#define INFER_FORMATS_HALF_H
+
+#include <stdint.h>
+#include <string.h>
+
+#define F16_MAX 65504.0f
+
+static inline float float_from_bits(uint32_t bits) {
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+static inline uint32_t float_to_bits(float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
+
+static inline float f16_to_float(uint16_t half) {
+    uint32_t magnitude = half & 0x7FFFu;
+    uint32_t is_subnormal = -(uint32_t)(magnitude < 0x0400), is_special = -(uint32_t)(magnitude >= 0x7C00);
+    uint32_t rebiased = ((magnitude << 13) + ((127u - 15u) << 23)) | (is_special & 0x7F800000u);
+    uint32_t subnormal = float_to_bits((float)(int32_t)magnitude * 0x1p-24f);
+    return float_from_bits((half & 0x8000u) << 16 | (subnormal & is_subnormal) | (rebiased & ~is_subnormal));
+}
+
+static inline uint16_t f16_from_float(float value) {
+    uint32_t bits = float_to_bits(value), magnitude = bits & 0x7FFFFFFFu, half;
+    if (magnitude >= 0x47800000u) /* 65536 or more, or NaN */
+        half = magnitude > 0x7F800000u ? 0x7E00 : 0x7C00;
+    else if (magnitude < 0x38800000u) /* subnormal: next to 0.5, one float step is one F16 step */
+        half = float_to_bits(float_from_bits(magnitude) + 0.5f) - float_to_bits(0.5f);
+    else
+        half = (magnitude - ((127u - 15u) << 23) + 0x0FFF + (magnitude >> 13 & 1)) >> 13;
+    return (uint16_t)((bits >> 16 & 0x8000) | half);
+}
+
+static inline float bf16_to_float(uint16_t half) {
+    return float_from_bits((uint32_t)half << 16);
+}
+
+static inline uint16_t bf16_from_float(float value) {
+    uint32_t bits = float_to_bits(value);
+    if ((bits & 0x7FFFFFFFu) > 0x7F800000u)
+        return (uint16_t)(bits >> 16 | 0x40); /* rounding must not turn a NaN into an infinity */
+    return (uint16_t)((bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
+}
+
+#endif

@@ -1,0 +1,44 @@
+# Compiler settings and test helpers, shared by the whole project and by the kernels when built alone.
+option(INFER_BUILD_TESTS "Build the test suites (needs cmocka)" OFF)
+option(INFER_WERROR "Treat warnings as errors" OFF)
+set(INFER_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_EXTENSIONS OFF)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+add_compile_definitions(_GNU_SOURCE)
+# Results are reproducible only if the compiler fuses no multiply-add that the source does not spell.
+add_compile_options(-ffp-contract=off -fno-math-errno)
+add_compile_options(-Wall -Wextra -Wpedantic -Wstrict-prototypes -Wmissing-prototypes -Wvla
+                    $<$<C_COMPILER_ID:GNU>:-Wshadow=local>
+                    -Wno-missing-field-initializers $<$<BOOL:${INFER_WERROR}>:-Werror>)
+if(INFER_SANITIZE)
+  add_compile_options(-fsanitize=${INFER_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=${INFER_SANITIZE})
+endif()
+
+if(INFER_BUILD_TESTS)
+  enable_testing()
+  find_package(PkgConfig REQUIRED)
+  pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
+endif()
+
+# infer_add_test(NAME SOURCES... [LIBRARIES ...] [SLOW]): one cmocka program. SLOW ones carry the label "slow".
+function(infer_add_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 TEST SLOW "" LIBRARIES)
+  add_executable(test_${name} ${TEST_UNPARSED_ARGUMENTS})
+  set_target_properties(test_${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+  target_link_libraries(test_${name} PRIVATE PkgConfig::CMOCKA ${TEST_LIBRARIES})
+  add_test(NAME ${name} COMMAND test_${name})
+  set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77)
+  if(TEST_SLOW)
+    set_tests_properties(${name} PROPERTIES LABELS slow)
+  endif()
+endfunction()

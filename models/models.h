@@ -1,0 +1,23 @@
+/* From a GGUF file to its graph, by the declarations of the file's architecture. */
+#ifndef INFER_MODELS_H
+#define INFER_MODELS_H
+
+#include "gguf/gguf.h"
+#include "graph/graph.h"
+
+typedef struct model_graph {
+    graph *graph; /* finished; it borrows from the file, and is the caller's to free */
+    const char *architecture;
+    int32_t n_layers;
+    int32_t n_vocab; /* the width of the logits */
+    int32_t context_length;
+    int32_t trained_context_length;
+} model_graph;
+
+/* Checks the file's keys and the presence, type and shape of its tensors, then builds the graph. No matrix
+ * data is read. `context_length` is the limit in force, which some RoPE scalings depend on; 0 takes the
+ * trained one. */
+infer_status infer_models_build(model_graph *out, const gguf_file *file, int32_t context_length,
+                                const infer_allocator *allocator, infer_error *error);
+
+#endif

@@ -1,0 +1,23 @@
+# libinfer: one set of objects, linked as a static and as a shared library.
+add_library(infer_objects OBJECT)
+target_include_directories(infer_objects PRIVATE include . ${PROJECT_SOURCE_DIR})
+set(dependencies PkgConfig::PCRE2 PkgConfig::UTF8PROC PkgConfig::JANSSON OpenMP::OpenMP_C m)
+target_link_libraries(infer_objects PRIVATE infer_kernels ${dependencies})
+
+foreach(module base gguf text sample kv graph engine)
+  add_subdirectory(${module})
+endforeach()
+
+add_library(infer_static STATIC $<TARGET_OBJECTS:infer_objects> $<TARGET_OBJECTS:infer_kernels>)
+add_library(infer_shared SHARED $<TARGET_OBJECTS:infer_objects> $<TARGET_OBJECTS:infer_kernels>)
+foreach(library infer_static infer_shared)
+  set_target_properties(${library} PROPERTIES OUTPUT_NAME infer)
+  target_include_directories(${library} PUBLIC include)
+  target_link_libraries(${library} PRIVATE ${dependencies})
+endforeach()
+set_target_properties(infer_shared PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+
+# The static library with its private headers, for the tools and the tests.
+add_library(infer_internal INTERFACE)
+target_include_directories(infer_internal INTERFACE . ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/ggml-kernels)
+target_link_libraries(infer_internal INTERFACE infer_static ${dependencies})

@@ -1,0 +1,1 @@
+target_sources(infer_objects PRIVATE error.c memory.c str.c utf8.c)

@@ -1,0 +1,19 @@
+#include "base/str.h"
+
+#include "base/memory.h"
+
+bool infer_str_append(str_buffer *buffer, const char *bytes, size_t length) {
+    if (length >= SIZE_MAX - buffer->length ||
+        !infer_reserve(buffer->allocator, &buffer->data, &buffer->capacity, buffer->length + length + 1, 1))
+        return false;
+    if (length > 0)
+        memcpy(buffer->data + buffer->length, bytes, length);
+    buffer->length += length;
+    buffer->data[buffer->length] = '\0';
+    return true;
+}
+
+void infer_str_release(str_buffer *buffer) {
+    infer_release(buffer->allocator, buffer->data);
+    *buffer = (str_buffer){.allocator = buffer->allocator};
+}

@@ -1,0 +1,51 @@
+/* Borrowed byte strings, and a buffer that builds them. */
+#ifndef INFER_BASE_STR_H
+#define INFER_BASE_STR_H
+
+#include <stdbool.h>
+#include <string.h>
+
+#include "infer.h"
+
+/* Not NUL-terminated. */
+typedef struct str {
+    const char *data;
+    size_t length;
+} str;
+
+/* The arguments of "%.*s", cut to what an error message can hold. */
+#define STR_ARGS(s) (int)((s).length < 200 ? (s).length : 200), (s).data
+
+static inline str str_from(const char *text) {
+    return (str){text, strlen(text)};
+}
+
+static inline bool str_equal(str a, str b) {
+    return a.length == b.length && (a.length == 0 || memcmp(a.data, b.data, a.length) == 0);
+}
+
+static inline bool str_is(str a, const char *text) {
+    return str_equal(a, str_from(text));
+}
+
+static inline bool str_starts_with(str s, str prefix) {
+    return s.length >= prefix.length && str_equal((str){s.data, prefix.length}, prefix);
+}
+
+static inline bool str_ends_with(str s, str suffix) {
+    return s.length >= suffix.length &&
+           str_equal((str){s.data + (s.length - suffix.length), suffix.length}, suffix);
+}
+
+/* Start from {.allocator = ...}. After any append, a NUL follows the bytes. */
+typedef struct str_buffer {
+    const infer_allocator *allocator;
+    char *data;
+    size_t length, capacity;
+} str_buffer;
+
+/* False if memory ran out; the buffer is then unchanged. */
+bool infer_str_append(str_buffer *buffer, const char *bytes, size_t length);
+void infer_str_release(str_buffer *buffer);
+
+#endif

@@ -1,0 +1,110 @@
+/* The ops from which a model builds its forward pass, once, at load.
+ *
+ * A value is a matrix of floats with one row per token of a step. Ops check their shapes. After the first
+ * fault the graph keeps that error and every op returns NO_VALUE, so a model needs no checks of its own. */
+#ifndef INFER_GRAPH_H
+#define INFER_GRAPH_H
+
+#include "base/error.h"
+#include "ops.h"
+
+typedef struct graph graph;
+
+typedef struct value {
+    int32_t id;
+    int32_t width;
+} value;
+
+#define NO_VALUE ((value){0, 0})
+
+/* A tensor of the model's file, or some of its rows. A vector counts as rows of one column. The name and the
+ * data must outlive the graph. A zeroed weight is an absent one. */
+typedef struct weight {
+    const char *name;
+    tensor_rows rows;
+} weight;
+
+#define NO_WEIGHT ((weight){0})
+
+static inline bool weight_present(weight w) {
+    return w.rows.data != NULL;
+}
+
+/* A whole tensor: `n_matrices` (experts, else 1) of `n_rows` rows of `n_cols` weights. */
+weight infer_weight_whole(const char *name, const type_info *type, const void *data, int32_t n_cols,
+                          int32_t n_rows, int32_t n_matrices);
+
+/* Of every `period` rows of a whole tensor, the `count` rows from `first` on. This splits fused tensors at no
+ * cost: with the period of a matrix it takes Q, K or V, and with that of a head, a query or its gate. An
+ * absent weight stays absent. */
+weight infer_weight_slice(graph *g, weight whole, int32_t first, int32_t count, int32_t period);
+
+/* `caches` is [n_layers], and is copied. */
+infer_status infer_graph_create(graph **out, const cache_spec *caches, int32_t n_layers,
+                                const infer_allocator *allocator, infer_error *error);
+void infer_graph_free(graph *g);
+
+/* The ops that follow belong to this layer and use its cache. */
+void infer_graph_begin_layer(graph *g, int32_t layer);
+
+/* Names the result and optimizes the graph, or returns the first fault. */
+infer_status infer_graph_finish(graph *g, value logits, infer_error *error);
+
+/* The table's row for each token, or for its position. The latter limits the context to the table's rows. */
+value infer_op_embed_tokens(graph *g, weight table);
+value infer_op_embed_positions(graph *g, weight table);
+
+/* Each run of x that is as long as `gain` is normalized alone, so a short gain gives a norm per head. */
+value infer_op_rms_norm(graph *g, value x, weight gain, float epsilon);
+value infer_op_layer_norm(graph *g, value x, weight gain, weight bias, float epsilon);
+
+/* x · matrixᵀ + bias. Any bias may be absent. */
+value infer_op_linear(graph *g, value x, weight matrix, weight bias);
+
+value infer_op_add(graph *g, value a, value b);
+value infer_op_mul(graph *g, value a, value b);
+value infer_op_scale(graph *g, value x, float factor);
+value infer_op_activate(graph *g, value x, activation function);
+
+typedef struct rope_spec {
+    rope_pairing pairing;
+    int32_t head_size;
+    int32_t n_pairs;          /* the first 2 * n_pairs values of each head turn; the rest pass */
+    const float *frequencies; /* [n_pairs] radians per position, with all scaling applied; copied */
+    float magnitude;          /* multiplies sine and cosine */
+} rope_spec;
+
+value infer_op_rope(graph *g, value x, const rope_spec *rope);
+
+/* Appends k and v to the layer's cache and attends causally over it. Head sizes and the window are the
+ * cache's, and each KV head serves a run of consecutive query heads. */
+value infer_op_attention(graph *g, value q, value k, value v, float scale);
+
+typedef struct experts_spec {
+    weight gate, up, down; /* one matrix per expert */
+    activation function;
+    int32_t n_used;
+    bool renormalize; /* the chosen experts' shares are scaled to sum to 1 */
+} experts_spec;
+
+/* The sum, over the n_used experts with the highest router logits, of
+ * softmax(router)[e] * down[e](function(gate[e](x)) * up[e](x)). */
+value infer_op_experts(graph *g, value x, value router, const experts_spec *experts);
+
+/* A causal convolution of each channel, with its history in the layer's recurrent cache. `taps` has a row
+ * per channel, oldest tap first. */
+value infer_op_convolve(graph *g, value x, weight taps);
+
+typedef struct delta_scan_spec {
+    value qkv;         /* all query heads, all key heads, all value heads */
+    value alpha, beta; /* one per value head, before softplus and sigmoid */
+    weight alpha_bias;
+    weight decay_rate; /* negative */
+    int32_t n_key_heads;
+    float epsilon; /* of the L2 norm of queries and keys */
+} delta_scan_spec;
+
+/* The gated delta rule over the layer's recurrent cache; see OP_DELTA_SCAN. */
+value infer_op_delta_scan(graph *g, const delta_scan_spec *scan);
+
+#endif

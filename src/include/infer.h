@@ -1,0 +1,339 @@
+/* libinfer: runs language models from GGUF files.
+ *
+ * A model holds weights and a tokenizer. It is immutable once loaded, so any number of threads may share it.
+ * An engine holds the requests in flight and their caches; one thread at a time may use it. The host owns
+ * the loop: it submits requests, calls infer_engine_step and reads the events. infer_generate does all of
+ * that for one prompt.
+ *
+ * Conventions
+ * - The library never aborts, exits or prints. A call that can fail returns a status and, if `error` is not
+ *   NULL, writes one line there that names the cause.
+ * - An object returned through `out` is the caller's to free. On failure `*out` is NULL. The free functions
+ *   accept NULL. Pointers from getters are borrowed. Inputs are copied unless their comment says otherwise.
+ * - A struct that starts with `size` must have it set to its sizeof. Zero means default in every other
+ *   field, and a NULL pointer to options means all defaults. Later versions only append fields.
+ * - Text is UTF-8, as a pointer and a length in bytes. Names and paths end in NUL. */
+#ifndef INFER_H
+#define INFER_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#if defined(__GNUC__)
+#define INFER_API __attribute__((visibility("default")))
+#else
+#define INFER_API
+#endif
+
+#define INFER_VERSION "0.1.0"
+
+/* The version of the library in use, which may be newer than INFER_VERSION. */
+INFER_API const char *infer_version(void);
+
+/* ---- Errors and hooks ---- */
+
+typedef enum infer_status {
+    INFER_OK = 0,
+    INFER_ERROR_ARGUMENT = 1,    /* the caller passed something invalid */
+    INFER_ERROR_MEMORY = 2,      /* an allocation failed, or a memory limit is too small */
+    INFER_ERROR_IO = 3,          /* a file could not be opened, read or written */
+    INFER_ERROR_FORMAT = 4,      /* a file is damaged, or is not what it should be */
+    INFER_ERROR_UNSUPPORTED = 5, /* valid input that this version cannot run */
+    INFER_ERROR_CONTEXT = 6,     /* the prompt is longer than the context */
+    INFER_ERROR_TEMPLATE = 7,    /* the chat template is faulty, or refused the messages */
+    INFER_ERROR_CANCELLED = 8    /* a callback asked to stop */
+} infer_status;
+
+typedef struct infer_error {
+    infer_status status;
+    char message[508]; /* one line, ending in NUL */
+} infer_error;
+
+/* Serves the library's allocations. It is called on the threads that call the library, never on its workers,
+ * and must outlive the objects that use it. */
+typedef struct infer_allocator {
+    /* `size` is not 0 and `alignment` is a power of two. Returns NULL on failure. */
+    void *(*allocate)(void *user, size_t size, size_t alignment);
+    void (*release)(void *user, void *memory);
+    void *user;
+} infer_allocator;
+
+typedef enum infer_log_level {
+    INFER_LOG_INFO = 0,
+    INFER_LOG_WARNING = 1
+} infer_log_level;
+
+typedef void infer_log_fn(void *user, infer_log_level level, const char *message);
+
+/* `fraction` rises from 0 to 1. Return nonzero to stop the call with INFER_ERROR_CANCELLED. */
+typedef int infer_progress_fn(void *user, float fraction);
+
+/* ---- Models ---- */
+
+typedef struct infer_model infer_model;
+typedef int32_t infer_token;
+
+enum {
+    INFER_MODEL_VOCABULARY_ONLY = 1 << 0, /* load the tokenizer and template, but no weights */
+    INFER_MODEL_NO_REPACK = 1 << 1,       /* run from the file's layout: same results, slower, no copy */
+    INFER_MODEL_NO_MMAP = 1 << 2,         /* read the file instead of mapping it */
+    INFER_MODEL_MLOCK = 1 << 3            /* keep the weights out of swap; a refusal is a logged warning */
+};
+
+typedef struct infer_model_options {
+    size_t size;
+    const infer_allocator *allocator; /* for the model and all that is made from it; NULL: the system's */
+    infer_log_fn *log;                /* may be called for as long as the model lives */
+    infer_progress_fn *progress;      /* called during infer_model_load */
+    void *user;                       /* passed to both callbacks */
+    const char *isa;                  /* highest CPU kernel layer, such as "generic"; NULL: the best here */
+    const char *const *overrides;     /* metadata as "KEY=TYPE:VALUE"; TYPE is int, float, bool or str */
+    size_t n_overrides;
+    uint32_t flags;         /* INFER_MODEL_* */
+    int32_t context_length; /* most tokens in one request, reply included; 0: as the model was trained */
+    int32_t n_threads;      /* for loading, and the default of its engines; 0: chosen from the machine */
+    int32_t reserved;       /* must be 0 */
+} infer_model_options;
+
+/* Loads a GGUF file; for a split model, name the first part. The file must not change while the model
+ * lives. */
+INFER_API infer_status infer_model_load(infer_model **out, const char *path,
+                                        const infer_model_options *options, infer_error *error);
+
+/* Free the model's engines and prompts first. */
+INFER_API void infer_model_free(infer_model *model);
+
+/* With INFER_MODEL_VOCABULARY_ONLY, what describes the weights is zero or empty. */
+typedef struct infer_model_info {
+    const char *name;          /* never NULL, but may be empty */
+    const char *architecture;  /* as the file names it, such as "llama" */
+    const char *chat_template; /* NULL if the file has none */
+    const char *kernel_layer;  /* the CPU layer in use, such as "avx2" */
+    uint64_t n_parameters;
+    uint64_t weight_bytes; /* of all tensors, as the file stores them */
+    int32_t n_vocab;       /* tokens in the vocabulary, and values in a row of logits */
+    int32_t n_layers;
+    int32_t context_length; /* the limit in force */
+    int32_t trained_context_length;
+    int32_t n_threads;
+    infer_token bos_token; /* -1 if there is none */
+    infer_token eos_token; /* likewise */
+    int32_t adds_bos;      /* nonzero if text is to start with bos_token */
+} infer_model_info;
+
+/* Valid as long as the model. */
+INFER_API const infer_model_info *infer_model_get_info(const infer_model *model);
+
+/* The bytes that a token stands for, which may be part of a character; a control token gives its spelling.
+ * Valid as long as the model. Returns NULL for a token outside the vocabulary. */
+INFER_API const char *infer_token_text(size_t *length, const infer_model *model, infer_token token);
+
+/* ---- Prompts: text and the tokens that it becomes. Any thread may make and read them. ---- */
+
+typedef struct infer_prompt infer_prompt;
+
+enum {
+    INFER_TEXT_NO_BOS = 1 << 0,       /* omit the BOS and EOS tokens that the vocabulary would add */
+    INFER_TEXT_PARSE_CONTROL = 1 << 1 /* a control token spelled in the text becomes that token */
+};
+
+/* Tokenizes text as it is, without a template. Invalid UTF-8 is accepted. */
+INFER_API infer_status infer_prompt_from_text(infer_prompt **out, const infer_model *model, const char *text,
+                                              size_t length, uint32_t flags, infer_error *error);
+
+typedef struct infer_message {
+    const char *role; /* "system", "user", "assistant" */
+    const char *content;
+    size_t content_length;
+} infer_message;
+
+enum {
+    INFER_CHAT_NO_GENERATION_PROMPT = 1 << 0 /* do not open the assistant's turn at the end */
+};
+
+typedef struct infer_chat {
+    size_t size;
+    /* An OpenAI-style JSON object, or NULL: `messages`, `tools` and `chat_template_kwargs`. */
+    const char *request_json;
+    size_t request_json_length;
+    const infer_message *messages; /* these follow the messages of request_json */
+    size_t n_messages;
+    const char *variables_json; /* a JSON object of further template variables, or NULL */
+    size_t variables_json_length;
+    const char *template_source; /* Jinja; NULL: the model's template, or ChatML if it has none */
+    size_t template_source_length;
+    int64_t unix_time; /* what the template sees as now; 0: the clock */
+    uint32_t flags;    /* INFER_CHAT_* */
+    uint32_t reserved; /* must be 0 */
+} infer_chat;
+
+/* Renders a conversation and tokenizes it. Only the template can produce control tokens: one that is spelled
+ * inside a message stays plain text. */
+INFER_API infer_status infer_prompt_from_chat(infer_prompt **out, const infer_model *model,
+                                              const infer_chat *chat, infer_error *error);
+
+/* Both are valid as long as the prompt. The text is followed by a NUL. */
+INFER_API const infer_token *infer_prompt_tokens(size_t *n_tokens, const infer_prompt *prompt);
+INFER_API const char *infer_prompt_text(size_t *length, const infer_prompt *prompt);
+
+INFER_API void infer_prompt_free(infer_prompt *prompt);
+
+/* ---- Sampling ---- */
+
+/* The stages run in this order: penalties, top-k, top-p, min-p, temperature. Zero turns a stage off, so a
+ * zeroed struct is greedy. The same seed and logits give the same tokens. */
+typedef struct infer_sampling {
+    size_t size;
+    uint64_t seed;
+    float temperature;       /* 0: always the likeliest token */
+    int32_t top_k;           /* keep this many tokens */
+    float top_p;             /* keep the fewest tokens that together reach this probability */
+    float min_p;             /* keep tokens at least this share as likely as the best */
+    float repeat_penalty;    /* divides the positive logits of recent tokens and multiplies negative ones */
+    float presence_penalty;  /* subtracted once from each recent token */
+    float frequency_penalty; /* subtracted for each recent occurrence */
+    int32_t penalty_window;  /* how many tokens are recent, the prompt's included; 0: 64; -1: all */
+} infer_sampling;
+
+/* Fills `out`, whose size must be set, with what the model's file recommends, or else temperature 0.8,
+ * top-k 40, top-p 0.95 and min-p 0.05. The seed is 0. */
+INFER_API infer_status infer_model_default_sampling(infer_sampling *out, const infer_model *model,
+                                                    infer_error *error);
+
+/* ---- Engines ---- */
+
+typedef struct infer_engine infer_engine;
+typedef uint64_t infer_request_id; /* never 0, and never reused by an engine */
+
+typedef struct infer_engine_options {
+    size_t size;
+    uint64_t max_cache_bytes; /* beyond it, requests wait or are recomputed later; 0: no limit */
+    int32_t n_threads;        /* 0: the model's */
+    int32_t max_step_tokens;  /* bounds the work of one step; 0: 512 */
+    int32_t max_running;      /* requests that advance together, while the rest wait; 0: 32 */
+    int32_t activation_bits;  /* in products with quantized weights: 8, or 16 for no rounding; 0: 8 */
+} infer_engine_options;
+
+/* Logits depend on the model, its kernel layer and activation_bits. They do not depend on the other options,
+ * on what else the engine is running, or on what it has cached. The model must outlive the engine. */
+INFER_API infer_status infer_engine_create(infer_engine **out, const infer_model *model,
+                                           const infer_engine_options *options, infer_error *error);
+
+/* Drops any requests that are still in flight. */
+INFER_API void infer_engine_free(infer_engine *engine);
+
+enum {
+    INFER_REQUEST_PROMPT_ONLY = 1 << 0,   /* read the prompt and generate nothing */
+    INFER_REQUEST_PROMPT_LOGITS = 1 << 1, /* report INFER_EVENT_PROMPT, from first_prompt_event on */
+    INFER_REQUEST_LOGPROBS = 1 << 2,      /* fill in `logprob` and `top` of each event */
+    INFER_REQUEST_IGNORE_EOS = 1 << 3,    /* go on past end-of-generation tokens */
+    INFER_REQUEST_SHOW_CONTROL = 1 << 4,  /* spell control tokens in the text */
+    INFER_REQUEST_NO_REUSE = 1 << 5       /* compute the whole prompt even if its start is cached */
+};
+
+#define INFER_MAX_TOP_LOGPROBS 32
+
+typedef struct infer_request {
+    size_t size;
+    const infer_token *tokens; /* the prompt: at least one token */
+    size_t n_tokens;
+    const infer_sampling *sampling; /* NULL: infer_model_default_sampling */
+    const char *const *stops;       /* the reply ends before the first of these strings */
+    size_t n_stops;
+    void *user;                 /* comes back in each event */
+    uint32_t flags;             /* INFER_REQUEST_* */
+    int32_t max_tokens;         /* to generate; 0: until the model stops or the context is full */
+    int32_t n_top_logprobs;     /* up to INFER_MAX_TOP_LOGPROBS; implies INFER_REQUEST_LOGPROBS */
+    int32_t first_prompt_event; /* a position in the prompt */
+} infer_request;
+
+/* Queues a request. Fails with INFER_ERROR_CONTEXT if the prompt is longer than the context. `id` may be
+ * NULL. */
+INFER_API infer_status infer_engine_submit(infer_request_id *id, infer_engine *engine,
+                                           const infer_request *request, infer_error *error);
+
+/* Advances the requests by at most max_step_tokens in all, and replaces the events with this step's. With
+ * nothing to do it returns INFER_OK. A step that fails has changed no request's result and may be retried. */
+INFER_API infer_status infer_engine_step(infer_engine *engine, infer_error *error);
+
+/* Ends a request at once and gives up its cache. No further event names it. An id that has already finished
+ * is ignored. */
+INFER_API void infer_engine_cancel(infer_engine *engine, infer_request_id id);
+
+typedef enum infer_event_kind {
+    INFER_EVENT_PROMPT = 0,  /* the model's prediction after one token of the prompt */
+    INFER_EVENT_TOKEN = 1,   /* a generated token, the end-of-generation token included */
+    INFER_EVENT_FINISHED = 2 /* a request's last event */
+} infer_event_kind;
+
+typedef enum infer_finish_reason {
+    INFER_FINISH_NONE = 0,
+    INFER_FINISH_STOP = 1,   /* an end-of-generation token or a stop string */
+    INFER_FINISH_LENGTH = 2, /* max_tokens, a full context, or INFER_REQUEST_PROMPT_ONLY */
+    INFER_FINISH_ERROR = 3   /* this request alone failed: see the event's `error` */
+} infer_finish_reason;
+
+typedef struct infer_logprob {
+    infer_token token;
+    float logprob;
+} infer_logprob;
+
+typedef struct infer_event {
+    infer_request_id request;
+    void *user;
+    infer_event_kind kind;
+    infer_finish_reason finish_reason;
+    const infer_error *error; /* NULL unless finish_reason is INFER_FINISH_ERROR */
+    /* More of the reply, for TOKEN and FINISHED: valid UTF-8 in whole characters, possibly empty. What might
+     * still become a stop string is held back. */
+    const char *text;
+    size_t text_length;
+    /* For PROMPT and TOKEN: the model's output at `position`, before any sampling stage. */
+    const float *logits;      /* [n_vocab] */
+    const infer_logprob *top; /* [n_top], likeliest first */
+    int32_t n_top;
+    int32_t position;
+    infer_token token; /* the token at position + 1; -1 after the last one of the prompt */
+    float logprob;     /* of `token` */
+    /* The request's counts so far. */
+    int32_t n_prompt_tokens;
+    int32_t n_cached_tokens; /* of the prompt, taken from an earlier request instead of computed */
+    int32_t n_generated_tokens;
+} infer_event;
+
+/* The next event of the last step, or NULL. It and what it points to are valid until the next step, or until
+ * its request is cancelled. Submitting and cancelling between events is allowed. */
+INFER_API const infer_event *infer_engine_next_event(infer_engine *engine);
+
+typedef struct infer_engine_stats {
+    uint64_t cache_bytes; /* in the pages and states now held */
+    int32_t n_requests;   /* submitted, and neither finished nor cancelled */
+    int32_t n_running;    /* those of them that hold cache */
+    int32_t n_threads;
+    int32_t max_step_tokens;
+} infer_engine_stats;
+
+/* Valid as long as the engine, and kept up to date by it. */
+INFER_API const infer_engine_stats *infer_engine_get_stats(const infer_engine *engine);
+
+/* ---- One prompt, one reply ---- */
+
+/* Receives the reply piece by piece. Return nonzero to end it early, which is not an error. */
+typedef int infer_text_fn(void *user, const char *text, size_t length);
+
+/* Answers `text`, as a user's message if the model has a chat template and as plain text to continue if not.
+ * `settings` may be NULL; its tokens are ignored, and its `user` goes to the callback. Any thread may call
+ * this. */
+INFER_API infer_status infer_generate(const infer_model *model, const char *text, size_t length,
+                                      const infer_request *settings, infer_text_fn *on_text,
+                                      infer_error *error);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,30 @@
+/* Chooses tokens from logits. Ties go to the lower token, and the random number of a draw depends only on the
+ * seed and the length of the history, so a request that is recomputed draws the same tokens. */
+#ifndef INFER_SAMPLE_SAMPLER_H
+#define INFER_SAMPLE_SAMPLER_H
+
+#include "infer.h"
+
+/* Scratch space for one vocabulary size. It keeps nothing between calls, so all requests share one. */
+typedef struct sampler sampler;
+
+infer_status infer_sampler_create(sampler **out, int32_t n_vocab, const infer_allocator *allocator,
+                                  infer_error *error);
+void infer_sampler_free(sampler *sampler);
+
+/* INFER_ERROR_ARGUMENT, naming the field, for a value out of range. */
+infer_status infer_sampling_check(const infer_sampling *sampling, infer_error *error);
+
+/* `logits` is [n_vocab], and `history` is the prompt and the reply so far. Allocates nothing. Returns -1 if
+ * the logits hold a NaN or +infinity, or nothing finite. */
+infer_token infer_sampler_choose(sampler *sampler, const infer_sampling *sampling, const float *logits,
+                                 const infer_token *history, size_t n_history);
+
+/* log(sum(exp(logits))): a logit minus this is its log-probability. */
+double infer_log_sum_exp(const float *logits, int32_t n_vocab);
+
+/* Writes the `n_top` <= n_vocab likeliest tokens, best first. */
+void infer_top_logprobs(infer_logprob *top, int32_t n_top, const float *logits, int32_t n_vocab,
+                        double log_sum_exp);
+
+#endif

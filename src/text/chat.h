@@ -1,0 +1,25 @@
+/* Renders a conversation through a Jinja chat template. */
+#ifndef INFER_TEXT_CHAT_H
+#define INFER_TEXT_CHAT_H
+
+#include "base/str.h"
+
+/* What the model's file contributes. Absent strings are empty. */
+typedef struct chat_format {
+    str source;          /* tokenizer.chat_template */
+    str tool_use_source; /* tokenizer.chat_template.tool_use, preferred when there are tools */
+    str bos_text, eos_text;
+} chat_format;
+
+typedef struct rendered_chat {
+    char *text;             /* followed by a NUL */
+    uint8_t *from_template; /* one per byte: 1 if the template wrote it, 0 if it came from the request */
+    size_t length;
+} rendered_chat;
+
+/* `chat` has this version's full size. The caller frees both arrays with infer_release; on failure they are
+ * NULL. */
+infer_status infer_chat_render(rendered_chat *out, const chat_format *format, const infer_chat *chat,
+                               const infer_allocator *allocator, infer_error *error);
+
+#endif

@@ -1,0 +1,21 @@
+find_package(Python3 3.9 REQUIRED COMPONENTS Interpreter)
+
+add_library(test_support STATIC support/support.c)
+target_include_directories(test_support PUBLIC .)
+target_compile_definitions(test_support PRIVATE TESTS_DIR="${CMAKE_CURRENT_SOURCE_DIR}")
+target_link_libraries(test_support PUBLIC infer_internal PkgConfig::CMOCKA)
+
+# infer_add_script_test(NAME SCRIPT [SLOW]): a Python unittest file that drives the built programs.
+function(infer_add_script_test name script)
+  cmake_parse_arguments(PARSE_ARGV 2 TEST SLOW "" "")
+  add_test(NAME ${name} COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/${script} -v)
+  set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 ENVIRONMENT
+                       "INFER_BUILD_DIR=${PROJECT_BINARY_DIR};PYTHONPATH=${PROJECT_SOURCE_DIR}/tests")
+  if(TEST_SLOW)
+    set_tests_properties(${name} PROPERTIES LABELS slow)
+  endif()
+endfunction()
+
+foreach(area base gguf tokenizer chat sample models engine quantize hub cli)
+  add_subdirectory(${area})
+endforeach()

@@ -1,0 +1,119 @@
+#include "support/support.h"
+
+#include <ftw.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/memory.h"
+
+void assert_contains(const char *text, const char *part) {
+    if (!strstr(text, part))
+        fail_msg("\"%s\" is not in \"%s\"", part, text);
+}
+
+static test_path join(const char *folder, const char *name) {
+    test_path path;
+    assert_true((size_t)snprintf(path.text, sizeof path.text, "%s/%s", folder, name) < sizeof path.text);
+    return path;
+}
+
+test_path fixture_path(const char *relative) {
+    return join(TESTS_DIR, relative);
+}
+
+test_path testdata_path(const char *relative) {
+    const char *folder = getenv("INFER_TESTDATA");
+    test_path path = join(folder ? folder : TESTS_DIR "/../../shared/testdata", relative);
+    if (access(path.text, R_OK) != 0)
+        skip();
+    return path;
+}
+
+static test_path scratch_folder;
+
+static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *walk) {
+    (void)status, (void)kind, (void)walk;
+    return remove(path);
+}
+
+static void remove_scratch_folder(void) {
+    nftw(scratch_folder.text, remove_entry, 8, FTW_DEPTH | FTW_PHYS);
+}
+
+test_path scratch_path(const char *name) {
+    if (!scratch_folder.text[0]) {
+        const char *root = getenv("TMPDIR");
+        scratch_folder = join(root ? root : "/tmp", "infer-test-XXXXXX");
+        assert_non_null(mkdtemp(scratch_folder.text));
+        atexit(remove_scratch_folder);
+    }
+    return join(scratch_folder.text, name);
+}
+
+str_buffer read_file(const char *path) {
+    str_buffer contents = {0};
+    FILE *file = fopen(path, "rb");
+    if (!file) {
+        fail_msg("cannot open %s", path);
+        return contents;
+    }
+    char chunk[1 << 14];
+    size_t n_read;
+    do {
+        n_read = fread(chunk, 1, sizeof chunk, file);
+        assert_true(infer_str_append(&contents, chunk, n_read));
+    } while (n_read == sizeof chunk);
+    fclose(file);
+    return contents;
+}
+
+void write_file(const char *path, const void *bytes, size_t n_bytes) {
+    FILE *file = fopen(path, "wb");
+    if (!file) {
+        fail_msg("cannot create %s", path);
+        return;
+    }
+    assert_int_equal(fwrite(bytes, 1, n_bytes, file), n_bytes);
+    assert_int_equal(fclose(file), 0);
+}
+
+static void *counting_allocate(void *user, size_t size, size_t alignment) {
+    counting_allocator *self = user;
+    self->n_calls++;
+    if (self->fail_at &&
+        (self->keep_failing ? self->n_calls >= self->fail_at : self->n_calls == self->fail_at))
+        return NULL;
+    void *memory = infer_alloc_aligned(NULL, size, alignment);
+    self->n_live += memory != NULL;
+    return memory;
+}
+
+static void counting_release(void *user, void *memory) {
+    counting_allocator *self = user;
+    self->n_live--;
+    infer_release(NULL, memory);
+}
+
+void counting_allocator_init(counting_allocator *allocator) {
+    *allocator = (counting_allocator){.hook = {counting_allocate, counting_release, allocator}};
+}
+
+void sweep_allocation_failures(infer_status (*attempt)(const infer_allocator *allocator, void *user),
+                               void *user) {
+    for (size_t run = 0;; run++) {
+        counting_allocator allocator;
+        counting_allocator_init(&allocator);
+        allocator.fail_at = run / 2 + 1;
+        allocator.keep_failing = run % 2;
+        infer_status status = attempt(&allocator.hook, user);
+        bool met_fault = allocator.n_calls >= allocator.fail_at;
+        if (allocator.n_live != 0 || (status != INFER_OK && !(met_fault && status == INFER_ERROR_MEMORY)))
+            fail_msg("failing allocation %zu: status %d, %zu leaked", allocator.fail_at, status,
+                     allocator.n_live);
+        if (!met_fault) {
+            assert_true(allocator.n_calls > 0);
+            return;
+        }
+    }
+}

@@ -1,0 +1,58 @@
+/* What every cmocka suite needs: cmocka itself, test files, and an allocator that fails on demand. */
+#ifndef INFER_TESTS_SUPPORT_H
+#define INFER_TESTS_SUPPORT_H
+
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include <cmocka.h>
+
+#include "base/str.h"
+#include "infer.h"
+
+/* Fails the test, with the error's message, unless `call` returns INFER_OK. */
+#define assert_ok(call, error)                                                                               \
+    do {                                                                                                     \
+        if ((call) != INFER_OK)                                                                              \
+            fail_msg("%s", (error).message);                                                                 \
+    } while (0)
+
+void assert_contains(const char *text, const char *part);
+
+typedef struct test_path {
+    char text[1024];
+} test_path;
+
+/* A file of the repository, relative to tests/. */
+test_path fixture_path(const char *relative);
+
+/* A file of the public test data: $INFER_TESTDATA, else ../shared/testdata beside the repository. Skips the
+ * test if the file is absent. */
+test_path testdata_path(const char *relative);
+
+/* A name in a folder that is removed when the program exits. */
+test_path scratch_path(const char *name);
+
+/* The whole file, followed by a NUL. Release it with infer_str_release. */
+str_buffer read_file(const char *path);
+void write_file(const char *path, const void *bytes, size_t n_bytes);
+
+/* Counts allocations, and fails the one numbered `fail_at` (from 1), or with `keep_failing` all from it on.
+ */
+typedef struct counting_allocator {
+    infer_allocator hook;
+    size_t n_calls, n_live, fail_at;
+    bool keep_failing;
+} counting_allocator;
+
+void counting_allocator_init(counting_allocator *allocator);
+
+/* Runs `attempt` with each of its allocations failing in turn, once and for good. Every run must end in
+ * INFER_OK or INFER_ERROR_MEMORY and leak nothing. */
+void sweep_allocation_failures(infer_status (*attempt)(const infer_allocator *allocator, void *user),
+                               void *user);
+
+#endif
