@@ -5,3 +5,4 @@ target_link_libraries(infer_tools PUBLIC infer_internal)
 
 target_sources(infer_tools PRIVATE resolve.h)
 set_target_properties(infer_tools PROPERTIES LINKER_LANGUAGE C)
+target_sources(infer_tools PRIVATE json_file.c)

@@ -1,0 +1,116 @@
+#include "common/json_file.h"
+
+#include <errno.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/error.h"
+
+static infer_status join_path(char path[PATH_MAX], const char *folder, const char *name, infer_error *error) {
+    if (snprintf(path, PATH_MAX, "%s%s%s", folder ? folder : "", folder ? "/" : "", name) >= PATH_MAX)
+        return FAIL(error, INFER_ERROR_IO, "%s: the path is too long", name);
+    return INFER_OK;
+}
+
+static infer_status read_text(str_buffer *out, const char *path, file_need need, infer_error *error) {
+    *out = (str_buffer){0};
+    FILE *file = fopen(path, "rb");
+    if (!file && errno == ENOENT && need == FILE_OPTIONAL)
+        return INFER_OK;
+    if (!file)
+        return FAIL(error, INFER_ERROR_IO, "%s: %s", path, strerror(errno));
+
+    infer_status status = INFER_OK;
+    char block[1 << 14];
+    for (bool is_first = true; status == INFER_OK && !feof(file); is_first = false) {
+        str bytes = {block, fread(block, 1, sizeof block, file)};
+        size_t n_skipped = is_first && str_starts_with(bytes, str_from("\xEF\xBB\xBF")) ? 3 : 0;
+        if (ferror(file))
+            status = FAIL(error, INFER_ERROR_IO, "%s: %s", path, strerror(errno));
+        else if (!infer_str_append(out, block + n_skipped, bytes.length - n_skipped))
+            status = FAIL_MEMORY(error, path);
+    }
+    fclose(file);
+    if (status == INFER_OK &&
+        str_starts_with((str){out->data, out->length}, str_from("version https://git-lfs")))
+        status =
+            FAIL(error, INFER_ERROR_FORMAT, "%s: a Git LFS pointer, not the file; run `git lfs pull`", path);
+    if (status != INFER_OK)
+        infer_str_release(out);
+    return status;
+}
+
+infer_status infer_text_file_load(str_buffer *out, const char *folder, const char *name, file_need need,
+                                  infer_error *error) {
+    char path[PATH_MAX];
+    *out = (str_buffer){0};
+    TRY(join_path(path, folder, name, error));
+    return read_text(out, path, need, error);
+}
+
+/* What Jansson is to read in place of a bare word, or NULL to keep the word. `spare` holds the result. */
+static const char *respell_word(char spare[32], str word) {
+    if (str_is(word, "NaN") || str_is(word, "Infinity") || str_is(word, "-Infinity"))
+        return "null";
+    char *end;
+    errno = 0;
+    (void)strtoll(word.data, &end, 10);
+    if (errno != ERANGE || end != word.data + word.length)
+        return NULL;
+    snprintf(spare, 32, "%.17e", strtod(word.data, NULL));
+    return spare;
+}
+
+/* Rewrites the numbers that Python writes and Jansson refuses. One of them, 10^30, is the model_max_length of
+ * many tokenizers. */
+static bool respell_numbers(str_buffer *out, const str_buffer *text) {
+    size_t n_copied = 0;
+    for (size_t at = 0; at < text->length;) {
+        if (text->data[at] == '"') {
+            for (at++; at < text->length && text->data[at] != '"'; at++)
+                at += text->data[at] == '\\';
+            at++;
+            continue;
+        }
+        str word = {text->data + at, strcspn(text->data + at, "\"{}[],: \t\r\n")};
+        char spare[32];
+        const char *spelling = word.length > 0 ? respell_word(spare, word) : NULL;
+        if (spelling) {
+            if (!infer_str_append(out, text->data + n_copied, at - n_copied) ||
+                !infer_str_append(out, spelling, strlen(spelling)))
+                return false;
+            n_copied = at + word.length;
+        }
+        at += word.length > 0 ? word.length : 1;
+    }
+    return infer_str_append(out, text->data + n_copied, text->length - n_copied);
+}
+
+infer_status infer_json_file_load(json_t **out, const char *folder, const char *name, file_need need,
+                                  infer_error *error) {
+    char path[PATH_MAX];
+    str_buffer text, respelled = {0};
+    *out = NULL;
+    TRY(join_path(path, folder, name, error));
+    TRY(read_text(&text, path, need, error));
+    if (!text.data)
+        return INFER_OK;
+    bool has_memory = respell_numbers(&respelled, &text);
+    infer_str_release(&text);
+
+    json_error_t fault;
+    json_t *root = has_memory ? json_loadb(respelled.data, respelled.length, JSON_ALLOW_NUL, &fault) : NULL;
+    infer_str_release(&respelled);
+    if (!has_memory || (!root && json_error_code(&fault) == json_error_out_of_memory))
+        return FAIL_MEMORY(error, path);
+    if (!root)
+        return FAIL(error, INFER_ERROR_FORMAT, "%s: invalid JSON at line %d: %s", path, fault.line,
+                    fault.text);
+    if (!json_is_object(root)) {
+        json_decref(root);
+        return FAIL(error, INFER_ERROR_FORMAT, "%s: expected a JSON object", path);
+    }
+    *out = root;
+    return INFER_OK;
+}
