@@ -3,6 +3,6 @@ add_library(infer_tools STATIC)
 target_include_directories(infer_tools PUBLIC ..)
 target_link_libraries(infer_tools PUBLIC infer_internal)
 
-target_sources(infer_tools PRIVATE resolve.h)
+target_sources(infer_tools PRIVATE progress.c)
 set_target_properties(infer_tools PROPERTIES LINKER_LANGUAGE C)
 target_sources(infer_tools PRIVATE json_file.c)
