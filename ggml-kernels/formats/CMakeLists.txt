@@ -1,1 +1,1 @@
-target_sources(infer_kernels PRIVATE formats.h half.h)
+target_sources(infer_kernels PRIVATE blocks.c decode.c types.c)

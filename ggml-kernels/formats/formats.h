@@ -55,6 +55,8 @@ typedef struct type_info {
     code_format codes;
     /* Takes `n_blocks` consecutive blocks apart. NULL for a float type. */
     void (*unpack)(block_codes *restrict out, const uint8_t *restrict blocks, size_t n_blocks);
+    /* The inverse, for one block whose fields are all in range. */
+    void (*pack)(uint8_t *restrict block, const block_codes *restrict fields);
 } type_info;
 
 /* Every type of mainline llama.cpp is known. NULL for any other id or name; names match in any case. */

@@ -1,0 +1,217 @@
+/* Moves bits between the layouts of blocks.h and block_codes, without loss. Unpacking runs on every weight
+ * at load, so its loops have fixed lengths and one shift for all lanes, which any vector unit can do. */
+#include "formats/blocks.h"
+
+#include <string.h>
+
+#define F16_SIGN 0x8000u
+
+/* ---- Fields that several types share ---- */
+
+static inline void unpack_nibbles(uint8_t *restrict codes, const uint8_t *restrict low, int n_bytes) {
+    for (int i = 0; i < n_bytes; i++) {
+        codes[i] = low[i] & 15;
+        codes[n_bytes + i] = low[i] >> 4;
+    }
+}
+
+static void pack_nibbles(uint8_t *restrict low, const uint8_t *restrict codes, int n_bytes) {
+    for (int i = 0; i < n_bytes; i++)
+        low[i] = (uint8_t)((codes[i] & 15) | codes[n_bytes + i] << 4);
+}
+
+/* Treats eight codes as the lanes of one word: lane i picks bit i of a byte, and a carry moves it to bit 7.
+ */
+static inline void unpack_5_bits(uint8_t *restrict codes, const uint8_t *low, const uint8_t *high) {
+    const uint64_t lanes = 0x0101010101010101u;
+    for (int i = 0; i < 4; i++) {
+        uint64_t word, picked = high[i] * lanes & 0x8040201008040201u;
+        memcpy(&word, low + i % 2 * 8, sizeof word);
+        word = (word >> (i / 2 * 4) & 15 * lanes) | ((picked + 0x7F * lanes) >> 3 & 16 * lanes);
+        memcpy(codes + 8 * i, &word, sizeof word);
+    }
+}
+
+static void pack_5_bits(uint8_t *low, uint8_t *high, const uint8_t *codes) {
+    pack_nibbles(low, codes, 16);
+    memset(high, 0, 4);
+    for (int i = 0; i < 32; i++)
+        high[i / 8] |= (uint8_t)(codes[i] >> 4 << i % 8);
+}
+
+static inline void unpack_factors(block_codes *restrict out, const uint8_t *restrict factors) {
+    uint32_t in[3];
+    memcpy(in, factors, sizeof in);
+    uint32_t s[2] = {in[0] & 0x3F3F3F3F, (in[2] & 0x0F0F0F0F) | (in[0] >> 2 & 0x30303030)};
+    uint32_t m[2] = {in[1] & 0x3F3F3F3F, (in[2] >> 4 & 0x0F0F0F0F) | (in[1] >> 2 & 0x30303030)};
+    memcpy(out->sub_scales, s, sizeof s);
+    memcpy(out->sub_offsets, m, sizeof m);
+}
+
+static void pack_factors(uint8_t *factors, const block_codes *fields) {
+    const int8_t *s = fields->sub_scales, *m = fields->sub_offsets;
+    for (int j = 0; j < 4; j++) {
+        factors[j] = (uint8_t)(s[j] | s[j + 4] >> 4 << 6);
+        factors[4 + j] = (uint8_t)(m[j] | m[j + 4] >> 4 << 6);
+        factors[8 + j] = (uint8_t)((s[j + 4] & 15) | m[j + 4] << 4);
+    }
+}
+
+/* ---- Blocks of 32 ---- */
+
+void infer_unpack_q4_0(block_codes *restrict out, const uint8_t *restrict blocks, size_t n_blocks) {
+    const block_q4_0 *in = (const block_q4_0 *)blocks;
+    for (size_t b = 0; b < n_blocks; b++) {
+        out[b].scale = load_u16(in[b].scale);
+        unpack_nibbles(out[b].codes, in[b].low, 16);
+    }
+}
+
+void infer_pack_q4_0(uint8_t *restrict block, const block_codes *restrict fields) {
+    block_q4_0 *out = (block_q4_0 *)block;
+    store_u16(out->scale, fields->scale);
+    pack_nibbles(out->low, fields->codes, 16);
+}
+
+void infer_unpack_q4_1(block_codes *restrict out, const uint8_t *restrict blocks, size_t n_blocks) {
+    const block_q4_1 *in = (const block_q4_1 *)blocks;
+    for (size_t b = 0; b < n_blocks; b++) {
+        out[b].scale = load_u16(in[b].scale);
+        out[b].offset = load_u16(in[b].offset);
+        unpack_nibbles(out[b].codes, in[b].low, 16);
+    }
+}
+
+void infer_pack_q4_1(uint8_t *restrict block, const block_codes *restrict fields) {
+    block_q4_1 *out = (block_q4_1 *)block;
+    store_u16(out->scale, fields->scale);
+    store_u16(out->offset, fields->offset);
+    pack_nibbles(out->low, fields->codes, 16);
+}
+
+void infer_unpack_q5_0(block_codes *restrict out, const uint8_t *restrict blocks, size_t n_blocks) {
+    const block_q5_0 *in = (const block_q5_0 *)blocks;
+    for (size_t b = 0; b < n_blocks; b++) {
+        out[b].scale = load_u16(in[b].scale);
+        unpack_5_bits(out[b].codes, in[b].low, in[b].high);
+    }
+}
+
+void infer_pack_q5_0(uint8_t *restrict block, const block_codes *restrict fields) {
+    block_q5_0 *out = (block_q5_0 *)block;
+    store_u16(out->scale, fields->scale);
+    pack_5_bits(out->low, out->high, fields->codes);
+}
+
+void infer_unpack_q5_1(block_codes *restrict out, const uint8_t *restrict blocks, size_t n_blocks) {
+    const block_q5_1 *in = (const block_q5_1 *)blocks;
+    for (size_t b = 0; b < n_blocks; b++) {
+        out[b].scale = load_u16(in[b].scale);
+        out[b].offset = load_u16(in[b].offset);
+        unpack_5_bits(out[b].codes, in[b].low, in[b].high);
+    }
+}
+
+void infer_pack_q5_1(uint8_t *restrict block, const block_codes *restrict fields) {
+    block_q5_1 *out = (block_q5_1 *)block;
+    store_u16(out->scale, fields->scale);
+    store_u16(out->offset, fields->offset);
+    pack_5_bits(out->low, out->high, fields->codes);
+}
+
+void infer_unpack_q8_0(block_codes *restrict out, const uint8_t *restrict blocks, size_t n_blocks) {
+    const block_q8_0 *in = (const block_q8_0 *)blocks;
+    for (size_t b = 0; b < n_blocks; b++) {
+        out[b].scale = load_u16(in[b].scale);
+        for (int i = 0; i < 32; i++)
+            out[b].codes[i] = in[b].levels[i] ^ 128;
+    }
+}
+
+void infer_pack_q8_0(uint8_t *restrict block, const block_codes *restrict fields) {
+    block_q8_0 *out = (block_q8_0 *)block;
+    store_u16(out->scale, fields->scale);
+    for (int i = 0; i < 32; i++)
+        out->levels[i] = fields->codes[i] ^ 128;
+}
+
+/* ---- Blocks of 256 ---- */
+
+void infer_unpack_q4_k(block_codes *restrict out, const uint8_t *restrict blocks, size_t n_blocks) {
+    const block_q4_k *in = (const block_q4_k *)blocks;
+    for (size_t b = 0; b < n_blocks; b++) {
+        out[b].scale = load_u16(in[b].scale);
+        out[b].offset = load_u16(in[b].depth) ^ F16_SIGN;
+        unpack_factors(&out[b], in[b].factors);
+        for (int j = 0; j < 4; j++)
+            unpack_nibbles(out[b].codes + 64 * j, in[b].low[j], 32);
+    }
+}
+
+void infer_pack_q4_k(uint8_t *restrict block, const block_codes *restrict fields) {
+    block_q4_k *out = (block_q4_k *)block;
+    store_u16(out->scale, fields->scale);
+    store_u16(out->depth, fields->offset ^ F16_SIGN);
+    pack_factors(out->factors, fields);
+    for (int j = 0; j < 4; j++)
+        pack_nibbles(out->low[j], fields->codes + 64 * j, 32);
+}
+
+void infer_unpack_q5_k(block_codes *restrict out, const uint8_t *restrict blocks, size_t n_blocks) {
+    const block_q5_k *in = (const block_q5_k *)blocks;
+    for (size_t b = 0; b < n_blocks; b++) {
+        out[b].scale = load_u16(in[b].scale);
+        out[b].offset = load_u16(in[b].depth) ^ F16_SIGN;
+        unpack_factors(&out[b], in[b].factors);
+        for (int j = 0; j < 4; j++) {
+            uint8_t even_bit = (uint8_t)(1 << 2 * j), odd_bit = (uint8_t)(2 << 2 * j);
+            for (int i = 0; i < 32; i++) {
+                uint8_t low = in[b].low[j][i], high = in[b].high[i];
+                out[b].codes[64 * j + i] = (low & 15) | (high & even_bit ? 16 : 0);
+                out[b].codes[64 * j + 32 + i] = low >> 4 | (high & odd_bit ? 16 : 0);
+            }
+        }
+    }
+}
+
+void infer_pack_q5_k(uint8_t *restrict block, const block_codes *restrict fields) {
+    block_q5_k *out = (block_q5_k *)block;
+    store_u16(out->scale, fields->scale);
+    store_u16(out->depth, fields->offset ^ F16_SIGN);
+    pack_factors(out->factors, fields);
+    for (int j = 0; j < 4; j++)
+        pack_nibbles(out->low[j], fields->codes + 64 * j, 32);
+    memset(out->high, 0, sizeof out->high);
+    for (int bit = 0; bit < 8; bit++)
+        for (int i = 0; i < 32; i++)
+            out->high[i] |= (uint8_t)(fields->codes[32 * bit + i] >> 4 << bit);
+}
+
+void infer_unpack_q6_k(block_codes *restrict out, const uint8_t *restrict blocks, size_t n_blocks) {
+    const block_q6_k *in = (const block_q6_k *)blocks;
+    for (size_t b = 0; b < n_blocks; b++) {
+        out[b].scale = load_u16(in[b].scale);
+        memcpy(out[b].sub_scales, in[b].sub_scales, sizeof in[b].sub_scales);
+        for (int j = 0; j < 2; j++) {
+            uint8_t *codes = out[b].codes + 128 * j;
+            unpack_nibbles(codes, in[b].low[j], 64);
+            for (int quarter = 0; quarter < 4; quarter++)
+                for (int i = 0; i < 32; i++)
+                    codes[32 * quarter + i] |= (uint8_t)((in[b].high[j][i] >> 2 * quarter & 3) << 4);
+        }
+    }
+}
+
+void infer_pack_q6_k(uint8_t *restrict block, const block_codes *restrict fields) {
+    block_q6_k *out = (block_q6_k *)block;
+    store_u16(out->scale, fields->scale);
+    memcpy(out->sub_scales, fields->sub_scales, sizeof out->sub_scales);
+    memset(out->high, 0, sizeof out->high);
+    for (int j = 0; j < 2; j++) {
+        const uint8_t *codes = fields->codes + 128 * j;
+        pack_nibbles(out->low[j], codes, 64);
+        for (int quarter = 0; quarter < 4; quarter++)
+            for (int i = 0; i < 32; i++)
+                out->high[j][i] |= (uint8_t)(codes[32 * quarter + i] >> 4 << 2 * quarter);
+    }
+}

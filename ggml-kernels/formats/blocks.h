@@ -1,0 +1,114 @@
+/* The byte layouts of the quantized types. Fields are bytes, so a block may start at any address; scales and
+ * offsets are little-endian F16. Diagrams show a byte's highest bit first, and qN is the code of weight N. */
+#ifndef INFER_FORMATS_BLOCKS_H
+#define INFER_FORMATS_BLOCKS_H
+
+#include <assert.h>
+
+#include "formats/formats.h"
+
+/* w = scale * (q - 8)
+ *
+ *     low[i]   | q(i+16) : 4 | q(i) : 4 |  */
+typedef struct block_q4_0 {
+    uint8_t scale[2];
+    uint8_t low[16];
+} block_q4_0;
+static_assert(sizeof(block_q4_0) == 18, "32 weights at 4.5 bits");
+
+/* w = scale * q + offset
+ *
+ *     low[i]   | q(i+16) : 4 | q(i) : 4 |  */
+typedef struct block_q4_1 {
+    uint8_t scale[2], offset[2];
+    uint8_t low[16];
+} block_q4_1;
+static_assert(sizeof(block_q4_1) == 20, "32 weights at 5 bits");
+
+/* w = scale * (q - 16)
+ *
+ *     high[i]  | q(8i+7) : 1 | ... | q(8i) : 1 |   bit 4
+ *     low[i]   | q(i+16) : 4 |      q(i) : 4   |   bits 0-3 */
+typedef struct block_q5_0 {
+    uint8_t scale[2];
+    uint8_t high[4];
+    uint8_t low[16];
+} block_q5_0;
+static_assert(sizeof(block_q5_0) == 22, "32 weights at 5.5 bits");
+
+/* w = scale * q + offset
+ *
+ *     high[i]  | q(8i+7) : 1 | ... | q(8i) : 1 |   bit 4
+ *     low[i]   | q(i+16) : 4 |      q(i) : 4   |   bits 0-3 */
+typedef struct block_q5_1 {
+    uint8_t scale[2], offset[2];
+    uint8_t high[4];
+    uint8_t low[16];
+} block_q5_1;
+static_assert(sizeof(block_q5_1) == 24, "32 weights at 6 bits");
+
+/* w = scale * (q - 128)
+ *
+ *     levels[i]  | q(i) - 128 : 8 |   two's complement */
+typedef struct block_q8_0 {
+    uint8_t scale[2];
+    uint8_t levels[32];
+} block_q8_0;
+static_assert(sizeof(block_q8_0) == 34, "32 weights at 8.5 bits");
+
+/* w = scale * s * q - depth * m, with a 6-bit s and m for each of 8 sub-blocks of 32
+ *
+ *     factors[j]      | s(j+4) bits 4-5 : 2 |      s(j) : 6            |   j < 4
+ *     factors[4 + j]  | m(j+4) bits 4-5 : 2 |      m(j) : 6            |
+ *     factors[8 + j]  | m(j+4) bits 0-3 : 4 |      s(j+4) bits 0-3 : 4 |
+ *     low[j][i]       | q(64j+32+i) : 4     |      q(64j+i) : 4        |  */
+typedef struct block_q4_k {
+    uint8_t scale[2], depth[2];
+    uint8_t factors[12];
+    uint8_t low[4][32];
+} block_q4_k;
+static_assert(sizeof(block_q4_k) == 144, "256 weights at 4.5 bits");
+
+/* w = scale * s * q - depth * m, with `factors` as in Q4_K
+ *
+ *     high[i]    | q(224+i) : 1 | ... | q(32+i) : 1 | q(i) : 1 |   bit 4
+ *     low[j][i]  | q(64j+32+i) : 4    |      q(64j+i) : 4      |   bits 0-3 */
+typedef struct block_q5_k {
+    uint8_t scale[2], depth[2];
+    uint8_t factors[12];
+    uint8_t high[32];
+    uint8_t low[4][32];
+} block_q5_k;
+static_assert(sizeof(block_q5_k) == 176, "256 weights at 5.5 bits");
+
+/* w = scale * s * (q - 32), with a signed s for each of 16 sub-blocks of 16. With n = 128j + i:
+ *
+ *     low[j][i]   |        q(n+64) : 4        |        q(n) : 4        |   bits 0-3
+ *     high[j][i]  | q(n+96) : 2 | q(n+64) : 2 | q(n+32) : 2 | q(n) : 2 |   bits 4-5 */
+typedef struct block_q6_k {
+    uint8_t low[2][64];
+    uint8_t high[2][32];
+    int8_t sub_scales[16];
+    uint8_t scale[2];
+} block_q6_k;
+static_assert(sizeof(block_q6_k) == 210, "256 weights at 6.5625 bits");
+
+/* The `unpack` and `pack` entries of the type table. */
+typedef void unpack_fn(block_codes *restrict out, const uint8_t *restrict blocks, size_t n_blocks);
+unpack_fn infer_unpack_q4_0, infer_unpack_q4_1, infer_unpack_q5_0, infer_unpack_q5_1, infer_unpack_q8_0,
+    infer_unpack_q4_k, infer_unpack_q5_k, infer_unpack_q6_k;
+
+typedef void pack_fn(uint8_t *restrict block, const block_codes *restrict fields);
+pack_fn infer_pack_q4_0, infer_pack_q4_1, infer_pack_q5_0, infer_pack_q5_1, infer_pack_q8_0, infer_pack_q4_k,
+    infer_pack_q5_k, infer_pack_q6_k;
+
+static inline uint16_t load_u16(const uint8_t *bytes) {
+    return (uint16_t)(bytes[0] | bytes[1] << 8);
+}
+
+static inline void store_u16(uint8_t *bytes, uint16_t value) {
+    bytes[0] = (uint8_t)value;
+    bytes[1] = (uint8_t)(value >> 8);
+}
+
+#endif
