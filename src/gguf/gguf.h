@@ -34,7 +34,8 @@ typedef struct gguf_entry {
 
 enum {
     GGUF_MAX_DIMS = 4,
-    GGUF_MAX_NAME = 64 /* with its NUL */
+    GGUF_MAX_NAME = 64, /* with its NUL */
+    GGUF_DEFAULT_ALIGNMENT = 32
 };
 
 typedef struct gguf_tensor {
@@ -54,7 +55,8 @@ typedef struct gguf_file {
     size_t n_tensors;
     uint32_t version;
     int32_t n_parts;
-    uint64_t file_bytes; /* of all parts */
+    uint64_t file_bytes;           /* of all parts */
+    const char *const *part_paths; /* [n_parts] */
 } gguf_file;
 
 typedef struct gguf_options {
@@ -85,6 +87,10 @@ infer_status infer_gguf_get_string(str *out, const gguf_file *file, const char *
 /* Item `index` < n_items. False if the items are not integers or bools that fit, or not numbers. */
 bool infer_gguf_item_int(int64_t *out, const gguf_entry *entry, size_t index);
 bool infer_gguf_item_float(double *out, const gguf_entry *entry, size_t index);
+
+/* A type's name, such as "u32", and the size of one item, which is 0 for strings and arrays. */
+const char *infer_gguf_type_name(gguf_type type);
+size_t infer_gguf_type_bytes(gguf_type type);
 
 /* Says that these bytes of tensor data will not be read again, so that their memory can be given back. */
 void infer_gguf_discard(const gguf_file *file, const void *data, size_t n_bytes);
