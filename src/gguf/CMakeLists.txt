@@ -1,1 +1,1 @@
-target_sources(infer_objects PRIVATE identify.c index.c open.c override.c parse.c values.c)
+target_sources(infer_objects PRIVATE identify.c index.c open.c override.c parse.c values.c writer.c)

@@ -1,0 +1,48 @@
+/* Writes a model, from wherever it comes, as a GGUF file of a given type. */
+#ifndef INFER_TOOLS_CONVERT_H
+#define INFER_TOOLS_CONVERT_H
+
+#include "gguf/gguf.h"
+
+/* A model under its GGUF keys, tensor names and shapes. An implementation embeds this as its first field. */
+typedef struct model_source model_source;
+struct model_source {
+    const gguf_entry *entries;
+    size_t n_entries;
+    /* `type` is how the source stores a tensor. `data` is NULL unless the stored bytes can be copied as they
+     * are; then `n_bytes` is set too. */
+    const gguf_tensor *tensors;
+    size_t n_tensors;
+
+    /* Gives `n_rows` rows of shape[0] floats. The rows of all of a tensor's matrices are numbered through.
+     * Several threads call it at once. */
+    infer_status (*read_rows)(float *out, const model_source *source, size_t tensor, int64_t first_row,
+                              int64_t n_rows, infer_error *error);
+    /* Gives back the memory of what has been read so far. */
+    void (*discard)(const model_source *source);
+    void (*close)(model_source *source);
+};
+
+typedef struct convert_options {
+    const char *type;                /* a name that infer_convert_type_named knows */
+    bool pure;                       /* every matrix gets the type itself instead of its mix */
+    const char *const *tensor_types; /* "PATTERN=TYPE", with an extended regex; the first match wins */
+    size_t n_tensor_types;
+    bool dry_run;      /* choose the types and report, but write nothing */
+    int32_t n_threads; /* 0: chosen from the machine; the result does not depend on it */
+
+    /* Both may be NULL. `on_tensor` is called for each tensor once its type is chosen. */
+    void (*on_tensor)(void *user, const gguf_tensor *stored, const gguf_tensor *written);
+    infer_progress_fn *progress;
+    void *user;
+} convert_options;
+
+/* The usual spelling of one of llama-quantize's type names, given in any case. NULL if there is none. */
+const char *infer_convert_type_named(const char *name);
+
+/* `in` is a GGUF file or a checkpoint's folder. `out` appears whole or not at all, and may not be one of the
+ * files that are read. */
+infer_status infer_convert(const char *out, const char *in, const convert_options *options,
+                           infer_error *error);
+
+#endif

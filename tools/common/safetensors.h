@@ -1,0 +1,43 @@
+/* The weights of a Hugging Face checkpoint. The files are untrusted, and are mapped rather than read. */
+#ifndef INFER_TOOLS_SAFETENSORS_H
+#define INFER_TOOLS_SAFETENSORS_H
+
+#include "formats/formats.h"
+#include "infer.h"
+
+enum {
+    SAFETENSORS_MAX_DIMS = 8
+};
+
+typedef struct safetensor {
+    const char *name;
+    const char *dtype;     /* as the file spells it */
+    const type_info *type; /* F32, F16 or BF16; NULL for any other dtype, which cannot be read */
+    int32_t n_dims;
+    int64_t shape[SAFETENSORS_MAX_DIMS]; /* outermost first, unlike in GGUF */
+    int64_t n_values;
+    const void *data; /* with any alignment */
+    size_t n_bytes;
+} safetensor;
+
+typedef struct safetensors {
+    const safetensor *tensors; /* of all shards, sorted by name */
+    size_t n_tensors;
+} safetensors;
+
+/* Opens `folder`'s model.safetensors, or else the shards that model.safetensors.index.json names. */
+infer_status infer_safetensors_open(safetensors **out, const char *folder, infer_error *error);
+void infer_safetensors_close(safetensors *checkpoint);
+
+/* NULL if absent. */
+const safetensor *infer_safetensors_find(const safetensors *checkpoint, const char *name);
+
+/* Values [first, first + count) in storage order, so row r of a matrix starts at r * shape[1]. Fails on a
+ * dtype that cannot be read, or a range outside the tensor. Any thread may call it. */
+infer_status infer_safetensors_read(float *out, const safetensor *tensor, int64_t first, int64_t count,
+                                    infer_error *error);
+
+/* Gives back the memory of all that has been read so far. It can still be read again. */
+void infer_safetensors_discard(const safetensors *checkpoint);
+
+#endif
