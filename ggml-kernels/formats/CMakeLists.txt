@@ -1,1 +1,1 @@
-target_sources(infer_kernels PRIVATE blocks.c decode.c types.c)
+target_sources(infer_kernels PRIVATE blocks.c decode.c encode.c types.c)

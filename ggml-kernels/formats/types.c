@@ -45,6 +45,7 @@ static const type_info types[] = {
     {"NVFP4",   40, 64,  36},
     {"Q1_0",    41, 128, 18},
     {"Q2_0",    42, 64,  18},
+    {"F8_E4M3", 43, 1,   1},
     {NULL},
 };
 /* clang-format on */
