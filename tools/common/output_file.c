@@ -1,0 +1,211 @@
+#include "common/output_file.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/error.h"
+#include "base/memory.h"
+
+enum {
+    MAX_LINKS = 40,
+    MAX_NAME_ATTEMPTS = 100,
+    BUFFER_BYTES = 1 << 16
+};
+
+struct output_file {
+    output_file *_Atomic next;
+    FILE *stream;
+    bool has_failed;
+    char target[PATH_MAX];    /* the path with its links followed */
+    char temporary[PATH_MAX]; /* empty while there is no such file */
+    char buffer[BUFFER_BYTES];
+    char path[]; /* as the user gave it */
+};
+
+/* ---- Signals, which are ours only while a file is open and only if they would have ended the process ----
+ */
+
+static const int signals[] = {SIGINT, SIGTERM, SIGHUP, SIGXFSZ};
+static bool is_taken[COUNT(signals)];
+static output_file *_Atomic open_files;
+
+static void remove_temporaries(int number) {
+    for (const output_file *file = open_files; file; file = file->next)
+        unlink(file->temporary);
+    signal(number, SIG_DFL);
+    raise(number);
+}
+
+static void watch(output_file *file) {
+    for (size_t i = 0; !open_files && i < COUNT(signals); i++) {
+        /* Ignoring SIGXFSZ turns the limit on file sizes into an error of write(). */
+        struct sigaction old, ours = {.sa_handler = signals[i] == SIGXFSZ ? SIG_IGN : remove_temporaries};
+        is_taken[i] = sigaction(signals[i], NULL, &old) == 0 && old.sa_handler == SIG_DFL &&
+                      sigaction(signals[i], &ours, NULL) == 0;
+    }
+    file->next = open_files;
+    open_files = file;
+}
+
+static void unwatch(const output_file *file) {
+    output_file *_Atomic *link = &open_files;
+    while (*link != file)
+        link = &(*link)->next;
+    *link = file->next;
+    for (size_t i = 0; !open_files && i < COUNT(signals); i++)
+        if (is_taken[i])
+            signal(signals[i], SIG_DFL);
+}
+
+/* ---- Opening. These helpers report through errno. ---- */
+
+static bool fail_with(int cause) {
+    errno = cause;
+    return false;
+}
+
+/* Includes the last slash. */
+static int folder_length(const char *path) {
+    const char *slash = strrchr(path, '/');
+    return slash ? (int)(slash + 1 - path) : 0;
+}
+
+/* Unlike realpath, this follows a link to a file that does not exist yet. */
+static bool follow_links(char target[PATH_MAX], const char *path) {
+    if (snprintf(target, PATH_MAX, "%s", path) >= PATH_MAX)
+        return fail_with(ENAMETOOLONG);
+    for (int i = 0; i < MAX_LINKS; i++) {
+        char link[PATH_MAX];
+        ssize_t length = readlink(target, link, sizeof link);
+        if (length <= 0)
+            return true;
+        int kept = link[0] == '/' ? 0 : folder_length(target);
+        if (kept + length >= PATH_MAX)
+            return fail_with(ENAMETOOLONG);
+        memcpy(target + kept, link, (size_t)length);
+        target[kept + length] = '\0';
+    }
+    return fail_with(ELOOP);
+}
+
+/* Unlike mkstemp, this leaves the permissions to the umask. */
+static bool create_temporary(output_file *file) {
+    int n_folder = folder_length(file->target);
+    for (int attempt = 0; !file->stream && attempt < MAX_NAME_ATTEMPTS; attempt++) {
+        char name[PATH_MAX];
+        if (snprintf(name, sizeof name, "%.*s%.200s.%ld-%d.partial", n_folder, file->target,
+                     file->target + n_folder, (long)getpid(), attempt) >= PATH_MAX)
+            return fail_with(ENAMETOOLONG);
+        memcpy(file->temporary, name, sizeof name); /* first, so that no signal finds it unrecorded */
+        file->stream = fopen(name, "wbxe");
+        if (!file->stream)
+            file->temporary[0] = '\0';
+        if (!file->stream && errno != EEXIST)
+            break;
+    }
+    return file->stream != NULL;
+}
+
+static bool open_stream(output_file *file) {
+    struct stat old;
+    bool exists = stat(file->path, &old) == 0;
+    if (!exists && (errno != ENOENT || file->path[0] == '\0'))
+        return false;
+    if (exists && !S_ISREG(old.st_mode)) {
+        file->stream = fopen(file->path, "wbe");
+        return file->stream != NULL;
+    }
+    /* A rename would get around the protection of a read-only file. */
+    if ((exists && access(file->path, W_OK) != 0) || !follow_links(file->target, file->path) ||
+        !create_temporary(file))
+        return false;
+    if (exists)
+        fchmod(fileno(file->stream), old.st_mode & 0777); /* some file systems have no permissions */
+    return true;
+}
+
+static infer_status fail_system(output_file *file, const char *action, infer_error *error) {
+    file->has_failed = true;
+    return FAIL(error, INFER_ERROR_IO, "%s: cannot %s: %s", file->path, action, strerror(errno));
+}
+
+infer_status infer_output_open(output_file **out, const char *path, infer_error *error) {
+    size_t path_bytes = strlen(path) + 1;
+    output_file *file = infer_alloc(NULL, 1, sizeof *file + path_bytes);
+    *out = NULL;
+    if (!file)
+        return FAIL_MEMORY(error, "an output file");
+    memcpy(file->path, path, path_bytes);
+    watch(file);
+    if (!open_stream(file)) {
+        infer_status status = fail_system(file, "create", error);
+        infer_output_close(file);
+        return status;
+    }
+    setvbuf(file->stream, file->buffer, _IOFBF, sizeof file->buffer);
+    *out = file;
+    return INFER_OK;
+}
+
+/* ---- Writing ---- */
+
+infer_status infer_output_write(void *file, const void *bytes, size_t n_bytes, infer_error *error) {
+    output_file *self = file;
+    if (n_bytes > 0 && fwrite(bytes, 1, n_bytes, self->stream) != n_bytes)
+        return fail_system(self, "write", error);
+    return INFER_OK;
+}
+
+/* Makes the rename survive a crash. The file is whole either way, so a failure here is none of ours. */
+static void sync_folder(const char *path) {
+    char folder[PATH_MAX];
+    snprintf(folder, sizeof folder, "%.*s.", folder_length(path), path);
+    int descriptor = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (descriptor >= 0) {
+        fsync(descriptor);
+        close(descriptor);
+    }
+}
+
+infer_status infer_output_commit(output_file *file, infer_error *error) {
+    if (file->has_failed)
+        return FAIL(error, INFER_ERROR_IO, "%s: an earlier write failed", file->path);
+    bool is_direct = file->temporary[0] == '\0';
+    if (fflush(file->stream) != 0 || (!is_direct && fsync(fileno(file->stream)) != 0 && errno != EINVAL))
+        return fail_system(file, "write", error);
+    int closed = fclose(file->stream);
+    file->stream = NULL;
+    if (closed != 0)
+        return fail_system(file, "write", error);
+    if (is_direct)
+        return INFER_OK;
+    if (rename(file->temporary, file->target) != 0)
+        return fail_system(file, "create", error);
+    file->temporary[0] = '\0';
+    sync_folder(file->target);
+    return INFER_OK;
+}
+
+void infer_output_close(output_file *file) {
+    if (!file)
+        return;
+    if (file->stream)
+        fclose(file->stream);
+    if (file->temporary[0] != '\0')
+        unlink(file->temporary);
+    unwatch(file);
+    infer_release(NULL, file);
+}
+
+bool infer_same_file(const char *a, const char *b) {
+    struct stat first, second;
+    return stat(a, &first) == 0 && stat(b, &second) == 0 && first.st_dev == second.st_dev &&
+           first.st_ino == second.st_ino;
+}
