@@ -1,0 +1,3 @@
+add_executable(resolve_model resolve_model.c)
+set_target_properties(resolve_model PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+target_link_libraries(resolve_model PRIVATE infer_tools)

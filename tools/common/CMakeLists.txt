@@ -7,3 +7,10 @@ target_sources(infer_tools PRIVATE progress.c)
 set_target_properties(infer_tools PROPERTIES LINKER_LANGUAGE C)
 target_sources(infer_tools PRIVATE json_file.c)
 target_sources(infer_tools PRIVATE flags.c output_file.c safetensors.c)
+
+# Downloads.
+pkg_check_modules(CURL REQUIRED IMPORTED_TARGET libcurl>=7.66)
+pkg_check_modules(NETTLE REQUIRED IMPORTED_TARGET nettle)
+target_sources(infer_tools PRIVATE resolve.c hub_cache.c hub_checkpoint.c hub_choice.c hub_download.c hub_http.c
+                                   hub_repo.c hub_settings.c)
+target_link_libraries(infer_tools PRIVATE PkgConfig::CURL PkgConfig::NETTLE)

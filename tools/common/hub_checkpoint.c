@@ -1,0 +1,73 @@
+#include "common/hub_checkpoint.h"
+
+#include "base/error.h"
+#include "common/json_file.h"
+
+#define CONFIG  "config.json"
+#define WEIGHTS "model.safetensors"
+#define INDEX   "model.safetensors.index.json"
+
+infer_status infer_hub_has_checkpoint(bool *has, hub_repo *repo, infer_error *error) {
+    /* The weights first: where a mirror names no commit, the first file found stands for the revision. */
+    TRY(infer_hub_repo_has(has, repo, WEIGHTS, error));
+    if (!*has)
+        TRY(infer_hub_repo_has(has, repo, INDEX, error));
+    return *has ? infer_hub_repo_has(has, repo, CONFIG, error) : INFER_OK;
+}
+
+static infer_status fetch_json(json_t **out, hub_repo *repo, const char *path, infer_error *error) {
+    TRY(infer_hub_repo_fetch(repo, path, error));
+    return infer_json_file_load(out, NULL, infer_hub_snapshot_path(repo->cache, &repo->commit, path).text,
+                                FILE_REQUIRED, error);
+}
+
+static bool says_bfloat16(const json_t *config) {
+    return str_is(json_text(json_object_get(config, "dtype")), "bfloat16") ||
+           str_is(json_text(json_object_get(config, "torch_dtype")), "bfloat16");
+}
+
+infer_status infer_hub_checkpoint_type(const char **type, hub_repo *repo, infer_error *error) {
+    json_t *config;
+    TRY(fetch_json(&config, repo, CONFIG, error));
+    *type = says_bfloat16(config) || says_bfloat16(json_object_get(config, "text_config")) ? "BF16" : "F16";
+    json_decref(config);
+    return INFER_OK;
+}
+
+typedef infer_status file_action(hub_repo *repo, const char *path, infer_error *error);
+
+static infer_status for_each_shard(hub_repo *repo, json_t *shard_of_tensor, file_action *action,
+                                   infer_error *error) {
+    if (json_object_size(shard_of_tensor) == 0)
+        return FAIL(error, INFER_ERROR_FORMAT, INDEX " has no weight_map");
+    for (void *at = json_object_iter(shard_of_tensor); at; at = json_object_iter_next(shard_of_tensor, at))
+        TRY(action(repo, json_text(json_object_iter_value(at)).data, error));
+    return INFER_OK;
+}
+
+static infer_status fetch_shards(hub_repo *repo, infer_error *error) {
+    json_t *index;
+    TRY(fetch_json(&index, repo, INDEX, error));
+    json_t *shard_of_tensor = json_object_get(index, "weight_map");
+    infer_status status = for_each_shard(repo, shard_of_tensor, infer_hub_repo_require, error);
+    if (status == INFER_OK)
+        status = for_each_shard(repo, shard_of_tensor, infer_hub_repo_fetch, error);
+    json_decref(index);
+    return status;
+}
+
+infer_status infer_hub_fetch_checkpoint(hub_repo *repo, infer_error *error) {
+    static const char *const optional[] = {"tokenizer_config.json", "special_tokens_map.json",
+                                           "generation_config.json", "chat_template.jinja",
+                                           "chat_template.json"};
+    bool has;
+    TRY(infer_hub_repo_fetch(repo, CONFIG, error));
+    TRY(infer_hub_repo_fetch(repo, "tokenizer.json", error));
+    for (size_t i = 0; i < COUNT(optional); i++) {
+        TRY(infer_hub_repo_has(&has, repo, optional[i], error));
+        if (has)
+            TRY(infer_hub_repo_fetch(repo, optional[i], error));
+    }
+    TRY(infer_hub_repo_has(&has, repo, WEIGHTS, error));
+    return has ? infer_hub_repo_fetch(repo, WEIGHTS, error) : fetch_shards(repo, error);
+}
