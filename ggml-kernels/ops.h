@@ -50,4 +50,110 @@ typedef struct cache_spec {
     int32_t conv_channels, conv_taps;
 } cache_spec;
 
+typedef enum weight_use {
+    WEIGHT_FLOATS, /* gains, biases and the like, read as an array of floats */
+    WEIGHT_TABLE,  /* only its rows are looked up */
+    WEIGHT_MATRIX  /* multiplied, and perhaps looked up too */
+} weight_use;
+
+typedef struct op_weight {
+    tensor_rows rows;
+    weight_use use;
+    void *packed; /* the backend's copy; if NULL, it works from `rows` */
+} op_weight;
+
+/* Normalizes each run of gain->rows.n_rows values. Without a gain there is no norm. */
+typedef struct norm_step {
+    const op_weight *gain, *bias;
+    float epsilon;
+    bool subtracts_mean;
+} norm_step;
+
+/* Turns the first 2 * n_pairs values of each head. Without pairs there is no rotation. */
+typedef struct rope_step {
+    rope_pairing pairing;
+    int32_t head_size, n_pairs;
+} rope_step;
+
+/* function(x · matrixᵀ + bias) */
+typedef struct product_step {
+    const op_weight *matrix, *bias;
+    activation function;
+} product_step;
+
+/* Values are named by id, and 0 is none. In the comments, in0 is inputs[0] and out is outputs[0]. */
+typedef enum op_kind {
+    OP_EMBED,       /* out = the table's row for each token or position */
+    OP_ROPE_ANGLES, /* out = the cosines of position * frequencies, then the sines, all times magnitude */
+    OP_SELECT,      /* out = the rows of in0 whose logits are wanted */
+    OP_NORM,
+    OP_ROPE, /* in1 holds the angles */
+    OP_ADD,
+    OP_MUL,
+    OP_SCALE,
+    OP_ACTIVATE,
+    /* outputs[i] = products[i](norm(in0)). If gated, out = products[0] * products[1] instead. With a single
+     * output, in1 is added to it. */
+    OP_LINEAR,
+    /* out = in1 + the sum over chosen experts of share * down(gate(in0) * up(in0)); in2 is the router. */
+    OP_EXPERTS,
+    /* in0, in1, in2 = queries, keys, values; in3 = angles. Queries and keys are normalized, then turned. */
+    OP_ATTENTION,
+    OP_CONVOLVE,
+    /* in0, in1, in2 = qkv, alpha, beta. Value head h uses query and key head h % n_key_heads, both scaled to
+     * unit length. For each token, with S the head's state:
+     *     S *= exp(decay_rate * softplus(alpha + alpha_bias))
+     *     S += k (sigmoid(beta) * (v - Sᵀk))ᵀ
+     *     out = Sᵀq / sqrt(key_size) */
+    OP_DELTA_SCAN
+} op_kind;
+
+enum {
+    MAX_OP_VALUES = 4,
+    MAX_EXPERTS = 4096
+};
+
+typedef struct op {
+    op_kind kind;
+    int32_t layer;
+    bool on_selected_rows; /* it runs on the rows whose logits are wanted, not on all */
+    int32_t inputs[MAX_OP_VALUES], outputs[MAX_OP_VALUES];
+    union {
+        struct {
+            const op_weight *table;
+            bool by_position;
+        } embed;
+        struct {
+            const op_weight *frequencies;
+            float magnitude;
+        } angles;
+        norm_step norm;
+        rope_step rope;
+        float factor;
+        activation function;
+        struct {
+            norm_step norm;
+            product_step products[MAX_OP_VALUES];
+            int32_t n_products;
+            bool is_gated;
+        } linear;
+        struct {
+            product_step gate, up, down;
+            int32_t n_used;
+            bool renormalizes;
+        } experts;
+        struct {
+            norm_step query_norm, key_norm;
+            rope_step rope;
+            float scale;
+        } attention;
+        const op_weight *taps;
+        struct {
+            const op_weight *alpha_bias, *decay_rate;
+            int32_t n_key_heads;
+            float epsilon;
+        } scan;
+    };
+} op;
+
 #endif

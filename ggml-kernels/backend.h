@@ -1,0 +1,98 @@
+/* A device that runs ops. The caller has checked every shape and supplies all memory, so running cannot fail.
+ * A backend is immutable once opened: any number of programs may run on it at once. */
+#ifndef INFER_BACKEND_H
+#define INFER_BACKEND_H
+
+#include "ops.h"
+
+enum {
+    PAGE_SLOTS = 32,       /* positions in a page of keys and values */
+    PACK_ROW_MULTIPLE = 64 /* a matrix may be packed in pieces that start at multiples of this */
+};
+
+/* The cache of one (sequence, layer, KV head), with slots in order of position. A recurrent layer has one
+ * list, whose only page is the whole state. */
+typedef struct page_list {
+    int32_t *pages;     /* ids */
+    int32_t first_slot; /* of pages[0]; a multiple of PAGE_SLOTS, above 0 once a window has moved on */
+    int32_t end_slot;   /* where the step's first row goes; pages for all its rows are already there */
+} page_list;
+
+/* Consecutive rows of a step that continue one sequence. At position 0 a recurrent state starts from zero. */
+typedef struct batch_segment {
+    int32_t first_row, n_rows;
+    const page_list *const *lists; /* [layer][head] */
+} batch_segment;
+
+/* A ragged batch: some sequences with a token each, and some with a piece of their prompt. */
+typedef struct step_batch {
+    const int32_t *tokens, *positions; /* [n_rows] */
+    int32_t n_rows;
+    const int32_t *selected_rows; /* those whose logits are wanted */
+    int32_t n_selected;
+    const batch_segment *segments;
+    int32_t n_segments;
+    void *const *page_memory; /* by page id */
+} step_batch;
+
+typedef struct value_buffer {
+    float *data; /* [rows][width] */
+    int32_t width;
+} value_buffer;
+
+typedef struct run_options {
+    int32_t max_rows, max_selected;
+    int32_t n_threads;
+    int32_t activation_bits; /* in products with quantized weights: 8 or 16 */
+} run_options;
+
+/* Ops bound to memory. No op's output overlaps one of its inputs. */
+typedef struct program {
+    const op *ops;
+    int32_t n_ops;
+    const value_buffer *values; /* by id; values[0] is empty */
+    const cache_spec *caches;   /* by layer */
+    run_options options;
+    void *workspace;
+} program;
+
+/* Where a backend gets host memory. */
+typedef struct host_memory {
+    void *(*allocate)(void *user, size_t n_bytes, size_t alignment);
+    void (*release)(void *user, void *memory);
+    void *user;
+} host_memory;
+
+typedef struct backend backend;
+
+struct backend {
+    const char *name; /* of its kernel layer */
+    void (*close)(backend *self);
+
+    /* Memory that ops can use, not zeroed. `is_dense` promises that all of it will be touched. */
+    void *(*allocate)(const backend *self, size_t n_bytes, bool is_dense);
+    void (*release)(const backend *self, void *memory);
+    void (*copy)(const backend *self, void *to, const void *from, size_t n_bytes);
+
+    /* The size of a weight's packed copy; 0 if it needs none. A matrix may go without, at a cost in speed. */
+    size_t (*packed_bytes)(const backend *self, const op_weight *weight);
+    /* Fills the part of weight->packed that holds these rows of one matrix. */
+    void (*pack)(const backend *self, const op_weight *weight, int32_t matrix, int32_t first_row,
+                 int32_t n_rows, int32_t n_threads);
+    const char *(*kernel_name)(const backend *self, const type_info *type, int32_t activation_bits);
+
+    size_t (*page_bytes)(const backend *self, const cache_spec *cache);
+    size_t (*workspace_bytes)(const backend *self, const program *program);
+    /* Returns when the results can be read. */
+    void (*run)(const backend *self, const program *program, const step_batch *batch);
+};
+
+enum {
+    BACKEND_ALIGNMENT = 64 /* of what `allocate` returns, and required of every buffer cut from it */
+};
+
+static inline size_t align_up(size_t n, size_t multiple) {
+    return (n + multiple - 1) / multiple * multiple;
+}
+
+#endif

@@ -1,0 +1,36 @@
+/* After the last op that touches a cache, only the rows whose logits are wanted matter. For a prompt that
+ * spares most of the last layer as well as the output matrix. */
+#include "graph/compiled.h"
+
+static bool needs_every_row(op_kind kind) {
+    return kind == OP_EMBED || kind == OP_ROPE_ANGLES || kind == OP_ATTENTION || kind == OP_CONVOLVE ||
+           kind == OP_DELTA_SCAN;
+}
+
+/* If ops from `cut` on read the value, gives them its selected rows instead. */
+static void select_value(graph *g, size_t cut, int32_t id) {
+    int32_t selected = 0;
+    for (size_t i = cut; i <= g->n_ops; i++) {
+        int32_t *readers = i < g->n_ops ? g->ops[i].inputs : &g->logits;
+        for (int j = 0; j < (i < g->n_ops ? MAX_OP_VALUES : 1); j++) {
+            if (readers[j] != id)
+                continue;
+            selected = selected ? selected : infer_graph_new_value(g, g->widths[id]);
+            readers[j] = selected;
+        }
+    }
+    if (selected)
+        infer_graph_insert(g, cut,
+                           &(op){OP_SELECT, g->ops[cut - 1].layer, .inputs = {id}, .outputs = {selected}});
+}
+
+void infer_graph_select_rows(graph *g) {
+    size_t cut = g->n_ops;
+    while (cut > 0 && !needs_every_row(g->ops[cut - 1].kind))
+        cut--;
+    for (size_t i = 0; i < cut; i++)
+        for (int j = 0; j < MAX_OP_VALUES && g->ops[i].outputs[j]; j++)
+            select_value(g, cut, g->ops[i].outputs[j]);
+    for (size_t i = cut; i < g->n_ops; i++)
+        g->ops[i].on_selected_rows = true;
+}
