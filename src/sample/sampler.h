@@ -20,7 +20,7 @@ infer_status infer_sampling_check(const infer_sampling *sampling, infer_error *e
 infer_token infer_sampler_choose(sampler *sampler, const infer_sampling *sampling, const float *logits,
                                  const infer_token *history, size_t n_history);
 
-/* log(sum(exp(logits))): a logit minus this is its log-probability. */
+/* log(sum(exp(logits))): a logit minus this is its log-probability. NaN where no token could be chosen. */
 double infer_log_sum_exp(const float *logits, int32_t n_vocab);
 
 /* Writes the `n_top` <= n_vocab likeliest tokens, best first. */

@@ -7,8 +7,8 @@
 
 typedef struct reply_stream reply_stream;
 
-/* Copies the stop strings; empty ones are ignored. All memory is taken here, so no piece may be longer than
- * `max_piece_bytes`. */
+/* Copies the stop strings; empty ones are ignored, and invalid UTF-8 is INFER_ERROR_ARGUMENT. All memory is
+ * taken here, so no piece may be longer than `max_piece_bytes`. */
 infer_status infer_reply_create(reply_stream **out, const char *const *stops, size_t n_stops,
                                 size_t max_piece_bytes, const infer_allocator *allocator, infer_error *error);
 void infer_reply_free(reply_stream *reply);
