@@ -1,0 +1,90 @@
+# shellcheck shell=bash disable=SC2034
+# What the project depends on, and how to install it. Sourced by examples/quickstart.sh, tests/run.sh and
+# .ci/run.
+
+# A Debian package, then optionally a command or a pkg-config module whose presence does as well.
+BUILD_PACKAGES=(
+    "gcc command cc"
+    "libc6-dev"
+    "make command make"
+    "cmake command cmake"
+    "pkg-config command pkg-config"
+    "ca-certificates"
+    "libcurl4-openssl-dev module libcurl"
+    "libedit-dev module libedit"
+    "libjansson-dev module jansson"
+    "libpcre2-dev module libpcre2-8"
+    "libutf8proc-dev module libutf8proc"
+    "nettle-dev module nettle"
+)
+TEST_PACKAGES=(
+    "g++ command c++"
+    "libcmocka-dev module cmocka"
+    "openssl command openssl"
+    "python3 command python3"
+)
+VENV_PACKAGES=("python3-venv")
+
+# Formatters and linters change their minds between versions, so these are pinned.
+LLVM_VERSION=14
+LINT_PACKAGES=(
+    "clang-format-$LLVM_VERSION command clang-format-$LLVM_VERSION"
+    "clang-tidy-$LLVM_VERSION command clang-tidy-$LLVM_VERSION"
+    "libomp-$LLVM_VERSION-dev" # clang-tidy cannot read gcc's omp.h
+    "git command git"
+    "shellcheck command shellcheck"
+)
+LINT_PYTHON_PACKAGES=(ruff==0.17.8 mypy==2.5.0)
+
+# The oracles of the slow suites.
+ORACLE_PYTHON_PACKAGES=(
+    torch==2.16.0 transformers==5.27.1 numpy==2.4.6 gguf==0.19.0 huggingface_hub==2.8.0 sentencepiece==0.2.3
+)
+
+has_command() {
+    command -v "$1" >/dev/null
+}
+
+is_present() {
+    local package=$1 kind=${2-} name=${3-}
+    case $kind in
+    command) has_command "$name" ;;
+    module) pkg-config --exists "$name" 2>/dev/null ;;
+    *) ! has_command dpkg-query || [[ $(dpkg-query -W -f '${Status}' "$package" 2>/dev/null) == *" installed"* ]] ;;
+    esac
+}
+
+# install_packages ENTRY...: installs those that are missing, or lists them and fails.
+install_packages() {
+    local entry package kind name missing=()
+    for entry in "$@"; do
+        read -r package kind name <<<"$entry"
+        is_present "$package" "$kind" "$name" || missing+=("$package")
+    done
+    ((${#missing[@]} > 0)) || return 0
+
+    local apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=120)
+    [[ $(id -u) == 0 ]] || apt=(sudo "${apt[@]}")
+    if has_command apt-get && has_command "${apt[0]}"; then
+        echo "Installing ${missing[*]}" >&2
+        "${apt[@]}" update >&2 || true # one dead source need not keep the others from working
+        "${apt[@]}" install -y --no-install-recommends "${missing[@]}" >&2 && return 0
+    fi
+    echo "These Debian packages, or your system's equivalents, are missing and could not be installed." >&2
+    echo "As root: apt-get install ${missing[*]}" >&2
+    return 1
+}
+
+# install_venv FOLDER REQUIREMENT...: makes a Python environment, unless it holds just these already.
+install_venv() {
+    local folder=$1
+    shift
+    if [[ -x $folder/bin/python && -f $folder/requirements && $(<"$folder/requirements") == "$*" ]]; then
+        return 0
+    fi
+    install_packages "${VENV_PACKAGES[@]}" || return
+    echo "Installing $* into $folder" >&2
+    python3 -m venv "$folder" || return
+    "$folder/bin/python" -m pip install --quiet --disable-pip-version-check "$@" >&2 || return
+    echo "$*" >"$folder/requirements"
+}

@@ -1,0 +1,48 @@
+#!/usr/bin/env bash
+# Installs what is missing, builds, and runs the tests. See docs/testing.md.
+set -euo pipefail
+
+usage() {
+    cat <<'END'
+usage: tests/run.sh [--full] [-R PATTERN] [-B FOLDER] [-DNAME=VALUE...]
+  --full        also run the slow suites, after installing their oracles (several GB) into .venv-oracles
+  -R PATTERN    run only the suites whose names match
+  -B FOLDER     build there instead of in build/
+  -DNAME=VALUE  pass to CMake, such as -DINFER_SANITIZE=address,undefined
+END
+}
+
+root=$(cd "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/.." && pwd)
+# shellcheck source=.ci/packages.sh
+source "$root/.ci/packages.sh"
+
+build=$root/build
+full=false
+cmake_options=()
+ctest_options=()
+while (($# > 0)); do
+    case $1:$# in
+    --full:*) full=true ;;
+    -D?*) cmake_options+=("$1") ;;
+    -[BR]:1) usage >&2 && exit 2 ;;
+    -B:*) build=$2 && shift ;;
+    -R:*) ctest_options+=(-R "$2") && shift ;;
+    -h:* | --help:*) usage && exit 0 ;;
+    *) usage >&2 && exit 2 ;;
+    esac
+    shift
+done
+
+install_packages "${BUILD_PACKAGES[@]}" "${TEST_PACKAGES[@]}"
+if $full; then
+    install_venv "$root/.venv-oracles" "${ORACLE_PYTHON_PACKAGES[@]}"
+    python=$root/.venv-oracles/bin/python
+else
+    python=$(python3 -c 'import sys; print(sys.executable)')
+    ctest_options+=(--label-exclude slow --timeout 600)
+fi
+
+cmake -S "$root" -B "$build" --log-level=WARNING -DCMAKE_RULE_MESSAGES=OFF -DINFER_BUILD_TESTS=ON \
+    -DPython3_EXECUTABLE="$python" "${cmake_options[@]}"
+cmake --build "$build" --parallel "$(nproc)"
+ctest --test-dir "$build" --parallel "$(nproc)" --output-on-failure --no-tests=error "${ctest_options[@]}"
