@@ -41,7 +41,7 @@ typedef struct encode_options {
     const uint8_t *from_template;
 } encode_options;
 
-/* Appends the tokens of `text`, which may be invalid UTF-8. */
+/* Appends the tokens of `text`, which may be invalid UTF-8. On failure, none are appended. */
 infer_status infer_tokenizer_encode(token_list *out, const tokenizer *tokenizer, str text,
                                     const encode_options *options, infer_error *error);
 

@@ -1,0 +1,113 @@
+/* Where llama.cpp and a model's own tokenizer split differently, these patterns follow llama.cpp.
+ *
+ * Each pattern repeats single characters only, never a group, so a long run needs no backtracking stack. A
+ * run that one alternative scans in vain is consumed by a later one, so the time stays linear. */
+#include "text/tokenizer/pre_tokenizers.h"
+
+#include "base/memory.h"
+
+/* Unicode's White_Space, for use in a class. PCRE2's \s would add U+180E. */
+#define WHITE "\\t-\\r\\x{85}\\p{Z}"
+#define SPACE "[" WHITE "]"
+
+/* A run of whitespace leaves its last character to the word that follows. */
+#define SPACES           SPACE "+(?![^" WHITE "])|" SPACE "+"
+#define LINES_AND_SPACES SPACE "*[\\r\\n]|" SPACES
+
+#define CONTRACTION "'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL])"
+#define WORD_LEAD   "[^\\r\\n\\p{L}\\p{N}]?"
+#define DIGIT       "\\p{N}"
+#define DIGITS_3    "\\p{N}{1,3}"
+
+#define GPT2 "'(?:[stmd]|[rv]e|ll)| ?\\p{L}+| ?\\p{N}+| ?[^" WHITE "\\p{L}\\p{N}]+|" SPACES
+
+#define GPT4(letters, number)                                                                                \
+    CONTRACTION "|" WORD_LEAD "[" letters "]+|" number "| ?[^" WHITE letters                                 \
+                "\\p{N}]+[\\r\\n]*|" LINES_AND_SPACES
+
+/* Letters and marks. Outside ASCII, each counts as both upper and lower case. */
+#define UPPER "[^a-z\\p{C}\\p{N}\\p{P}\\p{S}\\p{Z}]"
+#define LOWER "[^A-Z\\p{C}\\p{N}\\p{P}\\p{S}\\p{Z}]"
+
+#define GPT4O(word_end, number)                                                                              \
+    WORD_LEAD UPPER "*" LOWER "+" word_end "|" WORD_LEAD UPPER "+" LOWER "*" word_end "|" number             \
+                    "| ?[^" WHITE "\\p{L}\\p{N}]+[\\r\\n/]*|" LINES_AND_SPACES
+
+#define DEEPSEEK_V3                                                                                          \
+    "[[:punct:]][A-Za-z]+|[^\\r\\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+| "                                     \
+    "?[\\p{P}\\p{S}]+[\\r\\n]*|" LINES_AND_SPACES
+
+/* U+0800 to U+9FA5 without whitespace, and Hangul. */
+#define DEEPSEEK_SCRIPTS                                                                                     \
+    "[\\x{800}-\\x{167F}\\x{1681}-\\x{1FFF}\\x{200B}-\\x{2027}\\x{202A}-\\x{202E}\\x{2030}-\\x{205E}"        \
+    "\\x{2060}-\\x{2FFF}\\x{3001}-\\x{9FA5}\\x{AC00}-\\x{D7FF}]+"
+
+#define DEEPSEEK_SIGNS "!-/:-~\\x{FF01}-\\x{FF0F}\\x{FF1A}-\\x{FF5E}\\x{2018}-\\x{201F}\\x{3001}\\x{3002}"
+
+/* Most cased letters, as DeepSeek LLM's tokenizer lists them. */
+#define DEEPSEEK_LETTERS                                                                                     \
+    "A-Za-z\\x{B5}\\x{C0}-\\x{D6}\\x{D8}-\\x{F6}\\x{F8}-\\x{1BA}\\x{1BC}-\\x{1BF}\\x{1C4}-\\x{293}"          \
+    "\\x{295}-\\x{2AF}\\x{370}-\\x{373}\\x{376}\\x{377}\\x{37B}-\\x{37D}\\x{37F}\\x{386}\\x{388}-\\x{38A}"   \
+    "\\x{38C}\\x{38E}-\\x{3A1}\\x{3A3}-\\x{3F5}\\x{3F7}-\\x{481}\\x{48A}-\\x{52F}\\x{531}-\\x{556}"          \
+    "\\x{10A0}-\\x{10C5}\\x{13A0}-\\x{13F5}\\x{13F8}-\\x{13FD}\\x{1C90}-\\x{1CBA}\\x{1CBD}-\\x{1CBF}"        \
+    "\\x{1D00}-\\x{1D2B}\\x{1D6B}-\\x{1D77}\\x{1D79}-\\x{1D9A}\\x{1E00}-\\x{1F15}\\x{1F18}-\\x{1F1D}"        \
+    "\\x{1F20}-\\x{1F45}\\x{1F48}-\\x{1F4D}\\x{1F50}-\\x{1F57}\\x{1F59}\\x{1F5B}\\x{1F5D}"                   \
+    "\\x{1F5F}-\\x{1F7D}\\x{1F80}-\\x{1FB4}\\x{1FB6}-\\x{1FBC}\\x{1FBE}\\x{1FC2}-\\x{1FC4}"                  \
+    "\\x{1FC6}-\\x{1FCC}\\x{1FD0}-\\x{1FD3}\\x{1FD6}-\\x{1FDB}\\x{1FE0}-\\x{1FEC}\\x{1FF2}-\\x{1FF4}"        \
+    "\\x{1FF6}-\\x{1FFC}\\x{2102}\\x{2107}\\x{210A}-\\x{2113}\\x{2115}\\x{2119}-\\x{211D}\\x{2124}"          \
+    "\\x{2126}\\x{2128}\\x{212A}-\\x{212D}\\x{212F}-\\x{2134}\\x{2139}\\x{213C}-\\x{213F}"                   \
+    "\\x{2145}-\\x{2149}\\x{214E}\\x{2183}\\x{2184}\\x{2C00}-\\x{2C7B}\\x{2C7E}-\\x{2CE4}"                   \
+    "\\x{2CEB}-\\x{2CEE}\\x{2CF2}\\x{2CF3}\\x{A640}-\\x{A66D}\\x{A680}-\\x{A69B}\\x{A722}-\\x{A76F}"         \
+    "\\x{A771}-\\x{A787}\\x{A78B}-\\x{A78E}\\x{AB70}-\\x{ABBF}\\x{FB00}-\\x{FB06}\\x{FB13}-\\x{FB17}"        \
+    "\\x{FF21}-\\x{FF3A}\\x{FF41}-\\x{FF5A}\\x{10400}-\\x{1044F}\\x{104B0}-\\x{104D3}"                       \
+    "\\x{104D8}-\\x{104FB}\\x{10C80}-\\x{10CB2}\\x{10CC0}-\\x{10CF2}\\x{118A0}-\\x{118DF}"                   \
+    "\\x{1E900}-\\x{1E943}"
+
+/* The passes are joined from the parts above on purpose. NOLINTBEGIN(bugprone-suspicious-missing-comma) */
+static const pre_tokenizer pre_tokenizers[] = {
+    {"default", {"[\\p{P}$+<=>^~|]+", GPT2, "\\p{N}+", "[0-9]{3}"}},
+    {"gpt-2 a.x-4.0 exaone4 gigachat granite-docling jais jina-de jina-es jina-v1-en jina-v2-code jina-v2-de "
+     "jina-v2-es mellum modern-bert mpt olmo phi-2 roberta-bpe trillion",
+     {GPT2}},
+    {"smollm codeshell command-r exaone mellum2 minerva-7b refact starcoder", {DIGIT, GPT2}},
+    {"falcon", {"[\\p{P}$+<=>^~|`]+", GPT2, "[0-9]{3}"}},
+
+    {"llama-bpe falcon-h1 falcon3 jina-v5-nano lfm2 llama-v3 llama3 midm-2.0",
+     {GPT4("\\p{L}", DIGITS_3)},
+     .prefers_whole_words = true,
+     .adds_bos = true},
+    {"glm4 glm5", {GPT4("\\p{L}", DIGITS_3)}, .prefers_whole_words = true},
+    {"dbrx chatglm-bpe smaug-bpe", {GPT4("\\p{L}", DIGITS_3)}},
+    {"qwen2 bailingmoe bailingmoe2 deepseek-r1-qwen domyn-edge f2llmv2 grok-2 hunyuan kormo llada-moe megrez "
+     "solar-open stablelm2",
+     {GPT4("\\p{L}", DIGIT)}},
+    {"qwen35", {GPT4("\\p{L}\\p{M}", DIGIT)}},
+
+    {"gpt-4o kanana2 llama4 minimax-m2 talkie", {GPT4O("(?:" CONTRACTION ")?", DIGITS_3)}},
+    {"inkling2 granite-embed-multi-97m",
+     {GPT4O("(?:" CONTRACTION ")?", DIGITS_3)},
+     .prefers_whole_words = true},
+    {"tekken pixtral", {GPT4O("", DIGIT)}, .prefers_whole_words = true, .adds_bos = true},
+
+    {"deepseek-v3 hunyuan-dense hy_v4 joyai-llm",
+     {DIGITS_3, "[\\x{3040}-\\x{30FF}\\x{4E00}-\\x{9FA5}]+", DEEPSEEK_V3}},
+    {"deepseek-coder", {"[\\r\\n]", SPACE "?\\p{L}+", SPACE "?\\p{P}+", DEEPSEEK_SCRIPTS, DIGIT}},
+    /* Without (*SKIP), a run of spaces that is not at the end would be scanned from each of its characters.
+     */
+    {"deepseek-llm",
+     {"[\\r\\n]", SPACE "?[" DEEPSEEK_LETTERS "]+", SPACE "?[" DEEPSEEK_SIGNS "]+", SPACE "++(*SKIP)\\z",
+      DEEPSEEK_SCRIPTS, "\\p{N}+"}},
+};
+/* NOLINTEND(bugprone-suspicious-missing-comma) */
+
+const pre_tokenizer *infer_pre_tokenizer_find(str name) {
+    for (size_t i = 0; i < COUNT(pre_tokenizers); i++) {
+        for (const char *rest = pre_tokenizers[i].names; *rest; rest += *rest == ' ') {
+            str known = {rest, strcspn(rest, " ")};
+            if (str_equal(known, name))
+                return &pre_tokenizers[i];
+            rest += known.length;
+        }
+    }
+    return NULL;
+}

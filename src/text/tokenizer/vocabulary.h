@@ -1,0 +1,62 @@
+/* The tokens of a file and their roles: what all tokenizer models have in common. */
+#ifndef INFER_TOKENIZER_VOCABULARY_H
+#define INFER_TOKENIZER_VOCABULARY_H
+
+#include "text/tokenizer.h"
+#include "text/tokenizer/string_index.h"
+
+/* The values of tokenizer.ggml.token_type. */
+typedef enum token_type {
+    TOKEN_UNDEFINED = 0,
+    TOKEN_NORMAL = 1,
+    TOKEN_UNKNOWN = 2,
+    TOKEN_CONTROL = 3,
+    TOKEN_USER_DEFINED = 4,
+    TOKEN_UNUSED = 5,
+    TOKEN_BYTE = 6
+} token_type;
+
+typedef struct token_traits {
+    uint8_t type : 3; /* token_type */
+    bool ends_generation : 1;
+    bool is_markup : 1; /* user-defined so that replies show it, but messages must not be able to forge it */
+    bool strips_before : 1, strips_after : 1; /* swallows the whitespace on that side */
+} token_traits;
+
+typedef struct vocabulary {
+    vocabulary_info info;
+    const str *spellings; /* [n_tokens], as the file has them */
+    token_traits *traits; /* [n_tokens] */
+    string_index index;   /* of the spellings */
+} vocabulary;
+
+/* Reads the spellings and types. */
+infer_status infer_vocabulary_load(vocabulary *vocab, const gguf_file *file, arena *memory,
+                                   infer_error *error);
+
+/* Applies the file's special ids and flags over the model's defaults in `info`, and gives tokens the roles
+ * that files leave to be known by spelling. */
+infer_status infer_vocabulary_assign_roles(vocabulary *vocab, const gguf_file *file, infer_error *error);
+
+/* A required array of strings that fits a string_index. */
+infer_status infer_vocabulary_get_strings(const gguf_entry **out, const gguf_file *file, const char *key,
+                                          infer_error *error);
+
+/* An optional array with a number for each token; NULL if absent. */
+infer_status infer_vocabulary_get_numbers(const gguf_entry **out, const vocabulary *vocab,
+                                          const gguf_file *file, const char *key, infer_error *error);
+
+/* The byte that a spelling such as <0x0A> stands for, or -1. */
+int infer_spelled_byte(str spelling);
+
+static inline bool is_control(token_traits traits) {
+    return traits.type == TOKEN_CONTROL || traits.type == TOKEN_UNKNOWN;
+}
+
+/* The token that plain text with this spelling becomes, or -1. Merging never yields a control token. */
+static inline infer_token find_plain_token(const vocabulary *vocab, str spelling) {
+    infer_token token = infer_string_index_find(&vocab->index, spelling);
+    return token >= 0 && !is_control(vocab->traits[token]) ? token : -1;
+}
+
+#endif
