@@ -20,4 +20,21 @@ typedef struct model_graph {
 infer_status infer_models_build(model_graph *out, const gguf_file *file, int32_t context_length,
                                 const infer_allocator *allocator, infer_error *error);
 
+/* What a tensor does, as far as the choice of its type depends on it. */
+typedef enum tensor_role {
+    ROLE_UNDECLARED,
+    ROLE_FLOAT,  /* never quantized: gains, biases, routers, convolutions and position tables */
+    ROLE_MATRIX, /* any matrix that has none of the roles below */
+    ROLE_TOKEN_EMBEDDING,
+    ROLE_OUTPUT,
+    ROLE_ATTENTION_KEY,
+    ROLE_ATTENTION_VALUE, /* alone, or fused with queries and keys */
+    ROLE_ATTENTION_OUTPUT,
+    ROLE_FFN_DOWN
+} tensor_role;
+
+/* Fails only if the architecture is unknown. */
+infer_status infer_models_tensor_role(tensor_role *out, str architecture_name, const char *tensor_name,
+                                      infer_error *error);
+
 #endif

@@ -1,0 +1,134 @@
+/* Hyperparameters, the keys that they come from, and the dimensions that follow from them. */
+#ifndef INFER_MODELS_HPARAMS_H
+#define INFER_MODELS_HPARAMS_H
+
+#include "base/memory.h"
+#include "gguf/gguf.h"
+#include "ops.h"
+
+enum {
+    MAX_LAYERS = 1024,
+    MAX_HEAD_SIZE = 4096,
+    MAX_DIMENSION = 1 << 24
+};
+
+typedef enum rope_scaling {
+    ROPE_SCALING_LINEAR,
+    ROPE_SCALING_NONE,
+    ROPE_SCALING_YARN,
+    ROPE_SCALING_LONGROPE
+} rope_scaling;
+
+typedef struct rope_hparams {
+    int32_t width; /* of the part of a head that turns */
+    float base;
+    int32_t scaling; /* a rope_scaling */
+    float factor;    /* 0: none */
+    float magnitude;
+    int32_t original_context_length;
+    float yarn_beta_fast, yarn_beta_slow;
+    bool yarn_truncates;
+} rope_hparams;
+
+/* Every layer has its own copy, so any of these may differ between layers. */
+typedef struct hparams {
+    int32_t n_layers, n_draft_layers; /* the draft layers follow the others, and are not run */
+    int32_t n_vocab, width, context_length;
+    float epsilon, logit_cap;
+
+    cache_kind cache;
+    int32_t n_heads, n_kv_heads, key_size, value_size;
+    float query_divisor; /* attention scores are divided by its root; 0: key_size */
+    int32_t window;
+    bool is_windowed, is_recurrent, is_causal;
+    rope_hparams rope;
+    float window_rope_base;
+
+    int32_t n_delta_key_heads, n_delta_value_heads, delta_key_size, delta_value_width, conv_taps;
+
+    int32_t ffn_width;
+    int32_t activation; /* an activation */
+    bool has_parallel_residual;
+    int32_t n_experts, n_experts_used, expert_width;
+    bool renormalizes_experts;
+} hparams;
+
+/* What a key may hold, and the type of its field. A number or a flag may also be an array, with an item for
+ * each layer. */
+typedef enum key_kind {
+    KEY_SIZE,         /* int32_t, at least 1 */
+    KEY_COUNT,        /* int32_t, at least 0 */
+    KEY_POSITIVE,     /* float, above 0 */
+    KEY_REAL,         /* float, at least 0 */
+    KEY_FLAG,         /* bool */
+    KEY_PERIOD,       /* bool: n sets all layers but the last of every n, and 0 sets all */
+    KEY_ACTIVATION,   /* int32_t, from transformers' name of the function */
+    KEY_ROPE_SCALING, /* int32_t, from its name */
+    KEY_SECTIONS      /* no field: RoPE's split between image axes, which text does not notice */
+} key_kind;
+
+#define FIELD(member) offsetof(hparams, member)
+#define REQUIRED      (-1.0)
+#define ALL_LAYERS    (MAX_LAYERS + 1) /* as a period */
+
+typedef struct key_decl {
+    const char *name; /* after "ARCHITECTURE." */
+    key_kind kind;
+    size_t field;
+    double fallback;    /* REQUIRED, or what an absent key means; 0 leaves the field as it is */
+    const char *config; /* its source in config.json, if any; see checkpoint_decl */
+} key_decl;
+
+/* Key lists that architectures share. Like all lists of declarations, they end with a zeroed entry. */
+extern const key_decl infer_models_common_keys[];
+extern const key_decl infer_models_rope_keys[];
+extern const key_decl infer_models_rms_norm_keys[];
+extern const key_decl infer_models_layer_norm_keys[];
+extern const key_decl infer_models_expert_keys[];
+
+typedef enum dimension {
+    DIM_NONE,
+    DIM_VOCAB,
+    DIM_CONTEXT,
+    DIM_MODEL,
+    DIM_ROPE_PAIRS,
+    /* These are 0 in a recurrent layer, */
+    DIM_HEAD,
+    DIM_Q,
+    DIM_GATED_Q, /* each head's query, then its gate */
+    DIM_K,
+    DIM_V,
+    DIM_QKV,
+    DIM_ATTENDED, /* a value for each query head */
+    /* and these in any other. */
+    DIM_DELTA_HEADS,
+    DIM_DELTA_HEAD,
+    DIM_DELTA_V,
+    DIM_DELTA_QKV,
+    DIM_TAPS,
+
+    DIM_FFN,
+    DIM_GATE_UP,
+    DIM_EXPERTS,
+    DIM_EXPERT_FFN,
+    N_DIMENSIONS
+} dimension;
+
+/* At most MAX_DIMENSION, for hyperparameters that infer_models_read_hparams gave. DIM_NONE is 1. */
+int64_t infer_models_dimension(const hparams *hp, dimension which);
+
+cache_spec infer_models_cache(const hparams *hp);
+
+typedef struct model_hparams {
+    hparams model;   /* for what lies outside the layers */
+    hparams *layers; /* [model.n_layers] */
+} model_hparams;
+
+struct architecture;
+
+/* Reads and checks the architecture's keys. The layers are allocated in `memory`. */
+infer_status infer_models_read_hparams(model_hparams *out, const struct architecture *arch,
+                                       const gguf_entry *entries, size_t n_entries, int32_t n_vocab,
+                                       arena *memory, infer_error *error);
+
+#endif

@@ -1,0 +1,229 @@
+#include "models/tensors.h"
+
+#include <stdio.h>
+
+/* Converters may store several matrices that share an input as one, with the parts' rows in this order. */
+typedef struct fusion {
+    const char *name;
+    const char *parts[4];
+    tensor_role role;
+} fusion;
+
+static const fusion fusions[] = {
+    {"attn_qkv", {"attn_q", "attn_k", "attn_v"}, ROLE_ATTENTION_VALUE},
+    {"attn_qkv_gate", {"attn_qkv", "attn_gate"}, ROLE_ATTENTION_VALUE},
+    {"ffn_gate_up_exps", {"ffn_gate_exps", "ffn_up_exps"}, ROLE_MATRIX},
+    {"ssm_beta_alpha", {"ssm_beta", "ssm_alpha"}, ROLE_MATRIX},
+};
+
+static const tensor_decl *find_decl(const tensor_decl *decls, str name) {
+    for (; decls->name; decls++)
+        if (str_is(name, decls->name))
+            return decls;
+    return NULL;
+}
+
+parameter infer_models_parameter(const tensor_set *set, const char *name) {
+    const tensor_decl *decl = set->decls ? find_decl(set->decls, str_from(name)) : NULL;
+    return decl ? set->parameters[decl - set->decls] : (parameter){0};
+}
+
+/* ---- Names and shapes ---- */
+
+static void name_tensor(expected_tensor *out, const char *name, const char *suffix, int32_t layer) {
+    if (layer == NO_LAYER)
+        snprintf(out->name, sizeof out->name, "%s%s", name, suffix);
+    else
+        snprintf(out->name, sizeof out->name, "blk.%d.%s%s", layer, name, suffix);
+}
+
+/* Moves `name` past "blk.N." and returns N. */
+static int32_t take_layer(str *name) {
+    if (!str_starts_with(*name, str_from("blk.")))
+        return NO_LAYER;
+    int32_t layer = 0;
+    size_t end = strlen("blk.");
+    for (; end < name->length && name->data[end] >= '0' && name->data[end] <= '9' && layer < MAX_LAYERS; end++)
+        layer = layer * 10 + (name->data[end] - '0');
+    if (end == name->length || name->data[end] != '.')
+        return NO_LAYER;
+    *name = (str){name->data + end + 1, name->length - end - 1};
+    return layer;
+}
+
+bool infer_models_expect_tensor(expected_tensor *out, const tensor_decl *decl, bool is_bias, const hparams *hp,
+                                int32_t layer) {
+    if (is_bias && !(decl->flags & (BIAS | ANY_BIAS)))
+        return false;
+    *out = (expected_tensor){.shape = {1, 1, 1, 1},
+                             .is_required = is_bias ? decl->flags & BIAS : !(decl->flags & OPTIONAL)};
+    name_tensor(out, decl->name, is_bias ? ".bias" : decl->flags & FULL_NAME ? "" : ".weight", layer);
+    for (size_t i = 0; i < COUNT(decl->shape) && decl->shape[i] != DIM_NONE; i++) {
+        int64_t size = infer_models_dimension(hp, decl->shape[i]);
+        if (size == 0)
+            return false;
+        bool is_input = i == 0 && decl->shape[1] != DIM_NONE;
+        if (!(is_bias && is_input))
+            out->shape[out->n_dims++] = size;
+    }
+    return true;
+}
+
+shape_text infer_models_shape_text(const int64_t *shape, int32_t n_dims) {
+    name_list sizes = {0};
+    for (int32_t i = 0; i < n_dims; i++) {
+        char size[24];
+        snprintf(size, sizeof size, "%lld", (long long)shape[i]);
+        infer_models_list_name(&sizes, size);
+    }
+    shape_text out;
+    snprintf(out.text, sizeof out.text, "[%.120s]", sizes.text);
+    return out;
+}
+
+/* ---- Binding ---- */
+
+static infer_status fail_type(const gguf_tensor *tensor, infer_error *error) {
+    enum {
+        MAINLINE_TYPE_IDS = 256
+    };
+    name_list supported = {0};
+    for (uint32_t id = 0; id < MAINLINE_TYPE_IDS; id++) {
+        const type_info *type = infer_type_info(id);
+        if (type && type->is_supported)
+            infer_models_list_name(&supported, type->name);
+    }
+    return FAIL(error, INFER_ERROR_UNSUPPORTED, "%s: unsupported tensor type %s; the supported ones are %s",
+                tensor->name, tensor->type->name, supported.text);
+}
+
+/* A bias, or a gain, is a column: one row for each value. */
+static infer_status bind_whole(weight *out, const tensor_binder *binder, const gguf_tensor *tensor,
+                               const expected_tensor *expected, bool is_column, infer_error *error) {
+    if (memcmp(tensor->shape, expected->shape, sizeof tensor->shape) != 0)
+        return FAIL(error, INFER_ERROR_FORMAT, "%s: expected %s, found %s", tensor->name,
+                    infer_models_shape_text(expected->shape, expected->n_dims).text,
+                    infer_models_shape_text(tensor->shape, tensor->n_dims).text);
+    if (!tensor->type->is_supported)
+        return fail_type(tensor, error);
+    if (is_column && tensor->type->block_size != 1)
+        return FAIL(error, INFER_ERROR_UNSUPPORTED, "%s: a vector must be F32, F16 or BF16, not %s",
+                    tensor->name, tensor->type->name);
+
+    const int64_t *rows = is_column ? tensor->shape : tensor->shape + 1;
+    *out = infer_weight_whole(tensor->name, tensor->type, tensor->data,
+                              is_column ? 1 : (int32_t)tensor->shape[0], (int32_t)rows[0], (int32_t)rows[1]);
+    binder->is_bound[tensor - binder->file->tensors] = true;
+    return INFER_OK;
+}
+
+typedef struct tensor_scope {
+    const tensor_decl *decls;
+    const hparams *hp;
+    int32_t layer;
+} tensor_scope;
+
+/* Leaves `out` absent unless the file has this fused tensor and `decl` is one of its parts. */
+static infer_status bind_part(weight *out, const tensor_binder *binder, const tensor_scope *scope,
+                              const tensor_decl *decl, bool is_bias, const fusion *fused, infer_error *error) {
+    expected_tensor whole = {0};
+    int32_t axis = is_bias ? 0 : 1, first = 0, count = 0, n_rows = 0;
+    for (const char *const *name = fused->parts; *name; name++) {
+        const tensor_decl *part = find_decl(scope->decls, str_from(*name));
+        if (!part || !infer_models_expect_tensor(&whole, part, is_bias, scope->hp, scope->layer))
+            return INFER_OK;
+        if (part == decl) {
+            first = n_rows;
+            count = (int32_t)whole.shape[axis];
+        }
+        n_rows += (int32_t)whole.shape[axis];
+    }
+    whole.shape[axis] = n_rows;
+    name_tensor(&whole, fused->name, is_bias ? ".bias" : ".weight", scope->layer);
+
+    const gguf_tensor *tensor = count ? infer_gguf_find_tensor(binder->file, whole.name) : NULL;
+    if (tensor) {
+        TRY(bind_whole(out, binder, tensor, &whole, is_bias, error));
+        *out = infer_weight_slice(binder->g, *out, first, count, n_rows);
+    }
+    return INFER_OK;
+}
+
+static infer_status bind_tensor(weight *out, const tensor_binder *binder, const tensor_scope *scope,
+                                const tensor_decl *decl, bool is_bias, infer_error *error) {
+    expected_tensor expected;
+    if (!infer_models_expect_tensor(&expected, decl, is_bias, scope->hp, scope->layer))
+        return INFER_OK;
+    const gguf_tensor *tensor = infer_gguf_find_tensor(binder->file, expected.name);
+    if (tensor)
+        return bind_whole(out, binder, tensor, &expected, is_bias || expected.n_dims == 1, error);
+
+    for (size_t i = 0; i < COUNT(fusions) && !weight_present(*out); i++)
+        TRY(bind_part(out, binder, scope, decl, is_bias, &fusions[i], error));
+    if (expected.is_required && !weight_present(*out))
+        return FAIL(error, INFER_ERROR_FORMAT, "%s: this tensor is missing", expected.name);
+    return INFER_OK;
+}
+
+infer_status infer_models_bind(tensor_set *out, const tensor_binder *binder, const tensor_decl *decls,
+                               const hparams *hp, int32_t layer, infer_error *error) {
+    const tensor_scope scope = {decls, hp, layer};
+    size_t n_decls = 0;
+    while (decls[n_decls].name)
+        n_decls++;
+    *out = (tensor_set){decls, infer_arena_alloc(binder->memory, n_decls, sizeof(parameter))};
+    if (!out->parameters)
+        return FAIL_MEMORY(error, "the list of tensors");
+
+    for (size_t i = 0; i < n_decls; i++) {
+        TRY(bind_tensor(&out->parameters[i].weight, binder, &scope, &decls[i], false, error));
+        TRY(bind_tensor(&out->parameters[i].bias, binder, &scope, &decls[i], true, error));
+    }
+    return INFER_OK;
+}
+
+infer_status infer_models_check_all_bound(const tensor_binder *binder, const architecture *arch,
+                                          const hparams *hp, infer_error *error) {
+    for (size_t i = 0; i < binder->file->n_tensors; i++) {
+        str name = str_from(binder->file->tensors[i].name);
+        int32_t layer = take_layer(&name);
+        bool is_draft = layer >= hp->n_layers && layer < hp->n_layers + hp->n_draft_layers;
+        if (!binder->is_bound[i] && !is_draft)
+            return FAIL(error, INFER_ERROR_UNSUPPORTED,
+                        "%s: a %s model with these keys has no such tensor, and ignoring it could change the "
+                        "results",
+                        binder->file->tensors[i].name, arch->name);
+    }
+    return INFER_OK;
+}
+
+/* ---- Roles ---- */
+
+static bool take_suffix(str *name, const char *suffix) {
+    if (!str_ends_with(*name, str_from(suffix)))
+        return false;
+    name->length -= strlen(suffix);
+    return true;
+}
+
+static tensor_role role_of(const architecture *arch, str name) {
+    const tensor_decl *decls = take_layer(&name) == NO_LAYER ? arch->tensors : arch->layer_tensors;
+    if (take_suffix(&name, ".bias"))
+        return ROLE_FLOAT;
+    take_suffix(&name, ".weight");
+    const tensor_decl *decl = find_decl(decls, name);
+    if (decl)
+        return decl->role;
+    for (size_t i = 0; i < COUNT(fusions); i++)
+        if (str_is(name, fusions[i].name))
+            return fusions[i].role;
+    return ROLE_UNDECLARED;
+}
+
+infer_status infer_models_tensor_role(tensor_role *out, str architecture_name, const char *tensor_name,
+                                      infer_error *error) {
+    const architecture *arch;
+    TRY(infer_models_find_architecture(&arch, architecture_name, error));
+    *out = role_of(arch, str_from(tensor_name));
+    return INFER_OK;
+}

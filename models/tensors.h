@@ -1,0 +1,58 @@
+/* Matches a file's tensors with their declarations. */
+#ifndef INFER_MODELS_TENSORS_H
+#define INFER_MODELS_TENSORS_H
+
+#include "models/architecture.h"
+
+enum {
+    NO_LAYER = -1
+};
+
+/* One tensor that a declaration calls for: its weight or its bias, in some layer. */
+typedef struct expected_tensor {
+    char name[GGUF_MAX_NAME];
+    int32_t n_dims;
+    int64_t shape[GGUF_MAX_DIMS]; /* 1 past n_dims */
+    bool is_required;
+} expected_tensor;
+
+/* False if there can be no such tensor in a layer with these hyperparameters. */
+bool infer_models_expect_tensor(expected_tensor *out, const tensor_decl *decl, bool is_bias, const hparams *hp,
+                                int32_t layer);
+
+typedef struct shape_text {
+    char text[128];
+} shape_text;
+
+/* As in "[8192, 2048]". */
+shape_text infer_models_shape_text(const int64_t *shape, int32_t n_dims);
+
+typedef struct parameter {
+    weight weight, bias;
+} parameter;
+
+/* The tensors of a layer, or those outside the layers. */
+typedef struct tensor_set {
+    const tensor_decl *decls;
+    parameter *parameters; /* one for each declaration */
+} tensor_set;
+
+typedef struct tensor_binder {
+    const gguf_file *file;
+    graph *g;
+    arena *memory;
+    bool *is_bound; /* [file->n_tensors] */
+} tensor_binder;
+
+/* Finds every tensor of `decls`, alone or inside a fused one, and checks its type and shape. */
+infer_status infer_models_bind(tensor_set *out, const tensor_binder *binder, const tensor_decl *decls,
+                               const hparams *hp, int32_t layer, infer_error *error);
+
+/* Fails on a tensor that was left unbound, unless it belongs to a draft layer. */
+infer_status infer_models_check_all_bound(const tensor_binder *binder, const architecture *arch,
+                                          const hparams *hp, infer_error *error);
+
+/* Zeroed if the set does not have it. */
+parameter infer_models_parameter(const tensor_set *set, const char *name);
+
+#endif
