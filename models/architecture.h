@@ -22,7 +22,7 @@ enum {
     GROUP_QKV = 1 << 4,       /* [head][q, k, v] becomes [q, k, v][head] */
     TILE_HEADS = 1 << 5,      /* the delta net's value heads, [key head][i], become [i][key head] */
     TILE_HEAD_COLS = 1 << 6,  /* the same, along a row */
-    FIRST_IF_FUSED = 1 << 7,  /* of a source with twice the rows, the first half */
+    FIRST_IF_FUSED = 1 << 7,  /* of a source that stacks all experts: the first half of the rows of each */
     SECOND_IF_FUSED = 1 << 8, /* or the second */
 };
 
@@ -37,12 +37,14 @@ typedef struct tensor_decl {
     uint32_t transforms;
 } tensor_decl;
 
-/* config.json's `key` takes the JSON `value` where it is absent, or may only have one of the values "a|b". */
+/* What transformers assumes about a key of config.json, or what we need of it. A value is JSON or a bare
+ * word. */
 typedef struct config_rule {
     const char *key;
     enum {
         DEFAULTS_TO,
-        MUST_BE
+        MUST_BE, /* one of "a|b", if it is given */
+        IS_IGNORED
     } kind;
     const char *value;
     const char *model_type; /* NULL: for all */
@@ -85,6 +87,6 @@ typedef struct name_list {
     char text[400];
 } name_list;
 
-void infer_models_list_name(name_list *list, const char *name);
+void infer_models_list_name(name_list *list, str name);
 
 #endif

@@ -39,6 +39,7 @@ static const tensor_decl layer_tensors[] = {
 static const config_rule config_rules[] = {
     {"hidden_activation", MUST_BE, "gelu_pytorch_tanh"},
     {"attn_logit_softcapping", MUST_BE, "null"},
+    {"partial_rotary_factor", MUST_BE, "1"},
     {"use_bidirectional_attention", MUST_BE, "false"},
     {"head_dim", DEFAULTS_TO, "256"},
     {"max_position_embeddings", DEFAULTS_TO, "131072"},
@@ -91,7 +92,7 @@ const architecture infer_models_gemma3 = {
     .tensors = tensors,
     .layer_tensors = layer_tensors,
     .pairing = ROPE_HALVES,
-    .checkpoint = {"gemma3_text|gemma3", "layers", "vision_tower.|multi_modal_projector.", config_rules},
+    .checkpoint = {"gemma3_text|gemma3", "layers", "rotary_emb.", config_rules},
     .shape_layer = shape_layer,
     .embed = embed,
     .layer = layer,

@@ -27,7 +27,6 @@ static const tensor_decl layer_tensors[] = {
 static const config_rule config_rules[] = {
     {"scale_attn_weights", MUST_BE, "true"},
     {"scale_attn_by_inverse_layer_idx", MUST_BE, "false"},
-    {"n_inner", DEFAULTS_TO, "4*n_embd"},
     {"tie_word_embeddings", DEFAULTS_TO, "true"},
     {0},
 };

@@ -10,12 +10,11 @@ enum {
     MAX_CONV_TAPS = 64
 };
 
-
 const key_decl infer_models_common_keys[] = {
     {"block_count", KEY_SIZE, FIELD(n_layers), REQUIRED, "num_hidden_layers|n_layer"},
     {"context_length", KEY_SIZE, FIELD(context_length), REQUIRED, "max_position_embeddings|n_positions"},
     {"embedding_length", KEY_SIZE, FIELD(width), REQUIRED, "hidden_size|n_embd"},
-    {"feed_forward_length", KEY_COUNT, FIELD(ffn_width), 0, "intermediate_size|n_inner"},
+    {"feed_forward_length", KEY_COUNT, FIELD(ffn_width), 0, "intermediate_size|n_inner|4*n_embd"},
     {"attention.head_count", KEY_COUNT, FIELD(n_heads), REQUIRED, "num_attention_heads|n_head"},
     {"attention.head_count_kv", KEY_COUNT, FIELD(n_kv_heads), 0, "num_key_value_heads"},
     {"attention.key_length", KEY_SIZE, FIELD(key_size), 0, "head_dim"},
@@ -63,8 +62,12 @@ typedef struct named_value {
 } named_value;
 
 static const named_value activations[] = {
-    {"gelu", ACTIVATION_GELU_ERF},          {"gelu_new", ACTIVATION_GELU}, {"gelu_fast", ACTIVATION_GELU},
-    {"gelu_pytorch_tanh", ACTIVATION_GELU}, {"silu", ACTIVATION_SILU},     {"swish", ACTIVATION_SILU},
+    {"gelu", ACTIVATION_GELU_ERF},
+    {"gelu_new", ACTIVATION_GELU},
+    {"gelu_fast", ACTIVATION_GELU},
+    {"gelu_pytorch_tanh", ACTIVATION_GELU},
+    {"silu", ACTIVATION_SILU},
+    {"swish", ACTIVATION_SILU},
     {0},
 };
 
@@ -134,7 +137,7 @@ static infer_status read_word(double *out, const gguf_entry *entry, const named_
             *out = words->value;
             return INFER_OK;
         }
-        infer_models_list_name(&known, words->name);
+        infer_models_list_name(&known, str_from(words->name));
     }
     return FAIL(error, INFER_ERROR_UNSUPPORTED, "'%.*s' is not supported; the choices are %s",
                 STR_ARGS(entry->strings[0]), known.text);
@@ -231,7 +234,8 @@ static void fill_defaults(hparams *hp) {
 
 static infer_status check_range(const char *what, int64_t number, int32_t max, infer_error *error) {
     if (number < 1 || number > max)
-        return FAIL(error, INFER_ERROR_FORMAT, "%s is %lld, but must be 1 to %d", what, (long long)number, max);
+        return FAIL(error, INFER_ERROR_FORMAT, "%s is %lld, but must be 1 to %d", what, (long long)number,
+                    max);
     return INFER_OK;
 }
 
@@ -249,7 +253,8 @@ static infer_status check_attention(const hparams *hp, infer_error *error) {
     if (!hp->is_causal)
         return FAIL(error, INFER_ERROR_UNSUPPORTED,
                     "attention.causal is false, as in an embedding model; only causal models are supported");
-    TRY(check_multiple("attention.head_count", hp->n_heads, "attention.head_count_kv", hp->n_kv_heads, error));
+    TRY(check_multiple("attention.head_count", hp->n_heads, "attention.head_count_kv", hp->n_kv_heads,
+                       error));
     TRY(check_range("attention.key_length", hp->key_size, MAX_HEAD_SIZE, error));
     TRY(check_range("attention.value_length", hp->value_size, MAX_HEAD_SIZE, error));
     if (hp->rope.width % 2 != 0 || hp->rope.width > hp->key_size)
@@ -302,8 +307,9 @@ static infer_status count_layers(int32_t *out, const key_reader *reader, infer_e
     return check_range("block_count less nextn_predict_layers", *out, MAX_LAYERS, error);
 }
 
-infer_status infer_models_read_hparams(model_hparams *out, const architecture *arch, const gguf_entry *entries,
-                                       size_t n_entries, int32_t n_vocab, arena *memory, infer_error *error) {
+infer_status infer_models_read_hparams(model_hparams *out, const architecture *arch,
+                                       const gguf_entry *entries, size_t n_entries, int32_t n_vocab,
+                                       arena *memory, infer_error *error) {
     const key_reader reader = {arch, entries, n_entries};
     int32_t n_layers;
     TRY(count_layers(&n_layers, &reader, error));

@@ -27,9 +27,10 @@ static infer_status identify(const architecture **out, const gguf_file *file, in
 
     const architecture *arch = *out;
     if (arch->foreign_tensor && infer_gguf_find_tensor(file, arch->foreign_tensor))
-        return FAIL(error, INFER_ERROR_UNSUPPORTED,
-                    "this is %s's own layout of %s (it has %s); use a file made for llama.cpp, or the checkpoint",
-                    arch->foreign_program, arch->name, arch->foreign_tensor);
+        return FAIL(
+            error, INFER_ERROR_UNSUPPORTED,
+            "this is %s's own layout of %s (it has %s); use a file made for llama.cpp, or the checkpoint",
+            arch->foreign_program, arch->name, arch->foreign_tensor);
     if (infer_gguf_find(file, "prism.hadamard.version"))
         return FAIL(error, INFER_ERROR_UNSUPPORTED,
                     "the weights are stored rotated (prism.hadamard.version), which is not supported");

@@ -23,6 +23,7 @@ static const tensor_decl layer_tensors[] = {
 
 static const config_rule config_rules[] = {
     {"hidden_act", MUST_BE, "silu|swish"},
+    {"partial_rotary_factor", MUST_BE, "1"},
     {"use_sliding_window", MUST_BE, "false"},
     {0},
 };

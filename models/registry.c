@@ -7,14 +7,16 @@ extern const architecture infer_models_gemma3, infer_models_gpt2, infer_models_g
     infer_models_phi3, infer_models_qwen2, infer_models_qwen3, infer_models_qwen3moe, infer_models_qwen35;
 
 const architecture *const infer_models_architectures[] = {
-    &infer_models_gemma3,   &infer_models_gpt2,   &infer_models_gptneox, &infer_models_llama,
-    &infer_models_phi3,     &infer_models_qwen2,  &infer_models_qwen3,   &infer_models_qwen3moe,
-    &infer_models_qwen35,   NULL,
+    &infer_models_gemma3,  &infer_models_gpt2,
+    &infer_models_gptneox, &infer_models_llama,
+    &infer_models_phi3,    &infer_models_qwen2,
+    &infer_models_qwen3,   &infer_models_qwen3moe,
+    &infer_models_qwen35,  NULL,
 };
 
-void infer_models_list_name(name_list *list, const char *name) {
+void infer_models_list_name(name_list *list, str name) {
     size_t length = strlen(list->text);
-    snprintf(list->text + length, sizeof list->text - length, "%s%s", length ? ", " : "", name);
+    snprintf(list->text + length, sizeof list->text - length, "%s%.*s", length ? ", " : "", STR_ARGS(name));
 }
 
 infer_status infer_models_find_architecture(const architecture **out, str name, infer_error *error) {
@@ -24,7 +26,7 @@ infer_status infer_models_find_architecture(const architecture **out, str name, 
             *out = *arch;
             return INFER_OK;
         }
-        infer_models_list_name(&known, (*arch)->name);
+        infer_models_list_name(&known, str_from((*arch)->name));
     }
     return FAIL(error, INFER_ERROR_UNSUPPORTED, "unsupported architecture '%.*s'; the supported ones are %s",
                 STR_ARGS(name), known.text);

@@ -30,11 +30,12 @@ static infer_status choose_divisors(weight *out, const rope_hparams *rope, const
     weight fixed = infer_models_parameter(model, "rope_freqs").weight;
     weight if_long = infer_models_parameter(model, "rope_factors_long").weight;
     weight if_short = infer_models_parameter(model, "rope_factors_short").weight;
-    bool is_longrope = rope->scaling == ROPE_SCALING_LONGROPE || weight_present(if_long) ||
-                       weight_present(if_short);
+    bool is_longrope =
+        rope->scaling == ROPE_SCALING_LONGROPE || weight_present(if_long) || weight_present(if_short);
     if (is_longrope && (!weight_present(if_long) || !weight_present(if_short) || weight_present(fixed)))
-        return FAIL(error, INFER_ERROR_FORMAT,
-                    "longrope needs rope_factors_long.weight and rope_factors_short.weight, and no rope_freqs");
+        return FAIL(
+            error, INFER_ERROR_FORMAT,
+            "longrope needs rope_factors_long.weight and rope_factors_short.weight, and no rope_freqs");
     *out = !is_longrope ? fixed : context_length > rope->original_context_length ? if_long : if_short;
     if (weight_present(*out) && out->rows.n_rows != rope->width / 2)
         return FAIL(error, INFER_ERROR_FORMAT, "%s: expected [%d], found [%d]", out->name, rope->width / 2,

@@ -16,15 +16,22 @@ static const fusion fusions[] = {
     {"ssm_beta_alpha", {"ssm_beta", "ssm_alpha"}, ROLE_MATRIX},
 };
 
-static const tensor_decl *find_decl(const tensor_decl *decls, str name) {
+const tensor_decl *infer_models_find_tensor_decl(const tensor_decl *decls, str name) {
     for (; decls->name; decls++)
         if (str_is(name, decls->name))
             return decls;
     return NULL;
 }
 
+size_t infer_models_count_tensor_decls(const tensor_decl *decls) {
+    size_t count = 0;
+    while (decls[count].name)
+        count++;
+    return count;
+}
+
 parameter infer_models_parameter(const tensor_set *set, const char *name) {
-    const tensor_decl *decl = set->decls ? find_decl(set->decls, str_from(name)) : NULL;
+    const tensor_decl *decl = set->decls ? infer_models_find_tensor_decl(set->decls, str_from(name)) : NULL;
     return decl ? set->parameters[decl - set->decls] : (parameter){0};
 }
 
@@ -43,7 +50,8 @@ static int32_t take_layer(str *name) {
         return NO_LAYER;
     int32_t layer = 0;
     size_t end = strlen("blk.");
-    for (; end < name->length && name->data[end] >= '0' && name->data[end] <= '9' && layer < MAX_LAYERS; end++)
+    for (; end < name->length && name->data[end] >= '0' && name->data[end] <= '9' && layer < MAX_LAYERS;
+         end++)
         layer = layer * 10 + (name->data[end] - '0');
     if (end == name->length || name->data[end] != '.')
         return NO_LAYER;
@@ -51,8 +59,8 @@ static int32_t take_layer(str *name) {
     return layer;
 }
 
-bool infer_models_expect_tensor(expected_tensor *out, const tensor_decl *decl, bool is_bias, const hparams *hp,
-                                int32_t layer) {
+bool infer_models_expect_tensor(expected_tensor *out, const tensor_decl *decl, bool is_bias,
+                                const hparams *hp, int32_t layer) {
     if (is_bias && !(decl->flags & (BIAS | ANY_BIAS)))
         return false;
     *out = (expected_tensor){.shape = {1, 1, 1, 1},
@@ -74,7 +82,7 @@ shape_text infer_models_shape_text(const int64_t *shape, int32_t n_dims) {
     for (int32_t i = 0; i < n_dims; i++) {
         char size[24];
         snprintf(size, sizeof size, "%lld", (long long)shape[i]);
-        infer_models_list_name(&sizes, size);
+        infer_models_list_name(&sizes, str_from(size));
     }
     shape_text out;
     snprintf(out.text, sizeof out.text, "[%.120s]", sizes.text);
@@ -91,7 +99,7 @@ static infer_status fail_type(const gguf_tensor *tensor, infer_error *error) {
     for (uint32_t id = 0; id < MAINLINE_TYPE_IDS; id++) {
         const type_info *type = infer_type_info(id);
         if (type && type->is_supported)
-            infer_models_list_name(&supported, type->name);
+            infer_models_list_name(&supported, str_from(type->name));
     }
     return FAIL(error, INFER_ERROR_UNSUPPORTED, "%s: unsupported tensor type %s; the supported ones are %s",
                 tensor->name, tensor->type->name, supported.text);
@@ -125,11 +133,12 @@ typedef struct tensor_scope {
 
 /* Leaves `out` absent unless the file has this fused tensor and `decl` is one of its parts. */
 static infer_status bind_part(weight *out, const tensor_binder *binder, const tensor_scope *scope,
-                              const tensor_decl *decl, bool is_bias, const fusion *fused, infer_error *error) {
+                              const tensor_decl *decl, bool is_bias, const fusion *fused,
+                              infer_error *error) {
     expected_tensor whole = {0};
     int32_t axis = is_bias ? 0 : 1, first = 0, count = 0, n_rows = 0;
     for (const char *const *name = fused->parts; *name; name++) {
-        const tensor_decl *part = find_decl(scope->decls, str_from(*name));
+        const tensor_decl *part = infer_models_find_tensor_decl(scope->decls, str_from(*name));
         if (!part || !infer_models_expect_tensor(&whole, part, is_bias, scope->hp, scope->layer))
             return INFER_OK;
         if (part == decl) {
@@ -142,10 +151,12 @@ static infer_status bind_part(weight *out, const tensor_binder *binder, const te
     name_tensor(&whole, fused->name, is_bias ? ".bias" : ".weight", scope->layer);
 
     const gguf_tensor *tensor = count ? infer_gguf_find_tensor(binder->file, whole.name) : NULL;
-    if (tensor) {
-        TRY(bind_whole(out, binder, tensor, &whole, is_bias, error));
-        *out = infer_weight_slice(binder->g, *out, first, count, n_rows);
-    }
+    if (!tensor)
+        return INFER_OK;
+    TRY(bind_whole(out, binder, tensor, &whole, is_bias, error));
+    *out = infer_weight_slice(binder->g, *out, first, count, n_rows);
+    if (out->rows.n_matrices == 1) /* one run of rows, which the model may want to slice again */
+        *out = infer_weight_whole(out->name, out->rows.type, out->rows.data, out->rows.n_cols, count, 1);
     return INFER_OK;
 }
 
@@ -168,9 +179,7 @@ static infer_status bind_tensor(weight *out, const tensor_binder *binder, const 
 infer_status infer_models_bind(tensor_set *out, const tensor_binder *binder, const tensor_decl *decls,
                                const hparams *hp, int32_t layer, infer_error *error) {
     const tensor_scope scope = {decls, hp, layer};
-    size_t n_decls = 0;
-    while (decls[n_decls].name)
-        n_decls++;
+    size_t n_decls = infer_models_count_tensor_decls(decls);
     *out = (tensor_set){decls, infer_arena_alloc(binder->memory, n_decls, sizeof(parameter))};
     if (!out->parameters)
         return FAIL_MEMORY(error, "the list of tensors");
@@ -211,7 +220,7 @@ static tensor_role role_of(const architecture *arch, str name) {
     if (take_suffix(&name, ".bias"))
         return ROLE_FLOAT;
     take_suffix(&name, ".weight");
-    const tensor_decl *decl = find_decl(decls, name);
+    const tensor_decl *decl = infer_models_find_tensor_decl(decls, name);
     if (decl)
         return decl->role;
     for (size_t i = 0; i < COUNT(fusions); i++)

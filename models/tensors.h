@@ -8,6 +8,10 @@ enum {
     NO_LAYER = -1
 };
 
+/* NULL if absent. */
+const tensor_decl *infer_models_find_tensor_decl(const tensor_decl *decls, str name);
+size_t infer_models_count_tensor_decls(const tensor_decl *decls);
+
 /* One tensor that a declaration calls for: its weight or its bias, in some layer. */
 typedef struct expected_tensor {
     char name[GGUF_MAX_NAME];
@@ -17,8 +21,8 @@ typedef struct expected_tensor {
 } expected_tensor;
 
 /* False if there can be no such tensor in a layer with these hyperparameters. */
-bool infer_models_expect_tensor(expected_tensor *out, const tensor_decl *decl, bool is_bias, const hparams *hp,
-                                int32_t layer);
+bool infer_models_expect_tensor(expected_tensor *out, const tensor_decl *decl, bool is_bias,
+                                const hparams *hp, int32_t layer);
 
 typedef struct shape_text {
     char text[128];

@@ -1,0 +1,148 @@
+#include "common/import.h"
+
+#include <float.h>
+#include <limits.h>
+#include <stdlib.h>
+
+#include "common/import_tensors.h"
+#include "common/import_vocab.h"
+#include "common/json_file.h"
+
+typedef struct checkpoint_source {
+    model_source source;
+    arena memory;
+    import_config config;
+    safetensors *checkpoint;
+    gguf_writer *keys;
+    imported_rope rope;
+    tensor_import plan;
+} checkpoint_source;
+
+/* The folder's name as a title: "tiny-llama-1B" is "Tiny Llama 1B". In the hub's cache the folder is
+ * models--USER--NAME/snapshots/COMMIT. */
+static void set_name(gguf_writer *keys, const char *folder) {
+    char path[PATH_MAX];
+    if (!realpath(folder, path))
+        return;
+    char *slash = strrchr(path, '/'), *name = slash + 1;
+    if (str_ends_with((str){path, (size_t)(slash - path)}, str_from("/snapshots"))) {
+        *(slash - strlen("/snapshots")) = '\0';
+        name = strrchr(path, '/') ? strrchr(path, '/') + 1 : path;
+        for (char *dashes; (dashes = strstr(name, "--"));)
+            name = dashes + 2;
+    }
+    for (char *word = name; *word;) {
+        size_t length = strcspn(word, "-");
+        if (word[0] >= 'a' && word[0] <= 'z' && strcspn(word, "ABCDEFGHIJKLMNOPQRSTUVWXYZ") >= length)
+            word[0] += 'A' - 'a';
+        word += length;
+        if (*word)
+            *word++ = ' ';
+    }
+    infer_gguf_set_string(keys, "general.name", str_from(name));
+}
+
+static infer_status set_sampling(gguf_writer *keys, const char *folder, infer_error *error) {
+    static const struct {
+        const char *source, *key;
+    } reals[] = {
+        {"top_p", "general.sampling.top_p"},
+        {"min_p", "general.sampling.min_p"},
+        {"temperature", "general.sampling.temp"},
+        {"repetition_penalty", "general.sampling.penalty_repeat"},
+    };
+    json_t *settings = NULL;
+    TRY(infer_json_file_load(&settings, folder, "generation_config.json", FILE_OPTIONAL, error));
+    const json_t *top_k = json_object_get(settings, "top_k");
+    if (json_is_integer(top_k) && json_integer_value(top_k) >= 0 && json_integer_value(top_k) <= INT32_MAX)
+        infer_gguf_set_scalar(keys, "general.sampling.top_k", GGUF_I32,
+                              &(int32_t){(int32_t)json_integer_value(top_k)});
+    for (size_t i = 0; i < COUNT(reals); i++) {
+        const json_t *value = json_object_get(settings, reals[i].source);
+        if (json_is_number(value) && json_number_value(value) >= 0 && json_number_value(value) <= FLT_MAX)
+            infer_gguf_set_f32(keys, reals[i].key, (float)json_number_value(value));
+    }
+    json_decref(settings);
+    return INFER_OK;
+}
+
+/* Reading the keys back as the loader will also checks them. */
+static infer_status read_back(model_hparams *out, checkpoint_source *self, infer_error *error) {
+    size_t n_entries;
+    TRY(infer_gguf_writer_status(self->keys, error));
+    const gguf_entry *entries = infer_gguf_writer_entries(&n_entries, self->keys);
+    return infer_models_read_hparams(out, self->config.arch, entries, n_entries,
+                                     (int32_t)self->plan.embedding->shape[0], &self->memory, error);
+}
+
+static infer_status set_hparams(model_hparams *out, checkpoint_source *self, infer_error *error) {
+    TRY(infer_import_config_keys(self->keys, &self->config, error));
+    TRY(read_back(out, self, error));
+    infer_gguf_set_u32(self->keys, infer_import_key_name(&self->config, "vocab_size").text,
+                       (uint32_t)out->model.n_vocab);
+    TRY(infer_import_rope(&self->rope, self->keys, &self->config, &out->model, error));
+    return read_back(out, self, error);
+}
+
+static infer_status within(infer_status status, const char *folder, const char *file, infer_error *error) {
+    if (status != INFER_OK)
+        infer_error_prefix(error, "%s%s", folder, file);
+    return status;
+}
+
+static infer_status import(checkpoint_source *self, const char *folder, infer_error *error) {
+    TRY(infer_import_config_load(&self->config, folder, error));
+    TRY(infer_safetensors_open(&self->checkpoint, folder, error));
+    self->plan = (tensor_import){&self->config, self->checkpoint, &self->memory};
+    TRY(within(infer_import_find_text_model(&self->plan, error), folder, "", error));
+
+    TRY(infer_gguf_writer_create(&self->keys, NULL, error));
+    infer_gguf_set_string(self->keys, "general.architecture", str_from(self->config.arch->name));
+    infer_gguf_set_string(self->keys, "general.type", str_from("model"));
+    set_name(self->keys, folder);
+    TRY(set_sampling(self->keys, folder, error));
+
+    model_hparams hp;
+    TRY(within(set_hparams(&hp, self, error), folder, "/config.json", error));
+    TRY(within(infer_import_plan_tensors(&self->plan, &hp, &self->rope, error), folder, "", error));
+    TRY(infer_import_vocab(self->keys, folder, hp.model.n_vocab, error));
+    TRY(infer_gguf_writer_status(self->keys, error));
+
+    self->source.entries = infer_gguf_writer_entries(&self->source.n_entries, self->keys);
+    self->source.tensors = self->plan.tensors;
+    self->source.n_tensors = self->plan.n_tensors;
+    return INFER_OK;
+}
+
+static infer_status read_rows(float *out, const model_source *source, size_t tensor, int64_t first_row,
+                              int64_t n_rows, infer_error *error) {
+    return infer_import_read_rows(out, &((const checkpoint_source *)source)->plan, tensor, first_row, n_rows,
+                                  error);
+}
+
+static void discard(const model_source *source) {
+    infer_safetensors_discard(((const checkpoint_source *)source)->checkpoint);
+}
+
+static void close_source(model_source *source) {
+    checkpoint_source *self = (checkpoint_source *)source;
+    infer_gguf_writer_free(self->keys);
+    infer_safetensors_close(self->checkpoint);
+    json_decref(self->config.values);
+    infer_arena_release(&self->memory);
+    infer_release(NULL, self);
+}
+
+infer_status infer_import_open(model_source **out, const char *folder, infer_error *error) {
+    *out = NULL;
+    checkpoint_source *self = infer_alloc(NULL, 1, sizeof *self);
+    if (!self)
+        return FAIL_MEMORY(error, "the checkpoint");
+    self->source = (model_source){.read_rows = read_rows, .discard = discard, .close = close_source};
+    infer_status status = import(self, folder, error);
+    if (status == INFER_OK)
+        *out = &self->source;
+    else
+        close_source(&self->source);
+    return status;
+}
