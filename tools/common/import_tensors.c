@@ -259,8 +259,8 @@ static infer_status plan_table(tensor_import *self, const tensor_decl *decls, co
 static infer_status check_all_used(const tensor_import *self, infer_error *error) {
     for (size_t i = 0; i < self->checkpoint->n_tensors; i++) {
         const char *name = self->checkpoint->tensors[i].name;
-        bool is_other_modality =
-            self->config->is_multimodal && !str_starts_with(str_from(name), self->prefix);
+        bool is_other_modality = self->config->is_multimodal &&
+                                 !str_starts_with(str_from(name), self->prefix) && !strstr(name, "lm_head.");
         if (!self->is_used[i] && !is_other_modality && !is_ignored(self, name))
             return FAIL(error, INFER_ERROR_UNSUPPORTED,
                         "%s: a %s model with this config has no such tensor, and leaving it out could change "
