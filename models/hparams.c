@@ -6,7 +6,6 @@
 #include "models/architecture.h"
 
 enum {
-    MAX_EXPERTS = 4096,
     MAX_CONV_TAPS = 64
 };
 
