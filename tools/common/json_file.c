@@ -62,29 +62,54 @@ static const char *respell_word(char spare[32], str word) {
     return spare;
 }
 
-/* Rewrites the numbers that Python writes and Jansson refuses. One of them, 10^30, is the model_max_length of
- * many tokenizers. */
-static bool respell_numbers(str_buffer *out, const str_buffer *text) {
-    size_t n_copied = 0;
-    for (size_t at = 0; at < text->length;) {
-        if (text->data[at] == '"') {
-            for (at++; at < text->length && text->data[at] != '"'; at++)
-                at += text->data[at] == '\\';
-            at++;
+/* A copy of a text with some parts replaced. */
+typedef struct rewrite {
+    str source; /* followed by a NUL */
+    size_t n_copied;
+    str_buffer *out;
+} rewrite;
+
+static bool replace(rewrite *self, size_t start, size_t end, const char *spelling) {
+    size_t n_copied = self->n_copied;
+    self->n_copied = end;
+    return infer_str_append(self->out, self->source.data + n_copied, start - n_copied) &&
+           infer_str_append(self->out, spelling, strlen(spelling));
+}
+
+/* Moves `*at` past the string that starts there. */
+static bool respell_string(rewrite *self, size_t *at) {
+    const char *text = self->source.data, *nul = "\\u0000";
+    size_t start = *at + 1, end = start;
+    while (end < self->source.length && text[end] != '"')
+        end += text[end] == '\\' ? 2 : 1;
+    *at = end + 1;
+    if (end >= self->source.length || text[*at + strspn(text + *at, " \t\r\n")] != ':')
+        return true;
+    for (size_t i = start; i < end; i += text[i] == '\\' ? 2 : 1)
+        if (text[i] == '\\' && strncmp(text + i, nul, strlen(nul)) == 0 &&
+            !replace(self, i, i + strlen(nul), JSON_KEY_NUL))
+            return false;
+    return true;
+}
+
+/* Rewrites what Python writes and Jansson refuses: 10^30 is the model_max_length of many tokenizers, and NUL
+ * is a key of some vocabularies. */
+static bool respell(str_buffer *out, str text) {
+    rewrite self = {text, 0, out};
+    for (size_t at = 0; at < text.length;) {
+        if (text.data[at] == '"') {
+            if (!respell_string(&self, &at))
+                return false;
             continue;
         }
-        str word = {text->data + at, strcspn(text->data + at, "\"{}[],: \t\r\n")};
+        str word = {text.data + at, strcspn(text.data + at, "\"{}[],: \t\r\n")};
         char spare[32];
         const char *spelling = word.length > 0 ? respell_word(spare, word) : NULL;
-        if (spelling) {
-            if (!infer_str_append(out, text->data + n_copied, at - n_copied) ||
-                !infer_str_append(out, spelling, strlen(spelling)))
-                return false;
-            n_copied = at + word.length;
-        }
+        if (spelling && !replace(&self, at, at + word.length, spelling))
+            return false;
         at += word.length > 0 ? word.length : 1;
     }
-    return infer_str_append(out, text->data + n_copied, text->length - n_copied);
+    return replace(&self, text.length, text.length, "");
 }
 
 infer_status infer_json_file_load(json_t **out, const char *folder, const char *name, file_need need,
@@ -96,7 +121,7 @@ infer_status infer_json_file_load(json_t **out, const char *folder, const char *
     TRY(read_text(&text, path, need, error));
     if (!text.data)
         return INFER_OK;
-    bool has_memory = respell_numbers(&respelled, &text);
+    bool has_memory = respell(&respelled, (str){text.data, text.length});
     infer_str_release(&text);
 
     json_error_t fault;

@@ -23,12 +23,11 @@ static int32_t letter_of(uint8_t byte) {
 
 /* -1 for a character outside the alphabet. */
 static int byte_of(int32_t letter) {
-    if (letter < 0x100)
-        return letter < 0 ? -1 : letter;
-    return letter <= 0x120   ? letter - 0x100
-           : letter <= 0x142 ? letter - 0x121 + 0x7F
-           : letter == 0x143 ? 0xAD
-                             : -1;
+    int byte = letter < 0x100    ? letter
+               : letter <= 0x120 ? letter - 0x100
+               : letter <= 0x142 ? letter - 0x121 + 0x7F
+                                 : 0xAD;
+    return letter_of((uint8_t)byte) == letter ? byte : -1;
 }
 
 static infer_status load(void *state, vocabulary *vocab, const gguf_file *file, arena *memory,
@@ -55,6 +54,7 @@ static void release(void *state) {
     infer_splitter_free(((byte_bpe *)state)->splitter);
 }
 
+/* A spelling that leaves the alphabet, as some added emoji do, stands for itself. */
 static size_t decode(char *out, str spelling) {
     size_t length = 0;
     for (size_t at = 0; at < spelling.length; length++) {
@@ -62,8 +62,12 @@ static size_t decode(char *out, str spelling) {
         size_t n_bytes =
             letter < 0x80 ? 1 : infer_utf8_decode(&letter, spelling.data + at, spelling.length - at);
         int byte = byte_of(letter);
-        out[length] = byte < 0 ? spelling.data[at] : (char)byte;
-        at += byte < 0 ? 1 : n_bytes;
+        if (byte < 0) {
+            memcpy(out, spelling.data, spelling.length);
+            return spelling.length;
+        }
+        out[length] = (char)byte;
+        at += n_bytes;
     }
     return length;
 }

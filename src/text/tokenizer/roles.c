@@ -59,6 +59,13 @@ static const struct role {
       "<|middle|>"}},
 };
 
+bool infer_is_end_spelling(str spelling) {
+    for (size_t i = 0; i < COUNT(end_spellings); i++)
+        if (str_is(spelling, end_spellings[i]))
+            return true;
+    return false;
+}
+
 /* NULL if there is no such token. */
 static token_traits *traits_of(const vocabulary *vocab, const char *spelling) {
     infer_token token = infer_string_index_find(&vocab->index, str_from(spelling));

@@ -38,6 +38,9 @@ infer_status infer_vocabulary_load(vocabulary *vocab, const gguf_file *file, are
  * that files leave to be known by spelling. */
 infer_status infer_vocabulary_assign_roles(vocabulary *vocab, const gguf_file *file, infer_error *error);
 
+/* Whether this spelling alone makes a token end generation. */
+bool infer_is_end_spelling(str spelling);
+
 /* A required array of strings that fits a string_index. */
 infer_status infer_vocabulary_get_strings(const gguf_entry **out, const gguf_file *file, const char *key,
                                           infer_error *error);
