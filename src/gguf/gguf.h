@@ -75,6 +75,9 @@ void infer_gguf_close(gguf_file *file);
 const gguf_entry *infer_gguf_find(const gguf_file *file, const char *key);
 const gguf_tensor *infer_gguf_find_tensor(const gguf_file *file, const char *name);
 
+/* A search in linear time, for entries that belong to no open file. */
+const gguf_entry *infer_gguf_scan(const gguf_entry *entries, size_t n_entries, str key);
+
 /* Scalar getters. An absent key leaves `*out` as it is, so preset the default. A value of the wrong kind or
  * outside [min, max] is INFER_ERROR_FORMAT and names the key. Any width is accepted, and an integer serves
  * as a float or a bool. A float must be finite. */
@@ -94,5 +97,6 @@ size_t infer_gguf_type_bytes(gguf_type type);
 
 /* Says that these bytes of tensor data will not be read again, so that their memory can be given back. */
 void infer_gguf_discard(const gguf_file *file, const void *data, size_t n_bytes);
+void infer_gguf_discard_all(const gguf_file *file);
 
 #endif

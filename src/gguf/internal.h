@@ -42,9 +42,6 @@ infer_status infer_gguf_parse_override(gguf_entry *out, const char *text, arena 
 infer_status infer_gguf_entry_int(int32_t *out, const gguf_entry *entry, int32_t min, int32_t max,
                                   infer_error *error);
 
-/* A search in linear time, for entries that have no index. */
-const gguf_entry *infer_gguf_scan(const gguf_entry *entries, size_t n_entries, str key);
-
 /* The alignment that these entries ask for. */
 infer_status infer_gguf_alignment(size_t *out, const gguf_entry *entries, size_t n_entries,
                                   infer_error *error);

@@ -28,17 +28,22 @@ typedef struct convert_options {
     bool pure;                       /* every matrix gets the type itself instead of its mix */
     const char *const *tensor_types; /* "PATTERN=TYPE", with an extended regex; the first match wins */
     size_t n_tensor_types;
+    const char *embedding_type, *output_type; /* tensor types that overrule the above, or NULL */
     bool dry_run;      /* choose the types and report, but write nothing */
     int32_t n_threads; /* 0: chosen from the machine; the result does not depend on it */
 
-    /* Both may be NULL. `on_tensor` is called for each tensor once its type is chosen. */
+    /* Each may be NULL. `on_tensor` is called for each tensor once its type is chosen. */
     void (*on_tensor)(void *user, const gguf_tensor *stored, const gguf_tensor *written);
+    infer_log_fn *log;
     infer_progress_fn *progress;
     void *user;
 } convert_options;
 
 /* The usual spelling of one of llama-quantize's type names, given in any case. NULL if there is none. */
 const char *infer_convert_type_named(const char *name);
+
+/* Fails with INFER_ERROR_ARGUMENT on a type or a pattern that infer_convert would refuse. */
+infer_status infer_convert_check(const convert_options *options, infer_error *error);
 
 /* `in` is a GGUF file or a checkpoint's folder. `out` appears whole or not at all, and may not be one of the
  * files that are read. */
