@@ -1,0 +1,229 @@
+/* The type table, decoders and encoders against the fixtures of make_fixtures.py, and the 16-bit floats
+ * against their definitions. */
+#include <float.h>
+#include <math.h>
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include <cmocka.h>
+
+#include "formats/formats.h"
+#include "formats/half.h"
+
+enum {
+    N_SUPPORTED = 11,
+    N_QUANTIZED = 8,
+    N_DECODED = 512,
+    N_ENCODED = 8192,
+    MAX_TYPE_ID = 63
+};
+
+static FILE *open_fixture(const char *path) {
+    FILE *file = fopen(path, "rb");
+    assert_non_null(file);
+    return file;
+}
+
+static void read_exactly(void *out, size_t n_bytes, FILE *file) {
+    assert_int_equal(fread(out, 1, n_bytes, file), n_bytes);
+}
+
+static const type_info *read_type(FILE *file) {
+    uint32_t id;
+    read_exactly(&id, sizeof id, file);
+    return infer_type_info(id);
+}
+
+static void table_matches_ggml(void **state) {
+    (void)state;
+    FILE *file = open_fixture(FIXTURES_DIR "/types.txt");
+    char name[16];
+    int id, block_size, block_bytes, n_supported = 0;
+    while (fscanf(file, "%15s %d %d %d", name, &id, &block_size, &block_bytes) == 4) {
+        const type_info *type = infer_type_info((uint32_t)id);
+        assert_non_null(type);
+        assert_ptr_equal(type, infer_type_named(name));
+        assert_int_equal(type->block_size, block_size);
+        assert_int_equal(type->block_bytes, block_bytes);
+        n_supported += type->is_supported;
+    }
+    fclose(file);
+    assert_int_equal(n_supported, N_SUPPORTED);
+    assert_ptr_equal(infer_type_named("q4_k"), infer_type_info(TYPE_Q4_K));
+    assert_null(infer_type_named("Q4"));
+    assert_null(infer_type_named("Q4_K_M"));
+    assert_null(infer_type_info(4));
+    assert_null(infer_type_info(UINT32_MAX));
+}
+
+static void decoding_is_exact_and_packing_undoes_unpacking(void **state) {
+    (void)state;
+    FILE *file = open_fixture(FIXTURES_DIR "/decoded.bin");
+    for (int t = 0; t < N_SUPPORTED; t++) {
+        const type_info *type = read_type(file);
+        size_t n_bytes = type_row_bytes(type, N_DECODED), n_blocks = N_DECODED / (size_t)type->block_size;
+        uint8_t *allocation = malloc(1 + n_bytes), *bytes = allocation + 1; /* odd, and with no slack */
+        float expected[N_DECODED], found[N_DECODED];
+        read_exactly(bytes, n_bytes, file);
+        read_exactly(expected, sizeof expected, file);
+        infer_decode_row(found, type, bytes, N_DECODED);
+        for (int i = 0; i < N_DECODED; i++)
+            if (found[i] != expected[i])
+                fail_msg("%s, weight %d: expected %a, found %a", type->name, i, expected[i], found[i]);
+
+        block_codes blocks[N_DECODED / 32];
+        if (type->unpack)
+            type->unpack(blocks, bytes, n_blocks);
+        for (size_t b = 0; type->unpack && b < n_blocks; b++) {
+            uint8_t packed[MAX_BLOCK_SIZE];
+            memset(packed, 0xA5, sizeof packed);
+            type->pack(packed, &blocks[b]);
+            assert_memory_equal(packed, bytes + b * (size_t)type->block_bytes, type->block_bytes);
+            assert_int_equal(packed[type->block_bytes], 0xA5);
+        }
+        free(allocation);
+    }
+    fclose(file);
+}
+
+static void round_trip(float *out, const type_info *type, const float *values, size_t n) {
+    uint8_t *allocation = malloc(1 + type_row_bytes(type, n));
+    infer_encode_row(allocation + 1, type, values, n);
+    infer_decode_row(out, type, allocation + 1, n);
+    free(allocation);
+}
+
+static void encoding_is_closer_than_ggmls(void **state) {
+    (void)state;
+    FILE *file = open_fixture(FIXTURES_DIR "/encoded.bin");
+    static uint16_t halves[N_ENCODED];
+    static float weights[N_ENCODED], found[N_ENCODED];
+    read_exactly(halves, sizeof halves, file);
+    infer_decode_row(weights, infer_type_info(TYPE_F16), halves, N_ENCODED);
+    for (int t = 0; t < N_QUANTIZED; t++) {
+        const type_info *type = read_type(file);
+        float bound;
+        read_exactly(&bound, sizeof bound, file);
+        round_trip(found, type, weights, N_ENCODED);
+        double total = 0;
+        for (int i = 0; i < N_ENCODED; i++)
+            total += (found[i] - weights[i]) * (found[i] - weights[i]);
+        if (!(sqrt(total / N_ENCODED) <= bound))
+            fail_msg("%s: RMS error %g, and ggml's is %g", type->name, sqrt(total / N_ENCODED), bound);
+    }
+    fclose(file);
+}
+
+typedef enum pattern {
+    CONSTANT,
+    ONE_OUTLIER,
+    FAR_FROM_ZERO,
+    RAMP,
+    UNEVEN_SUB_BLOCKS,
+    N_PATTERNS
+} pattern;
+
+/* In [-1, 1]. */
+static float pattern_value(pattern p, int i) {
+    float noise = (float)(i * 37 % 101) / 100;
+    switch (p) {
+    case CONSTANT: return 1;
+    case ONE_OUTLIER: return i == 77;
+    case FAR_FROM_ZERO: return 1 - noise / 64;
+    case RAMP: return (float)i / 128 - 1;
+    default: return ldexpf(2 * noise - 1, -i / 32 * 3);
+    }
+}
+
+/* The bound is two steps of a grid over [-1, 1], or the finest step that an F16 scale gives. */
+static void check_pattern(const type_info *type, pattern p, float magnitude) {
+    float values[MAX_BLOCK_SIZE], found[MAX_BLOCK_SIZE];
+    for (int i = 0; i < MAX_BLOCK_SIZE; i++)
+        values[i] = magnitude * pattern_value(p, i);
+    round_trip(found, type, values, MAX_BLOCK_SIZE);
+    float bound = magnitude == 0 ? 0 : fabsf(magnitude) / (float)(1 << type->codes.bits) * 4 + 0x1p-24f;
+    for (int i = 0; i < MAX_BLOCK_SIZE; i++)
+        if (!isfinite(found[i]) || (fabsf(magnitude) <= F16_MAX && fabsf(found[i] - values[i]) > bound))
+            fail_msg("%s, pattern %d, weight %d: %g became %g", type->name, p, i, values[i], found[i]);
+}
+
+static void awkward_blocks_stay_close_and_finite(void **state) {
+    (void)state;
+    const float magnitudes[] = {0, 1e-42f, 1e-20f, 1e-7f, 3e-6f, 1e-4f, 1, 3000, F16_MAX, FLT_MAX};
+    for (uint32_t id = 0; id <= MAX_TYPE_ID; id++) {
+        const type_info *type = infer_type_info(id);
+        for (size_t m = 0; type && type->unpack && m < sizeof magnitudes / sizeof *magnitudes; m++) {
+            for (pattern p = 0; p < N_PATTERNS; p++) {
+                check_pattern(type, p, magnitudes[m]);
+                check_pattern(type, p, -magnitudes[m]);
+            }
+        }
+    }
+}
+
+static void q8_0_leaves_minus_128_unused(void **state) {
+    (void)state;
+    for (int first = 0; first < 1000; first++) {
+        float values[32];
+        int8_t block[34];
+        for (int i = 0; i < 32; i++)
+            values[i] = sinf((float)(first * i));
+        infer_encode_row(block, infer_type_info(TYPE_Q8_0), values, 32);
+        assert_null(memchr(block + 2, 0x80, 32));
+    }
+}
+
+/* The value of a non-negative bit pattern by IEEE 754, reading infinity as the next power of two. */
+static double defined_value(uint32_t bits, int n_fraction_bits, int bias) {
+    int exponent = (int)(bits >> n_fraction_bits);
+    double fraction = bits & ((1u << n_fraction_bits) - 1);
+    if (exponent == 0)
+        return ldexp(fraction, 1 - bias - n_fraction_bits);
+    return ldexp(1 + ldexp(fraction, -n_fraction_bits), exponent - bias);
+}
+
+/* Every bit pattern, and each side of every point at which rounding changes its result. */
+static void check_float_type(float (*widen)(uint16_t), uint16_t (*narrow)(float), int n_fraction_bits, int bias) {
+    uint32_t infinity = 0x7FFFu >> n_fraction_bits << n_fraction_bits;
+    for (uint32_t sign_bit = 0; sign_bit <= 0x8000; sign_bit += 0x8000) {
+        float sign = sign_bit ? -1 : 1;
+        for (uint32_t bits = 0; bits < infinity; bits++) {
+            double value = defined_value(bits, n_fraction_bits, bias);
+            float middle = sign * (float)((value + defined_value(bits + 1, n_fraction_bits, bias)) / 2);
+            uint16_t half = (uint16_t)(sign_bit | bits);
+            assert_int_equal(float_to_bits(widen(half)), float_to_bits(sign * (float)value));
+            assert_int_equal(narrow(widen(half)), half);
+            assert_int_equal(narrow(nextafterf(middle, 0)), half);
+            assert_int_equal(narrow(middle), half + (bits & 1));
+            assert_int_equal(narrow(nextafterf(middle, sign * INFINITY)), half + 1);
+        }
+        assert_true(widen((uint16_t)(sign_bit | infinity)) == sign * INFINITY);
+        assert_int_equal(narrow(sign * INFINITY), sign_bit | infinity);
+        assert_int_equal(narrow(sign * FLT_MAX), sign_bit | infinity);
+        for (uint32_t bits = infinity + 1; bits <= 0x7FFF; bits++)
+            assert_true(isnan(widen((uint16_t)(sign_bit | bits))));
+    }
+    assert_true(isnan(widen(narrow(float_from_bits(0x7F800001)))));
+    assert_true(isnan(widen(narrow(float_from_bits(0xFFFFFFFF)))));
+}
+
+static void short_floats_follow_ieee(void **state) {
+    (void)state;
+    check_float_type(f16_to_float, f16_from_float, 10, 15);
+    check_float_type(bf16_to_float, bf16_from_float, 7, 127);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(table_matches_ggml),
+        cmocka_unit_test(decoding_is_exact_and_packing_undoes_unpacking),
+        cmocka_unit_test(encoding_is_closer_than_ggmls),
+        cmocka_unit_test(awkward_blocks_stay_close_and_finite),
+        cmocka_unit_test(q8_0_leaves_minus_128_unused),
+        cmocka_unit_test(short_floats_follow_ieee),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
