@@ -36,7 +36,8 @@ static infer_status read_gguf_rows(float *out, const model_source *source, size_
                                    int64_t n_rows, infer_error *error) {
     (void)error;
     const gguf_tensor *tensor = &source->tensors[index];
-    size_t n_cols = (size_t)tensor->shape[0], n_skipped = type_row_bytes(tensor->type, n_cols * (size_t)first_row);
+    size_t n_cols = (size_t)tensor->shape[0],
+           n_skipped = type_row_bytes(tensor->type, n_cols * (size_t)first_row);
     infer_decode_row(out, tensor->type, (const uint8_t *)tensor->data + n_skipped, n_cols * (size_t)n_rows);
     return INFER_OK;
 }
@@ -52,14 +53,16 @@ static void close_gguf(model_source *source) {
 /* ---- Protecting the input ---- */
 
 static infer_status fail_same_file(const char *out, const char *in, infer_error *error) {
-    return FAIL(error, INFER_ERROR_IO, "%s: is the same file as the input %s; choose another output", out, in);
+    return FAIL(error, INFER_ERROR_IO, "%s: is the same file as the input %s; choose another output", out,
+                in);
 }
 
 static bool is_gguf_or_empty(const char *path) {
     mapped_file file;
     if (infer_file_map(&file, path, NULL) != INFER_OK)
         return false;
-    bool verdict = file.n_bytes == 0 || str_starts_with((str){(const char *)file.data, file.n_bytes}, str_from("GGUF"));
+    bool verdict =
+        file.n_bytes == 0 || str_starts_with((str){(const char *)file.data, file.n_bytes}, str_from("GGUF"));
     infer_file_close(&file);
     return verdict;
 }
@@ -124,7 +127,8 @@ static infer_status check_weights(const float *weights, const gguf_tensor *tenso
         return FAIL(error, INFER_ERROR_FORMAT, "%s has %s in row %" PRId64 "; the weights are damaged",
                     tensor->name, isnan(weights[at]) ? "a NaN" : "an infinity", row);
     return FAIL(error, INFER_ERROR_UNSUPPORTED,
-                "%s has the value %g in row %" PRId64 ", which overflows %s; keep it with --tensor-type %s=F32",
+                "%s has the value %g in row %" PRId64
+                ", which overflows %s; keep it with --tensor-type %s=F32",
                 tensor->name, weights[at], row, tensor->type->name, tensor->name);
 }
 
@@ -136,11 +140,12 @@ static infer_status convert_run(uint8_t *out, float *floats, const conversion *c
     bool is_copy = stored->data && stored->type == written->type;
     if (stored->type->is_supported) {
         TRY(c->source->read_rows(floats, c->source, index, first_row, n_rows, error));
-        TRY(check_weights(floats, written, first_row, n_rows, is_copy ? INFINITY : overflow_limit(written->type),
-                          error));
+        TRY(check_weights(floats, written, first_row, n_rows,
+                          is_copy ? INFINITY : overflow_limit(written->type), error));
     }
     if (is_copy)
-        memcpy(out, (const uint8_t *)stored->data + (size_t)first_row * row_bytes, (size_t)n_rows * row_bytes);
+        memcpy(out, (const uint8_t *)stored->data + (size_t)first_row * row_bytes,
+               (size_t)n_rows * row_bytes);
     else
         infer_encode_row(out, written->type, floats, (size_t)n_rows * n_cols);
     return INFER_OK;
@@ -153,7 +158,8 @@ static int64_t least(int64_t a, int64_t b) {
 /* Of several faults it reports that of the first rows, as one thread would. */
 static infer_status convert_batch(const conversion *c, size_t index, int64_t first_row, int64_t n_rows,
                                   int64_t run_rows, infer_error *error) {
-    size_t n_cols = (size_t)c->written[index].shape[0], row_bytes = type_row_bytes(c->written[index].type, n_cols);
+    size_t n_cols = (size_t)c->written[index].shape[0],
+           row_bytes = type_row_bytes(c->written[index].type, n_cols);
     int n_threads = (int)least(c->n_threads, (n_rows + run_rows - 1) / run_rows);
     int64_t failed_row = n_rows;
     infer_error first_fault = {INFER_OK};
@@ -245,7 +251,8 @@ static infer_status write_model(conversion *c, output_file *file, infer_error *e
 static infer_status convert_source(const char *out, const char *in, const model_source *source,
                                    const convert_options *options, infer_error *error) {
     conversion c = {in, source, options};
-    c.n_threads = (int)least(options->n_threads > 0 ? options->n_threads : omp_get_max_threads(), MAX_THREADS);
+    c.n_threads =
+        (int)least(options->n_threads > 0 ? options->n_threads : omp_get_max_threads(), MAX_THREADS);
     output_file *file = NULL;
     infer_status status = options->dry_run ? INFER_OK : infer_output_open(&file, out, error);
     if (status == INFER_OK)

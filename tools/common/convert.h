@@ -29,7 +29,7 @@ typedef struct convert_options {
     const char *const *tensor_types; /* "PATTERN=TYPE", with an extended regex; the first match wins */
     size_t n_tensor_types;
     const char *embedding_type, *output_type; /* tensor types that overrule the above, or NULL */
-    bool dry_run;      /* choose the types and report, but write nothing */
+    bool dry_run;                             /* choose the types and report, but write nothing */
     int32_t n_threads; /* 0: chosen from the machine; the result does not depend on it */
 
     /* Each may be NULL. `on_tensor` is called for each tensor once its type is chosen. */

@@ -278,7 +278,8 @@ static infer_status declare_tensors(gguf_writer *writer, const model_source *sou
     model_outline model;
     TRY(outline_model(&model, source, error));
     size_t n_fallbacks = 0, n_undeclared = 0;
-    for (const gguf_tensor *tensor = source->tensors; tensor < source->tensors + source->n_tensors; tensor++) {
+    for (const gguf_tensor *tensor = source->tensors; tensor < source->tensors + source->n_tensors;
+         tensor++) {
         tensor_role role;
         TRY(infer_models_tensor_role(&role, model.architecture, tensor->name, error));
         const type_info *type = infer_type_info(TYPE_F32);
@@ -309,8 +310,8 @@ static infer_status declare_tensors(gguf_writer *writer, const model_source *sou
     return infer_gguf_writer_status(writer, error);
 }
 
-infer_status infer_mix_declare(gguf_writer *writer, const model_source *source, const convert_options *options,
-                               infer_error *error) {
+infer_status infer_mix_declare(gguf_writer *writer, const model_source *source,
+                               const convert_options *options, infer_error *error) {
     recipe r;
     infer_status status = parse_recipe(&r, options, error);
     if (status == INFER_OK)

@@ -6,7 +6,7 @@
 #include "gguf/writer.h"
 
 /* Declares each of the source's tensors in `writer`, in the same order, and sets general.file_type. */
-infer_status infer_mix_declare(gguf_writer *writer, const model_source *source, const convert_options *options,
-                               infer_error *error);
+infer_status infer_mix_declare(gguf_writer *writer, const model_source *source,
+                               const convert_options *options, infer_error *error);
 
 #endif

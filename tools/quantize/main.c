@@ -48,8 +48,10 @@ static const flag run_flags[] = {
 };
 
 static const flag hub_flags[] = {
-    {"-hff --hf-file", "PATH", "the GGUF file to take from the repository", FLAG_TEXT, offsetof(hub_options, file)},
-    {"-hft --hf-token", "TOKEN", "the access token (default: $HF_TOKEN)", FLAG_TEXT, offsetof(hub_options, token)},
+    {"-hff --hf-file", "PATH", "the GGUF file to take from the repository", FLAG_TEXT,
+     offsetof(hub_options, file)},
+    {"-hft --hf-token", "TOKEN", "the access token (default: $HF_TOKEN)", FLAG_TEXT,
+     offsetof(hub_options, token)},
     {"--offline", NULL, "use the download cache alone", FLAG_SWITCH, offsetof(hub_options, offline)},
     {NULL},
 };
@@ -99,7 +101,8 @@ static void list_tensor(const gguf_tensor *stored, const gguf_tensor *written) {
 
 static void count_tensor(void *user, const gguf_tensor *stored, const gguf_tensor *written) {
     report *r = user;
-    size_t n_weights = (size_t)(written->shape[0] * written->shape[1] * written->shape[2] * written->shape[3]);
+    size_t n_weights =
+        (size_t)(written->shape[0] * written->shape[1] * written->shape[2] * written->shape[3]);
     r->n_weights += n_weights;
     r->n_bytes_in += type_row_bytes(stored->type, n_weights);
     r->n_bytes_out += written->n_bytes;
@@ -120,12 +123,12 @@ static void count_tensor(void *user, const gguf_tensor *stored, const gguf_tenso
 
 static void print_summary(const report *r, const settings *s) {
     for (const tally *t = r->by_type; t->type; t++)
-        fprintf(stderr, "%-5s %5zu tensor%s %10s\n", t->type->name, t->n_tensors, t->n_tensors == 1 ? " " : "s",
-                infer_size_text(t->n_bytes).text);
-    fprintf(stderr, "%s: %s -> %s of weights, %.2f bits each; %s%s\n", infer_convert_type_named(s->convert.type),
-            infer_size_text(r->n_bytes_in).text, infer_size_text(r->n_bytes_out).text,
-            8.0 * (double)r->n_bytes_out / (double)r->n_weights, s->convert.dry_run ? "nothing written" : "wrote ",
-            s->convert.dry_run ? "" : s->out);
+        fprintf(stderr, "%-5s %5zu tensor%s %10s\n", t->type->name, t->n_tensors,
+                t->n_tensors == 1 ? " " : "s", infer_size_text(t->n_bytes).text);
+    fprintf(stderr, "%s: %s -> %s of weights, %.2f bits each; %s%s\n",
+            infer_convert_type_named(s->convert.type), infer_size_text(r->n_bytes_in).text,
+            infer_size_text(r->n_bytes_out).text, 8.0 * (double)r->n_bytes_out / (double)r->n_weights,
+            s->convert.dry_run ? "nothing written" : "wrote ", s->convert.dry_run ? "" : s->out);
 }
 
 /* ---- The command ---- */
@@ -134,7 +137,8 @@ static void print_summary(const report *r, const settings *s) {
 static bool names_repository(const char *in) {
     const char *slash = strchr(in, '/');
     if (!slash || slash == in || in[0] == '.' || in[0] == '~' || slash[1] == '\0' || strchr(slash + 1, '/') ||
-        str_ends_with(str_from(in), str_from(".gguf")) || str_ends_with(str_from(in), str_from(".safetensors")))
+        str_ends_with(str_from(in), str_from(".gguf")) ||
+        str_ends_with(str_from(in), str_from(".safetensors")))
         return false;
     char user[256];
     snprintf(user, sizeof user, "%.*s", (int)(slash - in), in);
@@ -146,7 +150,8 @@ static int read_arguments(settings *s, const flag_command *command) {
     size_t n_arguments = command->positionals.n_items;
     bool omits_out = s->convert.dry_run && n_arguments == 2;
     if (n_arguments < 3 && !omits_out)
-        return infer_usage_error(command, "expected IN OUT TYPE, as in: quantize model.gguf small.gguf Q4_K_M");
+        return infer_usage_error(command,
+                                 "expected IN OUT TYPE, as in: quantize model.gguf small.gguf Q4_K_M");
     s->in = arguments[0];
     s->out = omits_out ? NULL : arguments[1];
     s->convert.type = arguments[omits_out ? 1 : 2];
@@ -157,7 +162,8 @@ static int read_arguments(settings *s, const flag_command *command) {
         return infer_usage_error(command, "%s", error.message);
     int64_t n_threads = s->convert.n_threads;
     if (n_arguments == 4 && !infer_parse_int(&n_threads, arguments[3], 0, MAX_THREADS))
-        return infer_usage_error(command, "expected a number of threads after TYPE, not \"%s\"", arguments[3]);
+        return infer_usage_error(command, "expected a number of threads after TYPE, not \"%s\"",
+                                 arguments[3]);
     s->convert.n_threads = (int32_t)n_threads;
     return FLAGS_PARSED;
 }
@@ -172,7 +178,8 @@ static int run(const settings *s) {
 
     infer_error error;
     char *downloaded = NULL;
-    infer_status status = names_repository(s->in) ? infer_resolve_source(&downloaded, s->in, &s->hub, &error) : INFER_OK;
+    infer_status status =
+        names_repository(s->in) ? infer_resolve_source(&downloaded, s->in, &s->hub, &error) : INFER_OK;
     if (status == INFER_OK)
         status = infer_convert(s->out, downloaded ? downloaded : s->in, &options, &error);
     free(downloaded);

@@ -186,7 +186,8 @@ static double defined_value(uint32_t bits, int n_fraction_bits, int bias) {
 }
 
 /* Every bit pattern, and each side of every point at which rounding changes its result. */
-static void check_float_type(float (*widen)(uint16_t), uint16_t (*narrow)(float), int n_fraction_bits, int bias) {
+static void check_float_type(float (*widen)(uint16_t), uint16_t (*narrow)(float), int n_fraction_bits,
+                             int bias) {
     uint32_t infinity = 0x7FFFu >> n_fraction_bits << n_fraction_bits;
     for (uint32_t sign_bit = 0; sign_bit <= 0x8000; sign_bit += 0x8000) {
         float sign = sign_bit ? -1 : 1;
