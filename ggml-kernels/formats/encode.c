@@ -11,8 +11,10 @@
 #include "formats/blocks.h"
 #include "formats/half.h"
 
+#define ALWAYS_INLINE inline __attribute__((always_inline))
+
 enum {
-    N_TRIALS = 16,
+    N_TRIALS = 8,
     MAX_GROUP_SIZE = 32
 };
 
@@ -76,7 +78,8 @@ static void load_group(group *g, const float *values, int size, code_format form
     }
 }
 
-static moments measure(const group *g, const grid trials[N_TRIALS]) {
+/* Inlined, so that each caller pays only for the sums that it uses. */
+static ALWAYS_INLINE moments measure(const group *g, const grid trials[N_TRIALS]) {
     float per_step[N_TRIALS], origin[N_TRIALS], lowest = g->lowest, highest = g->highest;
     for (int t = 0; t < N_TRIALS; t++) {
         per_step[t] = reciprocal(trials[t].step);
@@ -100,7 +103,7 @@ static moments measure(const group *g, const grid trials[N_TRIALS]) {
 }
 
 /* Fits trial `t`'s grid to the levels that it chose, and returns the error that remains. */
-static float refit(grid *trial, const group *g, const moments *sums, int t, bool moves_origin) {
+static inline float refit(grid *trial, const group *g, const moments *sums, int t, bool moves_origin) {
     float mean_l = moves_origin ? sums->l[t] / g->total_importance : 0;
     float mean_r = moves_origin ? sums->r[t] / g->total_importance : 0;
     float variance = sums->ll[t] - mean_l * sums->l[t], covariance = sums->lr[t] - mean_l * sums->r[t];
@@ -111,7 +114,7 @@ static float refit(grid *trial, const group *g, const moments *sums, int t, bool
     return error;
 }
 
-static grid best_refit(const group *g, grid trials[N_TRIALS], bool moves_origin) {
+static ALWAYS_INLINE grid best_refit(const group *g, grid trials[N_TRIALS], bool moves_origin) {
     moments sums = measure(g, trials);
     float errors[N_TRIALS];
     for (int t = 0; t < N_TRIALS; t++)
@@ -125,8 +128,7 @@ static grid best_refit(const group *g, grid trials[N_TRIALS], bool moves_origin)
 /* The origin is 0. There is one more level below it than above, so the step takes the sign that puts the
  * largest weight at or near the lowest level. */
 static grid fit_step(const group *g) {
-    static const float reaches[N_TRIALS] = {0,     0.15f, -0.15f, 0.3f,  -0.3f, 0.45f,  -0.45f, 0.6f,
-                                            -0.6f, 0.8f,  -0.8f,  -1.0f, 1.0f,  -1.25f, -1.5f,  -1.75f};
+    static const float reaches[N_TRIALS] = {0, 0.25f, -0.25f, 0.5f, -0.5f, 0.8f, -0.8f, -1.15f};
     float extreme = g->max > -g->min ? g->max : g->min;
     grid trials[N_TRIALS];
     for (int t = 0; t < N_TRIALS; t++)
@@ -136,12 +138,13 @@ static grid fit_step(const group *g) {
 
 /* Each end of the range from `min` up is tried some way past the grid's end, or short of it. */
 static grid fit_step_and_origin(const group *g, float min) {
-    static const float overhangs[4] = {0, 0.25f, -0.25f, 0.5f}; /* in steps */
+    static const float overhangs[N_TRIALS][2] = {{0, 0},     {0.35f, 0}, {0, 0.35f},     {0.35f, 0.35f},
+                                                 {-0.3f, 0}, {0, -0.3f}, {-0.3f, 0.35f}, {0.35f, -0.3f}};
     if (reciprocal((g->max - min) / (g->highest + 1)) == 0)
         return (grid){0, min};
     grid trials[N_TRIALS];
     for (int t = 0; t < N_TRIALS; t++) {
-        float below = overhangs[t % 4], above = overhangs[t / 4];
+        float below = overhangs[t][0], above = overhangs[t][1];
         float step = (g->max - min) / (g->highest + below + above);
         trials[t] = (grid){step, min + below * step};
     }
