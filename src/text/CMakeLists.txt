@@ -1,3 +1,5 @@
 target_sources(infer_objects PRIVATE reply.c)
 target_sources(infer_objects PRIVATE tokenizer.c)
 add_subdirectory(tokenizer)
+target_sources(infer_objects PRIVATE chat.c chat_request.c)
+add_subdirectory(jinja)

@@ -1,0 +1,169 @@
+/* The methods of lists, dicts and loops. Transformers' sandbox refuses those that change their owner, but
+ * templates written for other runtimes rely on them. */
+#include "text/jinja/builtins.h"
+#include "text/jinja/evaluate.h"
+
+/* ---- Lists ---- */
+
+static value list_count(jinja *j, const invocation *call) {
+    int64_t count = 0;
+    for (size_t i = 0; i < call->self.list->length; i++)
+        count += infer_jinja_equal(j, list_at(call->self.list, i), call->args[0]);
+    return integer_value(count);
+}
+
+static value list_index(jinja *j, const invocation *call) {
+    for (size_t i = 0; i < call->self.list->length; i++)
+        if (infer_jinja_equal(j, list_at(call->self.list, i), call->args[0]))
+            return integer_value((int64_t)i);
+    infer_jinja_fail(j, "the item is not in the list");
+}
+
+static value list_copy(jinja *j, const invocation *call) {
+    return infer_jinja_list(j, VALUE_LIST, *call->self.list);
+}
+
+static value list_append(jinja *j, const invocation *call) {
+    infer_jinja_push(j, call->self.list, call->args[0]);
+    return NONE;
+}
+
+static value list_extend(jinja *j, const invocation *call) {
+    infer_jinja_push_all(j, call->self.list, infer_jinja_iterate(j, call->args[0]));
+    return NONE;
+}
+
+static value list_insert(jinja *j, const invocation *call) {
+    value index = integer_value(infer_jinja_as_integer(j, call->args[0]));
+    list old = *call->self.list, *items = call->self.list;
+    size_t at = infer_jinja_slice(j, call->self, ABSENT, index, ABSENT).list->length;
+    *items = sublist(old, 0, at);
+    infer_jinja_push(j, items, call->args[1]);
+    infer_jinja_push_all(j, items, sublist(old, at, old.length));
+    return NONE;
+}
+
+static value remove_at(jinja *j, list *items, int64_t index) {
+    list old = *items;
+    if (index < 0)
+        index += (int64_t)old.length;
+    if (index < 0 || (size_t)index >= old.length)
+        infer_jinja_fail(j, "the list has no such item to pop");
+    list after = sublist(old, (size_t)index + 1, old.length);
+    *items = index == 0 ? after : sublist(old, 0, (size_t)index);
+    if (index > 0)
+        infer_jinja_push_all(j, items, after);
+    return list_at(&old, (size_t)index);
+}
+
+static value list_pop(jinja *j, const invocation *call) {
+    return remove_at(j, call->self.list, infer_jinja_integer_or(j, call->args[0], -1));
+}
+
+static value list_remove(jinja *j, const invocation *call) {
+    remove_at(j, call->self.list, list_index(j, call).integer);
+    return NONE;
+}
+
+static value list_reverse(jinja *j, const invocation *call) {
+    *call->self.list = *infer_jinja_slice(j, call->self, ABSENT, ABSENT, integer_value(-1)).list;
+    return NONE;
+}
+
+const builtin infer_jinja_list_methods[] = {
+    {"append", list_append, "item"}, {"copy", list_copy, ""},
+    {"count", list_count, "item"},   {"extend", list_extend, "iterable"},
+    {"index", list_index, "item"},   {"insert", list_insert, "index item"},
+    {"pop", list_pop, "index?"},     {"remove", list_remove, "item"},
+    {"reverse", list_reverse, ""},   {0},
+};
+
+const builtin infer_jinja_tuple_methods[] = {
+    {"count", list_count, "item"},
+    {"index", list_index, "item"},
+    {0},
+};
+
+/* ---- Dicts ---- */
+
+static value dict_get(jinja *j, const invocation *call) {
+    const value *found = infer_jinja_lookup(j, call->self.dict, call->args[0]);
+    return found ? *found : call->args[1].kind == VALUE_ABSENT ? NONE : call->args[1];
+}
+
+static value dict_items(jinja *j, const invocation *call) {
+    return infer_jinja_list(j, VALUE_VIEW, infer_jinja_pairs(j, call->self.dict));
+}
+
+static value dict_keys(jinja *j, const invocation *call) {
+    return infer_jinja_list(j, VALUE_VIEW, infer_jinja_iterate(j, call->self));
+}
+
+static value dict_values(jinja *j, const invocation *call) {
+    return infer_jinja_list(j, VALUE_VIEW, infer_jinja_values(j, call->self.dict));
+}
+
+static value dict_copy(jinja *j, const invocation *call) {
+    value copy = infer_jinja_dict(j);
+    infer_jinja_update(j, copy.dict, call->self);
+    return copy;
+}
+
+static value dict_update(jinja *j, const invocation *call) {
+    infer_jinja_put_arguments(j, call->self.dict, call->rest);
+    return NONE;
+}
+
+static value dict_setdefault(jinja *j, const invocation *call) {
+    value item = dict_get(j, call);
+    infer_jinja_put(j, call->self.dict, call->args[0], item);
+    return item;
+}
+
+static value dict_pop(jinja *j, const invocation *call) {
+    dict *d = call->self.dict;
+    const value *found = infer_jinja_lookup(j, d, call->args[0]);
+    if (!found && call->args[1].kind == VALUE_ABSENT)
+        infer_jinja_fail(j, "the dict has no such key to pop");
+    value item = found ? *found : call->args[1];
+    size_t n_kept = 0;
+    spend(j, d->length);
+    for (size_t i = 0; i < d->length; i++)
+        if (&d->entries[i].item != found)
+            d->entries[n_kept++] = d->entries[i];
+    d->length = n_kept;
+    return item;
+}
+
+const builtin infer_jinja_dict_methods[] = {
+    {"copy", dict_copy, ""},
+    {"get", dict_get, "key default?"},
+    {"items", dict_items, ""},
+    {"keys", dict_keys, ""},
+    {"pop", dict_pop, "key default?"},
+    {"setdefault", dict_setdefault, "key default?"},
+    {"update", dict_update, "*"},
+    {"values", dict_values, ""},
+    {0},
+};
+
+/* ---- Loops ---- */
+
+static value loop_cycle(jinja *j, const invocation *call) {
+    if (call->rest->length == 0)
+        infer_jinja_fail(j, "'cycle' needs something to cycle through");
+    return call->rest->entries[call->self.loop->index % call->rest->length].item;
+}
+
+static value loop_changed(jinja *j, const invocation *call) {
+    value previous = call->self.loop->last_comparison;
+    value now = infer_jinja_list(j, VALUE_TUPLE, infer_jinja_unnamed_arguments(j, call->rest));
+    call->self.loop->last_comparison = now;
+    return boolean_value(!infer_jinja_equal(j, previous, now));
+}
+
+const builtin infer_jinja_loop_methods[] = {
+    {"changed", loop_changed, "*"},
+    {"cycle", loop_cycle, "*"},
+    {0},
+};

@@ -1,0 +1,347 @@
+/* Python's three format languages: the % operator, str.format and strftime. */
+#include <inttypes.h>
+#include <math.h>
+#include <stdio.h>
+#include <time.h>
+
+#include "text/jinja/operators.h"
+
+/* ---- Reading a format ---- */
+
+typedef struct format_reader {
+    jinja *j;
+    string format;
+    size_t at;
+} format_reader;
+
+/* The next byte, if it is in the set; else 0. */
+static char take(format_reader *r, const char *set) {
+    if (r->at == r->format.length || !is_one_of(bytes_of(r->format).data[r->at], set))
+        return 0;
+    return bytes_of(r->format).data[r->at++];
+}
+
+/* Up to a byte of the set, or the end. */
+static string take_until(format_reader *r, const char *set) {
+    size_t start = r->at;
+    while (r->at < r->format.length && !is_one_of(bytes_of(r->format).data[r->at], set))
+        r->at++;
+    spend(r->j, 1 + r->at - start);
+    return substring(r->format, start, r->at);
+}
+
+static string last_byte(const format_reader *r) {
+    return substring(r->format, r->at - 1, r->at);
+}
+
+static _Noreturn void fail_format(const format_reader *r) {
+    infer_jinja_fail(r->j, "the format '%.*s' is faulty or not supported", STR_ARGS(bytes_of(r->format)));
+}
+
+static int take_number(format_reader *r) {
+    int number = 0;
+    for (char digit; (digit = take(r, "0123456789"));) {
+        spend(r->j, 1);
+        if (number > 10000000)
+            fail_format(r);
+        number = number * 10 + (digit - '0');
+    }
+    return number;
+}
+
+/* ---- One field ---- */
+
+typedef struct field_style {
+    string fill;
+    char alignment; /* '<', '>', '^', '=' to pad after the sign, or 0 for the kind's own */
+    char sign;      /* of a positive number: '+', ' ' or 0 */
+    char conversion;
+    bool groups_digits;
+    int width, precision; /* the precision is -1 if none is given */
+} field_style;
+
+string infer_jinja_pad(jinja *j, string s, int64_t width, string fill, char alignment) {
+    int64_t length = (int64_t)infer_jinja_count_characters(j, s);
+    if (width <= length)
+        return s;
+    if (fill.length == 0)
+        fill = infer_jinja_text(j, " ").string;
+    int64_t n_missing = width - length;
+    int64_t n_before = alignment == '<' ? 0 : alignment == '^' ? n_missing / 2 : n_missing;
+    string out = {0};
+    infer_jinja_append_copies(j, &out, fill, n_before);
+    infer_jinja_append(j, &out, s);
+    infer_jinja_append_copies(j, &out, fill, n_missing - n_before);
+    return out;
+}
+
+static string spell_magnitude(jinja *j, value v, const field_style *style) {
+    string out = {0};
+    origin from = scalar_origin(v);
+    int precision = style->precision < 0 ? 6 : style->precision;
+    char conversion = style->conversion;
+    if (is_one_of(conversion, "efg")) {
+        infer_jinja_append_rounded(j, &out, fabs(real_of(v)), conversion, precision, from);
+    } else if (conversion == '%') {
+        infer_jinja_append_rounded(j, &out, 100 * fabs(real_of(v)), 'f', precision, from);
+        infer_jinja_append_text(j, &out, "%", from);
+    } else if (!conversion && v.kind == VALUE_FLOAT) {
+        infer_jinja_append_float(j, &out, fabs(v.real), from);
+    } else {
+        uint64_t magnitude = infer_jinja_as_integer(j, v) < 0 ? -(uint64_t)v.integer : (uint64_t)v.integer;
+        const char *format = conversion == 'x'   ? "%" PRIx64
+                             : conversion == 'X' ? "%" PRIX64
+                             : conversion == 'o' ? "%" PRIo64
+                                                 : "%" PRIu64;
+        char text[24];
+        snprintf(text, sizeof text, format, magnitude);
+        infer_jinja_append_text(j, &out, text, from);
+        out = infer_jinja_pad(j, out, style->precision, infer_jinja_text(j, "0").string, '>');
+    }
+    return out;
+}
+
+static string group_digits(jinja *j, string number) {
+    size_t n_whole = 0;
+    while (n_whole < number.length && is_digit(bytes_of(number).data[n_whole]))
+        n_whole++;
+    string out = {0};
+    for (size_t i = 0; i < number.length; i++) {
+        if (i > 0 && i < n_whole && (n_whole - i) % 3 == 0)
+            infer_jinja_append_text(j, &out, ",", origins_of(number)[i]);
+        infer_jinja_append(j, &out, substring(number, i, i + 1));
+    }
+    return out;
+}
+
+static string format_number(jinja *j, value v, const field_style *style) {
+    if (!is_number(v))
+        infer_jinja_fail_kind(j, v, "a number");
+    char sign = (char)(signbit(real_of(v)) && !isnan(real_of(v)) ? '-' : style->sign);
+    string out = infer_jinja_string(j, (str){&sign, sign != 0}, scalar_origin(v));
+    string digits = spell_magnitude(j, v, style);
+    if (style->groups_digits)
+        digits = group_digits(j, digits);
+    if (style->alignment == '=')
+        digits = infer_jinja_pad(j, digits, style->width - (int)out.length, style->fill, '>');
+    infer_jinja_append(j, &out, digits);
+    return infer_jinja_pad(j, out, style->width, style->fill, style->alignment);
+}
+
+static string format_text(jinja *j, string s, const field_style *style) {
+    if (style->precision >= 0)
+        s = substring(s, 0, infer_jinja_character_offset(j, s, (size_t)style->precision));
+    return infer_jinja_pad(j, s, style->width, style->fill, style->alignment);
+}
+
+static string repr_of(jinja *j, value v) {
+    string out = {0};
+    infer_jinja_append_repr(j, &out, v);
+    return out;
+}
+
+/* ---- %[(name)][flags][width][.precision]conversion ---- */
+
+static field_style take_percent_style(format_reader *r) {
+    field_style style = {.alignment = '>'};
+    string zero = {0};
+    for (char flag; (flag = take(r, "-+ 0"));) {
+        spend(r->j, 1);
+        if (flag == '-')
+            style.alignment = '<';
+        else if (flag == '0')
+            zero = last_byte(r);
+        else if (style.sign != '+')
+            style.sign = flag;
+    }
+    style.width = take_number(r);
+    style.precision = take(r, ".") ? take_number(r) : -1;
+    style.conversion = take(r, "srcdixXoefg");
+    if (!style.conversion)
+        fail_format(r);
+    if (zero.length > 0 && style.alignment == '>' && !is_one_of(style.conversion, "src")) {
+        style.fill = zero;
+        style.alignment = '=';
+    }
+    return style;
+}
+
+static string character_of(jinja *j, value v) {
+    if (v.kind == VALUE_STRING && infer_jinja_length(j, v) == 1)
+        return v.string;
+    int64_t code_point = infer_jinja_as_integer(j, v);
+    if (code_point < 0 || code_point > 0x10FFFF)
+        infer_jinja_fail(j, "%" PRId64 " is not a character", code_point);
+    /* Numbers could carry the request's choice of text into the prompt by any number of routes. */
+    string out = {0};
+    infer_jinja_append_code_point(j, &out, (int32_t)code_point, FROM_REQUEST);
+    return out;
+}
+
+static string format_percent_field(jinja *j, value v, const field_style *style) {
+    switch (style->conversion) {
+    case 's': return format_text(j, infer_jinja_to_string(j, v), style);
+    case 'r': return format_text(j, repr_of(j, v), style);
+    case 'c': return format_text(j, character_of(j, v), style);
+    case 'd':
+    case 'i': return format_number(j, v.kind == VALUE_FLOAT ? infer_jinja_truncate(j, v) : v, style);
+    default: return format_number(j, v, style);
+    }
+}
+
+string infer_jinja_format_percent(jinja *j, string format, value operands) {
+    format_reader r = {j, format};
+    size_t n_used = 0, n_operands = operands.kind == VALUE_TUPLE ? operands.list->length : 1;
+    string out = take_until(&r, "%");
+    for (; take(&r, "%"); infer_jinja_append(j, &out, take_until(&r, "%"))) {
+        if (take(&r, "%")) {
+            infer_jinja_append(j, &out, last_byte(&r));
+            continue;
+        }
+        value operand;
+        if (take(&r, "(")) {
+            value name = string_value(take_until(&r, ")"));
+            const value *named = infer_jinja_lookup(j, infer_jinja_as_dict(j, operands), name);
+            operand = named ? *named : undefined_value(name);
+            infer_jinja_require_defined(j, operand);
+            take(&r, ")");
+        } else if (n_used++ < n_operands) {
+            operand = operands.kind == VALUE_TUPLE ? list_at(operands.list, n_used - 1) : operands;
+        } else {
+            infer_jinja_fail(j, "too few values for the format");
+        }
+        field_style style = take_percent_style(&r);
+        infer_jinja_append(j, &out, format_percent_field(j, operand, &style));
+    }
+    if (n_used < n_operands && operands.kind != VALUE_DICT && operands.kind != VALUE_LIST)
+        infer_jinja_fail(j, "too many values for the format");
+    return out;
+}
+
+/* ---- {[name][!r][:[[fill]alignment][sign][0][width][,][.precision][conversion]]} ---- */
+
+static field_style take_brace_style(format_reader *r, bool is_numeric) {
+    field_style style = {0};
+    size_t fill_end = infer_jinja_character_end(r->format, r->at);
+    if (fill_end < r->format.length && is_one_of(bytes_of(r->format).data[fill_end], "<>^=")) {
+        style.fill = substring(r->format, r->at, fill_end);
+        r->at = fill_end;
+    }
+    style.alignment = take(r, "<>^=");
+    style.sign = take(r, "+ ");
+    bool pads_with_zeros = take(r, "0");
+    if (pads_with_zeros && style.fill.length == 0)
+        style.fill = last_byte(r);
+    if (!style.alignment)
+        style.alignment = (char)(!is_numeric ? '<' : pads_with_zeros ? '=' : '>');
+    style.width = take_number(r);
+    style.groups_digits = is_numeric && !pads_with_zeros && take(r, ",");
+    style.precision = take(r, ".") ? take_number(r) : -1;
+    style.conversion = take(r, is_numeric ? "dxXoefg%" : "s");
+    if (r->at < r->format.length ||
+        (is_numeric && style.precision >= 0 && !is_one_of(style.conversion, "efg%")))
+        fail_format(r);
+    return style;
+}
+
+static value take_brace_operand(format_reader *r, const dict *arguments, size_t *n_automatic) {
+    jinja *j = r->j;
+    string name = take_until(r, "!:}.[");
+    value index = name.length > 0 ? infer_jinja_parse_integer(j, name, 10) : integer_value((*n_automatic)++);
+    const value *operand = NULL;
+    if (index.kind == VALUE_ABSENT)
+        operand = infer_jinja_lookup_name(j, arguments, bytes_of(name));
+    else if ((uint64_t)index.integer < arguments->length &&
+             arguments->entries[index.integer].key.kind == VALUE_ABSENT)
+        operand = &arguments->entries[index.integer].item;
+    if (!operand)
+        infer_jinja_fail(j, "no value for the format's field {%.*s}", STR_ARGS(bytes_of(name)));
+    if (!take(r, "!"))
+        return *operand;
+    char conversion = take(r, "rs");
+    if (!conversion)
+        fail_format(r);
+    return string_value(conversion == 'r' ? repr_of(j, *operand) : infer_jinja_to_string(j, *operand));
+}
+
+static string take_brace_field(format_reader *r, const dict *arguments, size_t *n_automatic) {
+    value operand = take_brace_operand(r, arguments, n_automatic);
+    format_reader spec = {r->j, take(r, ":") ? take_until(r, "{}") : (string){0}};
+    if (!take(r, "}"))
+        fail_format(r);
+    if (spec.format.length == 0)
+        return infer_jinja_to_string(r->j, operand);
+    field_style style = take_brace_style(&spec, is_number(operand));
+    return is_number(operand) ? format_number(r->j, operand, &style)
+                              : format_text(r->j, infer_jinja_as_string(r->j, operand), &style);
+}
+
+string infer_jinja_format_braces(jinja *j, string format, const dict *arguments) {
+    format_reader r = {j, format};
+    size_t n_automatic = 0;
+    string out = take_until(&r, "{}");
+    for (char brace; (brace = take(&r, "{}")); infer_jinja_append(j, &out, take_until(&r, "{}"))) {
+        if (take(&r, brace == '{' ? "{" : "}"))
+            infer_jinja_append(j, &out, last_byte(&r));
+        else if (brace == '{')
+            infer_jinja_append(j, &out, take_brace_field(&r, arguments, &n_automatic));
+        else
+            fail_format(&r);
+    }
+    return out;
+}
+
+/* ---- strftime ---- */
+
+static const char *time_word(const struct tm *now, char conversion) {
+    static const char *const days[] = {"Sunday",   "Monday", "Tuesday", "Wednesday",
+                                       "Thursday", "Friday", "Saturday"};
+    static const char *const months[] = {"January",   "February", "March",    "April",
+                                         "May",       "June",     "July",     "August",
+                                         "September", "October",  "November", "December"};
+    switch (conversion) {
+    case 'a':
+    case 'A': return days[now->tm_wday];
+    case 'b':
+    case 'B':
+    case 'h': return months[now->tm_mon];
+    case 'p': return now->tm_hour < 12 ? "AM" : "PM";
+    case 'f': return "000000";
+    default: return ""; /* %z and %Z: Python's datetime.now() knows no zone */
+    }
+}
+
+/* Names are spelled here, and only what no locale changes is left to the C library. */
+static void append_time_field(format_reader *r, string *out, const struct tm *now) {
+    origin from = origins_of(r->format)[r->at - 1];
+    char conversion = take(r, "aAbBhpfzZ");
+    if (conversion) {
+        const char *word = time_word(now, conversion);
+        infer_jinja_append_bytes(r->j, out, (str){word, is_one_of(conversion, "abh") ? 3 : strlen(word)},
+                                 from);
+        return;
+    }
+    bool is_unpadded = take(r, "-");
+    conversion = take(r, is_unpadded ? "deHIjklmMSyY" : "CdDeFgGHIjklmMnRStTuUVwWyY%");
+    if (!conversion)
+        fail_format(r);
+    char text[32] = "";
+    strftime(text, sizeof text, (char[]){'%', conversion, '\0'}, now);
+    const char *start = text;
+    while (is_unpadded && is_one_of(start[0], "0 ") && start[1])
+        start++;
+    spend(r->j, 8);
+    infer_jinja_append_text(r->j, out, start, from);
+}
+
+string infer_jinja_format_time(jinja *j, string format) {
+    time_t seconds = (time_t)j->unix_time;
+    struct tm now;
+    if (!localtime_r(&seconds, &now))
+        infer_jinja_escape(j, FAIL(j->error, INFER_ERROR_ARGUMENT, "unix_time is out of range"));
+    format_reader r = {j, format};
+    string out = take_until(&r, "%");
+    for (; take(&r, "%"); infer_jinja_append(j, &out, take_until(&r, "%")))
+        append_time_field(&r, &out, &now);
+    return out;
+}
