@@ -1,0 +1,155 @@
+"""What `quantize` makes of a checkpoint's variations, and what it says about those that it cannot convert."""
+
+from __future__ import annotations
+
+import json
+import struct
+import unittest
+from pathlib import Path
+
+from models.checkpoints import Shapes, stored_shapes, write_checkpoint, write_json
+from models.logits import LogitsTest
+from models.variants import BY_NAME, LLAMA3_ROPE, LONGROPE, Config
+from support.programs import run
+
+BAD_CONFIGS: list[tuple[str, Config, str]] = [
+    ("qwen3", {"model_type": "mamba"}, "unsupported model_type 'mamba'; the supported ones are gemma3_text,"),
+    ("qwen3", {"model_type": None}, "model_type is missing"),
+    ("qwen3", {"quantization_config": {"quant_method": "awq"}}, "already quantized"),
+    ("qwen3", {"hidden_act": "relu"}, 'hidden_act is "relu", but must be silu'),
+    ("qwen3", {"use_sliding_window": True}, "use_sliding_window is true"),
+    ("qwen3", {"hidden_size": None}, "hidden_size|n_embd is missing"),
+    ("qwen3", {"hidden_size": "64"}, 'hidden_size is "64", but must be a whole number'),
+    ("qwen3", {"hidden_size": 1 << 40}, "hidden_size is 1099511627776"),
+    ("qwen3", {"num_attention_heads": 0}, "head_count is 0"),
+    ("qwen3", {"num_key_value_heads": 3}, "is not a multiple of"),
+    ("qwen3", {"rope_theta": -1}, "rope.freq_base: expected a finite number above 0"),
+    ("qwen3", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "unsupported rope_type 'dynamic'"),
+    ("qwen3", {"rope_scaling": {"type": "linear"}}, "factor must be a number above 0"),
+    ("qwen3", {"rope_scaling": LLAMA3_ROPE}, "needs rope_freqs, which a qwen3 file cannot hold"),
+    (
+        "qwen3",
+        {"intermediate_size": 128},
+        "mlp.gate_proj.weight: expected [128, 64] by config.json, found [96, 64]",
+    ),
+    ("qwen3", {"num_hidden_layers": 3}, "model.layers.2.input_layernorm.weight: this tensor is missing"),
+    ("qwen3", {"num_hidden_layers": 1}, "model.layers.1.input_layernorm.weight: a qwen3 model"),
+    ("qwen2", {"tie_word_embeddings": False}, "lm_head.weight: this tensor is missing"),
+    ("qwen3moe", {"num_experts_per_tok": 7}, "expert_used_count is 7, but must be 1 to 6"),
+    ("qwen3moe", {"mlp_only_layers": [0]}, "mlp_only_layers is [0]"),
+    ("phi3", {"rope_scaling": LONGROPE}, "long_factor must be a list of 8 numbers"),
+    ("gemma3", {"layer_types": ["full_attention"]}, "expected a value for each layer, found 1"),
+    ("gemma3", {"attn_logit_softcapping": 50}, "attn_logit_softcapping is 50"),
+    ("gpt2", {"activation_function": "relu"}, "'relu' is not supported"),
+    ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx is true"),
+    ("gptneox", {"rotary_pct": 0.125}, "rope.dimension_count is 5, but must be even"),
+    ("qwen35", {"linear_num_key_heads": 4}, "is not a multiple of"),
+]
+
+
+def key_bytes(key: str, type_id: int, value: bytes) -> bytes:
+    """A key and its value as they stand in a GGUF file."""
+    return struct.pack("<Q", len(key)) + key.encode() + struct.pack("<I", type_id) + value
+
+
+def name_bytes(name: str) -> bytes:
+    return key_bytes("general.name", 8, struct.pack("<Q", len(name)) + name.encode())
+
+
+class Import(LogitsTest):
+    def checkpoint(self, name: str, changes: Config | None = None, extra: Shapes | None = None) -> Path:
+        variant = BY_NAME[name]
+        return write_checkpoint(
+            self.scratch / name, variant, changes, {**stored_shapes(variant), **(extra or {})}
+        )
+
+    def assert_refused(self, checkpoint: Path, *parts: str) -> None:
+        self.assert_error(run("quantize", checkpoint, self.scratch / "out.gguf", "F16"), *parts)
+        self.assertFalse((self.scratch / "out.gguf").exists())
+
+    def test_bad_configs(self) -> None:
+        for name, changes, message in BAD_CONFIGS:
+            with self.subTest(changes):
+                self.assert_refused(self.checkpoint(name, changes), message)
+
+    def test_missing_shard(self) -> None:
+        checkpoint = self.checkpoint("qwen2")
+        (checkpoint / "model-00002-of-00003.safetensors").unlink()
+        self.assert_refused(checkpoint, "model-00002-of-00003.safetensors")
+
+    def test_only_pickled_weights(self) -> None:
+        checkpoint = self.checkpoint("qwen3")
+        (checkpoint / "model.safetensors").rename(checkpoint / "pytorch_model.bin")
+        self.assert_refused(checkpoint, ".bin", "safetensors")
+
+    def test_integer_weights(self) -> None:
+        weights = self.checkpoint("qwen3") / "model.safetensors"
+        weights.write_bytes(weights.read_bytes().replace(b'"BF16"', b' "I16"', 1))
+        self.assert_refused(weights.parent, "lm_head.weight: unsupported dtype I16")
+
+    def test_missing_expert(self) -> None:
+        variant, lost = BY_NAME["qwen3moe"], "model.layers.1.mlp.experts.4.up_proj.weight"
+        shapes = {name: shape for name, shape in stored_shapes(variant).items() if name != lost}
+        self.assert_refused(write_checkpoint(self.scratch / "in", variant, shapes=shapes), lost, "missing")
+
+    def test_no_tensor_that_counts_is_dropped(self) -> None:
+        for name, tensor in (
+            ("qwen3", "model.layers.0.mlp.up_proj.bias"),
+            ("qwen3", "model.layers.0.mlp.up_proj.weight_scale"),
+            ("qwen3", "score.weight"),
+            ("qwen35-vision", "lm_head.bias"),
+        ):
+            with self.subTest(tensor):
+                self.assert_refused(self.checkpoint(name, extra={tensor: [96]}), tensor, "no such tensor")
+
+    def test_what_takes_no_part_changes_nothing(self) -> None:
+        cases: list[tuple[str, Config, Shapes]] = [
+            (
+                "gpt2",
+                {},
+                {"transformer.h.0.attn.bias": [1, 1, 8, 8], "transformer.h.0.attn.masked_bias": [1]},
+            ),
+            ("gptneox", {}, {"gpt_neox.layers.0.attention.rotary_emb.inv_freq": [5]}),
+            ("qwen35", {}, {"mtp.fc.weight": [64, 128]}),
+            ("llama-linear", {"sliding_window": 8}, {}),
+        ]
+        for name, changes, extra in cases:
+            with self.subTest(name):
+                plain = self.convert(self.checkpoint(name)).read_bytes()
+                self.assertTrue(self.convert(self.checkpoint(name, changes, extra)).read_bytes() == plain)
+
+    def test_a_repeated_tied_output_is_written_once(self) -> None:
+        weights = self.checkpoint("gemma3") / "model.safetensors"
+        plain = self.convert(weights.parent).read_bytes()
+        content = weights.read_bytes()
+        start = 8 + struct.unpack_from("<Q", content)[0]
+        header, data = json.loads(content[8:start]), content[start:]
+        embedding = header["model.embed_tokens.weight"]
+        copy = data[slice(*embedding["data_offsets"])]
+        header["lm_head.weight"] = {**embedding, "data_offsets": [len(data), len(data) + len(copy)]}
+        text = json.dumps(header).encode()
+        weights.write_bytes(struct.pack("<Q", len(text)) + text + data + copy)
+        self.assertTrue(self.convert(weights.parent).read_bytes() == plain)
+
+    def test_config_with_byte_order_mark_and_crlf(self) -> None:
+        config = self.checkpoint("qwen3") / "config.json"
+        plain = self.convert(config.parent).read_bytes()
+        config.write_bytes(b"\xef\xbb\xbf" + config.read_bytes().replace(b"\n", b"\r\n"))
+        self.assertTrue(self.convert(config.parent).read_bytes() == plain)
+
+    def test_name_comes_from_the_folder(self) -> None:
+        for folder in ("tiny-qwen3-0.1B", "models--someone--tiny-qwen3-0.1B/snapshots/0123abcd"):
+            model = self.convert(write_checkpoint(self.scratch / folder, BY_NAME["qwen3"]))
+            self.assertTrue(name_bytes("Tiny Qwen3 0.1B") in model.read_bytes(), folder)
+
+    def test_recommended_sampling(self) -> None:
+        checkpoint = self.checkpoint("qwen3")
+        write_json(checkpoint / "generation_config.json", {"top_k": 20, "temperature": 0.6, "top_p": None})
+        model = self.convert(checkpoint).read_bytes()
+        self.assertTrue(key_bytes("general.sampling.top_k", 5, struct.pack("<i", 20)) in model)
+        self.assertTrue(key_bytes("general.sampling.temp", 6, struct.pack("<f", 0.6)) in model)
+        self.assertFalse(b"general.sampling.top_p" in model)
+
+
+if __name__ == "__main__":
+    unittest.main()

@@ -1,0 +1,416 @@
+/* GGUF files as others write them, and as they go wrong: each test edits a copy of a tiny model. */
+#include <math.h>
+#include <stdio.h>
+
+#include "base/memory.h"
+#include "gguf/writer.h"
+#include "models/models.h"
+#include "support/support.h"
+
+enum {
+    N_VOCAB = 288,
+    N_TOKENS = 40,
+    MAX_TENSORS = 128
+};
+
+/* A model being edited. Keys go straight to the writer. */
+typedef struct draft {
+    gguf_file *original;
+    gguf_writer *writer;
+    gguf_tensor tensors[MAX_TENSORS];
+    size_t n_tensors;
+    arena memory;
+} draft;
+
+static test_path tiny_model(const char *name) {
+    test_path path;
+    snprintf(path.text, sizeof path.text, "%s/%s.gguf", TINY_MODELS_DIR, name);
+    return path;
+}
+
+/* Keys that start with `dropped`, which may be NULL, are left out. */
+static void begin(draft *d, const char *model, const char *dropped) {
+    infer_error error;
+    *d = (draft){0};
+    assert_ok(infer_gguf_open(&d->original, tiny_model(model).text, NULL, &error), error);
+    assert_ok(infer_gguf_writer_create(&d->writer, NULL, &error), error);
+    for (size_t i = 0; i < d->original->n_entries; i++)
+        if (!dropped || !str_starts_with(d->original->entries[i].key, str_from(dropped)))
+            infer_gguf_set_entry(d->writer, &d->original->entries[i]);
+    d->n_tensors = d->original->n_tensors;
+    assert_true(d->n_tensors < MAX_TENSORS - 8);
+    memcpy(d->tensors, d->original->tensors, d->n_tensors * sizeof *d->tensors);
+}
+
+static test_path finish(draft *d) {
+    infer_error error;
+    str_buffer bytes = {0};
+    for (const gguf_tensor *t = d->tensors; t < d->tensors + d->n_tensors; t++)
+        infer_gguf_add_tensor(d->writer, t->name, t->type, t->n_dims, t->shape);
+    assert_ok(infer_gguf_write_header(d->writer, infer_gguf_sink_buffer, &bytes, &error), error);
+    for (const gguf_tensor *t = d->tensors; t < d->tensors + d->n_tensors; t++)
+        assert_ok(infer_gguf_write_data(d->writer, t->data, t->n_bytes, &error), error);
+    assert_ok(infer_gguf_write_end(d->writer, &error), error);
+
+    test_path path = scratch_path("edited.gguf");
+    write_file(path.text, bytes.data, bytes.length);
+    infer_str_release(&bytes);
+    infer_gguf_writer_free(d->writer);
+    infer_gguf_close(d->original);
+    infer_arena_release(&d->memory);
+    return path;
+}
+
+static gguf_tensor take_tensor(draft *d, const char *name) {
+    size_t i = 0;
+    while (i < d->n_tensors && strcmp(d->tensors[i].name, name) != 0)
+        i++;
+    assert_true(i < d->n_tensors);
+    gguf_tensor taken = d->tensors[i];
+    d->tensors[i] = d->tensors[--d->n_tensors];
+    return taken;
+}
+
+/* Adds a zeroed tensor, and returns its data. With 0 rows it is a vector. */
+static void *add_tensor(draft *d, const char *name, const char *type, int64_t n_cols, int64_t n_rows,
+                        int64_t n_matrices) {
+    gguf_tensor *t = &d->tensors[d->n_tensors++];
+    *t = (gguf_tensor){.type = infer_type_named(type),
+                       .n_dims = 1 + (n_rows > 0) + (n_matrices > 1),
+                       .shape = {n_cols, n_rows ? n_rows : 1, n_matrices, 1}};
+    snprintf(t->name, sizeof t->name, "%s", name);
+    t->n_bytes = type_row_bytes(t->type, (size_t)n_cols) * (size_t)(t->shape[1] * n_matrices);
+    void *data = infer_arena_alloc(&d->memory, t->n_bytes, 1);
+    assert_non_null(data);
+    t->data = data;
+    return data;
+}
+
+/* Replaces two tensors with one that has, in each matrix, the rows of the first and then of the second. */
+static void fuse(draft *d, const char *name, const char *first, const char *second) {
+    gguf_tensor a = take_tensor(d, first), b = take_tensor(d, second);
+    uint8_t *data = a.n_dims == 1
+                        ? add_tensor(d, name, a.type->name, a.shape[0] + b.shape[0], 0, 1)
+                        : add_tensor(d, name, a.type->name, a.shape[0], a.shape[1] + b.shape[1], a.shape[2]);
+    size_t n = (size_t)a.shape[2], a_bytes = a.n_bytes / n, b_bytes = b.n_bytes / n;
+    for (size_t i = 0; i < n; i++, data += a_bytes + b_bytes) {
+        memcpy(data, (const uint8_t *)a.data + i * a_bytes, a_bytes);
+        memcpy(data + a_bytes, (const uint8_t *)b.data + i * b_bytes, b_bytes);
+    }
+}
+
+/* `override` may be NULL. */
+static infer_status build(const char *path, const char *override, int32_t context_length,
+                          const infer_allocator *allocator, infer_error *error) {
+    const gguf_options options = {.overrides = &override, .n_overrides = override != NULL};
+    gguf_file *file;
+    model_graph model;
+    assert_ok(infer_gguf_open(&file, path, &options, error), *error);
+    infer_status status = infer_models_build(&model, file, context_length, allocator, error);
+    assert_int_equal(model.graph != NULL, status == INFER_OK);
+    infer_graph_free(model.graph);
+    infer_gguf_close(file);
+    return status;
+}
+
+static void assert_refused(draft *d, infer_status status, const char *message) {
+    infer_error error;
+    assert_int_equal(build(finish(d).text, NULL, 0, NULL, &error), status);
+    assert_contains(error.message, message);
+}
+
+static void last_logits(float *out, const char *path) {
+    infer_error error;
+    infer_model *model;
+    infer_engine *engine;
+    infer_token tokens[N_TOKENS];
+    for (int32_t i = 0; i < N_TOKENS; i++)
+        tokens[i] = i * 37 % 256;
+    const infer_model_options options = {sizeof options, .n_threads = 1};
+    const infer_request request = {sizeof request, tokens, N_TOKENS, .max_tokens = 1};
+    assert_ok(infer_model_load(&model, path, &options, &error), error);
+    assert_ok(infer_engine_create(&engine, model, NULL, &error), error);
+    assert_ok(infer_engine_submit(NULL, engine, &request, &error), error);
+    assert_ok(infer_engine_step(engine, &error), error);
+    const infer_event *event = infer_engine_next_event(engine);
+    assert_true(event && event->kind == INFER_EVENT_TOKEN);
+    if (event)
+        memcpy(out, event->logits, N_VOCAB * sizeof *out);
+    infer_engine_free(engine);
+    infer_model_free(model);
+}
+
+static void assert_same_logits(draft *d, const char *model) {
+    float expected[N_VOCAB], found[N_VOCAB];
+    last_logits(expected, tiny_model(model).text);
+    last_logits(found, finish(d).text);
+    assert_memory_equal(expected, found, sizeof expected);
+}
+
+/* ---- Other ways to write the same model ---- */
+
+static void fused_attention_tensors_run(void **state) {
+    (void)state;
+    draft d;
+    begin(&d, "qwen2", NULL);
+    fuse(&d, "qk", "blk.0.attn_q.weight", "blk.0.attn_k.weight");
+    fuse(&d, "blk.0.attn_qkv.weight", "qk", "blk.0.attn_v.weight");
+    fuse(&d, "qk", "blk.1.attn_q.bias", "blk.1.attn_k.bias");
+    fuse(&d, "blk.1.attn_qkv.bias", "qk", "blk.1.attn_v.bias");
+    assert_same_logits(&d, "qwen2");
+}
+
+static void fused_experts_run(void **state) {
+    (void)state;
+    draft d;
+    begin(&d, "qwen3moe", NULL);
+    fuse(&d, "blk.0.ffn_gate_up_exps.weight", "blk.0.ffn_gate_exps.weight", "blk.0.ffn_up_exps.weight");
+    assert_same_logits(&d, "qwen3moe");
+}
+
+static void fused_delta_net_tensors_run(void **state) {
+    (void)state;
+    draft d;
+    begin(&d, "qwen35", NULL);
+    fuse(&d, "blk.0.attn_qkv_gate.weight", "blk.0.attn_qkv.weight", "blk.0.attn_gate.weight");
+    fuse(&d, "blk.1.ssm_beta_alpha.weight", "blk.1.ssm_beta.weight", "blk.1.ssm_alpha.weight");
+    fuse(&d, "qk", "blk.3.attn_q.weight", "blk.3.attn_k.weight");
+    fuse(&d, "blk.3.attn_qkv.weight", "qk", "blk.3.attn_v.weight");
+    assert_same_logits(&d, "qwen35");
+}
+
+static void draft_layers_are_skipped(void **state) {
+    (void)state;
+    draft d;
+    begin(&d, "qwen35", NULL);
+    infer_gguf_set_u32(d.writer, "qwen35.block_count", 5);
+    infer_gguf_set_u32(d.writer, "qwen35.nextn_predict_layers", 1);
+    infer_gguf_set_array(d.writer, "qwen35.attention.head_count_kv", GGUF_I32, (int32_t[]){0, 0, 0, 2, 2}, 5);
+    add_tensor(&d, "blk.4.nextn.eh_proj.weight", "IQ4_NL", 128, 64, 1);
+    assert_same_logits(&d, "qwen35");
+}
+
+static void older_spellings_of_keys_run(void **state) {
+    (void)state;
+    draft d;
+    begin(&d, "llama-linear", "llama.rope.");
+    infer_gguf_set_f32(d.writer, "llama.rope.scale_linear", 4);
+    infer_gguf_set_scalar(d.writer, "llama.block_count", GGUF_U64, &(uint64_t){2});
+    assert_same_logits(&d, "llama-linear");
+}
+
+static void an_output_bias_is_added(void **state) {
+    (void)state;
+    float plain[N_VOCAB] = {0}, biased[N_VOCAB] = {0};
+    draft d;
+    begin(&d, "qwen2", NULL);
+    float *bias = add_tensor(&d, "output.bias", "F32", N_VOCAB, 0, 1);
+    for (int i = 0; i < N_VOCAB; i++)
+        bias[i] = (float)(i % 5);
+    last_logits(plain, tiny_model("qwen2").text);
+    last_logits(biased, finish(&d).text);
+    for (int i = 0; i < N_VOCAB; i++)
+        assert_float_equal(biased[i] - plain[i], (float)(i % 5), 1e-5f);
+}
+
+/* ---- Faults ---- */
+
+static void bad_keys_are_named(void **state) {
+    (void)state;
+    static const struct {
+        const char *model, *override, *message;
+    } cases[] = {
+        {"qwen3", "general.architecture=str:mamba",
+         "architecture 'mamba'; the supported ones are gemma3, gpt2,"},
+        {"qwen3", "general.type=str:adapter", "LoRA adapter"},
+        {"qwen3", "general.type=str:imatrix", "importance matrix"},
+        {"qwen3", "general.architecture=str:clip", "mmproj"},
+        {"qwen3", "prism.hadamard.version=int:1", "stored rotated"},
+        {"qwen3", "qwen3.block_count=int:0", "qwen3.block_count: expected 1 to 2147483647, found 0"},
+        {"qwen3", "qwen3.block_count=int:5000", "block_count is 5000, but must be 1 to 1024"},
+        {"qwen3", "qwen3.block_count=int:3", "blk.2.attn_norm.weight: this tensor is missing"},
+        {"qwen3", "qwen3.block_count=int:1", "blk.1.attn_norm.weight: a qwen3 model"},
+        {"qwen3", "qwen3.block_count=str:two", "qwen3.block_count: expected a number"},
+        {"qwen3", "qwen3.embedding_length=float:64.5", "expected a whole number"},
+        {"qwen3", "qwen3.feed_forward_length=int:128", "ffn_gate.weight: expected [64, 128], found [64, 96]"},
+        {"qwen3", "qwen3.feed_forward_length=int:0", "feed_forward_length is 0"},
+        {"qwen3", "qwen3.attention.head_count=int:0", "attention.head_count is 0"},
+        {"qwen3", "qwen3.attention.head_count=int:16777216", "over 16777216 rows"},
+        {"qwen3", "qwen3.attention.head_count_kv=int:0", "attention.head_count_kv is 0"},
+        {"qwen3", "qwen3.attention.head_count_kv=int:3",
+         "(4) is not a multiple of attention.head_count_kv (3)"},
+        {"qwen3", "qwen3.attention.key_length=int:2147483647", "key_length is 2147483647"},
+        {"qwen3", "qwen3.attention.causal=bool:false", "only causal models"},
+        {"qwen3", "qwen3.attention.layer_norm_rms_epsilon=float:-1", "not negative"},
+        {"qwen3", "qwen3.rope.dimension_count=int:34", "at most the head size, 32"},
+        {"qwen3", "qwen3.rope.freq_base=float:0", "freq_base: expected a finite number above 0"},
+        {"qwen3", "qwen3.rope.scaling.factor=float:1e-37", "overflow"},
+        {"qwen3", "qwen3.rope.scaling.type=str:ntk", "'ntk' is not supported; the choices are none, linear"},
+        {"phi3", "phi3.rope.scaling.type=str:longrope", "longrope needs rope_factors_long"},
+        {"qwen3moe", "qwen3moe.expert_used_count=int:7", "expert_used_count is 7, but must be 1 to 6"},
+        {"qwen3moe", "qwen3moe.expert_count=int:0", "expert_count is 0"},
+        {"qwen35", "qwen35.ssm.group_count=int:4", "(6) is not a multiple of ssm.group_count (4)"},
+        {"qwen35", "qwen35.nextn_predict_layers=int:4", "nextn_predict_layers is 0"},
+    };
+    for (size_t i = 0; i < COUNT(cases); i++) {
+        infer_error error;
+        if (build(tiny_model(cases[i].model).text, cases[i].override, 0, NULL, &error) == INFER_OK)
+            fail_msg("%s was accepted", cases[i].override);
+        assert_contains(error.message, cases[i].message);
+    }
+}
+
+static void absent_and_misshapen_keys_are_named(void **state) {
+    (void)state;
+    draft d;
+    begin(&d, "qwen3", "qwen3.embedding_length");
+    assert_refused(&d, INFER_ERROR_FORMAT, "qwen3.embedding_length: this key is missing");
+    begin(&d, "qwen3", "general.architecture");
+    assert_refused(&d, INFER_ERROR_FORMAT, "general.architecture: this key is missing");
+    begin(&d, "qwen3", NULL);
+    infer_gguf_set_f32(d.writer, "qwen3.rope.freq_base", NAN);
+    assert_refused(&d, INFER_ERROR_FORMAT, "qwen3.rope.freq_base: expected a finite number");
+    begin(&d, "qwen3", NULL);
+    infer_gguf_set_array(d.writer, "qwen3.feed_forward_length", GGUF_I32, (int32_t[]){96}, 1);
+    assert_refused(&d, INFER_ERROR_FORMAT, "expected a value for each layer, found 1");
+    begin(&d, "qwen3", NULL);
+    infer_gguf_set_array(d.writer, "qwen3.feed_forward_length", GGUF_I32, (int32_t[]){96, 32}, 2);
+    assert_refused(&d, INFER_ERROR_FORMAT, "blk.1.ffn_gate.weight: expected [64, 32], found [64, 96]");
+}
+
+static void bad_tensors_are_named(void **state) {
+    (void)state;
+    static const struct {
+        const char *model, *name;
+        bool replaces;
+        const char *type;
+        int64_t n_cols, n_rows;
+        infer_status status;
+        const char *message;
+    } cases[] = {
+        {"qwen3", "blk.1.ffn_up.weight", true, "Q8_1", 64, 96, INFER_ERROR_UNSUPPORTED,
+         "blk.1.ffn_up.weight: unsupported tensor type Q8_1; the supported ones are F32, F16, Q4_0"},
+        {"qwen3", "output_norm.weight", true, "Q8_0", 64, 0, INFER_ERROR_UNSUPPORTED, "a vector must be F32"},
+        {"qwen3", "token_embd.weight", true, "F16", 64, 287, INFER_ERROR_FORMAT,
+         "token_embd.weight: expected [64, 288], found [64, 287]"},
+        {"qwen3", "blk.0.ffn_up.scale", false, "F32", 1, 0, INFER_ERROR_UNSUPPORTED,
+         "blk.0.ffn_up.scale: a qwen3"},
+        {"qwen3", "blk.0.attn_norm.bias", false, "F32", 64, 0, INFER_ERROR_UNSUPPORTED, "no such tensor"},
+        {"qwen3", "blk.0.attn_qkv.weight", false, "F16", 64, 256, INFER_ERROR_UNSUPPORTED, "no such tensor"},
+        {"qwen35", "blk.0.ssm_dt", false, "F32", 6, 0, INFER_ERROR_UNSUPPORTED, "Ollama's own layout"},
+        {"llama-rope-freqs", "rope_freqs.weight", true, "F32", 16, 0, INFER_ERROR_FORMAT, "is not above 0"},
+    };
+    for (size_t i = 0; i < COUNT(cases); i++) {
+        draft d;
+        begin(&d, cases[i].model, NULL);
+        if (cases[i].replaces)
+            take_tensor(&d, cases[i].name);
+        add_tensor(&d, cases[i].name, cases[i].type, cases[i].n_cols, cases[i].n_rows, 1);
+        assert_refused(&d, cases[i].status, cases[i].message);
+    }
+}
+
+static void missing_tensors_are_named(void **state) {
+    (void)state;
+    draft d;
+    begin(&d, "gpt2", NULL);
+    take_tensor(&d, "blk.1.attn_qkv.bias");
+    assert_refused(&d, INFER_ERROR_FORMAT, "blk.1.attn_qkv.bias: this tensor is missing");
+    begin(&d, "gpt2", NULL);
+    d.n_tensors = 0;
+    assert_refused(&d, INFER_ERROR_FORMAT, "a vocabulary without weights");
+}
+
+static void only_learned_positions_limit_the_context(void **state) {
+    (void)state;
+    infer_error error;
+    assert_ok(build(tiny_model("qwen3").text, NULL, 100000, NULL, &error), error);
+    assert_ok(build(tiny_model("gpt2").text, NULL, 1024, NULL, &error), error);
+    assert_int_equal(build(tiny_model("gpt2").text, NULL, 1025, NULL, &error), INFER_ERROR_ARGUMENT);
+    assert_contains(error.message, "1025");
+    assert_contains(error.message, "1024");
+}
+
+/* Whatever an architecture's key holds, the result is a graph or a message. */
+static void extreme_keys_are_survived(void **state) {
+    (void)state;
+    static const char *const models[] = {
+        "mixtral-stacked",    "qwen3moe", "qwen3-tuned-yarn", "gemma3", "gpt2", "gptneox",
+        "phi3-longrope-long", "qwen35"};
+    static const char *const values[] = {"int:0",          "int:1",      "int:-1",      "int:16777216",
+                                         "int:2147483647", "float:3e38", "float:1e-37", "str:"};
+    for (size_t m = 0; m < COUNT(models); m++) {
+        infer_error error;
+        gguf_file *file;
+        assert_ok(infer_gguf_open(&file, tiny_model(models[m]).text, NULL, &error), error);
+        for (size_t i = 0; i < file->n_entries * COUNT(values); i++) {
+            char override[256];
+            snprintf(override, sizeof override, "%.*s=%s", STR_ARGS(file->entries[i / COUNT(values)].key),
+                     values[i % COUNT(values)]);
+            infer_status status = build(tiny_model(models[m]).text, override, 0, NULL, &error);
+            if (status != INFER_OK && status != INFER_ERROR_FORMAT && status != INFER_ERROR_UNSUPPORTED)
+                fail_msg("%s: %s", override, error.message);
+        }
+        infer_gguf_close(file);
+    }
+}
+
+static infer_status build_with(const infer_allocator *allocator, void *model) {
+    infer_error error;
+    return build(tiny_model(model).text, NULL, 0, allocator, &error);
+}
+
+static void allocations_may_fail(void **state) {
+    (void)state;
+    sweep_allocation_failures(build_with, "qwen35");
+    sweep_allocation_failures(build_with, "qwen3moe");
+}
+
+static void roles_follow_the_declarations(void **state) {
+    (void)state;
+    static const struct {
+        const char *architecture, *tensor;
+        tensor_role role;
+    } cases[] = {
+        {"llama", "token_embd.weight", ROLE_TOKEN_EMBEDDING},
+        {"llama", "blk.12.attn_v.weight", ROLE_ATTENTION_VALUE},
+        {"llama", "blk.12.attn_v.bias", ROLE_FLOAT},
+        {"llama", "blk.0.attn_qkv.weight", ROLE_ATTENTION_VALUE},
+        {"llama", "blk.0.ffn_gate_inp.weight", ROLE_FLOAT},
+        {"llama", "blk.0.ffn_down_exps.weight", ROLE_FFN_DOWN},
+        {"llama", "blk.0.output.weight", ROLE_UNDECLARED},
+        {"llama", "blk.", ROLE_UNDECLARED},
+        {"gpt2", "position_embd.weight", ROLE_FLOAT},
+        {"qwen35", "blk.1.ssm_a", ROLE_FLOAT},
+        {"qwen35", "blk.1.ssm_conv1d.weight", ROLE_FLOAT},
+    };
+    infer_error error;
+    tensor_role role;
+    for (size_t i = 0; i < COUNT(cases); i++) {
+        assert_ok(infer_models_tensor_role(&role, str_from(cases[i].architecture), cases[i].tensor, &error),
+                  error);
+        assert_int_equal(role, cases[i].role);
+    }
+    assert_int_equal(infer_models_tensor_role(&role, str_from("mamba"), "x", &error),
+                     INFER_ERROR_UNSUPPORTED);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(fused_attention_tensors_run),
+        cmocka_unit_test(fused_experts_run),
+        cmocka_unit_test(fused_delta_net_tensors_run),
+        cmocka_unit_test(draft_layers_are_skipped),
+        cmocka_unit_test(older_spellings_of_keys_run),
+        cmocka_unit_test(an_output_bias_is_added),
+        cmocka_unit_test(bad_keys_are_named),
+        cmocka_unit_test(absent_and_misshapen_keys_are_named),
+        cmocka_unit_test(bad_tensors_are_named),
+        cmocka_unit_test(missing_tensors_are_named),
+        cmocka_unit_test(only_learned_positions_limit_the_context),
+        cmocka_unit_test(extreme_keys_are_survived),
+        cmocka_unit_test(allocations_may_fail),
+        cmocka_unit_test(roles_follow_the_declarations),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
