@@ -12,7 +12,7 @@ import math
 import struct
 import subprocess
 import sys
-from functools import lru_cache
+from functools import cache
 from pathlib import Path
 from statistics import NormalDist
 from typing import Any
@@ -26,7 +26,8 @@ ORACLE = Path(__file__).parent / "oracle"
 CONTROL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 MERGES = "Ġ t,h e,Ġ a,i n,r e,o n,Ġt he,e r,Ġ s,a t,Ġ w,Ġ o,e n,Ġ c,i t,i s,a n,o r,e s,Ġ b,e d,Ġ f,in g,l l"
 CHAT_TEMPLATE = (
-    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% for message in messages %}"
+    "<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 
@@ -47,7 +48,7 @@ def distribution(name: str, shape: list[int], model_type: str) -> tuple[float, f
     return 0.0, (1.4 if is_sharpened else 1.0) / math.sqrt(n_inputs)
 
 
-@lru_cache(maxsize=None)
+@cache
 def quantiles(mean: float, deviation: float, dtype: str) -> list[bytes]:
     """256 evenly likely values of a normal distribution, as the dtype stores them."""
     values = (NormalDist(mean, deviation).inv_cdf((i + 0.5) / 256) for i in range(256))

@@ -13,10 +13,9 @@ from typing import Any
 
 import torch
 import transformers
-from safetensors.torch import load_file
-
 from models.checkpoints import ORACLE, Shapes, write_checkpoint, write_json
 from models.variants import BY_NAME, Variant
+from safetensors.torch import load_file
 
 
 def model_class(variant: Variant) -> Any:

@@ -8,6 +8,7 @@ from pathlib import Path
 from models.checkpoints import ORACLE, write_checkpoint
 from models.logits import MAX_MEAN_KL, LogitsTest, Rows, largest_error, mean_kl, read_rows
 from models.variants import N_VOCAB, VARIANTS, Variant
+
 from support.programs import BUILD_DIR
 
 # The weights are exact, so only the F16 cache rounds. The logits have a deviation of 2.

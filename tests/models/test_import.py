@@ -10,6 +10,7 @@ from pathlib import Path
 from models.checkpoints import Shapes, stored_shapes, write_checkpoint, write_json
 from models.logits import LogitsTest
 from models.variants import BY_NAME, LLAMA3_ROPE, LONGROPE, Config
+
 from support.programs import run
 
 BAD_CONFIGS: list[tuple[str, Config, str]] = [

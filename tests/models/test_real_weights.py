@@ -13,6 +13,7 @@ import unittest
 from pathlib import Path
 
 from models.logits import MAX_MEAN_KL, LogitsTest, largest_error, mean_kl
+
 from support.programs import REPOSITORY
 
 N_TOKENS = 200
