@@ -23,7 +23,8 @@ Shapes = dict[str, list[int]]
 
 ORACLE = Path(__file__).parent / "oracle"
 
-CONTROL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+# llama.cpp wants the last three in any model named phi3.
+CONTROL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<unk>", "<s>", "</s>"]
 MERGES = "Ġ t,h e,Ġ a,i n,r e,o n,Ġt he,e r,Ġ s,a t,Ġ w,Ġ o,e n,Ġ c,i t,i s,a n,o r,e s,Ġ b,e d,Ġ f,in g,l l"
 CHAT_TEMPLATE = (
     "{% for message in messages %}"
