@@ -172,6 +172,10 @@ class Unlisted(HubTest):
 class Checkpoints(HubTest):
     SMALL = ("config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 
+    def publish(self, *paths: str) -> None:
+        super().publish(*paths)
+        self.hub.files["config.json"] = b'{"model_type": "llama", "architectures": ["LlamaForCausalLM"]}'
+
     def publish_sharded(self, *shards: str) -> None:
         self.publish(*self.SMALL, "a.safetensors", "b.safetensors")
         index = {"weight_map": {f"tensor{i}": shard for i, shard in enumerate(shards)}}
@@ -203,7 +207,11 @@ class Checkpoints(HubTest):
             self.assert_error(self.resolve(REPO, "--source"), cause)
         self.assertFalse([request for request in self.hub.downloads() if request.path.endswith("tensors")])
 
-    def test_a_missing_tokenizer_is_found_before_the_weights_download(self) -> None:
+    def test_what_cannot_be_converted_is_found_before_the_weights_download(self) -> None:
+        self.publish(*self.SMALL, "model.safetensors")
+        self.assert_error(self.resolve(f"{REPO}:Q9_9"), "cannot convert", "Q9_9")
+        self.hub.files["config.json"] = b'{"model_type": "abacus", "architectures": ["abacus"]}'
+        self.assert_error(self.resolve(REPO), "abacus")
         self.publish("config.json", "model.safetensors")
         self.assert_error(self.resolve(REPO, "--source"), "tokenizer.json")
         self.assertNotIn("storage", {request.server for request in self.hub.requests})

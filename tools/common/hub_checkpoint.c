@@ -1,6 +1,7 @@
 #include "common/hub_checkpoint.h"
 
 #include "base/error.h"
+#include "common/import_config.h"
 #include "common/json_file.h"
 
 #define CONFIG  "config.json"
@@ -56,12 +57,22 @@ static infer_status fetch_shards(hub_repo *repo, infer_error *error) {
     return status;
 }
 
+/* An architecture that cannot be converted should not cost a download of its weights. */
+static infer_status fetch_supported_config(hub_repo *repo, infer_error *error) {
+    TRY(infer_hub_repo_fetch(repo, CONFIG, error));
+    import_config config = {0};
+    infer_status status = infer_import_config_load(
+        &config, infer_hub_snapshot_path(repo->cache, &repo->commit, "").text, error);
+    json_decref(config.values);
+    return status;
+}
+
 infer_status infer_hub_fetch_checkpoint(hub_repo *repo, infer_error *error) {
     static const char *const optional[] = {"tokenizer_config.json", "special_tokens_map.json",
                                            "generation_config.json", "chat_template.jinja",
                                            "chat_template.json"};
     bool has;
-    TRY(infer_hub_repo_fetch(repo, CONFIG, error));
+    TRY(fetch_supported_config(repo, error));
     TRY(infer_hub_repo_fetch(repo, "tokenizer.json", error));
     for (size_t i = 0; i < COUNT(optional); i++) {
         TRY(infer_hub_repo_has(&has, repo, optional[i], error));

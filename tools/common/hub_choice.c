@@ -69,8 +69,8 @@ static match match_tag(const char *path, const char *tag) {
 }
 
 /* Among equal matches the shortest name is the plain one: model-Q4_K_M, not model-UD-Q4_K_M. */
-static const char *best_listed(const hub_repo *repo, const char *tag) {
-    const char *best = NULL;
+static const hub_file *best_listed(const hub_repo *repo, const char *tag) {
+    const hub_file *best = NULL;
     match best_match = MATCH_NONE;
     size_t best_length = 0;
     for (size_t i = 0; i < repo->n_files; i++) {
@@ -78,11 +78,11 @@ static const char *best_listed(const hub_repo *repo, const char *tag) {
         if (!is_model(path))
             continue;
         if (!*tag)
-            return path;
+            return &repo->files[i];
         match found = match_tag(path, tag);
         size_t length = parse_name(base_name(path)).stem.length;
         if (found > best_match || (found == best_match && length < best_length)) {
-            best = path;
+            best = &repo->files[i];
             best_match = found;
             best_length = length;
         }
@@ -125,9 +125,9 @@ infer_status infer_hub_choose_gguf(hub_location *path, hub_repo *repo, const cha
                                    infer_error *error) {
     *path->text = '\0';
     for (; *tags && !*path->text; tags++) {
-        const char *listed = repo->is_listed ? best_listed(repo, *tags) : NULL;
+        const hub_file *listed = repo->is_listed ? best_listed(repo, *tags) : NULL;
         if (listed)
-            *path = infer_hub_location("%s", listed);
+            *path = infer_hub_location("%s", listed->path);
         else if (!repo->is_listed && **tags)
             TRY(guess(path, repo, *tags, error));
     }

@@ -12,10 +12,6 @@
 #include "common/hub_choice.h"
 #include "common/progress.h"
 
-/* PENDING: until convert.c exists. */
-#pragma weak infer_convert
-#pragma weak infer_convert_type_named
-
 enum {
     MAX_SNAPSHOTS = 64
 };
@@ -71,8 +67,6 @@ static infer_status use_checkpoint(model *m, const request *r, hub_repo *repo, i
                     r->tag);
     if (r->wants_source)
         return infer_hub_fetch_checkpoint(repo, error);
-    if (!infer_convert) /* PENDING */
-        return FAIL(error, INFER_ERROR_UNSUPPORTED, "this build cannot convert checkpoints");
     if (!*r->tag)
         TRY(infer_hub_checkpoint_type(&m->type, repo, error));
     else if (!(m->type = infer_convert_type_named(r->tag)))
