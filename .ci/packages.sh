@@ -38,7 +38,8 @@ LINT_PYTHON_PACKAGES=(ruff==0.17.8 mypy==2.5.0)
 
 # The oracles of the slow suites.
 ORACLE_PYTHON_PACKAGES=(
-    torch==2.16.0 transformers==5.27.1 numpy==2.4.6 gguf==0.19.0 huggingface_hub==2.8.0 sentencepiece==0.2.3
+    torch==2.16.0 transformers==5.27.1 numpy==2.4.6 gguf==0.19.0
+    huggingface_hub==2.8.0 jinja2==3.1.6 sentencepiece==0.2.3 tokenizers==0.23.3
 )
 
 has_command() {
@@ -50,7 +51,10 @@ is_present() {
     case $kind in
     command) has_command "$name" ;;
     module) pkg-config --exists "$name" 2>/dev/null ;;
-    *) ! has_command dpkg-query || [[ $(dpkg-query -W -f '${Status}' "$package" 2>/dev/null) == *" installed"* ]] ;;
+    *)
+        has_command dpkg-query || return 0 # elsewhere there is no telling
+        [[ $(dpkg-query -W -f '${Status}' "$package" 2>/dev/null) == *" installed"* ]]
+        ;;
     esac
 }
 
