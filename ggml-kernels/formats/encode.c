@@ -70,10 +70,13 @@ static void load_group(group *g, const float *values, int size, code_format form
         g->max = value > g->max ? value : g->max;
         total += fabsf(value);
     }
-    /* Large weights matter more than their share of the squared error: see docs/quantize.md. */
+    /* Large weights tend to meet large activations, above all in the output matrix. Finer grids can favour
+     * them more for the same cost in plain RMS error, which is 1 to 2% with these factors. */
+    float emphasis = format.bits == 4 ? 0.125f : format.bits == 5 ? 0.25f : 1;
     float per_mean = reciprocal(total / (float)size);
     for (int i = 0; i < size; i++) {
-        g->importance[i] = 1 + 0.5f * fabsf(g->values[i]) * per_mean;
+        float relative = g->values[i] * per_mean;
+        g->importance[i] = 1 + emphasis * relative * relative;
         g->total_importance += g->importance[i];
     }
 }
@@ -128,7 +131,10 @@ static ALWAYS_INLINE grid best_refit(const group *g, grid trials[N_TRIALS], bool
 /* The origin is 0. There is one more level below it than above, so the step takes the sign that puts the
  * largest weight at or near the lowest level. */
 static grid fit_step(const group *g) {
-    static const float reaches[N_TRIALS] = {0, 0.25f, -0.25f, 0.5f, -0.5f, 0.8f, -0.8f, -1.15f};
+    /* How far past that level it is tried, in steps. On a fine grid, a wider step costs next to nothing. */
+    static const float coarse[N_TRIALS] = {0, 0.25f, -0.25f, 0.5f, -0.5f, 0.8f, -0.8f, -1.15f};
+    static const float fine[N_TRIALS] = {0, -0.4f, -0.8f, -1.2f, -1.7f, -2.2f, -2.8f, -3.5f};
+    const float *reaches = g->lowest < -16 ? fine : coarse;
     float extreme = g->max > -g->min ? g->max : g->min;
     grid trials[N_TRIALS];
     for (int t = 0; t < N_TRIALS; t++)
