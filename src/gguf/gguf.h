@@ -6,6 +6,9 @@
 #include "base/str.h"
 #include "formats/formats.h"
 
+#define GGUF_MAGIC         "GGUF"
+#define GGUF_ALIGNMENT_KEY "general.alignment"
+
 typedef enum gguf_type {
     GGUF_U8 = 0,
     GGUF_I8 = 1,

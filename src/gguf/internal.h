@@ -7,9 +7,6 @@
 #include "base/memory.h"
 #include "gguf/gguf.h"
 
-#define GGUF_MAGIC         "GGUF"
-#define GGUF_ALIGNMENT_KEY "general.alignment"
-
 /* Far above any real file, and low enough that a damaged count is told from a cut file. */
 enum {
     GGUF_MAX_ENTRIES = 1 << 16,

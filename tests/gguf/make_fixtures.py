@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+
 from gguf import GGMLQuantizationType, GGUFEndian, GGUFWriter
 
 HERE = Path(__file__).parent

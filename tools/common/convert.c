@@ -61,8 +61,8 @@ static bool is_gguf_or_empty(const char *path) {
     mapped_file file;
     if (infer_file_map(&file, path, NULL) != INFER_OK)
         return false;
-    bool verdict =
-        file.n_bytes == 0 || str_starts_with((str){(const char *)file.data, file.n_bytes}, str_from("GGUF"));
+    bool verdict = file.n_bytes == 0 ||
+                   str_starts_with((str){(const char *)file.data, file.n_bytes}, str_from(GGUF_MAGIC));
     infer_file_close(&file);
     return verdict;
 }
@@ -215,7 +215,7 @@ static infer_status write_tensor(conversion *c, size_t index, infer_error *error
 static void copy_entries(gguf_writer *writer, const model_source *source) {
     for (size_t i = 0; i < source->n_entries; i++) {
         str key = source->entries[i].key;
-        if (!str_starts_with(key, str_from("split.")) && !str_is(key, "general.alignment"))
+        if (!str_starts_with(key, str_from("split.")) && !str_is(key, GGUF_ALIGNMENT_KEY))
             infer_gguf_set_entry(writer, &source->entries[i]);
     }
     infer_gguf_set_u32(writer, "general.quantization_version", QUANTIZATION_VERSION);

@@ -301,9 +301,10 @@ static infer_status declare_tensors(gguf_writer *writer, const model_source *sou
     infer_gguf_set_u32(writer, "general.file_type", r->mix->file_type);
 
     if (n_fallbacks > 0)
-        warn(options, "%zu tensors get a larger type, as their rows are not whole blocks", n_fallbacks);
+        warn(options, "matrices that get a larger type because their rows are not whole blocks: %zu",
+             n_fallbacks);
     if (n_undeclared > 0)
-        warn(options, "%zu tensors that the architecture does not use are copied as they are", n_undeclared);
+        warn(options, "tensors that the architecture does not use, copied as they are: %zu", n_undeclared);
     for (size_t i = 0; i < r->n_rules; i++)
         if (!r->rules[i].has_matched)
             warn(options, "\"%s\" applies to no matrix", options->tensor_types[i]);

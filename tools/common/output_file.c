@@ -113,13 +113,22 @@ static bool create_temporary(output_file *file) {
     return file->stream != NULL;
 }
 
+/* Whoever holds the descriptor would not see a file that was renamed over it. */
+static bool names_descriptor(const char *path) {
+    const char *const starts[] = {"/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/self/fd/"};
+    for (size_t i = 0; i < COUNT(starts); i++)
+        if (strncmp(path, starts[i], strlen(starts[i])) == 0)
+            return true;
+    return false;
+}
+
 static bool open_stream(output_file *file) {
     struct stat old;
     bool exists = stat(file->path, &old) == 0;
     if (!exists && (errno != ENOENT || file->path[0] == '\0'))
         return false;
-    if (exists && !S_ISREG(old.st_mode)) {
-        file->stream = fopen(file->path, "wbe");
+    if (exists && (!S_ISREG(old.st_mode) || names_descriptor(file->path))) {
+        file->stream = fopen(file->path, S_ISREG(old.st_mode) ? "abe" : "wbe");
         return file->stream != NULL;
     }
     /* A rename would get around the protection of a read-only file. */

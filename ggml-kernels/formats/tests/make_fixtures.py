@@ -14,6 +14,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, dequantize
 
 HERE = Path(__file__).parent
@@ -50,7 +51,9 @@ def main() -> None:
     ggml = ctypes.CDLL(sys.argv[1])
     ggml.ggml_type_size.restype = ctypes.c_size_t
     # The sizes are ggml's own: the package's Q8_1 is out of date.
-    lines = [f"{t.name} {t.value} {ggml.ggml_blck_size(t)} {ggml.ggml_type_size(t)}\n" for t in GGML_QUANT_SIZES]
+    lines = [
+        f"{t.name} {t.value} {ggml.ggml_blck_size(t)} {ggml.ggml_type_size(t)}\n" for t in GGML_QUANT_SIZES
+    ]
     (HERE / "types.txt").write_text("".join(lines))
 
     random = np.random.default_rng(1)

@@ -1,0 +1,195 @@
+"""Tiny GGUF models for the tests of `quantize`, written and read without the code under test."""
+
+from __future__ import annotations
+
+import io
+import math
+import random
+import string
+import struct
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Union
+
+# name: (id, weights in a block, bytes of a block)
+TYPES = {
+    "F32": (0, 1, 4),
+    "F16": (1, 1, 2),
+    "BF16": (30, 1, 2),
+    "Q4_0": (2, 32, 18),
+    "Q4_1": (3, 32, 20),
+    "Q5_0": (6, 32, 22),
+    "Q5_1": (7, 32, 24),
+    "Q8_0": (8, 32, 34),
+    "Q2_K": (10, 256, 84),
+    "Q4_K": (12, 256, 144),
+    "Q5_K": (13, 256, 176),
+    "Q6_K": (14, 256, 210),
+}
+TYPE_NAMES = {number: name for name, (number, _, _) in TYPES.items()}
+DIGITS = string.digits + string.ascii_lowercase
+STRING, ARRAY = 8, 9
+FORMATS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
+
+Value = Union[str, int, float]
+
+
+@dataclass
+class Tensor:
+    shape: tuple[int, ...]  # row length first
+    kind: str = "F32"
+    data: bytes = b""  # zeros follow
+
+    @property
+    def n_bytes(self) -> int:
+        _, block_size, block_bytes = TYPES[self.kind]
+        return math.prod(self.shape) // block_size * block_bytes
+
+
+@dataclass
+class Model:
+    keys: dict[str, Any] = field(default_factory=dict)
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+
+    def randomize(self) -> Model:
+        """Fills the F32 tensors with multiples of 1/1024 that every float type holds exactly."""
+        source = random.Random(1)
+        pool = struct.pack("<4099f", *(round(source.gauss(0, 20)) / 1024 for _ in range(4099)))
+        for tensor in self.tensors.values():
+            tensor.data = (pool * (tensor.n_bytes // len(pool) + 1))[: tensor.n_bytes]
+        return self
+
+    def save(self, path: Path) -> Path:
+        alignment = self.keys.get("general.alignment", 32)
+        header = b"GGUF" + struct.pack("<IQQ", 3, len(self.tensors), len(self.keys))
+        header += b"".join(pack_string(key) + pack_value(value) for key, value in self.keys.items())
+        offsets = [0]
+        for name, tensor in self.tensors.items():
+            n_dims = len(tensor.shape)
+            fields = struct.pack(f"<I{n_dims}QIQ", n_dims, *tensor.shape, TYPES[tensor.kind][0], offsets[-1])
+            header += pack_string(name) + fields
+            offsets.append(padded(offsets[-1] + tensor.n_bytes, alignment))
+        start = padded(len(header), alignment)
+        with path.open("wb") as file:
+            file.write(header)
+            for tensor, offset in zip(self.tensors.values(), offsets):
+                file.seek(start + offset)
+                file.write(tensor.data)
+            file.truncate(start + offsets[-1])
+        return path
+
+
+def padded(n_bytes: int, alignment: int) -> int:
+    return n_bytes + -n_bytes % alignment
+
+
+def pack_string(text: str) -> bytes:
+    return struct.pack("<Q", len(text.encode())) + text.encode()
+
+
+def pack_value(value: Value) -> bytes:
+    if isinstance(value, str):
+        return struct.pack("<I", STRING) + pack_string(value)
+    return struct.pack("<If", 6, value) if isinstance(value, float) else struct.pack("<II", 4, value)
+
+
+def load(path: Path) -> Model:
+    """Reads a file as strictly as ggml does: aligned to 32, with no gaps."""
+    file = io.BytesIO(path.read_bytes())
+
+    def take(form: str) -> tuple[Any, ...]:
+        return struct.unpack("<" + form, file.read(struct.calcsize("<" + form)))
+
+    def value(kind: int) -> Any:
+        if kind == ARRAY:
+            item_kind, n_items = take("IQ")
+            return [value(item_kind) for _ in range(n_items)]
+        return file.read(*take("Q")).decode() if kind == STRING else take(FORMATS[kind])[0]
+
+    magic, version, n_tensors, n_keys = take("4sIQQ")
+    assert (magic, version) == (b"GGUF", 3)
+    model = Model({value(STRING): value(*take("I")) for _ in range(n_keys)})
+    end = 0
+    for _ in range(n_tensors):
+        name = value(STRING)
+        *shape, kind, offset = take(f"{take('I')[0]}QIQ")
+        assert offset == end
+        model.tensors[name] = Tensor(tuple(shape), TYPE_NAMES[kind])
+        end = padded(end + model.tensors[name].n_bytes, 32)
+    for tensor in model.tensors.values():
+        file.seek(padded(file.tell(), 32))
+        tensor.data = file.read(tensor.n_bytes)
+    assert padded(file.tell(), 32) == len(file.getvalue())
+    return model
+
+
+def decoder(
+    architecture: str = "llama",
+    n_layers: int = 1,
+    width: int = 256,
+    ffn_width: int = 256,
+    n_experts: int = 0,
+    tied: bool = False,
+    n_rows: int = 2,
+) -> Model:
+    """The names and row lengths of a model, which decide its types. Matrices have only `n_rows` rows."""
+    sizes = {"block_count": n_layers, "context_length": 64, "embedding_length": width}
+    sizes |= {"feed_forward_length": ffn_width, "attention.head_count": 4, "attention.head_count_kv": 2}
+    epsilons = {"attention.layer_norm_rms_epsilon": 0.5, "attention.layer_norm_epsilon": 0.5}
+    outer = {"token_embd": (width, n_rows), "output_norm": (width,)}
+    inner = {"attn_norm": (width,), "attn_output": (width, n_rows)}
+    if not tied:
+        outer["output"] = (width, n_rows)
+    if architecture == "gpt2":
+        outer["position_embd"] = (width, 64)
+        inner["attn_qkv"] = (width, n_rows)
+    else:
+        inner |= {f"attn_{part}": (width, n_rows) for part in "qkv"}
+    if n_experts:
+        sizes |= {"expert_count": n_experts, "expert_used_count": 2}
+        inner["ffn_gate_inp"] = (width, n_experts)
+        inner |= {"ffn_up_exps": (width, n_rows, n_experts), "ffn_down_exps": (ffn_width, n_rows, n_experts)}
+    else:
+        inner |= {"ffn_up": (width, n_rows), "ffn_down": (ffn_width, n_rows)}
+    shapes = outer | {f"blk.{i}.{name}": shape for i in range(n_layers) for name, shape in inner.items()}
+    keys = {f"{architecture}.{key}": value for key, value in {**sizes, **epsilons}.items()}
+    return Model(
+        {"general.architecture": architecture, **keys},
+        {f"{name}.weight": Tensor(shape) for name, shape in shapes.items()},
+    )
+
+
+# The models on which the mixes are compared with llama-quantize's.
+MIX_MODELS = {
+    "plain": decoder(n_layers=22),
+    "tied": decoder(n_layers=3, tied=True),
+    "odd rows": decoder(n_layers=9, width=288, ffn_width=40),
+    "rows too odd for blocks": decoder(n_layers=2, width=40),
+    "8 experts": decoder(n_layers=9, n_experts=8),
+    "4 experts": decoder("qwen3moe", n_layers=9, n_experts=4),
+    "70B": decoder(n_layers=80),
+    "fused": decoder("gpt2", n_layers=12, tied=True),
+}
+MIX_NAMES = [
+    "F32",
+    "F16",
+    "BF16",
+    "Q4_0",
+    "Q4_1",
+    "Q5_0",
+    "Q5_1",
+    "Q8_0",
+    "Q4_K",
+    "Q4_K_S",
+    "Q4_K_M",
+    "Q5_K",
+    "Q5_K_S",
+    "Q5_K_M",
+    "Q6_K",
+]
+
+
+def describe_mix(model: Model) -> str:
+    """The file type, then each tensor's type id as one digit of base 36, in the order of their names."""
+    kinds = "".join(DIGITS[TYPES[tensor.kind][0]] for _, tensor in sorted(model.tensors.items()))
+    return f"{model.keys['general.file_type']} {kinds}"
