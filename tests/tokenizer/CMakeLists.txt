@@ -1,0 +1,9 @@
+add_library(tokenizer_fixtures STATIC fixtures.c)
+target_link_libraries(tokenizer_fixtures PUBLIC test_support infer_tools)
+
+infer_add_test(tokenizer test_tokenizer.c LIBRARIES tokenizer_fixtures)
+infer_add_test(tokenizer_no_jit test_tokenizer.c no_jit.c LIBRARIES tokenizer_fixtures)
+infer_add_test(published_vocabularies test_published.c LIBRARIES tokenizer_fixtures)
+infer_add_test(import_vocab test_import_vocab.c LIBRARIES tokenizer_fixtures)
+infer_add_test(long_runs test_long_runs.c LIBRARIES tokenizer_fixtures SLOW)
+infer_add_test(long_runs_no_jit test_long_runs.c no_jit.c LIBRARIES tokenizer_fixtures SLOW)

@@ -18,7 +18,7 @@
 
 #define QWEN35                                                                                               \
     CONTRACTION "|" WORD_LEAD "[\\p{L}\\p{M}]+|\\p{N}| "                                                     \
-                              "?[^\\s\\p{L}\\p{M}\\p{N}]+[\\r\\n]*|" LINES_AND_SPACES
+                "?[^\\s\\p{L}\\p{M}\\p{N}]+[\\r\\n]*|" LINES_AND_SPACES
 
 #define GPT4O(word_end, number)                                                                              \
     WORD_LEAD UPPER "*" LOWER "+" word_end "|" WORD_LEAD UPPER "+" LOWER "*" word_end "|" number             \
