@@ -91,7 +91,7 @@ static ALWAYS_INLINE moments measure(const group *g, const grid trials[N_TRIALS]
     moments sums = {0};
     for (int i = 0; i < g->size; i++) {
         float value = g->values[i], importance = g->importance[i];
-#pragma omp simd
+#pragma GCC unroll 1 /* else GCC unrolls the loop before it can vectorize it */
         for (int t = 0; t < N_TRIALS; t++) {
             float position = (value - origin[t]) * per_step[t];
             float level = round_to_whole(clamp(position, lowest, highest)), residual = position - level;

@@ -15,6 +15,8 @@ import unittest
 from pathlib import Path
 
 import tiny
+from models.checkpoints import write_checkpoint
+from models.variants import BY_NAME
 
 from support.programs import Argument, ProgramTest, Result, command, run
 
@@ -224,6 +226,13 @@ class NothingIsLost(QuantizeTest):
         folder.mkdir()
         (folder / "config.json").symlink_to(self.write("blob", "{}"))  # as in the hub's cache
         self.assert_refused_by_any_name(folder, self.scratch / "blob")
+
+    def test_output_beside_the_checkpoint_can_be_written_again(self) -> None:
+        folder = self.scratch / "checkpoint"
+        write_checkpoint(folder, BY_NAME["llama"])
+        for kind in ("F16", "Q8_0"):
+            self.succeed("quantize", folder, folder / "model.gguf", kind)
+            self.assertEqual(tiny.load(folder / "model.gguf").tensors[MATRIX].kind, kind)
 
     def test_failed_writes_keep_the_old_output(self) -> None:
         self.out.write_text("old")

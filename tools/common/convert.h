@@ -45,8 +45,8 @@ const char *infer_convert_type_named(const char *name);
 /* Fails with INFER_ERROR_ARGUMENT on a type or a pattern that infer_convert would refuse. */
 infer_status infer_convert_check(const convert_options *options, infer_error *error);
 
-/* `in` is a GGUF file or a checkpoint's folder. `out` appears whole or not at all, and may not be one of the
- * files that are read. */
+/* `in` is a GGUF file or a checkpoint's folder. Tensors that are never quantized are written as F32. `out`
+ * appears whole or not at all, and may not be one of the files that are read. */
 infer_status infer_convert(const char *out, const char *in, const convert_options *options,
                            infer_error *error);
 
