@@ -34,7 +34,7 @@ static infer_status choose_limits(jinja_limits *out, const infer_chat *chat, inf
     if (n_bytes > MAX_REQUEST_BYTES)
         return FAIL(error, INFER_ERROR_ARGUMENT, "the conversation is larger than %d MB",
                     (int)(MAX_REQUEST_BYTES / MEGABYTE));
-    *out = (jinja_limits){.n_steps = at_most(50000000 + 2000 * n_bytes, 4000000000),
+    *out = (jinja_limits){.n_steps = at_most(50000000 + 2000 * n_bytes, 2000000000),
                           .memory_bytes = at_most(128 * MEGABYTE + 128 * n_bytes, 4000 * MEGABYTE),
                           .string_bytes = at_most(16 * MEGABYTE + 16 * n_bytes, 1000 * MEGABYTE)};
     return INFER_OK;

@@ -19,6 +19,11 @@ static void put(jinja *j, dict *d, const char *key, value item) {
     infer_jinja_put(j, d, infer_jinja_text(j, key), item);
 }
 
+static void add_entries(jinja *j, dict *d, const dict *more) {
+    for (size_t i = 0; i < more->length; i++)
+        infer_jinja_put_new(j, d, more->entries[i].key, more->entries[i].item);
+}
+
 static value string_from(jinja *j, str bytes, origin from) {
     return string_value(infer_jinja_string(j, bytes, from));
 }
@@ -87,17 +92,17 @@ dict infer_chat_variables(jinja *j, const chat_format *format, const infer_chat 
     if (kwargs && kwargs->kind != VALUE_DICT && kwargs->kind != VALUE_NONE)
         REFUSE(j, "\"chat_template_kwargs\" must be an object, not %s", infer_jinja_kind_name(*kwargs));
 
-    /* Each source overrides those before it. */
+    /* A lookup takes the first entry of a name, so each source hides those after it. */
     dict variables = {0};
-    infer_jinja_update(j, &variables, extras);
-    infer_jinja_update(j, &variables, request);
-    if (kwargs && kwargs->kind == VALUE_DICT)
-        infer_jinja_update(j, &variables, *kwargs);
     put(j, &variables, "messages", read_messages(j, &request, chat));
     put(j, &variables, "add_generation_prompt",
         boolean_value(!(chat->flags & INFER_CHAT_NO_GENERATION_PROMPT)));
     put(j, &variables, "bos_token", string_from(j, format->bos_text, FROM_TEMPLATE));
     put(j, &variables, "eos_token", string_from(j, format->eos_text, FROM_TEMPLATE));
+    if (kwargs && kwargs->kind == VALUE_DICT)
+        add_entries(j, &variables, kwargs->dict);
+    add_entries(j, &variables, request.dict);
+    add_entries(j, &variables, extras.dict);
     return variables;
 }
 

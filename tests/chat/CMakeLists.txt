@@ -1,0 +1,7 @@
+find_package(Threads REQUIRED)
+add_library(chat_test_support STATIC render.c)
+target_link_libraries(chat_test_support PUBLIC test_support)
+
+infer_add_test(chat_answers test_answers.c LIBRARIES chat_test_support)
+infer_add_test(chat_requests test_requests.c LIBRARIES chat_test_support)
+infer_add_test(chat_limits test_limits.c LIBRARIES chat_test_support Threads::Threads)

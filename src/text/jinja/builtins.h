@@ -20,6 +20,7 @@ typedef struct builtin {
     value (*run)(jinja *j, const invocation *call);
     const char *parameters; /* names between spaces, with ? after the optional ones; or "*" */
     int variant;            /* tells apart the rows that share a function */
+    bool changes_owner;     /* such a method can be called, but is no attribute, as in the sandbox */
 } builtin;
 
 /* Each table ends with a row without a name. */
@@ -49,6 +50,7 @@ list infer_jinja_unnamed_arguments(jinja *j, const dict *arguments);
 void infer_jinja_put_arguments(jinja *j, dict *d, const dict *arguments);
 
 /* Shared by filters and string methods. */
+value infer_jinja_strip_value(jinja *j, value text, int sides, value characters);
 string infer_jinja_replace(jinja *j, string s, string old, string replacement, int64_t max_count);
 string infer_jinja_center(jinja *j, string s, int64_t width, string fill);
 list infer_jinja_split_lines(jinja *j, string s, bool keeps_ends);

@@ -71,11 +71,16 @@ static value list_reverse(jinja *j, const invocation *call) {
 }
 
 const builtin infer_jinja_list_methods[] = {
-    {"append", list_append, "item"}, {"copy", list_copy, ""},
-    {"count", list_count, "item"},   {"extend", list_extend, "iterable"},
-    {"index", list_index, "item"},   {"insert", list_insert, "index item"},
-    {"pop", list_pop, "index?"},     {"remove", list_remove, "item"},
-    {"reverse", list_reverse, ""},   {0},
+    {"append", list_append, "item", .changes_owner = true},
+    {"copy", list_copy, ""},
+    {"count", list_count, "item"},
+    {"extend", list_extend, "iterable", .changes_owner = true},
+    {"index", list_index, "item"},
+    {"insert", list_insert, "index item", .changes_owner = true},
+    {"pop", list_pop, "index?", .changes_owner = true},
+    {"remove", list_remove, "item", .changes_owner = true},
+    {"reverse", list_reverse, "", .changes_owner = true},
+    {0},
 };
 
 const builtin infer_jinja_tuple_methods[] = {
@@ -140,9 +145,9 @@ const builtin infer_jinja_dict_methods[] = {
     {"get", dict_get, "key default?"},
     {"items", dict_items, ""},
     {"keys", dict_keys, ""},
-    {"pop", dict_pop, "key default?"},
-    {"setdefault", dict_setdefault, "key default?"},
-    {"update", dict_update, "*"},
+    {"pop", dict_pop, "key default?", .changes_owner = true},
+    {"setdefault", dict_setdefault, "key default?", .changes_owner = true},
+    {"update", dict_update, "*", .changes_owner = true},
     {"values", dict_values, ""},
     {0},
 };

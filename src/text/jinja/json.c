@@ -10,30 +10,37 @@ enum {
     MAX_JSON_DEPTH = 128
 };
 
-/* ABSENT if it nests too deeply. */
-static value convert(jinja *j, json_t *json, origin from, int depth) {
-    if (depth > MAX_JSON_DEPTH)
-        return ABSENT;
+/* Jansson recurses up to 2048 levels, which a small stack cannot hold, so it never sees such text. */
+static bool nests_too_deeply(str text) {
+    int depth = 0;
+    bool in_string = false;
+    for (size_t at = 0; at < text.length && depth >= 0 && depth <= MAX_JSON_DEPTH; at++) {
+        char c = text.data[at];
+        if (c == '"')
+            in_string = !in_string;
+        else if (in_string)
+            at += c == '\\';
+        else
+            depth += (c == '[' || c == '{') - (c == ']' || c == '}');
+    }
+    return depth > MAX_JSON_DEPTH;
+}
+
+static value convert(jinja *j, json_t *json, origin from) {
     value v = NONE;
     switch (json_typeof(json)) {
     case JSON_OBJECT:
         v = infer_jinja_dict(j);
         for (void *at = json_object_iter(json); at; at = json_object_iter_next(json, at)) {
-            value item = convert(j, json_object_iter_value(at), from, depth + 1);
-            if (item.kind == VALUE_ABSENT)
-                return ABSENT;
+            value item = convert(j, json_object_iter_value(at), from);
             string key = infer_jinja_string(j, str_from(json_object_iter_key(at)), from);
             infer_jinja_put_new(j, v.dict, string_value(key), item);
         }
         break;
     case JSON_ARRAY:
         v = infer_jinja_list(j, VALUE_LIST, (list){0});
-        for (size_t i = 0; i < json_array_size(json); i++) {
-            value item = convert(j, json_array_get(json, i), from, depth + 1);
-            if (item.kind == VALUE_ABSENT)
-                return ABSENT;
-            infer_jinja_push(j, v.list, item);
-        }
+        for (size_t i = 0; i < json_array_size(json); i++)
+            infer_jinja_push(j, v.list, convert(j, json_array_get(json, i), from));
         break;
     case JSON_STRING:
         return string_value(
@@ -50,6 +57,10 @@ static value convert(jinja *j, json_t *json, origin from, int depth) {
 
 value infer_jinja_from_json(jinja *j, str text, origin from, json_fault *fault) {
     spend(j, 4 * (uint64_t)text.length);
+    if (nests_too_deeply(text)) {
+        snprintf(fault->message, sizeof fault->message, "nested more than %d deep", MAX_JSON_DEPTH);
+        return ABSENT;
+    }
     json_error_t error;
     j->json = json_loadb(text.data, text.length, JSON_DECODE_ANY | JSON_ALLOW_NUL, &error);
     if (!j->json) {
@@ -59,11 +70,9 @@ value infer_jinja_from_json(jinja *j, str text, origin from, json_fault *fault) 
                  error.text);
         return ABSENT;
     }
-    value v = convert(j, j->json, from, 0);
+    value v = convert(j, j->json, from);
     json_decref(j->json);
     j->json = NULL;
-    if (v.kind == VALUE_ABSENT)
-        snprintf(fault->message, sizeof fault->message, "nested more than %d deep", MAX_JSON_DEPTH);
     return v;
 }
 

@@ -170,7 +170,14 @@ typedef struct decimal {
     int n_digits, exponent;
 } decimal;
 
+static bool reads_back(const decimal *d, double magnitude) {
+    char text[48];
+    snprintf(text, sizeof text, "%se%d", d->digits, d->exponent - d->n_digits + 1);
+    return strtod(text, NULL) == magnitude;
+}
+
 static decimal shortest_decimal(jinja *j, double magnitude) {
+    bool is_power_of_two = frexp(magnitude, &(int){0}) == 0.5;
     for (int precision = 0;; precision++) {
         spend(j, STEPS_PER_CONVERSION);
         char text[48];
@@ -181,8 +188,10 @@ static decimal shortest_decimal(jinja *j, double magnitude) {
             if (is_digit(*c))
                 d.digits[d.n_digits++] = *c;
         d.exponent = (int)strtol(c + 1, NULL, 10);
-        snprintf(text, sizeof text, "%se%d", d.digits, d.exponent - precision);
-        if (precision == 16 || strtod(text, NULL) == magnitude)
+        if (precision == 16 || reads_back(&d, magnitude))
+            return d;
+        /* Floats lie twice as far apart above a power of two as below, so the next decimal up may serve. */
+        if (is_power_of_two && d.digits[precision]++ < '9' && reads_back(&d, magnitude))
             return d;
     }
 }

@@ -198,7 +198,7 @@ static value own_attribute(jinja *j, value object, value name) {
     if (object.is_group && (is_text(name, "grouper") || is_text(name, "list")))
         return list_at(object.list, is_text(name, "list"));
     const builtin *method = infer_jinja_find_method(object, bytes_of(name.string));
-    if (method) {
+    if (method && !method->changes_owner) {
         value *self = infer_jinja_alloc(j, 1, sizeof *self);
         *self = object;
         return (value){.kind = VALUE_BUILTIN, .builtin = {method, self}};

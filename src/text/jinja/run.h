@@ -11,8 +11,8 @@
 #include "base/memory.h"
 
 enum {
-    /* Counts recursion of every kind together, and keeps the interpreter within a 256 KB stack. */
-    JINJA_MAX_DEPTH = 500,
+    /* Counts recursion of every kind together, so that the interpreter fits a 256 KB stack. */
+    JINJA_MAX_DEPTH = 400,
     JINJA_BYTES_PER_STEP = 32 /* copied, compared or searched */
 };
 

@@ -50,10 +50,7 @@ static value filter_case(jinja *j, const invocation *call) {
 }
 
 static value filter_trim(jinja *j, const invocation *call) {
-    bool has_characters = is_given(call->args[0]);
-    string characters = has_characters ? infer_jinja_as_string(j, call->args[0]) : (string){0};
-    return like_subject(
-        call, infer_jinja_strip(j, subject_text(j, call), BOTH_SIDES, has_characters ? &characters : NULL));
+    return infer_jinja_strip_value(j, filter_string(j, call), BOTH_SIDES, call->args[0]);
 }
 
 static value filter_replace(jinja *j, const invocation *call) {

@@ -109,7 +109,10 @@ static value apply_named(jinja *j, const builtin *(*find)(str), value item, cons
                          find == infer_jinja_find_test ? "test" : "filter", STR_ARGS(name));
     spend(j, 4);
     dict rest = arguments_after(arguments, 1);
-    return infer_jinja_invoke(j, function, item, &rest);
+    descend(j);
+    value result = infer_jinja_invoke(j, function, item, &rest);
+    ascend(j);
+    return result;
 }
 
 static value pick_attribute(jinja *j, const invocation *call) {

@@ -246,7 +246,10 @@ static bool is_cased(int32_t code_point) {
 static void append_in_case(jinja *j, string *out, int32_t letter, letter_case wanted, origin from) {
     int32_t parts[4];
     utf8proc_ssize_t n_parts = 1;
-    if (letter >= 0x80 && (wanted == CASE_LOWER ? letter == 0x130 : !utf8proc_isupper(letter)))
+    bool has_title_form =
+        wanted == CASE_TITLE && utf8proc_category(utf8proc_totitle(letter)) == UTF8PROC_CATEGORY_LT;
+    if (letter >= 0x80 && !has_title_form &&
+        (wanted == CASE_LOWER ? letter == 0x130 : !utf8proc_isupper(letter)))
         n_parts = utf8proc_decompose_char(letter, parts, COUNT(parts), UTF8PROC_CASEFOLD, NULL);
     if (n_parts <= 1) {
         parts[0] = letter;

@@ -9,13 +9,14 @@ static value method_case(jinja *j, const invocation *call) {
     return changed;
 }
 
+value infer_jinja_strip_value(jinja *j, value text, int sides, value characters) {
+    string set = is_given(characters) ? infer_jinja_as_string(j, characters) : (string){0};
+    text.string = infer_jinja_strip(j, text.string, sides, is_given(characters) ? &set : NULL);
+    return text;
+}
+
 static value method_strip(jinja *j, const invocation *call) {
-    bool has_characters = is_given(call->args[0]);
-    string characters = has_characters ? infer_jinja_as_string(j, call->args[0]) : (string){0};
-    value stripped = call->self;
-    stripped.string =
-        infer_jinja_strip(j, stripped.string, call->variant, has_characters ? &characters : NULL);
-    return stripped;
+    return infer_jinja_strip_value(j, call->self, call->variant, call->args[0]);
 }
 
 static value method_format(jinja *j, const invocation *call) {

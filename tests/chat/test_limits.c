@@ -1,0 +1,195 @@
+/* A hostile template meets a limit, and a long conversation does not. */
+#include "chat/render.h"
+
+#include <pthread.h>
+
+#include "base/memory.h"
+
+#define NO_MESSAGES   "{\"messages\": []}"
+#define FOREVER(body) "{% for a in range(99999) %}{% for b in range(99999) %}" body "{% endfor %}{% endfor %}"
+
+static void work_memory_and_output_are_bounded(void **state) {
+    (void)state;
+    static const char *const cases[][2] = {
+        {FOREVER(""), "steps"},
+        {"{% set s = 'abcd' * 250000 %}" FOREVER("{{ '' if s == s }}"), "steps"},
+        {"{% set s = 'abcd' * 250000 %}" FOREVER("{{ '' if 'x' in s }}"), "steps"},
+        {"{% set s = 'abcd' * 250000 %}" FOREVER("{{ s }}"), "bytes in one string"},
+        {"{{ 'ab' * 2 ** 62 }}", "bytes in one string"},
+        {"{{ 'a'.center(2 ** 62) }}", "bytes in one string"},
+        {"{{ [1] | tojson(indent=2 ** 40) }}", "bytes in one string"},
+        {"{% set n = namespace(s='a') %}" FOREVER("{% set n.s = n.s ~ n.s %}"), "bytes in one string"},
+        {"{{ [1] * 2 ** 62 }}", "bytes of memory"},
+        {"{{ range(10 ** 9) }}", "items in a range"},
+    };
+    for (size_t i = 0; i < COUNT(cases); i++)
+        assert_fails(chat_of(cases[i][0], NO_MESSAGES), INFER_ERROR_TEMPLATE, cases[i][1]);
+}
+
+/* ---- Nesting ---- */
+
+/* AddressSanitizer pads every frame to several times its size. */
+#if defined(__SANITIZE_ADDRESS__)
+#define STACK_BYTES (1024 << 10)
+#elif defined(__has_feature)
+#if __has_feature(address_sanitizer)
+#define STACK_BYTES (1024 << 10)
+#endif
+#endif
+#ifndef STACK_BYTES
+#define STACK_BYTES (256 << 10)
+#endif
+
+typedef struct job {
+    infer_chat chat;
+    infer_error error;
+} job;
+
+static void *run_job(void *user) {
+    job *work = user;
+    rendered_chat prompt;
+    infer_chat_render(&prompt, &test_format, &work->chat, NULL, &work->error);
+    release_prompt(NULL, &prompt);
+    return NULL;
+}
+
+static infer_error render_on_small_stack(const char *source, const char *request) {
+    job work = {chat_of(source, request)};
+    pthread_attr_t attributes;
+    pthread_t thread;
+    assert_int_equal(pthread_attr_init(&attributes), 0);
+    assert_int_equal(pthread_attr_setstacksize(&attributes, STACK_BYTES), 0);
+    assert_int_equal(pthread_create(&thread, &attributes, run_job, &work), 0);
+    assert_int_equal(pthread_join(thread, NULL), 0);
+    pthread_attr_destroy(&attributes);
+    return work.error;
+}
+
+/* Of five parts, the second and the fourth are repeated. */
+static str_buffer nest(const char *const parts[5], int depth) {
+    str_buffer text = {0};
+    for (int part = 0; part < 5; part++)
+        for (int i = 0; parts[part] && i < (part % 2 ? depth : 1); i++)
+            assert_true(infer_str_append(&text, parts[part], strlen(parts[part])));
+    return text;
+}
+
+#define CYCLES                                                                                               \
+    "{% set a = [] %}{% set b = [] %}{% set d = {} %}{% set e = {} %}"                                       \
+    "{{ a.append(a), b.append(b), d.update(k=d), e.update(k=e) }}"
+
+static void nesting_is_bounded_on_a_small_stack(void **state) {
+    (void)state;
+    static const char *const cases[][5] = {
+        {"{{ ", "(", "1", ")", " }}"},
+        {"{{ ", "[", "1", "]", " }}"},
+        {"{{ ", "{1: ", "1", "}", " }}"},
+        {"{{ ", "dict(a=", "1", ")", " }}"},
+        {"{{ ", "1 is eq [", "1", "]", " }}"},
+        {"{{ ", "not ", "1 }}"},
+        {"{{ ", "-", "1 }}"},
+        {"{{ ", "1 + ", "1 }}"},
+        {"{{ ", "1 if 0 else ", "1 }}"},
+        {"{{ 'a'", "[:]", " }}"},
+        {"{{ 'a'", ".strip()", " }}"},
+        {"{{ 'a'", " | trim", " }}"},
+        {"{{ 'a' | map(", "'map', ", "'trim') | list }}"},
+        {"{% filter trim", " | trim", " %}{% endfilter %}"},
+        {"{% set ", "(", "a", ",)", " = 'a' %}"},
+        {"", "{% if 1 %}", "", "{% endif %}"},
+        {"", "{% for a in 'a' %}", "", "{% endfor %}"},
+        {"{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}"},
+        {"{% macro m(a=m()) %}{% endmacro %}{{ m() }}"},
+        {"{% macro m() %}{% call m() %}{% endcall %}{{ caller }}{% endmacro %}{{ m() }}"},
+        {"{% macro m() %}{% set a %}{% with %}{{ m() }}{% endwith %}{% endset %}{% endmacro %}{{ m() }}"},
+        {"{% macro m() %}{% for a in 'a' if m() %}{% endfor %}{% endmacro %}{{ m() }}"},
+        {"{% for a in 'a' recursive %}{{ loop(a) }}{% endfor %}"},
+        {CYCLES "{{ a }}"},
+        {CYCLES "{{ a | tojson }}"},
+        {CYCLES "{{ d | tojson(sort_keys=true) }}"},
+        {CYCLES "{{ a == b }}"},
+        {CYCLES "{{ a < b }}"},
+        {CYCLES "{{ d == e }}"},
+        {"{% set n = namespace() %}{% set n.self = n %}{{ n }}"},
+    };
+    for (size_t i = 0; i < COUNT(cases); i++) {
+        str_buffer source = nest(cases[i], 5000);
+        assert_contains(render_on_small_stack(source.data, NO_MESSAGES).message, "levels of nesting");
+        infer_str_release(&source);
+    }
+}
+
+static void deep_json_is_refused_on_a_small_stack(void **state) {
+    (void)state;
+    str_buffer request = nest((const char *[5]){"", "{\"\\\"]\":", "1", "}"}, 2000);
+    assert_contains(render_on_small_stack("", request.data).message, "nested more than");
+    infer_str_release(&request);
+    /* The deepest JSON, under the deepest calls. Brackets in a string do not count. */
+    infer_error error = render_on_small_stack(
+        "{% set text = '[' * 128 + ('[' * 999) | tojson + ']' * 128 %}"
+        "{% macro m(n) %}{{ m(n - 1) if n else raise_exception(text | from_json | length) }}{% endmacro %}"
+        "{{ m(95) }}",
+        NO_MESSAGES);
+    assert_contains(error.message, "refused the conversation: 1");
+}
+
+static void long_chains_of_branches_are_not_nesting(void **state) {
+    (void)state;
+    str_buffer source = nest((const char *[5]){"{% if 0 %}", "{% elif 0 %}", "{% else %}a{% endif %}"}, 5000);
+    assert_renders(&test_format, chat_of(source.data, NO_MESSAGES), "a");
+    infer_str_release(&source);
+}
+
+/* ---- Long conversations ---- */
+
+static void long_conversations_render(void **state) {
+    (void)state;
+    enum {
+        N_MESSAGES = 3000,
+        CONTENT_BYTES = 1000
+    };
+    static const char *const bodies[] = {
+        "{% set n.text = n.text + '<' + m.content + '>' %}",
+        "{% set n.text = '<' ~ m.content ~ '>' ~ n.text %}",
+        "{% set n.parts = n.parts + ['<' ~ m.content ~ '>'] %}",
+        "{% for later in messages[loop.index:] %}{% set last = later %}{% endfor %}<{{ m.content }}>",
+    };
+    static char content[CONTENT_BYTES];
+    static infer_message messages[N_MESSAGES];
+    memset(content, 'a', sizeof content);
+    for (size_t i = 0; i < N_MESSAGES; i++)
+        messages[i] = (infer_message){"user", content, sizeof content};
+    for (size_t i = 0; i < COUNT(bodies); i++) {
+        str_buffer source =
+            nest((const char *[5]){"{% set n = namespace(text='', parts=[]) %}{% for m in messages %}",
+                                   bodies[i], "{% endfor %}{{ n.text }}{{ n.parts | join }}"},
+                 1);
+        infer_chat chat = chat_of(source.data, NULL);
+        chat.messages = messages;
+        chat.n_messages = N_MESSAGES;
+        rendered_chat prompt;
+        infer_error error;
+        assert_ok(infer_chat_render(&prompt, &test_format, &chat, NULL, &error), error);
+        assert_int_equal(prompt.length, N_MESSAGES * (CONTENT_BYTES + 2));
+        size_t n_wrong = 0;
+        for (size_t at = 0; at < prompt.length; at++) {
+            size_t column = at % (CONTENT_BYTES + 2);
+            int expected = column == 0 ? '<' : column > CONTENT_BYTES ? '>' : 'a';
+            n_wrong += prompt.text[at] != expected || prompt.from_template[at] != (expected != 'a');
+        }
+        assert_int_equal(n_wrong, 0);
+        release_prompt(NULL, &prompt);
+        infer_str_release(&source);
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(work_memory_and_output_are_bounded),
+        cmocka_unit_test(nesting_is_bounded_on_a_small_stack),
+        cmocka_unit_test(deep_json_is_refused_on_a_small_stack),
+        cmocka_unit_test(long_chains_of_branches_are_not_nesting),
+        cmocka_unit_test(long_conversations_render),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
