@@ -33,7 +33,9 @@ static void the_language_matches_jinja2(void **state) {
         infer_error error;
         rendered_chat prompt = render(source, json_object_get(answers, "variables"), &error);
         str expected = {json_string_value(output), json_string_length(output)};
-        if (!prompt.text != !expected.data || !str_equal((str){prompt.text, prompt.length}, expected)) {
+        bool matches = prompt.text && expected.data ? str_equal((str){prompt.text, prompt.length}, expected)
+                                                    : !prompt.text && !expected.data;
+        if (!matches) {
             print_error("%s\n  expected: %s\n  found:    %s\n", source,
                         expected.data ? expected.data : "an error",
                         prompt.text ? prompt.text : error.message);

@@ -145,7 +145,8 @@ static node *parse_literal(parser *p) {
 
 static node *parse_collection(parser *p, node_kind kind, const char *bracket) {
     node *n = new_node(p, kind, NULL);
-    for (node **end = &n->items; has_item(p, !n->items, bracket);) {
+    node **end = &n->items;
+    for (bool is_first = true; has_item(p, is_first, bracket); is_first = false) {
         end = attach(end, parse_expression(p));
         if (kind == NODE_DICT) {
             expect(p, ":");
@@ -448,7 +449,8 @@ static void parse_generation(parser *p, node *n) {
 }
 
 static void parse_parameters(parser *p, node *n) {
-    for (node **end = &n->items; has_item(p, !n->items, ")");) {
+    node **end = &n->items;
+    for (bool is_first = true; has_item(p, is_first, ")"); is_first = false) {
         node *parameter = take_name(p, NODE_ARGUMENT, NULL);
         if (accept(p, "="))
             parameter->subject = parse_expression(p);
