@@ -160,10 +160,9 @@ static infer_status convert_batch(const conversion *c, size_t index, int64_t fir
                                   int64_t run_rows, infer_error *error) {
     size_t n_cols = (size_t)c->written[index].shape[0],
            row_bytes = type_row_bytes(c->written[index].type, n_cols);
-    int n_threads = (int)least(c->n_threads, (n_rows + run_rows - 1) / run_rows);
     int64_t failed_row = n_rows;
     infer_error first_fault = {INFER_OK};
-#pragma omp parallel for schedule(dynamic) num_threads(n_threads)
+#pragma omp parallel for schedule(dynamic) num_threads(c->n_threads) if (n_rows > run_rows)
     for (int64_t row = 0; row < n_rows; row += run_rows) {
         float *floats = c->floats + (size_t)omp_get_thread_num() * (size_t)run_rows * n_cols;
         infer_error fault;
@@ -195,7 +194,7 @@ static infer_status write_tensor(conversion *c, size_t index, infer_error *error
     int64_t run_rows = (RUN_WEIGHTS + n_cols - 1) / n_cols;
     int64_t batch_rows = least(n_rows, run_rows * RUNS_PER_THREAD * c->n_threads);
     size_t row_bytes = type_row_bytes(tensor->type, (size_t)n_cols);
-    size_t n_floats = (size_t)(least(n_rows, run_rows * c->n_threads) + run_rows) * (size_t)n_cols;
+    size_t n_floats = (size_t)(n_rows > run_rows ? c->n_threads : 1) * (size_t)(run_rows * n_cols);
     if (!infer_reserve(NULL, &c->floats, &c->floats_capacity, n_floats, sizeof *c->floats) ||
         !infer_reserve(NULL, &c->encoded, &c->encoded_capacity, (size_t)batch_rows * row_bytes, 1))
         return FAIL_MEMORY(error, tensor->name);
