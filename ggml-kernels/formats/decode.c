@@ -2,7 +2,7 @@
 #include "formats/blocks.h"
 #include "formats/half.h"
 
-static void decode_block(float *restrict out, const type_info *type, const block_codes *restrict block) {
+void infer_decode_codes(float *restrict out, const type_info *type, const block_codes *restrict block) {
     code_format format = type->codes;
     int group_size = format.sub_block_size ? format.sub_block_size : type->block_size;
     for (int s = 0, first = 0; first < type->block_size; s++, first += group_size) {
@@ -31,7 +31,7 @@ void infer_decode_row(float *out, const type_info *type, const void *row, size_t
         for (size_t i = 0; i < n; i += (size_t)type->block_size, bytes += type->block_bytes) {
             block_codes block;
             type->unpack(&block, bytes, 1);
-            decode_block(out + i, type, &block);
+            infer_decode_codes(out + i, type, &block);
         }
     }
 }

@@ -67,6 +67,9 @@ static inline size_t type_row_bytes(const type_info *type, size_t n_cols) {
     return n_cols / (size_t)type->block_size * (size_t)type->block_bytes;
 }
 
+/* The weights of one block of a quantized type. */
+void infer_decode_codes(float *restrict out, const type_info *type, const block_codes *restrict block);
+
 /* For supported types; `n` is a multiple of the block size. Encoding needs finite values. */
 void infer_decode_row(float *out, const type_info *type, const void *row, size_t n);
 void infer_encode_row(void *out, const type_info *type, const float *values, size_t n);

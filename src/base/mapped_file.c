@@ -93,12 +93,12 @@ void infer_file_close(mapped_file *file) {
 
 void infer_file_discard(const mapped_file *file, const void *data, size_t n_bytes) {
     size_t start = (uintptr_t)data - (uintptr_t)file->data; /* wraps around for an earlier address */
-    if (!file->is_mapping || start >= file->n_bytes)
+    if (start >= file->n_bytes)
         return;
-    size_t end = n_bytes < file->n_bytes - start ? start + n_bytes : file->n_bytes;
-    size_t page_bytes = (size_t)sysconf(_SC_PAGESIZE);
-    start = (start + page_bytes - 1) / page_bytes * page_bytes;
-    end = end / page_bytes * page_bytes;
-    if (start < end)
-        madvise((void *)(file->data + start), end - start, MADV_DONTNEED);
+    if (n_bytes > file->n_bytes - start)
+        n_bytes = file->n_bytes - start;
+    size_t page_bytes = (size_t)sysconf(_SC_PAGESIZE), n_before_page = -(uintptr_t)data % page_bytes;
+    if (n_bytes >= n_before_page + page_bytes)
+        madvise((char *)data + n_before_page, (n_bytes - n_before_page) / page_bytes * page_bytes,
+                MADV_DONTNEED);
 }

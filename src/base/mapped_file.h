@@ -21,8 +21,8 @@ infer_status infer_file_read(mapped_file *out, const char *path, const infer_all
 /* Accepts a zeroed struct. */
 void infer_file_close(mapped_file *file);
 
-/* Gives back the memory of the whole pages that lie in both the range and the mapping. The bytes stay
- * readable, at the cost of a page fault. A copy is left alone. */
+/* Gives back the memory of the whole pages that lie in both the range and the file. Mapped bytes stay
+ * readable, at the cost of a page fault. Those of a copy are lost. */
 void infer_file_discard(const mapped_file *file, const void *data, size_t n_bytes);
 
 #endif

@@ -100,6 +100,8 @@ size_t infer_gguf_type_bytes(gguf_type type);
 
 /* Says that these bytes of tensor data will not be read again, so that their memory can be given back. */
 void infer_gguf_discard(const gguf_file *file, const void *data, size_t n_bytes);
+
+/* Gives back the memory of a mapped file, all of which stays readable. Does nothing with no_mmap. */
 void infer_gguf_discard_all(const gguf_file *file);
 
 #endif

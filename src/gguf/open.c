@@ -207,5 +207,6 @@ void infer_gguf_discard(const gguf_file *file, const void *data, size_t n_bytes)
 void infer_gguf_discard_all(const gguf_file *file) {
     const gguf_part *parts = ((const open_file *)file)->parts;
     for (int32_t i = 0; i < file->n_parts; i++)
-        infer_file_discard(&parts[i].contents, parts[i].contents.data, parts[i].contents.n_bytes);
+        if (parts[i].contents.is_mapping)
+            infer_file_discard(&parts[i].contents, parts[i].contents.data, parts[i].contents.n_bytes);
 }

@@ -49,20 +49,22 @@ static void discards_whole_pages_inside_the_range_and_the_mapping(void **state) 
     infer_file_close(&file);
 }
 
-static void never_discards_a_copy(void **state) {
+static void discards_no_byte_of_a_copy_outside_the_range(void **state) {
     (void)state;
     mapped_file file;
     assert_int_equal(infer_file_read(&file, write_zeros().text, NULL, NULL), INFER_OK);
     memset((uint8_t *)file.data, 1, file.n_bytes);
-    infer_file_discard(&file, file.data, file.n_bytes);
-    assert_null(memchr(file.data, 0, file.n_bytes));
+    infer_file_discard(&file, file.data + 1, file.n_bytes - 2);
+    const uint8_t *first = memchr(file.data, 0, file.n_bytes), *last = memrchr(file.data, 0, file.n_bytes);
+    assert_true(first > file.data && last < file.data + file.n_bytes - 1);
+    assert_true((size_t)(last + 1 - first) >= (N_PAGES - 2) * page_bytes());
     infer_file_close(&file);
 }
 
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(discards_whole_pages_inside_the_range_and_the_mapping),
-        cmocka_unit_test(never_discards_a_copy),
+        cmocka_unit_test(discards_no_byte_of_a_copy_outside_the_range),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
