@@ -29,13 +29,15 @@ static inline float f16_to_float(uint16_t half) {
 }
 
 static inline uint16_t f16_from_float(float value) {
-    uint32_t bits = float_to_bits(value), magnitude = bits & 0x7FFFFFFFu, half;
-    if (magnitude >= 0x47800000u) /* 65536 or more, or NaN */
-        half = magnitude > 0x7F800000u ? 0x7E00 : 0x7C00;
-    else if (magnitude < 0x38800000u) /* subnormal: next to 0.5, one float step is one F16 step */
-        half = float_to_bits(float_from_bits(magnitude) + 0.5f) - float_to_bits(0.5f);
-    else
-        half = (magnitude - ((127u - 15u) << 23) + 0x0FFF + (magnitude >> 13 & 1)) >> 13;
+    uint32_t bits = float_to_bits(value), magnitude = bits & 0x7FFFFFFFu;
+    uint32_t is_subnormal = -(uint32_t)(magnitude < 0x38800000u);
+    uint32_t is_special = -(uint32_t)(magnitude >= 0x47800000u); /* 65536 or more, or NaN */
+    uint32_t normal = (magnitude - ((127u - 15u) << 23) + 0x0FFF + (magnitude >> 13 & 1)) >> 13;
+    /* Next to 0.5, one float step is one step of a subnormal F16. */
+    uint32_t subnormal = float_to_bits(float_from_bits(magnitude) + 0.5f) - float_to_bits(0.5f);
+    uint32_t special = 0x7C00 | (uint32_t)(magnitude > 0x7F800000u) << 9;
+    uint32_t half =
+        (subnormal & is_subnormal) | (special & is_special) | (normal & ~(is_subnormal | is_special));
     return (uint16_t)((bits >> 16 & 0x8000) | half);
 }
 
