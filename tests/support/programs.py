@@ -55,18 +55,18 @@ class Result:
 def run(
     name: str,
     *arguments: Argument,
-    stdin: bytes | None = None,
+    stdin: bytes | int = subprocess.DEVNULL,
     env: Mapping[str, str | None] | None = None,
     **options: Any,
 ) -> Result:
     """Runs a built program to its end.
 
-    `stdin` is piped in; without it the program reads /dev/null. `env` changes the environment, where None
-    removes a variable. Other options go to subprocess.run.
+    `stdin` is bytes to pipe in, or a file descriptor. `env` changes the environment, where None removes a
+    variable. Other options go to subprocess.run.
     """
     environment = {key: value for key, value in {**os.environ, **(env or {})}.items() if value is not None}
     defaults: dict[str, Any] = {"stdout": subprocess.PIPE, "timeout": TIMEOUT_SECONDS}
-    defaults.update({"stdin": subprocess.DEVNULL} if stdin is None else {"input": stdin})
+    defaults["input" if isinstance(stdin, bytes) else "stdin"] = stdin
     done = subprocess.run(
         command(name, *arguments),
         env=environment,

@@ -1,0 +1,222 @@
+#include "command.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/memory.h"
+#include "common/progress.h"
+#include "output.h"
+
+#define FIELD(name) offsetof(model_flags, name)
+
+static const flag source_flags[] = {
+    {"-m --model", "FILE", "a GGUF file, or the first part of a split one", FLAG_TEXT, FIELD(path)},
+    {"-hf -hfr --hf-repo", "REPO[:QUANT]", "a model from Hugging Face, downloaded once", FLAG_TEXT,
+     FIELD(repository)},
+    {"-hff --hf-file", "FILE", "the exact file in that repository", FLAG_TEXT, FIELD(hub.file)},
+    {"-hft --hf-token", "TOKEN", "access token (default: $HF_TOKEN)", FLAG_TEXT, FIELD(hub.token)},
+    {"--offline", NULL, "use only what is already downloaded", FLAG_SWITCH, FIELD(hub.offline)},
+    {"--override-kv", "KEY=TYPE:VALUE", "replace metadata; TYPE is int, float, bool or str", FLAG_LIST,
+     FIELD(overrides)},
+    {NULL},
+};
+
+static const flag compute_flags[] = {
+    {"-c --ctx-size", "N", "most tokens in the context", FLAG_INT, FIELD(context_length), 0, INT32_MAX},
+    {"-t --threads", "N", "threads (default: chosen from the machine)", FLAG_INT, FIELD(n_threads), -1, 1024},
+    {"-b --batch-size -ub --ubatch-size", "N", "most tokens in one step (default: 512)", FLAG_INT,
+     FIELD(max_step_tokens), 1, INT32_MAX},
+    {"--isa", "NAME", "highest CPU kernel layer, such as generic or avx2", FLAG_TEXT, FIELD(isa)},
+    {"--act", "16|8", "activation bits in quantized products (default: 8)", FLAG_CHOICE,
+     FIELD(activation_bits)},
+    {"-nr --no-repack", NULL, "run from the file's layout: same results, slower, no copy", FLAG_SWITCH,
+     FIELD(no_repack)},
+    {"--no-mmap", NULL, "read the file instead of mapping it", FLAG_SWITCH, FIELD(no_mmap)},
+    {"--mlock", NULL, "keep the weights out of swap", FLAG_SWITCH, FIELD(mlock)},
+    {"-v --verbose", NULL, "print the library's log", FLAG_SWITCH, FIELD(verbose)},
+
+    /* So that pasted llama.cpp commands run: these ask for what happens anyway, or cannot change a result. */
+    {"-ngl --gpu-layers --n-gpu-layers", "N", NULL, FLAG_TEXT, FIELD(gpu_layers)},
+    {"-dev --device", "cpu|none", NULL, FLAG_CHOICE, FIELD(device)},
+    {"-cmoe --cpu-moe", NULL, NULL, FLAG_IGNORED},
+    {"-ncmoe --n-cpu-moe", "N", NULL, FLAG_IGNORED},
+    {"-ctk --cache-type-k -ctv --cache-type-v", "f16", NULL, FLAG_CHOICE, FIELD(cache_type)},
+    {"-fa --flash-attn", "[on|off|auto|1|0]", NULL, FLAG_IGNORED},
+    {"--jinja", NULL, NULL, FLAG_IGNORED},
+    {NULL},
+};
+
+/* ---- Loading and running ---- */
+
+typedef struct load_display {
+    progress_bar bar;
+    bool verbose;
+} load_display;
+
+static int show_progress(void *user, float fraction) {
+    return infer_progress_callback(&((load_display *)user)->bar, fraction);
+}
+
+static void show_log(void *user, infer_log_level level, const char *message) {
+    load_display *display = user;
+    if (level == INFER_LOG_INFO && !display->verbose)
+        return;
+    infer_progress_end(&display->bar);
+    output_note("%s", message);
+}
+
+infer_model_options command_model_options(const model_flags *flags) {
+    return (infer_model_options){
+        .size = sizeof(infer_model_options),
+        .isa = flags->isa,
+        .overrides = flags->overrides.items,
+        .n_overrides = flags->overrides.n_items,
+        .flags = (flags->no_repack ? INFER_MODEL_NO_REPACK : 0) | (flags->no_mmap ? INFER_MODEL_NO_MMAP : 0) |
+                 (flags->mlock ? INFER_MODEL_MLOCK : 0),
+        .context_length = flags->context_length,
+        .n_threads = flags->n_threads,
+    };
+}
+
+infer_engine_options command_engine_options(const model_flags *flags) {
+    return (infer_engine_options){
+        .size = sizeof(infer_engine_options),
+        .max_step_tokens = flags->max_step_tokens,
+        .activation_bits = flags->activation_bits ? (int32_t)strtol(flags->activation_bits, NULL, 10) : 0,
+    };
+}
+
+infer_status command_locate_model(model_flags *flags, infer_error *error) {
+    if (flags->path)
+        return INFER_OK;
+    TRY(infer_resolve_gguf(&flags->downloaded_path, flags->repository, &flags->hub, error));
+    flags->path = flags->downloaded_path;
+    return INFER_OK;
+}
+
+infer_status command_load_model(infer_model **out, model_flags *flags, uint32_t load_flags,
+                                infer_error *error) {
+    TRY(command_locate_model(flags, error));
+    static load_display display; /* a model may log for as long as it lives */
+    display = (load_display){.bar.label = "loading", .verbose = flags->verbose};
+
+    infer_model_options options = command_model_options(flags);
+    options.flags |= load_flags;
+    options.log = show_log;
+    options.progress = show_progress;
+    options.user = &display;
+    infer_status status = infer_model_load(out, flags->path, &options, error);
+    infer_progress_end(&display.bar);
+    return status;
+}
+
+infer_status command_create_engine(infer_engine **out, const infer_model *model, const model_flags *flags,
+                                   infer_error *error) {
+    infer_engine_options options = command_engine_options(flags);
+    return infer_engine_create(out, model, &options, error);
+}
+
+infer_status command_open_file(gguf_file **out, const model_flags *flags, infer_error *error) {
+    gguf_options options = {.overrides = flags->overrides.items, .n_overrides = flags->overrides.n_items};
+    return infer_gguf_open(out, flags->path, &options, error);
+}
+
+infer_status command_event_status(const infer_event *event, infer_error *error) {
+    if (event->finish_reason != INFER_FINISH_ERROR)
+        return INFER_OK;
+    *error = *event->error;
+    return error->status;
+}
+
+infer_status command_next_event(const infer_event **event, infer_engine *engine, infer_error *error) {
+    while (!(*event = infer_engine_next_event(engine)))
+        TRY(infer_engine_step(engine, error));
+    return command_event_status(*event, error);
+}
+
+infer_status command_run_request(infer_engine *engine, const infer_request *request, infer_error *error) {
+    TRY(infer_engine_submit(NULL, engine, request, error));
+    const infer_event *event;
+    do
+        TRY(command_next_event(&event, engine, error));
+    while (event->kind != INFER_EVENT_FINISHED);
+    return INFER_OK;
+}
+
+/* ---- From the command line to the exit status ---- */
+
+/* llama.cpp also takes several overrides in one argument, between commas. A string value may hold commas
+ * too, so only one that is followed by "KEY=TYPE:" separates. */
+static infer_status split_overrides(flag_list *list, infer_error *error) {
+    for (size_t i = 0; i < list->n_items; i++)
+        for (char *comma = strchr(list->items[i], ','); comma; comma = strchr(comma + 1, ',')) {
+            int n_matched = 0;
+            sscanf(comma + 1, "%*[^=, ]=%*[a-z]:%n", &n_matched);
+            if (n_matched == 0)
+                continue;
+            if (!infer_reserve(NULL, &list->items, &list->capacity, list->n_items + 1, sizeof *list->items))
+                return FAIL_MEMORY(error, "the overrides");
+            memmove(&list->items[i + 2], &list->items[i + 1],
+                    (list->n_items++ - i - 1) * sizeof *list->items);
+            *comma = '\0';
+            list->items[i + 1] = comma + 1;
+            break;
+        }
+    return INFER_OK;
+}
+
+static infer_status settle_model_flags(model_flags *model, const flag_list *positionals, infer_error *error) {
+    size_t n_named = positionals->n_items + (model->path != NULL) + (model->repository != NULL);
+    if (n_named != 1)
+        return FAIL(error, INFER_ERROR_ARGUMENT, "%s: give -m FILE or -hf REPO",
+                    n_named ? "more than one model" : "no model");
+    if (model->hub.file && !model->repository)
+        return FAIL(error, INFER_ERROR_ARGUMENT, "-hff needs -hf to name the repository");
+    if (positionals->n_items > 0)
+        model->path = positionals->items[0];
+    if (model->n_threads < 0)
+        model->n_threads = 0;
+    model->hub.n_threads = model->n_threads;
+    return split_overrides(&model->overrides, error);
+}
+
+static infer_status run_command(const command *command, model_flags *model, const flag_list *positionals,
+                                infer_error *error) {
+    TRY(settle_model_flags(model, positionals, error));
+    TRY(command->run(command->groups[0].values, model, error));
+    TRY(output_flush(error));
+    if (model->gpu_layers && strcmp(model->gpu_layers, "0") != 0)
+        output_note("-ngl had no effect: this build runs on the CPU alone");
+    return INFER_OK;
+}
+
+int command_main(const command *command, int argc, char **argv) {
+    model_flags model = {0};
+    flag_group groups[COUNT(command->groups) + 2];
+    size_t n_groups = 0;
+    for (; n_groups < COUNT(command->groups) && command->groups[n_groups].flags; n_groups++)
+        groups[n_groups] = command->groups[n_groups];
+    groups[n_groups++] = (flag_group){"Model", source_flags, &model};
+    groups[n_groups++] = (flag_group){"Compute", compute_flags, &model};
+
+    flag_command line = {.name = command->name,
+                         .synopsis = command->synopsis,
+                         .about = command->about,
+                         .groups = groups,
+                         .n_groups = n_groups,
+                         .max_positionals = command->takes_model_argument};
+    int exit_status = infer_flags_parse(&line, argc, argv);
+    if (exit_status == FLAGS_PARSED) {
+        infer_error error;
+        switch (run_command(command, &model, &line.positionals, &error)) {
+        case INFER_OK:
+        case INFER_ERROR_CANCELLED: exit_status = EXIT_SUCCESS; break;
+        case INFER_ERROR_ARGUMENT: exit_status = infer_usage_error(&line, "%s", error.message); break;
+        default: output_note("%s", error.message); exit_status = EXIT_FAILURE;
+        }
+    }
+    free(model.downloaded_path);
+    infer_flags_release(&line);
+    return exit_status;
+}

@@ -1,0 +1,67 @@
+/* What all commands share: the model and compute flags, loading, and the way from errors to exit statuses. */
+#ifndef INFER_TOOL_COMMAND_H
+#define INFER_TOOL_COMMAND_H
+
+#include "common/flags.h"
+#include "common/resolve.h"
+#include "gguf/gguf.h"
+
+typedef struct model_flags {
+    const char *path, *repository;
+    char *downloaded_path;
+    hub_options hub;
+    flag_list overrides;
+    const char *isa, *activation_bits, *gpu_layers;
+    const char *device, *cache_type; /* only checked, as each has one possible value */
+    int32_t context_length, n_threads, max_step_tokens;
+    bool no_repack, no_mmap, mlock, verbose;
+} model_flags;
+
+typedef struct command {
+    const char *name, *synopsis, *about; /* as in flag_command */
+    flag_group groups[4];                /* its own, which the shared ones follow */
+    bool takes_model_argument;           /* the model may be named without -m */
+    /* `state` is the first group's values. It holds the command's flags and whatever the command acquires,
+     * for its main to release. INFER_ERROR_ARGUMENT means wrong usage, and INFER_ERROR_CANCELLED a quiet
+     * end. */
+    infer_status (*run)(void *state, model_flags *model, infer_error *error);
+} command;
+
+/* Parses argv[1] onward, runs the command and prints any error. Returns the exit status. */
+int command_main(const command *command, int argc, char **argv);
+
+/* Sets flags->path, after downloading what -hf names. Check the other flags first. */
+infer_status command_locate_model(model_flags *flags, infer_error *error);
+
+/* Locates and loads. `load_flags` are INFER_MODEL_* beyond those that the command line asks for. */
+infer_status command_load_model(infer_model **out, model_flags *flags, uint32_t load_flags,
+                                infer_error *error);
+infer_status command_create_engine(infer_engine **out, const infer_model *model, const model_flags *flags,
+                                   infer_error *error);
+
+/* For the commands that look at the file itself, once it is located. */
+infer_status command_open_file(gguf_file **out, const model_flags *flags, infer_error *error);
+
+/* The options that the flags stand for. The overrides are borrowed from `flags`. */
+infer_model_options command_model_options(const model_flags *flags);
+infer_engine_options command_engine_options(const model_flags *flags);
+
+/* The error of a request that failed, or else INFER_OK. */
+infer_status command_event_status(const infer_event *event, infer_error *error);
+
+/* Steps the engine until it has an event, which needs a request in flight. Returns the event's status. */
+infer_status command_next_event(const infer_event **event, infer_engine *engine, infer_error *error);
+
+/* Submits a request to an idle engine and runs it to its end. */
+infer_status command_run_request(infer_engine *engine, const infer_request *request, infer_error *error);
+
+/* The commands. argv[0] is the command's name. */
+int generate_main(int argc, char **argv, const char *about);
+int bench_main(int argc, char **argv);
+int inspect_main(int argc, char **argv);
+int logits_main(int argc, char **argv);
+int perplexity_main(int argc, char **argv);
+int template_main(int argc, char **argv);
+int tokenize_main(int argc, char **argv);
+
+#endif

@@ -1,0 +1,321 @@
+/* infer -m MODEL -p PROMPT: gathers the prompt and the settings, then answers once or starts the chat. */
+#include <poll.h>
+#include <stdio.h>
+#include <sys/random.h>
+#include <unistd.h>
+
+#include "command.h"
+#include "input.h"
+#include "measure.h"
+#include "output.h"
+#include "session.h"
+#include "template.h"
+
+/* A number that was not given takes the model's default. No flag accepts these values. */
+#define UNSET_FLOAT NAN
+#define UNSET_INT   INT32_MIN
+
+enum {
+    STDIN_WAIT_MS = 300
+};
+
+typedef struct generation {
+    const char *prompt_text, *prompt_path, *system_text, *system_path;
+    bool is_raw, is_interactive, is_single_turn, escapes_files, no_escape;
+    bool json, shows_control, ignores_eos, no_speed;
+    int32_t max_tokens;
+    flag_list stops;
+    int64_t seed;
+    infer_sampling sampling;
+    template_flags template;
+
+    str_buffer prompt, system, template_source; /* the data of one that was not given is NULL */
+    session session;
+    infer_prompt *tokenized;
+    reply reply;
+} generation;
+
+#define FIELD(name) offsetof(generation, name)
+
+static const flag prompt_flags[] = {
+    {"-p --prompt", "TEXT", "the prompt; it follows the text of -f or of piped stdin", FLAG_TEXT,
+     FIELD(prompt_text)},
+    {"-f --file", "FILE", "read the prompt from a file; - is stdin", FLAG_TEXT, FIELD(prompt_path)},
+    {"-sys --system-prompt", "TEXT", "the system prompt", FLAG_TEXT, FIELD(system_text)},
+    {"-sysf --system-prompt-file", "FILE", "read it from a file", FLAG_TEXT, FIELD(system_path)},
+    {"--raw -no-cnv --no-conversation", NULL, "continue plain text, without the chat template", FLAG_SWITCH,
+     FIELD(is_raw)},
+    {"-i --interactive -cnv --conversation", NULL, "on a terminal, go on to a chat after the prompt",
+     FLAG_SWITCH, FIELD(is_interactive)},
+    {"-st --single-turn", NULL, NULL, FLAG_SWITCH, FIELD(is_single_turn)},
+    {"--no-escape", NULL, "leave \\n, \\t and the like in -p, -sys and --stop as they are", FLAG_SWITCH,
+     FIELD(no_escape)},
+    {"-e --escape", NULL, "expand them in files and stdin too", FLAG_SWITCH, FIELD(escapes_files)},
+    {NULL},
+};
+
+static const flag reply_flags[] = {
+    {"-n --predict --n-predict", "N", "most tokens to generate (default: -1, no limit)", FLAG_INT,
+     FIELD(max_tokens), -2, INT32_MAX},
+    {"--stop -r --reverse-prompt", "TEXT", "end the reply before this text; may be repeated", FLAG_LIST,
+     FIELD(stops)},
+    {"--ignore-eos", NULL, "go on past end-of-generation tokens", FLAG_SWITCH, FIELD(ignores_eos)},
+    {"-sp --special", NULL, "print control tokens too", FLAG_SWITCH, FIELD(shows_control)},
+    {"--json", NULL, "print one object: text, tokens, finish_reason, timings", FLAG_SWITCH, FIELD(json)},
+    {"--no-perf", NULL, "omit the line of statistics", FLAG_SWITCH, FIELD(no_speed)},
+    {"--no-display-prompt --no-warmup --no-context-shift", NULL, NULL, FLAG_IGNORED},
+    {NULL},
+};
+
+static const flag sampling_flags[] = {
+    {"--temp --temperature", "X", "0 is greedy (0.8)", FLAG_FLOAT, FIELD(sampling.temperature), 0, 1e6},
+    {"--top-k", "N", "keep the N likeliest tokens; 0 keeps all (40)", FLAG_INT, FIELD(sampling.top_k), -1,
+     INT32_MAX},
+    {"--top-p", "X", "keep the fewest tokens that reach this probability (0.95)", FLAG_FLOAT,
+     FIELD(sampling.top_p), 0, 1},
+    {"--min-p", "X", "keep tokens at least this share as likely as the best (0.05)", FLAG_FLOAT,
+     FIELD(sampling.min_p), 0, 1},
+    {"--repeat-penalty", "X", "divide the logits of recent tokens by this (1)", FLAG_FLOAT,
+     FIELD(sampling.repeat_penalty), 0, 1e6},
+    {"--presence-penalty", "X", "subtract this once from each recent token (0)", FLAG_FLOAT,
+     FIELD(sampling.presence_penalty)},
+    {"--frequency-penalty", "X", "subtract this for each recent occurrence (0)", FLAG_FLOAT,
+     FIELD(sampling.frequency_penalty)},
+    {"--repeat-last-n", "N", "how many tokens are recent; -1 is all (64)", FLAG_INT,
+     FIELD(sampling.penalty_window), -1, INT32_MAX},
+    {"-s --seed", "N", "the same seed gives the same reply (-1: random)", FLAG_INT64, FIELD(seed), -1,
+     0x1p63},
+    {NULL},
+};
+
+/* ---- The prompt ---- */
+
+static str text_of(const str_buffer *buffer) {
+    return (str){buffer->data, buffer->length};
+}
+
+/* The file, a blank line and the argument. Either may be NULL. */
+static infer_status gather_text(str_buffer *out, const generation *g, const char *path, const char *argument,
+                                infer_error *error) {
+    if (path) {
+        TRY(input_read_prompt(out, path, error));
+        if (g->escapes_files && !g->no_escape)
+            out->length = input_expand_escapes(out->data, out->length);
+    }
+    if (argument && *argument && out->length > 0)
+        TRY(input_append_argument(out, "\n\n", false, error));
+    return argument ? input_append_argument(out, argument, !g->no_escape, error) : INFER_OK;
+}
+
+/* Whether stdin, beside -p, is meant for us, as in `git diff | infer -p "Review this"`. It is not if it is a
+ * file that a `while read` loop is part way through. Nor can we wait long for a pipe: many parents hand down
+ * one that they never write to or close. */
+static bool stdin_adds_to_prompt(bool *gave_up) {
+    if (isatty(STDIN_FILENO) || lseek(STDIN_FILENO, 0, SEEK_CUR) > 0)
+        return false;
+    struct pollfd input = {.fd = STDIN_FILENO, .events = POLLIN};
+    *gave_up = poll(&input, 1, STDIN_WAIT_MS) == 0;
+    /* nohup leaves a stdin that is ready but not open for reading. */
+    return input.revents & POLLIN && read(STDIN_FILENO, &input, 0) == 0;
+}
+
+static infer_status gather_prompt(bool *gave_up_on_stdin, generation *g, infer_error *error) {
+    const char *path = g->prompt_path;
+    if (!path && (g->prompt_text ? stdin_adds_to_prompt(gave_up_on_stdin) : !isatty(STDIN_FILENO)))
+        path = "-";
+    TRY(gather_text(&g->system, g, g->system_path, g->system_text, error));
+    TRY(gather_text(&g->prompt, g, path, g->prompt_text, error));
+    bool needs_prompt = path || g->is_raw || g->json;
+    if (!g->prompt_text && !g->prompt_path && g->prompt.length == 0 && needs_prompt)
+        return FAIL(error, INFER_ERROR_ARGUMENT, "no prompt: give -p TEXT or -f FILE, or pipe one in");
+    return INFER_OK;
+}
+
+static infer_status tokenize_prompt(generation *g, infer_error *error) {
+    const session *s = &g->session;
+    if (!g->is_raw && (s->chat.template_source || infer_model_get_info(s->model)->chat_template)) {
+        const infer_message messages[] = {{"system", g->system.data, g->system.length},
+                                          {"user", g->prompt.data, g->prompt.length}};
+        size_t first = g->system.data ? 0 : 1;
+        return session_render(&g->tokenized, s, messages + first, 2 - first, error);
+    }
+    /* Plain text has no roles, so a system prompt simply comes first. */
+    str text = text_of(&g->prompt);
+    if (g->system.length > 0) {
+        if (!infer_str_append(&g->system, "\n\n", 2) || !infer_str_append(&g->system, text.data, text.length))
+            return FAIL_MEMORY(error, "the prompt");
+        text = text_of(&g->system);
+    }
+    return infer_prompt_from_text(&g->tokenized, s->model, text.data, text.length, INFER_TEXT_PARSE_CONTROL,
+                                  error);
+}
+
+/* ---- The settings ---- */
+
+static void override_float(float *value, float given) {
+    if (!isnan(given))
+        *value = given;
+}
+
+/* Short enough to type, and to survive any JSON reader. */
+static uint32_t random_seed(void) {
+    uint32_t seed;
+    return getentropy(&seed, sizeof seed) == 0 ? seed : (uint32_t)time(NULL) ^ (uint32_t)getpid();
+}
+
+static infer_status choose_sampling(infer_sampling *out, const generation *g, infer_error *error) {
+    const infer_sampling *given = &g->sampling;
+    out->size = sizeof *out;
+    TRY(infer_model_default_sampling(out, g->session.model, error));
+    out->seed = g->seed < 0 ? random_seed() : (uint64_t)g->seed;
+    override_float(&out->temperature, given->temperature);
+    override_float(&out->top_p, given->top_p);
+    override_float(&out->min_p, given->min_p);
+    override_float(&out->repeat_penalty, given->repeat_penalty);
+    override_float(&out->presence_penalty, given->presence_penalty);
+    override_float(&out->frequency_penalty, given->frequency_penalty);
+    if (given->top_k != UNSET_INT)
+        out->top_k = given->top_k < 0 ? 0 : given->top_k;
+    if (given->penalty_window != UNSET_INT)
+        out->penalty_window = given->penalty_window;
+
+    /* To the library these two zeros mean "off" and "default"; on llama.cpp's command line they do not. */
+    if (given->top_p == 0)
+        out->top_k = 1;
+    if (given->penalty_window == 0)
+        out->repeat_penalty = out->presence_penalty = out->frequency_penalty = 0;
+    return INFER_OK;
+}
+
+static infer_status prepare_request(infer_request *request, generation *g, infer_error *error) {
+    for (size_t i = 0; i < g->stops.n_items; i++) {
+        char *stop = (char *)g->stops.items[i]; /* it lies in argv, which is writable */
+        if (!g->no_escape)
+            input_expand_escapes(stop, strlen(stop));
+        if (!*stop)
+            return FAIL(error, INFER_ERROR_ARGUMENT, "--stop cannot be empty");
+    }
+    *request = (infer_request){
+        .size = sizeof *request,
+        .stops = g->stops.items,
+        .n_stops = g->stops.n_items,
+        .max_tokens = g->max_tokens > 0 ? g->max_tokens : 0,
+        .flags = (g->max_tokens == 0 ? INFER_REQUEST_PROMPT_ONLY : 0) |
+                 (g->ignores_eos ? INFER_REQUEST_IGNORE_EOS : 0) |
+                 (g->shows_control ? INFER_REQUEST_SHOW_CONTROL : 0),
+    };
+    return INFER_OK;
+}
+
+/* ---- The reply ---- */
+
+static double milliseconds_each(double per_second) {
+    return per_second > 0 ? 1000 / per_second : 0;
+}
+
+/* The fields of llama.cpp's server. */
+static json_t *timings_json(const reply *reply) {
+    double prompt_speed = reply_prompt_speed(reply), generation_speed = reply_generation_speed(reply);
+    // clang-format off
+    return json_pack("{si si sf sf sf sI sf sf sf si si}",
+                     "cache_n", reply->n_cached_tokens,
+                     "prompt_n", reply->n_prompt_tokens - reply->n_cached_tokens,
+                     "prompt_ms", 1000 * reply->prompt_seconds,
+                     "prompt_per_token_ms", milliseconds_each(prompt_speed),
+                     "prompt_per_second", prompt_speed,
+                     "predicted_n", (json_int_t)reply->n_tokens,
+                     "predicted_ms", 1000 * reply->generation_seconds,
+                     "predicted_per_token_ms", milliseconds_each(generation_speed),
+                     "predicted_per_second", generation_speed,
+                     "draft_n", 0,
+                     "draft_accepted", 0);
+    // clang-format on
+}
+
+static infer_status print_json(const reply *reply, uint64_t seed, infer_error *error) {
+    json_t *tokens = json_array(), *object = json_object();
+    for (size_t i = 0; i < reply->n_tokens; i++)
+        output_json_append(&tokens, json_integer(reply->tokens[i]));
+    output_json_set(&object, "text", output_json_string(text_of(&reply->text)));
+    output_json_set(&object, "tokens", tokens);
+    output_json_set(&object, "finish_reason",
+                    json_string(reply->finish_reason == INFER_FINISH_STOP ? "stop" : "length"));
+    output_json_set(&object, "seed", json_integer((json_int_t)seed));
+    output_json_set(&object, "timings", timings_json(reply));
+    return output_json(object, error);
+}
+
+static infer_status answer_once(generation *g, infer_error *error) {
+    session *s = &g->session;
+    TRY(tokenize_prompt(g, error));
+    TRY(session_reply(&g->reply, s, g->tokenized, NULL, error));
+    if (g->json)
+        return print_json(&g->reply, s->sampling.seed, error);
+    if (session_ran_out_of_context(s, &g->reply))
+        output_note("the reply is cut short: the context of %d tokens is full (-c sets it)",
+                    infer_model_get_info(s->model)->context_length);
+    return INFER_OK;
+}
+
+static infer_status generate(void *state, model_flags *model, infer_error *error) {
+    generation *g = state;
+    session *s = &g->session;
+    if (g->is_raw && (g->template.path || g->template.variables_json))
+        return FAIL(error, INFER_ERROR_ARGUMENT,
+                    "--raw uses no chat template; drop it or the template flags");
+    TRY(prepare_request(&s->request, g, error));
+    TRY(template_prepare(&s->chat, &g->template_source, &g->template, error));
+    bool gave_up_on_stdin = false;
+    TRY(gather_prompt(&gave_up_on_stdin, g, error));
+
+    TRY(command_load_model(&s->model, model, 0, error));
+    TRY(choose_sampling(&s->sampling, g, error));
+    TRY(command_create_engine(&s->engine, s->model, model, error));
+    s->streams = !g->json;
+    s->shows_speed = !g->json && !g->no_speed;
+
+    bool may_chat = isatty(STDIN_FILENO) && !g->is_raw && !g->json && !g->is_single_turn;
+    if (!g->prompt.data || (g->is_interactive && may_chat))
+        return session_chat(s, text_of(&g->system), text_of(&g->prompt), error);
+    TRY(answer_once(g, error));
+    if (gave_up_on_stdin)
+        output_note("stdin was silent for %d ms, so the prompt is -p alone; add '-f -' to wait for it, or "
+                    "'</dev/null' not to",
+                    STDIN_WAIT_MS);
+    return INFER_OK;
+}
+
+int generate_main(int argc, char **argv, const char *about) {
+    generation g = {
+        .max_tokens = -1,
+        .seed = -1,
+        .sampling = {.temperature = UNSET_FLOAT,
+                     .top_k = UNSET_INT,
+                     .top_p = UNSET_FLOAT,
+                     .min_p = UNSET_FLOAT,
+                     .repeat_penalty = UNSET_FLOAT,
+                     .presence_penalty = UNSET_FLOAT,
+                     .frequency_penalty = UNSET_FLOAT,
+                     .penalty_window = UNSET_INT},
+    };
+    const command generate_command = {
+        .name = "infer",
+        .synopsis = "(-m FILE | -hf REPO) [-p TEXT] [flags]",
+        .about = about,
+        .groups = {{"Prompt", prompt_flags, &g},
+                   {"Reply", reply_flags, &g},
+                   {"Sampling (defaults apply unless the model's file recommends others)", sampling_flags,
+                    &g},
+                   {"Chat template", template_flag_table, &g.template}},
+        .run = generate,
+    };
+    int exit_status = command_main(&generate_command, argc, argv);
+    reply_release(&g.reply);
+    infer_prompt_free(g.tokenized);
+    infer_engine_free(g.session.engine);
+    infer_model_free(g.session.model);
+    infer_str_release(&g.template_source);
+    infer_str_release(&g.system);
+    infer_str_release(&g.prompt);
+    return exit_status;
+}

@@ -1,0 +1,53 @@
+/* infer: picks the command. Without one, it generates. */
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "base/memory.h"
+#include "command.h"
+
+static const struct subcommand {
+    const char *name, *summary;
+    int (*main)(int argc, char **argv);
+} subcommands[] = {
+    {"tokenize", "print the tokens of a text", tokenize_main},
+    {"template", "print the prompt that a chat request renders to", template_main},
+    {"logits", "write the logits of a token sequence", logits_main},
+    {"perplexity", "score a text, alone or against a base model", perplexity_main},
+    {"bench", "measure speed, alone or against a llama-bench", bench_main},
+    {"inspect", "describe a model's file", inspect_main},
+};
+
+static void describe_program(char *about, size_t capacity) {
+    size_t length = (size_t)snprintf(about, capacity,
+                                     "Streams the reply to a prompt. With no prompt, on a terminal, starts a "
+                                     "chat.\n\nOther commands, each with its own --help:");
+    for (size_t i = 0; i < COUNT(subcommands) && length < capacity; i++)
+        length += (size_t)snprintf(about + length, capacity - length, "\n  infer %-12s%s",
+                                   subcommands[i].name, subcommands[i].summary);
+}
+
+static int refuse_command(const char *word) {
+    const flag_command program = {.name = "infer"};
+    for (size_t i = 0; i < COUNT(subcommands); i++)
+        if (infer_edit_distance(word, subcommands[i].name) <= 2)
+            return infer_usage_error(&program, "unknown command '%s'; did you mean '%s'?", word,
+                                     subcommands[i].name);
+    return infer_usage_error(&program, "unknown command '%s'; a model follows -m, and a prompt -p", word);
+}
+
+int main(int argc, char **argv) {
+    /* A write that fails is then reported like any other error. */
+    signal(SIGPIPE, SIG_IGN);
+    signal(SIGXFSZ, SIG_IGN);
+
+    if (argc < 2 || argv[1][0] == '-') {
+        char about[1024];
+        describe_program(about, sizeof about);
+        return generate_main(argc, argv, about);
+    }
+    for (size_t i = 0; i < COUNT(subcommands); i++)
+        if (strcmp(argv[1], subcommands[i].name) == 0)
+            return subcommands[i].main(argc - 1, argv + 1);
+    return refuse_command(argv[1]);
+}

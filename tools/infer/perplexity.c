@@ -1,0 +1,274 @@
+/* infer perplexity: how well a model predicts a text, and how far its predictions are from a base model's.
+ *
+ * The text is cut into whole chunks of one context, as llama-perplexity cuts it. Each starts from an empty
+ * cache, with BOS in place of its first token if the vocabulary adds one. The predictions made at positions
+ * n/2 to n - 2 are scored. */
+#include <stdio.h>
+
+#include "base/memory.h"
+#include "command.h"
+#include "common/progress.h"
+#include "input.h"
+#include "measure.h"
+#include "output.h"
+
+enum {
+    DEFAULT_CHUNK_TOKENS = 512,
+    MIN_CHUNK_TOKENS = 4
+};
+
+typedef struct predictor {
+    infer_model *model;
+    infer_engine *engine;
+} predictor;
+
+typedef struct scoring {
+    const char *text_path, *base_path;
+    int32_t max_chunks;
+    bool json;
+
+    str_buffer text;
+    infer_prompt *prompt;
+    predictor subject, base; /* the base is all NULL without --base */
+    infer_token *chunk;      /* [chunk_tokens] */
+    int32_t chunk_tokens;
+
+    series loss, divergence, agreement; /* one value for each scored token */
+    uint64_t kv_bytes;
+} scoring;
+
+#define FIELD(name) offsetof(scoring, name)
+
+static const flag perplexity_flags[] = {
+    {"-f --file", "FILE", "the text (default: stdin)", FLAG_TEXT, FIELD(text_path)},
+    {"--chunks", "N", "most chunks to score (default: all)", FLAG_INT, FIELD(max_chunks), -1, INT32_MAX},
+    {"--base", "FILE", "a model to compare with; it runs with 16-bit activations", FLAG_TEXT,
+     FIELD(base_path)},
+    {"--json", NULL, "print one JSON object", FLAG_SWITCH, FIELD(json)},
+    {NULL},
+};
+
+/* ---- One position ---- */
+
+/* A row of logits as a distribution: log p(i) = logits[i] - log_sum. */
+typedef struct prediction {
+    const float *logits;
+    double log_sum;
+    int32_t best;
+} prediction;
+
+static infer_status next_prediction(prediction *out, const predictor *p, infer_error *error) {
+    const infer_event *event;
+    TRY(command_next_event(&event, p->engine, error));
+    const float *logits = event->logits;
+    int32_t n_vocab = infer_model_get_info(p->model)->n_vocab, best = 0;
+    for (int32_t i = 1; i < n_vocab; i++)
+        if (logits[i] > logits[best])
+            best = i;
+    double sum = 0;
+    for (int32_t i = 0; i < n_vocab; i++)
+        sum += expf(logits[i] - logits[best]);
+    *out = (prediction){logits, logits[best] + log(sum), best};
+    if (!isfinite(out->log_sum))
+        return FAIL(error, INFER_ERROR_FORMAT, "the logits are not finite: a model's weights may be damaged");
+    return INFER_OK;
+}
+
+/* KL(p || q), in nats. */
+static double kl_divergence(const prediction *p, const prediction *q, int32_t n_vocab) {
+    double sum = 0;
+    for (int32_t i = 0; i < n_vocab; i++) {
+        double log_p = p->logits[i] - p->log_sum, log_q = q->logits[i] - q->log_sum;
+        double probability = expf((float)log_p);
+        if (probability > 0)
+            sum += probability * (log_p - log_q);
+    }
+    return fmax(sum, 0); /* rounding can leave it a hair below */
+}
+
+/* An engine steps only when its rows have run out, so no more than one step's logits are ever held. */
+static infer_status score_position(scoring *s, infer_token next_token, infer_error *error) {
+    prediction subject, base;
+    TRY(next_prediction(&subject, &s->subject, error));
+    series_add(&s->loss, subject.log_sum - subject.logits[next_token]);
+    if (!s->base.model)
+        return INFER_OK;
+    TRY(next_prediction(&base, &s->base, error));
+    series_add(&s->divergence, kl_divergence(&base, &subject, infer_model_get_info(s->base.model)->n_vocab));
+    series_add(&s->agreement, base.best == subject.best);
+    return INFER_OK;
+}
+
+/* ---- One chunk ---- */
+
+/* The first half is a request of its own, whose cache the second then extends. Between the two, the engine
+ * holds exactly the pages that the scored predictions start from. */
+static infer_status begin_chunk(uint64_t *kv_bytes, const scoring *s, infer_engine *engine,
+                                infer_error *error) {
+    infer_request request = {.size = sizeof request,
+                             .tokens = s->chunk,
+                             .n_tokens = (size_t)s->chunk_tokens / 2,
+                             .flags = INFER_REQUEST_PROMPT_ONLY | INFER_REQUEST_NO_REUSE};
+    TRY(command_run_request(engine, &request, error));
+    uint64_t held = infer_engine_get_stats(engine)->cache_bytes;
+    if (kv_bytes && held > *kv_bytes)
+        *kv_bytes = held;
+
+    request.n_tokens = (size_t)s->chunk_tokens - 1;
+    request.flags = INFER_REQUEST_PROMPT_ONLY | INFER_REQUEST_PROMPT_LOGITS;
+    request.first_prompt_event = s->chunk_tokens / 2;
+    return infer_engine_submit(NULL, engine, &request, error);
+}
+
+static infer_status score_chunk(scoring *s, const infer_token *tokens, infer_error *error) {
+    const infer_model_info *info = infer_model_get_info(s->subject.model);
+    memcpy(s->chunk, tokens, (size_t)s->chunk_tokens * sizeof *tokens);
+    if (info->adds_bos)
+        s->chunk[0] = info->bos_token;
+
+    TRY(begin_chunk(&s->kv_bytes, s, s->subject.engine, error));
+    if (s->base.engine)
+        TRY(begin_chunk(NULL, s, s->base.engine, error));
+    for (int32_t position = s->chunk_tokens / 2; position < s->chunk_tokens - 1; position++)
+        TRY(score_position(s, s->chunk[position + 1], error));
+
+    const infer_event *finished;
+    if (s->base.engine)
+        TRY(command_next_event(&finished, s->base.engine, error));
+    return command_next_event(&finished, s->subject.engine, error);
+}
+
+/* ---- The whole text ---- */
+
+static infer_status score_chunks(scoring *s, const infer_token *tokens, size_t n_chunks, infer_error *error) {
+    char label[48] = "scoring";
+    progress_bar bar = {.label = label};
+    infer_status status = INFER_OK;
+    for (size_t i = 0; i < n_chunks && status == INFER_OK; i++) {
+        infer_progress_update(&bar, i, n_chunks);
+        status = score_chunk(s, tokens + i * (size_t)s->chunk_tokens, error);
+        snprintf(label, sizeof label, "ppl %.6g", exp(s->loss.mean));
+    }
+    infer_progress_end(&bar);
+    return status;
+}
+
+static infer_status load_predictor(predictor *p, model_flags *flags, infer_error *error) {
+    TRY(command_load_model(&p->model, flags, 0, error));
+    return command_create_engine(&p->engine, p->model, flags, error);
+}
+
+/* Only the tokens in use are compared, because converters name the padding of a vocabulary differently. */
+static infer_status check_vocabularies(const scoring *s, const infer_token *tokens, size_t n_tokens,
+                                       infer_error *error) {
+    int32_t n_vocab = infer_model_get_info(s->subject.model)->n_vocab;
+    int32_t n_base_vocab = infer_model_get_info(s->base.model)->n_vocab;
+    if (n_vocab != n_base_vocab)
+        return FAIL(error, INFER_ERROR_FORMAT, "%s has another vocabulary: %d tokens, and the model %d",
+                    s->base_path, n_base_vocab, n_vocab);
+    for (size_t i = 0; i < n_tokens; i++) {
+        str text, base_text;
+        text.data = infer_token_text(&text.length, s->subject.model, tokens[i]);
+        base_text.data = infer_token_text(&base_text.length, s->base.model, tokens[i]);
+        if (!str_equal(text, base_text))
+            return FAIL(error, INFER_ERROR_FORMAT,
+                        "%s has another vocabulary: token %d is '%.*s', not '%.*s'", s->base_path, tokens[i],
+                        STR_ARGS(base_text), STR_ARGS(text));
+    }
+    return INFER_OK;
+}
+
+static infer_status report(const scoring *s, size_t n_chunks, infer_error *error) {
+    double ppl = exp(s->loss.mean);
+    const struct {
+        const char *name;
+        double value;
+        bool is_count, needs_base;
+    } figures[] = {
+        {"ppl", ppl},
+        {"ppl_stderr", ppl * series_stderr(&s->loss)},
+        {"tokens", (double)s->loss.count, .is_count = true},
+        {"chunks", (double)n_chunks, .is_count = true},
+        {"kv_bytes", (double)s->kv_bytes, .is_count = true},
+        {"kld", s->divergence.mean, .needs_base = true},
+        {"kld_stderr", series_stderr(&s->divergence), .needs_base = true},
+        {"top1", s->agreement.mean, .needs_base = true},
+    };
+    json_t *object = s->json ? json_object() : NULL;
+    for (size_t i = 0; i < COUNT(figures); i++) {
+        double value = figures[i].value;
+        if (figures[i].needs_base && !s->base.model)
+            continue;
+        if (s->json)
+            output_json_set(&object, figures[i].name,
+                            figures[i].is_count ? json_integer((json_int_t)value)
+                                                : output_json_number(value));
+        else
+            printf("%-11s %.*g\n", figures[i].name, figures[i].is_count ? 17 : 6, value);
+    }
+    return s->json ? output_json(object, error) : INFER_OK;
+}
+
+static infer_status score_text(void *state, model_flags *model, infer_error *error) {
+    scoring *s = state;
+    if (model->context_length == 0)
+        model->context_length = DEFAULT_CHUNK_TOKENS;
+    s->chunk_tokens = model->context_length;
+    if (s->chunk_tokens < MIN_CHUNK_TOKENS)
+        return FAIL(error, INFER_ERROR_ARGUMENT, "-c must be at least %d", MIN_CHUNK_TOKENS);
+    if (s->max_chunks == 0)
+        return FAIL(error, INFER_ERROR_ARGUMENT, "--chunks must be at least 1, or -1 for all");
+    TRY(input_default_to_stdin(&s->text_path, "no text: give -f FILE", error));
+    TRY(input_read_prompt(&s->text, s->text_path, error));
+    TRY(load_predictor(&s->subject, model, error));
+    TRY(infer_prompt_from_text(&s->prompt, s->subject.model, s->text.data, s->text.length, 0, error));
+
+    size_t n_tokens;
+    const infer_token *tokens = infer_prompt_tokens(&n_tokens, s->prompt);
+    size_t n_chunks = n_tokens / (size_t)s->chunk_tokens;
+    if (n_chunks == 0)
+        return FAIL(error, INFER_ERROR_FORMAT,
+                    "%s has %zu tokens, and a chunk takes %d; give a longer text or a lower -c",
+                    input_name(s->text_path), n_tokens, s->chunk_tokens);
+    if (s->max_chunks > 0 && n_chunks > (size_t)s->max_chunks)
+        n_chunks = (size_t)s->max_chunks;
+
+    if (s->base_path) {
+        /* Listed one by one, so that no lossy option or override reaches the base. */
+        model_flags base = {.path = s->base_path,
+                            .activation_bits = "16",
+                            .isa = model->isa,
+                            .context_length = model->context_length,
+                            .n_threads = model->n_threads,
+                            .max_step_tokens = model->max_step_tokens,
+                            .no_repack = model->no_repack,
+                            .no_mmap = model->no_mmap,
+                            .verbose = model->verbose};
+        TRY(load_predictor(&s->base, &base, error));
+        TRY(check_vocabularies(s, tokens, n_chunks * (size_t)s->chunk_tokens, error));
+    }
+    if (!(s->chunk = infer_alloc(NULL, (size_t)s->chunk_tokens, sizeof *s->chunk)))
+        return FAIL_MEMORY(error, "a chunk");
+    TRY(score_chunks(s, tokens, n_chunks, error));
+    return report(s, n_chunks, error);
+}
+
+int perplexity_main(int argc, char **argv) {
+    scoring s = {.max_chunks = -1};
+    const command perplexity = {
+        .name = "infer perplexity",
+        .synopsis = "-m FILE -f TEXT [--base FILE] [flags]",
+        .about = "Cuts a text into chunks of -c tokens (default: 512) and scores the second half of each.",
+        .groups = {{"Scoring", perplexity_flags, &s}},
+        .run = score_text,
+    };
+    int exit_status = command_main(&perplexity, argc, argv);
+    infer_release(NULL, s.chunk);
+    infer_engine_free(s.base.engine);
+    infer_model_free(s.base.model);
+    infer_prompt_free(s.prompt);
+    infer_engine_free(s.subject.engine);
+    infer_model_free(s.subject.model);
+    infer_str_release(&s.text);
+    return exit_status;
+}

@@ -1,0 +1,127 @@
+#include "workload.h"
+
+#include "base/memory.h"
+#include "command.h"
+#include "measure.h"
+
+typedef struct run {
+    workload work;
+    infer_engine *engine;
+    int32_t n_vocab;
+    infer_token *tokens;   /* room for one sequence's prompt */
+    infer_request_id *ids; /* [n_sequences] */
+} run;
+
+/* A sequence starts the same way in every run, so the engine need not compute its depth again. Sequences
+ * differ from each other, so they share no cache and choose their own experts. */
+static infer_request random_request(const run *r, int32_t sequence, int32_t n_tokens) {
+    static const infer_sampling greedy = {.size = sizeof greedy};
+    uint64_t state = (uint64_t)sequence;
+    for (int32_t i = 0; i < n_tokens; i++) {
+        state = state * 6364136223846793005U + 1442695040888963407U; /* Knuth's MMIX generator */
+        r->tokens[i] = (infer_token)((state >> 32) % (uint64_t)r->n_vocab);
+    }
+    return (infer_request){.size = sizeof(infer_request),
+                           .tokens = r->tokens,
+                           .n_tokens = (size_t)n_tokens,
+                           .sampling = &greedy,
+                           .flags = INFER_REQUEST_IGNORE_EOS};
+}
+
+/* Each prompt runs up to its first token, so that the logits of its last position are paid for. */
+static infer_status time_prompts(timing *out, const run *r, infer_error *error) {
+    workload work = r->work;
+    if (work.n_depth > 0) {
+        infer_request depth = random_request(r, 0, work.n_depth);
+        depth.flags |= INFER_REQUEST_PROMPT_ONLY;
+        TRY(command_run_request(r->engine, &depth, error));
+    }
+    for (int32_t i = 0; i < work.n_sequences; i++) {
+        infer_request request = random_request(r, i, work.n_depth + work.n_prompt);
+        request.flags |= work.n_depth == 0 ? INFER_REQUEST_NO_REUSE : 0;
+        request.max_tokens = 1;
+        TRY(infer_engine_submit(&r->ids[i], r->engine, &request, error));
+    }
+    double start = seconds_now();
+    for (int32_t n_finished = 0; n_finished < work.n_sequences;) {
+        const infer_event *event;
+        TRY(command_next_event(&event, r->engine, error));
+        if (event->kind == INFER_EVENT_FINISHED) {
+            out->n_tokens += event->n_prompt_tokens - event->n_cached_tokens;
+            n_finished++;
+        }
+    }
+    out->seconds = seconds_now() - start;
+    return INFER_OK;
+}
+
+/* Generating needs a token to start from, even at depth 0. */
+static int32_t starting_tokens(workload work) {
+    return work.n_depth > 0 ? work.n_depth : 1;
+}
+
+/* What a sequence may generate: the token that its prompt yields, those that it adds while the prompts of the
+ * others are still being read, and the timed ones. */
+static int64_t generated_tokens(workload work, int32_t step_tokens) {
+    int64_t n_others = work.n_sequences - 1, n_to_read = n_others * starting_tokens(work);
+    int64_t n_read_per_step = step_tokens - n_others;
+    return 1 + (n_to_read + n_read_per_step - 1) / n_read_per_step + work.n_gen;
+}
+
+/* Adds up the tokens of one step, and those among them that are a sequence's first. */
+static infer_status count_step(int64_t *n_tokens, int32_t *n_started, infer_engine *engine,
+                               infer_error *error) {
+    TRY(infer_engine_step(engine, error));
+    for (const infer_event *event; (event = infer_engine_next_event(engine));) {
+        TRY(command_event_status(event, error));
+        if (event->kind == INFER_EVENT_TOKEN) {
+            ++*n_tokens;
+            *n_started += event->n_generated_tokens == 1;
+        }
+    }
+    return INFER_OK;
+}
+
+static infer_status time_generation(timing *out, const run *r, infer_error *error) {
+    workload work = r->work;
+    const infer_engine_stats *stats = infer_engine_get_stats(r->engine);
+    for (int32_t i = 0; i < work.n_sequences; i++) {
+        infer_request request = random_request(r, i, starting_tokens(work));
+        request.max_tokens = (int32_t)generated_tokens(work, stats->max_step_tokens);
+        TRY(infer_engine_submit(&r->ids[i], r->engine, &request, error));
+    }
+    int64_t n_untimed = 0;
+    int32_t n_started = 0;
+    while (n_started < work.n_sequences && stats->n_requests > 0)
+        TRY(count_step(&n_untimed, &n_started, r->engine, error));
+
+    double start = seconds_now();
+    for (int32_t step = 0; step < work.n_gen; step++)
+        TRY(count_step(&out->n_tokens, &n_started, r->engine, error));
+    out->seconds = seconds_now() - start;
+    return INFER_OK;
+}
+
+int64_t workload_context(workload work, int32_t step_tokens) {
+    if (work.n_prompt > 0)
+        return (int64_t)work.n_depth + work.n_prompt + 1;
+    return starting_tokens(work) + generated_tokens(work, step_tokens);
+}
+
+infer_status workload_run(timing *out, workload work, const infer_model *model, infer_engine *engine,
+                          infer_error *error) {
+    *out = (timing){0};
+    run r = {.work = work,
+             .engine = engine,
+             .n_vocab = infer_model_get_info(model)->n_vocab,
+             .tokens = infer_alloc(NULL, (size_t)work.n_depth + (size_t)work.n_prompt + 1, sizeof *r.tokens),
+             .ids = infer_alloc(NULL, (size_t)work.n_sequences, sizeof *r.ids)};
+    infer_status status = !r.tokens || !r.ids ? FAIL_MEMORY(error, "the benchmark's tokens")
+                          : work.n_prompt > 0 ? time_prompts(out, &r, error)
+                                              : time_generation(out, &r, error);
+    for (int32_t i = 0; r.ids && i < work.n_sequences; i++)
+        infer_engine_cancel(engine, r.ids[i]);
+    infer_release(NULL, r.ids);
+    infer_release(NULL, r.tokens);
+    return status;
+}

@@ -1,0 +1,25 @@
+/* The timed part of a benchmark. It reads random tokens, as llama-bench does. */
+#ifndef INFER_TOOL_WORKLOAD_H
+#define INFER_TOOL_WORKLOAD_H
+
+#include "infer.h"
+
+/* One row of a benchmark: a prompt or a generation, never both, after n_depth tokens in each sequence. A
+ * prompt at a depth has one sequence, because the engine keeps the cache of one finished request. */
+typedef struct workload {
+    int32_t n_prompt, n_gen, n_depth, n_sequences;
+} workload;
+
+typedef struct timing {
+    int64_t n_tokens; /* as the engine reports them, over all sequences */
+    double seconds;
+} timing;
+
+/* The context that one sequence needs. `step_tokens` is at least n_sequences. */
+int64_t workload_context(workload work, int32_t step_tokens);
+
+/* Runs it once on an idle engine. No timed token comes from a cache. */
+infer_status workload_run(timing *out, workload work, const infer_model *model, infer_engine *engine,
+                          infer_error *error);
+
+#endif
