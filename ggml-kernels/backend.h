@@ -69,6 +69,8 @@ struct backend {
     const char *name; /* of its kernel layer */
     void (*close)(backend *self);
 
+    uint64_t (*free_bytes)(const backend *self); /* an estimate of what `allocate` can deliver */
+
     /* Memory that ops can use, not zeroed. `is_dense` promises that all of it will be touched. */
     void *(*allocate)(const backend *self, size_t n_bytes, bool is_dense);
     void (*release)(const backend *self, void *memory);
@@ -79,10 +81,10 @@ struct backend {
     /* Fills the part of weight->packed that holds these rows of one matrix. */
     void (*pack)(const backend *self, const op_weight *weight, int32_t matrix, int32_t first_row,
                  int32_t n_rows, int32_t n_threads);
-    const char *(*kernel_name)(const backend *self, const type_info *type, int32_t activation_bits);
 
     size_t (*page_bytes)(const backend *self, const cache_spec *cache);
     size_t (*workspace_bytes)(const backend *self, const program *program);
+    void (*prepare)(const backend *self, const program *program); /* once, when it has its workspace */
     /* Returns when the results can be read. */
     void (*run)(const backend *self, const program *program, const step_batch *batch);
 };

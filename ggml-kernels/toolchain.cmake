@@ -17,7 +17,6 @@ add_compile_definitions(_GNU_SOURCE)
 # Results are reproducible only if the compiler fuses no multiply-add that the source does not spell.
 add_compile_options(-ffp-contract=off -fno-math-errno)
 add_compile_options(-Wall -Wextra -Wpedantic -Wstrict-prototypes -Wmissing-prototypes -Wvla
-                    $<$<C_COMPILER_ID:GNU>:-Wshadow=local>
                     -Wno-missing-field-initializers $<$<BOOL:${INFER_WERROR}>:-Werror>)
 if(INFER_SANITIZE)
   add_compile_options(-fsanitize=${INFER_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)

@@ -1,1 +1,174 @@
-#include "formats/formats.h"
+/* The CPU's entry in the backend table. */
+#include <omp.h>
+#include <string.h>
+
+#include "cpu/cpu.h"
+#include "cpu/system.h"
+#include "cpu/worker.h"
+
+typedef struct cpu_backend {
+    backend table;
+    host_memory memory;
+    cpu_kernels kernels;
+} cpu_backend;
+
+static const cpu_backend *cpu_of(const backend *self) {
+    return (const cpu_backend *)self;
+}
+
+/* ---- Memory ---- */
+
+static uint64_t free_bytes(const backend *self) {
+    (void)self;
+    return infer_cpu_available_bytes();
+}
+
+static void *allocate(const backend *self, size_t n_bytes, bool is_dense) {
+    const host_memory *host = &cpu_of(self)->memory;
+    bool is_huge = is_dense && n_bytes >= HUGE_PAGE_BYTES;
+    void *memory = host->allocate(host->user, n_bytes, is_huge ? HUGE_PAGE_BYTES : BACKEND_ALIGNMENT);
+    if (memory && is_huge)
+        infer_cpu_advise_huge_pages(memory, n_bytes);
+    return memory;
+}
+
+static void release(const backend *self, void *memory) {
+    const host_memory *host = &cpu_of(self)->memory;
+    if (memory)
+        host->release(host->user, memory);
+}
+
+static void copy(const backend *self, void *to, const void *from, size_t n_bytes) {
+    (void)self;
+    memcpy(to, from, n_bytes);
+}
+
+static void close_backend(backend *self) {
+    release(self, self);
+}
+
+static size_t page_bytes(const backend *self, const cache_spec *cache) {
+    (void)self;
+    size_t n_bytes =
+        cache->kind == CACHE_RECURRENT ? infer_cpu_state_bytes(cache) : infer_cpu_kv_page_bytes(cache);
+    return align_up(n_bytes, BACKEND_ALIGNMENT);
+}
+
+/* ---- Weights ---- */
+
+static size_t packed_bytes(const backend *self, const op_weight *weight) {
+    (void)self;
+    const tensor_rows *rows = &weight->rows;
+    panel_layout layout = infer_panel_layout(rows->type);
+    switch (weight->use) {
+    case WEIGHT_FLOATS: return (size_t)rows->n_rows * (size_t)rows->n_cols * sizeof(float);
+    case WEIGHT_MATRIX: return panel_offset(&layout, rows, rows->n_matrices, 0);
+    default: return 0;
+    }
+}
+
+static void pack(const backend *self, const op_weight *weight, int32_t matrix, int32_t first_row,
+                 int32_t n_rows, int32_t n_threads) {
+    (void)self;
+    const tensor_rows *rows = &weight->rows;
+    if (weight->use == WEIGHT_FLOATS) {
+        for (size_t row = (size_t)first_row; row < (size_t)first_row + (size_t)n_rows; row++)
+            infer_decode_row((float *)weight->packed + row * (size_t)rows->n_cols, rows->type,
+                             tensor_row(rows, row), (size_t)rows->n_cols);
+        return;
+    }
+    const panel_layout layout = infer_panel_layout(rows->type);
+    const int32_t end = count_panels(first_row + n_rows), n_blocks = count_blocks(&layout, rows->n_cols);
+#pragma omp parallel for num_threads(n_threads)                                                              \
+    schedule(static) if (panel_bytes(&layout, rows->n_cols) * n_rows > 1 << 22)
+    for (int32_t panel = first_row / PANEL_ROWS; panel < end; panel++)
+        infer_panel_pack((uint8_t *)weight->packed + panel_offset(&layout, rows, matrix, panel), &layout,
+                         rows, matrix, panel, 0, n_blocks);
+}
+
+/* ---- Running ---- */
+
+static cpu_op *const ops[] = {
+    [OP_EMBED] = infer_cpu_rowwise,        [OP_ROPE_ANGLES] = infer_cpu_rowwise,
+    [OP_SELECT] = infer_cpu_rowwise,       [OP_NORM] = infer_cpu_rowwise,
+    [OP_ROPE] = infer_cpu_rowwise,         [OP_ADD] = infer_cpu_elementwise,
+    [OP_MUL] = infer_cpu_elementwise,      [OP_SCALE] = infer_cpu_elementwise,
+    [OP_ACTIVATE] = infer_cpu_elementwise, [OP_LINEAR] = infer_cpu_linear,
+    [OP_EXPERTS] = infer_cpu_experts,      [OP_ATTENTION] = infer_cpu_attention,
+    [OP_CONVOLVE] = infer_cpu_convolve,    [OP_DELTA_SCAN] = infer_cpu_delta_scan,
+};
+
+/* The workspace is  this header | the team | shared scratch | each thread's own scratch. */
+typedef struct workspace_plan {
+    size_t team_offset, shared_offset, own_offset, own_bytes;
+} workspace_plan;
+
+static workspace_plan plan_workspace(const backend *self, const program *p) {
+    size_t shared_bytes = 0, own_bytes = 0;
+    for (const op *node = p->ops; node < p->ops + p->n_ops; node++) {
+        worker w = {&cpu_of(self)->kernels, p};
+        w.n_rows = node->on_selected_rows ? p->options.max_selected : p->options.max_rows;
+        ops[node->kind](&w, node);
+        shared_bytes = w.shared.n_used > shared_bytes ? w.shared.n_used : shared_bytes;
+        own_bytes = w.own.n_used > own_bytes ? w.own.n_used : own_bytes;
+    }
+    workspace_plan plan = {.team_offset = align_up(sizeof plan, BACKEND_ALIGNMENT), .own_bytes = own_bytes};
+    plan.shared_offset = plan.team_offset + infer_team_bytes(p->options.n_threads);
+    plan.own_offset = plan.shared_offset + shared_bytes;
+    return plan;
+}
+
+static size_t workspace_bytes(const backend *self, const program *p) {
+    workspace_plan plan = plan_workspace(self, p);
+    return plan.own_offset + (size_t)p->options.n_threads * plan.own_bytes;
+}
+
+static void prepare(const backend *self, const program *p) {
+    *(workspace_plan *)p->workspace = plan_workspace(self, p);
+}
+
+static void run_thread(const backend *self, const program *p, const step_batch *batch, team *threads) {
+    const workspace_plan *plan = p->workspace;
+    char *workspace = p->workspace;
+    worker w = {&cpu_of(self)->kernels, p, batch,
+                .team = {threads, omp_get_thread_num(), omp_get_num_threads()}};
+    uint64_t host_mode = infer_cpu_enter_float_mode();
+    for (const op *node = p->ops; node < p->ops + p->n_ops; node++) {
+        w.n_rows = node->on_selected_rows ? batch->n_selected : batch->n_rows;
+        if (w.n_rows == 0)
+            continue;
+        w.shared = (scratch){workspace + plan->shared_offset};
+        w.own = (scratch){workspace + plan->own_offset + (size_t)w.team.thread * plan->own_bytes};
+        ops[node->kind](&w, node);
+        infer_team_barrier(&w.team);
+    }
+    infer_cpu_leave_float_mode(host_mode);
+}
+
+static void run(const backend *self, const program *p, const step_batch *batch) {
+    const workspace_plan *plan = p->workspace;
+    team *threads = infer_team_reset((char *)p->workspace + plan->team_offset, p->options.n_threads);
+#pragma omp parallel num_threads(p->options.n_threads)
+    run_thread(self, p, batch, threads);
+}
+
+backend *infer_cpu_open(int32_t layer, host_memory memory) {
+    cpu_backend *self = memory.allocate(memory.user, sizeof *self, _Alignof(cpu_backend));
+    if (!self)
+        return NULL;
+    self->table = (backend){.name = infer_cpu_layer_name(layer),
+                            .close = close_backend,
+                            .free_bytes = free_bytes,
+                            .allocate = allocate,
+                            .release = release,
+                            .copy = copy,
+                            .packed_bytes = packed_bytes,
+                            .pack = pack,
+                            .page_bytes = page_bytes,
+                            .workspace_bytes = workspace_bytes,
+                            .prepare = prepare,
+                            .run = run};
+    self->memory = memory;
+    infer_cpu_fill_kernels(&self->kernels, layer);
+    return &self->table;
+}

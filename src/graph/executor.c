@@ -8,6 +8,7 @@ struct executor {
     program program;
     value_buffer *values;
     void *memory; /* the values' buffers, then the workspace */
+    size_t n_bytes;
     int32_t logits;
 };
 
@@ -54,25 +55,30 @@ static size_t plan_buffers(placement *places, const graph *g, const run_options 
     return total;
 }
 
-static infer_status bind_buffers(executor *e, placement *places, const graph *g, infer_error *error) {
+/* Plans an executor, and unless it `only_measures`, gives it its memory. */
+static infer_status bind_buffers(executor *e, placement *places, const graph *g, bool only_measures,
+                                 infer_error *error) {
     for (size_t id = 0; id < g->n_values; id++)
         e->values[id].width = g->widths[id];
     size_t value_bytes = plan_buffers(places, g, &e->program.options);
-    size_t n_bytes = value_bytes + e->device->workspace_bytes(e->device, &e->program);
-    char *memory = e->memory = e->device->allocate(e->device, n_bytes, false);
+    e->n_bytes = value_bytes + e->device->workspace_bytes(e->device, &e->program);
+    if (only_measures)
+        return INFER_OK;
+
+    char *memory = e->memory = e->device->allocate(e->device, e->n_bytes, false);
     if (!memory)
         return FAIL(error, INFER_ERROR_MEMORY,
                     "out of memory for %zu MB of activations; fewer tokens per step need less",
-                    n_bytes / 1000000);
+                    e->n_bytes / 1000000);
     for (size_t id = 1; id < g->n_values; id++)
         e->values[id].data = (float *)(memory + places[id].offset);
     e->program.workspace = memory + value_bytes;
+    e->device->prepare(e->device, &e->program);
     return INFER_OK;
 }
 
-infer_status infer_executor_create(executor **out, const graph *g, const backend *device,
-                                   const run_options *options, const infer_allocator *allocator,
-                                   infer_error *error) {
+static infer_status create(executor **out, const graph *g, const backend *device, const run_options *options,
+                           const infer_allocator *allocator, bool only_measures, infer_error *error) {
     *out = NULL;
     executor *e = infer_alloc(allocator, 1, sizeof *e);
     if (!e)
@@ -82,14 +88,30 @@ infer_status infer_executor_create(executor **out, const graph *g, const backend
     e->program = (program){g->ops, (int32_t)g->n_ops, e->values, g->caches, *options};
 
     placement *places = infer_alloc(allocator, g->n_values, sizeof *places);
-    infer_status status =
-        e->values && places ? bind_buffers(e, places, g, error) : FAIL_MEMORY(error, "the executor");
+    infer_status status = e->values && places ? bind_buffers(e, places, g, only_measures, error)
+                                              : FAIL_MEMORY(error, "the executor");
     infer_release(allocator, places);
     if (status == INFER_OK)
         *out = e;
     else
         infer_executor_free(e);
     return status;
+}
+
+infer_status infer_executor_create(executor **out, const graph *g, const backend *device,
+                                   const run_options *options, const infer_allocator *allocator,
+                                   infer_error *error) {
+    return create(out, g, device, options, allocator, false, error);
+}
+
+infer_status infer_executor_measure(uint64_t *n_bytes, const graph *g, const backend *device,
+                                    const run_options *options, const infer_allocator *allocator,
+                                    infer_error *error) {
+    executor *e;
+    TRY(create(&e, g, device, options, allocator, true, error));
+    *n_bytes = e->n_bytes;
+    infer_executor_free(e);
+    return INFER_OK;
 }
 
 void infer_executor_free(executor *e) {

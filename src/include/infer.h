@@ -260,12 +260,14 @@ INFER_API infer_status infer_engine_submit(infer_request_id *id, infer_engine *e
  * nothing to do it returns INFER_OK. A step that fails has changed no request's result and may be retried. */
 INFER_API infer_status infer_engine_step(infer_engine *engine, infer_error *error);
 
-/* Ends a request at once and gives up its cache. No further event names it. An id that has already finished
- * is ignored. */
+/* Ends a request at once; no further event names it. An id that has already finished is ignored.
+ *
+ * However a request ends, the engine keeps its cache until the next one starts or the memory is needed, so
+ * that a prompt which begins with the same tokens, such as the next turn of a chat, is not read again. */
 INFER_API void infer_engine_cancel(infer_engine *engine, infer_request_id id);
 
 typedef enum infer_event_kind {
-    INFER_EVENT_PROMPT = 0,  /* the model's prediction after one token of the prompt */
+    INFER_EVENT_PROMPT = 0,  /* the prediction after a prompt's token, unless the reply starts there */
     INFER_EVENT_TOKEN = 1,   /* a generated token, the end-of-generation token included */
     INFER_EVENT_FINISHED = 2 /* a request's last event */
 } infer_event_kind;

@@ -1,0 +1,1 @@
+target_sources(infer_objects PRIVATE pool.c sequence.c)

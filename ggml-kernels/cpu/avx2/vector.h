@@ -1,0 +1,59 @@
+/* The AVX2 layer's vectors. */
+#ifndef INFER_CPU_AVX2_VECTOR_H
+#define INFER_CPU_AVX2_VECTOR_H
+
+#include <immintrin.h>
+
+#define LAYER_NAME "avx2"
+
+enum {
+    LANES = 8,
+    TILE_ROWS = 6 /* rows of 16 sums that fit in registers */
+};
+
+#include "cpu/vector/types.h"
+
+static inline vec vec_madd(vec a, vec b, vec c) {
+    return _mm256_fmadd_ps(a, b, c);
+}
+
+static inline vec vec_max(vec a, vec b) {
+    return _mm256_max_ps(a, b);
+}
+
+static inline vec vec_min(vec a, vec b) {
+    return _mm256_min_ps(a, b);
+}
+
+static inline vec vec_load_f16(const uint16_t *halves) {
+    return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)halves));
+}
+
+static inline vec vec_load_bf16(const uint16_t *halves) {
+    return (vec)_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)halves)), 16);
+}
+
+static inline void vec_store_f16(uint16_t *halves, vec v) {
+    _mm_storeu_si128((__m128i *)halves, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+}
+
+static inline pair_sums round_group(int8_t codes[32], const float *x, float factor) {
+    __m256i words[4];
+    for (int i = 0; i < 4; i++)
+        words[i] = _mm256_cvtps_epi32(vec_load(x + i * LANES) * factor);
+    __m256i bytes =
+        _mm256_packs_epi16(_mm256_packs_epi32(words[0], words[1]), _mm256_packs_epi32(words[2], words[3]));
+    /* Packing works within 128-bit halves, which shuffles the quads. */
+    bytes = _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+    _mm256_storeu_si256((__m256i *)codes, bytes);
+
+    __m256i pairs = _mm256_maddubs_epi16(_mm256_set1_epi8(1), bytes);
+    pairs = _mm256_add_epi16(pairs, _mm256_bsrli_epi128(pairs, 8));
+    pairs = _mm256_add_epi16(pairs, _mm256_bsrli_epi128(pairs, 4));
+    int32_t halves[2] = {_mm256_cvtsi256_si32(pairs), _mm256_extract_epi32(pairs, 4)};
+    pair_sums sums;
+    memcpy(&sums, halves, sizeof sums);
+    return sums;
+}
+
+#endif

@@ -1,0 +1,62 @@
+/* The generic layer's vectors: four lanes, which the compiler maps to whatever the baseline offers. */
+#ifndef INFER_CPU_GENERIC_VECTOR_H
+#define INFER_CPU_GENERIC_VECTOR_H
+
+#include "formats/half.h"
+
+#define LAYER_NAME "generic"
+
+enum {
+    LANES = 4,
+    TILE_ROWS = 3 /* rows of 16 sums that fit in registers */
+};
+
+#include "cpu/vector/types.h"
+
+/* Not fused, since a baseline processor would have to emulate that. */
+static inline vec vec_madd(vec a, vec b, vec c) {
+    return a * b + c;
+}
+
+static inline vec vec_max(vec a, vec b) {
+    return vec_select(a > b, a, b);
+}
+
+static inline vec vec_min(vec a, vec b) {
+    return vec_select(a < b, a, b);
+}
+
+static inline uvec load_shorts(const uint16_t *shorts) {
+    return (uvec){shorts[0], shorts[1], shorts[2], shorts[3]};
+}
+
+static inline vec vec_load_f16(const uint16_t *halves) {
+    uvec bits = load_shorts(halves);
+    ivec magnitude = (ivec)bits & 0x7FFF;
+    ivec rebiased = ((magnitude << 13) + ((127 - 15) << 23)) | ((magnitude >= 0x7C00) & 0x7F800000);
+    vec subnormal = __builtin_convertvector(magnitude, vec) * 0x1p-24f;
+    return (vec)((uvec)vec_select(magnitude < 0x0400, subnormal, (vec)rebiased) | (bits & 0x8000) << 16);
+}
+
+static inline vec vec_load_bf16(const uint16_t *halves) {
+    return (vec)(load_shorts(halves) << 16);
+}
+
+static inline void vec_store_f16(uint16_t *halves, vec v) {
+    for (int i = 0; i < LANES; i++)
+        halves[i] = f16_from_float(v[i]);
+}
+
+static inline pair_sums round_group(int8_t codes[32], const float *x, float factor) {
+    pair_sums sums = {{{0}}};
+    for (int i = 0; i < 32; i += LANES) {
+        ivec rounded = (ivec)(vec_load(x + i) * factor + ROUNDING_BIAS);
+        for (int lane = 0; lane < LANES; lane++) {
+            codes[i + lane] = (int8_t)rounded[lane];
+            sums.of_half[i / 16][lane / 2] += codes[i + lane];
+        }
+    }
+    return sums;
+}
+
+#endif

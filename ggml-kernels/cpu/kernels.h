@@ -1,0 +1,164 @@
+/* The table of micro-kernels. The generic layer fills every slot, and each later layer replaces what it does
+ * faster. Kernels own no memory or threads and cannot fail.
+ *
+ * Within a layer, every output is one fixed sequence of float operations, whichever kernel computes it and
+ * whatever else is in the call. That is what makes logits independent of threads and batches. */
+#ifndef INFER_CPU_KERNELS_H
+#define INFER_CPU_KERNELS_H
+
+#include "backend.h"
+#include "cpu/panel.h"
+
+#define ALWAYS_INLINE inline __attribute__((always_inline))
+#define UNROLL        _Pragma("GCC unroll 16")
+
+enum {
+    PREFETCH_BYTES = 2048
+};
+
+/* For a kernel that is about to read `n_bytes` of a long stream. Prefetching past its end is harmless. */
+static ALWAYS_INLINE void prefetch_ahead(const void *stream, int32_t n_bytes) {
+    UNROLL for (int32_t offset = 0; offset < n_bytes; offset += 64)
+        __builtin_prefetch((const char *)stream + PREFETCH_BYTES + offset);
+}
+
+/* ---- Activations, prepared once per row for all the panels that meet it ---- */
+
+typedef enum input_format {
+    INPUT_FLOAT, /* floats, with zeros up to a multiple of 32 */
+    INPUT_PLAIN, /* plain_input blocks */
+    INPUT_SUPER, /* super_input blocks */
+    N_INPUT_FORMATS
+} input_format;
+
+/* x[i] = row scale * step * codes[i]. Each block has its own scale, as an integer step under the row's, since
+ * a kernel can multiply by an integer for free when it widens its sums. */
+typedef struct plain_input {
+    int8_t codes[GROUP_COLS]; /* within ±127 */
+    int16_t step[2];          /* twice */
+    int16_t centre[2];        /* -16 * the sum of the codes in columns 0, 1 of each quad; then in 2, 3 */
+    float sum;                /* step * the sum of all codes */
+} plain_input;
+
+/* x[i] = scale * codes[i] */
+typedef struct super_input {
+    int8_t codes[SUPER_COLS];
+    int16_t centres[MAX_SUB_BLOCKS][2]; /* as above, but times -32 and for each 16 columns */
+    int16_t sums[SUPER_GROUPS];         /* of each 32 codes */
+    float scale;
+} super_input;
+
+/* Writes the blocks of a row of `n` values, and returns the row's scale. A value that is not finite makes
+ * every product with the row not finite. */
+typedef float prepare_fn(void *out, const float *x, int32_t n);
+
+typedef struct input_row {
+    const void *blocks;
+    float scale; /* left for the caller of a product to apply */
+} input_row;
+
+/* ---- Products with one panel ---- */
+
+enum {
+    MAX_TILE_PANELS = 8,
+    /* Floats from one token's sums to the next. The spare line spreads a panel's strip over the cache sets.
+     */
+    SUMS_STRIDE = (MAX_TILE_PANELS + 1) * PANEL_ROWS,
+    MAX_EXPANDED_BYTES = 48 << 10
+};
+
+/* Unpacks some blocks of a panel into a form that is cheap to multiply, and private to its kernel. */
+typedef void expand_fn(void *expanded, const panel_layout *layout, const uint8_t *blocks, int32_t n_blocks);
+
+typedef struct matmul_kernel {
+    const char *name;
+    input_format input;
+    int32_t chunk_cols; /* the most that `expand` takes; a multiple of 256 */
+
+    /* sums[16] = a whole packed panel times one row. May be NULL. */
+    void (*gemv)(float *sums, const panel_layout *layout, const uint8_t *panel, const void *input,
+                 int32_t n_blocks);
+
+    expand_fn *expand;
+
+    /* sums[token * SUMS_STRIDE + row] += the expanded blocks times the same blocks of each input. */
+    void (*gemm)(float *sums, const panel_layout *layout, const void *expanded, const input_row *inputs,
+                 int32_t n_tokens, int32_t first_block, int32_t n_blocks);
+} matmul_kernel;
+
+/* ---- Attention ----
+ *
+ * A page is  keys f16[2][key_size][16] | values f16[strips][32][16] | positions i32[32].
+ * Keys are transposed in two halves of 16 slots, and values are cut into strips of 16 dimensions, so both
+ * products broadcast one float against one run of 16 halves after another. */
+
+enum {
+    STRIP = 16,
+    SPLIT_PAGES = 8, /* softmax runs over fixed splits of a page list, which are then merged in order */
+    SPLIT_SLOTS = SPLIT_PAGES * PAGE_SLOTS,
+    MAX_SPLIT_QUERIES = 6
+};
+
+typedef struct slot_range {
+    int32_t first, end;
+} slot_range;
+
+/* Attention of one query over some slots, not yet divided by `sum`. Scores are in units of log2. */
+typedef struct partial_attention {
+    float max, sum;
+    float values[]; /* [value_size], rounded up to whole strips */
+} partial_attention;
+
+static inline size_t partial_attention_bytes(int32_t value_size) {
+    return sizeof(partial_attention) + align_up((size_t)value_size, STRIP) * sizeof(float);
+}
+
+typedef struct attention_split {
+    int32_t key_size, value_size;
+    const uint16_t *pages[SPLIT_PAGES]; /* those without a visible slot may be NULL */
+    int32_t n_queries;
+    const float *queries;                  /* [n_queries][key_size], already scaled */
+    slot_range visible[MAX_SPLIT_QUERIES]; /* within the split; an empty range gives a `max` of -infinity */
+    void *results;                         /* n_queries partial_attention */
+} attention_split;
+
+/* ---- One head and token of the gated delta rule ---- */
+
+typedef struct delta_step {
+    int32_t key_size, value_size;
+    const float *q, *k, *v; /* q and k are already scaled */
+    float decay, beta;
+    float *state; /* [strips][key_size][16] */
+    float *out;
+} delta_step;
+
+/* In the row kernels, `out` may be one of the inputs, and a bias may be NULL. */
+typedef struct cpu_kernels {
+    prepare_fn *prepare[N_INPUT_FORMATS];
+    matmul_kernel float_matmul[N_PANEL_FAMILIES];   /* activations stay floats */
+    matmul_kernel integer_matmul[N_PANEL_FAMILIES]; /* 8-bit activations; none for PANEL_FLOAT */
+
+    void (*attend)(const attention_split *split);
+    void (*delta_rule)(const delta_step *step);
+
+    void (*add)(float *out, const float *a, const float *b, int32_t n);
+    void (*multiply)(float *out, const float *a, const float *b, int32_t n);
+    void (*scale)(float *out, const float *x, float factor, const float *bias, int32_t n);
+    void (*blend)(float *out, float out_factor, const float *x, float x_factor, int32_t n);
+    void (*activate)(float *out, const float *x, activation function, int32_t n);
+    float (*sum_squares)(const float *x, int32_t n);
+    void (*normalize)(float *out, const float *x, const norm_step *norm, int32_t n);
+    void (*to_halves)(uint16_t *out, const float *x, int32_t n); /* saturates instead of overflowing */
+} cpu_kernels;
+
+void infer_cpu_fill_kernels(cpu_kernels *table, int32_t layer);
+void infer_cpu_layer_generic(cpu_kernels *table);
+void infer_cpu_layer_avx2(cpu_kernels *table);
+
+static inline const matmul_kernel *choose_matmul(const cpu_kernels *table, panel_family family,
+                                                 int32_t activation_bits) {
+    bool is_integer = family != PANEL_FLOAT && activation_bits == 8;
+    return is_integer ? &table->integer_matmul[family] : &table->float_matmul[family];
+}
+
+#endif

@@ -1,0 +1,148 @@
+#include "cpu/matmul.h"
+
+#include <string.h>
+
+enum {
+    MAX_PRIVATE_ROWS = 2, /* each thread prepares this many for itself rather than wait at a barrier */
+    MIN_GEMM_TOKENS = 4,  /* fewer do not repay expanding the weights */
+    TILES_PER_THREAD = 16 /* enough that the last one to finish wastes little */
+};
+
+product infer_cpu_product(const worker *w, const product_step *step) {
+    product p = {step, &step->matrix->rows, infer_panel_layout(step->matrix->rows.type)};
+    p.kernel = choose_matmul(w->kernels, p.layout.family, w->program->options.activation_bits);
+    return p;
+}
+
+static size_t input_bytes(input_format format, int32_t n_cols) {
+    size_t n_bytes = format == INPUT_PLAIN   ? (size_t)n_cols / GROUP_COLS * sizeof(plain_input)
+                     : format == INPUT_SUPER ? (size_t)n_cols / SUPER_COLS * sizeof(super_input)
+                                             : align_up((size_t)n_cols, GROUP_COLS) * sizeof(float);
+    /* An odd number of cache lines, or the rows of a tile would compete for the same sets. */
+    return align_up(n_bytes, BACKEND_ALIGNMENT) | BACKEND_ALIGNMENT;
+}
+
+input_set infer_cpu_take_inputs(scratch *memory, const product *products, int32_t n_products, size_t n_rows) {
+    input_set inputs = {products[0].rows->n_cols};
+    bool is_taken[N_INPUT_FORMATS] = {false};
+    for (int32_t i = 0; i < n_products; i++) {
+        input_format format = products[i].kernel->input;
+        if (is_taken[format])
+            continue;
+        is_taken[format] = true;
+        inputs.rows[format] = scratch_take(memory, n_rows, sizeof(input_row));
+        inputs.blocks[format] = scratch_take(memory, n_rows, input_bytes(format, inputs.n_cols));
+    }
+    return inputs;
+}
+
+void infer_cpu_prepare_input(const worker *w, const input_set *inputs, int64_t row, const float *x) {
+    for (input_format format = 0; format < N_INPUT_FORMATS; format++) {
+        if (!inputs->rows[format])
+            continue;
+        void *blocks = inputs->blocks[format] + (size_t)row * input_bytes(format, inputs->n_cols);
+        inputs->rows[format][row] =
+            (input_row){blocks, w->kernels->prepare[format](blocks, x, inputs->n_cols)};
+    }
+}
+
+static void prepare_row(const worker *w, const input_set *inputs, int64_t row, int32_t id,
+                        const norm_step *norm, float *normalized) {
+    const float *x = value_row(w, id, row);
+    if (norm->gain)
+        w->kernels->normalize(normalized, x, norm, inputs->n_cols);
+    infer_cpu_prepare_input(w, inputs, row, norm->gain ? normalized : x);
+}
+
+input_set infer_cpu_prepare_value(worker *w, const product *products, int32_t n_products, int32_t id,
+                                  const norm_step *norm) {
+    float *normalized = scratch_take(&w->own, norm->gain ? (size_t)value_width(w, id) : 0, sizeof(float));
+    input_set own = infer_cpu_take_inputs(&w->own, products, n_products, MAX_PRIVATE_ROWS);
+    input_set shared = infer_cpu_take_inputs(&w->shared, products, n_products, (size_t)w->n_rows);
+    if (is_measuring(w))
+        return shared;
+    if (w->n_rows <= MAX_PRIVATE_ROWS) {
+        for (int32_t row = 0; row < w->n_rows; row++)
+            prepare_row(w, &own, row, id, norm, normalized);
+        return own;
+    }
+    for (int64_t row; infer_team_next(&w->team, &row, w->n_rows);)
+        prepare_row(w, &shared, row, id, norm, normalized);
+    infer_team_barrier(&w->team);
+    return shared;
+}
+
+tile_scratch infer_cpu_take_tile(worker *w, const product *products, int32_t n_products) {
+    size_t largest_panel = 0;
+    for (const product *p = products; p < products + n_products; p++)
+        if (!p->step->matrix->packed && panel_bytes(&p->layout, p->rows->n_cols) > largest_panel)
+            largest_panel = panel_bytes(&p->layout, p->rows->n_cols);
+    tile_scratch memory;
+    memory.expanded = scratch_take(&w->own, 1, MAX_EXPANDED_BYTES);
+    memory.sums =
+        scratch_take(&w->own, (size_t)min_i32(w->n_rows, MAX_TILE_TOKENS), SUMS_STRIDE * sizeof(float));
+    memory.panel = scratch_take(&w->own, 1, largest_panel);
+    return memory;
+}
+
+int32_t infer_cpu_tile_rows(const worker *w, int64_t n_panels) {
+    int64_t per_tile = n_panels / ((int64_t)w->team.n_threads * TILES_PER_THREAD);
+    return PANEL_ROWS * (int32_t)(per_tile < 1 ? 1 : per_tile < MAX_TILE_PANELS ? per_tile : MAX_TILE_PANELS);
+}
+
+/* Blocks of the panel that starts `row` rows into the range: in the packed copy, or packed for this use. */
+static const uint8_t *fetch_blocks(const tile_scratch *memory, const product *p, const tile_range *range,
+                                   int32_t row, int32_t first_block, int32_t n_blocks) {
+    int32_t panel = (range->first_row + row) / PANEL_ROWS;
+    const uint8_t *packed = p->step->matrix->packed;
+    if (packed)
+        return packed + panel_offset(&p->layout, p->rows, range->matrix, panel) +
+               (size_t)first_block * (size_t)p->layout.block_bytes;
+    infer_panel_pack(memory->panel, &p->layout, p->rows, range->matrix, panel, first_block, n_blocks);
+    return memory->panel;
+}
+
+static void multiply_by_gemv(const tile_scratch *memory, const product *p, const tile_range *range) {
+    int32_t n_blocks = count_blocks(&p->layout, p->rows->n_cols);
+    for (int32_t row = 0; row < range->n_rows; row += PANEL_ROWS) {
+        const uint8_t *panel = fetch_blocks(memory, p, range, row, 0, n_blocks);
+        for (int32_t t = 0; t < range->n_tokens; t++)
+            p->kernel->gemv(memory->sums + t * SUMS_STRIDE + row, &p->layout, panel, range->inputs[t].blocks,
+                            n_blocks);
+    }
+}
+
+/* A chunk of one panel is expanded into the first cache and meets every token. The next panel then meets the
+ * same chunk of the activations, which is still in the second. Sums are carried forward, never split. */
+static void multiply_by_gemm(const tile_scratch *memory, const product *p, const tile_range *range) {
+    for (int32_t t = 0; t < range->n_tokens; t++)
+        memset(memory->sums + t * SUMS_STRIDE, 0,
+               align_up((size_t)range->n_rows, PANEL_ROWS) * sizeof(float));
+    int32_t end = count_blocks(&p->layout, p->rows->n_cols);
+    int32_t chunk_blocks = divide_up(end, divide_up(end, p->kernel->chunk_cols / p->layout.block_cols));
+    for (int32_t first = 0; first < end; first += chunk_blocks) {
+        int32_t n_blocks = min_i32(chunk_blocks, end - first);
+        for (int32_t row = 0; row < range->n_rows; row += PANEL_ROWS) {
+            const uint8_t *blocks = fetch_blocks(memory, p, range, row, first, n_blocks);
+            p->kernel->expand(memory->expanded, &p->layout, blocks, n_blocks);
+            p->kernel->gemm(memory->sums + row, &p->layout, memory->expanded, range->inputs, range->n_tokens,
+                            first, n_blocks);
+        }
+    }
+}
+
+void infer_cpu_multiply_tile(const worker *w, const tile_scratch *memory, const product *p,
+                             const tile_range *range) {
+    if (range->n_tokens < MIN_GEMM_TOKENS && p->kernel->gemv)
+        multiply_by_gemv(memory, p, range);
+    else
+        multiply_by_gemm(memory, p, range);
+
+    const float *bias = p->step->bias ? (const float *)p->step->bias->packed + range->first_row : NULL;
+    for (int32_t t = 0; t < range->n_tokens; t++) {
+        float *sums = memory->sums + t * SUMS_STRIDE;
+        w->kernels->scale(sums, sums, range->inputs[t].scale, bias, range->n_rows);
+        if (p->step->function != ACTIVATION_NONE)
+            w->kernels->activate(sums, sums, p->step->function, range->n_rows);
+    }
+}

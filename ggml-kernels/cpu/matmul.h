@@ -1,0 +1,60 @@
+/* The one driver of all products with weights. It owns blocking and edges; kernels see whole panels. */
+#ifndef INFER_CPU_MATMUL_H
+#define INFER_CPU_MATMUL_H
+
+#include "cpu/worker.h"
+
+enum {
+    MAX_TILE_TOKENS = 256 /* their activations, a chunk at a time, and their sums stay in the second cache */
+};
+
+/* A product_step with its kernel. */
+typedef struct product {
+    const product_step *step;
+    const tensor_rows *rows;
+    panel_layout layout;
+    const matmul_kernel *kernel;
+} product;
+
+product infer_cpu_product(const worker *w, const product_step *step);
+
+/* Rows of activations, prepared in each format that some product reads. */
+typedef struct input_set {
+    int32_t n_cols;
+    input_row *rows[N_INPUT_FORMATS]; /* NULL for a format that is not needed */
+    char *blocks[N_INPUT_FORMATS];
+} input_set;
+
+input_set infer_cpu_take_inputs(scratch *memory, const product *products, int32_t n_products, size_t n_rows);
+void infer_cpu_prepare_input(const worker *w, const input_set *inputs, int64_t row, const float *x);
+
+/* Prepares every row of a value, normalized first if `norm` has a gain. All threads call it, and it may end
+ * the phase. */
+input_set infer_cpu_prepare_value(worker *w, const product *products, int32_t n_products, int32_t id,
+                                  const norm_step *norm);
+
+/* A thread's room for one tile. */
+typedef struct tile_scratch {
+    float *sums; /* [tokens][SUMS_STRIDE] */
+    void *expanded;
+    uint8_t *panel; /* for a weight that has no packed copy */
+} tile_scratch;
+
+tile_scratch infer_cpu_take_tile(worker *w, const product *products, int32_t n_products);
+
+/* Some consecutive rows of one matrix, times some tokens. */
+typedef struct tile_range {
+    int32_t matrix;
+    int32_t first_row, n_rows; /* from the start of a panel; at most MAX_TILE_PANELS panels */
+    const input_row *inputs;
+    int32_t n_tokens; /* at most MAX_TILE_TOKENS */
+} tile_range;
+
+/* Leaves the finished outputs, with bias and activation, in memory->sums. */
+void infer_cpu_multiply_tile(const worker *w, const tile_scratch *memory, const product *p,
+                             const tile_range *range);
+
+/* Rows per tile when `n_panels`, counted once per block of tokens, are to be spread over the threads. */
+int32_t infer_cpu_tile_rows(const worker *w, int64_t n_panels);
+
+#endif

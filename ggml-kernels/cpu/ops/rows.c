@@ -1,0 +1,82 @@
+/* The ops that need neither a product nor a cache. */
+#include <math.h>
+#include <string.h>
+
+#include "cpu/worker.h"
+
+void infer_cpu_rotate_head(float *head, const rope_step *rope, const float *angles) {
+    const int32_t n_pairs = rope->n_pairs;
+    const float *cosines = angles, *sines = angles + n_pairs;
+    const int32_t stride = rope->pairing == ROPE_ADJACENT ? 2 : 1;
+    float *partners = head + (rope->pairing == ROPE_ADJACENT ? 1 : n_pairs);
+    for (int32_t i = 0; i < n_pairs; i++) {
+        float x = head[i * stride], y = partners[i * stride];
+        head[i * stride] = x * cosines[i] - y * sines[i];
+        partners[i * stride] = x * sines[i] + y * cosines[i];
+    }
+}
+
+static void look_up(float *out, const op_weight *table, int32_t row) {
+    const tensor_rows *rows = &table->rows;
+    if (!table->packed) {
+        infer_decode_row(out, rows->type, tensor_row(rows, (size_t)row), (size_t)rows->n_cols);
+        return;
+    }
+    panel_layout layout = infer_panel_layout(rows->type);
+    const uint8_t *panel = (const uint8_t *)table->packed + panel_offset(&layout, rows, 0, row / PANEL_ROWS);
+    infer_panel_decode_row(out, &layout, panel, row % PANEL_ROWS, rows->n_cols);
+}
+
+static void compute_angles(float *out, const op *node, int32_t position) {
+    const float *frequencies = node->angles.frequencies->packed;
+    const int32_t n_pairs = node->angles.frequencies->rows.n_rows;
+    for (int32_t i = 0; i < n_pairs; i++) {
+        float angle = (float)position * frequencies[i]; /* rounded to a float, as in training */
+        out[i] = cosf(angle) * node->angles.magnitude;
+        out[n_pairs + i] = sinf(angle) * node->angles.magnitude;
+    }
+}
+
+static void compute_row(const worker *w, const op *node, int64_t row) {
+    const step_batch *batch = w->batch;
+    const int32_t width = value_width(w, node->outputs[0]);
+    float *out = value_row(w, node->outputs[0], row);
+    switch (node->kind) {
+    case OP_EMBED:
+        look_up(out, node->embed.table, node->embed.by_position ? batch->positions[row] : batch->tokens[row]);
+        break;
+    case OP_ROPE_ANGLES: compute_angles(out, node, batch->positions[row]); break;
+    case OP_SELECT:
+        memcpy(out, value_row(w, node->inputs[0], batch->selected_rows[row]), (size_t)width * sizeof *out);
+        break;
+    case OP_NORM:
+        for (int32_t length = node->norm.gain->rows.n_rows, i = 0; i < width; i += length)
+            w->kernels->normalize(out + i, value_row(w, node->inputs[0], row) + i, &node->norm, length);
+        break;
+    default: /* OP_ROPE */
+        memcpy(out, value_row(w, node->inputs[0], row), (size_t)width * sizeof *out);
+        for (int32_t i = 0; i < width; i += node->rope.head_size)
+            infer_cpu_rotate_head(out + i, &node->rope, value_row(w, node->inputs[1], row));
+    }
+}
+
+void infer_cpu_rowwise(worker *w, const op *node) {
+    for (int64_t row; !is_measuring(w) && infer_team_next(&w->team, &row, w->n_rows);)
+        compute_row(w, node, row);
+}
+
+void infer_cpu_elementwise(worker *w, const op *node) {
+    const int64_t piece = 4096, total = (int64_t)w->n_rows * value_width(w, node->outputs[0]);
+    for (int64_t item; !is_measuring(w) && infer_team_next(&w->team, &item, (total + piece - 1) / piece);) {
+        int64_t first = item * piece;
+        int32_t n = (int32_t)(total - first < piece ? total - first : piece);
+        float *out = value_row(w, node->outputs[0], 0) + first;
+        const float *x = value_row(w, node->inputs[0], 0) + first;
+        switch (node->kind) {
+        case OP_ADD: w->kernels->add(out, x, value_row(w, node->inputs[1], 0) + first, n); break;
+        case OP_MUL: w->kernels->multiply(out, x, value_row(w, node->inputs[1], 0) + first, n); break;
+        case OP_SCALE: w->kernels->scale(out, x, node->factor, NULL, n); break;
+        default: w->kernels->activate(out, x, node->function, n); /* OP_ACTIVATE */
+        }
+    }
+}

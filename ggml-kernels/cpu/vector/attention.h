@@ -1,0 +1,91 @@
+/* Attention of a few queries over one split: scores, softmax weights, then the weighted values.
+ *
+ * Queries that share a call may see different slots. A slot that one of them cannot see gets a weight of
+ * exactly zero, which changes none of its sums. */
+#include "cpu/vector/math.h"
+#include "cpu/vector/tile.h"
+
+typedef float split_scores[SPLIT_SLOTS];
+
+static ALWAYS_INLINE void score_keys(split_scores *scores, const attention_split *split, const float *queries,
+                                     slot_range strips, int n_queries) {
+    const int32_t key_size = split->key_size;
+    const float *rows[TILE_ROWS];
+    UNROLL for (int q = 0; q < n_queries; q++) rows[q] = queries + q * key_size;
+    for (int32_t slot = strips.first; slot < strips.end; slot += STRIP) {
+        const uint16_t *keys = split->pages[slot / PAGE_SLOTS] + slot % PAGE_SLOTS * key_size;
+        tile t = {0};
+        accumulate_tile(&t, rows, 0, keys, key_size, n_queries, TYPE_F16);
+        UNROLL for (int q = 0; q < n_queries; q++) store_tile_row(scores[q] + slot, &t, q);
+    }
+}
+
+static void scores_to_weights(partial_attention *result, float *scores, slot_range strips,
+                              slot_range visible) {
+    for (int32_t slot = strips.first; slot < strips.end && slot < visible.first; slot++)
+        scores[slot] = -INFINITY;
+    for (int32_t slot = strips.end - 1; slot >= strips.first && slot >= visible.end; slot--)
+        scores[slot] = -INFINITY;
+
+    vec largest[STRIP_VECS], sums = {0};
+    UNROLL for (int v = 0; v < STRIP_VECS; v++) largest[v] = vec_splat(-INFINITY);
+    for (int32_t slot = strips.first; slot < strips.end; slot += STRIP)
+        UNROLL for (int v = 0; v < STRIP_VECS; v++) largest[v] =
+            vec_max(vec_load(scores + slot + v * LANES), largest[v]);
+    UNROLL for (int v = 1; v < STRIP_VECS; v++) largest[0] = vec_max(largest[v], largest[0]);
+    result->max = vec_largest(largest[0]);
+
+    float shift = visible.first < visible.end ? result->max : 0; /* avoids infinity minus infinity */
+    for (int32_t slot = strips.first; slot < strips.end; slot += LANES) {
+        vec weights = vec_exp2(vec_load(scores + slot) - shift);
+        vec_store(scores + slot, weights);
+        sums += weights;
+    }
+    result->sum = vec_sum(sums);
+}
+
+static ALWAYS_INLINE void weigh_values(partial_attention *const *results, const attention_split *split,
+                                       split_scores *weights, slot_range slots, int n_queries) {
+    const float *rows[TILE_ROWS];
+    UNROLL for (int q = 0; q < n_queries; q++) rows[q] = weights[q];
+    for (int32_t dim = 0; dim < split->value_size; dim += STRIP) {
+        tile t = {0};
+        for (int32_t slot = slots.first, end; slot < slots.end; slot = end) {
+            end = (slot / PAGE_SLOTS + 1) * PAGE_SLOTS;
+            end = end < slots.end ? end : slots.end;
+            const uint16_t *strip = split->pages[slot / PAGE_SLOTS] + (split->key_size + dim) * PAGE_SLOTS;
+            accumulate_tile(&t, rows, slot, strip + slot % PAGE_SLOTS * STRIP, end - slot, n_queries,
+                            TYPE_F16);
+        }
+        UNROLL for (int q = 0; q < n_queries; q++) store_tile_row(results[q]->values + dim, &t, q);
+    }
+}
+
+static ALWAYS_INLINE void attend_tile(const attention_split *split, int32_t first_query, int n_queries) {
+    const slot_range *visible = split->visible + first_query;
+    partial_attention *results[TILE_ROWS];
+    slot_range slots = {SPLIT_SLOTS, 0}; /* that any of the queries sees */
+    for (int q = 0; q < n_queries; q++) {
+        size_t offset = (size_t)(first_query + q) * partial_attention_bytes(split->value_size);
+        results[q] = (partial_attention *)((char *)split->results + offset);
+        if (visible[q].first < visible[q].end) {
+            slots.first = visible[q].first < slots.first ? visible[q].first : slots.first;
+            slots.end = visible[q].end > slots.end ? visible[q].end : slots.end;
+        }
+    }
+    slot_range strips = {slots.first / STRIP * STRIP, (int32_t)align_up((size_t)slots.end, STRIP)};
+
+    _Alignas(64) split_scores scores[TILE_ROWS];
+    score_keys(scores, split, split->queries + first_query * split->key_size, strips, n_queries);
+    for (int q = 0; q < n_queries; q++)
+        scores_to_weights(results[q], scores[q], strips, visible[q]);
+    weigh_values(results, split, scores, slots, n_queries);
+}
+
+static void attend_split(const attention_split *split) {
+    for (int32_t first = 0; first < split->n_queries; first += TILE_ROWS) {
+        int32_t n_left = split->n_queries - first;
+        UNROLL for (int n_queries = 1; n_queries <= TILE_ROWS; n_queries++) /* makes the count a constant */
+            if (n_queries == (n_left < TILE_ROWS ? n_left : TILE_ROWS)) attend_tile(split, first, n_queries);
+    }
+}

@@ -1,0 +1,36 @@
+/* The register tile of all float products: a few rows of floats against a strip of 16 columns. */
+#ifndef INFER_CPU_VECTOR_TILE_H
+#define INFER_CPU_VECTOR_TILE_H
+
+typedef struct tile {
+    vec sums[TILE_ROWS][STRIP_VECS];
+} tile;
+
+static ALWAYS_INLINE vec load_element(const void *strip, int32_t index, tensor_type type) {
+    const uint16_t *halves = strip;
+    return type == TYPE_F16    ? vec_load_f16(halves + index)
+           : type == TYPE_BF16 ? vec_load_bf16(halves + index)
+                               : vec_load((const float *)strip + index);
+}
+
+/* sums[r][c] += rows[r][offset + k] * strip[k][c], for k from 0 up to `depth`, one after another. `n_rows`
+ * and `type` are to be constants. */
+static ALWAYS_INLINE void accumulate_tile(tile *t, const float *const *rows, int32_t offset,
+                                          const void *strip, int32_t depth, int n_rows, tensor_type type) {
+    _Pragma("GCC unroll 4") for (intptr_t k = 0; k < depth; k++) {
+        vec columns[STRIP_VECS];
+        UNROLL for (int v = 0; v < STRIP_VECS; v++) columns[v] =
+            load_element(strip, (int32_t)k * 16 + v * LANES, type);
+        UNROLL for (int r = 0; r < n_rows; r++) {
+            vec factor = vec_splat(rows[r][offset + k]);
+            UNROLL for (int v = 0; v < STRIP_VECS; v++) t->sums[r][v] =
+                vec_madd(factor, columns[v], t->sums[r][v]);
+        }
+    }
+}
+
+static ALWAYS_INLINE void store_tile_row(float *out, const tile *t, int row) {
+    UNROLL for (int v = 0; v < STRIP_VECS; v++) vec_store(out + v * LANES, t->sums[row][v]);
+}
+
+#endif

@@ -1,0 +1,203 @@
+/* The engine: plan a step, run it, and hand each request its logits. */
+#include "engine/engine.h"
+
+#include "engine/options.h"
+#include "engine/request.h"
+#include "graph/compiled.h"
+#include "graph/executor.h"
+
+enum {
+    DEFAULT_STEP_TOKENS = 512,
+    DEFAULT_RUNNING = 32,
+    MAX_STEP_TOKENS = 1 << 16,
+    LOGITS_BYTES = 32 << 20 /* limits the prompt positions that one step scores */
+};
+
+struct infer_engine {
+    const infer_model *model;
+    kv_store store;
+    scheduler scheduler;
+    executor *executor;
+    sampler *sampler;
+    infer_engine_stats stats;
+    infer_request_id last_id;
+
+    /* The last step's events, and the requests that it finished, into which they point. */
+    infer_event *events;
+    int32_t n_events, next_event;
+    infer_logprob (*top)[INFER_MAX_TOP_LOGPROBS]; /* by row of logits */
+    job *finished;
+};
+
+static int32_t at_most(int64_t value, int64_t limit) {
+    return (int32_t)(value < limit ? value : limit);
+}
+
+infer_status infer_engine_limits(engine_limits *out, const infer_model_info *info,
+                                 const infer_engine_options *given, infer_error *error) {
+    infer_engine_options o;
+    TRY(infer_options_read(&o, sizeof o, given, "infer_engine_options", error));
+    TRY(infer_options_check_range("the number of threads", o.n_threads, 0, MAX_THREADS, error));
+    TRY(infer_options_check_range("max_step_tokens", o.max_step_tokens, 0, INT32_MAX, error));
+    TRY(infer_options_check_range("max_running", o.max_running, 0, INT32_MAX, error));
+    if (o.activation_bits != 0 && o.activation_bits != 8 && o.activation_bits != 16)
+        return FAIL(error, INFER_ERROR_ARGUMENT, "activations can have 8 or 16 bits, not %d",
+                    o.activation_bits);
+
+    int32_t n_tokens = at_most(o.max_step_tokens ? o.max_step_tokens : DEFAULT_STEP_TOKENS, MAX_STEP_TOKENS);
+    int32_t n_running = at_most(o.max_running ? o.max_running : DEFAULT_RUNNING, n_tokens);
+    n_tokens = at_most(n_tokens, (int64_t)n_running * info->context_length);
+    int32_t n_outputs = at_most(n_running + LOGITS_BYTES / (int32_t)sizeof(float) / info->n_vocab, n_tokens);
+    out->scheduler = (scheduler_limits){n_tokens, n_outputs, n_running,
+                                        o.max_cache_bytes ? o.max_cache_bytes : UINT64_MAX};
+    out->run = (run_options){n_tokens, n_outputs, o.n_threads ? o.n_threads : info->n_threads,
+                             o.activation_bits ? o.activation_bits : 8};
+    return INFER_OK;
+}
+
+static infer_status fill_engine(infer_engine *e, const engine_limits *limits, infer_error *error) {
+    const infer_model *model = e->model;
+    const size_t max_outputs = (size_t)limits->scheduler.max_outputs;
+    e->store = (kv_store){{model->allocator, model->device}, model->graph->caches, model->graph->n_layers};
+    e->stats =
+        (infer_engine_stats){.n_threads = limits->run.n_threads, .max_step_tokens = limits->run.max_rows};
+    e->events =
+        infer_alloc(model->allocator, max_outputs + (size_t)limits->scheduler.max_running, sizeof *e->events);
+    e->top = infer_alloc(model->allocator, max_outputs, sizeof *e->top);
+    if (!e->events || !e->top || !infer_scheduler_init(&e->scheduler, &e->store, &limits->scheduler))
+        return FAIL_MEMORY(error, "the engine");
+    TRY(infer_sampler_create(&e->sampler, model->info.n_vocab, model->allocator, error));
+    return infer_executor_create(&e->executor, model->graph, model->device, &limits->run, model->allocator,
+                                 error);
+}
+
+infer_status infer_engine_create(infer_engine **out, const infer_model *model,
+                                 const infer_engine_options *options, infer_error *error) {
+    REQUIRE_ARGUMENT(error, out);
+    *out = NULL;
+    REQUIRE_ARGUMENT(error, model);
+    if (!model->graph)
+        return FAIL(error, INFER_ERROR_ARGUMENT, "the model was loaded with INFER_MODEL_VOCABULARY_ONLY");
+    engine_limits limits;
+    TRY(infer_engine_limits(&limits, &model->info, options, error));
+
+    infer_engine *e = infer_alloc(model->allocator, 1, sizeof *e);
+    if (!e)
+        return FAIL_MEMORY(error, "the engine");
+    e->model = model;
+    infer_status status = fill_engine(e, &limits, error);
+    if (status == INFER_OK)
+        *out = e;
+    else
+        infer_engine_free(e);
+    return status;
+}
+
+static void update_stats(infer_engine *e) {
+    e->stats.cache_bytes = e->store.pool.bytes_in_use;
+    e->stats.n_requests = e->scheduler.n_jobs;
+    e->stats.n_running = e->scheduler.n_running;
+}
+
+static void clear_events(infer_engine *e) {
+    e->n_events = e->next_event = 0;
+    while (e->finished) {
+        request *r = (request *)e->finished;
+        e->finished = r->job.next;
+        infer_request_free(r);
+    }
+}
+
+static void drop_request(infer_engine *e, job *j) {
+    infer_scheduler_remove(&e->scheduler, j);
+    infer_request_free((request *)j);
+    update_stats(e);
+}
+
+void infer_engine_free(infer_engine *e) {
+    if (!e)
+        return;
+    clear_events(e);
+    while (e->scheduler.jobs)
+        drop_request(e, e->scheduler.jobs);
+    infer_scheduler_release(&e->scheduler);
+    infer_pool_release(&e->store.pool);
+    infer_executor_free(e->executor);
+    infer_sampler_free(e->sampler);
+    infer_release(e->model->allocator, e->events);
+    infer_release(e->model->allocator, e->top);
+    infer_release(e->model->allocator, e);
+}
+
+infer_status infer_engine_submit(infer_request_id *id, infer_engine *engine, const infer_request *given,
+                                 infer_error *error) {
+    if (id)
+        *id = 0;
+    REQUIRE_ARGUMENT(error, engine);
+    request *r;
+    TRY(infer_request_create(&r, engine->model, given, error));
+    r->id = ++engine->last_id;
+    if (id)
+        *id = r->id;
+    infer_scheduler_add(&engine->scheduler, &r->job);
+    update_stats(engine);
+    return INFER_OK;
+}
+
+void infer_engine_cancel(infer_engine *engine, infer_request_id id) {
+    job *j = engine ? engine->scheduler.jobs : NULL;
+    while (j && ((request *)j)->id != id)
+        j = j->next;
+    if (!j)
+        return;
+    for (int32_t i = engine->next_event; i < engine->n_events; i++)
+        if (engine->events[i].request == id)
+            engine->events[i].request = 0;
+    drop_request(engine, j);
+}
+
+static void deliver_logits(infer_engine *e, const float *logits) {
+    size_t row = 0;
+    for (job *j = e->scheduler.jobs, *next; j && j->cache; j = next) {
+        next = j->next;
+        request *r = (request *)j;
+        for (int32_t position = j->next_output - j->n_outputs; position < j->next_output; position++, row++)
+            e->n_events += infer_request_advance(&e->events[e->n_events], e->top[row], r, e->sampler,
+                                                 logits + row * (size_t)e->model->info.n_vocab, position);
+        if (infer_request_finish(&e->events[e->n_events], r)) {
+            e->n_events++;
+            infer_scheduler_remove(&e->scheduler, j);
+            j->next = e->finished;
+            e->finished = j;
+        }
+    }
+}
+
+infer_status infer_engine_step(infer_engine *engine, infer_error *error) {
+    REQUIRE_ARGUMENT(error, engine);
+    clear_events(engine);
+    scheduler *s = &engine->scheduler;
+    bool is_planned = infer_scheduler_plan(s);
+    if (is_planned) {
+        const float *logits = s->batch.n_rows > 0 ? infer_executor_run(engine->executor, &s->batch) : NULL;
+        infer_scheduler_commit(s);
+        deliver_logits(engine, logits);
+    }
+    update_stats(engine);
+    return is_planned ? INFER_OK
+                      : FAIL(error, INFER_ERROR_MEMORY, "out of memory for the cache, which holds %llu MB",
+                             (unsigned long long)engine->stats.cache_bytes / 1000000);
+}
+
+const infer_event *infer_engine_next_event(infer_engine *engine) {
+    while (engine && engine->next_event < engine->n_events) {
+        const infer_event *event = &engine->events[engine->next_event++];
+        if (event->request != 0) /* else it was cancelled */
+            return event;
+    }
+    return NULL;
+}
+
+const infer_engine_stats *infer_engine_get_stats(const infer_engine *engine) {
+    return engine ? &engine->stats : NULL;
+}

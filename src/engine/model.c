@@ -1,0 +1,197 @@
+/* Loading a model, and what can be asked of it. */
+#include "engine/model.h"
+
+#include "cpu/cpu.h"
+#include "engine/options.h"
+#include "sample/sampler.h"
+
+const char *infer_version(void) {
+    return INFER_VERSION;
+}
+
+static infer_status read_options(infer_model_options *out, const infer_model_options *given,
+                                 infer_error *error) {
+    TRY(infer_options_read(out, sizeof *out, given, "infer_model_options", error));
+    TRY(infer_options_check_flags("infer_model_options", out->flags, INFER_MODEL_MLOCK, error));
+    TRY(infer_options_check_range("the context length", out->context_length, 0, MAX_CONTEXT, error));
+    TRY(infer_options_check_range("the number of threads", out->n_threads, 0, MAX_THREADS, error));
+    TRY(infer_options_check_range("infer_model_options.reserved", out->reserved, 0, 0, error));
+    if (out->allocator && (!out->allocator->allocate || !out->allocator->release))
+        return FAIL(error, INFER_ERROR_ARGUMENT, "the allocator lacks a function");
+    for (size_t i = 0; i < out->n_overrides; i++)
+        if (!out->overrides || !out->overrides[i])
+            return FAIL(error, INFER_ERROR_ARGUMENT, "infer_model_options.overrides[%zu] is NULL", i);
+    if (out->n_threads == 0)
+        out->n_threads = infer_cpu_default_threads();
+    return INFER_OK;
+}
+
+/* `*out` is empty if the key is absent, and is followed by a NUL either way. */
+static infer_status copy_string(str *out, infer_model *model, const char *key, infer_error *error) {
+    str text = {"", 0};
+    TRY(infer_gguf_get_string(&text, model->file, key, error));
+    char *copy = infer_arena_alloc(&model->strings, text.length + 1, 1);
+    if (!copy)
+        return FAIL_MEMORY(error, key);
+    *out = (str){memcpy(copy, text.data, text.length), text.length};
+    return INFER_OK;
+}
+
+static infer_status load_vocabulary(infer_model *model, infer_error *error) {
+    infer_model_info *info = &model->info;
+    info->bos_token = info->eos_token = -1;
+    str kind = str_from("none");
+    TRY(infer_gguf_get_string(&kind, model->file, "tokenizer.ggml.model", error));
+    if (model->graph && (str_is(kind, "none") || str_is(kind, "no_vocab")))
+        return INFER_OK; /* such a model still runs on token ids */
+
+    TRY(infer_tokenizer_load(&model->tokenizer, model->file, model->allocator, error));
+    const vocabulary_info *vocabulary = infer_tokenizer_info(model->tokenizer);
+    if (!model->graph)
+        info->n_vocab = vocabulary->n_tokens;
+    if (vocabulary->n_tokens > info->n_vocab)
+        return FAIL(error, INFER_ERROR_FORMAT, "the tokenizer has %d tokens, but the model only %d",
+                    vocabulary->n_tokens, info->n_vocab);
+    info->bos_token = vocabulary->bos;
+    info->eos_token = vocabulary->eos;
+    info->adds_bos = vocabulary->adds_bos;
+    for (infer_token token = 0; token < vocabulary->n_tokens; token++) {
+        size_t length = infer_tokenizer_text(model->tokenizer, token).length;
+        model->max_token_bytes = length > model->max_token_bytes ? length : model->max_token_bytes;
+    }
+    return INFER_OK;
+}
+
+static infer_status read_description(infer_model *model, infer_error *error) {
+    infer_model_info *info = &model->info;
+    chat_format *chat = &model->chat;
+    str name, architecture;
+    TRY(copy_string(&name, model, "general.name", error));
+    TRY(copy_string(&architecture, model, "general.architecture", error));
+    TRY(copy_string(&chat->source, model, "tokenizer.chat_template", error));
+    TRY(copy_string(&chat->tool_use_source, model, "tokenizer.chat_template.tool_use", error));
+    chat->bos_text =
+        info->bos_token < 0 ? str_from("") : infer_tokenizer_text(model->tokenizer, info->bos_token);
+    chat->eos_text =
+        info->eos_token < 0 ? str_from("") : infer_tokenizer_text(model->tokenizer, info->eos_token);
+    info->name = name.data;
+    info->architecture = architecture.data;
+    info->chat_template = chat->source.length > 0 ? chat->source.data : NULL;
+    return INFER_OK;
+}
+
+/* These keys are advice, so faulty ones are passed over. */
+static infer_sampling read_sampling(const gguf_file *file) {
+    const infer_sampling usual = {sizeof usual, .temperature = 0.8f, .top_k = 40, .top_p = 0.95f,
+                                  .min_p = 0.05f};
+    infer_sampling advised = usual;
+    infer_gguf_get_float(&advised.temperature, file, "general.sampling.temp", NULL);
+    infer_gguf_get_int(&advised.top_k, file, "general.sampling.top_k", 0, INT32_MAX, NULL);
+    infer_gguf_get_float(&advised.top_p, file, "general.sampling.top_p", NULL);
+    infer_gguf_get_float(&advised.min_p, file, "general.sampling.min_p", NULL);
+    infer_gguf_get_float(&advised.repeat_penalty, file, "general.sampling.penalty_repeat", NULL);
+    infer_gguf_get_int(&advised.penalty_window, file, "general.sampling.penalty_last_n", -1, INT32_MAX, NULL);
+    return infer_sampling_check(&advised, NULL) == INFER_OK ? advised : usual;
+}
+
+static infer_status build_graph(infer_model *model, const infer_model_options *options, infer_error *error) {
+    model_graph built;
+    TRY(infer_models_build(&built, model->file, options->context_length, model->allocator, error));
+    model->graph = built.graph;
+    infer_model_info *info = &model->info;
+    info->n_vocab = built.n_vocab;
+    info->n_layers = built.n_layers;
+    info->context_length = built.context_length < MAX_CONTEXT ? built.context_length : MAX_CONTEXT;
+    info->trained_context_length = built.trained_context_length;
+    for (const gguf_tensor *t = model->file->tensors; t < model->file->tensors + model->file->n_tensors;
+         t++) {
+        info->n_parameters += (uint64_t)(t->shape[0] * t->shape[1] * t->shape[2] * t->shape[3]);
+        info->weight_bytes += t->n_bytes;
+    }
+    return INFER_OK;
+}
+
+static infer_status read_contents(infer_model *model, const infer_model_options *options,
+                                  infer_error *error) {
+    if (model->device)
+        TRY(build_graph(model, options, error));
+    TRY(load_vocabulary(model, error));
+    TRY(read_description(model, error));
+    model->sampling = read_sampling(model->file);
+    if (model->device)
+        TRY(infer_weights_load(&model->weights, model->graph, model->device, model->file, options, error));
+    return INFER_OK;
+}
+
+static infer_status load(infer_model *model, const char *path, const infer_model_options *options,
+                         infer_error *error) {
+    if (!(options->flags & INFER_MODEL_VOCABULARY_ONLY))
+        TRY(infer_device_open(&model->device, options->isa, model->allocator, error));
+    model->info.kernel_layer = model->device ? model->device->name : "";
+    model->info.n_threads = options->n_threads;
+
+    gguf_options file_options = {model->allocator, model->device && options->flags & INFER_MODEL_NO_MMAP,
+                                 options->overrides, options->n_overrides};
+    TRY(infer_gguf_open(&model->file, path, &file_options, error));
+    infer_status status = read_contents(model, options, error);
+    if (status != INFER_OK)
+        infer_error_prefix(error, "%s", path);
+    return status;
+}
+
+infer_status infer_model_load(infer_model **out, const char *path, const infer_model_options *given,
+                              infer_error *error) {
+    REQUIRE_ARGUMENT(error, out);
+    *out = NULL;
+    REQUIRE_ARGUMENT(error, path);
+    infer_model_options options;
+    TRY(read_options(&options, given, error));
+
+    infer_model *model = infer_alloc(options.allocator, 1, sizeof *model);
+    if (!model)
+        return FAIL_MEMORY(error, "the model");
+    if (options.allocator) {
+        model->hook = *options.allocator;
+        model->allocator = model->strings.allocator = &model->hook;
+    }
+    infer_status status = load(model, path, &options, error);
+    if (status == INFER_OK)
+        *out = model;
+    else
+        infer_model_free(model);
+    return status;
+}
+
+void infer_model_free(infer_model *model) {
+    if (!model)
+        return;
+    if (model->device) {
+        infer_weights_release(&model->weights, model->device);
+        model->device->close(model->device);
+    }
+    infer_graph_free(model->graph);
+    infer_tokenizer_free(model->tokenizer);
+    infer_gguf_close(model->file);
+    infer_arena_release(&model->strings);
+    infer_allocator hook = model->hook;
+    infer_release(model->allocator ? &hook : NULL, model);
+}
+
+const infer_model_info *infer_model_get_info(const infer_model *model) {
+    return model ? &model->info : NULL;
+}
+
+const char *infer_token_text(size_t *length, const infer_model *model, infer_token token) {
+    str text = {model && token >= 0 && token < model->info.n_vocab ? "" : NULL, 0};
+    if (text.data && model_has_text_for(model, token))
+        text = infer_tokenizer_text(model->tokenizer, token);
+    if (length)
+        *length = text.length;
+    return text.data;
+}
+
+infer_status infer_model_default_sampling(infer_sampling *out, const infer_model *model, infer_error *error) {
+    REQUIRE_ARGUMENT(error, out);
+    REQUIRE_ARGUMENT(error, model);
+    return infer_options_write(out, &model->sampling, sizeof model->sampling, "infer_sampling", error);
+}

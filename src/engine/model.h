@@ -1,0 +1,40 @@
+/* A loaded model, as the rest of the engine sees it. */
+#ifndef INFER_ENGINE_MODEL_H
+#define INFER_ENGINE_MODEL_H
+
+#include "base/memory.h"
+#include "engine/weights.h"
+#include "models/models.h"
+#include "text/chat.h"
+#include "text/tokenizer.h"
+
+enum {
+    MAX_THREADS = 1024,
+    MAX_CONTEXT = 1 << 30 /* leaves room in an int32_t for arithmetic on positions */
+};
+
+struct infer_model {
+    infer_model_info info;
+    infer_allocator hook;
+    const infer_allocator *allocator; /* &hook, or NULL for the system's */
+    arena strings;
+    gguf_file *file;
+    tokenizer *tokenizer; /* NULL if the file has none */
+    size_t max_token_bytes;
+    chat_format chat;
+    infer_sampling sampling;
+    graph *graph; /* NULL with INFER_MODEL_VOCABULARY_ONLY, and so is the device */
+    backend *device;
+    weight_storage weights;
+};
+
+/* The allocator must outlive the backend. */
+infer_status infer_device_open(backend **out, const char *isa, const infer_allocator *allocator,
+                               infer_error *error);
+
+/* Whether the tokenizer knows the token: the logits may be padded beyond it. */
+static inline bool model_has_text_for(const infer_model *model, infer_token token) {
+    return model->tokenizer && token >= 0 && token < infer_tokenizer_info(model->tokenizer)->n_tokens;
+}
+
+#endif

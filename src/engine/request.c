@@ -1,0 +1,161 @@
+#include "engine/request.h"
+
+#include "engine/options.h"
+
+static infer_status check_prompt(const infer_request *given, const infer_model_info *info,
+                                 infer_error *error) {
+    if (given->n_tokens == 0 || !given->tokens)
+        return FAIL(error, INFER_ERROR_ARGUMENT, "the prompt is empty");
+    if (given->n_tokens > (size_t)info->context_length)
+        return FAIL(error, INFER_ERROR_CONTEXT, "the prompt has %zu tokens, but the context holds %d",
+                    given->n_tokens, info->context_length);
+    for (size_t i = 0; i < given->n_tokens; i++)
+        if (given->tokens[i] < 0 || given->tokens[i] >= info->n_vocab)
+            return FAIL(error, INFER_ERROR_ARGUMENT,
+                        "token %d at position %zu is outside the vocabulary of %d", given->tokens[i], i,
+                        info->n_vocab);
+    return INFER_OK;
+}
+
+static infer_status check_request(const infer_request *given, const infer_model *model, infer_error *error) {
+    TRY(check_prompt(given, &model->info, error));
+    TRY(infer_options_check_flags("infer_request", given->flags, INFER_REQUEST_NO_REUSE, error));
+    TRY(infer_options_check_range("max_tokens", given->max_tokens, 0, INT32_MAX, error));
+    TRY(infer_options_check_range("n_top_logprobs", given->n_top_logprobs, 0, INFER_MAX_TOP_LOGPROBS, error));
+    TRY(infer_options_check_range("first_prompt_event", given->first_prompt_event, 0,
+                                  (int64_t)given->n_tokens, error));
+    for (size_t i = 0; i < given->n_stops; i++)
+        if (!given->stops || !given->stops[i])
+            return FAIL(error, INFER_ERROR_ARGUMENT, "infer_request.stops[%zu] is NULL", i);
+    return INFER_OK;
+}
+
+static infer_status fill_request(request *r, const infer_request *given, infer_error *error) {
+    const infer_model *model = r->model;
+    const int32_t n_prompt = (int32_t)given->n_tokens, room = model->info.context_length - n_prompt;
+    r->user = given->user;
+    r->flags = given->flags | (given->n_top_logprobs > 0 ? INFER_REQUEST_LOGPROBS : 0);
+    r->n_top = given->n_top_logprobs < model->info.n_vocab ? given->n_top_logprobs : model->info.n_vocab;
+    if (!(r->flags & INFER_REQUEST_PROMPT_ONLY))
+        r->max_tokens = given->max_tokens > 0 && given->max_tokens < room ? given->max_tokens : room;
+
+    job *j = &r->job;
+    j->n_tokens = j->n_prompt = n_prompt;
+    j->may_reuse = !(r->flags & INFER_REQUEST_NO_REUSE);
+    j->next_output = r->max_tokens > 0 ? n_prompt - 1 : n_prompt;
+    if (r->flags & INFER_REQUEST_PROMPT_LOGITS && given->first_prompt_event < j->next_output)
+        j->next_output = given->first_prompt_event;
+    if (!infer_reserve(model->allocator, &j->tokens, &j->tokens_capacity, given->n_tokens + 1,
+                       sizeof *j->tokens))
+        return FAIL_MEMORY(error, "the request");
+    memcpy(j->tokens, given->tokens, given->n_tokens * sizeof *j->tokens);
+
+    TRY(infer_options_read(&r->sampling, sizeof r->sampling,
+                           given->sampling ? given->sampling : &model->sampling, "infer_sampling", error));
+    TRY(infer_sampling_check(&r->sampling, error));
+    return infer_reply_create(&r->reply, given->stops, given->n_stops, model->max_token_bytes,
+                              model->allocator, error);
+}
+
+infer_status infer_request_create(request **out, const infer_model *model, const infer_request *given,
+                                  infer_error *error) {
+    infer_request full;
+    TRY(infer_options_read(&full, sizeof full, given, "infer_request", error));
+    TRY(check_request(&full, model, error));
+    request *r = infer_alloc(model->allocator, 1, sizeof *r);
+    if (!r)
+        return FAIL_MEMORY(error, "the request");
+    r->model = model;
+    infer_status status = fill_request(r, &full, error);
+    if (status == INFER_OK)
+        *out = r;
+    else
+        infer_request_free(r);
+    return status;
+}
+
+void infer_request_free(request *r) {
+    infer_reply_free(r->reply);
+    infer_release(r->model->allocator, r->job.tokens);
+    infer_release(r->model->allocator, r);
+}
+
+static int32_t count_generated(const request *r) {
+    return r->job.n_tokens - r->job.n_prompt;
+}
+
+static infer_event make_event(const request *r, infer_event_kind kind, str text) {
+    return (infer_event){.request = r->id,
+                         .user = r->user,
+                         .kind = kind,
+                         .text = text.data ? text.data : "",
+                         .text_length = text.length,
+                         .token = -1,
+                         .n_prompt_tokens = r->job.n_prompt,
+                         .n_cached_tokens = r->job.n_reused,
+                         .n_generated_tokens = count_generated(r)};
+}
+
+/* Appends a token to the reply, and returns the text that this settles. */
+static str accept_token(request *r, infer_token token) {
+    const tokenizer *t = r->model->tokenizer;
+    r->job.tokens[r->job.n_tokens++] = token;
+    str text = {0};
+    if (model_has_text_for(r->model, token)) {
+        bool ends = infer_tokenizer_ends_generation(t, token) && !(r->flags & INFER_REQUEST_IGNORE_EOS);
+        if (r->flags & INFER_REQUEST_SHOW_CONTROL || !(ends || infer_tokenizer_is_silent(t, token)))
+            text = infer_reply_push(r->reply, infer_tokenizer_text(t, token));
+        if (ends || infer_reply_stopped(r->reply))
+            r->finish_reason = INFER_FINISH_STOP;
+    }
+    if (!r->finish_reason && count_generated(r) == r->max_tokens)
+        r->finish_reason = INFER_FINISH_LENGTH;
+    return text;
+}
+
+bool infer_request_advance(infer_event *event, infer_logprob *top, request *r, sampler *s,
+                           const float *logits, int32_t position) {
+    const job *j = &r->job;
+    if (position == j->n_tokens - 1 && r->max_tokens > 0) {
+        infer_token token = infer_sampler_choose(s, &r->sampling, logits, j->tokens, (size_t)j->n_tokens);
+        if (token < 0) {
+            infer_error_set(&r->error, INFER_ERROR_FORMAT,
+                            "the logits at position %d are not finite; the model's weights may be damaged",
+                            position);
+            r->finish_reason = INFER_FINISH_ERROR;
+            return false;
+        }
+        str text = accept_token(r, token);
+        *event = make_event(r, INFER_EVENT_TOKEN, text);
+    } else {
+        *event = make_event(r, INFER_EVENT_PROMPT, (str){0});
+    }
+    event->logits = logits;
+    event->position = position;
+    event->token = position + 1 < j->n_tokens ? j->tokens[position + 1] : -1;
+    if (r->flags & INFER_REQUEST_LOGPROBS) {
+        double log_sum = infer_log_sum_exp(logits, r->model->info.n_vocab);
+        event->logprob = event->token < 0 ? 0 : (float)(logits[event->token] - log_sum);
+        infer_top_logprobs(top, r->n_top, logits, r->model->info.n_vocab, log_sum);
+        event->top = top;
+        event->n_top = r->n_top;
+    }
+    return true;
+}
+
+bool infer_request_finish(infer_event *event, request *r) {
+    const job *j = &r->job;
+    if (j->is_too_large) {
+        infer_error_set(&r->error, INFER_ERROR_MEMORY, "max_cache_bytes is too small for more than %d tokens",
+                        infer_kv_length(j->cache));
+        r->finish_reason = INFER_FINISH_ERROR;
+    }
+    if (!r->finish_reason && r->max_tokens == 0 && infer_kv_length(j->cache) == j->n_prompt)
+        r->finish_reason = INFER_FINISH_LENGTH;
+    if (!r->finish_reason)
+        return false;
+    *event = make_event(r, INFER_EVENT_FINISHED, infer_reply_finish(r->reply));
+    event->finish_reason = r->finish_reason;
+    event->error = r->finish_reason == INFER_FINISH_ERROR ? &r->error : NULL;
+    return true;
+}

@@ -1,0 +1,36 @@
+/* A submitted request: a job for the scheduler, and the rules that turn its logits into a reply. */
+#ifndef INFER_ENGINE_REQUEST_H
+#define INFER_ENGINE_REQUEST_H
+
+#include "engine/model.h"
+#include "engine/scheduler.h"
+#include "sample/sampler.h"
+#include "text/reply.h"
+
+typedef struct request {
+    job job; /* first, so that a job's address is its request's */
+    const infer_model *model;
+    infer_request_id id;
+    void *user;
+    uint32_t flags;
+    int32_t max_tokens; /* to generate, with the context's limit applied */
+    int32_t n_top;
+    infer_sampling sampling;
+    reply_stream *reply;
+    infer_finish_reason finish_reason;
+    infer_error error;
+} request;
+
+infer_status infer_request_create(request **out, const infer_model *model, const infer_request *given,
+                                  infer_error *error);
+void infer_request_free(request *r);
+
+/* Takes the logits at `position`, and samples from them if the reply continues there. Returns false if there
+ * is nothing to report. `top` has room for INFER_MAX_TOP_LOGPROBS. */
+bool infer_request_advance(infer_event *event, infer_logprob *top, request *r, sampler *s,
+                           const float *logits, int32_t position);
+
+/* Returns true, with its last event, if the request is over. */
+bool infer_request_finish(infer_event *event, request *r);
+
+#endif

@@ -1,0 +1,64 @@
+/* Decides what each step computes. It sees tokens and pages, never a tensor.
+ *
+ * A step gives every running job one token, and what is left of its budget to the prompts, oldest first. So a
+ * long prompt is read in chunks and never stalls a reply. If the cache has a limit, the oldest job always
+ * proceeds: younger ones give up their pages and are recomputed later, to the same bits. */
+#ifndef INFER_ENGINE_SCHEDULER_H
+#define INFER_ENGINE_SCHEDULER_H
+
+#include "kv/sequence.h"
+
+typedef struct job {
+    struct job *next;    /* in order of arrival */
+    infer_token *tokens; /* the prompt, then the reply so far */
+    size_t tokens_capacity;
+    int32_t n_tokens, n_prompt;
+    int32_t next_output; /* logits are wanted from this position on */
+    bool may_reuse;
+
+    /* The scheduler's own. */
+    kv_sequence *cache; /* NULL while the job waits */
+    int32_t n_reused;   /* tokens whose cache came from an earlier job */
+    int32_t n_planned;  /* rows in the current step */
+    int32_t n_outputs;  /* of those, the last so many give logits */
+    bool is_too_large;  /* for the cache's limit, even alone */
+} job;
+
+typedef struct scheduler_limits {
+    int32_t max_step_tokens, max_outputs, max_running; /* in descending order */
+    uint64_t max_cache_bytes;
+} scheduler_limits;
+
+typedef struct scheduler {
+    kv_store *store;
+    scheduler_limits limits;
+    job *jobs, **last_link;
+    int32_t n_jobs, n_running; /* the running jobs are the first in the list */
+
+    /* The last job to leave. The next ones to start take what they can of its cache. */
+    kv_sequence *previous_cache;
+    infer_token *previous_tokens;
+
+    step_batch batch;
+    int32_t *tokens, *positions, *selected_rows;
+    batch_segment *segments;
+} scheduler;
+
+/* False if memory ran out; release the scheduler even then. */
+bool infer_scheduler_init(scheduler *s, kv_store *store, const scheduler_limits *limits);
+
+/* Remove all jobs first. */
+void infer_scheduler_release(scheduler *s);
+
+/* The job stays the caller's, but its tokens now belong to the scheduler, which frees them after removal. */
+void infer_scheduler_add(scheduler *s, job *j);
+void infer_scheduler_remove(scheduler *s, job *j);
+
+/* Fills s->batch, which may be empty, with the jobs' rows in the order of the list. Each job in it has room
+ * for one more token. False if memory ran out, which loses nothing. */
+bool infer_scheduler_plan(scheduler *s);
+
+/* After the batch has run. */
+void infer_scheduler_commit(scheduler *s);
+
+#endif

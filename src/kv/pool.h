@@ -1,0 +1,34 @@
+/* Counted pages of backend memory, in a few sizes. Memory is taken in slabs as pages are needed, and is kept
+ * for reuse until the pool is released. */
+#ifndef INFER_KV_POOL_H
+#define INFER_KV_POOL_H
+
+#include "backend.h"
+#include "infer.h"
+
+enum {
+    NO_PAGE = -1
+};
+
+/* Start from {allocator, device}. */
+typedef struct page_pool {
+    const infer_allocator *allocator;
+    const backend *device;
+    uint64_t bytes_in_use;
+    void **memory; /* by page id */
+    struct page *pages;
+    size_t n_pages, memory_capacity, pages_capacity;
+    struct free_list *free_lists; /* one per size */
+    size_t n_sizes, sizes_capacity;
+} page_pool;
+
+/* A page with one holder and unspecified contents, or NO_PAGE if memory ran out. */
+int32_t infer_pool_take(page_pool *pool, size_t page_bytes);
+
+void infer_pool_share(page_pool *pool, int32_t id);
+bool infer_pool_is_shared(const page_pool *pool, int32_t id);
+void infer_pool_drop(page_pool *pool, int32_t id);
+
+void infer_pool_release(page_pool *pool);
+
+#endif
