@@ -6,5 +6,10 @@ add_custom_target(tiny_models COMMAND ${write_tiny_models} WORKING_DIRECTORY ${P
 add_test(NAME tiny_models COMMAND ${write_tiny_models} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}/tests)
 set_tests_properties(tiny_models PROPERTIES FIXTURES_SETUP tiny_models)
 
+infer_add_test(model_files test_model_files.c LIBRARIES test_support)
+target_compile_definitions(test_model_files PRIVATE TINY_MODELS_DIR="${tiny_models_dir}")
+infer_add_script_test(architectures test_architectures.py)
+set_tests_properties(model_files architectures PROPERTIES FIXTURES_REQUIRED tiny_models)
 
 infer_add_script_test(import test_import.py)
+infer_add_script_test(real_weights test_real_weights.py SLOW)
