@@ -13,7 +13,8 @@ double infer_models_yarn_magnitude(double factor) {
 
 /* The pair, as a real number, that makes this many turns over the original context. */
 static double pair_with_turns(const rope_hparams *rope, double n_turns) {
-    return rope->width * log(rope->original_context_length / (TWO_PI * n_turns)) / (2 * log(rope->base));
+    return rope->width * log(rope->original_context_length / (TWO_PI * n_turns)) /
+           (2 * log((double)rope->base));
 }
 
 /* How much of the scaling YaRN applies: none to the pairs that turn fast, and all to the slow ones. */
