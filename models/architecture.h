@@ -32,7 +32,7 @@ typedef struct tensor_decl {
     const char *name;   /* without "blk.N." and ".weight" */
     dimension shape[3]; /* row length first, as in the file */
     tensor_role role;
-    uint32_t flags;
+    uint64_t flags;
     const char *source; /* in a checkpoint: "a|b" gives a choice, and '*' stands for each expert's number */
     uint32_t transforms;
 } tensor_decl;

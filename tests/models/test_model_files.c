@@ -282,28 +282,32 @@ static void bad_tensors_are_named(void **state) {
     (void)state;
     static const struct {
         const char *model, *name;
-        bool replaces;
-        const char *type;
-        int64_t n_cols, n_rows;
+        enum {
+            ADDED,
+            REPLACED
+        } change;
+        int32_t n_cols, n_rows;
         infer_status status;
-        const char *message;
+        const char *type, *message;
     } cases[] = {
-        {"qwen3", "blk.1.ffn_up.weight", true, "Q8_1", 64, 96, INFER_ERROR_UNSUPPORTED,
+        {"qwen3", "blk.1.ffn_up.weight", REPLACED, 64, 96, INFER_ERROR_UNSUPPORTED, "Q8_1",
          "blk.1.ffn_up.weight: unsupported tensor type Q8_1; the supported ones are F32, F16, Q4_0"},
-        {"qwen3", "output_norm.weight", true, "Q8_0", 64, 0, INFER_ERROR_UNSUPPORTED, "a vector must be F32"},
-        {"qwen3", "token_embd.weight", true, "F16", 64, 287, INFER_ERROR_FORMAT,
+        {"qwen3", "output_norm.weight", REPLACED, 64, 0, INFER_ERROR_UNSUPPORTED, "Q8_0",
+         "a vector must be F32"},
+        {"qwen3", "token_embd.weight", REPLACED, 64, 287, INFER_ERROR_FORMAT, "F16",
          "token_embd.weight: expected [64, 288], found [64, 287]"},
-        {"qwen3", "blk.0.ffn_up.scale", false, "F32", 1, 0, INFER_ERROR_UNSUPPORTED,
+        {"qwen3", "blk.0.ffn_up.scale", ADDED, 1, 0, INFER_ERROR_UNSUPPORTED, "F32",
          "blk.0.ffn_up.scale: a qwen3"},
-        {"qwen3", "blk.0.attn_norm.bias", false, "F32", 64, 0, INFER_ERROR_UNSUPPORTED, "no such tensor"},
-        {"qwen3", "blk.0.attn_qkv.weight", false, "F16", 64, 256, INFER_ERROR_UNSUPPORTED, "no such tensor"},
-        {"qwen35", "blk.0.ssm_dt", false, "F32", 6, 0, INFER_ERROR_UNSUPPORTED, "Ollama's own layout"},
-        {"llama-rope-freqs", "rope_freqs.weight", true, "F32", 16, 0, INFER_ERROR_FORMAT, "is not above 0"},
+        {"qwen3", "blk.0.attn_norm.bias", ADDED, 64, 0, INFER_ERROR_UNSUPPORTED, "F32", "no such tensor"},
+        {"qwen3", "blk.0.attn_qkv.weight", ADDED, 64, 256, INFER_ERROR_UNSUPPORTED, "F16", "no such tensor"},
+        {"qwen35", "blk.0.ssm_dt", ADDED, 6, 0, INFER_ERROR_UNSUPPORTED, "F32", "Ollama's own layout"},
+        {"llama-rope-freqs", "rope_freqs.weight", REPLACED, 16, 0, INFER_ERROR_FORMAT, "F32",
+         "is not above 0"},
     };
     for (size_t i = 0; i < COUNT(cases); i++) {
         draft d;
         begin(&d, cases[i].model, NULL);
-        if (cases[i].replaces)
+        if (cases[i].change == REPLACED)
             take_tensor(&d, cases[i].name);
         add_tensor(&d, cases[i].name, cases[i].type, cases[i].n_cols, cases[i].n_rows, 1);
         assert_refused(&d, cases[i].status, cases[i].message);
