@@ -7,3 +7,6 @@ infer_add_script_test(hub_choice test_choice.py)
 infer_add_script_test(hub_transfer test_transfer.py)
 infer_add_script_test(install test_install.py)
 infer_add_script_test(hub_interop test_interop.py SLOW)
+
+infer_add_script_test(hub_programs test_programs.py)
+set_tests_properties(hub_programs PROPERTIES FIXTURES_REQUIRED tiny_models)
