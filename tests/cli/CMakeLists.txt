@@ -1,0 +1,5 @@
+foreach(suite bad_input bench chat generate inspect library scoring text usage)
+  infer_add_script_test(cli_${suite} test_${suite}.py)
+  set_tests_properties(cli_${suite} PROPERTIES FIXTURES_REQUIRED tiny_models)
+endforeach()
+set_property(TEST cli_library APPEND PROPERTY ENVIRONMENT "CC=${CMAKE_C_COMPILER}" "NM=${CMAKE_NM}")

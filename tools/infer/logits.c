@@ -1,4 +1,6 @@
 /* infer logits: the model's output at every position of a token sequence. */
+#include <errno.h>
+
 #include "base/memory.h"
 #include "command.h"
 #include "common/output_file.h"
@@ -50,7 +52,8 @@ static infer_status dump_logits(void *state, model_flags *model, infer_error *er
     /* An id outside the vocabulary is well spelled, so it is a failure and not wrong usage. */
     TRY(status == INFER_ERROR_ARGUMENT ? INFER_ERROR_FORMAT : status);
     TRY(infer_output_open(&d->file, d->path, error));
-    return write_rows(d, error);
+    status = write_rows(d, error);
+    return status == INFER_ERROR_IO && errno == EPIPE ? INFER_ERROR_CANCELLED : status;
 }
 
 int logits_main(int argc, char **argv) {
