@@ -1,0 +1,2 @@
+add_executable(bench_linear linear.c)
+target_link_libraries(bench_linear PRIVATE infer_kernels)
