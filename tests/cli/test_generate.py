@@ -105,6 +105,7 @@ class PromptTest(GenerateTest):
     def test_empty_prompts(self) -> None:
         self.assert_error(infer("-m", LLAMA), "no prompt", status=2)
         self.assert_error(infer("-m", LLAMA, "-sys", "x", stdin=b"\n"), "no prompt", status=2)
+        self.assert_error(infer("-m", LLAMA, "-f", self.write("blank.txt", "\r\n")), "blank.txt is empty")
         self.assert_error(infer("-m", LLAMA, "--raw", "-p", ""), "the prompt is empty")
         self.assertEqual(self.reply("--raw", "-p", "", *ADD_BOS)["timings"]["prompt_n"], 1)
 

@@ -125,10 +125,13 @@ static infer_status gather_prompt(bool *gave_up_on_stdin, generation *g, infer_e
         path = "-";
     TRY(gather_text(&g->system, g, g->system_path, g->system_text, error));
     TRY(gather_text(&g->prompt, g, path, g->prompt_text, error));
-    bool needs_prompt = path || g->is_raw || g->json;
-    if (!g->prompt_text && !g->prompt_path && g->prompt.length == 0 && needs_prompt)
+    if (g->prompt_text || g->prompt.length > 0)
+        return INFER_OK;
+    if (g->prompt_path)
+        return FAIL(error, INFER_ERROR_FORMAT, "%s is empty, so there is no prompt", input_name(path));
+    if (path || g->is_raw || g->json)
         return FAIL(error, INFER_ERROR_ARGUMENT, "no prompt: give -p TEXT or -f FILE, or pipe one in");
-    return INFER_OK;
+    return INFER_OK; /* the chat will ask for one */
 }
 
 static infer_status tokenize_prompt(generation *g, infer_error *error) {
