@@ -10,7 +10,7 @@
 #include "cpu/panel.h"
 
 #define ALWAYS_INLINE inline __attribute__((always_inline))
-#define UNROLL        _Pragma("GCC unroll 16")
+#define unrolled_for _Pragma("GCC unroll 16") for
 
 enum {
     PREFETCH_BYTES = 2048
@@ -18,7 +18,7 @@ enum {
 
 /* For a kernel that is about to read `n_bytes` of a long stream. Prefetching past its end is harmless. */
 static ALWAYS_INLINE void prefetch_ahead(const void *stream, int32_t n_bytes) {
-    UNROLL for (int32_t offset = 0; offset < n_bytes; offset += 64)
+    unrolled_for (int32_t offset = 0; offset < n_bytes; offset += 64)
         __builtin_prefetch((const char *)stream + PREFETCH_BYTES + offset);
 }
 

@@ -21,14 +21,14 @@ static inline void *scratch_take(scratch *s, size_t count, size_t item_bytes) {
 typedef struct worker {
     const cpu_kernels *kernels;
     const program *program;
-    const step_batch *batch; /* NULL when the workspace is being measured */
-    int32_t n_rows;          /* of the current op; when measuring, the most that it can have */
+    const step_batch *batch;
+    int32_t n_rows; /* of the current op; when measuring, the most that it can have */
     team_member team;
     scratch shared, own;
 } worker;
 
 static inline bool is_measuring(const worker *w) {
-    return !w->batch;
+    return !w->shared.base || !w->own.base;
 }
 
 static inline int32_t value_width(const worker *w, int32_t id) {

@@ -74,8 +74,7 @@ void *infer_arena_alloc(arena *arena, size_t count, size_t item_bytes) {
         chunk = infer_alloc(arena->allocator, 1, chunk_bytes);
         if (!chunk)
             return NULL;
-        chunk->capacity = capacity;
-        chunk->next = *link;
+        *chunk = (struct arena_chunk){*link, 0, capacity};
         *link = chunk;
         arena->n_bytes += chunk_bytes;
     }

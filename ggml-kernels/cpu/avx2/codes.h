@@ -56,9 +56,9 @@ static ALWAYS_INLINE void unpack_sub_factors(sub_factors *out, const uint8_t *bl
         memcpy(out, packed, sizeof *out);
         return;
     }
-    UNROLL for (int i = 0; i < 2; i++) {
+    unrolled_for (int i = 0; i < 2; i++) {
         __m256i guests = _mm256_setzero_si256();
-        UNROLL for (int part = 0; part < 3; part++) {
+        unrolled_for (int part = 0; part < 3; part++) {
             out->pairs[2 * part + i] = move_bits(packed[2 * part + i], 0, 0, 6);
             guests = _mm256_or_si256(guests, move_bits(packed[2 * part + i], 6, 2 * part, 2));
         }
@@ -83,9 +83,59 @@ static ALWAYS_INLINE __m256i pinned(__m256i chain) {
     return chain;
 }
 
+/* Stops the compiler from holding totals in registers that the chains need. */
+static ALWAYS_INLINE void keep_in_memory(void *totals) {
+    __asm__ volatile("" : : "r"(totals) : "memory");
+}
+
 /* The addition wraps, so only a chain's final value has to fit 16 bits. */
 static ALWAYS_INLINE __m256i extend_chain(__m256i chain, __m256i codes, __m256i activations) {
     return pinned(_mm256_add_epi16(chain, _mm256_maddubs_epi16(codes, activations)));
+}
+
+typedef struct chain_tile {
+    __m256i of[TILE_TOKENS][HALVES];
+} chain_tile;
+
+/* Extends the chains of `n_tokens` by `n_quads` of expanded codes, from column `col` of each token's
+ * activations. Both products come before their additions: on Zen 3 that order keeps the multipliers busier.
+ */
+static ALWAYS_INLINE void extend_tile(chain_tile *chains, const __m256i (*codes)[HALVES], int n_quads,
+                                      const int8_t *const *rows, intptr_t col, int n_tokens) {
+    unrolled_for (int quad = 0; quad < n_quads; quad++) {
+        __m256i weights[HALVES] = {codes[quad][0], codes[quad][1]};
+        unrolled_for (int t = 0; t < n_tokens; t++) {
+            __m256i activations = broadcast_word(rows[t] + col + 4 * quad);
+            __m256i products[HALVES];
+            unrolled_for (int half = 0; half < HALVES; half++)
+                products[half] = pinned(_mm256_maddubs_epi16(weights[half], activations));
+            unrolled_for (int half = 0; half < HALVES; half++)
+                chains->of[t][half] = pinned(_mm256_add_epi16(chains->of[t][half], products[half]));
+        }
+    }
+}
+
+/* A tile's activations, and those of the tile after it, which are fetched from the second cache meanwhile. */
+typedef struct tile_inputs {
+    const int8_t *rows[TILE_TOKENS], *next[TILE_TOKENS];
+} tile_inputs;
+
+/* `n_left` counts this tile's tokens and all later ones. The next tile's sums are fetched too. */
+static ALWAYS_INLINE tile_inputs find_inputs(const float *sums, const input_row *inputs, int32_t n_left,
+                                             size_t offset, int n_tokens) {
+    const input_row *next = n_left >= 2 * n_tokens ? inputs + n_tokens : inputs;
+    tile_inputs x;
+    unrolled_for (int t = 0; t < n_tokens; t++) {
+        x.rows[t] = (const int8_t *)inputs[t].blocks + offset;
+        x.next[t] = (const int8_t *)next[t].blocks + offset;
+        __builtin_prefetch(sums + (n_tokens + t) * SUMS_STRIDE);
+    }
+    return x;
+}
+
+static ALWAYS_INLINE void prefetch_inputs(const tile_inputs *x, intptr_t offset, int n_tokens) {
+    unrolled_for (int t = 0; t < n_tokens && n_tokens > 1; t++)
+        __builtin_prefetch(x->next[t] + offset);
 }
 
 #endif

@@ -5,7 +5,7 @@
 
 /* Writes the four columns of a quad as code * scales + bases. */
 static ALWAYS_INLINE void dequantize_quad(float *out, __m256i codes, vec scales, vec bases) {
-    UNROLL for (int col = 0; col < 4; col++) {
+    unrolled_for (int col = 0; col < 4; col++) {
         __m256i bytes = _mm256_and_si256(_mm256_srli_epi32(codes, 8 * col), _mm256_set1_epi32(0xFF));
         vec_store(out + col * PANEL_ROWS, vec_madd(_mm256_cvtepi32_ps(bytes), scales, bases));
     }
@@ -23,16 +23,16 @@ static ALWAYS_INLINE void dequantize_block(float *out, const panel_layout *layou
     for (int g = 0; g < layout->block_cols / GROUP_COLS;
          g++, group += bits * LINE_BYTES, out += GROUP_WEIGHTS) {
         prefetch_ahead(group, (bits + 1) * LINE_BYTES);
-        UNROLL for (int part = 0; part < 2; part++) { /* of 16 columns: the smallest sub-block */
+        unrolled_for (int part = 0; part < 2; part++) { /* of 16 columns: the smallest sub-block */
             int s = format.sub_block_size == 16 ? 2 * g + part : g;
-            UNROLL for (int half = 0; half < HALVES; half++) {
+            unrolled_for (int half = 0; half < HALVES; half++) {
                 vec scales = load_scales(block, half);
                 if (is_super)
                     scales *= _mm256_cvtepi32_ps(load_sub_factor(&factors, s, half));
                 vec bases = format.has_offset ? load_offsets(block, half) : scales * -(float)format.zero;
                 if (is_super && format.has_offset)
                     bases *= _mm256_cvtepi32_ps(load_sub_factor(&factors, SUPER_GROUPS + s, half));
-                UNROLL for (int quad = 4 * part; quad < 4 * part + 4; quad++)
+                unrolled_for (int quad = 4 * part; quad < 4 * part + 4; quad++)
                     dequantize_quad(out + 4 * quad * PANEL_ROWS + half * LANES,
                                     load_quad(group, quad, half, bits), scales, bases);
             }

@@ -48,17 +48,18 @@ static ALWAYS_INLINE void gemv(float *out, const panel_layout *layout, const uin
         __m256i chains[2][HALVES] = {0};
         chains[0][0] = chains[0][1] =
             bits == 5 ? centre : _mm256_srai_epi16(centre, 1); /* 4 bits centre on 8 */
-        UNROLL for (int quad = 0; quad < GROUP_QUADS; quad++) {
+        unrolled_for (int quad = 0; quad < GROUP_QUADS; quad++) {
             __m256i activations = broadcast_word(x->codes + 4 * quad);
-            UNROLL for (int half = 0; half < HALVES; half++)
-                UNROLL for (int digit = 0; digit < count_digits(bits); digit++) chains[digit][half] =
-                    extend_chain(chains[digit][half],
-                                 load_digit(block + header_bytes, quad, half, bits, digit), activations);
+            unrolled_for (int half = 0; half < HALVES; half++)
+                unrolled_for (int digit = 0; digit < count_digits(bits); digit++)
+                    chains[digit][half] =
+                        extend_chain(chains[digit][half],
+                                     load_digit(block + header_bytes, quad, half, bits, digit), activations);
         }
-        UNROLL for (int half = 0; half < HALVES; half++) {
-            UNROLL for (int digit = 0; digit < count_digits(bits); digit++) sums[half] =
-                add_chain(sums[half], chains[digit][half], broadcast_word(x->step),
-                          load_digit_scales(block, half, bits, digit));
+        unrolled_for (int half = 0; half < HALVES; half++) {
+            unrolled_for (int digit = 0; digit < count_digits(bits); digit++)
+                sums[half] = add_chain(sums[half], chains[digit][half], broadcast_word(x->step),
+                                       load_digit_scales(block, half, bits, digit));
             if (has_offset)
                 sums[half] = vec_madd(vec_splat(x->sum), load_centred_offsets(block, half, bits), sums[half]);
         }
@@ -92,11 +93,12 @@ static ALWAYS_INLINE void expand(expanded_digit *out, const panel_layout *layout
     const int32_t header_bytes = layout->header_bytes, block_bytes = layout->block_bytes;
     for (; n_blocks > 0; n_blocks--, block += block_bytes) {
         prefetch_ahead(block, (bits + 1) * LINE_BYTES);
-        UNROLL for (int digit = 0; digit < count_digits(bits); digit++, out++) {
+        unrolled_for (int digit = 0; digit < count_digits(bits); digit++, out++) {
             __m256i recentre = _mm256_set1_epi8(bits != 5 && digit == 0 ? 8 : 0);
-            UNROLL for (int half = 0; half < HALVES; half++) {
-                UNROLL for (int quad = 0; quad < GROUP_QUADS; quad++) out->codes[quad][half] =
-                    _mm256_add_epi8(load_digit(block + header_bytes, quad, half, bits, digit), recentre);
+            unrolled_for (int half = 0; half < HALVES; half++) {
+                unrolled_for (int quad = 0; quad < GROUP_QUADS; quad++)
+                    out->codes[quad][half] =
+                        _mm256_add_epi8(load_digit(block + header_bytes, quad, half, bits, digit), recentre);
                 out->scales[half] = load_digit_scales(block, half, bits, digit);
                 if (has_offset)
                     out->offsets[half] = load_centred_offsets(block, half, bits);
@@ -114,60 +116,64 @@ static void expand_plain_avx2(void *expanded, const panel_layout *layout, const 
     }
 }
 
-static ALWAYS_INLINE void multiply_digit(float *sums, const expanded_digit *w, const plain_input *const *x,
-                                         intptr_t b, int n_tokens, bool is_centred, bool has_offset) {
-    __m256i chains[TILE_TOKENS][HALVES] = {0};
-    UNROLL for (int t = 0; t < n_tokens; t++) if (is_centred) chains[t][0] = chains[t][1] =
-        broadcast_word(x[t][b].centre);
-    UNROLL for (int quad = 0; quad < GROUP_QUADS; quad++) {
-        __m256i codes[HALVES] = {w->codes[quad][0], w->codes[quad][1]};
-        UNROLL for (int t = 0; t < n_tokens; t++) {
-            __m256i activations = broadcast_word(x[t][b].codes + 4 * quad);
-            UNROLL for (int half = 0; half < HALVES; half++) chains[t][half] =
-                extend_chain(chains[t][half], codes[half], activations);
-        }
+static ALWAYS_INLINE void multiply_digit(float *sums, const expanded_digit *w, const tile_inputs *inputs,
+                                         intptr_t offset, int n_tokens, bool is_centred, bool has_offset) {
+    const plain_input *x[TILE_TOKENS];
+    chain_tile chains = {0};
+    unrolled_for (int t = 0; t < n_tokens; t++) {
+        x[t] = (const plain_input *)(inputs->rows[t] + offset);
+        if (is_centred)
+            chains.of[t][0] = chains.of[t][1] = broadcast_word(x[t]->centre);
     }
+    extend_tile(&chains, w->codes, GROUP_QUADS, inputs->rows, offset, n_tokens);
+
+    keep_in_memory(sums);
     vec scales[HALVES] = {w->scales[0], w->scales[1]};
-    UNROLL for (int t = 0; t < n_tokens; t++) {
-        __m256i step = broadcast_word(x[t][b].step);
-        vec input_sum = vec_splat(x[t][b].sum);
-        UNROLL for (int half = 0; half < HALVES; half++) {
+    unrolled_for (int t = 0; t < n_tokens; t++) {
+        __m256i step = broadcast_word(x[t]->step);
+        vec input_sum = vec_splat(x[t]->sum);
+        unrolled_for (int half = 0; half < HALVES; half++) {
             float *out = sums + t * SUMS_STRIDE + half * LANES;
-            vec sum = add_chain(vec_load(out), chains[t][half], step, scales[half]);
+            vec sum = add_chain(vec_load(out), chains.of[t][half], step, scales[half]);
             vec_store(out, has_offset ? vec_madd(input_sum, w->offsets[half], sum) : sum);
         }
     }
 }
 
-static ALWAYS_INLINE void multiply_tile(float *sums, code_format format, const expanded_digit *w,
-                                        const input_row *inputs, int32_t first_block, int32_t n_blocks,
-                                        int n_tokens) {
-    const plain_input *x[TILE_TOKENS];
-    UNROLL for (int t = 0; t < n_tokens; t++) x[t] = (const plain_input *)inputs[t].blocks + first_block;
-    if (format.bits == 8) {
-        for (intptr_t b = 0; b < n_blocks; b++, w += 2) {
-            multiply_digit(sums, w, x, b, n_tokens, true, false);
-            multiply_digit(sums, w + 1, x, b, n_tokens, false, false);
-        }
-    } else if (format.has_offset) {
-        for (intptr_t b = 0; b < n_blocks; b++, w++)
-            multiply_digit(sums, w, x, b, n_tokens, true, true);
-    } else {
-        for (intptr_t b = 0; b < n_blocks; b++, w++)
-            multiply_digit(sums, w, x, b, n_tokens, true, false);
+static ALWAYS_INLINE void multiply_tile(float *sums, const expanded_digit *w, const tile_inputs *x,
+                                        int32_t n_blocks, int n_tokens, int n_digits, bool has_offset) {
+    for (intptr_t offset = 0; offset < n_blocks * (intptr_t)sizeof(plain_input);
+         offset += sizeof(plain_input)) {
+        prefetch_inputs(x, offset, n_tokens);
+        unrolled_for (int digit = 0; digit < n_digits; digit++)
+            multiply_digit(sums, w++, x, offset, n_tokens, digit == 0, has_offset);
+    }
+}
+
+static ALWAYS_INLINE void gemm(float *sums, const expanded_digit *w, const input_row *inputs,
+                               int32_t n_tokens, int32_t first_block, int32_t n_blocks, int n_digits,
+                               bool has_offset) {
+    const size_t offset = (size_t)first_block * sizeof(plain_input);
+    for (; n_tokens >= TILE_TOKENS;
+         n_tokens -= TILE_TOKENS, inputs += TILE_TOKENS, sums += TILE_TOKENS * SUMS_STRIDE) {
+        tile_inputs x = find_inputs(sums, inputs, n_tokens, offset, TILE_TOKENS);
+        multiply_tile(sums, w, &x, n_blocks, TILE_TOKENS, n_digits, has_offset);
+    }
+    for (; n_tokens > 0; n_tokens--, inputs++, sums += SUMS_STRIDE) {
+        tile_inputs x = find_inputs(sums, inputs, n_tokens, offset, 1);
+        multiply_tile(sums, w, &x, n_blocks, 1, n_digits, has_offset);
     }
 }
 
 static void gemm_plain_q8_16x4_avx2(float *sums, const panel_layout *layout, const void *expanded,
                                     const input_row *inputs, int32_t n_tokens, int32_t first_block,
                                     int32_t n_blocks) {
-    const code_format format = layout->type->codes;
-    int32_t t = 0;
-    for (; n_tokens - t >= TILE_TOKENS; t += TILE_TOKENS)
-        multiply_tile(sums + t * SUMS_STRIDE, format, expanded, inputs + t, first_block, n_blocks,
-                      TILE_TOKENS);
-    for (; t < n_tokens; t++)
-        multiply_tile(sums + t * SUMS_STRIDE, format, expanded, inputs + t, first_block, n_blocks, 1);
+    if (layout->type->codes.bits == 8)
+        gemm(sums, expanded, inputs, n_tokens, first_block, n_blocks, 2, false);
+    else if (layout->type->codes.has_offset)
+        gemm(sums, expanded, inputs, n_tokens, first_block, n_blocks, 1, true);
+    else
+        gemm(sums, expanded, inputs, n_tokens, first_block, n_blocks, 1, false);
 }
 
 const matmul_kernel infer_cpu_plain_q8_avx2 = {

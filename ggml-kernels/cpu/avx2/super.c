@@ -28,11 +28,11 @@ static ALWAYS_INLINE int chain_quads(int bits) {
 }
 
 /* The sub-block that a quad is in. */
-static ALWAYS_INLINE int sub_block_of(int quad, int bits) {
+static ALWAYS_INLINE size_t sub_block_of(size_t quad, int bits) {
     return bits == 6 ? quad / 4 : quad / 8;
 }
 
-static ALWAYS_INLINE __m256i start_chain(const super_input *x, int quad, int bits) {
+static ALWAYS_INLINE __m256i start_chain(const super_input *x, size_t quad, int bits) {
     return bits == 6 ? broadcast_word(x->centres[quad / 4]) : _mm256_setzero_si256();
 }
 
@@ -58,16 +58,16 @@ static inline vec add_scaled(vec sum, __m256i total, vec scales, float input_sca
 
 static ALWAYS_INLINE void gemv_group(__m256i *totals, const uint8_t *group, const sub_factors *factors,
                                      const super_input *x, int first_quad, int bits) {
-    UNROLL for (int first = 0; first < GROUP_QUADS; first += chain_quads(bits)) {
+    unrolled_for (int first = 0; first < GROUP_QUADS; first += chain_quads(bits)) {
         __m256i start = start_chain(x, first_quad + first, bits), chains[HALVES] = {start, start};
-        UNROLL for (int quad = first; quad < first + chain_quads(bits); quad++) {
+        unrolled_for (int quad = first; quad < first + chain_quads(bits); quad++) {
             __m256i activations = broadcast_word(x->codes + 4 * (first_quad + quad));
-            UNROLL for (int half = 0; half < HALVES; half++) chains[half] =
-                extend_chain(chains[half], load_quad(group, quad, half, bits), activations);
+            unrolled_for (int half = 0; half < HALVES; half++)
+                chains[half] = extend_chain(chains[half], load_quad(group, quad, half, bits), activations);
         }
         int s = sub_block_of(first_quad + first, bits);
-        UNROLL for (int half = 0; half < HALVES; half++) totals[half] =
-            add_widened(totals[half], chains[half], load_factor_pair(factors, s, s, half));
+        unrolled_for (int half = 0; half < HALVES; half++)
+            totals[half] = add_widened(totals[half], chains[half], load_factor_pair(factors, s, s, half));
     }
 }
 
@@ -85,13 +85,14 @@ static ALWAYS_INLINE void gemv(float *out, const panel_layout *layout, const uin
             prefetch_ahead(group, bits * LINE_BYTES);
             gemv_group(totals, group, &factors, x, g * GROUP_QUADS, bits);
         }
-        UNROLL for (int half = 0; half < HALVES; half++) {
+        unrolled_for (int half = 0; half < HALVES; half++) {
             sums[half] = add_scaled(sums[half], totals[half], load_scales(block, half), x->scale);
             if (!has_offset(bits))
                 continue;
             __m256i total = _mm256_setzero_si256();
-            UNROLL for (int pair = 0; pair < OFFSET_PAIRS; pair++) total = add_widened(
-                total, broadcast_word(x->sums + 2 * pair), load_offset_pair(&factors, pair, half));
+            unrolled_for (int pair = 0; pair < OFFSET_PAIRS; pair++)
+                total = add_widened(total, broadcast_word(x->sums + 2 * pair),
+                                    load_offset_pair(&factors, pair, half));
             sums[half] = add_scaled(sums[half], total, load_offsets(block, half), x->scale);
         }
     }
@@ -126,15 +127,15 @@ static ALWAYS_INLINE void expand(expanded_block *out, const panel_layout *layout
         for (int g = 0; g < SUPER_GROUPS; g++) {
             const uint8_t *group = block + header_bytes + g * bits * LINE_BYTES;
             prefetch_ahead(group, bits * LINE_BYTES);
-            UNROLL for (int quad = 0; quad < GROUP_QUADS; quad++)
-                UNROLL for (int half = 0; half < HALVES; half++)
+            unrolled_for (int quad = 0; quad < GROUP_QUADS; quad++)
+                unrolled_for (int half = 0; half < HALVES; half++)
                     out->codes[g * GROUP_QUADS + quad][half] = load_quad(group, quad, half, bits);
         }
         sub_factors factors;
         unpack_sub_factors(&factors, block, has_offset(bits));
         for (int half = 0; half < HALVES; half++) {
             out->scales[half] = load_scales(block, half);
-            for (int s = 0; s < sub_block_of(SUPER_QUADS, bits); s++)
+            for (int s = 0; s < (int)sub_block_of(SUPER_QUADS, bits); s++)
                 out->sub_scales[s][half] = load_factor_pair(&factors, s, s, half);
             if (!has_offset(bits))
                 continue;
@@ -155,34 +156,26 @@ static void expand_super_avx2(void *expanded, const panel_layout *layout, const 
 }
 
 static ALWAYS_INLINE void multiply_chain(__m256i (*totals)[HALVES], const expanded_block *w,
-                                         const super_input *const *x, int first_quad, int n_tokens,
-                                         int bits) {
-    __m256i chains[TILE_TOKENS][HALVES];
-    UNROLL for (int t = 0; t < n_tokens; t++) chains[t][0] = chains[t][1] =
-        start_chain(x[t], first_quad, bits);
-    UNROLL for (int i = 0; i < chain_quads(bits); i++) {
-        __m256i codes[HALVES] = {w->codes[first_quad + i][0], w->codes[first_quad + i][1]};
-        UNROLL for (int t = 0; t < n_tokens; t++) {
-            __m256i activations = broadcast_word(x[t]->codes + 4 * (first_quad + i));
-            UNROLL for (int half = 0; half < HALVES; half++) chains[t][half] =
-                extend_chain(chains[t][half], codes[half], activations);
-        }
-    }
-    UNROLL for (int half = 0; half < HALVES; half++) {
+                                         const tile_inputs *x, intptr_t first_quad, int n_tokens, int bits) {
+    chain_tile chains;
+    unrolled_for (int t = 0; t < n_tokens; t++)
+        chains.of[t][0] = chains.of[t][1] = start_chain((const super_input *)x->rows[t], first_quad, bits);
+    extend_tile(&chains, w->codes + first_quad, chain_quads(bits), x->rows, 4 * first_quad, n_tokens);
+    unrolled_for (int half = 0; half < HALVES; half++) {
         __m256i sub_scales = w->sub_scales[sub_block_of(first_quad, bits)][half];
-        UNROLL for (int t = 0; t < n_tokens; t++) totals[t][half] =
-            add_widened(totals[t][half], chains[t][half], sub_scales);
+        unrolled_for (int t = 0; t < n_tokens; t++)
+            totals[t][half] = add_widened(totals[t][half], chains.of[t][half], sub_scales);
     }
 }
 
 static ALWAYS_INLINE void finish_block(float *sums, const __m256i *totals, const expanded_block *w,
                                        const super_input *x, int bits) {
-    UNROLL for (int half = 0; half < HALVES; half++) {
+    unrolled_for (int half = 0; half < HALVES; half++) {
         vec sum = add_scaled(vec_load(sums + half * LANES), totals[half], w->scales[half], x->scale);
         if (has_offset(bits)) {
             __m256i total = _mm256_setzero_si256();
-            UNROLL for (int pair = 0; pair < OFFSET_PAIRS; pair++) total =
-                add_widened(total, broadcast_word(x->sums + 2 * pair), w->offset_pairs[pair][half]);
+            unrolled_for (int pair = 0; pair < OFFSET_PAIRS; pair++)
+                total = add_widened(total, broadcast_word(x->sums + 2 * pair), w->offset_pairs[pair][half]);
             sum = add_scaled(sum, total, w->offsets[half], x->scale);
         }
         vec_store(sums + half * LANES, sum);
@@ -190,15 +183,19 @@ static ALWAYS_INLINE void finish_block(float *sums, const __m256i *totals, const
 }
 
 static ALWAYS_INLINE void multiply_tile(float *sums, const expanded_block *w, const input_row *inputs,
-                                        int32_t first_block, int32_t n_blocks, int n_tokens, int bits) {
+                                        int32_t n_left, int32_t first_block, int32_t n_blocks, int n_tokens,
+                                        int bits) {
     for (int32_t b = first_block; b < first_block + n_blocks; b++, w++) {
-        const super_input *x[TILE_TOKENS];
-        UNROLL for (int t = 0; t < n_tokens; t++) x[t] = (const super_input *)inputs[t].blocks + b;
+        tile_inputs x = find_inputs(sums, inputs, n_left, (size_t)b * sizeof(super_input), n_tokens);
         __m256i totals[TILE_TOKENS][HALVES] = {0};
-        _Pragma("GCC unroll 1") for (int quad = 0; quad < SUPER_QUADS; quad += chain_quads(bits))
-            multiply_chain(totals, w, x, quad, n_tokens, bits);
-        UNROLL for (int t = 0; t < n_tokens; t++)
-            finish_block(sums + t * SUMS_STRIDE, totals[t], w, x[t], bits);
+#pragma GCC unroll 1
+        for (intptr_t g = 0; g < SUPER_GROUPS; g++) {
+            prefetch_inputs(&x, g * (intptr_t)sizeof(super_input) / (SUPER_GROUPS - 1), n_tokens);
+            unrolled_for (int quad = 0; quad < GROUP_QUADS; quad += chain_quads(bits))
+                multiply_chain(totals, w, &x, g * GROUP_QUADS + quad, n_tokens, bits);
+        }
+        unrolled_for (int t = 0; t < n_tokens; t++)
+            finish_block(sums + t * SUMS_STRIDE, totals[t], w, (const super_input *)x.rows[t], bits);
     }
 }
 
@@ -206,9 +203,10 @@ static ALWAYS_INLINE void gemm(float *sums, const expanded_block *w, const input
                                int32_t n_tokens, int32_t first_block, int32_t n_blocks, int bits) {
     int32_t t = 0;
     for (; n_tokens - t >= TILE_TOKENS; t += TILE_TOKENS)
-        multiply_tile(sums + t * SUMS_STRIDE, w, inputs + t, first_block, n_blocks, TILE_TOKENS, bits);
+        multiply_tile(sums + t * SUMS_STRIDE, w, inputs + t, n_tokens - t, first_block, n_blocks, TILE_TOKENS,
+                      bits);
     for (; t < n_tokens; t++)
-        multiply_tile(sums + t * SUMS_STRIDE, w, inputs + t, first_block, n_blocks, 1, bits);
+        multiply_tile(sums + t * SUMS_STRIDE, w, inputs + t, n_tokens - t, first_block, n_blocks, 1, bits);
 }
 
 static void gemm_super_q8_16x4_avx2(float *sums, const panel_layout *layout, const void *expanded,

@@ -268,6 +268,8 @@ void infer_cpu_attention(worker *w, const op *node) {
         max_splits = max_i32(max_splits, divide_up(list->end_slot + s->n_rows, SPLIT_SLOTS) -
                                              list->first_slot / SPLIT_SLOTS);
     }
+    if (work.n_row_tiles == 0)
+        return;
     const int64_t n_tiles = (int64_t)work.n_row_tiles * cache->n_heads;
 
     /* If no sequence has two tiles, as in decoding, none reads what another stores, which saves a barrier. */

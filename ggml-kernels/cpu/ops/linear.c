@@ -19,6 +19,28 @@ static void write_outputs(const worker *w, const op *node, const tile_scratch *m
     }
 }
 
+/* How the outputs of an op are cut into tiles. A gate and its partner share theirs, so that one thread has
+ * both factors. */
+typedef struct tiling {
+    int32_t n_token_blocks, block_tokens;
+    int32_t tile_rows;
+    int32_t first_tile[MAX_OP_VALUES + 1]; /* of each output, then the end */
+    int32_t n_tiles;                       /* per block of tokens */
+} tiling;
+
+static tiling plan_tiles(const worker *w, const op *node) {
+    tiling t = {divide_up(w->n_rows, MAX_TILE_TOKENS)};
+    t.block_tokens = (int32_t)align_up((size_t)divide_up(w->n_rows, t.n_token_blocks), 4);
+    int64_t n_panels = 0;
+    for (int i = 0; i < MAX_OP_VALUES; i++)
+        n_panels += count_panels(value_width(w, node->outputs[i]));
+    t.tile_rows = infer_cpu_tile_rows(w, n_panels * t.n_token_blocks);
+    for (int i = 0; i < MAX_OP_VALUES; i++)
+        t.first_tile[i + 1] = t.first_tile[i] + divide_up(value_width(w, node->outputs[i]), t.tile_rows);
+    t.n_tiles = t.first_tile[MAX_OP_VALUES];
+    return t;
+}
+
 void infer_cpu_linear(worker *w, const op *node) {
     const int32_t n_products = node->linear.n_products;
     product products[MAX_OP_VALUES];
@@ -29,29 +51,18 @@ void infer_cpu_linear(worker *w, const op *node) {
     if (is_measuring(w))
         return;
 
-    /* A gate and its partner share their tiles, so that one thread has both factors. */
-    const int32_t n_outputs = node->linear.is_gated ? 1 : n_products,
-                  products_per_tile = n_products / n_outputs;
-    const int32_t n_token_blocks = divide_up(w->n_rows, MAX_TILE_TOKENS);
-    const int32_t block_tokens = (int32_t)align_up((size_t)divide_up(w->n_rows, n_token_blocks), 4);
-    int32_t n_panels = 0, n_tiles = 0;
-    for (int32_t i = 0; i < n_outputs; i++)
-        n_panels += count_panels(products[i].rows->n_rows);
-    const int32_t tile_rows = infer_cpu_tile_rows(w, (int64_t)n_panels * n_token_blocks);
-    for (int32_t i = 0; i < n_outputs; i++)
-        n_tiles += divide_up(products[i].rows->n_rows, tile_rows);
-
-    for (int64_t item; infer_team_next(&w->team, &item, (int64_t)n_tiles * n_token_blocks);) {
-        int32_t first_token = (int32_t)(item / n_tiles) * block_tokens, tile = (int32_t)(item % n_tiles);
-        int32_t output = 0;
-        for (; tile >= divide_up(products[output].rows->n_rows, tile_rows); output++)
-            tile -= divide_up(products[output].rows->n_rows, tile_rows);
-
-        tile_range range = {.first_row = tile * tile_rows,
-                            .n_rows = min_i32(tile_rows, products[output].rows->n_rows - tile * tile_rows),
-                            .n_tokens = min_i32(block_tokens, w->n_rows - first_token)};
-        for (int32_t i = output; i < output + products_per_tile; i++) {
-            range.inputs = inputs.rows[products[i].kernel->input] + first_token;
+    const tiling t = plan_tiles(w, node);
+    for (int64_t item; infer_team_next(&w->team, &item, (int64_t)t.n_tiles * t.n_token_blocks);) {
+        int32_t first_token = (int32_t)(item / t.n_tiles) * t.block_tokens,
+                tile = (int32_t)(item % t.n_tiles);
+        for (int32_t i = 0; i < n_products; i++) {
+            int32_t output = node->linear.is_gated ? 0 : i;
+            if (tile < t.first_tile[output] || tile >= t.first_tile[output + 1])
+                continue;
+            int32_t first_row = (tile - t.first_tile[output]) * t.tile_rows;
+            tile_range range = {0, first_row, min_i32(t.tile_rows, products[i].rows->n_rows - first_row),
+                                inputs.rows[products[i].kernel->input] + first_token,
+                                min_i32(t.block_tokens, w->n_rows - first_token)};
             infer_cpu_multiply_tile(w, &memory, &products[i], &range);
             write_outputs(w, node, &memory, &range, first_token, i);
         }

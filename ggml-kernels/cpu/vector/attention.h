@@ -11,12 +11,14 @@ static ALWAYS_INLINE void score_keys(split_scores *scores, const attention_split
                                      slot_range strips, int n_queries) {
     const int32_t key_size = split->key_size;
     const float *rows[TILE_ROWS];
-    UNROLL for (int q = 0; q < n_queries; q++) rows[q] = queries + q * key_size;
+    unrolled_for (int q = 0; q < n_queries; q++)
+        rows[q] = queries + q * key_size;
     for (int32_t slot = strips.first; slot < strips.end; slot += STRIP) {
         const uint16_t *keys = split->pages[slot / PAGE_SLOTS] + slot % PAGE_SLOTS * key_size;
         tile t = {0};
         accumulate_tile(&t, rows, 0, keys, key_size, n_queries, TYPE_F16);
-        UNROLL for (int q = 0; q < n_queries; q++) store_tile_row(scores[q] + slot, &t, q);
+        unrolled_for (int q = 0; q < n_queries; q++)
+            store_tile_row(scores[q] + slot, &t, q);
     }
 }
 
@@ -28,11 +30,13 @@ static void scores_to_weights(partial_attention *result, float *scores, slot_ran
         scores[slot] = -INFINITY;
 
     vec largest[STRIP_VECS], sums = {0};
-    UNROLL for (int v = 0; v < STRIP_VECS; v++) largest[v] = vec_splat(-INFINITY);
+    unrolled_for (int v = 0; v < STRIP_VECS; v++)
+        largest[v] = vec_splat(-INFINITY);
     for (int32_t slot = strips.first; slot < strips.end; slot += STRIP)
-        UNROLL for (int v = 0; v < STRIP_VECS; v++) largest[v] =
-            vec_max(vec_load(scores + slot + v * LANES), largest[v]);
-    UNROLL for (int v = 1; v < STRIP_VECS; v++) largest[0] = vec_max(largest[v], largest[0]);
+        unrolled_for (int v = 0; v < STRIP_VECS; v++)
+            largest[v] = vec_max(vec_load(scores + slot + v * LANES), largest[v]);
+    unrolled_for (int v = 1; v < STRIP_VECS; v++)
+        largest[0] = vec_max(largest[v], largest[0]);
     result->max = vec_largest(largest[0]);
 
     float shift = visible.first < visible.end ? result->max : 0; /* avoids infinity minus infinity */
@@ -47,7 +51,8 @@ static void scores_to_weights(partial_attention *result, float *scores, slot_ran
 static ALWAYS_INLINE void weigh_values(partial_attention *const *results, const attention_split *split,
                                        split_scores *weights, slot_range slots, int n_queries) {
     const float *rows[TILE_ROWS];
-    UNROLL for (int q = 0; q < n_queries; q++) rows[q] = weights[q];
+    unrolled_for (int q = 0; q < n_queries; q++)
+        rows[q] = weights[q];
     for (int32_t dim = 0; dim < split->value_size; dim += STRIP) {
         tile t = {0};
         for (int32_t slot = slots.first, end; slot < slots.end; slot = end) {
@@ -57,7 +62,8 @@ static ALWAYS_INLINE void weigh_values(partial_attention *const *results, const 
             accumulate_tile(&t, rows, slot, strip + slot % PAGE_SLOTS * STRIP, end - slot, n_queries,
                             TYPE_F16);
         }
-        UNROLL for (int q = 0; q < n_queries; q++) store_tile_row(results[q]->values + dim, &t, q);
+        unrolled_for (int q = 0; q < n_queries; q++)
+            store_tile_row(results[q]->values + dim, &t, q);
     }
 }
 
@@ -85,7 +91,8 @@ static ALWAYS_INLINE void attend_tile(const attention_split *split, int32_t firs
 static void attend_split(const attention_split *split) {
     for (int32_t first = 0; first < split->n_queries; first += TILE_ROWS) {
         int32_t n_left = split->n_queries - first;
-        UNROLL for (int n_queries = 1; n_queries <= TILE_ROWS; n_queries++) /* makes the count a constant */
-            if (n_queries == (n_left < TILE_ROWS ? n_left : TILE_ROWS)) attend_tile(split, first, n_queries);
+        unrolled_for (int n_queries = 1; n_queries <= TILE_ROWS; n_queries++) /* makes the count a constant */
+            if (n_queries == (n_left < TILE_ROWS ? n_left : TILE_ROWS))
+                attend_tile(split, first, n_queries);
     }
 }

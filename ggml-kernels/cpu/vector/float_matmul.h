@@ -11,15 +11,16 @@ static ALWAYS_INLINE void multiply_groups(float *sums, const char *weights, cons
                                           int32_t first_col, int32_t n_cols, int n_tokens, tensor_type type) {
     const int32_t group_bytes = GROUP_WEIGHTS * (type == TYPE_F32 ? 4 : 2);
     const float *rows[TILE_ROWS];
-    UNROLL for (int r = 0; r < n_tokens; r++) rows[r] = inputs[r].blocks;
+    unrolled_for (int r = 0; r < n_tokens; r++)
+        rows[r] = inputs[r].blocks;
     for (int32_t col = first_col; col < first_col + n_cols; col += GROUP_COLS, weights += group_bytes) {
         if (n_tokens == 1)
             prefetch_ahead(weights, group_bytes);
         tile group = {0};
         accumulate_tile(&group, rows, col, weights, GROUP_COLS, n_tokens, type);
-        UNROLL for (int r = 0; r < n_tokens; r++) {
-            UNROLL for (int v = 0; v < STRIP_VECS; v++) group.sums[r][v] +=
-                vec_load(sums + r * SUMS_STRIDE + v * LANES);
+        unrolled_for (int r = 0; r < n_tokens; r++) {
+            unrolled_for (int v = 0; v < STRIP_VECS; v++)
+                group.sums[r][v] += vec_load(sums + r * SUMS_STRIDE + v * LANES);
             store_tile_row(sums + r * SUMS_STRIDE, &group, r);
         }
     }

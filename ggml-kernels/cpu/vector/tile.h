@@ -17,20 +17,22 @@ static ALWAYS_INLINE vec load_element(const void *strip, int32_t index, tensor_t
  * and `type` are to be constants. */
 static ALWAYS_INLINE void accumulate_tile(tile *t, const float *const *rows, int32_t offset,
                                           const void *strip, int32_t depth, int n_rows, tensor_type type) {
-    _Pragma("GCC unroll 4") for (intptr_t k = 0; k < depth; k++) {
+#pragma GCC unroll 4
+    for (intptr_t k = 0; k < depth; k++) {
         vec columns[STRIP_VECS];
-        UNROLL for (int v = 0; v < STRIP_VECS; v++) columns[v] =
-            load_element(strip, (int32_t)k * 16 + v * LANES, type);
-        UNROLL for (int r = 0; r < n_rows; r++) {
+        unrolled_for (int v = 0; v < STRIP_VECS; v++)
+            columns[v] = load_element(strip, (int32_t)k * 16 + v * LANES, type);
+        unrolled_for (int r = 0; r < n_rows; r++) {
             vec factor = vec_splat(rows[r][offset + k]);
-            UNROLL for (int v = 0; v < STRIP_VECS; v++) t->sums[r][v] =
-                vec_madd(factor, columns[v], t->sums[r][v]);
+            unrolled_for (int v = 0; v < STRIP_VECS; v++)
+                t->sums[r][v] = vec_madd(factor, columns[v], t->sums[r][v]);
         }
     }
 }
 
 static ALWAYS_INLINE void store_tile_row(float *out, const tile *t, int row) {
-    UNROLL for (int v = 0; v < STRIP_VECS; v++) vec_store(out + v * LANES, t->sums[row][v]);
+    unrolled_for (int v = 0; v < STRIP_VECS; v++)
+        vec_store(out + v * LANES, t->sums[row][v]);
 }
 
 #endif
