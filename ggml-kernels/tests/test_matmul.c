@@ -1,0 +1,172 @@
+/* One matrix times a batch, for every type and both widths of activations. */
+#include "reference.h"
+
+typedef struct product_case {
+    const type_info *type;
+    int32_t bits;
+} product_case;
+
+/* Steps through the cases, starting from zeros. Float types have no use for 16 bits. */
+static bool next_case(product_case *c) {
+    bool is_wider = c->bits == 8 && c->type->unpack;
+    *c = (product_case){is_wider ? c->type : next_type(c->type), is_wider ? 16 : 8};
+    return c->type;
+}
+
+static int32_t whole_blocks(product_case c, int32_t n_cols) {
+    return (int32_t)align_up((size_t)n_cols, (size_t)c.type->block_size);
+}
+
+/* Begins a scenario whose input is lossless, until the caller changes it. */
+static op begin_product(rig *r, product_case c, int32_t n_tokens, matrix_spec spec) {
+    spec.type = c.type;
+    spec.n_cols = whole_blocks(c, spec.n_cols);
+    begin_scenario(r, n_tokens, "%s [%d][%d], %d bits", c.type->name, spec.n_rows, spec.n_cols, c.bits);
+    r->options.activation_bits = c.bits;
+    op node = {OP_LINEAR, .linear = {.products = {{add_matrix(r, spec)}}, .n_products = 1}};
+    node.inputs[0] = add_lossless_value(r, spec.n_cols);
+    node.outputs[0] = add_value(r, spec.n_rows);
+    return node;
+}
+
+static void check_shape(rig *r, product_case c, int32_t n_tokens, matrix_spec spec) {
+    op node = begin_product(r, c, n_tokens, spec);
+    check_linear(r, &node, INPUT_LOSSLESS);
+    expect_reproducible(r, &node);
+}
+
+/* ---- Shapes ---- */
+
+static void rows_around_panels_and_tiles(rig *r) {
+    static const int32_t counts[] = {1, 15, 16, 17, 127, 128, 129};
+    for (product_case c = {0}; next_case(&c);)
+        for (size_t i = 0; i < COUNT(counts); i++)
+            check_shape(r, c, 5, (matrix_spec){.n_rows = counts[i], .n_cols = 64});
+}
+
+/* Tiles grow only when there are many for each thread. */
+static void enough_rows_for_the_largest_tiles(rig *r) {
+    for (product_case c = {0}; next_case(&c);)
+        check_shape(r, c, 4, (matrix_spec){.n_rows = 17 * 128 + (int32_t)c.type->type % 3 - 1, .n_cols = 32});
+}
+
+static void columns_around_blocks_and_chunks(rig *r) {
+    static const int32_t edges[] = {32, 256, 512, 1024, 2048};
+    for (product_case c = {0}; next_case(&c);) {
+        const int32_t block = c.type->block_size;
+        for (size_t i = 0; i < COUNT(edges); i++)
+            for (int32_t n_cols = edges[i] - block; n_cols <= edges[i] + block; n_cols += block)
+                if (n_cols > 0 && n_cols % block == 0)
+                    check_shape(r, c, 5, (matrix_spec){.n_rows = 17, .n_cols = n_cols});
+    }
+}
+
+static void float_rows_of_any_length(rig *r) {
+    for (product_case c = {0}; next_case(&c);)
+        for (int32_t n_cols = 1; n_cols <= 17 && !c.type->unpack; n_cols++)
+            check_shape(r, c, 4, (matrix_spec){.n_rows = 3, .n_cols = n_cols});
+}
+
+static void tokens_around_tiles(rig *r) {
+    static const int32_t counts[] = {1, 2, 3, 4, 5, 6, 7, 8, 9, 13, 255, 256, 257, 258};
+    for (product_case c = {0}; next_case(&c);)
+        for (size_t i = 0; i < COUNT(counts); i++)
+            check_shape(r, c, counts[i], (matrix_spec){.n_rows = 17, .n_cols = counts[i] < 16 ? 288 : 32});
+}
+
+static void rows_sliced_from_a_larger_tensor(rig *r) {
+    for (product_case c = {0}; next_case(&c);) {
+        check_shape(r, c, 5, (matrix_spec){.n_rows = 35, .n_cols = 64, .run_rows = 5, .period_rows = 12});
+        check_shape(r, c, 5, (matrix_spec){.n_rows = 72, .n_cols = 64, .run_rows = 24, .period_rows = 48});
+    }
+}
+
+/* ---- Numbers ---- */
+
+/* With one term in each sum, the bound is far below one step of a code. */
+static void each_weight_alone(rig *r) {
+    for (product_case c = {0}; next_case(&c);) {
+        const int32_t n = whole_blocks(c, 64);
+        op node = begin_product(r, c, n, (matrix_spec){.n_rows = 16, .n_cols = n});
+        for (int32_t token = 0; token < n; token++)
+            for (int32_t i = 0; i < n; i++)
+                row_of(r, node.inputs[0], token)[i] = i == token ? -3 : 0;
+        check_linear(r, &node, INPUT_LOSSLESS);
+    }
+}
+
+/* The largest sums that a chain of 16-bit additions can meet. The sign changes every 2^k columns, or never.
+ */
+static void extreme_codes_do_not_overflow(rig *r) {
+    static const int32_t sign_bits[] = {0, 1, 2, 4, 16, 32};
+    for (product_case c = {0}; next_case(&c);) {
+        for (size_t i = 0; i < COUNT(sign_bits); i++) {
+            op node = begin_product(
+                r, c, 6, (matrix_spec){.n_rows = N_EXTREME_ROWS, .n_cols = 512, .is_extreme = true});
+            for (int32_t token = 0; token < 6; token++)
+                for (int32_t col = 0; col < 512; col++)
+                    row_of(r, node.inputs[0], token)[col] =
+                        ((col & sign_bits[i]) != 0) == (token + i) % 2 ? 127 : -127;
+            check_linear(r, &node, INPUT_LOSSLESS);
+            expect_reproducible(r, &node);
+        }
+    }
+}
+
+static void activations_of_any_size(rig *r) {
+    static const float magnitudes[] = {1, 0, 1e-20f, 1e20f, 1, 1, 1, 1};
+    const int32_t n_cols = 768, n_tokens = COUNT(magnitudes);
+    for (product_case c = {0}; next_case(&c);) {
+        op node = begin_product(r, c, n_tokens, (matrix_spec){.n_rows = 33, .n_cols = n_cols});
+        const int32_t x = node.inputs[0];
+        for (int32_t token = 0; token < n_tokens; token++)
+            for (int32_t i = 0; i < n_cols; i++)
+                row_of(r, x, token)[i] = random_between(r, -1, 1) * magnitudes[token];
+        row_of(r, x, 4)[300] = 3e4f;
+        row_of(r, x, 5)[n_cols - 1] = -1e12f;
+        memset(row_of(r, x, 6) + 224, 0, 288 * sizeof(float));
+        for (int32_t i = 0; i < n_cols; i++)
+            row_of(r, x, 7)[i] *= ldexpf(1, -(i / 32 % 12));
+        check_linear(r, &node, INPUT_ANY);
+        expect_reproducible(r, &node);
+    }
+}
+
+static void a_value_that_is_not_finite_spoils_its_token_alone(rig *r) {
+    static const float poisons[] = {NAN, INFINITY, -INFINITY};
+    const int32_t n_rows = N_EXTREME_ROWS, n_tokens = 5;
+    for (product_case c = {0}; next_case(&c);) {
+        for (int32_t i = 0; i < 3; i++) {
+            op node = begin_product(r, c, n_tokens,
+                                    (matrix_spec){.n_rows = n_rows, .n_cols = 512, .is_extreme = i == 1});
+            run_op(r, &node);
+            const float *clean = row_of(r, node.outputs[0], 0);
+            const int32_t out = node.outputs[0] = add_value(r, n_rows);
+            row_of(r, node.inputs[0], 0)[255 * i] = row_of(r, node.inputs[0], n_tokens - 1)[511 - 255 * i] =
+                poisons[i];
+            run_op(r, &node);
+            expect_same_bits(r, "beside a spoilt token", row_of(r, out, 1), clean + n_rows,
+                             3 * (size_t)n_rows);
+            for (int32_t row = 0; row < n_rows; row++)
+                if (isfinite(row_of(r, out, 0)[row]) || isfinite(row_of(r, out, n_tokens - 1)[row]))
+                    fail_msg("%s: %g left output %d finite", r->label, poisons[i], row);
+            expect_reproducible(r, &node);
+        }
+    }
+}
+
+int main(void) {
+    const kernel_case cases[] = {
+        KERNEL_CASE(rows_around_panels_and_tiles),
+        KERNEL_CASE(enough_rows_for_the_largest_tiles),
+        KERNEL_CASE(columns_around_blocks_and_chunks),
+        KERNEL_CASE(float_rows_of_any_length),
+        KERNEL_CASE(tokens_around_tiles),
+        KERNEL_CASE(rows_sliced_from_a_larger_tensor),
+        KERNEL_CASE(each_weight_alone),
+        KERNEL_CASE(extreme_codes_do_not_overflow),
+        KERNEL_CASE(activations_of_any_size),
+        KERNEL_CASE(a_value_that_is_not_finite_spoils_its_token_alone),
+    };
+    return run_on_every_layer(cases, COUNT(cases));
+}

@@ -1,0 +1,167 @@
+#include "weights.h"
+
+enum {
+    MAX_TYPE_ID = 255,
+    MAX_BLOCK_BYTES = 2 * MAX_BLOCK_SIZE
+};
+
+const type_info *next_type(const type_info *type) {
+    for (uint32_t id = type ? type->type + 1 : 0; id <= MAX_TYPE_ID; id++)
+        if (infer_type_info(id) && infer_type_info(id)->is_supported)
+            return infer_type_info(id);
+    return NULL;
+}
+
+/* ---- Rows in the file's layout ---- */
+
+/* The lowest or highest sub-scale and sub-offset that the type can store, found by trying every byte. */
+static void set_extreme_factors(block_codes *fields, const type_info *type, bool is_high_scale,
+                                bool is_high_offset) {
+    int8_t scale = 0, offset = 0;
+    for (int byte = 0; byte <= UINT8_MAX; byte++) {
+        uint8_t bytes[MAX_BLOCK_BYTES];
+        block_codes probe = {0};
+        type->unpack(&probe, memset(bytes, byte, sizeof bytes), 1);
+        scale = (probe.sub_scales[0] > scale) == is_high_scale ? probe.sub_scales[0] : scale;
+        offset = (probe.sub_offsets[0] > offset) == is_high_offset ? probe.sub_offsets[0] : offset;
+    }
+    memset(fields->sub_scales, scale, sizeof fields->sub_scales);
+    memset(fields->sub_offsets, offset, sizeof fields->sub_offsets);
+}
+
+static void write_extreme_row(uint8_t *out, const type_info *type, int32_t n_cols, size_t row) {
+    static const float scales[] = {F16_MAX, 0, -0x1p-24f};
+    block_codes fields = {.scale = f16_from_float(scales[row / 8 % 3]),
+                          .offset = f16_from_float(scales[row / 8 % 3] * (row & 4 ? 1.0f : -1.0f))};
+    memset(fields.codes, row & 1 ? (1 << type->codes.bits) - 1 : 0, sizeof fields.codes);
+    set_extreme_factors(&fields, type, row & 2, (row & 6) != 2);
+    for (int32_t col = 0; col < n_cols; col += type->block_size, out += type->block_bytes)
+        type->pack(out, &fields);
+}
+
+/* Random bytes reach every code and factor, which an encoder would not. */
+static void write_random_block(rig *r, uint8_t *out, const type_info *type, float magnitude) {
+    for (int32_t i = 0; i < type->block_bytes; i++)
+        out[i] = (uint8_t)random_below(r, 256);
+    block_codes fields;
+    type->unpack(&fields, out, 1);
+    magnitude /= type->codes.sub_block_size ? 32 : 1;
+    fields.scale = f16_from_float(random_between(r, -4, 4) * magnitude / (float)(1 << type->codes.bits));
+    fields.offset = f16_from_float(random_between(r, -1, 1) * magnitude);
+    type->pack(out, &fields);
+}
+
+static void write_random_floats(rig *r, uint8_t *out, const type_info *type, size_t n, float low,
+                                float high) {
+    for (size_t i = 0; i < n; i++)
+        infer_encode_row(out + type_row_bytes(type, i), type, &(float){random_between(r, low, high)}, 1);
+}
+
+static void write_row(rig *r, uint8_t *out, const matrix_spec *spec, size_t row) {
+    const type_info *type = spec->type;
+    const float magnitude = 1 / sqrtf((float)spec->n_cols);
+    if (!type->unpack)
+        write_random_floats(r, out, type, (size_t)spec->n_cols, -magnitude, magnitude);
+    else if (spec->is_extreme)
+        write_extreme_row(out, type, spec->n_cols, row);
+    else
+        for (int32_t col = 0; col < spec->n_cols; col += type->block_size, out += type->block_bytes)
+            write_random_block(r, out, type, magnitude);
+}
+
+/* ---- Weights ---- */
+
+static void find_reach(float *out, const type_info *type, const uint8_t *block) {
+    const code_format format = type->codes;
+    block_codes fields = {.sub_scales = {1}, .sub_offsets = {1}};
+    type->unpack(&fields, block, 1);
+    const float scale = f16_to_float(fields.scale) * (float)(1 << format.bits);
+    const float offset = format.has_offset ? f16_to_float(fields.offset) : 0;
+    for (int32_t i = 0; i < type->block_size; i++) {
+        int32_t s = format.sub_block_size ? i / format.sub_block_size : 0;
+        out[i] = fabsf(scale * (float)fields.sub_scales[s]) + fabsf(offset * (float)fields.sub_offsets[s]);
+    }
+}
+
+static void decode_row(weight *w, size_t row, const uint8_t *bytes) {
+    const type_info *type = w->base.rows.type;
+    const size_t n_cols = (size_t)w->base.rows.n_cols;
+    infer_decode_row(w->floats + row * n_cols, type, bytes, n_cols);
+    for (size_t i = row * n_cols; i < (row + 1) * n_cols; i += (size_t)type->block_size) {
+        if (type->unpack)
+            find_reach(w->reach + i, type, bytes);
+        else
+            w->reach[i] = fabsf(w->floats[i]);
+        bytes += type->block_bytes;
+    }
+}
+
+/* In pieces, from the last, so that one which spills into its successor is caught. */
+static void pack_weight(rig *r, weight *w) {
+    const tensor_rows *rows = &w->base.rows;
+    const size_t n_bytes = r->device->packed_bytes(r->device, &w->base);
+    if (n_bytes == 0)
+        return;
+    w->packed = w->base.packed = take_memory(r, n_bytes, 1);
+    for (int32_t matrix = rows->n_matrices - 1; matrix >= 0; matrix--) {
+        for (int32_t end = rows->n_rows, first; end > 0; end = first) {
+            first = (end - 1) / PACK_ROW_MULTIPLE * PACK_ROW_MULTIPLE;
+            r->device->pack(r->device, &w->base, matrix, first, end - first, 3);
+        }
+    }
+}
+
+static weight *add_weight(rig *r, tensor_rows rows, weight_use use) {
+    const size_t n = (size_t)rows.n_matrices * (size_t)rows.n_rows * (size_t)rows.n_cols;
+    weight *w = take_memory(r, 1, sizeof *w);
+    *w = (weight){
+        {rows, use}, take_memory(r, n, sizeof(float)), take_memory(r, n, sizeof(float)), NULL, r->weights};
+    return r->weights = w;
+}
+
+static uint8_t *take_unaligned(rig *r, size_t n_bytes) {
+    return (uint8_t *)take_memory(r, n_bytes + 1, 1) + 1;
+}
+
+const op_weight *add_matrix(rig *r, matrix_spec spec) {
+    const size_t n_matrices = spec.n_matrices ? (size_t)spec.n_matrices : 1,
+                 n_rows = n_matrices * (size_t)spec.n_rows;
+    const size_t run = spec.run_rows ? (size_t)spec.run_rows : n_rows;
+    const size_t gap = spec.run_rows ? (size_t)spec.period_rows - run : 0;
+    const size_t row_bytes = type_row_bytes(spec.type, (size_t)spec.n_cols);
+    uint8_t *data = take_unaligned(r, (n_rows + (n_rows - 1) / run * gap) * row_bytes);
+    weight *w = add_weight(r,
+                           (tensor_rows){spec.type, data, spec.n_cols, spec.n_rows, (int32_t)n_matrices,
+                                         (int32_t)run, (int32_t)(run + gap)},
+                           spec.is_table ? WEIGHT_TABLE : WEIGHT_MATRIX);
+    for (size_t row = 0; row < n_rows; row++) {
+        uint8_t *bytes = data + (row + row / run * gap) * row_bytes;
+        write_row(r, bytes, &spec, row);
+        decode_row(w, row, bytes);
+    }
+    pack_weight(r, w);
+    return &w->base;
+}
+
+const op_weight *add_floats(rig *r, int32_t n_rows, int32_t n_cols, float low, float high) {
+    static const tensor_type types[] = {TYPE_F32, TYPE_F16, TYPE_BF16};
+    const type_info *type = infer_type_info(types[random_below(r, COUNT(types))]);
+    const size_t n = (size_t)n_rows * (size_t)n_cols;
+    uint8_t *data = take_unaligned(r, type_row_bytes(type, n));
+    write_random_floats(r, data, type, n, low, high);
+    weight *w = add_weight(r, (tensor_rows){type, data, n_cols, n_rows, 1, n_rows, n_rows}, WEIGHT_FLOATS);
+    infer_decode_row(w->floats, type, data, n);
+    pack_weight(r, w);
+    return &w->base;
+}
+
+bool use_packed_matrices(rig *r, bool is_packed) {
+    bool has_matrix = false;
+    for (weight *w = r->weights; w; w = w->next) {
+        if (w->base.use == WEIGHT_MATRIX) {
+            w->base.packed = is_packed ? w->packed : NULL;
+            has_matrix = true;
+        }
+    }
+    return has_matrix;
+}

@@ -1,0 +1,50 @@
+/* Random weights of any type, kept both as the backend sees them and as plain floats. */
+#ifndef INFER_KERNEL_TESTS_WEIGHTS_H
+#define INFER_KERNEL_TESTS_WEIGHTS_H
+
+#include "formats/half.h"
+#include "rig.h"
+
+typedef struct weight {
+    op_weight base;
+    float *floats; /* [matrix][row][column], from infer_decode_row */
+    /* The same shape: the most that the parts of a weight can add up to. A kernel may multiply the scale and
+     * the offset apart, so its rounding errors follow these and not the weights, in which parts may cancel.
+     */
+    float *reach;
+    void *packed;
+    struct weight *next;
+} weight;
+
+static inline const weight *weight_of(const op_weight *base) {
+    return (const weight *)base;
+}
+
+enum {
+    N_EXTREME_ROWS = 24 /* that it takes to show every combination */
+};
+
+/* Fields left 0 mean one matrix of consecutive rows. */
+typedef struct matrix_spec {
+    const type_info *type;
+    int32_t n_rows, n_cols, n_matrices;
+    int32_t run_rows, period_rows;
+    /* Each row has only its lowest or highest code, sub-scale and sub-offset, and a scale that is the
+     * largest, zero or the smallest. */
+    bool is_extreme;
+    bool is_table;
+} matrix_spec;
+
+/* The supported types in turn, from and to NULL. */
+const type_info *next_type(const type_info *type);
+
+/* Its data is at an odd address. Weights are about as large as keeps a product near the size of its input. */
+const op_weight *add_matrix(rig *r, matrix_spec spec);
+
+/* WEIGHT_FLOATS */
+const op_weight *add_floats(rig *r, int32_t n_rows, int32_t n_cols, float low, float high);
+
+/* Returns whether the scenario has any matrix. */
+bool use_packed_matrices(rig *r, bool is_packed);
+
+#endif
