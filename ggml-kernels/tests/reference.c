@@ -43,7 +43,7 @@ estimate activated(estimate x, activation function) {
 }
 
 estimate *read_value(rig *r, int32_t id) {
-    const size_t n = (size_t)r->options.max_rows * (size_t)r->values[id].width;
+    const size_t n = count_floats(r, id);
     estimate *x = take_memory(r, n, sizeof *x);
     for (size_t i = 0; i < n; i++)
         x[i] = exactly(r->values[id].data[i]);

@@ -58,7 +58,14 @@ static bool release_blocks(rig *r) {
 
 /* ---- Scenarios ---- */
 
-static void end_scenario(rig *r) {
+rig fork_scenario(const rig *r) {
+    rig copy = *r;
+    copy.blocks = NULL;
+    copy.n_values = 1;
+    return copy;
+}
+
+void end_scenario(rig *r) {
     if (!release_blocks(r))
         fail_msg("%s: wrote outside a buffer", r->label);
 }
@@ -87,8 +94,8 @@ float random_between(rig *r, float low, float high) {
 
 /* ---- Values ---- */
 
-static size_t count_floats(const rig *r, int32_t id) {
-    return (size_t)r->options.max_rows * (size_t)r->values[id].width;
+void fill_with_nan(const rig *r, int32_t id) {
+    memset(r->values[id].data, NAN_FILL, count_floats(r, id) * sizeof(float));
 }
 
 int32_t add_value(rig *r, int32_t width) {
@@ -129,8 +136,7 @@ program build_program(rig *r, const op *ops, int32_t n_ops) {
 void run_program(rig *r, const program *p, const step_batch *batch) {
     for (const op *node = p->ops; node < p->ops + p->n_ops; node++)
         for (int i = 0; i < MAX_OP_VALUES && node->outputs[i]; i++)
-            memset(row_of(r, node->outputs[i], 0), NAN_FILL,
-                   count_floats(r, node->outputs[i]) * sizeof(float));
+            fill_with_nan(r, node->outputs[i]);
     r->device->run(r->device, p, batch);
     for (const op *node = p->ops; node < p->ops + p->n_ops; node++) {
         int32_t n_rows = node->on_selected_rows ? batch->n_selected : batch->n_rows;
@@ -157,11 +163,10 @@ void expect_same_bits(const rig *r, const char *way, const float *found, const f
 /* Runs the op again, in other buffers, on its last `n_rows`. */
 static void expect_same_rows(rig *r, const char *way, const op *node, int32_t n_rows, int32_t n_threads) {
     const int32_t first_row = r->options.max_rows - n_rows;
-    rig again = *r;
+    rig again = fork_scenario(r);
     again.options.n_threads = n_threads;
-    again.blocks = NULL;
     for (int32_t id = 1; id < r->n_values; id++) {
-        again.values[id].data = take_memory(&again, count_floats(r, id), sizeof(float));
+        add_value(&again, r->values[id].width);
         r->device->copy(r->device, again.values[id].data, row_of(r, id, first_row),
                         (size_t)n_rows * (size_t)r->values[id].width * sizeof(float));
     }

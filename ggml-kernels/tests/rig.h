@@ -46,6 +46,10 @@ int run_on_every_layer(const kernel_case *cases, size_t n_cases);
 /* Values will have room for `max_rows`. */
 __attribute__((format(printf, 3, 4))) void begin_scenario(rig *r, int32_t max_rows, const char *format, ...);
 
+/* A copy without values, whose memory is its own until end_scenario. */
+rig fork_scenario(const rig *r);
+void end_scenario(rig *r);
+
 void *take_memory(rig *r, size_t count, size_t item_bytes);
 
 uint32_t random_below(rig *r, uint32_t limit);
@@ -62,6 +66,12 @@ int32_t add_lossless_value(rig *r, int32_t width);
 static inline float *row_of(const rig *r, int32_t id, int32_t row) {
     return r->values[id].data + (size_t)row * (size_t)r->values[id].width;
 }
+
+static inline size_t count_floats(const rig *r, int32_t id) {
+    return (size_t)r->options.max_rows * (size_t)r->values[id].width;
+}
+
+void fill_with_nan(const rig *r, int32_t id);
 
 /* ---- Running ---- */
 

@@ -155,6 +155,11 @@ const op_weight *add_floats(rig *r, int32_t n_rows, int32_t n_cols, float low, f
     return &w->base;
 }
 
+norm_step add_norm(rig *r, int32_t length, bool is_layer_norm) {
+    const op_weight *gain = add_floats(r, length, 1, -2, 2);
+    return (norm_step){gain, is_layer_norm ? add_floats(r, length, 1, -1, 1) : NULL, 1e-3f, is_layer_norm};
+}
+
 bool use_packed_matrices(rig *r, bool is_packed) {
     bool has_matrix = false;
     for (weight *w = r->weights; w; w = w->next) {

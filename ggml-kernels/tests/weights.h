@@ -44,6 +44,9 @@ const op_weight *add_matrix(rig *r, matrix_spec spec);
 /* WEIGHT_FLOATS */
 const op_weight *add_floats(rig *r, int32_t n_rows, int32_t n_cols, float low, float high);
 
+/* An RMS norm, or a layer norm with a bias. */
+norm_step add_norm(rig *r, int32_t length, bool is_layer_norm);
+
 /* Returns whether the scenario has any matrix. */
 bool use_packed_matrices(rig *r, bool is_packed);
 

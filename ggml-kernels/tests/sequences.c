@@ -1,0 +1,145 @@
+#include "sequences.h"
+
+#include <stdio.h>
+
+enum {
+    MAX_HEADS = 8,
+    N_TAKEN_BACK = 5
+};
+
+typedef struct sequence {
+    int32_t first_row, length, n_done;
+    page_list lists[MAX_HEADS];
+    const page_list *layer;
+} sequence;
+
+typedef struct feeder {
+    rig step; /* with values of one step's size */
+    const sequence_set *set;
+    sequence sequences[MAX_SEQUENCES];
+    int32_t n_lists; /* of a sequence */
+    void **page_memory;
+    int32_t *positions;
+    program program;
+} feeder;
+
+int32_t count_rows(const sequence_set *set) {
+    int32_t n_rows = 0;
+    for (int s = 0; s < MAX_SEQUENCES; s++)
+        n_rows += set->lengths[s];
+    return n_rows;
+}
+
+static int32_t count_pages(const cache_spec *cache, int32_t length) {
+    return cache->kind == CACHE_RECURRENT ? 1 : (length + N_TAKEN_BACK + PAGE_SLOTS - 1) / PAGE_SLOTS;
+}
+
+static void deal_pages(feeder *f) {
+    rig *r = &f->step;
+    int32_t n_pages = 0;
+    for (int s = 0; s < MAX_SEQUENCES; s++)
+        n_pages += f->n_lists * count_pages(&r->cache, f->set->lengths[s]);
+    int32_t *ids = take_memory(r, (size_t)n_pages, sizeof *ids);
+    f->page_memory = take_memory(r, (size_t)n_pages, sizeof(void *));
+    for (int32_t id = 0; id < n_pages; id++) {
+        uint32_t place = random_below(r, (uint32_t)id + 1);
+        ids[id] = ids[place];
+        ids[place] = id;
+        f->page_memory[id] = take_memory(r, r->device->page_bytes(r->device, &r->cache), 1);
+    }
+    for (int32_t s = 0, first_row = 0; s < MAX_SEQUENCES; first_row += f->set->lengths[s++]) {
+        sequence *q = &f->sequences[s];
+        *q = (sequence){first_row, f->set->lengths[s], .layer = q->lists};
+        for (int32_t head = 0; head < f->n_lists; head++, ids += count_pages(&r->cache, q->length))
+            q->lists[head].pages = ids;
+    }
+}
+
+static void advance(feeder *f, sequence *q, int32_t n_rows) {
+    const cache_spec *cache = &f->step.cache;
+    q->n_done += n_rows;
+    const int32_t too_old = cache->kind == CACHE_WINDOW ? position_of(f->set, q->n_done) - cache->window : -1;
+    for (page_list *list = q->lists; list < q->lists + f->n_lists && cache->kind != CACHE_RECURRENT; list++) {
+        list->end_slot = q->n_done;
+        for (; position_of(f->set, list->first_slot + PAGE_SLOTS - 1) <= too_old;
+             list->first_slot += PAGE_SLOTS)
+            f->page_memory[*list->pages++] = NULL;
+    }
+}
+
+static void copy_rows(const rig *to, int32_t to_row, const rig *from, int32_t from_row, int32_t n_rows) {
+    for (int32_t id = 1; id < to->n_values; id++)
+        memcpy(row_of(to, id, to_row), row_of(from, id, from_row),
+               (size_t)n_rows * (size_t)to->values[id].width * sizeof(float));
+}
+
+/* Runs n_rows[s] of each sequence. Without `whole` to take them from and return them to, they are NaNs. */
+static void run_step(feeder *f, const rig *whole, const int32_t *n_rows) {
+    rig *r = &f->step;
+    batch_segment segments[MAX_SEQUENCES];
+    step_batch batch = {.positions = f->positions, .segments = segments, .page_memory = f->page_memory};
+    for (int32_t id = 1; id < r->n_values; id++)
+        fill_with_nan(r, id);
+    for (int s = 0; s < MAX_SEQUENCES; s++) {
+        const sequence *q = &f->sequences[s];
+        if (n_rows[s] == 0)
+            continue;
+        segments[batch.n_segments++] = (batch_segment){batch.n_rows, n_rows[s], &q->layer};
+        if (whole)
+            copy_rows(r, batch.n_rows, whole, q->first_row + q->n_done, n_rows[s]);
+        for (int32_t i = 0; i < n_rows[s]; i++)
+            f->positions[batch.n_rows++] = position_of(f->set, q->n_done + i);
+    }
+    run_program(r, &f->program, &batch);
+    for (int32_t s = 0, row = 0; s < MAX_SEQUENCES && whole; row += n_rows[s++]) {
+        sequence *q = &f->sequences[s];
+        copy_rows(whole, q->first_row + q->n_done, r, row, n_rows[s]);
+        advance(f, q, n_rows[s]);
+    }
+}
+
+static int32_t next_rows(const sequence *q, schedule plan) {
+    return q->length - q->n_done < plan.chunk_rows ? q->length - q->n_done : plan.chunk_rows;
+}
+
+void run_sequences(rig *r, const op *ops, int32_t n_ops, const sequence_set *set, schedule plan) {
+    feeder f = {fork_scenario(r), set, .n_lists = r->cache.kind == CACHE_RECURRENT ? 1 : r->cache.n_heads};
+    assert_true(f.n_lists <= MAX_HEADS);
+    deal_pages(&f);
+    const int32_t n_extra = plan.takes_back ? N_TAKEN_BACK : 0;
+    f.step.options.n_threads = plan.n_threads;
+    f.step.options.max_rows = 0;
+    for (int s = 0; s < MAX_SEQUENCES; s++)
+        f.step.options.max_rows += next_rows(&f.sequences[s], plan) + n_extra;
+    for (int32_t id = 1; id < r->n_values; id++)
+        add_value(&f.step, r->values[id].width);
+    f.positions = take_memory(&f.step, (size_t)f.step.options.max_rows, sizeof *f.positions);
+    f.program = build_program(&f.step, ops, n_ops);
+
+    for (int32_t step = 0, n_left = count_rows(set); n_left > 0; step++) {
+        int32_t n_rows[MAX_SEQUENCES] = {0}, n_tried[MAX_SEQUENCES] = {0};
+        for (int s = 0; s < MAX_SEQUENCES && s <= step; s++) {
+            n_rows[s] = next_rows(&f.sequences[s], plan);
+            n_tried[s] = n_rows[s] ? n_rows[s] + n_extra : 0;
+            n_left -= n_rows[s];
+        }
+        if (plan.takes_back)
+            run_step(&f, NULL, n_tried);
+        run_step(&f, r, n_rows);
+    }
+    end_scenario(&f.step);
+}
+
+void expect_same_on_schedules(rig *r, const op *ops, int32_t n_ops, const sequence_set *set,
+                              const schedule *plans, size_t n_plans) {
+    const int32_t out = ops[n_ops - 1].outputs[0];
+    const size_t n = count_floats(r, out);
+    const float *expected = memcpy(take_memory(r, n, sizeof(float)), row_of(r, out, 0), n * sizeof(float));
+    for (const schedule *plan = plans; plan < plans + n_plans; plan++) {
+        char way[64];
+        snprintf(way, sizeof way, "chunks of %d on %d threads", plan->chunk_rows, plan->n_threads);
+        fill_with_nan(r, out);
+        run_sequences(r, ops, n_ops, set, *plan);
+        expect_same_bits(r, way, row_of(r, out, 0), expected, n);
+    }
+}

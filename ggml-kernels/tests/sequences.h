@@ -1,0 +1,37 @@
+/* Feeds whole sequences through ops that have a cache, a few rows at a time, as the engine would. */
+#ifndef INFER_KERNEL_TESTS_SEQUENCES_H
+#define INFER_KERNEL_TESTS_SEQUENCES_H
+
+#include "rig.h"
+
+enum {
+    MAX_SEQUENCES = 4
+};
+
+/* The rig's values hold the rows of one sequence after another. */
+typedef struct sequence_set {
+    int32_t lengths[MAX_SEQUENCES]; /* up to the first 0 */
+    int32_t position_gap;           /* positions skipped after each row */
+} sequence_set;
+
+/* Sequence s joins at step s, so batches are ragged. */
+typedef struct schedule {
+    int32_t chunk_rows; /* of each sequence in a step */
+    int32_t n_threads;
+    bool takes_back; /* each step follows a longer one of NaNs, whose slots are then given up */
+} schedule;
+
+int32_t count_rows(const sequence_set *set);
+
+static inline int32_t position_of(const sequence_set *set, int32_t slot) {
+    return slot * (1 + set->position_gap);
+}
+
+/* Fills the ops' outputs. Pages come dirty and in shuffled order, and go as soon as a window has passed. */
+void run_sequences(rig *r, const op *ops, int32_t n_ops, const sequence_set *set, schedule plan);
+
+/* After run_sequences: each of these schedules must give the last op's output the same bits. */
+void expect_same_on_schedules(rig *r, const op *ops, int32_t n_ops, const sequence_set *set,
+                              const schedule *plans, size_t n_plans);
+
+#endif

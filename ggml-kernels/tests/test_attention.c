@@ -1,0 +1,215 @@
+/* OP_ATTENTION against a plain softmax, and with equal bits however the rows arrive. */
+#include "reference.h"
+#include "sequences.h"
+
+enum {
+    MAX_LENGTH = 1024
+};
+
+typedef struct attention_case {
+    sequence_set set;
+    int32_t n_heads, group_size; /* KV heads, and query heads for each */
+    int32_t key_size, value_size;
+    int32_t window;
+} attention_case;
+
+static op begin_attention(rig *r, const attention_case *c) {
+    begin_scenario(r, count_rows(&c->set), "%d x %d heads, keys %d, values %d, window %d, gap %d", c->n_heads,
+                   c->group_size, c->key_size, c->value_size, c->window, c->set.position_gap);
+    r->cache = (cache_spec){c->window ? CACHE_WINDOW : CACHE_FULL, c->n_heads, c->key_size, c->value_size,
+                            c->window};
+    op node = {OP_ATTENTION, .attention.scale = 1 / sqrtf((float)c->key_size)};
+    node.inputs[0] = add_random_value(r, c->n_heads * c->group_size * c->key_size, 2);
+    node.inputs[1] = add_random_value(r, c->n_heads * c->key_size, 2);
+    node.inputs[2] = add_random_value(r, c->n_heads * c->value_size, 1);
+    node.outputs[0] = add_value(r, c->n_heads * c->group_size * c->value_size);
+    return node;
+}
+
+/* ---- The reference ---- */
+
+static estimate *read_heads(rig *r, const op *node, int32_t id, const norm_step *norm) {
+    estimate *heads = read_value(r, id);
+    const int32_t width = r->values[id].width;
+    for (int32_t row = 0; row < r->options.max_rows; row++) {
+        normalize(heads + row * width, norm, width);
+        if (node->inputs[3])
+            rotate(heads + row * width, &node->attention.rope, row_of(r, node->inputs[3], row), width);
+    }
+    return heads;
+}
+
+/* The cache holds F16 and saturates. A number that is only roughly known may round either way. */
+static const estimate *cached(estimate *x, size_t n) {
+    for (size_t i = 0; i < n; i++) {
+        if (x[i].error == 0)
+            x[i].value = f16_to_float(f16_from_float((float)fmax(-F16_MAX, fmin(F16_MAX, x[i].value))));
+        else
+            x[i].error += 0x1p-11 * (fabs(x[i].value) + x[i].error) + 0x1p-25;
+    }
+    return x;
+}
+
+/* `keys` and `values` start at the first of `n` visible rows of the query's KV head. */
+static void attend(estimate *out, const cache_spec *cache, double scale, const estimate *query,
+                   const estimate *keys, const estimate *values, int32_t n) {
+    estimate weights[MAX_LENGTH];
+    double largest = -INFINITY, total = 0, total_error = 0;
+    for (int32_t j = 0; j < n; j++) {
+        estimate score = dot(query, keys + j * cache->n_heads * cache->key_size, 1, cache->key_size);
+        weights[j] = rounded(times(score, exactly(scale)), 2);
+        largest = fmax(largest, weights[j].value);
+    }
+    /* A weight may come from two exponentials, one within its split and one as splits merge. */
+    for (int32_t j = 0; j < n; j++) {
+        double exponent = weights[j].value - largest, weight = exp(exponent);
+        weights[j] = (estimate){weight, weight * expm1(weights[j].error + (8 - 2 * exponent) * ROUNDOFF)};
+        total += weight;
+        total_error += weights[j].error;
+    }
+    for (int32_t dim = 0; dim < cache->value_size; dim++) {
+        double sum = 0, size = 0, error = 0;
+        for (int32_t j = 0; j < n; j++) {
+            double value = values[j * cache->n_heads * cache->value_size + dim].value;
+            sum += weights[j].value * value;
+            size += weights[j].value * fabs(value);
+            error += weights[j].error * fabs(value);
+        }
+        error += total_error * fabs(sum / total) + (2 * n + 2) * ROUNDOFF * size;
+        out[dim] = (estimate){sum / total, error / fmax(total - total_error, 0)};
+    }
+}
+
+static void expect_attention(rig *r, const op *node, const attention_case *c) {
+    const int32_t n_queries = c->n_heads * c->group_size;
+    const estimate *queries = read_heads(r, node, node->inputs[0], &node->attention.query_norm);
+    const estimate *keys = cached(read_heads(r, node, node->inputs[1], &node->attention.key_norm),
+                                  count_floats(r, node->inputs[1]));
+    const estimate *values = cached(read_value(r, node->inputs[2]), count_floats(r, node->inputs[2]));
+    estimate *expected = take_memory(r, (size_t)n_queries * (size_t)c->value_size, sizeof *expected);
+    for (int32_t s = 0, row = 0; s < MAX_SEQUENCES; s++) {
+        for (int32_t slot = 0, n_seen = 0; slot < c->set.lengths[s]; slot++, row++) {
+            if (!c->window || position_of(&c->set, n_seen) < c->window)
+                n_seen++;
+            for (int32_t h = 0; h < n_queries; h++) {
+                int32_t first = (row + 1 - n_seen) * c->n_heads + h / c->group_size;
+                attend(expected + h * c->value_size, &r->cache, node->attention.scale,
+                       queries + (row * n_queries + h) * c->key_size, keys + first * c->key_size,
+                       values + first * c->value_size, n_seen);
+            }
+            expect_row(r, node->outputs[0], row, expected);
+        }
+    }
+}
+
+static void check_attention(rig *r, const op *node, const attention_case *c) {
+    static const schedule others[] = {{1, 1}, {7, 1, .takes_back = true}, {32, 3}, {33, 11}};
+    run_sequences(r, node, 1, &c->set, (schedule){MAX_LENGTH, 1});
+    expect_attention(r, node, c);
+    expect_same_on_schedules(r, node, 1, &c->set, others, COUNT(others));
+}
+
+static void check_case(rig *r, attention_case c) {
+    op node = begin_attention(r, &c);
+    check_attention(r, &node, &c);
+}
+
+/* ---- Cases ---- */
+
+static void group_sizes(rig *r) {
+    static const int32_t sizes[] = {1, 2, 3, 4, 5, 6, 7, 8, 13, 16};
+    for (size_t i = 0; i < COUNT(sizes); i++)
+        check_case(r, (attention_case){{{35, 2}}, 2, sizes[i], 16, 16});
+}
+
+static void head_sizes(rig *r) {
+    static const int32_t sizes[][2] = {{1, 1},   {15, 17},   {17, 15}, {40, 40},
+                                       {64, 64}, {192, 128}, {8, 72},  {256, 256}};
+    for (size_t i = 0; i < COUNT(sizes); i++)
+        check_case(r, (attention_case){{{34}}, 2, 1, sizes[i][0], sizes[i][1]});
+}
+
+static void ragged_batches_around_pages_and_splits(rig *r) {
+    check_case(r, (attention_case){{{31, 32, 33, 1}}, 3, 2, 8, 8});
+    check_case(r, (attention_case){{{257, 3, 256, 255}}, 2, 1, 4, 4});
+}
+
+/* With few heads and many threads, the splits of one query go to different threads. */
+static void long_sequences_decode_on_many_threads(rig *r) {
+    for (int32_t window = 0; window <= 270; window += 270) {
+        const attention_case c = {{{580}}, 1, 3, 4, 5, window};
+        op node = begin_attention(r, &c);
+        check_attention(r, &node, &c);
+        expect_same_on_schedules(r, &node, 1, &c.set, &(schedule){1, 3}, 1);
+    }
+}
+
+static void windows(rig *r) {
+    static const int32_t sizes[] = {1, 2, 16, 31, 32, 33, 255, 256, 257};
+    for (size_t i = 0; i < COUNT(sizes); i++)
+        check_case(r, (attention_case){{{300, 40}}, 1, 2, 4, 4, sizes[i]});
+}
+
+static void windows_count_positions_not_slots(rig *r) {
+    for (int32_t window = 59; window <= 61; window++)
+        check_case(r, (attention_case){{{100, 30}, .position_gap = 2}, 2, 2, 4, 4, window});
+}
+
+static void heads_are_normalized_then_turned(rig *r) {
+    for (int32_t variant = 0; variant < 8; variant++) {
+        const attention_case c = {{{36, 5}}, 2, 3, 24 + 2 * variant, 16};
+        op node = begin_attention(r, &c);
+        const int32_t n_pairs = variant & 1 ? 5 : c.key_size / 2;
+        node.attention.rope = (rope_step){variant & 2 ? ROPE_HALVES : ROPE_ADJACENT, c.key_size, n_pairs};
+        node.inputs[3] = add_random_value(r, 2 * n_pairs, 1);
+        if (variant & 4) {
+            node.attention.query_norm = add_norm(r, c.key_size, false);
+            node.attention.key_norm = add_norm(r, c.key_size, variant & 1);
+        }
+        check_attention(r, &node, &c);
+    }
+}
+
+/* Scores reach the thousands, so an exponential overflows unless every maximum is carried along. */
+static void sharp_scores(rig *r) {
+    const attention_case c = {{{300}}, 1, 2, 4, 4};
+    op node = begin_attention(r, &c);
+    node.attention.scale = 400;
+    check_attention(r, &node, &c);
+}
+
+static void the_cache_saturates(rig *r) {
+    const attention_case c = {{{20}}, 1, 1, 17, 17};
+    op node = begin_attention(r, &c);
+    node.attention.scale = 1e-5f;
+    row_of(r, node.inputs[1], 3)[16] = row_of(r, node.inputs[2], 5)[0] = 1e6f;
+    row_of(r, node.inputs[1], 9)[0] = row_of(r, node.inputs[2], 7)[16] = -1e30f;
+    check_attention(r, &node, &c);
+}
+
+static void a_nan_reaches_later_rows_and_no_other_sequence(rig *r) {
+    const attention_case c = {{{40, 40}}, 1, 2, 8, 8};
+    for (int input = 1; input <= 2; input++) {
+        op node = begin_attention(r, &c);
+        row_of(r, node.inputs[input], 20)[0] = NAN;
+        run_sequences(r, &node, 1, &c.set, (schedule){9, 1});
+        for (int32_t row = 20; row < 80; row++)
+            assert_true((bool)isnan(row_of(r, node.outputs[0], row)[0]) == (row < 40));
+    }
+}
+
+int main(void) {
+    const kernel_case cases[] = {
+        KERNEL_CASE(group_sizes),
+        KERNEL_CASE(head_sizes),
+        KERNEL_CASE(ragged_batches_around_pages_and_splits),
+        KERNEL_CASE(long_sequences_decode_on_many_threads),
+        KERNEL_CASE(windows),
+        KERNEL_CASE(windows_count_positions_not_slots),
+        KERNEL_CASE(heads_are_normalized_then_turned),
+        KERNEL_CASE(sharp_scores),
+        KERNEL_CASE(the_cache_saturates),
+        KERNEL_CASE(a_nan_reaches_later_rows_and_no_other_sequence),
+    };
+    return run_on_every_layer(cases, COUNT(cases));
+}
