@@ -35,8 +35,10 @@ static void place(placement **live, placement *p, size_t index) {
 /* Gives each value an offset, reusing the room of dead ones, and returns the bytes needed. */
 static size_t plan_buffers(placement *places, const graph *g, const run_options *options) {
     for (size_t i = 0; i < g->n_ops; i++)
-        for (int j = 0; j < MAX_OP_VALUES; j++)
-            places[g->ops[i].inputs[j]].last_op = places[g->ops[i].outputs[j]].last_op = i;
+        for (int j = 0; j < MAX_OP_VALUES; j++) {
+            places[g->ops[i].inputs[j]].last_op = i;
+            places[g->ops[i].outputs[j]].last_op = i;
+        }
     places[g->logits].last_op = g->n_ops;
 
     placement *live = NULL;

@@ -22,10 +22,10 @@ static void count_references(fusion *f, op *node, int change) {
     }
 }
 
-/* An op without outputs is dead. */
+/* An op without outputs is dead. It keeps its layer, so that a search through the layer goes past it. */
 static void remove_op(fusion *f, op *node) {
     count_references(f, node, -1);
-    *node = (op){.kind = OP_SELECT};
+    *node = (op){OP_SELECT, node->layer};
 }
 
 static void replace_op(fusion *f, op *node, const op *replacement) {
