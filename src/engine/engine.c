@@ -1,6 +1,8 @@
 /* The engine: plan a step, run it, and hand each request its logits. */
 #include "engine/engine.h"
 
+#include <fenv.h>
+
 #include "engine/options.h"
 #include "engine/request.h"
 #include "graph/compiled.h"
@@ -129,13 +131,30 @@ void infer_engine_free(infer_engine *e) {
     infer_release(e->model->allocator, e);
 }
 
+static infer_status check_prompt_fits(const infer_engine *e, int32_t n_tokens, infer_error *error) {
+    unsigned long long n_bytes = infer_kv_bytes_at(&e->store, n_tokens),
+                       limit = e->scheduler.limits.max_cache_bytes;
+    if (n_bytes > limit)
+        return FAIL(error, INFER_ERROR_MEMORY,
+                    "a prompt of %d tokens needs %llu bytes of cache, but max_cache_bytes is %llu", n_tokens,
+                    n_bytes, limit);
+    return INFER_OK;
+}
+
 infer_status infer_engine_submit(infer_request_id *id, infer_engine *engine, const infer_request *given,
                                  infer_error *error) {
     if (id)
         *id = 0;
     REQUIRE_ARGUMENT(error, engine);
+    if (!given)
+        return FAIL(error, INFER_ERROR_ARGUMENT, "%s: request is NULL", __func__);
     request *r;
     TRY(infer_request_create(&r, engine->model, given, error));
+    infer_status status = check_prompt_fits(engine, r->job.n_prompt, error);
+    if (status != INFER_OK) {
+        infer_request_free(r);
+        return status;
+    }
     r->id = ++engine->last_id;
     if (id)
         *id = r->id;
@@ -145,15 +164,16 @@ infer_status infer_engine_submit(infer_request_id *id, infer_engine *engine, con
 }
 
 void infer_engine_cancel(infer_engine *engine, infer_request_id id) {
-    job *j = engine ? engine->scheduler.jobs : NULL;
-    while (j && ((request *)j)->id != id)
-        j = j->next;
-    if (!j)
+    if (!engine)
         return;
     for (int32_t i = engine->next_event; i < engine->n_events; i++)
         if (engine->events[i].request == id)
             engine->events[i].request = 0;
-    drop_request(engine, j);
+    job *j = engine->scheduler.jobs;
+    while (j && ((request *)j)->id != id)
+        j = j->next;
+    if (j)
+        drop_request(engine, j);
 }
 
 static void deliver_logits(infer_engine *e, const float *logits) {
@@ -181,7 +201,11 @@ infer_status infer_engine_step(infer_engine *engine, infer_error *error) {
     if (is_planned) {
         const float *logits = s->batch.n_rows > 0 ? infer_executor_run(engine->executor, &s->batch) : NULL;
         infer_scheduler_commit(s);
+        fenv_t host_mode; /* must not sway the sampler */
+        fegetenv(&host_mode);
+        fesetenv(FE_DFL_ENV);
         deliver_logits(engine, logits);
+        fesetenv(&host_mode);
     }
     update_stats(engine);
     return is_planned ? INFER_OK

@@ -1,6 +1,8 @@
 /* Loading a model, and what can be asked of it. */
 #include "engine/model.h"
 
+#include <fenv.h>
+
 #include "cpu/cpu.h"
 #include "engine/options.h"
 #include "sample/sampler.h"
@@ -86,11 +88,16 @@ static infer_sampling read_sampling(const gguf_file *file) {
                                   .min_p = 0.05f};
     infer_sampling advised = usual;
     infer_gguf_get_float(&advised.temperature, file, "general.sampling.temp", NULL);
-    infer_gguf_get_int(&advised.top_k, file, "general.sampling.top_k", 0, INT32_MAX, NULL);
+    infer_gguf_get_int(&advised.top_k, file, "general.sampling.top_k", -1, INT32_MAX, NULL);
     infer_gguf_get_float(&advised.top_p, file, "general.sampling.top_p", NULL);
     infer_gguf_get_float(&advised.min_p, file, "general.sampling.min_p", NULL);
     infer_gguf_get_float(&advised.repeat_penalty, file, "general.sampling.penalty_repeat", NULL);
-    infer_gguf_get_int(&advised.penalty_window, file, "general.sampling.penalty_last_n", -1, INT32_MAX, NULL);
+    int32_t window = INT32_MIN;
+    infer_gguf_get_int(&window, file, "general.sampling.penalty_last_n", -1, INT32_MAX, NULL);
+    advised.penalty_window = window == INT32_MIN ? 0 : window;
+    /* In a file, a top-k of -1 and a window of 0 turn their stages off. */
+    advised.top_k = advised.top_k < 0 ? 0 : advised.top_k;
+    advised.repeat_penalty = window == 0 ? 0 : advised.repeat_penalty;
     return infer_sampling_check(&advised, NULL) == INFER_OK ? advised : usual;
 }
 
@@ -154,7 +161,11 @@ infer_status infer_model_load(infer_model **out, const char *path, const infer_m
         model->hook = *options.allocator;
         model->allocator = model->strings.allocator = &model->hook;
     }
+    fenv_t host_mode; /* must not reach constants such as the RoPE frequencies */
+    fegetenv(&host_mode);
+    fesetenv(FE_DFL_ENV);
     infer_status status = load(model, path, &options, error);
+    fesetenv(&host_mode);
     if (status == INFER_OK)
         *out = model;
     else
@@ -166,7 +177,7 @@ void infer_model_free(infer_model *model) {
     if (!model)
         return;
     if (model->device) {
-        infer_weights_release(&model->weights, model->device);
+        infer_weights_release(&model->weights, model->graph, model->device);
         model->device->close(model->device);
     }
     infer_graph_free(model->graph);

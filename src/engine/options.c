@@ -8,7 +8,8 @@ enum {
 
 static infer_status read_size(size_t *out, const void *given, const char *name, infer_error *error) {
     memcpy(out, given, sizeof *out);
-    if (*out < sizeof *out || *out > MAX_STRUCT_BYTES)
+    /* The size alone is no struct, but is what sizeof gives for a pointer to one. */
+    if (*out <= sizeof *out || *out % _Alignof(size_t) != 0 || *out > MAX_STRUCT_BYTES)
         return FAIL(error, INFER_ERROR_ARGUMENT, "%s.size is %zu; set it to sizeof(%s)", name, *out, name);
     return INFER_OK;
 }

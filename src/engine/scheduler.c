@@ -149,9 +149,10 @@ static bool reserve_pages(scheduler *s, job *j) {
     }
     j->is_too_large = j->n_planned == 0 && s->n_running == 1;
     j->n_outputs = count_outputs(j);
-    return j->n_planned == 0 || (infer_kv_reserve(j->cache, j->n_planned) &&
-                                 infer_reserve(allocator_of(s), &j->tokens, &j->tokens_capacity,
-                                               (size_t)j->n_tokens + 1, sizeof *j->tokens));
+    size_t n_tokens = align_up((size_t)j->n_tokens, PAGE_SLOTS) + 1; /* grows only when the cache does */
+    return j->n_planned == 0 ||
+           (infer_kv_reserve(j->cache, j->n_planned) &&
+            infer_reserve(allocator_of(s), &j->tokens, &j->tokens_capacity, n_tokens, sizeof *j->tokens));
 }
 
 static void append_rows(scheduler *s, const job *j) {
@@ -165,7 +166,7 @@ static void append_rows(scheduler *s, const job *j) {
     }
 }
 
-bool infer_scheduler_plan(scheduler *s) {
+static bool fill_batch(scheduler *s) {
     s->batch =
         (step_batch){s->tokens, s->positions, .selected_rows = s->selected_rows, .segments = s->segments};
     if (!start_waiting_jobs(s))
@@ -179,6 +180,15 @@ bool infer_scheduler_plan(scheduler *s) {
     }
     s->batch.page_memory = s->store->pool.memory;
     return true;
+}
+
+bool infer_scheduler_plan(scheduler *s) {
+    if (fill_batch(s))
+        return true;
+    if (!s->previous_cache)
+        return false;
+    replace_previous(s, NULL, NULL);
+    return fill_batch(s);
 }
 
 void infer_scheduler_commit(scheduler *s) {

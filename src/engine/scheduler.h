@@ -55,7 +55,7 @@ void infer_scheduler_add(scheduler *s, job *j);
 void infer_scheduler_remove(scheduler *s, job *j);
 
 /* Fills s->batch, which may be empty, with the jobs' rows in the order of the list. Each job in it has room
- * for one more token. False if memory ran out, which loses nothing. */
+ * for one more token. False if memory ran out, which changes no job's result. */
 bool infer_scheduler_plan(scheduler *s);
 
 /* After the batch has run. */

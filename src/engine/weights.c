@@ -67,15 +67,20 @@ static infer_status pack_weight(loader *l, const op_weight *w, size_t n_bytes, i
     return INFER_OK;
 }
 
+/* From the first row to the last, with whatever lies between them. */
+static size_t spanned_bytes(const tensor_rows *rows) {
+    const uint8_t *last = tensor_row(rows, (size_t)rows->n_rows * (size_t)rows->n_matrices - 1);
+    return (size_t)(last - rows->data) + row_bytes(rows);
+}
+
 static void lock_weights(weight_storage *storage, const graph *g, const infer_model_options *options) {
     infer_error refusal;
     infer_status status = infer_memory_lock(storage->memory, storage->n_bytes, &refusal);
     storage->is_locked = status == INFER_OK;
     for (size_t i = 0; i < g->n_weights && status == INFER_OK; i++) {
         const tensor_rows *rows = &g->weights[i]->rows;
-        const uint8_t *last = tensor_row(rows, (size_t)rows->n_rows * (size_t)rows->n_matrices - 1);
         if (!g->weights[i]->packed)
-            status = infer_memory_lock(rows->data, (size_t)(last - rows->data) + row_bytes(rows), &refusal);
+            status = infer_memory_lock(rows->data, spanned_bytes(rows), &refusal);
     }
     if (status != INFER_OK)
         warn(options, &refusal);
@@ -117,9 +122,12 @@ infer_status infer_weights_load(weight_storage *out, graph *g, const backend *de
     return INFER_OK;
 }
 
-void infer_weights_release(weight_storage *storage, const backend *device) {
+void infer_weights_release(weight_storage *storage, const graph *g, const backend *device) {
     if (storage->is_locked)
         infer_memory_unlock(storage->memory, storage->n_bytes);
+    for (size_t i = 0; storage->is_locked && i < g->n_weights; i++)
+        if (!g->weights[i]->packed)
+            infer_memory_unlock(g->weights[i]->rows.data, spanned_bytes(&g->weights[i]->rows));
     if (storage->memory)
         device->release(device, storage->memory);
 }

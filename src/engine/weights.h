@@ -9,7 +9,7 @@
 typedef struct weight_storage {
     void *memory;
     size_t n_bytes;
-    bool is_locked;
+    bool is_locked; /* at least in part */
 } weight_storage;
 
 /* The size of the packed copy of one weight, or of all; 0 for a weight that stays in the file. */
@@ -23,6 +23,6 @@ size_t infer_weight_file_bytes(const op_weight *w);
  * options->n_threads is not 0. */
 infer_status infer_weights_load(weight_storage *out, graph *g, const backend *device, const gguf_file *file,
                                 const infer_model_options *options, infer_error *error);
-void infer_weights_release(weight_storage *storage, const backend *device);
+void infer_weights_release(weight_storage *storage, const graph *g, const backend *device);
 
 #endif

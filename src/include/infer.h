@@ -12,6 +12,7 @@
  *   accept NULL. Pointers from getters are borrowed. Inputs are copied unless their comment says otherwise.
  * - A struct that starts with `size` must have it set to its sizeof. Zero means default in every other
  *   field, and a NULL pointer to options means all defaults. Later versions only append fields.
+ * - The host's floating-point mode changes no result, and is as it was when a call returns.
  * - Text is UTF-8, as a pointer and a length in bytes. Names and paths end in NUL. */
 #ifndef INFER_H
 #define INFER_H
@@ -251,8 +252,8 @@ typedef struct infer_request {
     int32_t first_prompt_event; /* a position in the prompt */
 } infer_request;
 
-/* Queues a request. Fails with INFER_ERROR_CONTEXT if the prompt is longer than the context. `id` may be
- * NULL. */
+/* Queues a request. Fails with INFER_ERROR_CONTEXT if the prompt is longer than the context, and with
+ * INFER_ERROR_MEMORY if it alone exceeds max_cache_bytes. `id` may be NULL. */
 INFER_API infer_status infer_engine_submit(infer_request_id *id, infer_engine *engine,
                                            const infer_request *request, infer_error *error);
 
@@ -260,7 +261,8 @@ INFER_API infer_status infer_engine_submit(infer_request_id *id, infer_engine *e
  * nothing to do it returns INFER_OK. A step that fails has changed no request's result and may be retried. */
 INFER_API infer_status infer_engine_step(infer_engine *engine, infer_error *error);
 
-/* Ends a request at once; no further event names it. An id that has already finished is ignored.
+/* Ends a request at once; no further event names it, not even an unread one of the step that finished it.
+ * An unknown id is ignored.
  *
  * However a request ends, the engine keeps its cache until the next one starts or the memory is needed, so
  * that a prompt which begins with the same tokens, such as the next turn of a chat, is not read again. */
