@@ -101,6 +101,7 @@ static cpu_op *const ops[] = {
 /* The workspace is  this header | the team | shared scratch | each thread's own scratch. */
 typedef struct workspace_plan {
     size_t team_offset, shared_offset, own_offset, own_bytes;
+    bool shares_processors;
 } workspace_plan;
 
 static workspace_plan plan_workspace(const backend *self, const program *p) {
@@ -115,6 +116,7 @@ static workspace_plan plan_workspace(const backend *self, const program *p) {
     workspace_plan plan = {.team_offset = align_up(sizeof plan, BACKEND_ALIGNMENT), .own_bytes = own_bytes};
     plan.shared_offset = plan.team_offset + infer_team_bytes(p->options.n_threads);
     plan.own_offset = plan.shared_offset + shared_bytes;
+    plan.shares_processors = p->options.n_threads > omp_get_num_procs();
     return plan;
 }
 
@@ -147,7 +149,8 @@ static void run_thread(const backend *self, const program *p, const step_batch *
 
 static void run(const backend *self, const program *p, const step_batch *batch) {
     const workspace_plan *plan = p->workspace;
-    team *threads = infer_team_reset((char *)p->workspace + plan->team_offset, p->options.n_threads);
+    team *threads = infer_team_reset((char *)p->workspace + plan->team_offset, p->options.n_threads,
+                                     plan->shares_processors);
 #pragma omp parallel num_threads(p->options.n_threads)
     run_thread(self, p, batch, threads);
 }

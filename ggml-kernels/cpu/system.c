@@ -26,10 +26,6 @@ void infer_cpu_wake_all(atomic_uint *word) {
     syscall(SYS_futex, word, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
 }
 
-void infer_cpu_yield(void) {
-    sched_yield();
-}
-
 uint64_t infer_cpu_enter_float_mode(void) {
     uint64_t saved = 0;
 #if defined(__x86_64__)

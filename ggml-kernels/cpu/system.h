@@ -19,7 +19,6 @@ uint64_t infer_cpu_available_bytes(void);
 /* Sleeps, perhaps not for long, if *word still equals `expected`. */
 void infer_cpu_sleep_on(atomic_uint *word, unsigned expected);
 void infer_cpu_wake_all(atomic_uint *word);
-void infer_cpu_yield(void);
 
 static inline void cpu_relax(void) {
 #if defined(__x86_64__)

@@ -7,10 +7,9 @@
 
 enum {
     CACHE_LINE = 64,
-    /* A waiter spins through the usual gaps between threads, then offers its core in case the thread that it
-     * waits for has none, and sleeps only when the wait proves long. */
-    N_SPINS = 256,
-    N_YIELDS = 2048,
+    /* A waiter spins through the usual gaps between threads, about 100 µs, and then sleeps. Yielding instead
+     * would hand a whole time slice to any other busy program, at every barrier. */
+    N_SPINS = 4096,
     MAX_SHARES_VISITED = 8 /* bounds the cache misses at the end of a phase on large machines */
 };
 
@@ -22,6 +21,7 @@ struct team {
     alignas(CACHE_LINE) atomic_int n_arrived;
     alignas(CACHE_LINE) atomic_uint phase;
     atomic_int n_sleeping;
+    int n_spins;
     share shares[];
 };
 
@@ -29,14 +29,16 @@ size_t infer_team_bytes(int32_t max_threads) {
     return sizeof(team) + (size_t)max_threads * sizeof(share);
 }
 
-team *infer_team_reset(void *memory, int32_t max_threads) {
-    return memset(memory, 0, infer_team_bytes(max_threads));
+team *infer_team_reset(void *memory, int32_t max_threads, bool shares_processors) {
+    team *t = memset(memory, 0, infer_team_bytes(max_threads));
+    t->n_spins = shares_processors ? 0 : N_SPINS;
+    return t;
 }
 
 static void wait_for_next_phase(team *t, unsigned phase) {
-    for (int round = 0; atomic_load_explicit(&t->phase, memory_order_acquire) == phase;) {
-        if (round < N_SPINS + N_YIELDS) {
-            round++ < N_SPINS ? cpu_relax() : infer_cpu_yield();
+    for (int n_spins = t->n_spins; atomic_load_explicit(&t->phase, memory_order_acquire) == phase;) {
+        if (n_spins-- > 0) {
+            cpu_relax();
             continue;
         }
         atomic_fetch_add(&t->n_sleeping, 1);

@@ -10,8 +10,9 @@ typedef struct team team;
 
 size_t infer_team_bytes(int32_t max_threads);
 
-/* Sets a team up in memory aligned to a cache line, before its threads start. */
-team *infer_team_reset(void *memory, int32_t max_threads);
+/* Sets a team up in memory aligned to a cache line, before its threads start. Threads that outnumber the
+ * processors wait without spinning. */
+team *infer_team_reset(void *memory, int32_t max_threads, bool shares_processors);
 
 /* One thread's view. Start from {team, thread, n_threads}. */
 typedef struct team_member {
