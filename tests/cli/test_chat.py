@@ -179,10 +179,11 @@ class ChatTest(InferTest):
     def test_ctrl_c_drops_a_half_typed_message(self) -> None:
         chat = self.chat()
         chat.enter("first line\\")
-        chat.type("never mind")
-        chat.read_until(rb"never mind")
-        chat.type(CTRL_C)
-        self.assertTrue(chat.wait_for_prompt().endswith("> "))
+        for keys in ("never mind", "\x1b[200~a paste that never ends"):
+            # As a signal, it would be lost whenever the editor is busy echoing.
+            self.assertFalse(termios.tcgetattr(chat.slave)[3] & termios.ISIG)
+            chat.type(keys + CTRL_C)
+            self.assertTrue(chat.wait_for_prompt().endswith("> "))
         chat.enter("hello")
         self.assertEqual(chat.conversation(), ["hello", "*"])
 

@@ -4,6 +4,7 @@
 #include <histedit.h>
 #include <langinfo.h>
 #include <locale.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -19,7 +20,8 @@
 #define PASTE_END   "\033[201~"
 
 enum {
-    HISTORY_ENTRIES = 1000
+    HISTORY_ENTRIES = 1000,
+    CTRL_C = 3
 };
 
 struct line_editor {
@@ -28,12 +30,32 @@ struct line_editor {
     str_buffer message;
     bool marks_pastes;
     bool is_continued; /* the line being read is not the message's first */
+    bool is_interrupted;
 };
 
-static char *prompt_text(EditLine *line) {
+static line_editor *editor_of(EditLine *line) {
     line_editor *editor;
     el_get(line, EL_CLIENTDATA, &editor);
-    return editor->is_continued ? ". " : "> ";
+    return editor;
+}
+
+static char *prompt_text(EditLine *line) {
+    return editor_of(line)->is_continued ? ". " : "> ";
+}
+
+/* While editing, Ctrl-C is a key. As a signal it would be lost if it came between two reads. */
+static unsigned char drop_message(EditLine *line, wint_t key) {
+    (void)key;
+    editor_of(line)->is_interrupted = true;
+    return CC_EOF;
+}
+
+/* That turns off all the terminal's signal keys, so Ctrl-Z sends its own. */
+static unsigned char suspend(EditLine *line, wint_t key) {
+    (void)line;
+    (void)key;
+    kill(0, SIGTSTP);
+    return CC_REDISPLAY;
 }
 
 /* Bound to PASTE_START. What follows is text and not keys, so a line break in it does not send the line. */
@@ -43,6 +65,8 @@ static unsigned char insert_paste(EditLine *line, wint_t key) {
     size_t n_matched = 0;
     wchar_t c, previous = 0;
     while (end[n_matched] && el_wgetc(line, &c) == 1) {
+        if (c == CTRL_C)
+            return drop_message(line, c);
         if (c == end[n_matched]) {
             n_matched++;
             continue;
@@ -85,6 +109,11 @@ infer_status line_editor_create(line_editor **out, infer_error *error) {
     el_set(line, EL_HIST, history, editor->history);
     el_wset(line, EL_ADDFN, L"insert-paste", L"Insert a bracketed paste", insert_paste);
     el_set(line, EL_BIND, PASTE_START, "insert-paste", NULL);
+    el_wset(line, EL_ADDFN, L"drop-message", L"Drop the message", drop_message);
+    el_set(line, EL_SETTY, "-d", "-isig", NULL);
+    el_set(line, EL_BIND, "^C", "drop-message", NULL);
+    el_wset(line, EL_ADDFN, L"suspend", L"Suspend the job", suspend);
+    el_set(line, EL_BIND, "^Z", "suspend", NULL);
     el_set(line, EL_BIND, "\033[3~", "ed-delete-next-char", NULL);
     el_set(line, EL_BIND, "^W", "ed-delete-prev-word", NULL);
     el_set(line, EL_BIND, "^R", "em-inc-search-prev", NULL);
@@ -107,13 +136,14 @@ void line_editor_free(line_editor *editor) {
 }
 
 /* Without its newline. The data is NULL if there is no line; `is_interrupted` then says why. */
-static str read_line(bool *is_interrupted, line_editor *editor) {
+static str read_line(line_editor *editor) {
     if (editor->marks_pastes)
         fputs(PASTE_ON, stderr);
     int count;
     errno = 0;
+    editor->is_interrupted = false;
     const char *text = el_gets(editor->line, &count);
-    *is_interrupted = !text && errno == EINTR;
+    editor->is_interrupted |= !text && errno == EINTR;
     if (editor->marks_pastes)
         fputs(PASTE_OFF, stderr);
     if (!text)
@@ -128,11 +158,10 @@ infer_status line_editor_read(str *message, line_editor *editor, infer_error *er
     text->length = 0;
     editor->is_continued = false;
     do {
-        bool is_interrupted;
-        str line = read_line(&is_interrupted, editor);
+        str line = read_line(editor);
         if (!line.data) {
             fputc('\n', stderr);
-            *message = (str){is_interrupted ? "" : NULL, 0};
+            *message = (str){editor->is_interrupted ? "" : NULL, 0};
             return INFER_OK;
         }
         if (!infer_str_append(text, line.data, line.length))
