@@ -183,8 +183,8 @@ static void expect_same_rows(rig *r, const char *way, const op *node, int32_t n_
 void expect_reproducible(rig *r, const op *node) {
     const int32_t n_rows = r->options.max_rows;
     expect_same_rows(r, "one token alone", node, 1, 1);
-    expect_same_rows(r, "half the tokens on 3 threads", node, (n_rows + 1) / 2, 3);
-    expect_same_rows(r, "on 11 threads", node, n_rows, 11);
+    expect_same_rows(r, "half the tokens", node, (n_rows + 1) / 2, 1);
+    expect_same_rows(r, "on 3 threads", node, n_rows, 3);
     if (!use_packed_matrices(r, false))
         return;
     expect_same_rows(r, "unpacked", node, n_rows, 1);

@@ -132,6 +132,19 @@ static void activations_of_any_size(rig *r) {
     }
 }
 
+/* The loud block meets weights of zero, so that the bound is that of the quiet one alone. */
+static void a_quiet_block_beside_a_loud_one_keeps_its_precision(rig *r) {
+    for (product_case c = {0}; next_case(&c);) {
+        const int32_t block = whole_blocks(c, 32), n_tokens = 20;
+        op node = begin_product(r, c, n_tokens,
+                                (matrix_spec){.n_rows = 16, .n_cols = 2 * block, .n_zero_cols = block});
+        for (int32_t token = 0; token < n_tokens; token++)
+            for (int32_t i = block; i < 2 * block; i++)
+                row_of(r, node.inputs[0], token)[i] = ldexpf(random_between(r, -1, 1), -token);
+        check_linear(r, &node, INPUT_ANY);
+    }
+}
+
 static void a_value_that_is_not_finite_spoils_its_token_alone(rig *r) {
     static const float poisons[] = {NAN, INFINITY, -INFINITY};
     const int32_t n_rows = N_EXTREME_ROWS, n_tokens = 5;
@@ -166,6 +179,7 @@ int main(void) {
         KERNEL_CASE(each_weight_alone),
         KERNEL_CASE(extreme_codes_do_not_overflow),
         KERNEL_CASE(activations_of_any_size),
+        KERNEL_CASE(a_quiet_block_beside_a_loud_one_keeps_its_precision),
         KERNEL_CASE(a_value_that_is_not_finite_spoils_its_token_alone),
     };
     return run_on_every_layer(cases, COUNT(cases));

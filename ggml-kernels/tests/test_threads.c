@@ -75,6 +75,8 @@ static void begin_chain(rig *r, chain *c) {
     program p = build_program(r, c->ops, N_CHAINED);
     run_program(r, &p, &(step_batch){.n_rows = N_TOKENS});
     c->expected = r->values[x].data;
+    for (size_t i = 0; i < count_floats(r, x); i++)
+        assert_true(isfinite(c->expected[i]));
 }
 
 /* The same chain on buffers of its own. */

@@ -137,6 +137,7 @@ const op_weight *add_matrix(rig *r, matrix_spec spec) {
     for (size_t row = 0; row < n_rows; row++) {
         uint8_t *bytes = data + (row + row / run * gap) * row_bytes;
         write_row(r, bytes, &spec, row);
+        memset(bytes, 0, type_row_bytes(spec.type, (size_t)spec.n_zero_cols));
         decode_row(w, row, bytes);
     }
     pack_weight(r, w);

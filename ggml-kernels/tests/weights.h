@@ -33,6 +33,7 @@ typedef struct matrix_spec {
      * largest, zero or the smallest. */
     bool is_extreme;
     bool is_table;
+    int32_t n_zero_cols; /* at the start of each row; whole blocks */
 } matrix_spec;
 
 /* The supported types in turn, from and to NULL. */
