@@ -84,7 +84,7 @@ static void expect_scan(rig *r, const op *node, int32_t first_row, int32_t n_row
     estimate *expected = take_memory(r, n_columns, sizeof *expected);
     for (int32_t row = first_row; row < first_row + n_rows; row++) {
         for (int32_t head = 0, c = 0; head < r->cache.n_heads; head++) {
-            token_terms terms;
+            token_terms terms = {0};
             read_terms(&terms, r, node, row, head);
             for (int32_t dim = 0; dim < value_size; dim++, c++)
                 expected[c] = step_column(state + c * size, drifts + c, &terms, terms.v[dim], size);

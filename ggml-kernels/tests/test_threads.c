@@ -28,7 +28,7 @@ static int work_through_phases(team_member self, atomic_int (*n_taken)[MAX_ITEMS
     for (int32_t phase = 0; phase < N_PHASES; phase++) {
         for (int64_t item; infer_team_next(&self, &item, count_items(phase));) {
             if (phase == N_PHASES / 2 && item == 0)
-                nanosleep(&(struct timespec){.tv_nsec = 50000000}, NULL);
+                nanosleep(&(struct timespec){.tv_nsec = 10000000}, NULL);
             atomic_fetch_add_explicit(&n_taken[phase][item], 1, memory_order_relaxed);
         }
         infer_team_barrier(&self);
@@ -40,12 +40,15 @@ static int work_through_phases(team_member self, atomic_int (*n_taken)[MAX_ITEMS
 
 static void each_item_is_done_once_before_the_barrier_opens(rig *r) {
     const int32_t counts[] = {1, 2, 3, 9, infer_cpu_default_threads() + 16};
-    for (size_t i = 0; i < COUNT(counts); i++) {
-        begin_scenario(r, 0, "%d threads", counts[i]);
-        team *threads = infer_team_reset(take_memory(r, infer_team_bytes(counts[i]), 1), counts[i]);
+    for (size_t i = 0; i < 2 * COUNT(counts); i++) {
+        const int32_t n_threads = counts[i / 2];
+        const bool shares_processors = i % 2;
+        begin_scenario(r, 0, "%d threads", n_threads);
+        team *threads =
+            infer_team_reset(take_memory(r, infer_team_bytes(n_threads), 1), n_threads, shares_processors);
         atomic_int n_taken[N_PHASES][MAX_ITEMS] = {{0}};
         int n_wrong = 0;
-#pragma omp parallel num_threads(counts[i]) reduction(+ : n_wrong)
+#pragma omp parallel num_threads(n_threads) reduction(+ : n_wrong)
         n_wrong +=
             work_through_phases((team_member){threads, omp_get_thread_num(), omp_get_num_threads()}, n_taken);
         assert_int_equal(n_wrong, 0);
