@@ -141,7 +141,12 @@ class Import(LogitsTest):
     def test_name_comes_from_the_folder(self) -> None:
         for folder in ("tiny-qwen3-0.1B", "models--someone--tiny-qwen3-0.1B/snapshots/0123abcd"):
             model = self.convert(write_checkpoint(self.scratch / folder, BY_NAME["qwen3"]))
-            self.assertTrue(name_bytes("Tiny Qwen3 0.1B") in model.read_bytes(), folder)
+            self.assertTrue(name_bytes("tiny-qwen3-0.1B") in model.read_bytes(), folder)
+
+    def test_phi3_tokens_swallow_whitespace_as_in_the_checkpoint(self) -> None:
+        model = self.convert(write_checkpoint(self.scratch / "Phi-3-mini-4k-instruct", BY_NAME["phi3"]))
+        result = self.succeed("infer", "tokenize", "-m", model, "-p", "<|im_start|>\n x", "--ids")
+        self.assertEqual(json.loads(result.stdout), [281, ord("x")])
 
     def test_recommended_sampling(self) -> None:
         checkpoint = self.checkpoint("qwen3")

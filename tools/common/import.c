@@ -18,8 +18,8 @@ typedef struct checkpoint_source {
     tensor_import plan;
 } checkpoint_source;
 
-/* The folder's name as a title: "tiny-llama-1B" is "Tiny Llama 1B". In the hub's cache the folder is
- * models--USER--NAME/snapshots/COMMIT. */
+/* The folder's name, unchanged: tokenizers know by "Phi-3" in it that special tokens swallow whitespace. In
+ * the hub's cache the folder is models--USER--NAME/snapshots/COMMIT. */
 static void set_name(gguf_writer *keys, const char *folder) {
     char path[PATH_MAX];
     if (!realpath(folder, path))
@@ -30,14 +30,6 @@ static void set_name(gguf_writer *keys, const char *folder) {
         name = strrchr(path, '/') ? strrchr(path, '/') + 1 : path;
         for (char *dashes; (dashes = strstr(name, "--"));)
             name = dashes + 2;
-    }
-    for (char *word = name; *word;) {
-        size_t length = strcspn(word, "-");
-        if (word[0] >= 'a' && word[0] <= 'z' && strcspn(word, "ABCDEFGHIJKLMNOPQRSTUVWXYZ") >= length)
-            word[0] += 'A' - 'a';
-        word += length;
-        if (*word)
-            *word++ = ' ';
     }
     infer_gguf_set_string(keys, "general.name", str_from(name));
 }
