@@ -97,6 +97,7 @@ static void says_in_one_line_what_is_wrong(void **state) {
         {"did you mean --stop?", {"--stop-string=x"}},
         {"did you mean --seed?", {"--sede"}},
         {"unknown flag --zzz zzz (see", {"--zzz\nzzz"}},
+        {"unknown flag --spoil (see", {"--spoil"}},
         {"-p needs a value", {"-p"}},
         {"--raw takes no value", {"--raw=1"}},
         {"-n needs a whole number from -1 to 100, not \"101\"", {"-n", "101"}},

@@ -175,7 +175,7 @@ static flag_match nearest_flag(const flag_command *command, str typed) {
 
 static int fail_unknown(const flag_command *command, str typed, flag_match nearest) {
     size_t n_edits = (nearest.mismatch - 1) / 2;
-    if (n_edits > (without_dashes(typed).length + 1) / 2)
+    if (n_edits > 1 && n_edits > without_dashes(typed).length / 2)
         return infer_usage_error(command, "unknown flag %.*s", STR_ARGS(typed));
     return infer_usage_error(command, "unknown flag %.*s; did you mean %.*s?", STR_ARGS(typed),
                              STR_ARGS(nearest.name));
