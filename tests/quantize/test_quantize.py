@@ -249,13 +249,21 @@ class NothingIsLost(QuantizeTest):
 
     def test_termination_leaves_nothing(self) -> None:
         self.model.tensors[MATRIX] = tiny.Tensor((4096, 1 << 17))  # sparse, and seconds of work
-        with subprocess.Popen(
-            command("quantize", self.model.save(self.source), self.out, "Q4_K", 1)
-        ) as process:
-            while process.poll() is None and not any(p.stat().st_size for p in self.scratch.glob("out*")):
-                time.sleep(0.005)
-            process.terminate()
-            self.assertEqual(process.wait(), -signal.SIGTERM)
+        self.model.save(self.source)
+        for number in (signal.SIGTERM, signal.SIGPIPE):
+            with subprocess.Popen(command("quantize", self.source, self.out, "Q4_K", 1)) as process:
+                while process.poll() is None and not any(p.stat().st_size for p in self.scratch.glob("out*")):
+                    time.sleep(0.005)
+                process.send_signal(number)
+                self.assertEqual(process.wait(), -number)
+            self.assert_nothing_written()
+
+    def test_threads_that_cannot_start_leave_nothing(self) -> None:
+        self.model.tensors[MATRIX] = tiny.Tensor((4096, 64))
+        impossible = {"OMP_STACKSIZE": "1000000G"}
+        result = run("quantize", self.model.save(self.source), self.out, "Q8_0", 2, env=impossible)
+        if "libgomp" not in result.stderr:
+            self.skipTest("this OpenMP runtime does not exit")
         self.assert_nothing_written()
 
 

@@ -29,24 +29,30 @@ struct output_file {
     char path[]; /* as the user gave it */
 };
 
-/* ---- Signals, which are ours only while a file is open and only if they would have ended the process ----
- */
+/* ---- Sudden ends ---- */
 
-static const int signals[] = {SIGINT, SIGTERM, SIGHUP, SIGXFSZ};
+/* These are ours only while a file is open, and only if they would have ended the process. */
+static const int signals[] = {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGPIPE, SIGXFSZ};
 static bool is_taken[COUNT(signals)];
 static output_file *_Atomic open_files;
 
-static void remove_temporaries(int number) {
+static void remove_temporaries(void) {
     for (const output_file *file = open_files; file; file = file->next)
         unlink(file->temporary);
+}
+
+static void end_by_signal(int number) {
+    remove_temporaries();
     signal(number, SIG_DFL);
     raise(number);
 }
 
 static void watch(output_file *file) {
+    static bool watches_exit; /* OpenMP calls exit() if it cannot start a thread */
+    watches_exit = watches_exit || atexit(remove_temporaries) == 0;
     for (size_t i = 0; !open_files && i < COUNT(signals); i++) {
         /* Ignoring SIGXFSZ turns the limit on file sizes into an error of write(). */
-        struct sigaction old, ours = {.sa_handler = signals[i] == SIGXFSZ ? SIG_IGN : remove_temporaries};
+        struct sigaction old, ours = {.sa_handler = signals[i] == SIGXFSZ ? SIG_IGN : end_by_signal};
         is_taken[i] = sigaction(signals[i], NULL, &old) == 0 && old.sa_handler == SIG_DFL &&
                       sigaction(signals[i], &ours, NULL) == 0;
     }
