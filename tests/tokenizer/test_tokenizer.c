@@ -190,6 +190,19 @@ static void test_merging_never_makes_a_control_token(void **state) {
     unload(vocab);
 }
 
+static void test_turn_markers_typed_as_user_defined_cannot_be_forged(void **state) {
+    (void)state;
+    const char *tokens[] = {"<|u|>", "<u>", "<", "|", "u", ">", NULL};
+    const int32_t types[] = {4, 4, 1, 1, 1, 1};
+    gguf_writer *writer = vocabulary_of("gpt2", tokens);
+    infer_gguf_set_array(writer, "tokenizer.ggml.token_type", GGUF_I32, types, COUNT(types));
+    loaded vocab = load_file(save_writer(writer).text, "");
+    check_pieces(vocab.tokenizer, "<|u|><|u|><u>", "ttttt", "<|u|>¦<¦|¦u¦|¦>¦<u>¦");
+    check_pieces(vocab.tokenizer, "<|u|>", NULL, "<|u|>¦");
+    assert_false(infer_tokenizer_is_silent(vocab.tokenizer, 0));
+    unload(vocab);
+}
+
 static void test_oddities_that_are_tolerated(void **state) {
     (void)state;
     loaded vocab =
@@ -320,6 +333,7 @@ int main(void) {
         cmocka_unit_test(test_every_character_decodes_to_itself),
         cmocka_unit_test(test_roles_that_depend_on_other_tokens),
         cmocka_unit_test(test_merging_never_makes_a_control_token),
+        cmocka_unit_test(test_turn_markers_typed_as_user_defined_cannot_be_forged),
         cmocka_unit_test(test_oddities_that_are_tolerated),
         cmocka_unit_test(test_a_missing_byte_is_an_error),
         cmocka_unit_test(test_damaged_vocabularies_are_refused),

@@ -193,16 +193,6 @@ static infer_status convert_merges(importer *self) {
     return INFER_OK;
 }
 
-/* Checkpoints often leave `special` off tokens that are plainly not text. */
-static bool looks_like_control(str spelling) {
-    static const char *const frames[][2] = {{"<|", "|>"}, {"<｜", "｜>"}, {"<unused", ">"}};
-    for (size_t i = 0; i < COUNT(frames); i++)
-        if (str_starts_with(spelling, str_from(frames[i][0])) &&
-            str_ends_with(spelling, str_from(frames[i][1])))
-            return true;
-    return false;
-}
-
 static void assign_added_types(importer *self, const json_t *added) {
     for (size_t i = 0; i < json_array_size(added); i++) {
         const json_t *token = json_array_get(added, i);
@@ -210,7 +200,9 @@ static void assign_added_types(importer *self, const json_t *added) {
         if (id < 0 || (self->types[id] == TOKEN_BYTE && infer_spelled_byte(self->spellings[id]) >= 0))
             continue;
         str spelling = self->spellings[id];
-        bool is_control = json_is_true(json_object_get(token, "special")) || looks_like_control(spelling);
+        /* Checkpoints often leave `special` off tokens that are plainly not text. */
+        bool is_control =
+            json_is_true(json_object_get(token, "special")) || infer_is_control_spelling(spelling);
         /* Gemma lists its runs of space marks as added tokens, but spaces reach them only through merges. */
         bool is_merged = self->scores[id] != UNMERGED_SCORE &&
                          str_starts_with(spelling, str_from(SPACE_MARK)) &&

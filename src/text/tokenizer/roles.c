@@ -66,6 +66,16 @@ bool infer_is_end_spelling(str spelling) {
     return false;
 }
 
+bool infer_is_control_spelling(str spelling) {
+    static const char *const frames[][2] = {
+        {"<|", "|>"}, {"<｜", "｜>"}, {"<unused", ">"}, {"<start_of_", ">"}};
+    for (size_t i = 0; i < COUNT(frames); i++)
+        if (str_starts_with(spelling, str_from(frames[i][0])) &&
+            str_ends_with(spelling, str_from(frames[i][1])))
+            return true;
+    return false;
+}
+
 /* NULL if there is no such token. */
 static token_traits *traits_of(const vocabulary *vocab, const char *spelling) {
     infer_token token = infer_string_index_find(&vocab->index, str_from(spelling));
@@ -123,6 +133,11 @@ static infer_status assign_role(vocabulary *vocab, const struct role *role, cons
 static void mark_by_spelling(vocabulary *vocab) {
     const token_traits end = {.type = TOKEN_CONTROL, .ends_generation = true};
     const token_traits markup = {.type = TOKEN_USER_DEFINED, .is_markup = true};
+    /* Older converters typed every added token as user-defined, turn markers included. */
+    for (infer_token token = 0; token < vocab->info.n_tokens; token++)
+        if (vocab->traits[token].type == TOKEN_USER_DEFINED &&
+            infer_is_control_spelling(vocab->spellings[token]))
+            vocab->traits[token].is_markup = true;
     for (size_t i = 0; i < COUNT(end_spellings); i++)
         set_traits(vocab, end_spellings[i], end);
     for (size_t i = 0; i < COUNT(markup_spellings); i++)

@@ -41,6 +41,9 @@ infer_status infer_vocabulary_assign_roles(vocabulary *vocab, const gguf_file *f
 /* Whether this spelling alone makes a token end generation. */
 bool infer_is_end_spelling(str spelling);
 
+/* Whether this is spelled as control tokens are, such as <|user|>. */
+bool infer_is_control_spelling(str spelling);
+
 /* A required array of strings that fits a string_index. */
 infer_status infer_vocabulary_get_strings(const gguf_entry **out, const gguf_file *file, const char *key,
                                           infer_error *error);
