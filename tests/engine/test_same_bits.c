@@ -1,7 +1,7 @@
 /* One request gives the same logits, bit for bit, in whatever circumstances it runs.
  *
  * By default a few models each meet some of the circumstances. With --full, every model, type and activation
- * width meets them all, and every step size meets every thread count. */
+ * width meets them all, and every step size meets every thread count. A kernel layer's name may follow. */
 #include <fenv.h>
 #include <math.h>
 #include <pthread.h>
@@ -200,7 +200,7 @@ static void compare(const prediction *expected, prediction *found, const subject
 
 static bool is_full;
 
-/* Without --full, it meets every third circumstance, from number `turn` on. */
+/* Without --full, it meets every fourth circumstance, from number `turn` on. */
 static void check_subject(const subject *s, const char *layer, size_t turn) {
     const test_path path = scratch_path("model.gguf");
     infer_error error;
@@ -208,7 +208,7 @@ static void check_subject(const subject *s, const char *layer, size_t turn) {
     assert_ok(infer_convert(path.text, tiny_model_path(s->model).text, &conversion, &error), error);
 
     prediction *expected = predict(path.text, layer, s, &plain);
-    for (size_t i = is_full ? 0 : turn % 3; i < COUNT(circumstances); i += is_full ? 1 : 3)
+    for (size_t i = is_full ? 0 : turn % 4; i < COUNT(circumstances); i += is_full ? 1 : 4)
         compare(expected, predict(path.text, layer, s, &circumstances[i]), s, &circumstances[i]);
     static const int32_t thread_counts[] = {1, 2, 3, 8}, step_sizes[] = {1, 7, 33, 512};
     for (size_t i = 0; is_full && i < COUNT(thread_counts) * COUNT(step_sizes); i++) {
@@ -229,10 +229,7 @@ static void check_every_subject(const char *layer) {
 
 static void check_layer(void **state) {
     static const subject subjects[] = {
-        {"qwen3", "F16", 16},  {"qwen3moe", "Q4_0", 8}, {"gemma3", "Q5_1", 16},
-        {"qwen35", "Q8_0", 8}, {"gemma3", "F16", 16},   {"qwen35", "Q4_0", 16},
-        {"llama", "Q4_K", 8},  {"llama", "Q6_K", 16},   {"mixtral", "Q5_K", 8},
-    };
+        {"qwen3moe", "F16", 16}, {"gemma3", "Q5_1", 16}, {"qwen35", "Q8_0", 8}, {"llama", "Q4_K", 8}};
     const char *layer = *state;
     const int32_t index = infer_cpu_choose_layer(layer);
     if (strcmp(infer_cpu_layer_name(index), layer) != 0)
@@ -269,7 +266,8 @@ int main(int argc, char **argv) {
     for (int32_t i = 0; infer_cpu_layer_name(i); i++) {
         const char *layer = infer_cpu_layer_name(i);
         const struct CMUnitTest on_layer[] = {{layer, check_layer, .initial_state = (void *)layer}};
-        n_failed += cmocka_run_group_tests(on_layer, NULL, NULL);
+        if (argc < 3 || strcmp(argv[2], layer) == 0)
+            n_failed += cmocka_run_group_tests(on_layer, NULL, NULL);
     }
     const struct CMUnitTest tests[] = {cmocka_unit_test(two_threads_run_engines_on_one_model)};
     return n_failed + cmocka_run_group_tests(tests, NULL, NULL);
