@@ -57,8 +57,23 @@ infer_status infer_engine_limits(engine_limits *out, const infer_model_info *inf
     return INFER_OK;
 }
 
-static infer_status fill_engine(infer_engine *e, const engine_limits *limits, infer_error *error) {
+/* If memory is short, this lowers the limits: smaller steps are slower, but give the same results. */
+static infer_status create_executor(infer_engine *e, engine_limits *limits, infer_error *error) {
     const infer_model *model = e->model;
+    scheduler_limits *s = &limits->scheduler;
+    for (;;) {
+        infer_status status = infer_executor_create(&e->executor, model->graph, model->device, &limits->run,
+                                                    model->allocator, error);
+        if (status != INFER_ERROR_MEMORY || s->max_step_tokens / 2 < s->max_running)
+            return status;
+        limits->run.max_rows = s->max_step_tokens /= 2;
+        limits->run.max_selected = s->max_outputs = at_most(s->max_outputs, s->max_step_tokens);
+    }
+}
+
+static infer_status fill_engine(infer_engine *e, engine_limits *limits, infer_error *error) {
+    const infer_model *model = e->model;
+    TRY(create_executor(e, limits, error));
     const size_t max_outputs = (size_t)limits->scheduler.max_outputs;
     e->store = (kv_store){{model->allocator, model->device}, model->graph->caches, model->graph->n_layers};
     e->stats =
@@ -68,9 +83,7 @@ static infer_status fill_engine(infer_engine *e, const engine_limits *limits, in
     e->top = infer_alloc(model->allocator, max_outputs, sizeof *e->top);
     if (!e->events || !e->top || !infer_scheduler_init(&e->scheduler, &e->store, &limits->scheduler))
         return FAIL_MEMORY(error, "the engine");
-    TRY(infer_sampler_create(&e->sampler, model->info.n_vocab, model->allocator, error));
-    return infer_executor_create(&e->executor, model->graph, model->device, &limits->run, model->allocator,
-                                 error);
+    return infer_sampler_create(&e->sampler, model->info.n_vocab, model->allocator, error);
 }
 
 infer_status infer_engine_create(infer_engine **out, const infer_model *model,

@@ -15,7 +15,7 @@ typedef struct model_plan {
 } model_plan;
 
 /* Of the options, this reads the allocator, isa, flags, context_length and n_threads. */
-infer_status infer_plan_model(model_plan *out, const gguf_file *file, const infer_model_options *options,
+infer_status infer_plan_model(model_plan *out, const gguf_file *file, const infer_model_options *given,
                               infer_error *error);
 
 /* The kernel that would multiply a matrix of this type; NULL if there is none. `isa` may be NULL. */

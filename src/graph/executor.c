@@ -69,8 +69,7 @@ static infer_status bind_buffers(executor *e, placement *places, const graph *g,
 
     char *memory = e->memory = e->device->allocate(e->device, e->n_bytes, false);
     if (!memory)
-        return FAIL(error, INFER_ERROR_MEMORY,
-                    "out of memory for %zu MB of activations; fewer tokens per step need less",
+        return FAIL(error, INFER_ERROR_MEMORY, "out of memory for %zu MB of activations",
                     e->n_bytes / 1000000);
     for (size_t id = 1; id < g->n_values; id++)
         e->values[id].data = (float *)(memory + places[id].offset);

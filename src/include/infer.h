@@ -214,7 +214,7 @@ typedef struct infer_engine_options {
     size_t size;
     uint64_t max_cache_bytes; /* beyond it, requests wait or are recomputed later; 0: no limit */
     int32_t n_threads;        /* 0: the model's */
-    int32_t max_step_tokens;  /* bounds the work of one step; 0: 512 */
+    int32_t max_step_tokens;  /* bounds the work of one step, and is lowered if memory is short; 0: 512 */
     int32_t max_running;      /* requests that advance together, while the rest wait; 0: 32 */
     int32_t activation_bits;  /* in products with quantized weights: 8, or 16 for no rounding; 0: 8 */
 } infer_engine_options;

@@ -52,6 +52,29 @@ static void the_cache_limit_refuses_a_prompt_at_once_and_a_reply_when_reached(vo
     infer_model_free(model);
 }
 
+static void *allocate_up_to(void *most_bytes, size_t size, size_t alignment) {
+    return size <= *(size_t *)most_bytes ? infer_alloc_aligned(NULL, size, alignment) : NULL;
+}
+
+static void release_to_system(void *user, void *memory) {
+    (void)user;
+    free(memory);
+}
+
+static void steps_shrink_until_their_activations_fit(void **state) {
+    (void)state;
+    size_t most_bytes = SIZE_MAX;
+    infer_model_options options = {.allocator =
+                                       &(infer_allocator){allocate_up_to, release_to_system, &most_bytes}};
+    infer_model *model = load_model(tiny_model_path("llama").text, options);
+    most_bytes = 12 << 20; /* too little for the activations of 2048 tokens */
+    infer_engine *engine = create_engine(model, (infer_engine_options){.max_step_tokens = 2048});
+    assert_in_range(infer_engine_get_stats(engine)->max_step_tokens, 32, 1024);
+    assert_int_equal(run_request(engine, make_request(0, 5, 2)).n_tokens, 2);
+    infer_engine_free(engine);
+    infer_model_free(model);
+}
+
 static long locked_kilobytes(void) {
     str_buffer status = read_file("/proc/self/status");
     const char *line = strstr(status.data, "VmLck:");
@@ -170,6 +193,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(decoding_allocates_only_at_a_new_page),
         cmocka_unit_test(the_cache_limit_refuses_a_prompt_at_once_and_a_reply_when_reached),
+        cmocka_unit_test(steps_shrink_until_their_activations_fit),
         cmocka_unit_test(locked_memory_is_unlocked_before_it_goes_back),
         cmocka_unit_test(any_allocation_may_fail_from_load_to_reply),
         cmocka_unit_test(a_failed_step_can_be_retried),
