@@ -6,12 +6,13 @@
 #include <omp.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "cpu/cpu.h"
 
 enum {
     ROTATED_BYTES = 256 << 20,
-    DISTINCT_ROWS = 64, /* encoding is slow, and the contents do not affect the speed */
+
     MAX_TOKENS = 4096,
     MAX_RUNS = 1000
 };
@@ -48,19 +49,19 @@ typedef struct bench {
 
 static void pack_copies(bench *b, const type_info *type, int32_t n_rows, int32_t n_cols) {
     const backend *cpu = b->cpu;
-    float *values = random_floats(cpu, (size_t)n_cols * DISTINCT_ROWS);
-    uint8_t *encoded = cpu->allocate(cpu, type_row_bytes(type, (size_t)n_cols) * DISTINCT_ROWS, false);
-    infer_encode_row(encoded, type, values, (size_t)n_cols * DISTINCT_ROWS);
+    /* One row serves for all, since the contents do not affect the speed. This byte is an ordinary number in
+     * any field. */
+    size_t row_bytes = type_row_bytes(type, (size_t)n_cols);
+    uint8_t *row = memset(cpu->allocate(cpu, row_bytes, false), 0x35, row_bytes);
 
-    b->matrix = (op_weight){{type, encoded, n_cols, n_rows, 1, DISTINCT_ROWS, 0}, WEIGHT_MATRIX};
+    b->matrix = (op_weight){{type, row, n_cols, n_rows, 1, 1, 0}, WEIGHT_MATRIX};
     b->copy_bytes = align_up(cpu->packed_bytes(cpu, &b->matrix), BACKEND_ALIGNMENT);
     b->n_copies = ROTATED_BYTES / b->copy_bytes + 1;
     b->matrix.packed = b->copies = cpu->allocate(cpu, b->n_copies * b->copy_bytes, true);
     cpu->pack(cpu, &b->matrix, 0, 0, n_rows, b->options.n_threads);
     for (size_t i = 1; i < b->n_copies; i++)
         cpu->copy(cpu, b->copies + i * b->copy_bytes, b->copies, b->copy_bytes);
-    cpu->release(cpu, encoded);
-    cpu->release(cpu, values);
+    cpu->release(cpu, row);
 }
 
 static int compare_doubles(const void *a, const void *b) {

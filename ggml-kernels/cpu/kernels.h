@@ -45,6 +45,7 @@ typedef struct super_input {
     int8_t codes[SUPER_COLS];
     int16_t centres[MAX_SUB_BLOCKS][2]; /* as above, but times -32 and for each 16 columns */
     int16_t sums[SUPER_GROUPS];         /* of each 32 codes */
+    int16_t half_sums[MAX_SUB_BLOCKS];  /* of each 16 */
     float scale;
 } super_input;
 
@@ -64,7 +65,7 @@ enum {
     /* Floats from one token's sums to the next. The spare line spreads a panel's strip over the cache sets.
      */
     SUMS_STRIDE = (MAX_TILE_PANELS + 1) * PANEL_ROWS,
-    MAX_EXPANDED_BYTES = 48 << 10
+    MAX_EXPANDED_BYTES = 24 << 10
 };
 
 /* Unpacks some blocks of a panel into a form that is cheap to multiply, and private to its kernel. */

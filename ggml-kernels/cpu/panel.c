@@ -9,48 +9,56 @@ enum {
     BLOCKS_AT_ONCE = 8
 };
 
-/* A quad's four codes travel together as the bytes of one word. */
-static const uint32_t EVERY_BYTE = 0x01010101;
+static int count_sub_blocks(const code_format *format) {
+    return SUPER_COLS / format->sub_block_size;
+}
+
+static bool has_six_bit_factors(const code_format *format) {
+    return format->has_offset && count_sub_blocks(format) == 8;
+}
 
 panel_layout infer_panel_layout(const type_info *type) {
     const code_format *codes = &type->codes;
     if (codes->bits == 0)
-        return (panel_layout){type, PANEL_FLOAT, GROUP_COLS, 0, GROUP_COLS * PANEL_ROWS * type->block_bytes};
+        return (panel_layout){type,       PANEL_FLOAT, 0,
+                              GROUP_COLS, 0,           GROUP_COLS * PANEL_ROWS * type->block_bytes};
 
-    int32_t header_bytes = codes->has_offset ? 2 * SCALES_BYTES : SCALES_BYTES;
-    int32_t group_bytes = codes->bits * LINE_BYTES;
-    if (codes->sub_block_size == 0)
-        return (panel_layout){type, PANEL_PLAIN, GROUP_COLS, header_bytes, header_bytes + group_bytes};
-
-    header_bytes += (codes->has_offset ? N_SIX_BIT_ARRAYS : MAX_SUB_BLOCKS) * PANEL_ROWS;
-    return (panel_layout){type, PANEL_SUPER, SUPER_COLS, header_bytes,
-                          header_bytes + SUPER_GROUPS * group_bytes};
+    panel_layout layout = {type, codes->sub_block_size ? PANEL_SUPER : PANEL_PLAIN,
+                           codes->levels ? TABLE_CODES : codes->bits, type->block_size,
+                           codes->has_offset ? 2 * SCALES_BYTES : SCALES_BYTES};
+    if (layout.family == PANEL_SUPER)
+        layout.header_bytes +=
+            (has_six_bit_factors(codes) ? N_SIX_BIT_ARRAYS : count_sub_blocks(codes)) * PANEL_ROWS;
+    layout.block_bytes = layout.header_bytes + layout.block_cols / GROUP_COLS * codes->bits * LINE_BYTES;
+    return layout;
 }
 
 /* ---- Packing. The writers take the address of the row's own bytes in the first line or array. ---- */
 
+static inline void write_plane(uint32_t *lines, const uint32_t *quads, int bits, int plane) {
+    for (int quad = 0; bits & plane && quad < GROUP_QUADS; quad++) {
+        plane_place place = place_in_plane(bits, plane, quad);
+        lines[place.line] |= (quads[quad] >> place.bit_in_code & ((1u << plane) - 1) * EVERY_BYTE)
+                             << place.bit_in_line;
+    }
+}
+
 static inline void write_group(uint8_t *lane, const uint8_t *codes, int bits) {
     uint32_t quads[GROUP_QUADS], lines[8] = {0};
     memcpy(quads, codes, sizeof quads);
-    for (int q = 0; q < GROUP_QUADS; q++) {
-        uint32_t low = quads[q] & 0x0F * EVERY_BYTE, high = quads[q] >> 4 & 0x0F * EVERY_BYTE;
-        if (bits == 8)
-            lines[q] = quads[q];
-        else
-            lines[q / 2] |= low << (q % 2 * 4);
-        if (bits == 5)
-            lines[4] |= high << q;
-        if (bits == 6)
-            lines[4 + q / 4] |= high << (q % 4 * 2);
-    }
+    write_plane(lines, quads, bits, 8);
+    write_plane(lines, quads, bits, 4);
+    write_plane(lines, quads, bits, 2);
+    write_plane(lines, quads, bits, 1);
     for (int line = 0; line < bits; line++)
         memcpy(lane + line * LINE_BYTES, &lines[line], sizeof lines[line]);
 }
 
-static void write_sub_factors(uint8_t *lane, const block_codes *block, bool has_offset) {
-    if (!has_offset) {
-        for (int i = 0; i < MAX_SUB_BLOCKS; i++)
-            lane[i * PANEL_ROWS] = (uint8_t)block->sub_scales[i];
+static void write_sub_factors(uint8_t *lane, const block_codes *block, const code_format *format) {
+    if (!has_six_bit_factors(format)) {
+        for (int i = 0; i < count_sub_blocks(format); i++)
+            lane[i * PANEL_ROWS] =
+                (uint8_t)(block->sub_scales[i] | (format->has_offset ? block->sub_offsets[i] << 4 : 0));
         return;
     }
     for (int i = 0; i < N_SIX_BIT_ARRAYS; i++) {
@@ -66,11 +74,13 @@ static void write_block(uint8_t *out, const panel_layout *layout, const block_co
     if (format.has_offset)
         memcpy(out + SCALES_BYTES + 2 * row, &block->offset, sizeof block->offset);
     if (layout->family == PANEL_SUPER)
-        write_sub_factors(out + (1 + format.has_offset) * SCALES_BYTES + row, block, format.has_offset);
+        write_sub_factors(out + (1 + format.has_offset) * SCALES_BYTES + row, block, &format);
 
     uint8_t *lane = out + layout->header_bytes + 4 * row;
     for (int col = 0; col < layout->block_cols; col += GROUP_COLS, lane += format.bits * LINE_BYTES) {
         switch (format.bits) { /* a constant lets each case unroll */
+        case 2: write_group(lane, block->codes + col, 2); break;
+        case 3: write_group(lane, block->codes + col, 3); break;
         case 4: write_group(lane, block->codes + col, 4); break;
         case 5: write_group(lane, block->codes + col, 5); break;
         case 6: write_group(lane, block->codes + col, 6); break;
@@ -124,23 +134,26 @@ void infer_panel_pack(uint8_t *out, const panel_layout *layout, const tensor_row
 /* ---- Reading back ---- */
 
 static void read_group(uint8_t *codes, const uint8_t *lane, int bits) {
-    uint32_t quads[GROUP_QUADS], lines[8] = {0};
-    for (int line = 0; line < bits; line++)
-        memcpy(&lines[line], lane + line * LINE_BYTES, sizeof lines[line]);
-    for (int q = 0; q < GROUP_QUADS; q++) {
-        quads[q] = bits == 8 ? lines[q] : lines[q / 2] >> (q % 2 * 4) & 0x0F * EVERY_BYTE;
-        if (bits == 5)
-            quads[q] |= (lines[4] >> q & EVERY_BYTE) << 4;
-        if (bits == 6)
-            quads[q] |= (lines[4 + q / 4] >> (q % 4 * 2) & 3 * EVERY_BYTE) << 4;
+    uint32_t quads[GROUP_QUADS] = {0};
+    for (int plane = 8; plane > 0; plane /= 2) {
+        for (int quad = 0; bits & plane && quad < GROUP_QUADS; quad++) {
+            plane_place place = place_in_plane(bits, plane, quad);
+            uint32_t line;
+            memcpy(&line, lane + place.line * LINE_BYTES, sizeof line);
+            quads[quad] |= (line >> place.bit_in_line & ((1u << plane) - 1) * EVERY_BYTE)
+                           << place.bit_in_code;
+        }
     }
     memcpy(codes, quads, sizeof quads);
 }
 
-static void read_sub_factors(block_codes *block, const uint8_t *lane, bool has_offset) {
-    if (!has_offset) {
-        for (int i = 0; i < MAX_SUB_BLOCKS; i++)
-            block->sub_scales[i] = (int8_t)lane[i * PANEL_ROWS];
+/* The sub-offsets start as zeros. */
+static void read_sub_factors(block_codes *block, const uint8_t *lane, const code_format *format) {
+    if (!has_six_bit_factors(format)) {
+        for (int i = 0; i < count_sub_blocks(format); i++) {
+            block->sub_scales[i] = (int8_t)(lane[i * PANEL_ROWS] & (format->has_offset ? 0x0F : 0xFF));
+            block->sub_offsets[i] = (int8_t)(lane[i * PANEL_ROWS] >> 4);
+        }
         return;
     }
     for (int i = 0; i < N_SIX_BIT_ARRAYS; i++) {
@@ -150,17 +163,15 @@ static void read_sub_factors(block_codes *block, const uint8_t *lane, bool has_o
     }
 }
 
-void infer_panel_read_codes(block_codes *out, const panel_layout *layout, const uint8_t *block, int32_t row) {
+static void read_block(block_codes *out, const panel_layout *layout, const uint8_t *block, int32_t row) {
     const code_format format = layout->type->codes;
     memcpy(&out->scale, block + 2 * row, sizeof out->scale);
-    out->offset = 0;
+
     if (format.has_offset)
         memcpy(&out->offset, block + SCALES_BYTES + 2 * row, sizeof out->offset);
 
-    memset(out->sub_offsets, 0, sizeof out->sub_offsets);
-    out->sub_scales[0] = out->sub_offsets[0] = 1;
     if (layout->family == PANEL_SUPER)
-        read_sub_factors(out, block + (1 + format.has_offset) * SCALES_BYTES + row, format.has_offset);
+        read_sub_factors(out, block + (1 + format.has_offset) * SCALES_BYTES + row, &format);
 
     const uint8_t *lane = block + layout->header_bytes + 4 * row;
     for (int col = 0; col < layout->block_cols; col += GROUP_COLS, lane += format.bits * LINE_BYTES)
@@ -177,8 +188,8 @@ void infer_panel_decode_row(float *out, const panel_layout *layout, const uint8_
         return;
     }
     for (int32_t col = 0; col < n_cols; col += layout->block_cols, blocks += layout->block_bytes) {
-        block_codes block;
-        infer_panel_read_codes(&block, layout, blocks, row);
+        block_codes block = {0};
+        read_block(&block, layout, blocks, row);
         infer_decode_codes(out + col, type, &block);
     }
 }

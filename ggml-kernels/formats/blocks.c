@@ -137,6 +137,74 @@ void infer_pack_q8_0(uint8_t *restrict block, const block_codes *restrict fields
 
 /* ---- Blocks of 256 ---- */
 
+static inline void unpack_2_bits(uint8_t *restrict codes, const uint8_t low[restrict 2][32]) {
+    for (int run = 0; run < 8; run++)
+        for (int i = 0; i < 32; i++)
+            codes[32 * run + i] = low[run / 4][i] >> run % 4 * 2 & 3;
+}
+
+static void pack_2_bits(uint8_t low[2][32], const uint8_t *codes) {
+    memset(low, 0, 2 * sizeof low[0]);
+    for (int run = 0; run < 8; run++)
+        for (int i = 0; i < 32; i++)
+            low[run / 4][i] |= (uint8_t)((codes[32 * run + i] & 3) << run % 4 * 2);
+}
+
+void infer_unpack_q2_k(block_codes *restrict out, const uint8_t *restrict blocks, size_t n_blocks) {
+    const block_q2_k *in = (const block_q2_k *)blocks;
+    for (size_t b = 0; b < n_blocks; b++) {
+        out[b].scale = load_u16(in[b].scale);
+        out[b].offset = load_u16(in[b].depth) ^ F16_SIGN;
+        for (int j = 0; j < 16; j++) {
+            out[b].sub_scales[j] = (int8_t)(in[b].factors[j] & 15);
+            out[b].sub_offsets[j] = (int8_t)(in[b].factors[j] >> 4);
+        }
+        unpack_2_bits(out[b].codes, in[b].low);
+    }
+}
+
+void infer_pack_q2_k(uint8_t *restrict block, const block_codes *restrict fields) {
+    block_q2_k *out = (block_q2_k *)block;
+    store_u16(out->scale, fields->scale);
+    store_u16(out->depth, fields->offset ^ F16_SIGN);
+    for (int j = 0; j < 16; j++)
+        out->factors[j] = (uint8_t)(fields->sub_scales[j] | fields->sub_offsets[j] << 4);
+    pack_2_bits(out->low, fields->codes);
+}
+
+/* A sub-scale of 6 bits, counted from 32, whose two parts start at the lowest bit of these. */
+static inline int8_t join_sub_scale(int low, int high) {
+    return (int8_t)(((low & 15) | (high & 3) << 4) - 32);
+}
+
+void infer_unpack_q3_k(block_codes *restrict out, const uint8_t *restrict blocks, size_t n_blocks) {
+    const block_q3_k *in = (const block_q3_k *)blocks;
+    for (size_t b = 0; b < n_blocks; b++) {
+        out[b].scale = load_u16(in[b].scale);
+        for (int j = 0; j < 16; j++)
+            out[b].sub_scales[j] =
+                join_sub_scale(in[b].scales_low[j % 8] >> j / 8 * 4, in[b].scales_high[j % 4] >> j / 4 * 2);
+        unpack_2_bits(out[b].codes, in[b].low);
+        for (int run = 0; run < 8; run++)
+            for (int i = 0; i < 32; i++)
+                out[b].codes[32 * run + i] |= in[b].high[i] & (uint8_t)(1 << run) ? 4 : 0;
+    }
+}
+
+void infer_pack_q3_k(uint8_t *restrict block, const block_codes *restrict fields) {
+    block_q3_k *out = memset(block, 0, sizeof *out);
+    store_u16(out->scale, fields->scale);
+    for (int j = 0; j < 16; j++) {
+        int stored = fields->sub_scales[j] + 32;
+        out->scales_low[j % 8] |= (uint8_t)((stored & 15) << j / 8 * 4);
+        out->scales_high[j % 4] |= (uint8_t)(stored >> 4 << j / 4 * 2);
+    }
+    pack_2_bits(out->low, fields->codes);
+    for (int run = 0; run < 8; run++)
+        for (int i = 0; i < 32; i++)
+            out->high[i] |= (uint8_t)(fields->codes[32 * run + i] >> 2 << run);
+}
+
 void infer_unpack_q4_k(block_codes *restrict out, const uint8_t *restrict blocks, size_t n_blocks) {
     const block_q4_k *in = (const block_q4_k *)blocks;
     for (size_t b = 0; b < n_blocks; b++) {
@@ -213,5 +281,28 @@ void infer_pack_q6_k(uint8_t *restrict block, const block_codes *restrict fields
         for (int quarter = 0; quarter < 4; quarter++)
             for (int i = 0; i < 32; i++)
                 out->high[j][i] |= (uint8_t)(codes[32 * quarter + i] >> 4 << 2 * quarter);
+    }
+}
+
+void infer_unpack_iq4_xs(block_codes *restrict out, const uint8_t *restrict blocks, size_t n_blocks) {
+    const block_iq4_xs *in = (const block_iq4_xs *)blocks;
+    for (size_t b = 0; b < n_blocks; b++) {
+        out[b].scale = load_u16(in[b].scale);
+        for (int j = 0; j < 8; j++) {
+            out[b].sub_scales[j] =
+                join_sub_scale(in[b].scales_low[j / 2] >> j % 2 * 4, in[b].scales_high[j / 4] >> j % 4 * 2);
+            unpack_nibbles(out[b].codes + 32 * j, in[b].low[j], 16);
+        }
+    }
+}
+
+void infer_pack_iq4_xs(uint8_t *restrict block, const block_codes *restrict fields) {
+    block_iq4_xs *out = memset(block, 0, sizeof *out);
+    store_u16(out->scale, fields->scale);
+    for (int j = 0; j < 8; j++) {
+        int stored = fields->sub_scales[j] + 32;
+        out->scales_low[j / 2] |= (uint8_t)((stored & 15) << j % 2 * 4);
+        out->scales_high[j / 4] |= (uint8_t)(stored >> 4 << j % 4 * 2);
+        pack_nibbles(out->low[j], fields->codes + 32 * j, 16);
     }
 }

@@ -56,6 +56,30 @@ typedef struct block_q8_0 {
 } block_q8_0;
 static_assert(sizeof(block_q8_0) == 34, "32 weights at 8.5 bits");
 
+/* w = scale * s * q - depth * m, with a 4-bit s and m for each of 16 sub-blocks of 16. With n = 128j + i:
+ *
+ *     factors[j]  |           m(j) : 4        |        s(j) : 4        |
+ *     low[j][i]   | q(n+96) : 2 | q(n+64) : 2 | q(n+32) : 2 | q(n) : 2 |  */
+typedef struct block_q2_k {
+    uint8_t factors[16];
+    uint8_t low[2][32];
+    uint8_t scale[2], depth[2];
+} block_q2_k;
+static_assert(sizeof(block_q2_k) == 84, "256 weights at 2.625 bits");
+
+/* w = scale * (s - 32) * (q - 4), with a 6-bit s for each of 16 sub-blocks of 16, and `low` as in Q2_K
+ *
+ *     high[i]         | q(224+i) : 1 | ... | q(32+i) : 1 | q(i) : 1 |   bit 2
+ *     scales_low[j]   |       s(j+8) : 4       |      s(j) : 4      |   bits 0-3
+ *     scales_high[j]  | s(j+12) : 2 | s(j+8) : 2 | s(j+4) : 2 | s(j) : 2 |   bits 4-5 */
+typedef struct block_q3_k {
+    uint8_t high[32];
+    uint8_t low[2][32];
+    uint8_t scales_low[8], scales_high[4];
+    uint8_t scale[2];
+} block_q3_k;
+static_assert(sizeof(block_q3_k) == 110, "256 weights at 3.4375 bits");
+
 /* w = scale * s * q - depth * m, with a 6-bit s and m for each of 8 sub-blocks of 32
  *
  *     factors[j]      | s(j+4) bits 4-5 : 2 |      s(j) : 6            |   j < 4
@@ -93,14 +117,29 @@ typedef struct block_q6_k {
 } block_q6_k;
 static_assert(sizeof(block_q6_k) == 210, "256 weights at 6.5625 bits");
 
+/* IQ4_NL has the layout of Q4_0, and w = scale * levels[q]. IQ4_XS has the same levels:
+ *
+ * w = scale * (s - 32) * levels[q], with a 6-bit s for each of 8 sub-blocks of 32
+ *
+ *     scales_high[j]  | s(4j+3) : 2 | s(4j+2) : 2 | s(4j+1) : 2 | s(4j) : 2 |   bits 4-5
+ *     scales_low[j]   |        s(2j+1) : 4        |        s(2j) : 4        |   bits 0-3
+ *     low[j][i]       |      q(32j+16+i) : 4      |       q(32j+i) : 4      |  */
+typedef struct block_iq4_xs {
+    uint8_t scale[2];
+    uint8_t scales_high[2], scales_low[4];
+    uint8_t low[8][16];
+} block_iq4_xs;
+static_assert(sizeof(block_iq4_xs) == 136, "256 weights at 4.25 bits");
+
 /* The `unpack` and `pack` entries of the type table. */
 typedef void unpack_fn(block_codes *restrict out, const uint8_t *restrict blocks, size_t n_blocks);
 unpack_fn infer_unpack_q4_0, infer_unpack_q4_1, infer_unpack_q5_0, infer_unpack_q5_1, infer_unpack_q8_0,
-    infer_unpack_q4_k, infer_unpack_q5_k, infer_unpack_q6_k;
+    infer_unpack_q2_k, infer_unpack_q3_k, infer_unpack_q4_k, infer_unpack_q5_k, infer_unpack_q6_k,
+    infer_unpack_iq4_xs;
 
 typedef void pack_fn(uint8_t *restrict block, const block_codes *restrict fields);
-pack_fn infer_pack_q4_0, infer_pack_q4_1, infer_pack_q5_0, infer_pack_q5_1, infer_pack_q8_0, infer_pack_q4_k,
-    infer_pack_q5_k, infer_pack_q6_k;
+pack_fn infer_pack_q4_0, infer_pack_q4_1, infer_pack_q5_0, infer_pack_q5_1, infer_pack_q8_0, infer_pack_q2_k,
+    infer_pack_q3_k, infer_pack_q4_k, infer_pack_q5_k, infer_pack_q6_k, infer_pack_iq4_xs;
 
 static inline uint16_t load_u16(const uint8_t *bytes) {
     return (uint16_t)(bytes[0] | bytes[1] << 8);

@@ -11,7 +11,9 @@ void infer_decode_codes(float *restrict out, const type_info *type, const block_
         if (format.has_offset)
             offset = f16_to_float(block->offset) * (float)(format.sub_block_size ? block->sub_offsets[s] : 1);
         for (int i = first; i < first + group_size; i++)
-            out[i] = scale * (float)(block->codes[i] - format.zero) + offset;
+            out[i] = scale * (float)(format.levels ? format.levels[block->codes[i]]
+                                                   : block->codes[i] - format.zero) +
+                     offset;
     }
 }
 

@@ -15,9 +15,13 @@ typedef enum tensor_type {
     TYPE_Q5_0 = 6,
     TYPE_Q5_1 = 7,
     TYPE_Q8_0 = 8,
+    TYPE_Q2_K = 10,
+    TYPE_Q3_K = 11,
     TYPE_Q4_K = 12,
     TYPE_Q5_K = 13,
     TYPE_Q6_K = 14,
+    TYPE_IQ4_NL = 20,
+    TYPE_IQ4_XS = 23,
     TYPE_BF16 = 30
 } tensor_type;
 
@@ -36,6 +40,7 @@ typedef struct code_format {
     uint8_t zero;           /* the code that means 0 */
     uint8_t sub_block_size; /* 0 without sub-blocks */
     bool has_offset;
+    const int8_t *levels; /* if not NULL, levels[code] stands for code - zero */
 } code_format;
 
 /* One block with its bit fields taken apart. Fields that the type lacks are left unset. */
@@ -55,8 +60,9 @@ typedef struct type_info {
     code_format codes;
     /* Takes `n_blocks` consecutive blocks apart. NULL for a float type. */
     void (*unpack)(block_codes *restrict out, const uint8_t *restrict blocks, size_t n_blocks);
-    /* The inverse, for one block whose fields are all in range. */
+    /* The inverse, for one block whose fields are all in range.  */
     void (*pack)(uint8_t *restrict block, const block_codes *restrict fields);
+    bool is_read_only; /* there is no encoder */
 } type_info;
 
 /* Every type of mainline llama.cpp is known. NULL for any other id or name; names match in any case. */
@@ -67,10 +73,15 @@ static inline size_t type_row_bytes(const type_info *type, size_t n_cols) {
     return n_cols / (size_t)type->block_size * (size_t)type->block_bytes;
 }
 
+static inline bool type_can_encode(const type_info *type) {
+    return type->is_supported && !type->is_read_only;
+}
+
 /* The weights of one block of a quantized type. */
 void infer_decode_codes(float *restrict out, const type_info *type, const block_codes *restrict block);
 
-/* For supported types; `n` is a multiple of the block size. Encoding needs finite values. */
+/* For supported types; `n` is a multiple of the block size. Encoding needs finite values, and
+ * type_can_encode. */
 void infer_decode_row(float *out, const type_info *type, const void *row, size_t n);
 void infer_encode_row(void *out, const type_info *type, const float *values, size_t n);
 

@@ -5,9 +5,12 @@
 #error "Files are read in place, which needs a little-endian host"
 #endif
 
+static const int8_t iq4_levels[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
+                                      1,    13,   25,  38,  53,  69,  89,  113};
+
 /* clang-format off */
 static const type_info types[] = {
-    /* name, id, weights and bytes of a block, supported, {bits, zero, sub-block size, has offset} */
+    /* name, id, weights and bytes of a block, supported, {bits, zero, sub-block size, has offset, levels} */
     {"F32",  TYPE_F32,  1,   4,                  true},
     {"F16",  TYPE_F16,  1,   2,                  true},
     {"BF16", TYPE_BF16, 1,   2,                  true},
@@ -20,19 +23,23 @@ static const type_info types[] = {
     {"Q5_K", TYPE_Q5_K, 256, sizeof(block_q5_k), true, {5, 0,   32, true},  infer_unpack_q5_k, infer_pack_q5_k},
     {"Q6_K", TYPE_Q6_K, 256, sizeof(block_q6_k), true, {6, 32,  16, false}, infer_unpack_q6_k, infer_pack_q6_k},
 
+    /* Read only. */
+    {"Q2_K", TYPE_Q2_K, 256, sizeof(block_q2_k), true, {2, 0, 16, true},  infer_unpack_q2_k, infer_pack_q2_k, true},
+    {"Q3_K", TYPE_Q3_K, 256, sizeof(block_q3_k), true, {3, 4, 16, false}, infer_unpack_q3_k, infer_pack_q3_k, true},
+    {"IQ4_NL", TYPE_IQ4_NL, 32,  sizeof(block_q4_0),   true, {4, 0, 0,  false, iq4_levels},
+     infer_unpack_q4_0, infer_pack_q4_0, true},
+    {"IQ4_XS", TYPE_IQ4_XS, 256, sizeof(block_iq4_xs), true, {4, 0, 32, false, iq4_levels},
+     infer_unpack_iq4_xs, infer_pack_iq4_xs, true},
+
     /* Known by name and size alone. */
     {"Q8_1",    9,  32,  36},
-    {"Q2_K",    10, 256, 84},
-    {"Q3_K",    11, 256, 110},
     {"Q8_K",    15, 256, 292},
     {"IQ2_XXS", 16, 256, 66},
     {"IQ2_XS",  17, 256, 74},
     {"IQ3_XXS", 18, 256, 98},
     {"IQ1_S",   19, 256, 50},
-    {"IQ4_NL",  20, 32,  18},
     {"IQ3_S",   21, 256, 110},
     {"IQ2_S",   22, 256, 82},
-    {"IQ4_XS",  23, 256, 136},
     {"I8",      24, 1,   1},
     {"I16",     25, 1,   2},
     {"I32",     26, 1,   4},

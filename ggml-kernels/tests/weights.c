@@ -39,6 +39,11 @@ static void write_extreme_row(uint8_t *out, const type_info *type, int32_t n_col
         type->pack(out, &fields);
 }
 
+/* The span of a type's levels; those of a table are signed bytes. */
+static float count_levels(const type_info *type) {
+    return (float)(1 << (type->codes.levels ? 8 : type->codes.bits));
+}
+
 /* Random bytes reach every code and factor, which an encoder would not. */
 static void write_random_block(rig *r, uint8_t *out, const type_info *type, float magnitude) {
     for (int32_t i = 0; i < type->block_bytes; i++)
@@ -46,7 +51,7 @@ static void write_random_block(rig *r, uint8_t *out, const type_info *type, floa
     block_codes fields;
     type->unpack(&fields, out, 1);
     magnitude /= type->codes.sub_block_size ? 32 : 1;
-    fields.scale = f16_from_float(random_between(r, -4, 4) * magnitude / (float)(1 << type->codes.bits));
+    fields.scale = f16_from_float(random_between(r, -4, 4) * magnitude / count_levels(type));
     fields.offset = f16_from_float(random_between(r, -1, 1) * magnitude);
     type->pack(out, &fields);
 }
@@ -75,7 +80,7 @@ static void find_reach(float *out, const type_info *type, const uint8_t *block) 
     const code_format format = type->codes;
     block_codes fields = {.sub_scales = {1}, .sub_offsets = {1}};
     type->unpack(&fields, block, 1);
-    const float scale = f16_to_float(fields.scale) * (float)(1 << format.bits);
+    const float scale = f16_to_float(fields.scale) * count_levels(type);
     const float offset = format.has_offset ? f16_to_float(fields.offset) : 0;
     for (int32_t i = 0; i < type->block_size; i++) {
         int32_t s = format.sub_block_size ? i / format.sub_block_size : 0;

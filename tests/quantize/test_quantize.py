@@ -132,7 +132,7 @@ class Contents(QuantizeTest):
 
     def test_blocks_of_the_right_type_and_unknown_tensors_are_copied(self) -> None:
         self.model.tensors[MATRIX] = tiny.Tensor((32, 2), "Q8_0", bytes(range(68)))
-        self.model.tensors["extra"] = tiny.Tensor((256, 2), "Q2_K", bytes(range(168)))
+        self.model.tensors["extra"] = tiny.Tensor((256, 2), "IQ2_S", bytes(range(164)))
         self.assertIn("copied", self.attempt("Q8_0").stderr)
         for name in (MATRIX, "extra"):
             self.assertEqual(tiny.load(self.out).tensors[name], self.model.tensors[name])
@@ -186,7 +186,7 @@ class BadInput(QuantizeTest):
             (tiny.Model(keys | {"general.type": "adapter"}, tensors), "adapter"),
             (tiny.Model({}, tensors), "general.architecture"),
             (tiny.Model(keys), "no weight matrices"),
-            (tiny.Model(keys, tensors | {MATRIX: tiny.Tensor((256, 2), "Q2_K")}), "Q2_K"),
+            (tiny.Model(keys, tensors | {MATRIX: tiny.Tensor((256, 2), "IQ2_S")}), "IQ2_S"),
         ]:
             self.assert_error(self.attempt("Q4_0"), str(self.source), part)
             self.assert_nothing_written()

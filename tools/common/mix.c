@@ -86,7 +86,7 @@ static infer_status fail_unknown_mix(const char *name, infer_error *error) {
 
 static infer_status find_type(const type_info **out, const char *name, infer_error *error) {
     *out = name ? infer_type_named(name) : NULL;
-    if (name && !(*out && (*out)->is_supported))
+    if (name && !(*out && type_can_encode(*out)))
         return FAIL(error, INFER_ERROR_ARGUMENT,
                     "cannot write the tensor type \"%.64s\"; a tensor has a plain type, such as Q4_K or F16",
                     name);

@@ -55,11 +55,3 @@ static void gemm_floats(float *sums, const panel_layout *layout, const void *exp
     if (t < n_tokens)
         multiply_groups(sums + t * SUMS_STRIDE, expanded, inputs + t, first_col, n_cols, 1, TYPE_F32);
 }
-
-/* `dequantize` expands quantized blocks to floats: that is all that 16-bit activations need of a layer. */
-static void install_float_matmul(cpu_kernels *table, expand_fn *dequantize) {
-    table->float_matmul[PANEL_FLOAT] = (matmul_kernel){"float_" LAYER_NAME, INPUT_FLOAT,   FLOAT_CHUNK_COLS,
-                                                       gemv_floats,         expand_floats, gemm_floats};
-    table->float_matmul[PANEL_PLAIN] = table->float_matmul[PANEL_SUPER] = (matmul_kernel){
-        "dequantized_" LAYER_NAME, INPUT_FLOAT, FLOAT_CHUNK_COLS, NULL, dequantize, gemm_floats};
-}

@@ -62,14 +62,13 @@ static float prepare_super(void *out, const float *x, int32_t n) {
         for (int g = 0; g < SUPER_GROUPS; g++) {
             pair_sums sums =
                 round_group(block->codes + g * GROUP_COLS, x + g * GROUP_COLS, MAX_CODE / largest);
-            int32_t total = 0;
             for (int half = 0; half < 2; half++) {
-                for (int pair = 0; pair < 2; pair++) {
-                    block->centres[2 * g + half][pair] = (int16_t)(-32 * sums.of_half[half][pair]);
-                    total += sums.of_half[half][pair];
-                }
+                const int16_t *pairs = sums.of_half[half];
+                block->centres[2 * g + half][0] = (int16_t)(-32 * pairs[0]);
+                block->centres[2 * g + half][1] = (int16_t)(-32 * pairs[1]);
+                block->half_sums[2 * g + half] = (int16_t)(pairs[0] + pairs[1]);
             }
-            block->sums[g] = (int16_t)total;
+            block->sums[g] = (int16_t)(block->half_sums[2 * g] + block->half_sums[2 * g + 1]);
         }
     }
     return 1;

@@ -1,11 +1,19 @@
-/* The files of this folder hold the kernels that differ between layers only in the width of a vector. A layer
- * compiles them by including its own vector.h first. That header sets LANES, TILE_ROWS and LAYER_NAME,
- * includes this one, and defines:
+/* The kernels of this folder are written once, over a vector whose width and few special operations come from
+ * the layer. A layer is one file that sets
  *
- *   vec_madd(a, b, c)             a * b + c
- *   vec_max(a, b), vec_min(a, b)  which give b if either is NaN
- *   vec_load_f16, vec_load_bf16, vec_store_f16
- *   round_group(codes, x, factor) rounds 32 products x * factor to bytes, and sums those */
+ *   LAYER_NAME, LANES
+ *   TILE_ROWS, TILE_TOKENS          how many rows of 16 float sums, or of 16 integer chains, fit in registers
+ *
+ * then includes this header, defines the functions below, and includes all.h.
+ *
+ *   vec_madd(a, b, c)               a * b + c
+ *   vec_max(a, b), vec_min(a, b)    which give b if either is NaN
+ *   vec_load_f16, vec_load_bf16, vec_load_i8, vec_store_f16
+ *   round_group(codes, x, factor)   rounds 32 products x * factor to bytes, and sums those
+ *   multiply_bytes(codes, a)        in each 16 bits, the sum of two products of an unsigned and a signed byte
+ *   multiply_pairs(a, b)            in each 32 bits, the sum of two products of signed 16-bit values
+ *   look_up_bytes(table, indexes)   each 16 bytes of `table` hold the same entries
+ *   pinned(v)                       v, which the compiler must now have computed and keep in a register */
 #ifndef INFER_CPU_VECTOR_TYPES_H
 #define INFER_CPU_VECTOR_TYPES_H
 
@@ -16,6 +24,8 @@
 typedef float vec __attribute__((vector_size(LANES * 4)));
 typedef int32_t ivec __attribute__((vector_size(LANES * 4)));
 typedef uint32_t uvec __attribute__((vector_size(LANES * 4)));
+typedef int16_t svec __attribute__((vector_size(LANES * 4)));
+typedef uint16_t usvec __attribute__((vector_size(LANES * 4)));
 
 enum {
     STRIP_VECS = 16 / LANES /* vectors across a panel, or a strip of a page */

@@ -22,6 +22,7 @@ FLOAT_TYPES = [GGMLQuantizationType[name] for name in ("F32", "F16", "BF16")]
 QUANTIZED_TYPES = [
     GGMLQuantizationType[name] for name in ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K")
 ]
+READ_ONLY_TYPES = [GGMLQuantizationType[name] for name in ("Q2_K", "Q3_K", "IQ4_NL", "IQ4_XS")]
 
 
 def row_bytes(kind: GGMLQuantizationType, n_weights: int) -> int:
@@ -58,6 +59,7 @@ def main() -> None:
 
     random = np.random.default_rng(1)
     decoded = [decoded_record(kind, random) for kind in FLOAT_TYPES + QUANTIZED_TYPES]
+    decoded += [decoded_record(kind, np.random.default_rng(kind.value)) for kind in READ_ONLY_TYPES]
     (HERE / "decoded.bin").write_bytes(b"".join(decoded))
 
     weights = (0.02 * random.standard_t(6, 8192)).astype("<f2")

@@ -14,7 +14,7 @@
 #include "formats/half.h"
 
 enum {
-    N_SUPPORTED = 11,
+    N_SUPPORTED = 15,
     N_QUANTIZED = 8,
     N_DECODED = 512,
     N_ENCODED = 8192,
@@ -155,7 +155,8 @@ static void awkward_blocks_stay_close_and_finite(void **state) {
     const float magnitudes[] = {0, 1e-42f, 1e-20f, 1e-7f, 3e-6f, 1e-4f, 1, 3000, F16_MAX, FLT_MAX};
     for (uint32_t id = 0; id <= MAX_TYPE_ID; id++) {
         const type_info *type = infer_type_info(id);
-        for (size_t m = 0; type && type->unpack && m < sizeof magnitudes / sizeof *magnitudes; m++) {
+        for (size_t m = 0;
+             type && type->unpack && !type->is_read_only && m < sizeof magnitudes / sizeof *magnitudes; m++) {
             for (pattern p = 0; p < N_PATTERNS; p++) {
                 check_pattern(type, p, magnitudes[m]);
                 check_pattern(type, p, -magnitudes[m]);

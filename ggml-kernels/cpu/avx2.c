@@ -1,14 +1,12 @@
-/* The AVX2 layer's vectors. */
-#ifndef INFER_CPU_AVX2_VECTOR_H
-#define INFER_CPU_AVX2_VECTOR_H
-
+/* The AVX2 layer, which also uses FMA and F16C. vector/types.h says what each function must do. */
 #include <immintrin.h>
 
 #define LAYER_NAME "avx2"
 
 enum {
     LANES = 8,
-    TILE_ROWS = 6 /* rows of 16 sums that fit in registers */
+    TILE_ROWS = 6,  /* 12 sums, 2 weights and a broadcast fill the 16 registers */
+    TILE_TOKENS = 4 /* as do 8 chains, 2 vectors of codes and their products */
 };
 
 #include "cpu/vector/types.h"
@@ -56,4 +54,29 @@ static inline pair_sums round_group(int8_t codes[32], const float *x, float fact
     return sums;
 }
 
-#endif
+static inline ivec vec_load_i8(const int8_t *bytes) {
+    return (ivec)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)bytes));
+}
+
+static inline uvec multiply_bytes(uvec codes, uvec activations) {
+    return (uvec)_mm256_maddubs_epi16((__m256i)codes, (__m256i)activations);
+}
+
+static inline uvec multiply_pairs(uvec a, uvec b) {
+    return (uvec)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+}
+
+static inline uvec look_up_bytes(uvec table, uvec indexes) {
+    return (uvec)_mm256_shuffle_epi8((__m256i)table, (__m256i)indexes);
+}
+
+static ALWAYS_INLINE uvec pinned(uvec v) {
+    __asm__ volatile("" : "+x"(v));
+    return v;
+}
+
+#include "cpu/vector/all.h"
+
+void infer_cpu_layer_avx2(cpu_kernels *table) {
+    install_vector_kernels(table);
+}

@@ -1,14 +1,13 @@
-/* The generic layer's vectors: four lanes, which the compiler maps to whatever the baseline offers. */
-#ifndef INFER_CPU_GENERIC_VECTOR_H
-#define INFER_CPU_GENERIC_VECTOR_H
-
+/* The portable layer: vectors of four lanes, which the compiler maps to whatever the baseline offers.
+ * vector/types.h says what each function must do. */
 #include "formats/half.h"
 
 #define LAYER_NAME "generic"
 
 enum {
     LANES = 4,
-    TILE_ROWS = 3 /* rows of 16 sums that fit in registers */
+    TILE_ROWS = 3,
+    TILE_TOKENS = 2
 };
 
 #include "cpu/vector/types.h"
@@ -59,4 +58,42 @@ static inline pair_sums round_group(int8_t codes[32], const float *x, float fact
     return sums;
 }
 
+static inline ivec vec_load_i8(const int8_t *bytes) {
+    return (ivec){bytes[0], bytes[1], bytes[2], bytes[3]};
+}
+
+static inline uvec multiply_bytes(uvec codes, uvec activations) {
+    svec even = (svec)((usvec)activations << 8) >> 8, odd = (svec)activations >> 8;
+    return (uvec)(((usvec)codes & 0xFF) * (usvec)even + ((usvec)codes >> 8) * (usvec)odd);
+}
+
+static inline uvec multiply_pairs(uvec a, uvec b) {
+    return (uvec)((ivec)(a << 16) >> 16) * (uvec)((ivec)(b << 16) >> 16) +
+           (uvec)((ivec)a >> 16) * (uvec)((ivec)b >> 16);
+}
+
+static inline uvec look_up_bytes(uvec table, uvec indexes) {
+    uint8_t entries[16], bytes[16];
+    memcpy(entries, &table, sizeof entries);
+    memcpy(bytes, &indexes, sizeof bytes);
+#pragma GCC unroll 1
+    for (int i = 0; i < 16; i++)
+        bytes[i] = entries[bytes[i]];
+    memcpy(&indexes, bytes, sizeof bytes);
+    return indexes;
+}
+
+static ALWAYS_INLINE uvec pinned(uvec v) {
+#if defined(__x86_64__)
+    __asm__ volatile("" : "+x"(v));
+#elif defined(__aarch64__)
+    __asm__ volatile("" : "+w"(v));
 #endif
+    return v;
+}
+
+#include "cpu/vector/all.h"
+
+void infer_cpu_layer_generic(cpu_kernels *table) {
+    install_vector_kernels(table);
+}
