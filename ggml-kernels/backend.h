@@ -46,7 +46,7 @@ typedef struct run_options {
     int32_t activation_bits; /* in products with quantized weights: 8 or 16 */
 } run_options;
 
-/* Ops bound to memory. No op's output overlaps one of its inputs. */
+/* Ops bound to memory, with their weights already packed. No op's output overlaps one of its inputs. */
 typedef struct program {
     const op *ops;
     int32_t n_ops;

@@ -138,7 +138,7 @@ typedef struct op {
             bool is_gated;
         } linear;
         struct {
-            product_step gate, up, down;
+            product_step gate, up, down; /* without biases */
             int32_t n_used;
             bool renormalizes;
         } experts;

@@ -71,7 +71,7 @@ static inline uvec look_up_bytes(uvec table, uvec indexes) {
 }
 
 static ALWAYS_INLINE uvec pinned(uvec v) {
-    __asm__ volatile("" : "+x"(v));
+    __asm__ volatile("" : : "x"(v));
     return v;
 }
 

@@ -85,9 +85,9 @@ static inline uvec look_up_bytes(uvec table, uvec indexes) {
 
 static ALWAYS_INLINE uvec pinned(uvec v) {
 #if defined(__x86_64__)
-    __asm__ volatile("" : "+x"(v));
+    __asm__ volatile("" : : "x"(v));
 #elif defined(__aarch64__)
-    __asm__ volatile("" : "+w"(v));
+    __asm__ volatile("" : : "w"(v));
 #endif
     return v;
 }

@@ -200,15 +200,17 @@ static void one_expert_takes_more_than_a_tile_of_tokens(rig *r) {
     }
 }
 
-static void a_router_of_nans_spoils_its_token_alone(rig *r) {
-    begin_scenario(r, 3, "NaN logits");
-    op node = add_small_experts(r, 6, 2);
-    for (int32_t e = 0; e < 6; e++)
+static void a_nan_in_the_router_spoils_its_token_alone(rig *r) {
+    for (int32_t e = 0; e < 6; e++) {
+        begin_scenario(r, 3, "a NaN logit for expert %d", e);
+        op node = add_small_experts(r, 6, 2);
+        node.experts.renormalizes = true;
         row_of(r, node.inputs[2], 1)[e] = NAN;
-    run_op(r, &node);
-    for (int32_t i = 0; i < 3 * 32; i++)
-        assert_true((bool)isnan(row_of(r, node.outputs[0], 0)[i]) == (i / 32 == 1));
-    expect_reproducible(r, &node);
+        run_op(r, &node);
+        for (int32_t i = 0; i < 3 * 32; i++)
+            assert_true((bool)isnan(row_of(r, node.outputs[0], 0)[i]) == (i / 32 == 1));
+        expect_reproducible(r, &node);
+    }
 }
 
 int main(void) {
@@ -220,7 +222,7 @@ int main(void) {
         KERNEL_CASE(experts_share_by_softmax),
         KERNEL_CASE(the_lower_expert_wins_a_tie),
         KERNEL_CASE(one_expert_takes_more_than_a_tile_of_tokens),
-        KERNEL_CASE(a_router_of_nans_spoils_its_token_alone),
+        KERNEL_CASE(a_nan_in_the_router_spoils_its_token_alone),
     };
     return run_on_every_layer(cases, COUNT(cases));
 }

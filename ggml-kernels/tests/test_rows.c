@@ -1,4 +1,6 @@
 /* The ops that need neither a product nor a cache. */
+#include <float.h>
+
 #include "reference.h"
 
 /* Around vectors of 4, 8 and 16 lanes, and around a piece of elementwise work. */
@@ -102,11 +104,14 @@ static void activations_match_libm(rig *r) {
             row_of(r, x, 1)[i] = powf(10, (float)(i - 2000) / 55);
             row_of(r, x, 2)[i] = -row_of(r, x, 1)[i];
         }
+        row_of(r, x, 2)[0] = -FLT_MAX;
         estimate *expected = read_value(r, x);
         for (size_t i = 0; i < count_floats(r, x); i++)
             expected[i] = activated(expected[i], function);
         const op node = {OP_ACTIVATE, .inputs = {x}, .outputs = {out}, .function = function};
         check_rows(r, &node, expected);
+        if (function != ACTIVATION_NONE)
+            assert_true(row_of(r, out, 2)[0] == (function == ACTIVATION_TANH ? -1 : 0));
 
         row_of(r, x, 0)[0] = row_of(r, x, 2)[width - 1] = NAN;
         run_op(r, &node);

@@ -24,7 +24,7 @@ static inline vec vec_abs(vec v) {
     return (vec)((ivec)v & 0x7FFFFFFF);
 }
 
-/* 2^x for x <= 127, within 2e-7 of its value, and exactly 0 from -127 down. */
+/* 2^x for x <= 128, within 2e-7 of its value: exactly 0 from -127 down, and infinity from 127.5 up. */
 static inline vec vec_exp2(vec x) {
     x = vec_max(vec_splat(-127), x);
     vec shifted = x + (ROUNDING_BIAS + 127); /* its low bits are the exponent field of 2^round(x) */
@@ -39,7 +39,7 @@ static inline vec vec_exp2(vec x) {
 
 /* y * sigmoid(x) */
 static inline vec vec_times_sigmoid(vec y, vec x) {
-    return y / (1.0f + vec_exp2(vec_min(vec_splat(127), x * -LOG2_E)));
+    return y / (1.0f + vec_exp2(vec_min(vec_splat(128), x * -LOG2_E)));
 }
 
 /* The normal distribution function, within 1e-7: Abramowitz and Stegun, formula 7.1.26. */
