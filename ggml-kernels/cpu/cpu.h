@@ -19,4 +19,8 @@ backend *infer_cpu_open(int32_t layer, host_memory memory);
 /* One per physical core that this process may use, within its CPU quota. */
 int32_t infer_cpu_default_threads(void);
 
+/* Starts the calling thread's workers, and returns how many of `n_threads` the system allows. OpenMP would
+ * end the process at a refusal, so it is only asked for threads that could just be had. */
+int32_t infer_cpu_start_threads(int32_t n_threads);
+
 #endif

@@ -4,6 +4,8 @@
 #include <fcntl.h>
 #include <limits.h>
 #include <linux/futex.h>
+
+#include <pthread.h>
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -24,6 +26,31 @@ void infer_cpu_sleep_on(atomic_uint *word, unsigned expected) {
 
 void infer_cpu_wake_all(atomic_uint *word) {
     syscall(SYS_futex, word, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
+}
+
+static void *wait_at_gate(void *gate) {
+    pthread_mutex_lock(gate);
+    pthread_mutex_unlock(gate);
+    return NULL;
+}
+
+int32_t infer_cpu_start_threads(int32_t n_threads) {
+    pthread_t trials[CPU_SETSIZE];
+    pthread_mutex_t gate = PTHREAD_MUTEX_INITIALIZER;
+    int32_t n_trials = 0;
+    pthread_mutex_lock(&gate);
+    while (n_trials + 1 < n_threads && n_trials < CPU_SETSIZE &&
+           pthread_create(&trials[n_trials], NULL, wait_at_gate, &gate) == 0)
+        n_trials++;
+    pthread_mutex_unlock(&gate);
+    for (int32_t i = 0; i < n_trials; i++)
+        pthread_join(trials[i], NULL);
+
+    /* At a limit, half is left for the rest of the process. */
+    n_threads = n_trials + 1 < n_threads ? n_trials / 2 + 1 : n_threads;
+#pragma omp parallel num_threads(n_threads)
+    cpu_relax();
+    return n_threads;
 }
 
 uint64_t infer_cpu_enter_float_mode(void) {

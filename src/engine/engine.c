@@ -3,6 +3,7 @@
 
 #include <fenv.h>
 
+#include "cpu/cpu.h"
 #include "engine/options.h"
 #include "engine/request.h"
 #include "graph/compiled.h"
@@ -73,6 +74,8 @@ static infer_status create_executor(infer_engine *e, engine_limits *limits, infe
 
 static infer_status fill_engine(infer_engine *e, engine_limits *limits, infer_error *error) {
     const infer_model *model = e->model;
+    if (limits->run.n_threads > model->info.n_threads)
+        limits->run.n_threads = infer_cpu_start_threads(limits->run.n_threads);
     TRY(create_executor(e, limits, error));
     const size_t max_outputs = (size_t)limits->scheduler.max_outputs;
     e->store = (kv_store){{model->allocator, model->device}, model->graph->caches, model->graph->n_layers};

@@ -130,10 +130,12 @@ static infer_status read_contents(infer_model *model, const infer_model_options 
     return INFER_OK;
 }
 
-static infer_status load(infer_model *model, const char *path, const infer_model_options *options,
+static infer_status load(infer_model *model, const char *path, infer_model_options *options,
                          infer_error *error) {
-    if (!(options->flags & INFER_MODEL_VOCABULARY_ONLY))
+    if (!(options->flags & INFER_MODEL_VOCABULARY_ONLY)) {
         TRY(infer_device_open(&model->device, options->isa, model->allocator, error));
+        options->n_threads = infer_cpu_start_threads(options->n_threads);
+    }
     model->info.kernel_layer = model->device ? model->device->name : "";
     model->info.n_threads = options->n_threads;
 

@@ -83,6 +83,15 @@ class BadInputTest(InferTest):
         flags = ("--parallel", 4096, "-b", 1 << 24, "-p", 4096, "-n", 0)
         self.assert_error(infer("bench", "-m", LLAMA, *flags, preexec_fn=limit), "memory")
 
+    @unittest.skipIf(IS_SANITIZED, "sanitizers cannot start under a limit on address space")
+    def test_more_threads_than_the_system_allows(self) -> None:
+        def limit() -> None:
+            resource.setrlimit(resource.RLIMIT_AS, (1 << 28, 1 << 28))
+
+        flags = ("-m", LLAMA, "-p", "hi", "-n", 4, "--temp", 0)
+        result = infer(*flags, "-t", 1000, preexec_fn=limit)
+        self.assertEqual((result.status, result.stdout), (0, infer(*flags, "-t", 1).stdout))
+
     def test_a_prompt_longer_than_the_context(self) -> None:
         for output in [(), ("--json",), ("-ngl", 99)]:
             self.assert_error(infer("-m", LLAMA, "--raw", "-p", "x" * 77, "-c", 64, *output), "77", "64")

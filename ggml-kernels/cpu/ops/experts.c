@@ -48,8 +48,7 @@ static void route(job *chosen, const op *node, const float *logits, int32_t n_ex
     }
     float largest = logits[chosen[0].expert], total = 0;
     for (int32_t expert = 0; expert < n_experts; expert++)
-        if (isnan(logits[expert])) /* it loses every comparison, but must not go unnoticed */
-            total = NAN;
+        total += logits[expert] * 0; /* a NaN loses every comparison, but must not go unnoticed */
     for (int32_t i = 0; i < (node->experts.renormalizes ? n_used : n_experts); i++)
         total += expf(logits[node->experts.renormalizes ? chosen[i].expert : i] - largest);
     for (int32_t i = 0; i < n_used; i++)
