@@ -86,7 +86,7 @@ typedef struct split_run {
 } split_run;
 
 static infer_status split(const split_run *run, size_t pass, str piece) {
-    if (pass == run->splitter->n_passes)
+    if (pass == run->splitter->n_passes || pass == MAX_PASSES) /* the latter for GCC's bounds check */
         return piece.length > 0 ? run->on_word(run->user, piece) : INFER_OK;
     for (size_t at = 0; at < piece.length;) {
         int code = pcre2_match(run->splitter->passes[pass], (PCRE2_SPTR)piece.data, piece.length, at,
