@@ -58,12 +58,17 @@ static infer_status check_context(const architecture *arch, const hparams *hp, i
     return INFER_OK;
 }
 
-static infer_status create_graph(graph **out, const model_hparams *hp, arena *memory, infer_error *error) {
+static infer_status create_graph(graph **out, const model_hparams *hp, int32_t context_length, arena *memory,
+                                 infer_error *error) {
     cache_spec *caches = infer_arena_alloc(memory, (size_t)hp->model.n_layers, sizeof *caches);
     if (!caches)
         return FAIL_MEMORY(error, "the list of caches");
-    for (int32_t i = 0; i < hp->model.n_layers; i++)
-        caches[i] = infer_models_cache(&hp->layers[i]);
+    for (int32_t i = 0; i < hp->model.n_layers; i++) {
+        hparams layer = hp->layers[i];
+        if (layer.cache == CACHE_WINDOW && layer.window >= context_length) /* it would never slide */
+            layer.cache = CACHE_FULL;
+        caches[i] = infer_models_cache(&layer);
+    }
     return infer_graph_create(out, caches, hp->model.n_layers, memory->allocator, error);
 }
 
@@ -99,7 +104,7 @@ static infer_status build(model_graph *out, const gguf_file *file, int32_t conte
     out->trained_context_length = hp.model.context_length;
     out->context_length = context_length ? context_length : hp.model.context_length;
 
-    TRY(create_graph(&out->graph, &hp, memory, error));
+    TRY(create_graph(&out->graph, &hp, out->context_length, memory, error));
     const tensor_binder binder = {file, out->graph, memory,
                                   infer_arena_alloc(memory, file->n_tensors, sizeof(bool))};
     if (!binder.is_bound)

@@ -74,6 +74,11 @@ class InspectTest(InferTest):
         for entry in unpacked["types"]:
             self.assertIn("generic", entry["kernel"])
 
+    def test_a_window_wider_than_the_context_is_no_window(self) -> None:
+        wide = ("--override-kv", "llama.attention.sliding_window=int:262144")  # as Phi-3.5's files have
+        plain, windowed = (self.json("inspect", LLAMA, "--json", *flags)["memory"] for flags in ((), wide))
+        self.assertEqual(windowed, plain)
+
     def test_a_file_that_cannot_run(self) -> None:
         path = self.write("foreign.gguf", foreign_file())
         report = self.json("inspect", path, "--json")
