@@ -39,7 +39,7 @@ class BadInputTest(InferTest):
 
     def test_files_that_are_not_models(self) -> None:
         self.assert_refused(self.scratch / "absent.gguf", "No such file")
-        self.assert_refused(self.scratch)
+        self.assert_refused(self.scratch, "directory", "quantize")
         self.assert_refused(self.write("empty.gguf", ""), "is empty")
         self.assert_refused(self.write("page.gguf", "<!DOCTYPE html>\n<html><body>404</body></html>"), "HTML")
         pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 123\n"

@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 
 #include "base/memory.h"
 #include "common/progress.h"
@@ -88,6 +89,12 @@ infer_engine_options command_engine_options(const model_flags *flags) {
 }
 
 infer_status command_locate_model(model_flags *flags, infer_error *error) {
+    struct stat status;
+    if (flags->path && stat(flags->path, &status) == 0 && S_ISDIR(status.st_mode))
+        return FAIL(error, INFER_ERROR_IO,
+                    "%s: is a directory; name a .gguf file, or convert a checkpoint with `quantize FOLDER "
+                    "OUT.gguf TYPE`",
+                    flags->path);
     if (flags->path)
         return INFER_OK;
     TRY(infer_resolve_gguf(&flags->downloaded_path, flags->repository, &flags->hub, error));
