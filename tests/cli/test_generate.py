@@ -144,6 +144,7 @@ class SamplingTest(GenerateTest):
             "-ub 7 -c 0",
             "--no-repack --no-mmap --mlock",
             "-fa --jinja -st --no-display-prompt --no-warmup -cnv",
+            "-tb 4 --color",
             "-fa on -ctk f16 -ctv f16 -ngl 99 --cpu-moe --n-cpu-moe 4 --device none",
             "--n-predict 12 --ctx-size=64 --batch-size 2048 --temperature 0 --top_k 5",
         ]:

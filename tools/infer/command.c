@@ -45,6 +45,8 @@ static const flag compute_flags[] = {
     {"-ctk --cache-type-k -ctv --cache-type-v", "f16", NULL, FLAG_CHOICE, FIELD(cache_type)},
     {"-fa --flash-attn", "[on|off|auto|1|0]", NULL, FLAG_IGNORED},
     {"--jinja", NULL, NULL, FLAG_IGNORED},
+    {"-tb --threads-batch", "N", NULL, FLAG_IGNORED},
+    {"-co --color", "[on|off|auto]", NULL, FLAG_IGNORED},
     {NULL},
 };
 
