@@ -1,4 +1,4 @@
-/* Qwen3: Llama's layer, with a norm on each query and key head. qwen3moe differs only in having experts. */
+/* Qwen3: Llama's layer, with a norm on each query and key head. */
 #include "models/blocks.h"
 
 static const tensor_decl tensors[] = {
@@ -20,15 +20,6 @@ static const tensor_decl layer_tensors[] = {
     {"ffn_gate", {DIM_MODEL, DIM_FFN}, ROLE_MATRIX, 0, "mlp.gate_proj"},
     {"ffn_up", {DIM_MODEL, DIM_FFN}, ROLE_MATRIX, 0, "mlp.up_proj"},
     {"ffn_down", {DIM_FFN, DIM_MODEL}, ROLE_FFN_DOWN, 0, "mlp.down_proj"},
-    {"ffn_gate_inp", {DIM_MODEL, DIM_EXPERTS}, ROLE_FLOAT, 0, "mlp.gate"},
-    /* clang-format off */
-    {"ffn_gate_exps", {DIM_MODEL, DIM_EXPERT_FFN, DIM_EXPERTS}, ROLE_MATRIX, 0,
-     "mlp.experts.*.gate_proj|mlp.experts.gate_up_proj", FIRST_IF_FUSED},
-    {"ffn_up_exps", {DIM_MODEL, DIM_EXPERT_FFN, DIM_EXPERTS}, ROLE_MATRIX, 0,
-     "mlp.experts.*.up_proj|mlp.experts.gate_up_proj", SECOND_IF_FUSED},
-    {"ffn_down_exps", {DIM_EXPERT_FFN, DIM_MODEL, DIM_EXPERTS}, ROLE_FFN_DOWN, 0,
-     "mlp.experts.*.down_proj|mlp.experts.down_proj"},
-    /* clang-format on */
     {0},
 };
 
@@ -36,25 +27,13 @@ static const config_rule config_rules[] = {
     {"hidden_act", MUST_BE, "silu|swish"},
     {"partial_rotary_factor", MUST_BE, "1"},
     {"use_sliding_window", MUST_BE, "false"},
-    {"decoder_sparse_step", MUST_BE, "1"},
-    {"mlp_only_layers", MUST_BE, "[]"},
-    {"head_dim", DEFAULTS_TO, "128", "qwen3"},
-    {"norm_topk_prob", DEFAULTS_TO, "false", "qwen3_moe"},
+    {"head_dim", DEFAULTS_TO, "128"},
     {0},
 };
 
-static void shape_expert_layer(hparams *hp) {
-    if (!hp->expert_width && hp->n_experts_used)
-        hp->expert_width = hp->ffn_width / hp->n_experts_used;
-    hp->ffn_width = 0;
-}
-
 static value layer(const builder *b, value x) {
     x = add(b, x, infer_models_rotary_attention(b, rms_norm(b, x, "attn_norm")));
-    value h = rms_norm(b, x, "ffn_norm");
-    if (b->hp->n_experts)
-        return add(b, x, infer_models_experts(b, h, ACTIVATION_SILU));
-    return add(b, x, infer_models_gated_mlp(b, h, ACTIVATION_SILU));
+    return add(b, x, infer_models_gated_mlp(b, rms_norm(b, x, "ffn_norm"), ACTIVATION_SILU));
 }
 
 const architecture infer_models_qwen3 = {
@@ -64,20 +43,6 @@ const architecture infer_models_qwen3 = {
     .layer_tensors = layer_tensors,
     .pairing = ROPE_HALVES,
     .checkpoint = {"qwen3", "layers", "rotary_emb.", config_rules},
-    .embed = infer_models_embed_tokens,
-    .layer = layer,
-    .logits = infer_models_rms_norm_logits,
-};
-
-const architecture infer_models_qwen3moe = {
-    .name = "qwen3moe",
-    .keys = {infer_models_common_keys, infer_models_rope_keys, infer_models_rms_norm_keys,
-             infer_models_expert_keys},
-    .tensors = tensors,
-    .layer_tensors = layer_tensors,
-    .pairing = ROPE_HALVES,
-    .checkpoint = {"qwen3_moe", "layers", "rotary_emb.", config_rules},
-    .shape_layer = shape_expert_layer,
     .embed = infer_models_embed_tokens,
     .layer = layer,
     .logits = infer_models_rms_norm_logits,
