@@ -11,6 +11,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -146,10 +147,25 @@ int32_t infer_cpu_default_threads(void) {
     return (int32_t)lowest_group_limit("cpu.max", n_cores);
 }
 
+static uint64_t room_under(uint64_t limit, uint64_t used) {
+    return limit > used ? limit - used : 0;
+}
+
 uint64_t infer_cpu_available_bytes(void) {
+    small_file usage = read_small_file("/proc/self", "statm"); /* in pages: mapped, resident, from files */
+    char *next = usage.text;
+    uint64_t used[3];
+    for (int i = 0; i < 3; i++)
+        used[i] = strtoull(next, &next, 10) * (uint64_t)sysconf(_SC_PAGESIZE);
+
+    uint64_t limit =
+        lower_limit(UINT64_MAX, read_number("/sys/fs/cgroup/memory", "memory.limit_in_bytes"), 1);
+    uint64_t n_bytes = room_under(lowest_group_limit("memory.max", limit), used[1] - used[2]);
+    struct rlimit addresses;
+    if (getrlimit(RLIMIT_AS, &addresses) == 0 && room_under(addresses.rlim_cur, used[0]) < n_bytes)
+        n_bytes = room_under(addresses.rlim_cur, used[0]);
+
     small_file memory = read_small_file("/proc", "meminfo");
     const char *label = "MemAvailable:", *line = strstr(memory.text, label);
-    uint64_t n_bytes = lower_limit(UINT64_MAX, line ? strtoll(line + strlen(label), NULL, 10) * 1024 : 0, 1);
-    n_bytes = lower_limit(n_bytes, read_number("/sys/fs/cgroup/memory", "memory.limit_in_bytes"), 1);
-    return lowest_group_limit("memory.max", n_bytes);
+    return lower_limit(n_bytes, line ? strtoll(line + strlen(label), NULL, 10) * 1024 : 0, 1);
 }

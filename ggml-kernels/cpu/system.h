@@ -13,7 +13,7 @@ enum {
 /* Asks for huge pages in memory that starts on one and has not been touched. */
 void infer_cpu_advise_huge_pages(void *memory, size_t n_bytes);
 
-/* The memory that this process could fill without swapping or passing its control group's limit. */
+/* The memory that this process could fill without swapping or passing one of its limits. */
 uint64_t infer_cpu_available_bytes(void);
 
 /* Sleeps, perhaps not for long, if *word still equals `expected`. */

@@ -84,6 +84,16 @@ class BadInputTest(InferTest):
         self.assert_error(infer("bench", "-m", LLAMA, *flags, preexec_fn=limit), "memory")
 
     @unittest.skipIf(IS_SANITIZED, "sanitizers cannot start under a limit on address space")
+    def test_repacking_leaves_room_for_the_engine(self) -> None:
+        def limit() -> None:
+            resource.setrlimit(resource.RLIMIT_AS, (1 << 27, 1 << 27))
+
+        flags = ("-m", LLAMA, "-p", "hi", "-n", 4, "--temp", 0, "-t", 1)
+        result = infer(*flags, preexec_fn=limit)
+        self.assertIn("running from the file", result.stderr)
+        self.assertEqual((result.status, result.stdout), (0, infer(*flags).stdout))
+
+    @unittest.skipIf(IS_SANITIZED, "sanitizers cannot start under a limit on address space")
     def test_more_threads_than_the_system_allows(self) -> None:
         def limit() -> None:
             resource.setrlimit(resource.RLIMIT_AS, (1 << 28, 1 << 28))
