@@ -117,6 +117,9 @@ static inline size_t partial_attention_bytes(int32_t value_size) {
 typedef struct attention_split {
     int32_t key_size, value_size;
     const uint16_t *pages[SPLIT_PAGES]; /* those without a visible slot may be NULL */
+    /* For the first call on a split, which finds it in main memory: the next split's pages, any of them NULL.
+     * The kernel then fetches values while it reads keys, and those pages' keys while it reads values. */
+    const uint16_t *const *next_pages;
     int32_t n_queries;
     const float *queries;                  /* [n_queries][key_size], already scaled */
     slot_range visible[MAX_SPLIT_QUERIES]; /* within the split; an empty range gives a `max` of -infinity */

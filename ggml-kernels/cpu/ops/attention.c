@@ -163,13 +163,19 @@ static void merge(const worker *w, const attention_work *work, int32_t query, co
     w->kernels->blend(total->values, total_factor, part->values, part_factor, work->cache->value_size);
 }
 
+static void find_pages(const uint16_t **pages, const worker *w, const row_tile *tile, int32_t split) {
+    for (int32_t p = 0, slot = split * SPLIT_SLOTS; p < SPLIT_PAGES; p++, slot += PAGE_SLOTS)
+        pages[p] =
+            slot >= tile->list->first_slot && slot <= tile->first_slot ? page_of(w, tile->list, slot) : NULL;
+}
+
 /* Keeps the result of each query in `results`, or merges it at once if that is NULL. */
 static void attend_split(const worker *w, const attention_work *work, const row_tile *tile, int32_t index,
                          char *results) {
     attention_split split = {work->cache->key_size, work->cache->value_size};
-    for (int32_t p = 0, slot = index * SPLIT_SLOTS; p < SPLIT_PAGES; p++, slot += PAGE_SLOTS)
-        if (slot >= tile->list->first_slot && slot <= tile->first_slot)
-            split.pages[p] = page_of(w, tile->list, slot);
+    const uint16_t *next_pages[SPLIT_PAGES];
+    find_pages(split.pages, w, tile, index);
+    find_pages(next_pages, w, tile, index + 1);
     slot_range visible[PAGE_SLOTS];
     for (int32_t i = 0; i < tile->n_rows; i++)
         visible[i] = visible_slots(w, work, tile, i, index);
@@ -178,6 +184,7 @@ static void attend_split(const worker *w, const attention_work *work, const row_
     const int32_t step = divide_up(n_queries, divide_up(n_queries, MAX_SPLIT_QUERIES));
     for (int32_t first = 0; first < n_queries; first += step) {
         split.n_queries = min_i32(step, n_queries - first);
+        split.next_pages = first == 0 ? next_pages : NULL;
         split.queries = work->queries + (size_t)first * (size_t)split.key_size;
         split.results = results ? results + (size_t)first * work->result_bytes : work->fresh;
         for (int32_t q = 0; q < split.n_queries; q++)

@@ -9,14 +9,14 @@ typedef float split_scores[SPLIT_SLOTS];
 
 static ALWAYS_INLINE void score_keys(split_scores *scores, const attention_split *split, const float *queries,
                                      slot_range strips, int n_queries) {
-    const int32_t key_size = split->key_size;
+    const int32_t key_size = split->key_size, to_values = split->next_pages ? key_size * PAGE_SLOTS : 0;
     const float *rows[TILE_ROWS];
     unrolled_for (int q = 0; q < n_queries; q++)
         rows[q] = queries + q * key_size;
     for (int32_t slot = strips.first; slot < strips.end; slot += STRIP) {
         const uint16_t *keys = split->pages[slot / PAGE_SLOTS] + slot % PAGE_SLOTS * key_size;
         tile t = {0};
-        accumulate_tile(&t, rows, 0, keys, key_size, n_queries, TYPE_F16);
+        accumulate_tile(&t, rows, 0, keys, keys + to_values, key_size, n_queries, TYPE_F16);
         unrolled_for (int q = 0; q < n_queries; q++)
             store_tile_row(scores[q] + slot, &t, q);
     }
@@ -59,8 +59,9 @@ static ALWAYS_INLINE void weigh_values(partial_attention *const *results, const 
             end = (slot / PAGE_SLOTS + 1) * PAGE_SLOTS;
             end = end < slots.end ? end : slots.end;
             const uint16_t *strip = split->pages[slot / PAGE_SLOTS] + (split->key_size + dim) * PAGE_SLOTS;
-            accumulate_tile(&t, rows, slot, strip + slot % PAGE_SLOTS * STRIP, end - slot, n_queries,
-                            TYPE_F16);
+            const uint16_t *next = split->next_pages ? split->next_pages[slot / PAGE_SLOTS] : NULL;
+            accumulate_tile(&t, rows, slot, strip + slot % PAGE_SLOTS * STRIP,
+                            next ? next + dim * PAGE_SLOTS : strip, end - slot, n_queries, TYPE_F16);
         }
         unrolled_for (int q = 0; q < n_queries; q++)
             store_tile_row(results[q]->values + dim, &t, q);

@@ -14,10 +14,10 @@ static ALWAYS_INLINE void multiply_groups(float *sums, const char *weights, cons
     unrolled_for (int r = 0; r < n_tokens; r++)
         rows[r] = inputs[r].blocks;
     for (int32_t col = first_col; col < first_col + n_cols; col += GROUP_COLS, weights += group_bytes) {
-        if (n_tokens == 1)
-            prefetch_ahead(weights, group_bytes);
+
         tile group = {0};
-        accumulate_tile(&group, rows, col, weights, GROUP_COLS, n_tokens, type);
+        accumulate_tile(&group, rows, col, weights, weights + (n_tokens == 1 ? PREFETCH_BYTES : 0),
+                        GROUP_COLS, n_tokens, type);
         unrolled_for (int r = 0; r < n_tokens; r++) {
             unrolled_for (int v = 0; v < STRIP_VECS; v++)
                 group.sums[r][v] += vec_load(sums + r * SUMS_STRIDE + v * LANES);
@@ -41,8 +41,10 @@ static void gemv_floats(float *sums, const panel_layout *layout, const uint8_t *
 static void expand_floats(void *expanded, const panel_layout *layout, const uint8_t *blocks,
                           int32_t n_blocks) {
     const tensor_type type = layout->type->type;
-    for (int32_t i = 0; i < n_blocks * GROUP_WEIGHTS; i += LANES)
+    for (int32_t i = 0; i < n_blocks * GROUP_WEIGHTS; i += LANES) {
+        __builtin_prefetch(blocks + i * layout->type->block_bytes + PREFETCH_BYTES);
         vec_store((float *)expanded + i, load_element(blocks, i, type));
+    }
 }
 
 static void gemm_floats(float *sums, const panel_layout *layout, const void *expanded,
