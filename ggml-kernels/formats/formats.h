@@ -57,12 +57,13 @@ typedef struct type_info {
     int32_t block_size; /* weights in a block; a row is a whole number of blocks */
     int32_t block_bytes;
     bool is_supported; /* else only its name and size are known, and the rest is zero */
+    bool is_read_only; /* there is no encoder */
     code_format codes;
     /* Takes `n_blocks` consecutive blocks apart. NULL for a float type. */
     void (*unpack)(block_codes *restrict out, const uint8_t *restrict blocks, size_t n_blocks);
     /* The inverse, for one block whose fields are all in range.  */
     void (*pack)(uint8_t *restrict block, const block_codes *restrict fields);
-    bool is_read_only; /* there is no encoder */
+
 } type_info;
 
 /* Every type of mainline llama.cpp is known. NULL for any other id or name; names match in any case. */
