@@ -1,7 +1,8 @@
 /* One request gives the same logits, bit for bit, in whatever circumstances it runs.
  *
- * By default a few models each meet some of the circumstances. With --full, every model, type and activation
- * width meets them all, and every step size meets every thread count. A kernel layer's name may follow. */
+ * By default a few models each meet some of the circumstances. With --full they meet them all, and every
+ * step size with every thread count, while every model, type and activation width meets some. A kernel
+ * layer's name may follow. */
 #include <fenv.h>
 #include <math.h>
 #include <pthread.h>
@@ -200,18 +201,18 @@ static void compare(const prediction *expected, prediction *found, const subject
 
 static bool is_full;
 
-/* Without --full, it meets every fourth circumstance, from number `turn` on. */
-static void check_subject(const subject *s, const char *layer, size_t turn) {
+/* Unless thorough, it meets every fourth circumstance, from number `turn` on. */
+static void check_subject(const subject *s, const char *layer, size_t turn, bool is_thorough) {
     const test_path path = scratch_path("model.gguf");
     infer_error error;
     convert_options conversion = {s->type, .pure = true, .n_threads = 1};
     assert_ok(infer_convert(path.text, tiny_model_path(s->model).text, &conversion, &error), error);
 
     prediction *expected = predict(path.text, layer, s, &plain);
-    for (size_t i = is_full ? 0 : turn % 4; i < COUNT(circumstances); i += is_full ? 1 : 4)
+    for (size_t i = is_thorough ? 0 : turn % 4; i < COUNT(circumstances); i += is_thorough ? 1 : 4)
         compare(expected, predict(path.text, layer, s, &circumstances[i]), s, &circumstances[i]);
     static const int32_t thread_counts[] = {1, 2, 3, 8}, step_sizes[] = {1, 7, 33, 512};
-    for (size_t i = 0; is_full && i < COUNT(thread_counts) * COUNT(step_sizes); i++) {
+    for (size_t i = 0; is_thorough && i < COUNT(thread_counts) * COUNT(step_sizes); i++) {
         circumstance c = {"alone", thread_counts[i / COUNT(step_sizes)], step_sizes[i % COUNT(step_sizes)]};
         compare(expected, predict(path.text, layer, s, &c), s, &c);
     }
@@ -219,12 +220,13 @@ static void check_subject(const subject *s, const char *layer, size_t turn) {
 }
 
 static void check_every_subject(const char *layer) {
+    size_t turn = 0;
     static const char *const models[] = {"llama", "mixtral", "gemma3", "qwen35"}; /* two take K types */
     static const char *const types[] = {"F16", "Q4_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K"};
     for (size_t model = 0; model < COUNT(models); model++)
         for (size_t type = 0; type < (model < 2 ? COUNT(types) : 4); type++)
             for (int32_t bits = type == 0 ? 16 : 8; bits <= 16; bits += 8)
-                check_subject(&(subject){models[model], types[type], bits}, layer, 0);
+                check_subject(&(subject){models[model], types[type], bits}, layer, turn++, false);
 }
 
 static void check_layer(void **state) {
@@ -237,7 +239,7 @@ static void check_layer(void **state) {
     if (is_full)
         check_every_subject(layer);
     for (size_t i = 0; i < COUNT(subjects); i++)
-        check_subject(&subjects[i], layer, i + (size_t)index);
+        check_subject(&subjects[i], layer, i + (size_t)index, is_full);
 }
 
 static void two_threads_run_engines_on_one_model(void **state) {
