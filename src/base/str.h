@@ -37,6 +37,12 @@ static inline bool str_ends_with(str s, str suffix) {
            str_equal((str){s.data + (s.length - suffix.length), suffix.length}, suffix);
 }
 
+/* What follows the last slash of a path. */
+static inline const char *base_name(const char *path) {
+    const char *slash = strrchr(path, '/');
+    return slash ? slash + 1 : path;
+}
+
 /* Start from {.allocator = ...}. After any append, a NUL follows the bytes. */
 typedef struct str_buffer {
     const infer_allocator *allocator;

@@ -53,11 +53,6 @@ static bool has_split_suffix(const char *path, split_keys split) {
     return str_ends_with(str_from(path), str_from(suffix));
 }
 
-static const char *base_name(const char *path) {
-    const char *slash = strrchr(path, '/');
-    return slash ? slash + 1 : path;
-}
-
 /* The path of part `index`, given that of any part. */
 static char *copy_part_path(arena *memory, const char *path, int32_t index, int32_t count) {
     size_t length = strlen(path);

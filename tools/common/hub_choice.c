@@ -35,11 +35,6 @@ static gguf_name parse_name(const char *path) {
     return name;
 }
 
-static const char *base_name(const char *path) {
-    const char *slash = strrchr(path, '/');
-    return slash ? slash + 1 : path;
-}
-
 /* Not a later part, a vision projector, an importance matrix or a draft head. */
 static bool is_model(const char *path) {
     static const char *const companions[] = {"mmproj", "imatrix", "mtp-", "eagle3-", "dflash-", "dspark-"};

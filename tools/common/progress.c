@@ -4,8 +4,9 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
-#include <time.h>
 #include <unistd.h>
+
+#include "common/clock.h"
 
 #define ERASE_TO_END "\x1b[K"
 
@@ -25,12 +26,6 @@ size_text infer_size_text(uint64_t n_bytes) {
     size_text size;
     snprintf(size.text, sizeof size.text, "%.*f %s", unit > 0, amount, units[unit]);
     return size;
-}
-
-static double seconds_now(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
 }
 
 /* 0 unless stderr is a terminal that can erase a line. */

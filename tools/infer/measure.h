@@ -4,13 +4,8 @@
 
 #include <math.h>
 #include <stdint.h>
-#include <time.h>
 
-static inline double seconds_now(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
-}
+#include "common/clock.h"
 
 /* Welford's running form, which loses no digits when the spread is small. Start from zero. */
 typedef struct series {
