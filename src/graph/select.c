@@ -7,18 +7,22 @@ static bool needs_every_row(op_kind kind) {
            kind == OP_DELTA_SCAN;
 }
 
-/* If ops from `cut` on read the value, gives them its selected rows instead. */
+/* Points a reader of `id` at `*selected`, which is made on first use. */
+static void redirect(graph *g, int32_t *reader, int32_t id, int32_t *selected) {
+    if (*reader != id)
+        return;
+    if (!*selected)
+        *selected = infer_graph_new_value(g, g->widths[id]);
+    *reader = *selected;
+}
+
+/* If ops from `cut` on read the value, or it is the logits, gives them its selected rows instead. */
 static void select_value(graph *g, size_t cut, int32_t id) {
     int32_t selected = 0;
-    for (size_t i = cut; i <= g->n_ops; i++) {
-        int32_t *readers = i < g->n_ops ? g->ops[i].inputs : &g->logits;
-        for (int j = 0; j < (i < g->n_ops ? MAX_OP_VALUES : 1); j++) {
-            if (readers[j] != id)
-                continue;
-            selected = selected ? selected : infer_graph_new_value(g, g->widths[id]);
-            readers[j] = selected;
-        }
-    }
+    for (size_t i = cut; i < g->n_ops; i++)
+        for (int j = 0; j < MAX_OP_VALUES; j++)
+            redirect(g, &g->ops[i].inputs[j], id, &selected);
+    redirect(g, &g->logits, id, &selected);
     if (selected)
         infer_graph_insert(g, cut,
                            &(op){OP_SELECT, g->ops[cut - 1].layer, .inputs = {id}, .outputs = {selected}});
