@@ -20,19 +20,59 @@ typedef enum tensor_type {
     TYPE_Q4_K = 12,
     TYPE_Q5_K = 13,
     TYPE_Q6_K = 14,
+    TYPE_IQ2_XXS = 16,
+    TYPE_IQ2_XS = 17,
+    TYPE_IQ3_XXS = 18,
+    TYPE_IQ1_S = 19,
     TYPE_IQ4_NL = 20,
+    TYPE_IQ3_S = 21,
+    TYPE_IQ2_S = 22,
     TYPE_IQ4_XS = 23,
-    TYPE_BF16 = 30
+    TYPE_IQ1_M = 29,
+    TYPE_BF16 = 30,
+    TYPE_TQ1_0 = 34,
+    TYPE_TQ2_0 = 35,
+    TYPE_MXFP4 = 39,
+    TYPE_NVFP4 = 40,
+    TYPE_Q1_0 = 41,
+    TYPE_Q2_0 = 42,
+    TYPE_F8_E4M3 = 43
 } tensor_type;
 
 enum {
     MAX_BLOCK_SIZE = 256,
-    MAX_SUB_BLOCKS = 16
+    MAX_SUB_BLOCKS = 16,
+    MAX_BLOCK_ENTRIES = MAX_BLOCK_SIZE / 4
 };
+
+typedef enum scale_kind {
+    SCALE_F16,
+    SCALE_E8M0, /* `scale` is a byte that stands for 2^(scale - 127) */
+    SCALE_E4M3  /* no `scale`; each sub-scale is a float of 7 bits, without a sign or a NaN */
+} scale_kind;
+
+typedef enum sign_kind {
+    SIGNS_NONE,
+    SIGNS_PER_WEIGHT,
+    SIGNS_EVEN,  /* per weight, and each 8 weights have an even number set */
+    SIGNS_PER_8, /* 8 weights share theirs */
+    SIGNS_PER_32
+} sign_kind;
+
+/* Instead of its codes, a block may store indexes into a book of them. An entry gives the low 3 bits of
+ * several codes, and a weight's sign bit is bit 3 of its code. Sub-scales are odd and below 32. */
+typedef struct codebook {
+    /* Byte i of an entry is  | code i + 4 : 4 | code i : 4 |  */
+    const uint32_t *entries;
+    int32_t n_entries;
+    uint8_t index_bits; /* 8 or more */
+    uint8_t entry_size; /* 4 or 8 codes */
+    sign_kind signs;
+} codebook;
 
 /* How a quantized type turns integer codes into weights. Weight i of a block, in sub-block s, is
  *
- *     scale * sub_scales[s] * (codes[i] - zero) + offset * sub_offsets[s]
+ *     scale / 2^scale_shift * sub_scales[s] * (codes[i] - zero) + offset * sub_offsets[s]
  *
  * A type without sub-blocks has neither array, and both factors are 1. */
 typedef struct code_format {
@@ -40,15 +80,24 @@ typedef struct code_format {
     uint8_t zero;           /* the code that means 0 */
     uint8_t sub_block_size; /* 0 without sub-blocks */
     bool has_offset;
-    const int8_t *levels; /* if not NULL, levels[code] stands for code - zero */
+    const int8_t *levels; /* if not NULL, 16 of them, and levels[code] stands for code - zero */
+    uint8_t scale_shift;
+    scale_kind scales;
+    const codebook *book; /* may be NULL */
 } code_format;
 
 /* One block with its bit fields taken apart. Fields that the type lacks are left unset. */
 typedef struct block_codes {
-    uint8_t codes[MAX_BLOCK_SIZE];
+    union {
+        uint8_t codes[MAX_BLOCK_SIZE];
+        struct { /* with a codebook */
+            uint16_t indexes[MAX_BLOCK_ENTRIES];
+            uint8_t signs[MAX_BLOCK_SIZE / 8]; /* bit i of byte j is that of weight 8j + i, shared or not */
+        };
+    };
     int8_t sub_scales[MAX_SUB_BLOCKS];
     int8_t sub_offsets[MAX_SUB_BLOCKS];
-    uint16_t scale, offset; /* F16 bits */
+    uint16_t scale, offset; /* the bits of floats */
 } block_codes;
 
 typedef struct type_info {
