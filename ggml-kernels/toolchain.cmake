@@ -1,6 +1,8 @@
 # Compiler settings and test helpers, shared by the whole project and by the kernels when built alone.
 option(INFER_BUILD_TESTS "Build the test suites (needs cmocka)" OFF)
+option(INFER_TEST_EMULATION "Also test the kernel layers that this machine lacks (needs SIMDe, qemu, a cross compiler)" OFF)
 option(INFER_WERROR "Treat warnings as errors" OFF)
+option(INFER_HOST_LAYERS_ONLY "Save build time: leave out the kernel layers that this machine cannot run" OFF)
 set(INFER_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -25,8 +27,12 @@ endif()
 
 if(INFER_BUILD_TESTS)
   enable_testing()
-  find_package(PkgConfig REQUIRED)
-  pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
+  if(INFER_SMALL_CMOCKA)
+    add_subdirectory(${CMAKE_CURRENT_LIST_DIR}/tests/emulation/cmocka small-cmocka)
+  else()
+    find_package(PkgConfig REQUIRED)
+    pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
+  endif()
 endif()
 
 # infer_add_test(NAME SOURCES... [LIBRARIES ...] [SLOW]): one cmocka program. SLOW ones carry the label "slow".

@@ -106,11 +106,11 @@ static int32_t number_at(int index, int argc, char **argv, int32_t fallback) {
 int main(int argc, char **argv) {
     const type_info *type = argc > 4 ? infer_type_named(argv[1]) : NULL;
     int32_t n_rows = number_at(2, argc, argv, 0), n_cols = number_at(3, argc, argv, 0);
-    int32_t layer = infer_cpu_choose_layer(argc > 7 ? argv[7] : NULL);
+    const cpu_layer *layer = cpu_best_layer(argc > 7 ? argv[7] : NULL);
     bench b = {.options = {.n_threads = number_at(5, argc, argv, infer_cpu_default_threads()),
                            .activation_bits = number_at(6, argc, argv, 8)}};
     if (!type || !type->is_supported || n_rows < 1 || n_cols < 1 || n_cols % type->block_size != 0 ||
-        layer < 0 || b.options.n_threads < 1) {
+        !layer || b.options.n_threads < 1) {
         fputs("usage: bench_linear TYPE ROWS COLUMNS TOKENS,... [THREADS [ACTIVATION_BITS [LAYER]]]\n",
               stderr);
         return 2;

@@ -155,11 +155,11 @@ static void run(const backend *self, const program *p, const step_batch *batch) 
     run_thread(self, p, batch, threads);
 }
 
-backend *infer_cpu_open(int32_t layer, host_memory memory) {
+backend *infer_cpu_open(const cpu_layer *layer, host_memory memory) {
     cpu_backend *self = memory.allocate(memory.user, sizeof *self, _Alignof(cpu_backend));
     if (!self)
         return NULL;
-    self->table = (backend){.name = infer_cpu_layer_name(layer),
+    self->table = (backend){.name = layer->name,
                             .close = close_backend,
                             .free_bytes = free_bytes,
                             .allocate = allocate,
@@ -172,6 +172,7 @@ backend *infer_cpu_open(int32_t layer, host_memory memory) {
                             .prepare = prepare,
                             .run = run};
     self->memory = memory;
-    infer_cpu_fill_kernels(&self->kernels, layer);
+    self->kernels = (cpu_kernels){0};
+    layer->install(&self->kernels);
     return &self->table;
 }

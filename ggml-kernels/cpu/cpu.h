@@ -2,19 +2,17 @@
 #ifndef INFER_CPU_H
 #define INFER_CPU_H
 
-#include "backend.h"
+#include "cpu/features.h"
+#include "cpu/layers.h"
 
-/* The names of the kernel layers that are built in, plainest first. NULL past the last. */
-const char *infer_cpu_layer_name(int32_t index);
+/* The best layer for this machine, up to the one named `cap`, which may be NULL. NULL for an unknown name. */
+static inline const cpu_layer *cpu_best_layer(const char *cap) {
+    return infer_cpu_choose_layer(infer_cpu_layers(), infer_cpu_features(), cap);
+}
 
-/* The best layer that this machine runs, no higher than the one named `cap`, which may be NULL. A cap that
- * names an instruction set without a layer here allows the layers below it. -1 for an unknown name. */
-int32_t infer_cpu_choose_layer(const char *cap);
-
-const char *infer_cpu_kernel_name(int32_t layer, const type_info *type, int32_t activation_bits);
-
-/* NULL if memory ran out. */
-backend *infer_cpu_open(int32_t layer, host_memory memory);
+/* Opens the layer as it is, without permission or check; infer_cpu_open_checked sees to those. NULL if memory
+ * ran out. */
+backend *infer_cpu_open(const cpu_layer *layer, host_memory memory);
 
 /* One per physical core that this process may use, within its CPU quota. */
 int32_t infer_cpu_default_threads(void);

@@ -1,83 +1,89 @@
-/* Which kernel layers exist, and which of them this machine runs. Only this file tests for features. */
+#include "cpu/layers.h"
+
+#include <stdio.h>
 #include <string.h>
 
 #include "cpu/cpu.h"
 #include "cpu/kernels.h"
 
-#if defined(__x86_64__)
-#include <cpuid.h>
-
-static bool has_avx2(void) {
-    unsigned eax, ebx, ecx, edx;
-    const unsigned companions = bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C, sse_and_avx_state = 6;
-    if (!__get_cpuid(1, &eax, &ebx, &ecx, &edx) || (ecx & companions) != companions)
-        return false;
-    __asm__ volatile("xgetbv" : "=a"(eax), "=d"(edx) : "c"(0)); /* does the system save the registers? */
-    return (eax & sse_and_avx_state) == sse_and_avx_state &&
-           __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (ebx & bit_AVX2);
-}
-#endif
-
-typedef struct cpu_layer {
-    const char *name;
-    bool (*is_usable)(void);
-    void (*install)(cpu_kernels *table);
-} cpu_layer;
-
-/* Each builds on the one before. */
-static const cpu_layer layers[] = {
-    {"generic", NULL, infer_cpu_layer_generic},
-#if defined(__x86_64__)
-    {"avx2", has_avx2, infer_cpu_layer_avx2},
-#endif
-};
-
-/* Instruction sets above all those layers. */
-static const char *const higher_sets[] = {
-#if defined(__x86_64__)
-    "avxvnni",
-    "avx512",
-    "amx",
-#else
-    "neon",
-    "dotprod",
-    "i8mm",
-#endif
-};
-
 enum {
-    N_LAYERS = sizeof layers / sizeof layers[0]
+    WITH_AVX512 = CPU_AVX2 | CPU_AVX512,
+    WITH_VNNI = WITH_AVX512 | CPU_AVX512_VNNI,
+    WITH_BF16 = WITH_VNNI | CPU_AVX512_BF16
 };
 
-const char *infer_cpu_layer_name(int32_t index) {
-    return index < N_LAYERS ? layers[index].name : NULL;
+/* The build sets HAS_ for each layer, to 0 if it leaves that one out. */
+static const cpu_layer all_layers[] = {
+    {"generic", infer_cpu_layer_generic},
+#if defined(__x86_64__)
+    {"avx2", HAS_AVX2 ? infer_cpu_layer_avx2 : NULL, CPU_AVX2},
+    {"avxvnni", NULL, CPU_AVX2 | CPU_AVX_VNNI, true},
+    {"avx512bw", NULL, WITH_AVX512, true},
+    {"avx512vnni", NULL, WITH_VNNI, true},
+    {"avx512", NULL, WITH_BF16, true},
+    {"amx", NULL, WITH_BF16 | CPU_AMX, true, infer_cpu_request_tiles},
+#elif defined(__aarch64__)
+    {"neon", NULL},
+    {"dotprod", NULL, CPU_DOTPROD, true},
+    {"i8mm", NULL, CPU_DOTPROD | CPU_I8MM, true},
+#endif
+    {NULL},
+};
+
+const cpu_layer *infer_cpu_layers(void) {
+    return all_layers;
 }
 
-static int32_t highest_allowed(const char *cap) {
-    for (int32_t i = 0; i < N_LAYERS; i++)
-        if (strcmp(cap, layers[i].name) == 0)
-            return i;
-    for (size_t i = 0; i < sizeof higher_sets / sizeof higher_sets[0]; i++)
-        if (strcmp(cap, higher_sets[i]) == 0)
-            return N_LAYERS - 1;
-    return -1;
-}
-
-int32_t infer_cpu_choose_layer(const char *cap) {
-    int32_t layer = cap ? highest_allowed(cap) : N_LAYERS - 1;
-    while (layer > 0 && !layers[layer].is_usable())
+/* The generic layer ends the search. */
+static const cpu_layer *usable_from(const cpu_layer *layer, uint32_t features) {
+    while (!layer->install || layer->features & ~features)
         layer--;
     return layer;
 }
 
-void infer_cpu_fill_kernels(cpu_kernels *table, int32_t layer) {
-    *table = (cpu_kernels){0};
-    for (int32_t i = 0; i <= layer; i++)
-        layers[i].install(table);
+const cpu_layer *infer_cpu_choose_layer(const cpu_layer *layers, uint32_t features, const char *cap) {
+    for (const cpu_layer *layer = layers; layer->name; layer++)
+        if (cap ? strcmp(cap, layer->name) == 0 : !layer[1].name)
+            return usable_from(layer, features);
+    return NULL;
 }
 
-const char *infer_cpu_kernel_name(int32_t layer, const type_info *type, int32_t activation_bits) {
-    cpu_kernels table;
-    infer_cpu_fill_kernels(&table, layer);
+static bool check_layer(const char **fault, const backend *tested, const cpu_layer *generic,
+                        host_memory memory) {
+    backend *trusted = infer_cpu_open(generic, memory);
+    if (!trusted)
+        return false;
+    bool has_run = infer_cpu_compare_backends(fault, tested, trusted);
+    trusted->close(trusted);
+    return has_run;
+}
+
+backend *infer_cpu_open_checked(const layer_request *request, host_memory memory) {
+    for (const cpu_layer *layer = request->first_choice;;) {
+        char reason[64] = "the system does not permit them";
+        if (!layer->request_permission || layer->request_permission()) {
+            backend *device = infer_cpu_open(layer, memory);
+            if (!device || !layer->needs_check)
+                return device;
+            const char *fault;
+            bool has_run = check_layer(&fault, device, request->layers, memory);
+            if (has_run && !fault)
+                return device;
+            device->close(device);
+            if (!has_run)
+                return NULL;
+            snprintf(reason, sizeof reason, "they failed their self-check on %s", fault);
+        }
+        const cpu_layer *next = usable_from(layer - 1, request->features);
+        char message[160];
+        snprintf(message, sizeof message, "the %s kernels yield to %s: %s", layer->name, next->name, reason);
+        request->warn(request->user, message);
+        layer = next;
+    }
+}
+
+const char *infer_cpu_kernel_name(const cpu_layer *layer, const type_info *type, int32_t activation_bits) {
+    cpu_kernels table = {0};
+    layer->install(&table);
     return choose_matmul(&table, infer_panel_layout(type).family, activation_bits)->name;
 }

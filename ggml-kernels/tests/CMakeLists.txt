@@ -1,7 +1,16 @@
-add_library(infer_kernel_rig OBJECT reference.c rig.c sequences.c weights.c)
+add_library(infer_kernel_rig STATIC reference.c rig.c sequences.c weights.c)
 target_link_libraries(infer_kernel_rig PUBLIC infer_kernels PkgConfig::CMOCKA)
 
-foreach(suite attention linear matmul recurrent rows threads)
-  infer_add_test(kernels_${suite} test_${suite}.c LIBRARIES infer_kernel_rig infer_kernels)
-  set_tests_properties(kernels_${suite} PROPERTIES TIMEOUT 300) # a broken barrier hangs
+# Each of these suites is one test per layer, so that a layer that cannot run here shows as skipped.
+set(suites attention linear matmul recurrent rows threads)
+get_target_property(layers infer_kernels LAYERS)
+foreach(suite ${suites})
+  add_executable(test_kernels_${suite} test_${suite}.c)
+  set_target_properties(test_kernels_${suite} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+  target_link_libraries(test_kernels_${suite} PRIVATE infer_kernel_rig infer_kernels)
+  foreach(layer ${layers})
+    add_test(NAME kernels_${suite}_${layer} COMMAND test_kernels_${suite})
+    set_tests_properties(kernels_${suite}_${layer} PROPERTIES ENVIRONMENT INFER_TEST_LAYER=${layer}
+                         SKIP_RETURN_CODE 77 TIMEOUT 300) # a broken barrier hangs
+  endforeach()
 endforeach()

@@ -4,13 +4,14 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "cpu/cpu.h"
+#include "emulation/layers.h"
 #include "weights.h"
 
 enum {
     GUARD_BYTES = 256,
     GUARD_FILL = 0x7F, /* huge as a float and NaN as an F16, so a stray read shows too */
-    NAN_FILL = 0xFF
+    NAN_FILL = 0xFF,
+    EXIT_SKIPPED = 77
 };
 
 /* ---- Guarded memory ---- */
@@ -196,7 +197,7 @@ void expect_reproducible(rig *r, const op *node) {
 
 typedef struct layer_case {
     const kernel_case *test;
-    int32_t layer;
+    const cpu_layer *layer;
     rig r;
 } layer_case;
 
@@ -212,11 +213,27 @@ static void release_aligned(void *user, void *memory) {
     free(memory);
 }
 
+host_memory system_memory(void) {
+    return (host_memory){allocate_aligned, release_aligned};
+}
+
+const cpu_layer *runnable_layer(const char *name) {
+    const cpu_layer *native = cpu_best_layer(name);
+    if (strcmp(native->name, name) == 0)
+        return native;
+#ifdef INFER_EMULATES_X86
+    for (const cpu_layer *layer = emulated_layers; layer->name; layer++)
+        if (strcmp(layer->name, name) == 0 && !(layer->features & ~infer_cpu_features()))
+            return layer;
+#endif
+    return NULL;
+}
+
 static void run_case(void **state) {
     layer_case *c = *state;
-    if (infer_cpu_choose_layer(infer_cpu_layer_name(c->layer)) != c->layer)
+    if (c->layer->request_permission && !c->layer->request_permission())
         skip();
-    c->r.device = infer_cpu_open(c->layer, (host_memory){allocate_aligned, release_aligned});
+    c->r.device = infer_cpu_open(c->layer, system_memory());
     assert_non_null(c->r.device);
     c->test->run(&c->r);
     end_scenario(&c->r);
@@ -230,16 +247,32 @@ static int close_case(void **state) {
     return 0;
 }
 
-int run_on_every_layer(const kernel_case *cases, size_t n_cases) {
+static int count_failures(const cpu_layer *layer, const kernel_case *cases, size_t n_cases) {
+    const char *manner = layer == cpu_best_layer(layer->name) ? "" : " (emulated)";
     int n_failed = 0;
-    for (int32_t layer = 0; infer_cpu_layer_name(layer); layer++) {
-        for (const kernel_case *test = cases; test < cases + n_cases; test++) {
-            char name[128];
-            snprintf(name, sizeof name, "%s: %s", infer_cpu_layer_name(layer), test->name);
-            layer_case state = {test, layer};
-            const struct CMUnitTest tests[] = {{name, run_case, NULL, close_case, &state}};
-            n_failed += cmocka_run_group_tests_name(name, tests, NULL, NULL);
+    for (const kernel_case *test = cases; test < cases + n_cases; test++) {
+        char name[128];
+        snprintf(name, sizeof name, "%s%s: %s", layer->name, manner, test->name);
+        layer_case state = {test, layer};
+        const struct CMUnitTest tests[] = {{name, run_case, NULL, close_case, &state}};
+        n_failed += cmocka_run_group_tests_name(name, tests, NULL, NULL);
+    }
+    return n_failed;
+}
+
+int run_on_every_layer(const kernel_case *cases, size_t n_cases) {
+    const char *only = getenv("INFER_TEST_LAYER");
+    int n_failed = 0, n_run = 0;
+    for (const cpu_layer *row = infer_cpu_layers(); row->name; row++) {
+        if (only && strcmp(only, row->name) != 0)
+            continue;
+        const cpu_layer *layer = runnable_layer(row->name);
+        if (layer) {
+            n_failed += count_failures(layer, cases, n_cases);
+            n_run++;
+        } else {
+            printf("%s: skipped, as it does not run here\n", row->name);
         }
     }
-    return n_failed > 0;
+    return n_run == 0 ? EXIT_SKIPPED : n_failed > 0;
 }

@@ -13,7 +13,7 @@
 
 #include <cmocka.h>
 
-#include "backend.h"
+#include "cpu/cpu.h"
 
 #define COUNT(array) (sizeof(array) / sizeof(array)[0])
 
@@ -40,8 +40,13 @@ typedef struct kernel_case {
 
 #define KERNEL_CASE(function) ((kernel_case){#function, function})
 
-/* Returns the exit status. */
+/* Or only on the one that $INFER_TEST_LAYER names. Returns the exit status. */
 int run_on_every_layer(const kernel_case *cases, size_t n_cases);
+
+/* The layer itself if this machine runs it, or else its emulation, or else NULL. */
+const cpu_layer *runnable_layer(const char *name);
+
+host_memory system_memory(void);
 
 /* Values will have room for `max_rows`. */
 __attribute__((format(printf, 3, 4))) void begin_scenario(rig *r, int32_t max_rows, const char *format, ...);

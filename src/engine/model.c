@@ -133,7 +133,7 @@ static infer_status read_contents(infer_model *model, const infer_model_options 
 static infer_status load(infer_model *model, const char *path, infer_model_options *options,
                          infer_error *error) {
     if (!(options->flags & INFER_MODEL_VOCABULARY_ONLY)) {
-        TRY(infer_device_open(&model->device, options->isa, model->allocator, error));
+        TRY(infer_device_open(&model->device, options, model->allocator, error));
         options->n_threads = infer_cpu_start_threads(options->n_threads);
     }
     model->info.kernel_layer = model->device ? model->device->name : "";

@@ -29,8 +29,8 @@ struct infer_model {
 };
 
 /* The allocator must outlive the backend. */
-infer_status infer_device_open(backend **out, const char *isa, const infer_allocator *allocator,
-                               infer_error *error);
+infer_status infer_device_open(backend **out, const infer_model_options *options,
+                               const infer_allocator *allocator, infer_error *error);
 
 /* Whether the tokenizer knows the token: the logits may be padded beyond it. */
 static inline bool model_has_text_for(const infer_model *model, infer_token token) {

@@ -36,7 +36,7 @@ infer_status infer_plan_model(model_plan *out, const gguf_file *file, const infe
     infer_model_options options;
     TRY(infer_options_read(&options, sizeof options, given, "infer_model_options", error));
     backend *device;
-    TRY(infer_device_open(&device, options.isa, options.allocator, error));
+    TRY(infer_device_open(&device, &options, options.allocator, error));
     model_graph built;
     infer_status status = infer_models_build(&built, file, options.context_length, options.allocator, error);
     if (status == INFER_OK) {
@@ -48,8 +48,8 @@ infer_status infer_plan_model(model_plan *out, const gguf_file *file, const infe
 }
 
 const char *infer_plan_kernel(const type_info *type, const char *isa, int32_t activation_bits) {
-    int32_t layer = infer_cpu_choose_layer(isa);
-    if (!type->is_supported || layer < 0)
+    const cpu_layer *layer = cpu_best_layer(isa);
+    if (!type->is_supported || !layer)
         return NULL;
     return infer_cpu_kernel_name(layer, type, activation_bits ? activation_bits : 8);
 }

@@ -233,13 +233,13 @@ static void check_layer(void **state) {
     static const subject subjects[] = {
         {"qwen3moe", "F16", 16}, {"gemma3", "Q5_1", 16}, {"qwen35", "Q8_0", 8}, {"llama", "Q4_K", 8}};
     const char *layer = *state;
-    const int32_t index = infer_cpu_choose_layer(layer);
-    if (strcmp(infer_cpu_layer_name(index), layer) != 0)
+    const cpu_layer *best = cpu_best_layer(layer);
+    if (strcmp(best->name, layer) != 0)
         skip();
     if (is_full)
         check_every_subject(layer);
     for (size_t i = 0; i < COUNT(subjects); i++)
-        check_subject(&subjects[i], layer, i + (size_t)index, is_full);
+        check_subject(&subjects[i], layer, i + (size_t)(best - infer_cpu_layers()), is_full);
 }
 
 static void two_threads_run_engines_on_one_model(void **state) {
@@ -265,8 +265,8 @@ static void two_threads_run_engines_on_one_model(void **state) {
 int main(int argc, char **argv) {
     is_full = argc > 1 && strcmp(argv[1], "--full") == 0;
     int n_failed = 0;
-    for (int32_t i = 0; infer_cpu_layer_name(i); i++) {
-        const char *layer = infer_cpu_layer_name(i);
+    for (const cpu_layer *row = infer_cpu_layers(); row->name; row++) {
+        const char *layer = row->name;
         const struct CMUnitTest on_layer[] = {{layer, check_layer, .initial_state = (void *)layer}};
         if (argc < 3 || strcmp(argv[2], layer) == 0)
             n_failed += cmocka_run_group_tests(on_layer, NULL, NULL);
