@@ -33,7 +33,12 @@ typedef struct step_batch {
     const batch_segment *segments;
     int32_t n_segments;
     void *const *page_memory; /* by page id */
+    double *op_seconds;       /* [n_ops], or NULL: receives the time of each op that has rows */
 } step_batch;
+
+static inline int32_t op_rows(const op *node, const step_batch *batch) {
+    return node->on_selected_rows ? batch->n_selected : batch->n_rows;
+}
 
 typedef struct value_buffer {
     float *data; /* [rows][width] */
@@ -63,6 +68,23 @@ typedef struct host_memory {
     void *user;
 } host_memory;
 
+typedef enum arithmetic {
+    ARITHMETIC_FLOAT,
+    ARITHMETIC_INTEGER,
+    N_ARITHMETICS
+} arithmetic;
+
+typedef struct product_kernel {
+    const char *name;
+    arithmetic arithmetic;
+} product_kernel;
+
+/* The best rates that a device reaches when it does nothing else. */
+typedef struct device_limits {
+    double bytes_per_second; /* read from its main memory */
+    double macs_per_second[N_ARITHMETICS];
+} device_limits;
+
 typedef struct backend backend;
 
 struct backend {
@@ -87,6 +109,11 @@ struct backend {
     void (*prepare)(const backend *self, const program *program); /* once, when it has its workspace */
     /* Returns when the results can be read. */
     void (*run)(const backend *self, const program *program, const step_batch *batch);
+
+    /* For profiles. Measuring takes a second or so, and returns false if memory ran out. */
+    product_kernel (*product_kernel)(const backend *self, const op_weight *matrix,
+                                     const run_options *options);
+    bool (*measure_limits)(const backend *self, device_limits *out, int32_t n_threads);
 };
 
 enum {

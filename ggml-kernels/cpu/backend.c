@@ -3,8 +3,9 @@
 #include <string.h>
 
 #include "cpu/cpu.h"
+#include "cpu/limits.h"
+#include "cpu/matmul.h"
 #include "cpu/system.h"
-#include "cpu/worker.h"
 
 typedef struct cpu_backend {
     backend table;
@@ -135,14 +136,20 @@ static void run_thread(const backend *self, const program *p, const step_batch *
     worker w = {&cpu_of(self)->kernels, p, batch,
                 .team = {threads, omp_get_thread_num(), omp_get_num_threads()}};
     uint64_t host_mode = infer_cpu_enter_float_mode();
+    if (batch->op_seconds) /* so that the first op does not pay for waking the threads */
+        infer_team_barrier(&w.team);
+    const bool keeps_time = batch->op_seconds && w.team.thread == 0;
     for (const op *node = p->ops; node < p->ops + p->n_ops; node++) {
-        w.n_rows = node->on_selected_rows ? batch->n_selected : batch->n_rows;
+        w.n_rows = op_rows(node, batch);
         if (w.n_rows == 0)
             continue;
+        const double start = keeps_time ? omp_get_wtime() : 0;
         w.shared = (scratch){workspace + plan->shared_offset};
         w.own = (scratch){workspace + plan->own_offset + (size_t)w.team.thread * plan->own_bytes};
         ops[node->kind](&w, node);
         infer_team_barrier(&w.team);
+        if (keeps_time)
+            batch->op_seconds[node - p->ops] = omp_get_wtime() - start;
     }
     infer_cpu_leave_float_mode(host_mode);
 }
@@ -153,6 +160,20 @@ static void run(const backend *self, const program *p, const step_batch *batch) 
                                      plan->shares_processors);
 #pragma omp parallel num_threads(p->options.n_threads)
     run_thread(self, p, batch, threads);
+}
+
+/* ---- Profiles ---- */
+
+static product_kernel kernel_of(const backend *self, const op_weight *matrix, const run_options *options) {
+    const program p = {.options = *options};
+    const matmul_kernel *kernel =
+        infer_cpu_product(&(worker){&cpu_of(self)->kernels, &p}, &(product_step){matrix}).kernel;
+    return (product_kernel){kernel->name,
+                            kernel->input == INPUT_FLOAT ? ARITHMETIC_FLOAT : ARITHMETIC_INTEGER};
+}
+
+static bool measure_limits(const backend *self, device_limits *out, int32_t n_threads) {
+    return infer_cpu_measure_limits(out, self, &cpu_of(self)->kernels, n_threads);
 }
 
 backend *infer_cpu_open(const cpu_layer *layer, host_memory memory) {
@@ -170,7 +191,9 @@ backend *infer_cpu_open(const cpu_layer *layer, host_memory memory) {
                             .page_bytes = page_bytes,
                             .workspace_bytes = workspace_bytes,
                             .prepare = prepare,
-                            .run = run};
+                            .run = run,
+                            .product_kernel = kernel_of,
+                            .measure_limits = measure_limits};
     self->memory = memory;
     self->kernels = (cpu_kernels){0};
     layer->install(&self->kernels);

@@ -21,6 +21,11 @@ void infer_cpu_advise_huge_pages(void *memory, size_t n_bytes) {
     madvise(memory, n_bytes / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES, MADV_HUGEPAGE);
 }
 
+size_t infer_cpu_cache_bytes(void) {
+    long n_bytes = sysconf(_SC_LEVEL3_CACHE_SIZE);
+    return n_bytes > 0 ? (size_t)n_bytes : 0;
+}
+
 void infer_cpu_sleep_on(atomic_uint *word, unsigned expected) {
     syscall(SYS_futex, word, FUTEX_WAIT_PRIVATE, expected, NULL, NULL, 0);
 }

@@ -16,6 +16,9 @@ void infer_cpu_advise_huge_pages(void *memory, size_t n_bytes);
 /* The memory that this process could fill without swapping or passing one of its limits. */
 uint64_t infer_cpu_available_bytes(void);
 
+/* The size of one last-level cache; 0 if it is not known. */
+size_t infer_cpu_cache_bytes(void);
+
 /* Sleeps, perhaps not for long, if *word still equals `expected`. */
 void infer_cpu_sleep_on(atomic_uint *word, unsigned expected);
 void infer_cpu_wake_all(atomic_uint *word);

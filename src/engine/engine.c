@@ -5,6 +5,7 @@
 
 #include "cpu/cpu.h"
 #include "engine/options.h"
+#include "engine/profile.h"
 #include "engine/request.h"
 #include "graph/compiled.h"
 #include "graph/executor.h"
@@ -24,6 +25,8 @@ struct infer_engine {
     sampler *sampler;
     infer_engine_stats stats;
     infer_request_id last_id;
+    profile *profile; /* NULL until one is started */
+    bool is_profiling;
 
     /* The last step's events, and the requests that it finished, into which they point. */
     infer_event *events;
@@ -142,6 +145,7 @@ void infer_engine_free(infer_engine *e) {
     infer_pool_release(&e->store.pool);
     infer_executor_free(e->executor);
     infer_sampler_free(e->sampler);
+    infer_release(e->model->allocator, e->profile);
     infer_release(e->model->allocator, e->events);
     infer_release(e->model->allocator, e->top);
     infer_release(e->model->allocator, e);
@@ -209,19 +213,33 @@ static void deliver_logits(infer_engine *e, const float *logits) {
     }
 }
 
+static const float *run_batch(infer_engine *e, profile *recording) {
+    step_batch batch = e->scheduler.batch;
+    if (batch.n_rows == 0)
+        return NULL;
+    batch.op_seconds = infer_profile_op_seconds(recording);
+    const float *logits = infer_executor_run(e->executor, &batch);
+    infer_profile_charge_ops(recording, &batch);
+    return logits;
+}
+
 infer_status infer_engine_step(infer_engine *engine, infer_error *error) {
     REQUIRE_ARGUMENT(error, engine);
+    profile *recording = engine->is_profiling ? engine->profile : NULL;
+    infer_profile_begin_step(recording);
     clear_events(engine);
     scheduler *s = &engine->scheduler;
     bool is_planned = infer_scheduler_plan(s);
+    infer_profile_charge(recording, STEP_SCHEDULE);
     if (is_planned) {
-        const float *logits = s->batch.n_rows > 0 ? infer_executor_run(engine->executor, &s->batch) : NULL;
+        const float *logits = run_batch(engine, recording);
         infer_scheduler_commit(s);
         fenv_t host_mode; /* must not sway the sampler */
         fegetenv(&host_mode);
         fesetenv(FE_DFL_ENV);
         deliver_logits(engine, logits);
         fesetenv(&host_mode);
+        infer_profile_charge(recording, STEP_SAMPLE);
     }
     update_stats(engine);
     return is_planned ? INFER_OK
@@ -240,4 +258,39 @@ const infer_event *infer_engine_next_event(infer_engine *engine) {
 
 const infer_engine_stats *infer_engine_get_stats(const infer_engine *engine) {
     return engine ? &engine->stats : NULL;
+}
+
+infer_status infer_engine_start_profile(infer_engine *engine, infer_error *error) {
+    REQUIRE_ARGUMENT(error, engine);
+    const infer_model *model = engine->model;
+    if (!engine->profile)
+        engine->profile =
+            infer_profile_create(model->device, infer_executor_program(engine->executor), model->allocator);
+    if (!engine->profile)
+        return FAIL_MEMORY(error, "the profile");
+    infer_profile_clear(engine->profile);
+    engine->is_profiling = true;
+    return INFER_OK;
+}
+
+void infer_engine_stop_profile(infer_engine *engine) {
+    if (engine)
+        engine->is_profiling = false;
+}
+
+const infer_profile_entry *infer_engine_get_profile_entry(const infer_engine *engine, size_t index) {
+    return engine ? infer_profile_entry_at(engine->profile, index) : NULL;
+}
+
+infer_status infer_engine_measure_limits(infer_limits *out, const infer_engine *engine, infer_error *error) {
+    REQUIRE_ARGUMENT(error, out);
+    REQUIRE_ARGUMENT(error, engine);
+    const backend *device = engine->model->device;
+    device_limits found;
+    if (!device->measure_limits(device, &found, engine->stats.n_threads))
+        return FAIL_MEMORY(error, "measuring the memory bandwidth");
+    const infer_limits limits = {sizeof limits, found.bytes_per_second,
+                                 found.macs_per_second[ARITHMETIC_INTEGER],
+                                 found.macs_per_second[ARITHMETIC_FLOAT]};
+    return infer_options_write(out, &limits, sizeof limits, "infer_limits", error);
 }

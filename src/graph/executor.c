@@ -123,6 +123,10 @@ void infer_executor_free(executor *e) {
     infer_release(e->allocator, e);
 }
 
+const program *infer_executor_program(const executor *e) {
+    return &e->program;
+}
+
 const float *infer_executor_run(executor *e, const step_batch *batch) {
     e->device->run(e->device, &e->program, batch);
     return e->values[e->logits].data;

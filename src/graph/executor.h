@@ -18,6 +18,8 @@ infer_status infer_executor_measure(uint64_t *n_bytes, const graph *g, const bac
                                     const run_options *options, const infer_allocator *allocator,
                                     infer_error *error);
 
+const program *infer_executor_program(const executor *e);
+
 /* Returns the logits, [batch->n_selected][n_vocab], which are valid until the next run. */
 const float *infer_executor_run(executor *e, const step_batch *batch);
 

@@ -324,6 +324,41 @@ typedef struct infer_engine_stats {
 /* Valid as long as the engine, and kept up to date by it. */
 INFER_API const infer_engine_stats *infer_engine_get_stats(const infer_engine *engine);
 
+/* ---- Profiles: where the time of an engine's steps goes ---- */
+
+/* Begins a new profile, to which each step adds until it is stopped. Results do not change. */
+INFER_API infer_status infer_engine_start_profile(infer_engine *engine, infer_error *error);
+INFER_API void infer_engine_stop_profile(infer_engine *engine);
+
+/* Totals over the profile's steps for one op of the model, or for one of a step's other parts: "schedule",
+ * "launch" and "sample". The labels are for people to read, and may change between versions. */
+typedef struct infer_profile_entry {
+    size_t size;        /* set by the library */
+    const char *op;     /* such as "linear" or "attention" */
+    const char *kernel; /* of its products with weights, or else empty */
+    const char *shape;  /* such as "Q4_0 2048+512+512 x 2048"; may be empty */
+    uint64_t n_calls;
+    uint64_t n_rows; /* the tokens that an op ran on */
+    double seconds;
+    double integer_macs, float_macs; /* the multiply-adds that it needed */
+    double bytes;                    /* of weights and cache that it had to read */
+} infer_profile_entry;
+
+/* The ops in the order that they run, then the other parts. NULL past the last, or if no profile was ever
+ * started. Valid as long as the engine, and kept up to date by it. */
+INFER_API const infer_profile_entry *infer_engine_get_profile_entry(const infer_engine *engine, size_t index);
+
+/* The best rates that an engine's threads reach on its kernel layer when they do nothing else. */
+typedef struct infer_limits {
+    size_t size;
+    double bytes_per_second; /* read from main memory */
+    double integer_macs_per_second, float_macs_per_second;
+} infer_limits;
+
+/* Fills `out`, whose size must be set. It takes about a second, and from 256 MiB to 2 GiB of memory. */
+INFER_API infer_status infer_engine_measure_limits(infer_limits *out, const infer_engine *engine,
+                                                   infer_error *error);
+
 /* ---- One prompt, one reply ---- */
 
 /* Receives the reply piece by piece. Return nonzero to end it early, which is not an error. */

@@ -1,12 +1,11 @@
 /* infer bench: tokens per second, in llama-bench's terms, alone or against a llama-bench. */
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "bandwidth.h"
 #include "base/memory.h"
 #include "command.h"
 #include "common/progress.h"
-#include "engine/plan.h"
 #include "input.h"
 #include "measure.h"
 #include "output.h"
@@ -14,24 +13,26 @@
 
 enum {
     MAX_RUNS = 1000,
+    MAX_PEERS = 8,
     DEFAULT_STEP_TOKENS = 512,
     WARM_UP_GEN_TOKENS = 4
 };
 
 typedef struct benchmark {
-    flag_list prompt_flags, gen_flags, depth_flags, peer_arguments;
+    flag_list prompt_flags, gen_flags, depth_flags, peer_programs, peer_arguments;
     int32_t n_runs, n_parallel;
     const char *format;
-    bool no_warm_up;
-    peer peer; /* its program is NULL without --peer */
+    char **argv;
+    bool no_warm_up, shows_profile;
 
     number_list prompts, gens, depths;
     workload *works;
     size_t n_works, work_capacity;
     infer_model *model;
     infer_engine *engine;
-    gguf_file *file;  /* with a peer */
-    double bandwidth; /* likewise; in bytes per second */
+    peer peers[MAX_PEERS];
+    size_t n_peers;
+    infer_limits limits; /* measured only for a profile or a comparison */
     progress_bar bar;
     json_t *rows;
 } benchmark;
@@ -49,8 +50,12 @@ static const flag bench_flags[] = {
      4096},
     {"-o --output", "md|json|jsonl", "a table, an array, or one object a line", FLAG_CHOICE, FIELD(format)},
     {"--no-warmup", NULL, "skip the untimed first run", FLAG_SWITCH, FIELD(no_warm_up)},
-    {"--peer", "PATH", "also run this llama-bench, turn and turn about", FLAG_TEXT, FIELD(peer.program)},
-    {"--peer-arg", "WORD", "pass one more argument to it; may be repeated", FLAG_LIST, FIELD(peer_arguments)},
+    {"--profile", NULL, "show the time of each op, and its share of the machine's limits", FLAG_SWITCH,
+     FIELD(shows_profile)},
+    {"--peer", "PATH", "also run this llama-bench, turn and turn about; may be repeated", FLAG_LIST,
+     FIELD(peer_programs)},
+    {"--peer-arg", "WORD", "pass one more argument to the peer named last; may be repeated", FLAG_LIST,
+     FIELD(peer_arguments)},
     {NULL},
 };
 
@@ -113,15 +118,24 @@ static infer_status size_engine(model_flags *model, const benchmark *b, infer_er
 
 /* ---- Running it ---- */
 
+typedef struct peer_result {
+    double speeds[MAX_RUNS];
+    series speed; /* empty if the peer cannot run the test */
+    double ratio; /* NaN likewise */
+} peer_result;
+
 typedef struct result {
     workload work;
     char name[64];
     timing runs[MAX_RUNS];
-    double peer_speeds[MAX_RUNS];
-    series speed, nanoseconds, peer_speed;
-    double ratio;           /* NaN without a peer's figures */
-    double bandwidth_share; /* NaN too for a prompt */
+    series speed, nanoseconds;
+    peer_result peers[MAX_PEERS];
+    profile_table profile; /* if the limits were measured */
 } result;
+
+static bool has_limits(const benchmark *b) {
+    return b->shows_profile || b->n_peers > 0;
+}
 
 static double speed_of(timing run) {
     return (double)run.n_tokens / run.seconds;
@@ -133,58 +147,47 @@ static int compare_doubles(const void *a, const void *b) {
 }
 
 /* The two runs of a pair meet the same state of the machine, which two means do not. */
-static double median_ratio(const result *r) {
+static double median_ratio(const result *r, const peer_result *theirs) {
     double ratios[MAX_RUNS];
-    size_t n = (size_t)r->peer_speed.count;
+    size_t n = (size_t)theirs->speed.count;
     for (size_t i = 0; i < n; i++)
-        ratios[i] = speed_of(r->runs[i]) / r->peer_speeds[i];
+        ratios[i] = speed_of(r->runs[i]) / theirs->speeds[i];
     qsort(ratios, n, sizeof *ratios, compare_doubles);
     return n > 0 ? (ratios[(n - 1) / 2] + ratios[n / 2]) / 2 : NAN;
 }
 
-/* What one decode step reads of the weights: of an embedding table only a row, unless the table is the output
- * matrix too, and of the experts only those in use. */
-static double weight_bytes_per_token(const gguf_file *file, const char *architecture) {
-    char key[128];
-    snprintf(key, sizeof key, "%s.expert_used_count", architecture);
-    int32_t n_used = 0;
-    infer_gguf_get_int(&n_used, file, key, 0, INT32_MAX, NULL);
-    bool is_tied = !infer_gguf_find_tensor(file, "output.weight");
-
-    double n_bytes = 0;
-    for (size_t i = 0; i < file->n_tensors; i++) {
-        const gguf_tensor *tensor = &file->tensors[i];
-        double share = 1;
-        if (strstr(tensor->name, "_exps."))
-            share = (double)n_used / (double)tensor->shape[tensor->n_dims - 1];
-        else if (strstr(tensor->name, "_embd.") &&
-                 !(is_tied && strcmp(tensor->name, "token_embd.weight") == 0))
-            share = 1 / (double)tensor->shape[1];
-        n_bytes += share * (double)tensor->n_bytes;
-    }
-    return n_bytes;
+/* The peer against which the ratio is lowest, or the first if none has run. */
+static const peer_result *fastest_peer(const result *r, const benchmark *b) {
+    const peer_result *fastest = r->peers;
+    for (const peer_result *theirs = r->peers; theirs < r->peers + b->n_peers; theirs++)
+        if (theirs->speed.count > 0 && (fastest->speed.count == 0 || theirs->ratio < fastest->ratio))
+            fastest = theirs;
+    return fastest;
 }
 
-/* A decode step reads the weights, and the cache as it stands on average: half way through the test. */
-static infer_status find_bandwidth_share(result *r, const benchmark *b, const model_flags *model,
-                                         infer_error *error) {
-    infer_model_options options = command_model_options(model);
-    options.context_length = r->work.n_depth + (r->work.n_gen + 1) / 2;
-    model_plan plan;
-    TRY(infer_plan_model(&plan, b->file, &options, error));
-    double weight_bytes = weight_bytes_per_token(b->file, infer_model_get_info(b->model)->architecture);
-    r->bandwidth_share = (weight_bytes + (double)plan.cache_bytes) * r->speed.mean / b->bandwidth;
-    return INFER_OK;
+/* NaN for a prompt, which bandwidth does not bound. */
+static double bandwidth_share(const result *r, const benchmark *b) {
+    double seconds = 1e-9 * r->nanoseconds.mean * b->n_runs;
+    return r->work.n_gen > 0 ? profile_bytes(&r->profile) / seconds / b->limits.bytes_per_second : NAN;
 }
 
 static infer_status warm_up(const benchmark *b, workload work, infer_error *error) {
     if (work.n_gen > WARM_UP_GEN_TOKENS)
         work.n_gen = WARM_UP_GEN_TOKENS;
     timing ignored;
-    return workload_run(&ignored, work, b->model, b->engine, error);
+    return workload_run(&ignored, NULL, work, b->model, b->engine, error);
 }
 
-static infer_status run_test(result *r, benchmark *b, const model_flags *model, infer_error *error) {
+static infer_status run_peer(peer_result *theirs, const peer *peer, workload work, infer_error *error) {
+    if (!peer_can_run(peer, work))
+        return INFER_OK;
+    double *speed = &theirs->speeds[theirs->speed.count];
+    TRY(peer_run(speed, peer, work, error));
+    series_add(&theirs->speed, *speed);
+    return INFER_OK;
+}
+
+static infer_status run_test(result *r, benchmark *b, infer_error *error) {
     workload work = r->work;
     b->bar = (progress_bar){.label = r->name};
     infer_progress_update(&b->bar, 0, (uint64_t)b->n_runs);
@@ -192,17 +195,15 @@ static infer_status run_test(result *r, benchmark *b, const model_flags *model, 
         TRY(warm_up(b, work, error));
     for (int32_t i = 0; i < b->n_runs; i++) {
         infer_progress_update(&b->bar, (uint64_t)i, (uint64_t)b->n_runs);
-        TRY(workload_run(&r->runs[i], work, b->model, b->engine, error));
+        TRY(workload_run(&r->runs[i], has_limits(b) ? &r->profile : NULL, work, b->model, b->engine, error));
         series_add(&r->speed, speed_of(r->runs[i]));
         series_add(&r->nanoseconds, 1e9 * r->runs[i].seconds);
-        if (b->peer.program && peer_can_run(&b->peer, work)) {
-            TRY(peer_run(&r->peer_speeds[i], &b->peer, work, error));
-            series_add(&r->peer_speed, r->peer_speeds[i]);
-        }
+        for (size_t p = 0; p < b->n_peers; p++)
+            TRY(run_peer(&r->peers[p], &b->peers[p], work, error));
     }
-    r->ratio = median_ratio(r);
-    r->bandwidth_share = NAN;
-    return b->peer.program && work.n_gen > 0 ? find_bandwidth_share(r, b, model, error) : INFER_OK;
+    for (size_t p = 0; p < b->n_peers; p++)
+        r->peers[p].ratio = median_ratio(r, &r->peers[p]);
+    return INFER_OK;
 }
 
 /* ---- Reporting it ---- */
@@ -217,17 +218,34 @@ static void name_test(char *name, size_t capacity, workload work) {
              sequences);
 }
 
-static void print_table_head(const benchmark *b, const model_flags *model) {
+static void print_setting(const benchmark *b, const model_flags *model) {
     const infer_model_info *info = infer_model_get_info(b->model);
     output_escaped(str_from(model->path));
-    printf(": %s, kernels %s, threads %d", infer_size_text(info->weight_bytes).text, info->kernel_layer,
+    printf(": %s, kernels %s, threads %d\n", infer_size_text(info->weight_bytes).text, info->kernel_layer,
            info->n_threads);
-    if (b->peer.program)
-        printf(", memory reads %.1f GB/s", b->bandwidth / 1e9);
-    printf("\n\n| test                 |                t/s |%s\n",
-           b->peer.program ? "           peer t/s | ratio | bandwidth |" : "");
-    printf("| -------------------- | -----------------: |%s\n",
-           b->peer.program ? " -----------------: | ----: | --------: |" : "");
+    if (has_limits(b))
+        printf("limits: %.1f GB/s from memory, %.0f GMAC/s in integers, %.0f GMAC/s in floats\n",
+               1e-9 * b->limits.bytes_per_second, 1e-9 * b->limits.integer_macs_per_second,
+               1e-9 * b->limits.float_macs_per_second);
+    for (size_t p = 0; p < b->n_peers; p++) {
+        printf("peer %zu: ", p + 1);
+        output_escaped(str_from(b->peers[p].program));
+        for (size_t i = 0; i < b->peers[p].n_arguments; i++) {
+            putchar(' ');
+            output_escaped(str_from(b->peers[p].arguments[i]));
+        }
+        putchar('\n');
+    }
+}
+
+static void print_table_head(const benchmark *b) {
+    printf("\n| test                 |                t/s |");
+    for (size_t p = 0; p < b->n_peers; p++)
+        printf("         peer %zu t/s | ratio |", p + 1);
+    printf("%s\n| -------------------- | -----------------: |", has_limits(b) ? " bandwidth |" : "");
+    for (size_t p = 0; p < b->n_peers; p++)
+        printf(" -----------------: | ----: |");
+    puts(has_limits(b) ? " --------: |" : "");
 }
 
 static void print_speed_cell(const series *speed) {
@@ -237,32 +255,52 @@ static void print_speed_cell(const series *speed) {
 static void print_table_row(const result *r, const benchmark *b) {
     printf("| %-20s |", r->name);
     print_speed_cell(&r->speed);
-    if (b->peer.program) {
-        if (r->peer_speed.count > 0) {
-            print_speed_cell(&r->peer_speed);
-            printf(" %5.2f |", r->ratio);
+    for (const peer_result *theirs = r->peers; theirs < r->peers + b->n_peers; theirs++) {
+        if (theirs->speed.count > 0) {
+            print_speed_cell(&theirs->speed);
+            printf(" %5.2f |", theirs->ratio);
         } else {
             printf(" %18s | %5s |", "-", "-");
         }
-        if (isnan(r->bandwidth_share))
-            printf(" %9s |", "-");
-        else
-            printf(" %8.0f%% |", 100 * r->bandwidth_share);
     }
+    if (has_limits(b) && r->work.n_gen > 0)
+        printf(" %8.0f%% |", 100 * bandwidth_share(r, b));
+    else if (has_limits(b))
+        printf(" %9s |", "-");
     putchar('\n');
 }
 
-static void add_peer_fields(json_t **row, const result *r, const benchmark *b) {
+static void add_peer_fields(json_t **object, const peer_result *theirs) {
     json_t *samples = json_array();
-    for (int64_t i = 0; i < r->peer_speed.count; i++)
-        output_json_append(&samples, output_json_number(r->peer_speeds[i]));
-    bool has_run = r->peer_speed.count > 0;
-    output_json_set(row, "peer_avg_ts", output_json_number(has_run ? r->peer_speed.mean : NAN));
-    output_json_set(row, "peer_stddev_ts", output_json_number(has_run ? series_stddev(&r->peer_speed) : NAN));
-    output_json_set(row, "peer_samples_ts", samples);
-    output_json_set(row, "ratio", output_json_number(r->ratio));
-    output_json_set(row, "bandwidth_gbs", output_json_number(b->bandwidth / 1e9));
-    output_json_set(row, "bandwidth_share", output_json_number(r->bandwidth_share));
+    for (int64_t i = 0; i < theirs->speed.count; i++)
+        output_json_append(&samples, output_json_number(theirs->speeds[i]));
+    bool has_run = theirs->speed.count > 0;
+    output_json_set(object, "peer_avg_ts", output_json_number(has_run ? theirs->speed.mean : NAN));
+    output_json_set(object, "peer_stddev_ts",
+                    output_json_number(has_run ? series_stddev(&theirs->speed) : NAN));
+    output_json_set(object, "peer_samples_ts", samples);
+    output_json_set(object, "ratio", output_json_number(theirs->ratio));
+}
+
+static json_t *json_peers(const result *r, const benchmark *b) {
+    json_t *peers = json_array();
+    for (size_t p = 0; p < b->n_peers; p++) {
+        json_t *object = json_object(), *words = json_array();
+        output_json_append(&words, output_json_string(str_from(b->peers[p].program)));
+        for (size_t i = 0; i < b->peers[p].n_arguments; i++)
+            output_json_append(&words, output_json_string(str_from(b->peers[p].arguments[i])));
+        output_json_set(&object, "command", words);
+        add_peer_fields(&object, &r->peers[p]);
+        output_json_append(&peers, object);
+    }
+    return peers;
+}
+
+static void add_limit_fields(json_t **row, const result *r, const benchmark *b) {
+    output_json_set(row, "integer_gmacs", output_json_number(1e-9 * b->limits.integer_macs_per_second));
+    output_json_set(row, "float_gmacs", output_json_number(1e-9 * b->limits.float_macs_per_second));
+    output_json_set(row, "bandwidth_gbs", output_json_number(1e-9 * b->limits.bytes_per_second));
+    output_json_set(row, "bandwidth_share", output_json_number(bandwidth_share(r, b)));
 }
 
 /* Where llama-bench has a field for the same thing, this is its name. */
@@ -296,8 +334,14 @@ static json_t *json_row(const result *r, const benchmark *b, const model_flags *
                             "samples_ns", samples_ns,
                             "samples_ts", samples_ts);
     // clang-format on
-    if (b->peer.program)
-        add_peer_fields(&row, r, b);
+    if (b->n_peers > 0) {
+        add_peer_fields(&row, fastest_peer(r, b));
+        output_json_set(&row, "peers", json_peers(r, b));
+    }
+    if (has_limits(b))
+        add_limit_fields(&row, r, b);
+    if (b->shows_profile)
+        output_json_set(&row, "profile", profile_json(&r->profile, &b->limits));
     return row;
 }
 
@@ -311,57 +355,84 @@ static infer_status report(const result *r, benchmark *b, const model_flags *mod
         return index + 1 == b->n_works ? output_json(json_incref(b->rows), error) : INFER_OK;
     }
     if (index == 0)
-        print_table_head(b, model);
+        print_setting(b, model);
+    if (index == 0 || b->shows_profile)
+        print_table_head(b);
     print_table_row(r, b);
+    if (b->shows_profile) {
+        putchar('\n');
+        profile_print(&r->profile, &b->limits);
+    }
     return output_flush(error);
 }
 
 /* ---- The command ---- */
 
-static infer_status check_peer(benchmark *b, infer_error *error) {
-    if (!b->peer.program)
-        return b->peer_arguments.n_items ? FAIL(error, INFER_ERROR_ARGUMENT, "--peer-arg needs --peer")
-                                         : INFER_OK;
-    if (b->n_parallel > 1)
-        return FAIL(error, INFER_ERROR_ARGUMENT, "llama-bench runs one sequence; drop --parallel or --peer");
-    return peer_probe(&b->peer, error);
+/* Where on the command line a flag's value stands. */
+static int position_of(const char *value, char **argv) {
+    int at = 0;
+    while ((uintptr_t)value - (uintptr_t)argv[at] > strlen(argv[at]))
+        at++;
+    return at;
 }
 
-static infer_status prepare_comparison(benchmark *b, const model_flags *model, infer_error *error) {
-    b->peer.arguments = b->peer_arguments.items;
-    b->peer.n_arguments = b->peer_arguments.n_items;
-    b->peer.model_path = model->path;
-    b->peer.n_threads = infer_engine_get_stats(b->engine)->n_threads;
-    TRY(command_open_file(&b->file, model, error));
-    return bandwidth_measure(&b->bandwidth, b->peer.n_threads, error);
+/* A --peer-arg belongs to the last --peer before it, or else to the first. */
+static infer_status list_peers(benchmark *b, infer_error *error) {
+    const flag_list *programs = &b->peer_programs, *arguments = &b->peer_arguments;
+    if (programs->n_items == 0 && arguments->n_items > 0)
+        return FAIL(error, INFER_ERROR_ARGUMENT, "--peer-arg needs --peer");
+    if (programs->n_items > 0 && b->n_parallel > 1)
+        return FAIL(error, INFER_ERROR_ARGUMENT, "llama-bench runs one sequence; drop --parallel or --peer");
+    if (programs->n_items > MAX_PEERS)
+        return FAIL(error, INFER_ERROR_ARGUMENT, "--peer can be given at most %d times", MAX_PEERS);
+    b->n_peers = programs->n_items;
+    for (size_t p = 0, next = 0; p < b->n_peers; p++) {
+        const size_t first = next;
+        const int end = p + 1 < b->n_peers ? position_of(programs->items[p + 1], b->argv) : INT_MAX;
+        while (next < arguments->n_items && position_of(arguments->items[next], b->argv) < end)
+            next++;
+        b->peers[p] =
+            (peer){programs->items[p], next > first ? &arguments->items[first] : NULL, next - first};
+        TRY(peer_probe(&b->peers[p], error));
+    }
+    return INFER_OK;
+}
+
+static infer_status run_and_report(benchmark *b, const model_flags *model, size_t index, infer_error *error) {
+    result r = {.work = b->works[index]};
+    name_test(r.name, sizeof r.name, r.work);
+    infer_status status = run_test(&r, b, error);
+    infer_progress_end(&b->bar);
+    if (status == INFER_OK)
+        status = report(&r, b, model, index, error);
+    profile_release(&r.profile);
+    return status;
 }
 
 static infer_status run_benchmark(void *state, model_flags *model, infer_error *error) {
     benchmark *b = state;
     TRY(list_works(b, error));
     TRY(size_engine(model, b, error));
-    TRY(check_peer(b, error));
+    TRY(list_peers(b, error));
     TRY(command_load_model(&b->model, model, 0, error));
     infer_engine_options options = command_engine_options(model);
     options.max_running = b->n_parallel;
     TRY(infer_engine_create(&b->engine, b->model, &options, error));
-    if (b->peer.program)
-        TRY(prepare_comparison(b, model, error));
+    for (size_t p = 0; p < b->n_peers; p++) {
+        b->peers[p].model_path = model->path;
+        b->peers[p].n_threads = infer_engine_get_stats(b->engine)->n_threads;
+    }
+    if (has_limits(b))
+        TRY(infer_engine_measure_limits(&b->limits, b->engine, error));
 
     b->rows = json_array();
-    for (size_t i = 0; i < b->n_works; i++) {
-        result r = {.work = b->works[i]};
-        name_test(r.name, sizeof r.name, r.work);
-        infer_status status = run_test(&r, b, model, error);
-        infer_progress_end(&b->bar);
-        TRY(status);
-        TRY(report(&r, b, model, i, error));
-    }
+    for (size_t i = 0; i < b->n_works; i++)
+        TRY(run_and_report(b, model, i, error));
     return INFER_OK;
 }
 
 int bench_main(int argc, char **argv) {
-    benchmark b = {.n_runs = 5, .n_parallel = 1, .format = "md"};
+    benchmark b = {.n_runs = 5, .n_parallel = 1, .format = "md", .argv = argv, .limits = {sizeof b.limits}};
     const command bench = {
         .name = "infer bench",
         .synopsis = "-m FILE [-p 512] [-n 128] [flags]",
@@ -371,7 +442,6 @@ int bench_main(int argc, char **argv) {
     };
     int exit_status = command_main(&bench, argc, argv);
     json_decref(b.rows);
-    infer_gguf_close(b.file);
     infer_engine_free(b.engine);
     infer_model_free(b.model);
     infer_release(NULL, b.works);

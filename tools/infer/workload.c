@@ -10,7 +10,21 @@ typedef struct run {
     int32_t n_vocab;
     infer_token *tokens;   /* room for one sequence's prompt */
     infer_request_id *ids; /* [n_sequences] */
+    profile_table *profile;
 } run;
+
+static infer_status start_clock(timing *out, const run *r, infer_error *error) {
+    if (r->profile)
+        TRY(infer_engine_start_profile(r->engine, error));
+    out->seconds = -seconds_now();
+    return INFER_OK;
+}
+
+static infer_status stop_clock(timing *out, const run *r, infer_error *error) {
+    out->seconds += seconds_now();
+    infer_engine_stop_profile(r->engine);
+    return r->profile ? profile_add(r->profile, r->engine, error) : INFER_OK;
+}
 
 /* A sequence starts the same way in every run, so the engine need not compute its depth again. Sequences
  * differ from each other, so they share no cache and choose their own experts. */
@@ -42,7 +56,7 @@ static infer_status time_prompts(timing *out, const run *r, infer_error *error) 
         request.max_tokens = 1;
         TRY(infer_engine_submit(&r->ids[i], r->engine, &request, error));
     }
-    double start = seconds_now();
+    TRY(start_clock(out, r, error));
     for (int32_t n_finished = 0; n_finished < work.n_sequences;) {
         const infer_event *event;
         TRY(command_next_event(&event, r->engine, error));
@@ -51,8 +65,7 @@ static infer_status time_prompts(timing *out, const run *r, infer_error *error) 
             n_finished++;
         }
     }
-    out->seconds = seconds_now() - start;
-    return INFER_OK;
+    return stop_clock(out, r, error);
 }
 
 /* Generating needs a token to start from, even at depth 0. */
@@ -95,11 +108,10 @@ static infer_status time_generation(timing *out, const run *r, infer_error *erro
     while (n_started < work.n_sequences && stats->n_requests > 0)
         TRY(count_step(&n_untimed, &n_started, r->engine, error));
 
-    double start = seconds_now();
+    TRY(start_clock(out, r, error));
     for (int32_t step = 0; step < work.n_gen; step++)
         TRY(count_step(&out->n_tokens, &n_started, r->engine, error));
-    out->seconds = seconds_now() - start;
-    return INFER_OK;
+    return stop_clock(out, r, error);
 }
 
 int64_t workload_context(workload work, int32_t step_tokens) {
@@ -108,11 +120,12 @@ int64_t workload_context(workload work, int32_t step_tokens) {
     return starting_tokens(work) + generated_tokens(work, step_tokens);
 }
 
-infer_status workload_run(timing *out, workload work, const infer_model *model, infer_engine *engine,
-                          infer_error *error) {
+infer_status workload_run(timing *out, profile_table *profile, workload work, const infer_model *model,
+                          infer_engine *engine, infer_error *error) {
     *out = (timing){0};
     run r = {.work = work,
              .engine = engine,
+             .profile = profile,
              .n_vocab = infer_model_get_info(model)->n_vocab,
              .tokens = infer_alloc(NULL, (size_t)work.n_depth + (size_t)work.n_prompt + 1, sizeof *r.tokens),
              .ids = infer_alloc(NULL, (size_t)work.n_sequences, sizeof *r.ids)};

@@ -2,7 +2,7 @@
 #ifndef INFER_TOOL_WORKLOAD_H
 #define INFER_TOOL_WORKLOAD_H
 
-#include "infer.h"
+#include "profile.h"
 
 /* One row of a benchmark: a prompt or a generation, never both, after n_depth tokens in each sequence. A
  * prompt at a depth has one sequence, because the engine keeps the cache of one finished request. */
@@ -18,8 +18,9 @@ typedef struct timing {
 /* The context that one sequence needs. `step_tokens` is at least n_sequences. */
 int64_t workload_context(workload work, int32_t step_tokens);
 
-/* Runs it once on an idle engine. No timed token comes from a cache. */
-infer_status workload_run(timing *out, workload work, const infer_model *model, infer_engine *engine,
-                          infer_error *error);
+/* Runs it once on an idle engine. No timed token comes from a cache. The timed steps are added to `profile`,
+ * unless that is NULL. */
+infer_status workload_run(timing *out, profile_table *profile, workload work, const infer_model *model,
+                          infer_engine *engine, infer_error *error);
 
 #endif

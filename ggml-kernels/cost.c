@@ -1,0 +1,77 @@
+#include "cost.h"
+
+#include <math.h>
+
+int32_t infer_op_matrices(const op_weight *matrices[MAX_OP_VALUES], const op *node) {
+    int32_t n = 0;
+    if (node->kind == OP_LINEAR) {
+        for (; n < node->linear.n_products; n++)
+            matrices[n] = node->linear.products[n].matrix;
+    } else if (node->kind == OP_EXPERTS) {
+        matrices[n++] = node->experts.gate.matrix;
+        matrices[n++] = node->experts.up.matrix;
+        matrices[n++] = node->experts.down.matrix;
+    }
+    return n;
+}
+
+static double row_bytes(const tensor_rows *rows) {
+    return (double)type_row_bytes(rows->type, (size_t)rows->n_cols);
+}
+
+/* Each row of the step meets `n_used` of a weight's matrices. */
+static op_cost products_cost(const backend *device, const program *p, const op *node, int32_t n_used,
+                             int32_t n_rows) {
+    op_cost cost = {0};
+    const op_weight *matrices[MAX_OP_VALUES];
+    for (int32_t i = 0, n = infer_op_matrices(matrices, node); i < n; i++) {
+        const tensor_rows *m = &matrices[i]->rows;
+        product_kernel kernel = device->product_kernel(device, matrices[i], &p->options);
+        cost.macs[kernel.arithmetic] += (double)n_rows * n_used * m->n_rows * m->n_cols;
+        double unread_share = pow(1 - (double)n_used / m->n_matrices, n_rows);
+        cost.bytes += (1 - unread_share) * m->n_matrices * m->n_rows * row_bytes(m);
+    }
+    return cost;
+}
+
+static op_cost attention_cost(const program *p, const op *node, const step_batch *batch) {
+    const cache_spec *cache = &p->caches[node->layer];
+    const double window = cache->kind == CACHE_WINDOW ? (double)cache->window : INFINITY;
+    double n_pairs = 0, n_slots = 0; /* of a query and a slot that it sees; that any query sees */
+    for (const batch_segment *s = batch->segments; s < batch->segments + batch->n_segments; s++) {
+        const page_list *list = s->lists[node->layer];
+        /* Each row sees one slot more than the last, until the window is full. */
+        double n_old = fmin(list->end_slot - list->first_slot, window - 1);
+        double n_growing = fmin(s->n_rows, window - n_old), n_most = n_old + n_growing;
+        n_pairs += n_growing * (n_old + 1 + n_most) / 2 + (s->n_rows - n_growing) * n_most;
+        n_slots += n_old + s->n_rows;
+    }
+    return (op_cost){.macs[ARITHMETIC_FLOAT] =
+                         n_pairs * (p->values[node->inputs[0]].width + p->values[node->outputs[0]].width),
+                     .bytes =
+                         n_slots * cache->n_heads * (cache->key_size + cache->value_size) * sizeof(uint16_t)};
+}
+
+op_cost infer_op_cost(const backend *device, const program *p, const op *node, const step_batch *batch) {
+    const int32_t n_rows = op_rows(node, batch);
+    switch (node->kind) {
+    case OP_EMBED: return (op_cost){.bytes = n_rows * row_bytes(&node->embed.table->rows)};
+    case OP_LINEAR: return products_cost(device, p, node, 1, n_rows);
+    case OP_EXPERTS: return products_cost(device, p, node, node->experts.n_used, n_rows);
+    case OP_ATTENTION: return attention_cost(p, node, batch);
+    case OP_CONVOLVE: {
+        const cache_spec *cache = &p->caches[node->layer];
+        const double n_taps = (double)cache->conv_taps * cache->conv_channels;
+        const double n_kept = n_taps - cache->conv_channels;
+        return (op_cost){.macs[ARITHMETIC_FLOAT] = n_rows * n_taps,
+                         .bytes = (n_taps + batch->n_segments * n_kept) * sizeof(float)};
+    }
+    case OP_DELTA_SCAN: { /* the state meets the key, the update and the query */
+        const cache_spec *cache = &p->caches[node->layer];
+        const double n_floats = (double)cache->n_heads * cache->key_size * cache->value_size;
+        return (op_cost){.macs[ARITHMETIC_FLOAT] = 3 * n_floats * n_rows,
+                         .bytes = batch->n_segments * n_floats * sizeof(float)};
+    }
+    default: return (op_cost){0};
+    }
+}
