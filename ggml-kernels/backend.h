@@ -100,6 +100,10 @@ struct backend {
 
     /* The size of a weight's packed copy; 0 if it needs none. A matrix may go without, at a cost in speed. */
     size_t (*packed_bytes)(const backend *self, const op_weight *weight);
+    /* Optional for the caller, before `pack`: moves the untouched weight->packed near the threads that will
+     * read it when they run `ops`. */
+    void (*place)(const backend *self, const op_weight *weight, const op *ops, int32_t n_ops,
+                  int32_t n_threads);
     /* Fills the part of weight->packed that holds these rows of one matrix. */
     void (*pack)(const backend *self, const op_weight *weight, int32_t matrix, int32_t first_row,
                  int32_t n_rows, int32_t n_threads);

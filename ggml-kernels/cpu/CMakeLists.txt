@@ -1,5 +1,5 @@
-target_sources(infer_kernels PRIVATE backend.c features.c generic.c layers.c limits.c matmul.c panel.c
-               self_check.c system.c team.c
+target_sources(infer_kernels PRIVATE backend.c features.c generic.c layers.c limits.c machine.c matmul.c numa.c
+               panel.c self_check.c system.c team.c
                ops/attention.c ops/experts.c ops/linear.c ops/recurrent.c ops/rows.c)
 
 include(CheckCSourceCompiles)

@@ -5,12 +5,13 @@
 #include "cpu/cpu.h"
 #include "cpu/limits.h"
 #include "cpu/matmul.h"
-#include "cpu/system.h"
+#include "cpu/numa.h"
 
 typedef struct cpu_backend {
     backend table;
     host_memory memory;
     cpu_kernels kernels;
+    numa_nodes nodes;
 } cpu_backend;
 
 static const cpu_backend *cpu_of(const backend *self) {
@@ -21,7 +22,8 @@ static const cpu_backend *cpu_of(const backend *self) {
 
 static uint64_t free_bytes(const backend *self) {
     (void)self;
-    return infer_cpu_available_bytes();
+    const machine here = infer_machine_here();
+    return infer_machine_free_bytes(&here);
 }
 
 static void *allocate(const backend *self, size_t n_bytes, bool is_dense) {
@@ -66,6 +68,11 @@ static size_t packed_bytes(const backend *self, const op_weight *weight) {
     case WEIGHT_MATRIX: return panel_offset(&layout, rows, rows->n_matrices, 0);
     default: return 0;
     }
+}
+
+static void place(const backend *self, const op_weight *weight, const op *ops, int32_t n_ops,
+                  int32_t n_threads) {
+    infer_numa_place(&cpu_of(self)->nodes, weight, packed_bytes(self, weight), ops, n_ops, n_threads);
 }
 
 static void pack(const backend *self, const op_weight *weight, int32_t matrix, int32_t first_row,
@@ -117,7 +124,6 @@ static workspace_plan plan_workspace(const backend *self, const program *p) {
     workspace_plan plan = {.team_offset = align_up(sizeof plan, BACKEND_ALIGNMENT), .own_bytes = own_bytes};
     plan.shared_offset = plan.team_offset + infer_team_bytes(p->options.n_threads);
     plan.own_offset = plan.shared_offset + shared_bytes;
-    plan.shares_processors = p->options.n_threads > omp_get_num_procs();
     return plan;
 }
 
@@ -127,14 +133,21 @@ static size_t workspace_bytes(const backend *self, const program *p) {
 }
 
 static void prepare(const backend *self, const program *p) {
-    *(workspace_plan *)p->workspace = plan_workspace(self, p);
+    workspace_plan *plan = p->workspace;
+    const machine here = infer_machine_here();
+    *plan = plan_workspace(self, p);
+    plan->shares_processors =
+        p->options.n_threads > 1 && p->options.n_threads > infer_machine_max_threads(&here);
 }
 
-static void run_thread(const backend *self, const program *p, const step_batch *batch, team *threads) {
+static void run_thread(void *context, int32_t thread, int32_t n_threads) {
+    worker w = *(const worker *)context;
+    w.team.thread = thread;
+    w.team.n_threads = n_threads;
+    const program *p = w.program;
+    const step_batch *batch = w.batch;
     const workspace_plan *plan = p->workspace;
     char *workspace = p->workspace;
-    worker w = {&cpu_of(self)->kernels, p, batch,
-                .team = {threads, omp_get_thread_num(), omp_get_num_threads()}};
     uint64_t host_mode = infer_cpu_enter_float_mode();
     if (batch->op_seconds) /* so that the first op does not pay for waking the threads */
         infer_team_barrier(&w.team);
@@ -158,8 +171,8 @@ static void run(const backend *self, const program *p, const step_batch *batch) 
     const workspace_plan *plan = p->workspace;
     team *threads = infer_team_reset((char *)p->workspace + plan->team_offset, p->options.n_threads,
                                      plan->shares_processors);
-#pragma omp parallel num_threads(p->options.n_threads)
-    run_thread(self, p, batch, threads);
+    worker first = {&cpu_of(self)->kernels, p, batch, .team = {threads}};
+    infer_numa_run(&cpu_of(self)->nodes, p->options.n_threads, run_thread, &first);
 }
 
 /* ---- Profiles ---- */
@@ -173,7 +186,7 @@ static product_kernel kernel_of(const backend *self, const op_weight *matrix, co
 }
 
 static bool measure_limits(const backend *self, device_limits *out, int32_t n_threads) {
-    return infer_cpu_measure_limits(out, self, &cpu_of(self)->kernels, n_threads);
+    return infer_cpu_measure_limits(out, self, &cpu_of(self)->kernels, &cpu_of(self)->nodes, n_threads);
 }
 
 backend *infer_cpu_open(const cpu_layer *layer, host_memory memory) {
@@ -187,6 +200,7 @@ backend *infer_cpu_open(const cpu_layer *layer, host_memory memory) {
                             .release = release,
                             .copy = copy,
                             .packed_bytes = packed_bytes,
+                            .place = place,
                             .pack = pack,
                             .page_bytes = page_bytes,
                             .workspace_bytes = workspace_bytes,
@@ -195,6 +209,8 @@ backend *infer_cpu_open(const cpu_layer *layer, host_memory memory) {
                             .product_kernel = kernel_of,
                             .measure_limits = measure_limits};
     self->memory = memory;
+    const machine here = infer_machine_here();
+    infer_numa_find_nodes(&self->nodes, &here);
     self->kernels = (cpu_kernels){0};
     layer->install(&self->kernels);
     return &self->table;

@@ -5,26 +5,39 @@
 #include <omp.h>
 #include <string.h>
 
-#include "cpu/system.h"
-
 enum {
     SLICE_BYTES = HUGE_PAGE_BYTES, /* the unit that threads share out */
     MIN_SLICES = 128,
     MAX_SLICES = 1024,
     SLICES_PER_THREAD = 8, /* many cores bring many caches */
-    MAX_STREAMS = 16,
     /* Streams a power of two apart would compete for cache sets and memory banks. */
     STREAM_SKEW_BYTES = 5 * BACKEND_ALIGNMENT,
-    STREAM_PREFETCH_BYTES = 512, /* on Zen 3 this gains a little, and 2048 loses a fifth */
-    N_MEMORY_TRIALS = 4
+    STREAM_PREFETCH_BYTES = 512 /* on Zen 3 this gains a little, and 2048 loses a fifth */
 };
 
+static const double MEMORY_SECONDS = 0.75;
+
 /* ---- Memory ---- */
+
+typedef struct memory_trial {
+    uint8_t *buffer;
+    size_t n_slices, n_streams, prefetch_bytes;
+} memory_trial;
 
 static size_t count_slices(int32_t n_threads) {
     size_t n_slices = 4 * (infer_cpu_cache_bytes() / SLICE_BYTES) + (size_t)n_threads * SLICES_PER_THREAD;
     n_slices = n_slices < MIN_SLICES ? MIN_SLICES : n_slices > MAX_SLICES ? MAX_SLICES : n_slices;
     return align_up(n_slices, (size_t)n_threads);
+}
+
+static uint8_t *first_slice(const memory_trial *trial, int32_t thread, int32_t n_threads) {
+    return trial->buffer + trial->n_slices * (size_t)thread / (size_t)n_threads * SLICE_BYTES;
+}
+
+/* Each thread writes the slices that it will read, which puts them on its own NUMA node. */
+static void write_slices(void *trial, int32_t thread, int32_t n_threads) {
+    uint8_t *first = first_slice(trial, thread, n_threads);
+    memset(first, 1, (size_t)(first_slice(trial, thread + 1, n_threads) - first));
 }
 
 static size_t stream_bytes(size_t n_streams) {
@@ -44,39 +57,42 @@ static void read_slice(const volatile uint8_t *slice, size_t n_streams, size_t p
     }
 }
 
-static double time_reading(const uint8_t *buffer, size_t n_slices, size_t n_streams, size_t prefetch_bytes,
-                           int32_t n_threads) {
-    double start = omp_get_wtime();
-#pragma omp parallel for schedule(static) num_threads(n_threads)
-    for (size_t i = 0; i < n_slices; i++)
-        read_slice(buffer + i * SLICE_BYTES, n_streams, prefetch_bytes);
-    return (double)(n_slices * n_streams * stream_bytes(n_streams)) / (omp_get_wtime() - start);
+static void read_slices(void *context, int32_t thread, int32_t n_threads) {
+    const memory_trial *trial = context;
+    const uint8_t *end = first_slice(trial, thread + 1, n_threads);
+    for (const uint8_t *slice = first_slice(trial, thread, n_threads); slice < end; slice += SLICE_BYTES)
+        read_slice(slice, trial->n_streams, trial->prefetch_bytes);
 }
 
 /* 0 if memory ran out. */
-static double measure_bandwidth(const backend *cpu, int32_t n_threads) {
-    const size_t n_slices = count_slices(n_threads);
-    uint8_t *buffer =
-        cpu->allocate(cpu, (n_slices + 1) * SLICE_BYTES, true); /* one for prefetches to reach */
-    if (!buffer)
+static double measure_bandwidth(const backend *cpu, const numa_nodes *nodes, int32_t n_threads) {
+    /* Streams, the likeliest first in case time runs out. */
+    static const size_t patterns[] = {4, 8, 2, 16, 1};
+    const size_t n_patterns = sizeof patterns / sizeof patterns[0];
+    memory_trial trial = {.n_slices = count_slices(n_threads)};
+    trial.buffer = cpu->allocate(cpu, trial.n_slices * SLICE_BYTES + STREAM_PREFETCH_BYTES, true);
+    if (!trial.buffer)
         return 0;
-        /* Each thread writes the slices that it will read, which puts them on its own NUMA node. */
-#pragma omp parallel for schedule(static) num_threads(n_threads)
-    for (size_t i = 0; i < n_slices; i++)
-        memset(buffer + i * SLICE_BYTES, 1, SLICE_BYTES);
+    infer_numa_run(nodes, n_threads, write_slices, &trial);
 
-    double best = 0;
-    for (int trial = 0; trial < N_MEMORY_TRIALS; trial++)
-        for (size_t n_streams = 1; n_streams <= MAX_STREAMS; n_streams *= 2)
-            for (size_t ahead = 0; ahead <= STREAM_PREFETCH_BYTES; ahead += STREAM_PREFETCH_BYTES)
-                best = fmax(best, time_reading(buffer, n_slices, n_streams, ahead, n_threads));
-    cpu->release(cpu, buffer);
+    double best = 0, now = omp_get_wtime();
+    const double end = now + MEMORY_SECONDS;
+    for (size_t i = 0; now < end; i++) {
+        trial.n_streams = patterns[i / 2 % n_patterns];
+        trial.prefetch_bytes = i % 2 ? STREAM_PREFETCH_BYTES : 0;
+        const double start = now;
+        infer_numa_run(nodes, n_threads, read_slices, &trial);
+        now = omp_get_wtime();
+        best = fmax(best, (double)(trial.n_slices * trial.n_streams * stream_bytes(trial.n_streams)) /
+                              (now - start));
+    }
+    cpu->release(cpu, trial.buffer);
     return best;
 }
 
 bool infer_cpu_measure_limits(device_limits *out, const backend *cpu, const cpu_kernels *kernels,
-                              int32_t n_threads) {
+                              const numa_nodes *nodes, int32_t n_threads) {
     (void)kernels;
-    *out = (device_limits){measure_bandwidth(cpu, n_threads)};
+    *out = (device_limits){measure_bandwidth(cpu, nodes, n_threads)};
     return out->bytes_per_second > 0;
 }

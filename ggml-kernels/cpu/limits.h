@@ -3,9 +3,10 @@
 #define INFER_CPU_LIMITS_H
 
 #include "cpu/kernels.h"
+#include "cpu/numa.h"
 
 /* The backend table's measure_limits. */
 bool infer_cpu_measure_limits(device_limits *out, const backend *cpu, const cpu_kernels *kernels,
-                              int32_t n_threads);
+                              const numa_nodes *nodes, int32_t n_threads);
 
 #endif

@@ -14,3 +14,5 @@ foreach(suite ${suites})
                          SKIP_RETURN_CODE 77 TIMEOUT 300) # a broken barrier hangs
   endforeach()
 endforeach()
+
+infer_add_test(kernels_machine test_machine.c LIBRARIES infer_kernels)

@@ -285,12 +285,13 @@ const infer_profile_entry *infer_engine_get_profile_entry(const infer_engine *en
 infer_status infer_engine_measure_limits(infer_limits *out, const infer_engine *engine, infer_error *error) {
     REQUIRE_ARGUMENT(error, out);
     REQUIRE_ARGUMENT(error, engine);
+    infer_limits limits = {sizeof limits};
+    TRY(infer_options_write(out, &limits, sizeof limits, "infer_limits", error));
     const backend *device = engine->model->device;
     device_limits found;
     if (!device->measure_limits(device, &found, engine->stats.n_threads))
         return FAIL_MEMORY(error, "measuring the memory bandwidth");
-    const infer_limits limits = {sizeof limits, found.bytes_per_second,
-                                 found.macs_per_second[ARITHMETIC_INTEGER],
-                                 found.macs_per_second[ARITHMETIC_FLOAT]};
+    limits = (infer_limits){sizeof limits, found.bytes_per_second, found.macs_per_second[ARITHMETIC_INTEGER],
+                            found.macs_per_second[ARITHMETIC_FLOAT]};
     return infer_options_write(out, &limits, sizeof limits, "infer_limits", error);
 }

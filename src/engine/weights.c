@@ -115,6 +115,7 @@ infer_status infer_weights_load(weight_storage *out, graph *g, const backend *de
         if (n_bytes == 0)
             continue;
         g->weights[i]->packed = (char *)out->memory + l.n_done;
+        device->place(device, g->weights[i], g->ops, (int32_t)g->n_ops, options->n_threads);
         TRY(pack_weight(&l, g->weights[i], n_bytes, error));
     }
     if (options->flags & INFER_MODEL_MLOCK)

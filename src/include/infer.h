@@ -13,6 +13,7 @@
  * - A struct that starts with `size` must have it set to its sizeof. Zero means default in every other
  *   field, and a NULL pointer to options means all defaults. Later versions only append fields.
  * - The host's floating-point mode changes no result, and is as it was when a call returns.
+ * - A count of threads is lowered to what can run at once, unless OMP_DYNAMIC is false.
  * - Text is UTF-8, as a pointer and a length in bytes. Names and paths end in NUL. */
 #ifndef INFER_H
 #define INFER_H
@@ -96,7 +97,7 @@ typedef struct infer_model_options {
     size_t n_overrides;
     uint32_t flags;         /* INFER_MODEL_* */
     int32_t context_length; /* most tokens in one request, reply included; 0: as the model was trained */
-    int32_t n_threads;      /* for loading, and the default of its engines; 0: chosen from the machine */
+    int32_t n_threads;      /* for loading, and the default of its engines; 0: one per core */
     int32_t reserved;       /* must be 0 */
 } infer_model_options;
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import statistics
 import sys
 import unittest
@@ -88,6 +89,24 @@ class BenchTest(InferTest):
         self.assert_error(infer("bench", "-m", LLAMA, "-p", 99, "-n", 0, "-c", 64), "100", "64")
         self.assert_error(infer("bench", "-m", LLAMA, "-p", 2**31 - 1, "-d", 2**31 - 1), "context")
 
+    def test_threads_follow_the_processors_that_the_process_was_given(self) -> None:
+        def threads(*flags: Argument, **options: Any) -> tuple[int, str]:
+            result = self.succeed(
+                "infer", "bench", "-m", LLAMA, "-p", 1, "-n", 0, "-o", "json", *flags, **options
+            )
+            return parse_json(result.stdout)[0]["n_threads"], result.stderr
+
+        def keep_to_one() -> None:
+            os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+
+        self.assertEqual(threads(preexec_fn=keep_to_one), (1, ""))
+        count, note = threads("-t", 3, preexec_fn=keep_to_one, env={"OMP_DYNAMIC": None})
+        self.assertEqual(count, 1)
+        self.assertIn("using -t 1", note)
+        self.assertEqual(threads("-t", 3, preexec_fn=keep_to_one, env={"OMP_DYNAMIC": "false"}), (3, ""))
+        # OpenMP then binds the main thread to one processor before the program starts.
+        self.assertEqual(threads(env={"OMP_PROC_BIND": "true"}), threads())
+
     def test_a_peer(self) -> None:
         extra = ("--peer-arg", "-fa", "--peer-arg", "two words")
         prompt, gen = self.bench("-p", 8, "-n", 4, "-d", 16, "-r", 3, "--peer", self.peer(), *extra)
@@ -104,12 +123,25 @@ class BenchTest(InferTest):
 
     def test_several_peers_take_turns_with_their_own_arguments(self) -> None:
         peer = self.peer()
-        flags = ("--peer-arg=a", "--peer", peer, "--peer-arg", "b", f"--peer={peer}", "--peer", peer, "--peer-arg", "c")
+        flags = (
+            "--peer-arg=a",
+            "--peer",
+            peer,
+            "--peer-arg",
+            "b",
+            f"--peer={peer}",
+            "--peer",
+            peer,
+            "--peer-arg",
+            "c",
+        )
         (row,) = self.bench("-p", 0, "-n", 4, "-r", 2, *flags)
         arguments = [["a", "b"], [], ["c"]]
         self.assertEqual([call[12:] for call in self.calls()], arguments * 2)
         self.assertEqual([p["command"] for p in row["peers"]], [[str(peer), *words] for words in arguments])
-        self.assertEqual([p["peer_samples_ts"] for p in row["peers"]], [[100, 1600], [400, 2500], [900, 3600]])
+        self.assertEqual(
+            [p["peer_samples_ts"] for p in row["peers"]], [[100, 1600], [400, 2500], [900, 3600]]
+        )
         for each in row["peers"]:
             ratios = [ours / theirs for ours, theirs in zip(row["samples_ts"], each["peer_samples_ts"])]
             self.assertAlmostEqual(each["ratio"] / statistics.median(ratios), 1, places=6)

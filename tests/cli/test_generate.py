@@ -149,7 +149,8 @@ class SamplingTest(GenerateTest):
             "--n-predict 12 --ctx-size=64 --batch-size 2048 --temperature 0 --top_k 5",
         ]:
             self.assertEqual(self.tokens(*line.split()), greedy, line)
-        threaded = self.succeed("infer", "-m", LLAMA, *GREEDY, "-p", "the cat", "-t", 3, "-ngl", 99)
+        flags = ("-p", "the cat", "-t", 3, "-ngl", 99)
+        threaded = self.succeed("infer", "-m", LLAMA, *GREEDY, *flags, env={"OMP_DYNAMIC": "false"})
         self.assertEqual(threaded.stdout.rstrip("\n"), self.reply("-p", "the cat")["text"].rstrip("\n"))
         self.assertIn("CPU", threaded.stderr)
 

@@ -13,8 +13,9 @@ target_link_libraries(test_host PUBLIC test_support)
 infer_add_test(api_arguments test_arguments.c LIBRARIES test_host)
 infer_add_test(api_requests test_requests.c LIBRARIES test_host)
 infer_add_test(api_memory test_memory.c LIBRARIES test_host)
+infer_add_test(api_profile test_profile.c LIBRARIES test_host)
 infer_add_test(same_bits test_same_bits.c LIBRARIES test_host infer_tools Threads::Threads)
 add_test(NAME same_bits_full COMMAND test_same_bits --full)
 set_tests_properties(same_bits_full PROPERTIES LABELS slow)
-set_tests_properties(api_arguments api_requests api_memory same_bits same_bits_full
+set_tests_properties(api_arguments api_requests api_memory api_profile same_bits same_bits_full
                      PROPERTIES FIXTURES_REQUIRED tiny_models)

@@ -1,6 +1,7 @@
 #include "host.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 
 test_path tiny_model_path(const char *name) {
     test_path path;
@@ -11,6 +12,7 @@ test_path tiny_model_path(const char *name) {
 infer_model *load_model(const char *path, infer_model_options options) {
     options.size = sizeof options;
     options.n_threads = options.n_threads ? options.n_threads : 1;
+    setenv("OMP_DYNAMIC", "false", 0); /* run every thread asked for, however few processors there are */
     infer_model *model;
     infer_error error;
     assert_ok(infer_model_load(&model, path, &options, &error), error);
@@ -26,6 +28,7 @@ infer_engine *create_engine(const infer_model *model, infer_engine_options optio
     infer_engine *engine;
     infer_error error;
     assert_ok(infer_engine_create(&engine, model, &options, &error), error);
+    assert_true(options.n_threads == 0 || infer_engine_get_stats(engine)->n_threads == options.n_threads);
     return engine;
 }
 

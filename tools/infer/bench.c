@@ -403,6 +403,8 @@ static infer_status run_and_report(benchmark *b, const model_flags *model, size_
     name_test(r.name, sizeof r.name, r.work);
     infer_status status = run_test(&r, b, error);
     infer_progress_end(&b->bar);
+    if (status == INFER_OK && index == 0 && has_limits(b))
+        status = infer_engine_measure_limits(&b->limits, b->engine, error);
     if (status == INFER_OK)
         status = report(&r, b, model, index, error);
     profile_release(&r.profile);
@@ -422,8 +424,6 @@ static infer_status run_benchmark(void *state, model_flags *model, infer_error *
         b->peers[p].model_path = model->path;
         b->peers[p].n_threads = infer_engine_get_stats(b->engine)->n_threads;
     }
-    if (has_limits(b))
-        TRY(infer_engine_measure_limits(&b->limits, b->engine, error));
 
     b->rows = json_array();
     for (size_t i = 0; i < b->n_works; i++)

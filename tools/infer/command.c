@@ -117,7 +117,14 @@ infer_status command_load_model(infer_model **out, model_flags *flags, uint32_t 
     options.user = &display;
     infer_status status = infer_model_load(out, flags->path, &options, error);
     infer_progress_end(&display.bar);
-    return status;
+    TRY(status);
+    const int32_t n_threads = infer_model_get_info(*out)->n_threads;
+    if (n_threads < flags->n_threads) {
+        output_note("-t %d is more than this process can run at once; using -t %d", flags->n_threads,
+                    n_threads);
+        flags->n_threads = n_threads;
+    }
+    return INFER_OK;
 }
 
 infer_status command_create_engine(infer_engine **out, const infer_model *model, const model_flags *flags,
