@@ -241,7 +241,7 @@ static void check_buffers_and_prepare(const backend *device, const program *p) {
 
 static void run(float logits[N_SELECTED * WIDTH], graph *g) {
     backend *device;
-    assert_int_equal(infer_device_open(&device, NULL, NULL, NULL), INFER_OK);
+    assert_int_equal(infer_device_open(&device, &(infer_model_options){0}, NULL, NULL), INFER_OK);
     cpu_prepare = device->prepare;
     device->prepare = check_buffers_and_prepare;
     for (op_weight **w = g->weights; w < g->weights + g->n_weights; w++) {

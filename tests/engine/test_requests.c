@@ -71,7 +71,7 @@ static void a_stop_string_ends_the_reply_before_it(void **state) {
     infer_request request = make_request(0, 10, 60);
     const reply whole = run_request(engine, request);
     const char *at = whole.text + 20;
-    while (at < whole.text + whole.length && !(at[0] > 0 && at[1] > 0 && at[2] > 0))
+    while (at < whole.text + whole.length && !((int8_t)at[0] > 0 && (int8_t)at[1] > 0 && (int8_t)at[2] > 0))
         at++;
     const char stop[] = {at[0], at[1], at[2], 0}, near_miss[] = {at[0], at[1], '#', '#', 0};
     assert_int_equal(strlen(stop), 3);
