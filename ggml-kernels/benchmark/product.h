@@ -27,7 +27,7 @@ typedef struct product_timing {
     double median_seconds, best_seconds;
 } product_timing;
 
-void product_create(timed_product *out, const backend *device, run_options options, const type_info *type,
+void product_create(timed_product *p, const backend *device, run_options options, const type_info *type,
                     const product_shape *shape);
 void product_release(timed_product *p);
 

@@ -95,7 +95,6 @@ static void choose_page_sizes(const numa_nodes *nodes, const placement *p, int32
     }
 }
 
-/* Any byte would do, and this one shows who came. */
 static void touch_pages(void *context, int32_t thread, int32_t n_threads) {
     const placement *p = context;
     const size_t page_bytes = infer_cpu_page_bytes();
@@ -103,7 +102,7 @@ static void touch_pages(void *context, int32_t thread, int32_t n_threads) {
         char *start = part_start(p, matrix, thread, n_threads);
         const size_t n_bytes = (size_t)(part_start(p, matrix, thread + 1, n_threads) - start);
         for (size_t at = -(uintptr_t)start % page_bytes; at < n_bytes; at += page_bytes)
-            start[at] = (char)thread;
+            start[at] = 0;
     }
 }
 

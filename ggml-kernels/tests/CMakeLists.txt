@@ -2,7 +2,7 @@ add_library(infer_kernel_rig STATIC reference.c rig.c sequences.c weights.c)
 target_link_libraries(infer_kernel_rig PUBLIC infer_kernels PkgConfig::CMOCKA)
 
 # Each of these suites is one test per layer, so that a layer that cannot run here shows as skipped.
-set(suites attention linear matmul recurrent rows threads)
+set(suites attention linear matmul placement recurrent rows threads)
 get_target_property(layers infer_kernels LAYERS)
 foreach(suite ${suites})
   add_executable(test_kernels_${suite} test_${suite}.c)

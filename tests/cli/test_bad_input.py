@@ -10,7 +10,7 @@ from pathlib import Path
 
 from cli.tiny import LLAMA, InferTest, infer
 
-from support.programs import BUILD_DIR, Argument
+from support.programs import BUILD_DIR, Argument, run
 
 IS_SANITIZED = "INFER_SANITIZE:STRING=\n" not in (BUILD_DIR / "CMakeCache.txt").read_text()
 
@@ -99,7 +99,7 @@ class BadInputTest(InferTest):
             resource.setrlimit(resource.RLIMIT_AS, (1 << 28, 1 << 28))
 
         flags = ("-m", LLAMA, "-p", "hi", "-n", 4, "--temp", 0)
-        result = infer(*flags, "-t", 1000, env={"OMP_DYNAMIC": "false"}, preexec_fn=limit)
+        result = run("infer", *flags, "-t", 1000, env={"OMP_DYNAMIC": "false"}, preexec_fn=limit)
         self.assertEqual((result.status, result.stdout), (0, infer(*flags, "-t", 1).stdout))
 
     def test_a_prompt_longer_than_the_context(self) -> None:

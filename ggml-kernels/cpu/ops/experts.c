@@ -70,13 +70,14 @@ static void sort_jobs(experts_work *work, int32_t n_jobs, int32_t n_experts) {
         work->jobs[work->next_job[work->chosen[i].expert]++] = work->chosen[i];
 }
 
+/* A thread takes the same rows of whichever experts are chosen, and numa.c has put those on its node. */
 static void compute_hidden(worker *w, const experts_work *work) {
     const int32_t width = work->products[GATE].rows->n_rows;
     const int32_t tile_rows = infer_cpu_tile_rows(w, (int64_t)count_panels(width) * work->n_runs);
     const int32_t n_tiles = divide_up(width, tile_rows);
     for (int64_t item; infer_team_next(&w->team, &item, (int64_t)n_tiles * work->n_runs);) {
-        job_run run = work->runs[item / n_tiles];
-        int32_t first_row = (int32_t)(item % n_tiles) * tile_rows;
+        job_run run = work->runs[item % work->n_runs];
+        int32_t first_row = (int32_t)(item / work->n_runs) * tile_rows;
         input_row inputs[MAX_TILE_TOKENS];
         tile_range range = {work->jobs[run.first].expert, first_row, min_i32(tile_rows, width - first_row),
                             inputs, run.n_jobs};
