@@ -1,7 +1,8 @@
 /* The AVX2 layer, which also uses FMA and F16C. vector/types.h says what each function must do. */
 #include <immintrin.h>
 
-#define LAYER_NAME "avx2"
+#define LAYER_NAME      "avx2"
+#define HAS_DOT_PRODUCT 0
 
 enum {
     LANES = 8,
@@ -27,15 +28,11 @@ static inline vec vec_load_f16(const uint16_t *halves) {
     return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)halves));
 }
 
-static inline vec vec_load_bf16(const uint16_t *halves) {
-    return (vec)_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)halves)), 16);
-}
-
 static inline void vec_store_f16(uint16_t *halves, vec v) {
     _mm_storeu_si128((__m128i *)halves, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
 }
 
-static inline pair_sums round_group(int8_t codes[32], const float *x, float factor) {
+static inline void round_group(int8_t codes[32], const float *x, float factor) {
     __m256i words[4];
     for (int i = 0; i < 4; i++)
         words[i] = _mm256_cvtps_epi32(vec_load(x + i * LANES) * factor);
@@ -44,14 +41,6 @@ static inline pair_sums round_group(int8_t codes[32], const float *x, float fact
     /* Packing works within 128-bit halves, which shuffles the quads. */
     bytes = _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
     _mm256_storeu_si256((__m256i *)codes, bytes);
-
-    __m256i pairs = _mm256_maddubs_epi16(_mm256_set1_epi8(1), bytes);
-    pairs = _mm256_add_epi16(pairs, _mm256_bsrli_epi128(pairs, 8));
-    pairs = _mm256_add_epi16(pairs, _mm256_bsrli_epi128(pairs, 4));
-    int32_t halves[2] = {_mm256_cvtsi256_si32(pairs), _mm256_extract_epi32(pairs, 4)};
-    pair_sums sums;
-    memcpy(&sums, halves, sizeof sums);
-    return sums;
 }
 
 static inline ivec vec_load_i8(const int8_t *bytes) {
@@ -68,6 +57,17 @@ static inline uvec multiply_pairs(uvec a, uvec b) {
 
 static inline uvec look_up_bytes(uvec table, uvec indexes) {
     return (uvec)_mm256_shuffle_epi8((__m256i)table, (__m256i)indexes);
+}
+
+/* vpgatherdd is slow on AMD, and on Intel since the Downfall patches. */
+static ALWAYS_INLINE uvec gather_words(const uint32_t *table, const uint32_t *indexes) {
+    __m256i words[LANES];
+    unrolled_for (int i = 0; i < LANES; i++)
+        words[i] = _mm256_set1_epi32((int)table[indexes[i]]);
+    unrolled_for (int i = 0; i < LANES; i += 2)
+        words[i] = _mm256_blend_epi32(words[i], words[i + 1], 0xAA);
+    return (uvec)_mm256_blend_epi32(_mm256_blend_epi32(words[0], words[2], 0xCC),
+                                    _mm256_blend_epi32(words[4], words[6], 0xCC), 0xF0);
 }
 
 static ALWAYS_INLINE uvec pinned(uvec v) {

@@ -181,8 +181,7 @@ static product_kernel kernel_of(const backend *self, const op_weight *matrix, co
     const program p = {.options = *options};
     const matmul_kernel *kernel =
         infer_cpu_product(&(worker){&cpu_of(self)->kernels, &p}, &(product_step){matrix}).kernel;
-    return (product_kernel){kernel->name,
-                            kernel->input == INPUT_FLOAT ? ARITHMETIC_FLOAT : ARITHMETIC_INTEGER};
+    return (product_kernel){kernel->name, kernel->arithmetic};
 }
 
 static bool measure_limits(const backend *self, device_limits *out, int32_t n_threads) {

@@ -2,7 +2,8 @@
  * vector/types.h says what each function must do. */
 #include "formats/half.h"
 
-#define LAYER_NAME "generic"
+#define LAYER_NAME      "generic"
+#define HAS_DOT_PRODUCT 0
 
 enum {
     LANES = 4,
@@ -25,20 +26,12 @@ static inline vec vec_min(vec a, vec b) {
     return vec_select(a < b, a, b);
 }
 
-static inline uvec load_shorts(const uint16_t *shorts) {
-    return (uvec){shorts[0], shorts[1], shorts[2], shorts[3]};
-}
-
 static inline vec vec_load_f16(const uint16_t *halves) {
-    uvec bits = load_shorts(halves);
+    uvec bits = {halves[0], halves[1], halves[2], halves[3]};
     ivec magnitude = (ivec)bits & 0x7FFF;
     ivec rebiased = ((magnitude << 13) + ((127 - 15) << 23)) | ((magnitude >= 0x7C00) & 0x7F800000);
-    vec subnormal = __builtin_convertvector(magnitude, vec) * 0x1p-24f;
+    vec subnormal = vec_from_ints(magnitude) * 0x1p-24f;
     return (vec)((uvec)vec_select(magnitude < 0x0400, subnormal, (vec)rebiased) | (bits & 0x8000) << 16);
-}
-
-static inline vec vec_load_bf16(const uint16_t *halves) {
-    return (vec)(load_shorts(halves) << 16);
 }
 
 static inline void vec_store_f16(uint16_t *halves, vec v) {
@@ -46,16 +39,12 @@ static inline void vec_store_f16(uint16_t *halves, vec v) {
         halves[i] = f16_from_float(v[i]);
 }
 
-static inline pair_sums round_group(int8_t codes[32], const float *x, float factor) {
-    pair_sums sums = {{{0}}};
+static inline void round_group(int8_t codes[32], const float *x, float factor) {
     for (int i = 0; i < 32; i += LANES) {
         ivec rounded = (ivec)(vec_load(x + i) * factor + ROUNDING_BIAS);
-        for (int lane = 0; lane < LANES; lane++) {
+        for (int lane = 0; lane < LANES; lane++)
             codes[i + lane] = (int8_t)rounded[lane];
-            sums.of_half[i / 16][lane / 2] += codes[i + lane];
-        }
     }
-    return sums;
 }
 
 static inline ivec vec_load_i8(const int8_t *bytes) {
@@ -72,15 +61,19 @@ static inline uvec multiply_pairs(uvec a, uvec b) {
            (uvec)((ivec)a >> 16) * (uvec)((ivec)b >> 16);
 }
 
-static inline uvec look_up_bytes(uvec table, uvec indexes) {
+/* A copy at each use would take long to compile and gain nothing. */
+__attribute__((noinline)) static uvec look_up_bytes(uvec table, uvec indexes) {
     uint8_t entries[16], bytes[16];
     memcpy(entries, &table, sizeof entries);
     memcpy(bytes, &indexes, sizeof bytes);
-#pragma GCC unroll 1
     for (int i = 0; i < 16; i++)
         bytes[i] = entries[bytes[i]];
     memcpy(&indexes, bytes, sizeof bytes);
     return indexes;
+}
+
+static inline uvec gather_words(const uint32_t *table, const uint32_t *indexes) {
+    return (uvec){table[indexes[0]], table[indexes[1]], table[indexes[2]], table[indexes[3]]};
 }
 
 static ALWAYS_INLINE uvec pinned(uvec v) {

@@ -22,65 +22,38 @@ static ALWAYS_INLINE void prefetch_ahead(const void *stream, int32_t n_bytes) {
         __builtin_prefetch((const char *)stream + PREFETCH_BYTES + offset);
 }
 
-/* ---- Activations, prepared once per row for all the panels that meet it ---- */
+/* ---- Products with one panel ---- */
 
-typedef enum input_format {
-    INPUT_FLOAT, /* floats, with zeros up to a multiple of 32 */
-    INPUT_PLAIN, /* plain_input blocks */
-    INPUT_SUPER, /* super_input blocks */
-    N_INPUT_FORMATS
-} input_format;
-
-/* x[i] = row scale * step * codes[i]. Each block has its own scale, as an integer step under the row's, since
- * a kernel can multiply by an integer for free when it widens its sums. */
-typedef struct plain_input {
-    int8_t codes[GROUP_COLS]; /* within ±127 */
-    int16_t step[2];          /* twice */
-    int16_t centre[2];        /* -16 * the sum of the codes in columns 0, 1 of each quad; then in 2, 3 */
-    float sum;                /* step * the sum of all codes */
-} plain_input;
-
-/* x[i] = scale * codes[i] */
-typedef struct super_input {
-    int8_t codes[SUPER_COLS];
-    int16_t centres[MAX_SUB_BLOCKS][2]; /* as above, but times -32 and for each 16 columns */
-    int16_t sums[SUPER_GROUPS];         /* of each 32 codes */
-    int16_t half_sums[MAX_SUB_BLOCKS];  /* of each 16 */
-    float scale;
-} super_input;
-
-/* Writes the blocks of a row of `n` values, and returns the row's scale. A value that is not finite makes
- * every product with the row not finite. */
-typedef float prepare_fn(void *out, const float *x, int32_t n);
-
+/* A row of activations, prepared once for all the panels of one shape that meet it. */
 typedef struct input_row {
     const void *blocks;
     float scale; /* left for the caller of a product to apply */
 } input_row;
 
-/* ---- Products with one panel ---- */
-
 enum {
     MAX_TILE_PANELS = 8,
-    /* Floats from one token's sums to the next. The spare line spreads a panel's strip over the cache sets.
-     */
+    /* Floats from one token's sums to the next. The spare line spreads them over the cache sets. */
     SUMS_STRIDE = (MAX_TILE_PANELS + 1) * PANEL_ROWS,
     MAX_EXPANDED_BYTES = 24 << 10
 };
 
-/* Unpacks some blocks of a panel into a form that is cheap to multiply, and private to its kernel. */
-typedef void expand_fn(void *expanded, const panel_layout *layout, const uint8_t *blocks, int32_t n_blocks);
-
 typedef struct matmul_kernel {
     const char *name;
-    input_format input;
-    int32_t chunk_cols; /* the most that `expand` takes; a multiple of 256 */
+    arithmetic arithmetic;
+    int32_t input_cols, input_bytes; /* of a block of prepared activations */
+    int32_t chunk_cols;              /* the most that `expand` takes; a multiple of 256 */
+
+    /* Writes the blocks of a row of `n` values, and returns the row's scale. A value that is not finite makes
+     * every product with the row not finite. */
+    float (*prepare)(void *out, const panel_layout *layout, const float *x, int32_t n);
 
     /* sums[16] = a whole packed panel times one row. May be NULL. */
     void (*gemv)(float *sums, const panel_layout *layout, const uint8_t *panel, const void *input,
                  int32_t n_blocks);
 
-    expand_fn *expand;
+    /* Unpacks some blocks of a panel into a form that is cheap to multiply. For the exact kernels that is
+     * float[columns][16], with the very values of infer_decode_row; the others keep theirs private. */
+    void (*expand)(void *expanded, const panel_layout *layout, const uint8_t *blocks, int32_t n_blocks);
 
     /* sums[token * SUMS_STRIDE + row] += the expanded blocks times the same blocks of each input. */
     void (*gemm)(float *sums, const panel_layout *layout, const void *expanded, const input_row *inputs,
@@ -138,9 +111,13 @@ typedef struct delta_step {
 
 /* In the row kernels, `out` may be one of the inputs, and a bias may be NULL. */
 typedef struct cpu_kernels {
-    prepare_fn *prepare[N_INPUT_FORMATS];
-    matmul_kernel float_matmul[N_PANEL_FAMILIES];   /* activations stay floats */
-    matmul_kernel integer_matmul[N_PANEL_FAMILIES]; /* 8-bit activations; none for PANEL_FLOAT */
+    const matmul_kernel *exact_matmul[N_SHAPES]; /* activations stay floats */
+    const matmul_kernel
+        *rounded_matmul[N_SHAPES]; /* they become bytes or BF16; NULL where that gains nothing */
+
+    /* The bare inner loops of those two, as a yardstick. They return the multiply-adds that they did. */
+    int64_t (*peak_float)(int32_t n_rounds);
+    int64_t (*peak_integer)(int32_t n_rounds);
 
     void (*attend)(const attention_split *split);
     void (*delta_rule)(const delta_step *step);
@@ -159,10 +136,10 @@ void infer_cpu_fill_kernels(cpu_kernels *table, int32_t layer);
 void infer_cpu_layer_generic(cpu_kernels *table);
 void infer_cpu_layer_avx2(cpu_kernels *table);
 
-static inline const matmul_kernel *choose_matmul(const cpu_kernels *table, panel_family family,
+static inline const matmul_kernel *choose_matmul(const cpu_kernels *table, shape_id id,
                                                  int32_t activation_bits) {
-    bool is_integer = family != PANEL_FLOAT && activation_bits == 8;
-    return is_integer ? &table->integer_matmul[family] : &table->float_matmul[family];
+    return activation_bits == 8 && table->rounded_matmul[id] ? table->rounded_matmul[id]
+                                                             : table->exact_matmul[id];
 }
 
 #endif

@@ -85,5 +85,5 @@ backend *infer_cpu_open_checked(const layer_request *request, host_memory memory
 const char *infer_cpu_kernel_name(const cpu_layer *layer, const type_info *type, int32_t activation_bits) {
     cpu_kernels table = {0};
     layer->install(&table);
-    return choose_matmul(&table, infer_panel_layout(type).family, activation_bits)->name;
+    return choose_matmul(&table, infer_panel_layout(type).id, activation_bits)->name;
 }

@@ -10,39 +10,37 @@ enum {
 
 product infer_cpu_product(const worker *w, const product_step *step) {
     product p = {step, &step->matrix->rows, infer_panel_layout(step->matrix->rows.type)};
-    p.kernel = choose_matmul(w->kernels, p.layout.family, w->program->options.activation_bits);
+    p.kernel = choose_matmul(w->kernels, p.layout.id, w->program->options.activation_bits);
     return p;
 }
 
-static size_t input_bytes(input_format format, int32_t n_cols) {
-    size_t n_bytes = format == INPUT_PLAIN   ? (size_t)n_cols / GROUP_COLS * sizeof(plain_input)
-                     : format == INPUT_SUPER ? (size_t)n_cols / SUPER_COLS * sizeof(super_input)
-                                             : align_up((size_t)n_cols, GROUP_COLS) * sizeof(float);
+static size_t input_bytes(const product *p) {
+    size_t n_bytes =
+        (size_t)divide_up(p->rows->n_cols, p->kernel->input_cols) * (size_t)p->kernel->input_bytes;
     /* An odd number of cache lines, or the rows of a tile would compete for the same sets. */
     return align_up(n_bytes, BACKEND_ALIGNMENT) | BACKEND_ALIGNMENT;
 }
 
 input_set infer_cpu_take_inputs(scratch *memory, const product *products, int32_t n_products, size_t n_rows) {
-    input_set inputs = {products[0].rows->n_cols};
-    bool is_taken[N_INPUT_FORMATS] = {false};
+    input_set inputs = {products, n_products};
     for (int32_t i = 0; i < n_products; i++) {
-        input_format format = products[i].kernel->input;
-        if (is_taken[format])
-            continue;
-        is_taken[format] = true;
-        inputs.rows[format] = scratch_take(memory, n_rows, sizeof(input_row));
-        inputs.blocks[format] = scratch_take(memory, n_rows, input_bytes(format, inputs.n_cols));
+        int32_t first = 0;
+        while (products[first].layout.id != products[i].layout.id)
+            first++;
+        inputs.rows[i] = first < i ? inputs.rows[first] : scratch_take(memory, n_rows, sizeof(input_row));
+        inputs.blocks[i] = first < i ? NULL : scratch_take(memory, n_rows, input_bytes(&products[i]));
     }
     return inputs;
 }
 
-void infer_cpu_prepare_input(const worker *w, const input_set *inputs, int64_t row, const float *x) {
-    for (input_format format = 0; format < N_INPUT_FORMATS; format++) {
-        if (!inputs->rows[format])
+void infer_cpu_prepare_input(const input_set *inputs, int64_t row, const float *x) {
+    for (int32_t i = 0; i < inputs->n_products; i++) {
+        if (!inputs->blocks[i])
             continue;
-        void *blocks = inputs->blocks[format] + (size_t)row * input_bytes(format, inputs->n_cols);
-        inputs->rows[format][row] =
-            (input_row){blocks, w->kernels->prepare[format](blocks, x, inputs->n_cols)};
+        const product *p = &inputs->products[i];
+        void *blocks = inputs->blocks[i] + (size_t)row * input_bytes(p);
+        inputs->rows[i][row] =
+            (input_row){blocks, p->kernel->prepare(blocks, &p->layout, x, p->rows->n_cols)};
     }
 }
 
@@ -50,8 +48,8 @@ static void prepare_row(const worker *w, const input_set *inputs, int64_t row, i
                         const norm_step *norm, float *normalized) {
     const float *x = value_row(w, id, row);
     if (norm->gain)
-        w->kernels->normalize(normalized, x, norm, inputs->n_cols);
-    infer_cpu_prepare_input(w, inputs, row, norm->gain ? normalized : x);
+        w->kernels->normalize(normalized, x, norm, value_width(w, id));
+    infer_cpu_prepare_input(inputs, row, norm->gain ? normalized : x);
 }
 
 input_set infer_cpu_prepare_value(worker *w, const product *products, int32_t n_products, int32_t id,

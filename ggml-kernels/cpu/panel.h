@@ -2,11 +2,11 @@
  * belongs to one row: products need no horizontal sums, and decode and prefill read the same bytes. Packing
  * loses nothing. It pads with zeros to a whole panel and, for floats, to 32 columns.
  *
- * A panel is a run of blocks. There are three families of block:
+ * A panel is a run of blocks, of one of these families:
  *
- *   FLOAT   32 columns   weights [32][16], in the file's type
- *   PLAIN   32 columns   scale f16[16] | offset f16[16], if any | one group
- *   SUPER  256 columns   scale f16[16] | offset f16[16], if any | sub-block factors | eight groups
+ *   FLOAT   32 columns         weights [32][16] in the file's type; BF16 in pairs of columns, [16][16][2]
+ *   PLAIN   as in the file     scales [runs][16] | offsets f16[16], if any | groups
+ *   SUPER  256 columns         scales f16[16] | offsets f16[16], if any | sub-block factors | 8 groups
  *
  * A group holds the codes of 32 columns, which make eight quads of 4 columns, in one 64-byte line per bit of
  * code. Byte 4r + c of any line belongs to row r and to column c of some quads. A code is cut into planes of
@@ -18,10 +18,21 @@
  *
  * Sub-block factors are arrays of one byte per row:
  *
- *   no offset          an array per sub-block, of signed sub-scales
+ *   no offsets         an array per sub-block, of signed sub-scales
  *   16 with offsets    16 arrays   | sub-offset : 4 | sub-scale : 4 |
  *   8 with offsets     8 sub-scales, then 8 sub-offsets, of 6 bits. Arrays 0-11 keep their own values in
- * their low bits. Their top two bits hold the low (0-3), middle (4-7) and high (8-11) pairs of the last four.
+ * their low bits, and on top the low (0-3), middle (4-7) and high (8-11) pairs of the last four n with a
+ * codebook  n / 2 arrays   | sub-scale (i + n / 2) / 2 : 4 | sub-scale i / 2 : 4 |
+ *
+ * With a codebook, indexes and signs take the place of a SUPER block's groups. Each 32 indexes are stored
+ * like codes: a group of their low bytes, then a group of their other bits. An entry, which has the form of a
+ * lane of 4-bit codes, then lacks only its signs. A row's signs for one group make a word, whose nibble 2c +
+ * h has that of column 8k + 4h + c in bit k:
+ *
+ *   per weight         8 lines of such words
+ *   even               7 lines. Top nibbles follow from the parity, so they hold the eighth word instead
+ *   per 8              1 line, with a nibble per group
+ *   per 32             1 array, with a bit per group
  */
 #ifndef INFER_CPU_PANEL_H
 #define INFER_CPU_PANEL_H
@@ -36,34 +47,98 @@ enum {
     SUPER_GROUPS = SUPER_COLS / GROUP_COLS,
     LINE_BYTES = PANEL_ROWS * 4,
     SCALES_BYTES = PANEL_ROWS * 2,
-    MAX_HEADER_BYTES = 2 * SCALES_BYTES + MAX_SUB_BLOCKS * PANEL_ROWS,
-    TABLE_CODES = -4 /* a width: 4 bits that index a table of levels */
+    N_SIX_BIT_ARRAYS = 12
 };
 
 /* A quad's four codes travel together as the bytes of one word. */
-#define EVERY_BYTE 0x01010101u
+#define EVERY_BYTE   0x01010101u
+#define EVERY_NIBBLE 0x11111111u
 
 typedef enum panel_family {
     PANEL_FLOAT,
     PANEL_PLAIN,
-    PANEL_SUPER,
-    N_PANEL_FAMILIES
+    PANEL_SUPER
 } panel_family;
+
+/* What a kernel needs to know of a layout at compile time. Kernels multiply unsigned values: the codes
+ * themselves, or `zero` plus the levels that they index. */
+typedef struct block_shape {
+    panel_family family;
+    int block_cols;
+    int bits;     /* of a code or a float */
+    int zero;     /* the middle of the values, which means 0; or 0 if they count up from an offset */
+    int run_cols; /* that share a scale, or 32 if more do */
+    bool has_offset, has_table, has_book;
+    scale_kind scales;
+} block_shape;
+
+typedef enum shape_id {
+    FLOAT_32,
+    FLOAT_16,
+    FLOAT_B16,
+    FLOAT_8,
+    PLAIN_1,
+    PLAIN_2,
+    PLAIN_2_LONG,
+    PLAIN_4,
+    PLAIN_4_OFFSET,
+    PLAIN_5,
+    PLAIN_5_OFFSET,
+    PLAIN_8,
+    PLAIN_TABLE,
+    PLAIN_MX,
+    PLAIN_NV,
+    SUPER_2,
+    SUPER_3,
+    SUPER_4,
+    SUPER_5,
+    SUPER_6,
+    SUPER_TABLE,
+    SUPER_BOOK_5, /* values of 5 bits */
+    SUPER_BOOK_6,
+    SUPER_BOOK_7,
+    N_SHAPES
+} shape_id;
+
+/* clang-format off */
+static const block_shape block_shapes[N_SHAPES] = {
+    /*                              columns bits zero run */
+    [FLOAT_32]       = {PANEL_FLOAT,  32,   32},
+    [FLOAT_16]       = {PANEL_FLOAT,  32,   16},
+    [FLOAT_B16]      = {PANEL_FLOAT,  32,   16},
+    [FLOAT_8]        = {PANEL_FLOAT,  32,    8},
+    [PLAIN_1]        = {PANEL_PLAIN, 128,    1,    1, 32, .has_table = true},
+    [PLAIN_2]        = {PANEL_PLAIN,  64,    2,    1, 32},
+    [PLAIN_2_LONG]   = {PANEL_PLAIN, 256,    2,    1, 32},
+    [PLAIN_4]        = {PANEL_PLAIN,  32,    4,    8, 32},
+    [PLAIN_4_OFFSET] = {PANEL_PLAIN,  32,    4,    8, 32, .has_offset = true},
+    [PLAIN_5]        = {PANEL_PLAIN,  32,    5,   16, 32},
+    [PLAIN_5_OFFSET] = {PANEL_PLAIN,  32,    5,   16, 32, .has_offset = true},
+    [PLAIN_8]        = {PANEL_PLAIN,  32,    8,  128, 32},
+    [PLAIN_TABLE]    = {PANEL_PLAIN,  32,    4,  128, 32, .has_table = true},
+    [PLAIN_MX]       = {PANEL_PLAIN,  32,    4,   16, 32, .has_table = true, .scales = SCALE_E8M0},
+    [PLAIN_NV]       = {PANEL_PLAIN,  64,    4,   16, 16, .has_table = true, .scales = SCALE_E4M3},
+    [SUPER_2]        = {PANEL_SUPER, 256,    2,    0, 16, .has_offset = true},
+    [SUPER_3]        = {PANEL_SUPER, 256,    3,    4, 16},
+    [SUPER_4]        = {PANEL_SUPER, 256,    4,    0, 32, .has_offset = true},
+    [SUPER_5]        = {PANEL_SUPER, 256,    5,    0, 32, .has_offset = true},
+    [SUPER_6]        = {PANEL_SUPER, 256,    6,   32, 16},
+    [SUPER_TABLE]    = {PANEL_SUPER, 256,    4,  128, 32, .has_table = true},
+    [SUPER_BOOK_5]   = {PANEL_SUPER, 256,    4,   16, 32, .has_table = true, .has_book = true},
+    [SUPER_BOOK_6]   = {PANEL_SUPER, 256,    4,   32, 16, .has_table = true, .has_book = true},
+    [SUPER_BOOK_7]   = {PANEL_SUPER, 256,    4,   64, 16, .has_table = true, .has_book = true},
+};
+/* clang-format on */
 
 typedef struct panel_layout {
     const type_info *type;
-    panel_family family;
-    int32_t width; /* the bits of a code, or TABLE_CODES */
+    shape_id id;
     int32_t block_cols;
-    int32_t header_bytes; /* of a block, before its groups */
+    int32_t header_bytes; /* of a block, before its groups or indexes */
     int32_t block_bytes;
 } panel_layout;
 
 panel_layout infer_panel_layout(const type_info *type);
-
-static inline int stored_bits(int width) {
-    return width == TABLE_CODES ? 4 : width;
-}
 
 typedef struct plane_place {
     int line, bit_in_line, bit_in_code;
@@ -73,6 +148,14 @@ typedef struct plane_place {
 static inline plane_place place_in_plane(int bits, int plane, int quad) {
     int wider_planes = bits & -(2 * plane);
     return (plane_place){wider_planes + quad * plane / 8, quad * plane % 8, wider_planes};
+}
+
+static inline int count_sub_blocks(const code_format *format) {
+    return format->sub_block_size ? SUPER_COLS / format->sub_block_size : 0;
+}
+
+static inline int count_index_groups(const codebook *book) {
+    return SUPER_GROUPS / book->entry_size;
 }
 
 static inline int32_t count_panels(int32_t n_rows) {
@@ -97,9 +180,5 @@ static inline size_t panel_offset(const panel_layout *layout, const tensor_rows 
 /* Packs `n_blocks` of one panel, from `first_block` on. */
 void infer_panel_pack(uint8_t *out, const panel_layout *layout, const tensor_rows *rows, int32_t matrix,
                       int32_t panel, int32_t first_block, int32_t n_blocks);
-
-/* The first `n_cols` weights of one row. */
-void infer_panel_decode_row(float *out, const panel_layout *layout, const uint8_t *blocks, int32_t row,
-                            int32_t n_cols);
 
 #endif

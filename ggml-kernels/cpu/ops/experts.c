@@ -83,8 +83,7 @@ static void compute_hidden(worker *w, const experts_work *work) {
                             inputs, run.n_jobs};
         for (int i = GATE; i <= UP; i++) {
             for (int32_t j = 0; j < run.n_jobs; j++)
-                inputs[j] =
-                    work->inputs.rows[work->products[i].kernel->input][work->jobs[run.first + j].token];
+                inputs[j] = work->inputs.rows[i][work->jobs[run.first + j].token];
             infer_cpu_multiply_tile(w, &work->tile, &work->products[i], &range);
             for (int32_t j = 0; j < run.n_jobs; j++) {
                 float *hidden = work->hidden + (size_t)(run.first + j) * (size_t)width + first_row;
@@ -113,8 +112,8 @@ static void compute_outputs(worker *w, const op *node, const experts_work *work)
         }
         for (const job_run *run = work->runs; run < work->runs + work->n_runs; run++) {
             const job *jobs = work->jobs + run->first;
-            tile_range range = {jobs[0].expert, first_row, n_rows,
-                                work->hidden_inputs.rows[down->kernel->input] + run->first, run->n_jobs};
+            tile_range range = {jobs[0].expert, first_row, n_rows, work->hidden_inputs.rows[0] + run->first,
+                                run->n_jobs};
             infer_cpu_multiply_tile(w, &work->tile, down, &range);
             for (int32_t j = 0; j < run->n_jobs; j++)
                 w->kernels->blend(value_row(w, node->outputs[0], jobs[j].token) + first_row, 1,
@@ -144,14 +143,14 @@ void infer_cpu_experts(worker *w, const op *node) {
     for (int64_t token; infer_team_next(&w->team, &token, w->n_rows);) {
         route(work.chosen + token * n_used, node, value_row(w, node->inputs[2], token), n_experts,
               (int32_t)token);
-        infer_cpu_prepare_input(w, &work.inputs, token, value_row(w, node->inputs[0], token));
+        infer_cpu_prepare_input(&work.inputs, token, value_row(w, node->inputs[0], token));
     }
     infer_team_barrier(&w->team);
     sort_jobs(&work, (int32_t)n_jobs, n_experts);
     compute_hidden(w, &work);
     infer_team_barrier(&w->team);
     for (int64_t i; infer_team_next(&w->team, &i, (int64_t)n_jobs);)
-        infer_cpu_prepare_input(w, &work.hidden_inputs, i, work.hidden + (size_t)i * width);
+        infer_cpu_prepare_input(&work.hidden_inputs, i, work.hidden + (size_t)i * width);
     infer_team_barrier(&w->team);
     compute_outputs(w, node, &work);
 }

@@ -61,7 +61,7 @@ void infer_cpu_linear(worker *w, const op *node) {
                 continue;
             int32_t first_row = (tile - t.first_tile[output]) * t.tile_rows;
             tile_range range = {0, first_row, min_i32(t.tile_rows, products[i].rows->n_rows - first_row),
-                                inputs.rows[products[i].kernel->input] + first_token,
+                                inputs.rows[i] + first_token,
                                 min_i32(t.block_tokens, w->n_rows - first_token)};
             infer_cpu_multiply_tile(w, &memory, &products[i], &range);
             write_outputs(w, node, &memory, &range, first_token, i);

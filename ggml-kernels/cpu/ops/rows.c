@@ -16,15 +16,20 @@ void infer_cpu_rotate_head(float *head, const rope_step *rope, const float *angl
     }
 }
 
-static void look_up(float *out, const op_weight *table, int32_t row) {
+static void look_up(const worker *w, float *out, const op_weight *table, int32_t row) {
     const tensor_rows *rows = &table->rows;
     if (!table->packed) {
         infer_decode_row(out, rows->type, tensor_row(rows, (size_t)row), (size_t)rows->n_cols);
         return;
     }
-    panel_layout layout = infer_panel_layout(rows->type);
-    const uint8_t *panel = (const uint8_t *)table->packed + panel_offset(&layout, rows, 0, row / PANEL_ROWS);
-    infer_panel_decode_row(out, &layout, panel, row % PANEL_ROWS, rows->n_cols);
+    const panel_layout layout = infer_panel_layout(rows->type);
+    const uint8_t *block = (const uint8_t *)table->packed + panel_offset(&layout, rows, 0, row / PANEL_ROWS);
+    for (int32_t first = 0; first < rows->n_cols; first += layout.block_cols, block += layout.block_bytes) {
+        _Alignas(BACKEND_ALIGNMENT) float columns[MAX_BLOCK_SIZE][PANEL_ROWS];
+        w->kernels->exact_matmul[layout.id]->expand(columns, &layout, block, 1);
+        for (int32_t col = 0; col < min_i32(layout.block_cols, rows->n_cols - first); col++)
+            out[first + col] = columns[col][row % PANEL_ROWS];
+    }
 }
 
 static void compute_angles(float *out, const op *node, int32_t position) {
@@ -43,7 +48,8 @@ static void compute_row(const worker *w, const op *node, int64_t row) {
     float *out = value_row(w, node->outputs[0], row);
     switch (node->kind) {
     case OP_EMBED:
-        look_up(out, node->embed.table, node->embed.by_position ? batch->positions[row] : batch->tokens[row]);
+        look_up(w, out, node->embed.table,
+                node->embed.by_position ? batch->positions[row] : batch->tokens[row]);
         break;
     case OP_ROPE_ANGLES: compute_angles(out, node, batch->positions[row]); break;
     case OP_SELECT:

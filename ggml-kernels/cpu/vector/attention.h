@@ -16,7 +16,7 @@ static ALWAYS_INLINE void score_keys(split_scores *scores, const attention_split
     for (int32_t slot = strips.first; slot < strips.end; slot += STRIP) {
         const uint16_t *keys = split->pages[slot / PAGE_SLOTS] + slot % PAGE_SLOTS * key_size;
         tile t = {0};
-        accumulate_tile(&t, rows, 0, keys, keys + to_values, key_size, n_queries, TYPE_F16);
+        accumulate_tile(&t, rows, 0, keys, keys + to_values, key_size, n_queries, FLOAT_16);
         unrolled_for (int q = 0; q < n_queries; q++)
             store_tile_row(scores[q] + slot, &t, q);
     }
@@ -61,7 +61,7 @@ static ALWAYS_INLINE void weigh_values(partial_attention *const *results, const 
             const uint16_t *strip = split->pages[slot / PAGE_SLOTS] + (split->key_size + dim) * PAGE_SLOTS;
             const uint16_t *next = split->next_pages ? split->next_pages[slot / PAGE_SLOTS] : NULL;
             accumulate_tile(&t, rows, slot, strip + slot % PAGE_SLOTS * STRIP,
-                            next ? next + dim * PAGE_SLOTS : strip, end - slot, n_queries, TYPE_F16);
+                            next ? next + dim * PAGE_SLOTS : strip, end - slot, n_queries, FLOAT_16);
         }
         unrolled_for (int q = 0; q < n_queries; q++)
             store_tile_row(results[q]->values + dim, &t, q);

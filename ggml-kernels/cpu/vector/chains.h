@@ -1,12 +1,16 @@
-/* What the integer products share: chains of byte products.
+/* What the integer products share: chains of products of bytes.
  *
- * multiply_bytes takes a quad of unsigned codes and four signed activations, and leaves two 16-bit sums per
- * row. Small codes let several such results be added in 16 bits before one multiply_pairs widens them, and
- * that chain is what makes these kernels fast. The additions wrap, so only a chain's final value has to fit,
- * and a chain that starts from -z * the sum of its activations ends as the sum of (code - z) * activation.
+ * With a dot product, a chain is a 32-bit sum per row, and as long as the run of columns that share a scale.
  *
- * Codes of 8 bits, which a table yields too, are too large for chains. They count as two digits of 4 bits:
- * the first is centred on 8 and weighs 16 times as much, and the second is not centred. */
+ * Without one, multiply_bytes leaves two 16-bit sums per row. Small values let several such results be added
+ * in 16 bits before one multiply_pairs widens them, and that is what makes these kernels fast. The additions
+ * wrap, so only a chain's final value has to fit:
+ *
+ *   values within   ±16   ±32   ±64   ±128
+ *   quads             8     4     2   8, as two digits of 4 bits. The first is centred and weighs 16.
+ *
+ * Either way a chain starts from its centre, -zero * the sum of its activations, and so ends as the sum of
+ * (value - zero) * activation. That is exact, so how a layer got there leaves no trace. */
 #ifndef INFER_CPU_VECTOR_CHAINS_H
 #define INFER_CPU_VECTOR_CHAINS_H
 
@@ -14,86 +18,92 @@
 
 enum {
     INTEGER_CHUNK_COLS = 512, /* expands to 10 KB, or 20 KB with two digits */
-    MAX_DIGITS = 2
+    MAX_DIGITS = HAS_DOT_PRODUCT ? 1 : 2
 };
 
-static ALWAYS_INLINE int count_digits(int width) {
-    return width == 8 || width == TABLE_CODES ? 2 : 1;
+/* ---- How a shape is multiplied ---- */
+
+static ALWAYS_INLINE int count_digits(const block_shape *shape) {
+    return shape->zero == 128 ? MAX_DIGITS : 1;
 }
 
-static ALWAYS_INLINE int digit_weight(int width, int digit) {
-    return count_digits(width) == 2 && digit == 0 ? 16 : 1;
+/* The zero of the first digit. A signed multiplier takes full bytes as they are. */
+static ALWAYS_INLINE int operand_zero(const block_shape *shape) {
+    return shape->zero < 128 ? shape->zero : count_digits(shape) == 2 ? 8 : DOT_IS_SIGNED ? 0 : 128;
 }
 
-static ALWAYS_INLINE uvec digit_of(uvec codes, int width, int digit) {
-    return count_digits(width) == 2 ? move_bits(codes, digit == 0 ? 4 : 0, 0, 4) : codes;
+static ALWAYS_INLINE int chain_quads(const block_shape *shape) {
+    const int run_quads = shape->run_cols / 4;
+    if (HAS_DOT_PRODUCT || count_digits(shape) == 2)
+        return run_quads;
+    const int most = 128 / (shape->zero ? shape->zero : 1 << shape->bits);
+    return most < run_quads ? most : run_quads;
 }
 
-/* Four activations, or a pair of 16-bit values, in every lane. */
-static inline uvec broadcast_word(const void *word) {
-    uint32_t bits;
-    memcpy(&bits, word, sizeof bits);
-    return (uvec){0} | bits;
+static ALWAYS_INLINE int tile_tokens(const block_shape *shape) {
+    return TILE_TOKENS / count_digits(shape);
 }
 
-static inline uvec add_pairs(uvec a, uvec b) {
-    return (uvec)((usvec)a + (usvec)b);
+/* ---- Operands: the bytes that meet the activations ---- */
+
+static ALWAYS_INLINE uvec operand_of(uvec values, int digit, const block_shape *shape) {
+    if (count_digits(shape) == 2)
+        return move_bits(values, digit == 0 ? 4 : 0, 0, 4);
+    return operand_zero(shape) == shape->zero ? values : values ^ 0x80 * EVERY_BYTE;
 }
 
-/* An input's centre for codes centred on z, turned into that for z >> shift. */
-static ALWAYS_INLINE uvec load_centre(const int16_t centre[2], int shift) {
-    return (uvec)((svec)broadcast_word(centre) >> shift);
+typedef struct operand_tables {
+    uvec of_digit[MAX_DIGITS];
+} operand_tables;
+
+static ALWAYS_INLINE operand_tables load_tables(const panel_layout *layout, const block_shape *shape) {
+    operand_tables tables;
+    unrolled_for (int digit = 0; digit < MAX_DIGITS; digit++)
+        tables.of_digit[digit] =
+            operand_of(add_to_bytes(load_levels(layout, shape), shape->zero), digit, shape);
+    return tables;
 }
 
-static inline vec to_floats(uvec totals) {
-    return __builtin_convertvector((ivec)totals, vec);
-}
-
-/* Extends the chains of a panel's rows by one quad. Pinning stops the compiler from regrouping the additions,
- * which would spill registers, and keeps the products ahead of them, which is faster on Zen 3. */
-static ALWAYS_INLINE void extend_chains(uvec chains[STRIP_VECS], const uvec codes[STRIP_VECS],
-                                        uvec activations) {
-    uvec products[STRIP_VECS];
-    unrolled_for (int part = 0; part < STRIP_VECS; part++)
-        products[part] = pinned(multiply_bytes(codes[part], activations));
-    unrolled_for (int part = 0; part < STRIP_VECS; part++)
-        chains[part] = pinned(add_pairs(chains[part], products[part]));
-}
-
-static ALWAYS_INLINE void start_chains(uvec chains[STRIP_VECS], uvec centre) {
-    unrolled_for (int part = 0; part < STRIP_VECS; part++)
-        chains[part] = centre;
-}
-
-/* ---- One token: straight from a packed group ---- */
-
-static ALWAYS_INLINE void extend_from_group(uvec chains[MAX_DIGITS][STRIP_VECS], const uint8_t *group,
-                                            const int8_t *activations, int first_quad, int n_quads, int width,
-                                            uvec table) {
-    unrolled_for (int quad = first_quad; quad < first_quad + n_quads; quad++) {
-        uvec digits[MAX_DIGITS][STRIP_VECS];
-        unrolled_for (int part = 0; part < STRIP_VECS; part++) {
-            uvec codes = load_quad(group, quad, part, width, table);
-            unrolled_for (int digit = 0; digit < count_digits(width); digit++)
-                digits[digit][part] = digit_of(codes, width, digit);
-        }
-        unrolled_for (int digit = 0; digit < count_digits(width); digit++)
-            extend_chains(chains[digit], digits[digit], broadcast_word(activations + 4 * quad));
-    }
-}
-
-/* ---- Many tokens: from one digit of a group, with a byte per code ---- */
-
+/* One digit of a group, with a byte per operand. A group's digits follow each other. */
 typedef struct expanded_group {
     uvec quads[GROUP_QUADS][STRIP_VECS];
 } expanded_group;
 
-static ALWAYS_INLINE void expand_group(expanded_group *out, const uint8_t *group, int width, uvec table,
-                                       int digit, uint32_t added) {
-    unrolled_for (int quad = 0; quad < GROUP_QUADS; quad++)
-        unrolled_for (int part = 0; part < STRIP_VECS; part++)
-            out->quads[quad][part] =
-                digit_of(load_quad(group, quad, part, width, table), width, digit) + added * EVERY_BYTE;
+/* Where a group's operands come from. A lone token decodes them as it goes; many share an expanded copy. */
+typedef struct group_source {
+    bool is_expanded; /* a constant */
+    const void *data;
+    const operand_tables *tables;
+} group_source;
+
+static ALWAYS_INLINE uvec load_operand(group_source group, int quad, int part, int digit,
+                                       const block_shape *shape) {
+    if (group.is_expanded)
+        return ((const expanded_group *)group.data)[digit].quads[quad][part];
+    const uvec codes = load_codes(group.data, quad, part, shape->bits);
+    return shape->has_table ? look_up_bytes(group.tables->of_digit[digit], codes)
+                            : operand_of(codes, digit, shape);
+}
+
+static ALWAYS_INLINE void expand_group(expanded_group *out, group_source group, const block_shape *shape) {
+    unrolled_for (int quad = 0; quad < GROUP_QUADS; quad++) {
+        unrolled_for (int part = 0; part < STRIP_VECS; part++) {
+            uvec operands[MAX_DIGITS];
+            unrolled_for (int digit = 0; digit < count_digits(shape); digit++)
+                operands[digit] = load_operand(group, quad, part, digit, shape);
+            unrolled_for (int digit = 0; digit < count_digits(shape); digit++)
+                out[digit].quads[quad][part] = operands[digit];
+        }
+    }
+}
+
+/* ---- Activations ---- */
+
+/* Four activations, or any other word, in every lane. */
+static inline uvec broadcast_word(const void *word) {
+    uint32_t bits;
+    memcpy(&bits, word, sizeof bits);
+    return (uvec){0} | bits;
 }
 
 /* A tile's activations, and those of the tile after it, which are fetched from the second cache meanwhile. */
@@ -114,22 +124,91 @@ static ALWAYS_INLINE tile_inputs find_inputs(const float *sums, const input_row 
     return x;
 }
 
+/* Larger tiles have no registers left for the pointers. */
 static ALWAYS_INLINE void prefetch_inputs(const tile_inputs *x, intptr_t offset, int n_tokens) {
     unrolled_for (int t = 0; t < n_tokens; t++)
-        if (n_tokens > 1)
+        if (n_tokens > 1 && n_tokens <= 4)
             __builtin_prefetch(x->next[t] + offset);
 }
 
-/* The group's activations start `offset` bytes into each token's row. */
-static ALWAYS_INLINE void extend_tile(uvec chains[TILE_TOKENS][STRIP_VECS], const expanded_group *group,
-                                      const tile_inputs *x, intptr_t offset, int first_quad, int n_quads,
-                                      int n_tokens) {
-    unrolled_for (int quad = first_quad; quad < first_quad + n_quads; quad++) {
-        uvec codes[STRIP_VECS];
-        unrolled_for (int part = 0; part < STRIP_VECS; part++)
-            codes[part] = group->quads[quad][part];
+/* ---- Chains ---- */
+
+typedef struct chain_tile {
+    uvec of[MAX_DIGITS][TILE_TOKENS][STRIP_VECS];
+} chain_tile;
+
+#if HAS_DOT_PRODUCT
+
+static ALWAYS_INLINE void extend_chains(uvec chains[STRIP_VECS], const uvec operands[STRIP_VECS],
+                                        const int8_t *activations, int quad) {
+    unrolled_for (int part = 0; part < STRIP_VECS; part++)
+        chains[part] = add_dot(chains[part], operands[part], activations + quad / 4 * 16, quad % 4);
+}
+
+static inline uvec as_multiplier(ivec factors) {
+    return (uvec)factors;
+}
+
+static ALWAYS_INLINE uvec widen_chain(const chain_tile *chains, int token, int part, uvec multiplier,
+                                      const block_shape *shape) {
+    (void)shape;
+    return chains->of[0][token][part] * multiplier;
+}
+
+#else
+
+/* Pinning stops the compiler from regrouping the additions, which would spill registers, and keeps the
+ * products ahead of them, which is faster on Zen 3. */
+static ALWAYS_INLINE void extend_chains(uvec chains[STRIP_VECS], const uvec operands[STRIP_VECS],
+                                        const int8_t *activations, int quad) {
+    uvec products[STRIP_VECS];
+    unrolled_for (int part = 0; part < STRIP_VECS; part++)
+        products[part] = pinned(multiply_bytes(operands[part], broadcast_word(activations + 4 * quad)));
+    unrolled_for (int part = 0; part < STRIP_VECS; part++)
+        chains[part] = pinned((uvec)((usvec)chains[part] + (usvec)products[part]));
+}
+
+/* In both halves of each lane. */
+static inline uvec as_multiplier(ivec factors) {
+    return ((uvec)factors & 0xFFFF) | (uvec)factors << 16;
+}
+
+static ALWAYS_INLINE uvec widen_chain(const chain_tile *chains, int token, int part, uvec multiplier,
+                                      const block_shape *shape) {
+    if (count_digits(shape) == 1)
+        return multiply_pairs(chains->of[0][token][part], multiplier);
+    return multiply_pairs(chains->of[0][token][part], (uvec)((usvec)multiplier << 4)) +
+           multiply_pairs(chains->of[1][token][part], multiplier);
+}
+
+#endif
+
+/* Runs the chains that start at `first_quad` of a group. In each token's row, the group's activations are
+ * `codes_at` bytes in, and the chain's centre `centre_at`. */
+static ALWAYS_INLINE void run_chains(chain_tile *chains, group_source group, const int8_t *const *rows,
+                                     intptr_t codes_at, intptr_t centre_at, int first_quad, int n_tokens,
+                                     const block_shape *shape) {
+    const int end_quad = first_quad + chain_quads(shape);
+    unrolled_for (int digit = 0; digit < count_digits(shape); digit++)
         unrolled_for (int t = 0; t < n_tokens; t++)
-            extend_chains(chains[t], codes, broadcast_word(x->rows[t] + offset + 4 * quad));
+            unrolled_for (int part = 0; part < STRIP_VECS; part++)
+                chains->of[digit][t][part] =
+                    digit == 0 && operand_zero(shape) ? broadcast_word(rows[t] + centre_at) : (uvec){0};
+#ifdef HAS_TILE_PRODUCT
+    if (group.is_expanded && n_tokens % 2 == 0) {
+        add_tile_dots(chains->of[0], ((const expanded_group *)group.data)->quads, rows, codes_at, first_quad,
+                      end_quad, n_tokens);
+        return;
+    }
+#endif
+    unrolled_for (int quad = first_quad; quad < end_quad; quad++) {
+        uvec operands[MAX_DIGITS][STRIP_VECS];
+        unrolled_for (int digit = 0; digit < count_digits(shape); digit++)
+            unrolled_for (int part = 0; part < STRIP_VECS; part++)
+                operands[digit][part] = load_operand(group, quad, part, digit, shape);
+        unrolled_for (int t = 0; t < n_tokens; t++)
+            unrolled_for (int digit = 0; digit < count_digits(shape); digit++)
+                extend_chains(chains->of[digit][t], operands[digit], rows[t] + codes_at, quad);
     }
 }
 

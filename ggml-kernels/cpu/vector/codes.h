@@ -1,12 +1,61 @@
 /* Reading the fields of a quantized panel. A vector holds one part of a line: LANES rows, with 4 columns of
- * each. `width` is the layout's, and is to be a constant. */
+ * each. Wherever a function takes a shape or a number of bits, that is to be a constant. */
 #ifndef INFER_CPU_VECTOR_CODES_H
 #define INFER_CPU_VECTOR_CODES_H
 
-static inline uvec load_bytes(const void *bytes) {
-    uvec v;
-    memcpy(&v, bytes, sizeof v);
-    return v;
+/* These call function(arguments..., shape) with a shape that the compiler can see. */
+#define SHAPE_CASE(id, function, ...)                                                                        \
+    case id:                                                                                                 \
+        function(__VA_ARGS__, &block_shapes[id]);                                                            \
+        break
+
+#define WITH_PLAIN_SHAPE(id, ...)                                                                            \
+    switch (id) {                                                                                            \
+        SHAPE_CASE(PLAIN_1, __VA_ARGS__);                                                                    \
+        SHAPE_CASE(PLAIN_2, __VA_ARGS__);                                                                    \
+        SHAPE_CASE(PLAIN_2_LONG, __VA_ARGS__);                                                               \
+        SHAPE_CASE(PLAIN_4, __VA_ARGS__);                                                                    \
+        SHAPE_CASE(PLAIN_4_OFFSET, __VA_ARGS__);                                                             \
+        SHAPE_CASE(PLAIN_5, __VA_ARGS__);                                                                    \
+        SHAPE_CASE(PLAIN_5_OFFSET, __VA_ARGS__);                                                             \
+        SHAPE_CASE(PLAIN_8, __VA_ARGS__);                                                                    \
+        SHAPE_CASE(PLAIN_TABLE, __VA_ARGS__);                                                                \
+        SHAPE_CASE(PLAIN_MX, __VA_ARGS__);                                                                   \
+        SHAPE_CASE(PLAIN_NV, __VA_ARGS__);                                                                   \
+    default: break;                                                                                          \
+    }
+
+#define WITH_SUPER_SHAPE(id, ...)                                                                            \
+    switch (id) {                                                                                            \
+        SHAPE_CASE(SUPER_2, __VA_ARGS__);                                                                    \
+        SHAPE_CASE(SUPER_3, __VA_ARGS__);                                                                    \
+        SHAPE_CASE(SUPER_4, __VA_ARGS__);                                                                    \
+        SHAPE_CASE(SUPER_5, __VA_ARGS__);                                                                    \
+        SHAPE_CASE(SUPER_6, __VA_ARGS__);                                                                    \
+        SHAPE_CASE(SUPER_TABLE, __VA_ARGS__);                                                                \
+        SHAPE_CASE(SUPER_BOOK_5, __VA_ARGS__);                                                               \
+        SHAPE_CASE(SUPER_BOOK_6, __VA_ARGS__);                                                               \
+        SHAPE_CASE(SUPER_BOOK_7, __VA_ARGS__);                                                               \
+    default: break;                                                                                          \
+    }
+
+static ALWAYS_INLINE int count_groups(const block_shape *shape) {
+    return shape->block_cols / GROUP_COLS;
+}
+
+/* In one group. */
+static ALWAYS_INLINE int count_runs(const block_shape *shape) {
+    return GROUP_COLS / shape->run_cols;
+}
+
+static ALWAYS_INLINE int group_bytes(const block_shape *shape) {
+    return shape->bits * LINE_BYTES;
+}
+
+/* ---- Codes ---- */
+
+static inline uvec load_line(const uint8_t *lines, intptr_t line, int part) {
+    return load_bytes(lines + line * LINE_BYTES + part * sizeof(uvec));
 }
 
 /* Moves the `n_bits` at `from` in each byte to `to`, and clears the rest. */
@@ -15,79 +64,45 @@ static ALWAYS_INLINE uvec move_bits(uvec bytes, int from, int to, int n_bits) {
            (((1u << n_bits) - 1) << to) * EVERY_BYTE;
 }
 
-/* The table of a layout that has one, as the unsigned codes of a layout with 8 bits. */
-static ALWAYS_INLINE uvec load_table(const panel_layout *layout, int width) {
-    uint8_t entries[sizeof(uvec)] = {0};
-    for (size_t i = 0; width == TABLE_CODES && i < sizeof entries; i += 16)
-        memcpy(entries + i, layout->type->codes.levels, 16);
-    return load_bytes(entries) ^ 0x80 * EVERY_BYTE;
-}
-
-static ALWAYS_INLINE uvec load_quad(const uint8_t *group, int quad, int part, int width, uvec table) {
-    const int bits = stored_bits(width);
+static ALWAYS_INLINE uvec load_codes(const uint8_t *group, int quad, int part, int bits) {
     uvec codes = {0};
     unrolled_for (int plane = 8; plane > 0; plane /= 2) {
-        if (!(bits & plane))
-            continue;
         const plane_place place = place_in_plane(bits, plane, quad);
-        uvec line = load_bytes(group + place.line * LINE_BYTES + part * sizeof(uvec));
-        codes |= move_bits(line, place.bit_in_line, place.bit_in_code, plane);
+        if (bits & plane)
+            codes |=
+                move_bits(load_line(group, place.line, part), place.bit_in_line, place.bit_in_code, plane);
     }
-    return width == TABLE_CODES ? look_up_bytes(table, codes) : codes;
+    return codes;
 }
 
-static inline vec load_scales(const uint8_t *block, int part) {
+/* The levels that codes index, as signed bytes, for look_up_bytes. */
+static ALWAYS_INLINE uvec load_levels(const panel_layout *layout, const block_shape *shape) {
+    uint8_t entries[sizeof(uvec)] = {0};
+    for (size_t i = 0; shape->has_table && i < sizeof entries; i += 16)
+        memcpy(entries + i, layout->type->codes.levels, 16);
+    return load_bytes(entries);
+}
+
+static inline uvec add_to_bytes(uvec bytes, int addend) {
+    return (uvec)((bvec)bytes + (uint8_t)addend);
+}
+
+/* ---- Scales ---- */
+
+/* Of a run of a PLAIN block. The small floats come with levels that are doubled, so they are halved. */
+static ALWAYS_INLINE vec load_scales(const uint8_t *block, intptr_t run, int part, const block_shape *shape) {
+    const int8_t *bytes = (const int8_t *)block + part * LANES;
+    if (shape->scales == SCALE_E4M3)
+        return vec_from_e4m3(vec_load_i8(bytes + run * PANEL_ROWS)) * 0.5f;
+    if (shape->scales == SCALE_E8M0) {
+        const ivec exponents = vec_load_i8(bytes) & 0xFF;
+        return (vec)((exponents + (exponents > 0)) << 23); /* true is -1 */
+    }
     return vec_load_f16((const uint16_t *)block + part * LANES);
 }
 
 static inline vec load_offsets(const uint8_t *block, int part) {
-    return load_scales(block + SCALES_BYTES, part);
-}
-
-/* ---- What the width says of a SUPER block ---- */
-
-static ALWAYS_INLINE bool has_sub_offsets(int width) {
-    return width == 2 || width == 4 || width == 5;
-}
-
-static ALWAYS_INLINE int count_sub_blocks(int width) {
-    return width == 2 || width == 3 || width == 6 ? 16 : 8;
-}
-
-/* Its sub-scales, then any sub-offsets. */
-typedef struct sub_factors {
-    int8_t arrays[2 * MAX_SUB_BLOCKS][PANEL_ROWS];
-} sub_factors;
-
-/* The arrays are one run of bytes, so a vector may span several. */
-static ALWAYS_INLINE void unpack_sub_factors(sub_factors *out, const uint8_t *block, int width) {
-    const size_t n_bytes = (size_t)count_sub_blocks(width) * PANEL_ROWS, third = 4 * PANEL_ROWS;
-    const uint8_t *packed = block + (1 + has_sub_offsets(width)) * SCALES_BYTES;
-    char *arrays = (char *)out;
-    if (!has_sub_offsets(width)) {
-        memcpy(arrays, packed, n_bytes);
-    } else if (count_sub_blocks(width) == 16) {
-        for (size_t i = 0; i < n_bytes; i += sizeof(uvec)) {
-            uvec scales = move_bits(load_bytes(packed + i), 0, 0, 4),
-                 offsets = move_bits(load_bytes(packed + i), 4, 0, 4);
-            memcpy(arrays + i, &scales, sizeof scales);
-            memcpy(arrays + n_bytes + i, &offsets, sizeof offsets);
-        }
-    } else {
-        unrolled_for (size_t i = 0; i < third; i += sizeof(uvec)) {
-            uvec guests = {0};
-            unrolled_for (int pair = 0; pair < 3; pair++) {
-                uvec bytes = load_bytes(packed + pair * third + i), own = move_bits(bytes, 0, 0, 6);
-                memcpy(arrays + pair * third + i, &own, sizeof own);
-                guests |= move_bits(bytes, 6, 2 * pair, 2);
-            }
-            memcpy(arrays + 3 * third + i, &guests, sizeof guests);
-        }
-    }
-}
-
-static inline ivec load_sub_factor(const sub_factors *factors, int index, int part) {
-    return vec_load_i8(factors->arrays[index] + part * LANES);
+    return vec_load_f16((const uint16_t *)(block + SCALES_BYTES) + part * LANES);
 }
 
 #endif

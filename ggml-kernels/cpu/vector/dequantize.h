@@ -1,69 +1,76 @@
 /* Quantized panels to floats [column][16]. With it, the float kernels serve 16-bit activations. */
-#include "cpu/vector/codes.h"
+#include "cpu/vector/super_block.h"
 
-/* Of one sub-block: weight = code * scales + bases. */
-typedef struct code_line {
-    vec scales, bases;
-} code_line;
-
-static ALWAYS_INLINE code_line find_code_line(const panel_layout *layout, const uint8_t *block,
-                                              const sub_factors *factors, int s, int part, int width) {
-    const code_format *format = &layout->type->codes;
-    const bool is_super = layout->family == PANEL_SUPER;
-    vec scales = load_scales(block, part);
-    if (is_super)
-        scales *= __builtin_convertvector(load_sub_factor(factors, s, part), vec);
-    if (!format->has_offset)
-        return (code_line){scales, scales * -(float)(width == TABLE_CODES ? 128 : format->zero)};
-    vec offsets = load_offsets(block, part);
-    if (is_super)
-        offsets *= __builtin_convertvector(load_sub_factor(factors, count_sub_blocks(width) + s, part), vec);
-    return (code_line){scales, offsets};
-}
-
-static ALWAYS_INLINE void dequantize_quad(float *out, uvec codes, code_line line) {
-    unrolled_for (int col = 0; col < 4; col++) {
-        vec column = __builtin_convertvector((ivec)(codes >> 8 * col & 0xFF), vec);
-        vec_store(out + col * PANEL_ROWS, vec_madd(column, line.scales, line.bases));
+/* weight = level * scales + offsets. The product is exact, so fusing it changes nothing. */
+static ALWAYS_INLINE void dequantize_run(float *out, const uint8_t *group, int run, int part, vec scales,
+                                         vec offsets, uvec table, const block_shape *shape) {
+    unrolled_for (int quad = run * shape->run_cols / 4; quad < (run + 1) * shape->run_cols / 4; quad++) {
+        const uvec codes = load_codes(group, quad, part, shape->bits);
+        const uvec levels = shape->has_table ? look_up_bytes(table, codes)
+                                             : add_to_bytes(codes, shape->has_offset ? 0 : -shape->zero);
+        unrolled_for (int col = 0; col < 4; col++)
+            vec_store(out + (4 * quad + col) * PANEL_ROWS + part * LANES,
+                      vec_madd(vec_from_ints((ivec)(levels << (24 - 8 * col)) >> 24), scales, offsets));
     }
 }
 
-static ALWAYS_INLINE void dequantize_block(float *out, const panel_layout *layout, const uint8_t *block,
-                                           int width) {
-    const uvec table = load_table(layout, width);
-    const int sub_quads = count_sub_blocks(width) == 16 ? 4 : 8; /* PLAIN blocks have widths that give 8 */
-    sub_factors factors;
-    if (layout->family == PANEL_SUPER)
-        unpack_sub_factors(&factors, block, width);
+/* The one addend that changes nothing, not even the sign of a zero. */
+static inline vec no_offsets(void) {
+    return -(vec){0};
+}
 
-    const uint8_t *group = block + layout->header_bytes;
-    for (int g = 0; g < layout->block_cols / GROUP_COLS; g++, group += stored_bits(width) * LINE_BYTES) {
-        prefetch_ahead(group, (stored_bits(width) + 1) * LINE_BYTES);
+static ALWAYS_INLINE void dequantize_plain(float *out, const panel_layout *layout, const uint8_t *block,
+                                           int32_t n_blocks, const block_shape *shape) {
+    const uvec table = load_levels(layout, shape);
+    for (; n_blocks > 0; n_blocks--, block += layout->block_bytes) {
 #pragma GCC unroll 1
-        for (int part = 0; part < STRIP_VECS; part++) {
-            unrolled_for (int first = 0; first < GROUP_QUADS; first += sub_quads) {
-                const int s = (g * GROUP_QUADS + first) / sub_quads;
-                const code_line line = find_code_line(layout, block, &factors, s, part, width);
-                unrolled_for (int quad = first; quad < first + sub_quads; quad++)
-                    dequantize_quad(out + (g * GROUP_COLS + 4 * quad) * PANEL_ROWS + part * LANES,
-                                    load_quad(group, quad, part, width, table), line);
-            }
+        for (intptr_t g = 0; g < count_groups(shape); g++, out += GROUP_COLS * PANEL_ROWS) {
+            const uint8_t *group = block + layout->header_bytes + g * group_bytes(shape);
+            prefetch_ahead(group, group_bytes(shape) + LINE_BYTES);
+#pragma GCC unroll 1
+            for (int part = 0; part < STRIP_VECS; part++)
+                unrolled_for (int run = 0; run < count_runs(shape); run++)
+                    dequantize_run(
+                        out, group, run, part, load_scales(block, g * count_runs(shape) + run, part, shape),
+                        shape->has_offset ? load_offsets(block, part) : no_offsets(), table, shape);
         }
     }
 }
 
-static void dequantize_blocks(void *expanded, const panel_layout *layout, const uint8_t *block,
-                              int32_t n_blocks) {
-    float *out = expanded;
-    for (; n_blocks > 0; n_blocks--, block += layout->block_bytes, out += layout->block_cols * PANEL_ROWS) {
-        switch (layout->width) {
-        case 2: dequantize_block(out, layout, block, 2); break;
-        case 3: dequantize_block(out, layout, block, 3); break;
-        case 4: dequantize_block(out, layout, block, 4); break;
-        case 5: dequantize_block(out, layout, block, 5); break;
-        case 6: dequantize_block(out, layout, block, 6); break;
-        case 8: dequantize_block(out, layout, block, 8); break;
-        default: dequantize_block(out, layout, block, TABLE_CODES); break;
+static ALWAYS_INLINE void dequantize_super_group(float *out, const uint8_t *group, const super_block *block,
+                                                 intptr_t g, uvec table, const block_shape *shape) {
+#pragma GCC unroll 1
+    for (int part = 0; part < STRIP_VECS; part++) {
+        unrolled_for (int run = 0; run < count_runs(shape); run++) {
+            const intptr_t index = g * count_runs(shape) + run;
+            const vec scales = block->scales[part] * vec_from_ints(load_factor(block, index, part));
+            const vec offsets =
+                shape->has_offset
+                    ? block->offsets[part] *
+                          vec_from_ints(load_factor(block, count_block_runs(shape) + index, part))
+                    : no_offsets();
+            dequantize_run(out, group, run, part, scales, offsets, table, shape);
         }
     }
+}
+
+static ALWAYS_INLINE void dequantize_super(float *out, const panel_layout *layout, const uint8_t *block,
+                                           int32_t n_blocks, const block_shape *shape) {
+    const uvec table = load_levels(layout, shape);
+    for (; n_blocks > 0; n_blocks--, block += layout->block_bytes) {
+        super_block opened;
+        open_block(&opened, layout, block, shape);
+#pragma GCC unroll 1
+        for (intptr_t g = 0; g < SUPER_GROUPS; g++, out += GROUP_COLS * PANEL_ROWS) {
+            spelled_group room;
+            dequantize_super_group(out, find_group(&room, &opened, layout, block, g, shape), &opened, g,
+                                   table, shape);
+        }
+    }
+}
+
+static void dequantize_blocks(void *expanded, const panel_layout *layout, const uint8_t *blocks,
+                              int32_t n_blocks) {
+    WITH_PLAIN_SHAPE(layout->id, dequantize_plain, expanded, layout, blocks, n_blocks)
+    WITH_SUPER_SHAPE(layout->id, dequantize_super, expanded, layout, blocks, n_blocks)
 }

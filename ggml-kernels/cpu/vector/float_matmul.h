@@ -1,59 +1,92 @@
 /* Products with float activations. Each group of 32 columns is summed from zero and then added to the total,
  * which rounds less than one long chain and lets a lone token overlap its groups. */
+#include "cpu/vector/dequantize.h"
 #include "cpu/vector/tile.h"
 
 enum {
-    FLOAT_CHUNK_COLS = 256, /* expands to 16 KB of float[columns][16] */
-    GROUP_WEIGHTS = GROUP_COLS * PANEL_ROWS
+    FLOAT_CHUNK_COLS = 256 /* expands to 16 KB of float[columns][16] */
 };
 
-static ALWAYS_INLINE void multiply_groups(float *sums, const char *weights, const input_row *inputs,
-                                          int32_t first_col, int32_t n_cols, int n_tokens, tensor_type type) {
-    const int32_t group_bytes = GROUP_WEIGHTS * (type == TYPE_F32 ? 4 : 2);
+#define WITH_FLOAT_ID(id, function, ...)                                                                     \
+    switch (id) {                                                                                            \
+    case FLOAT_8: function(__VA_ARGS__, FLOAT_8); break;                                                     \
+    case FLOAT_16: function(__VA_ARGS__, FLOAT_16); break;                                                   \
+    case FLOAT_B16: function(__VA_ARGS__, FLOAT_B16); break;                                                 \
+    default: function(__VA_ARGS__, FLOAT_32); break;                                                         \
+    }
+
+/* Pads with zeros to a whole group. */
+static float prepare_floats(void *out, const panel_layout *layout, const float *x, int32_t n) {
+    (void)layout;
+    size_t n_bytes = (size_t)n * sizeof *x;
+    memcpy(out, x, n_bytes);
+    memset((char *)out + n_bytes, 0, align_up(n_bytes, GROUP_COLS * sizeof *x) - n_bytes);
+    return 1;
+}
+
+static ALWAYS_INLINE void multiply_groups(float *sums, const uint8_t *weights, const input_row *inputs,
+                                          int32_t first_col, int32_t n_cols, int n_tokens, shape_id id) {
     const float *rows[TILE_ROWS];
     unrolled_for (int r = 0; r < n_tokens; r++)
         rows[r] = inputs[r].blocks;
-    for (int32_t col = first_col; col < first_col + n_cols; col += GROUP_COLS, weights += group_bytes) {
-
+    for (int32_t col = first_col; col < first_col + n_cols; col += GROUP_COLS) {
         tile group = {0};
         accumulate_tile(&group, rows, col, weights, weights + (n_tokens == 1 ? PREFETCH_BYTES : 0),
-                        GROUP_COLS, n_tokens, type);
+                        GROUP_COLS, n_tokens, id);
         unrolled_for (int r = 0; r < n_tokens; r++) {
             unrolled_for (int v = 0; v < STRIP_VECS; v++)
                 group.sums[r][v] += vec_load(sums + r * SUMS_STRIDE + v * LANES);
             store_tile_row(sums + r * SUMS_STRIDE, &group, r);
         }
+        weights += group_bytes(&block_shapes[id]);
     }
 }
 
 static void gemv_floats(float *sums, const panel_layout *layout, const uint8_t *panel, const void *input,
                         int32_t n_blocks) {
     const input_row row = {input};
-    const char *weights = (const char *)panel;
     memset(sums, 0, PANEL_ROWS * sizeof *sums);
-    switch (layout->type->type) {
-    case TYPE_F16: multiply_groups(sums, weights, &row, 0, n_blocks * GROUP_COLS, 1, TYPE_F16); break;
-    case TYPE_BF16: multiply_groups(sums, weights, &row, 0, n_blocks * GROUP_COLS, 1, TYPE_BF16); break;
-    default: multiply_groups(sums, weights, &row, 0, n_blocks * GROUP_COLS, 1, TYPE_F32); break;
+    WITH_FLOAT_ID(layout->id, multiply_groups, sums, panel, &row, 0, n_blocks * GROUP_COLS, 1)
+}
+
+static ALWAYS_INLINE void widen_floats(float *out, const uint8_t *strip, intptr_t n_cols, shape_id id) {
+    for (intptr_t pair = 0; pair < n_cols; pair += 2) {
+        prefetch_ahead(strip + pair * column_bytes(id), 2 * column_bytes(id));
+        unrolled_for (int k = 0; k < 2; k++)
+            unrolled_for (int v = 0; v < STRIP_VECS; v++)
+                vec_store(out + (pair + k) * PANEL_ROWS + v * LANES,
+                          load_column(strip + pair * column_bytes(id), k, v, id));
     }
 }
 
 static void expand_floats(void *expanded, const panel_layout *layout, const uint8_t *blocks,
                           int32_t n_blocks) {
-    const tensor_type type = layout->type->type;
-    for (int32_t i = 0; i < n_blocks * GROUP_WEIGHTS; i += LANES) {
-        __builtin_prefetch(blocks + i * layout->type->block_bytes + PREFETCH_BYTES);
-        vec_store((float *)expanded + i, load_element(blocks, i, type));
-    }
+    WITH_FLOAT_ID(layout->id, widen_floats, expanded, blocks, n_blocks * GROUP_COLS)
 }
 
 static void gemm_floats(float *sums, const panel_layout *layout, const void *expanded,
                         const input_row *inputs, int32_t n_tokens, int32_t first_block, int32_t n_blocks) {
-    int32_t first_col = first_block * layout->block_cols, n_cols = n_blocks * layout->block_cols, t = 0;
-    for (; n_tokens - t >= TILE_ROWS; t += TILE_ROWS)
-        multiply_groups(sums + t * SUMS_STRIDE, expanded, inputs + t, first_col, n_cols, TILE_ROWS, TYPE_F32);
-    for (; n_tokens - t >= 2; t += 2)
-        multiply_groups(sums + t * SUMS_STRIDE, expanded, inputs + t, first_col, n_cols, 2, TYPE_F32);
-    if (t < n_tokens)
-        multiply_groups(sums + t * SUMS_STRIDE, expanded, inputs + t, first_col, n_cols, 1, TYPE_F32);
+    const int32_t first_col = first_block * layout->block_cols, n_cols = n_blocks * layout->block_cols;
+    FOR_EACH_TILE(
+        t, size, n_tokens, TILE_ROWS,
+        multiply_groups(sums + t * SUMS_STRIDE, expanded, inputs + t, first_col, n_cols, size, FLOAT_32))
 }
+
+static const matmul_kernel float_matmul = {.name = "float_" LAYER_NAME,
+                                           .arithmetic = ARITHMETIC_FLOAT,
+                                           .input_cols = GROUP_COLS,
+                                           .input_bytes = GROUP_COLS * sizeof(float),
+                                           .chunk_cols = FLOAT_CHUNK_COLS,
+                                           .prepare = prepare_floats,
+                                           .gemv = gemv_floats,
+                                           .expand = expand_floats,
+                                           .gemm = gemm_floats};
+
+static const matmul_kernel dequantized_matmul = {.name = "dequantized_" LAYER_NAME,
+                                                 .arithmetic = ARITHMETIC_FLOAT,
+                                                 .input_cols = GROUP_COLS,
+                                                 .input_bytes = GROUP_COLS * sizeof(float),
+                                                 .chunk_cols = FLOAT_CHUNK_COLS,
+                                                 .prepare = prepare_floats,
+                                                 .expand = dequantize_blocks,
+                                                 .gemm = gemm_floats};

@@ -1,6 +1,41 @@
-/* Rows of activations into the input formats of kernels.h. */
+/* Rounding rows of activations to bytes, with all that the chains of one shape will want to know of them. */
+#ifndef INFER_CPU_VECTOR_PREPARE_H
+#define INFER_CPU_VECTOR_PREPARE_H
+
+#include "cpu/vector/chains.h"
 #include "cpu/vector/math.h"
 #include "formats/half.h"
+
+/* x[i] = row scale * step * codes[i]. Each block has its own scale, as an integer step under the row's, since
+ * a 16-bit chain is multiplied by an integer for free when it is widened. */
+typedef struct plain_input {
+    int8_t codes[GROUP_COLS]; /* within ±127 */
+    union {
+        int16_t step_pair[2]; /* if has_integer_steps */
+        float step;
+    };
+    union {
+        uint32_t centres[2]; /* of each chain */
+        struct {             /* with offsets */
+            uint32_t only_centre;
+            float sum; /* step * the sum of the codes */
+        };
+    };
+} plain_input;
+
+/* x[i] = scale * codes[i] */
+typedef struct super_input {
+    int8_t codes[SUPER_COLS];
+    float scale;
+    union {
+        uint32_t centres[SUPER_COLS / 8]; /* of each chain */
+        int16_t sums[MAX_SUB_BLOCKS];     /* with offsets: of each run */
+    };
+} super_input;
+
+static ALWAYS_INLINE bool has_integer_steps(const block_shape *shape) {
+    return !HAS_DOT_PRODUCT && count_digits(shape) == 1;
+}
 
 enum {
     MAX_CODE = 127,
@@ -20,62 +55,88 @@ static inline float largest_magnitude(const float *x, int32_t n) {
     return float_from_bits((uint32_t)largest);
 }
 
-static float prepare_floats(void *out, const float *x, int32_t n) {
-    size_t n_bytes = (size_t)n * sizeof *x;
-    memcpy(out, x, n_bytes);
-    memset((char *)out + n_bytes, 0, align_up(n_bytes, GROUP_COLS * sizeof *x) - n_bytes);
-    return 1;
+/* The sums over columns 0 and 1 of some quads, and over columns 2 and 3: the halves of a 16-bit chain. */
+typedef struct pair_sums {
+    int32_t low, high;
+} pair_sums;
+
+/* Adds eight codes at a time, made unsigned, in the lanes of one word. */
+static ALWAYS_INLINE pair_sums sum_quads(const int8_t *codes, int n_quads) {
+    const uint64_t signs = 0x8080808080808080u, even_bytes = 0x00FF00FF00FF00FFu;
+    uint64_t sums = 0;
+    unrolled_for (int quad = 0; quad < n_quads; quad += 2) {
+        uint64_t word;
+        memcpy(&word, codes + 4 * quad, sizeof word);
+        sums += ((word ^ signs) & even_bytes) + ((word ^ signs) >> 8 & even_bytes);
+    }
+    sums += sums >> 32;
+    return (pair_sums){(uint16_t)sums - 256 * n_quads, (uint16_t)(sums >> 16) - 256 * n_quads};
 }
 
-static float prepare_plain(void *out, const float *x, int32_t n) {
-    float largest = largest_magnitude(x, n);
+static ALWAYS_INLINE uint32_t centre_of(pair_sums sums, const block_shape *shape) {
+    const uint32_t low = (uint32_t)(-operand_zero(shape) * sums.low);
+    const uint32_t high = (uint32_t)(-operand_zero(shape) * sums.high);
+    return HAS_DOT_PRODUCT ? low + high : (low & 0xFFFF) | high << 16;
+}
+
+static ALWAYS_INLINE void describe_plain(plain_input *block, int32_t step, const block_shape *shape) {
+    if (has_integer_steps(shape))
+        block->step_pair[0] = block->step_pair[1] = (int16_t)step;
+    else
+        block->step = (float)step;
+    if (shape->run_cols == 16) {
+        block->centres[0] = centre_of(sum_quads(block->codes, 4), shape);
+        block->centres[1] = centre_of(sum_quads(block->codes + 16, 4), shape);
+    } else {
+        const pair_sums sums = sum_quads(block->codes, GROUP_QUADS);
+        block->only_centre = centre_of(sums, shape);
+        block->sum = (float)(step * (sums.low + sums.high));
+    }
+}
+
+static float prepare_plain(void *out, const panel_layout *layout, const float *x, int32_t n) {
+    const block_shape shape = block_shapes[layout->id];
+    const float largest = largest_magnitude(x, n);
     if (largest < SMALLEST_MAGNITUDE || !isfinite(largest)) {
         memset(out, 0, (size_t)(n / GROUP_COLS) * sizeof(plain_input));
         return largest;
     }
-    float steps_per_unit = MAX_STEP / largest;
+    const float steps_per_unit = MAX_STEP / largest;
     for (plain_input *block = out; n > 0; block++, x += GROUP_COLS, n -= GROUP_COLS) {
         /* Rounding the step up keeps every code within range. */
         int32_t step = (int32_t)(largest_magnitude(x, GROUP_COLS) * steps_per_unit) + 1;
         step = step < MAX_STEP ? step : MAX_STEP;
-        pair_sums sums = round_group(block->codes, x, steps_per_unit * (MAX_CODE / (float)step));
-        int32_t total = 0;
-        for (int pair = 0; pair < 2; pair++) {
-            int32_t sum = sums.of_half[0][pair] + sums.of_half[1][pair];
-            block->step[pair] = (int16_t)step;
-            block->centre[pair] = (int16_t)(-16 * sum);
-            total += sum;
-        }
-        block->sum = (float)(step * total);
+        round_group(block->codes, x, steps_per_unit * (MAX_CODE / (float)step));
+        describe_plain(block, step, &shape);
     }
     return largest / (MAX_STEP * MAX_CODE);
 }
 
-static float prepare_super(void *out, const float *x, int32_t n) {
+static ALWAYS_INLINE void describe_super(super_input *block, const block_shape *shape) {
+    const int n_quads = shape->has_offset ? shape->run_cols / 4 : chain_quads(shape);
+    for (int i = 0; i < SUPER_COLS / 4 / n_quads; i++) {
+        const pair_sums sums = sum_quads(block->codes + 4 * n_quads * i, n_quads);
+        if (shape->has_offset)
+            block->sums[i] = (int16_t)(sums.low + sums.high);
+        else
+            block->centres[i] = centre_of(sums, shape);
+    }
+}
+
+static float prepare_super(void *out, const panel_layout *layout, const float *x, int32_t n) {
     for (super_input *block = out; n > 0; block++, x += SUPER_COLS, n -= SUPER_COLS) {
-        float largest = largest_magnitude(x, SUPER_COLS);
+        const float largest = largest_magnitude(x, SUPER_COLS);
         if (largest < SMALLEST_MAGNITUDE || !isfinite(largest)) {
-            *block = (super_input){.scale = largest};
+            memset(block, 0, sizeof *block);
+            block->scale = largest;
             continue;
         }
         block->scale = largest / MAX_CODE;
-        for (int g = 0; g < SUPER_GROUPS; g++) {
-            pair_sums sums =
-                round_group(block->codes + g * GROUP_COLS, x + g * GROUP_COLS, MAX_CODE / largest);
-            for (int half = 0; half < 2; half++) {
-                const int16_t *pairs = sums.of_half[half];
-                block->centres[2 * g + half][0] = (int16_t)(-32 * pairs[0]);
-                block->centres[2 * g + half][1] = (int16_t)(-32 * pairs[1]);
-                block->half_sums[2 * g + half] = (int16_t)(pairs[0] + pairs[1]);
-            }
-            block->sums[g] = (int16_t)(block->half_sums[2 * g] + block->half_sums[2 * g + 1]);
-        }
+        for (int col = 0; col < SUPER_COLS; col += GROUP_COLS)
+            round_group(block->codes + col, x + col, MAX_CODE / largest);
+        WITH_SUPER_SHAPE(layout->id, describe_super, block)
     }
     return 1;
 }
 
-static void install_prepare_kernels(cpu_kernels *table) {
-    table->prepare[INPUT_FLOAT] = prepare_floats;
-    table->prepare[INPUT_PLAIN] = prepare_plain;
-    table->prepare[INPUT_SUPER] = prepare_super;
-}
+#endif

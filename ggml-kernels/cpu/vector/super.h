@@ -3,74 +3,69 @@
  * Widening a chain multiplies it by its sub-scale, so a whole block is summed in integers and adds
  *
  *     float(sum) * (scale * input.scale), and then float(sub-offsets · input.sums) * (offset * input.scale).
- *
- *   codes     sub-block   offsets   chain                        its largest value
- *   2 bits    16          yes       16 columns                    3 * 127 * 8
- *   3 bits    16                    16 columns, centred on 4      4 * 127 * 8
- *   4 bits    32          yes       32 columns                   15 * 127 * 16
- *   5 bits    32          yes       16 columns                   31 * 127 * 8
- *   6 bits    16                    16 columns, centred on 32    32 * 127 * 8
- *   table     32                    32 columns, in two digits    15 * 127 * 16 */
-#include "cpu/vector/chains.h"
+ */
+#include "cpu/vector/prepare.h"
+#include "cpu/vector/super_block.h"
 
-static ALWAYS_INLINE int chain_quads(int width) {
-    return width == 4 || width == TABLE_CODES ? 8 : 4;
+typedef uvec run_multipliers[STRIP_VECS];
+
+static ALWAYS_INLINE void load_multipliers(run_multipliers *out, const super_block *block, intptr_t g,
+                                           const block_shape *shape) {
+    unrolled_for (int run = 0; run < count_runs(shape); run++)
+        unrolled_for (int part = 0; part < STRIP_VECS; part++)
+            out[run][part] = as_multiplier(load_factor(block, g * count_runs(shape) + run, part));
 }
 
-/* These two describe the chain that starts at `quad` of group `g`. */
-static ALWAYS_INLINE intptr_t sub_block_of(intptr_t g, int quad, int width) {
-    return count_sub_blocks(width) == 16 ? 2 * g + quad / 4 : g;
-}
-
-static ALWAYS_INLINE uvec chain_centre(const super_input *x, intptr_t g, int quad, int width, int digit) {
-    if (width == TABLE_CODES && digit == 0)
-        return add_pairs(load_centre(x->centres[2 * g], 2), load_centre(x->centres[2 * g + 1], 2));
-    return width == 3 || width == 6 ? load_centre(x->centres[2 * g + quad / 4], width == 3 ? 3 : 0)
-                                    : (uvec){0};
-}
-
-/* Two arrays of factors as the 16-bit halves of each lane, which is how multiply_pairs wants them. */
-static inline uvec load_factor_pair(const sub_factors *factors, intptr_t low, intptr_t high, int part) {
-    return ((uvec)load_sub_factor(factors, (int)low, part) & 0xFFFF) |
-           (uvec)load_sub_factor(factors, (int)high, part) << 16;
-}
-
-static ALWAYS_INLINE uvec load_sub_scales(const sub_factors *factors, intptr_t s, int part, int width,
-                                          int digit) {
-    return (uvec)((usvec)load_factor_pair(factors, s, s, part) * (uint16_t)digit_weight(width, digit));
+/* Each of `rows` is a super_input, and `multipliers` are those of group `g`. */
+static ALWAYS_INLINE void multiply_super_group(uvec (*totals)[STRIP_VECS], group_source group,
+                                               const uvec *multipliers, const int8_t *const *rows, intptr_t g,
+                                               int n_tokens, const block_shape *shape) {
+    const int n_chains = GROUP_QUADS / chain_quads(shape);
+    unrolled_for (int c = 0; c < n_chains; c++) {
+        const int run = c * count_runs(shape) / n_chains;
+        chain_tile chains;
+        run_chains(&chains, group, rows, g * GROUP_COLS,
+                   (intptr_t)offsetof(super_input, centres) + 4 * (g * n_chains + c), c * chain_quads(shape),
+                   n_tokens, shape);
+        unrolled_for (int part = 0; part < STRIP_VECS; part++) {
+            const uvec multiplier = multipliers[run * STRIP_VECS + part];
+            unrolled_for (int t = 0; t < n_tokens; t++)
+                totals[t][part] += widen_chain(&chains, t, part, multiplier, shape);
+        }
+    }
 }
 
 /* All that a block needs beside its codes and sub-scales. */
 typedef struct block_factors {
     vec scales[STRIP_VECS], offsets[STRIP_VECS];
-    uvec offset_pairs[MAX_SUB_BLOCKS / 2][STRIP_VECS];
+    uvec offset_pairs[MAX_SUB_BLOCKS / 2][STRIP_VECS]; /* as multiply_pairs wants them */
 } block_factors;
 
-static ALWAYS_INLINE void load_block_factors(block_factors *out, const uint8_t *block,
-                                             const sub_factors *factors, int width) {
-    const int n_subs = count_sub_blocks(width);
+static ALWAYS_INLINE void load_block_factors(block_factors *out, const super_block *block,
+                                             const block_shape *shape) {
+    const int n_runs = count_block_runs(shape);
     unrolled_for (int part = 0; part < STRIP_VECS; part++) {
-        out->scales[part] = load_scales(block, part);
-        if (!has_sub_offsets(width))
+        out->scales[part] = block->scales[part];
+        if (!shape->has_offset)
             continue;
-        out->offsets[part] = load_offsets(block, part);
-        unrolled_for (int s = 0; s < n_subs; s += 2)
-            out->offset_pairs[s / 2][part] = load_factor_pair(factors, n_subs + s, n_subs + s + 1, part);
+        out->offsets[part] = block->offsets[part];
+        unrolled_for (int run = 0; run < n_runs; run += 2) /* they are never negative */
+            out->offset_pairs[run / 2][part] = (uvec)load_factor(block, n_runs + run, part) |
+                                               (uvec)load_factor(block, n_runs + run + 1, part) << 16;
     }
 }
 
 static ALWAYS_INLINE void finish_block(float *sums, const uvec *totals, const block_factors *w,
-                                       const super_input *x, int width) {
-    const int16_t *input_sums = count_sub_blocks(width) == 16 ? x->half_sums : x->sums;
+                                       const super_input *x, const block_shape *shape) {
     const float input_scale = x->scale;
     unrolled_for (int part = 0; part < STRIP_VECS; part++) {
-        vec sum =
-            vec_madd(to_floats(totals[part]), w->scales[part] * input_scale, vec_load(sums + part * LANES));
-        if (has_sub_offsets(width)) {
+        vec sum = vec_madd(vec_from_ints((ivec)totals[part]), w->scales[part] * input_scale,
+                           vec_load(sums + part * LANES));
+        if (shape->has_offset) {
             uvec total = {0};
-            unrolled_for (int s = 0; s < count_sub_blocks(width); s += 2)
-                total += multiply_pairs(broadcast_word(input_sums + s), w->offset_pairs[s / 2][part]);
-            sum = vec_madd(to_floats(total), w->offsets[part] * input_scale, sum);
+            unrolled_for (int run = 0; run < count_block_runs(shape); run += 2)
+                total += multiply_pairs(broadcast_word(x->sums + run), w->offset_pairs[run / 2][part]);
+            sum = vec_madd(vec_from_ints((ivec)total), w->offsets[part] * input_scale, sum);
         }
         vec_store(sums + part * LANES, sum);
     }
@@ -78,59 +73,38 @@ static ALWAYS_INLINE void finish_block(float *sums, const uvec *totals, const bl
 
 /* ---- One token ---- */
 
-static ALWAYS_INLINE void gemv_group(uvec *totals, const uint8_t *group, const sub_factors *factors,
-                                     const super_input *x, intptr_t g, int width, uvec table) {
-    unrolled_for (int quad = 0; quad < GROUP_QUADS; quad += chain_quads(width)) {
-        uvec chains[MAX_DIGITS][STRIP_VECS];
-        unrolled_for (int digit = 0; digit < count_digits(width); digit++)
-            start_chains(chains[digit], chain_centre(x, g, quad, width, digit));
-        extend_from_group(chains, group, x->codes + g * GROUP_COLS, quad, chain_quads(width), width, table);
-        unrolled_for (int digit = 0; digit < count_digits(width); digit++)
-            unrolled_for (int part = 0; part < STRIP_VECS; part++)
-                totals[part] +=
-                    multiply_pairs(chains[digit][part], load_sub_scales(factors, sub_block_of(g, quad, width),
-                                                                        part, width, digit));
-    }
-}
-
 static ALWAYS_INLINE void super_gemv(float *sums, const panel_layout *layout, const uint8_t *block,
-                                     const super_input *x, int32_t n_blocks, int width) {
-    const int32_t header_bytes = layout->header_bytes, group_bytes = stored_bits(width) * LINE_BYTES;
-    const uvec table = load_table(layout, width);
+                                     const int8_t *input, int32_t n_blocks, const block_shape *shape) {
+    const operand_tables tables = load_tables(layout, shape);
     memset(sums, 0, PANEL_ROWS * sizeof *sums);
-    for (; n_blocks > 0; n_blocks--, block += header_bytes + SUPER_GROUPS * group_bytes, x++) {
-        prefetch_ahead(block, MAX_HEADER_BYTES);
-        sub_factors factors;
-        unpack_sub_factors(&factors, block, width);
-        uvec totals[STRIP_VECS] = {0};
+    for (; n_blocks > 0; n_blocks--, block += layout->block_bytes, input += sizeof(super_input)) {
+        super_block opened;
+        open_block(&opened, layout, block, shape);
+        uvec totals[1][STRIP_VECS] = {0};
 #pragma GCC unroll 1
         for (intptr_t g = 0; g < SUPER_GROUPS; g++) {
-            prefetch_ahead(block + header_bytes + g * group_bytes, group_bytes);
-            gemv_group(totals, block + header_bytes + g * group_bytes, &factors, x, g, width, table);
+            spelled_group room;
+            const group_source group = {false, find_group(&room, &opened, layout, block, g, shape), &tables};
+            run_multipliers multipliers[2];
+            load_multipliers(multipliers, &opened, g, shape);
+            multiply_super_group(totals, group, (const uvec *)multipliers, &input, g, 1, shape);
         }
-        block_factors rest;
-        load_block_factors(&rest, block, &factors, width);
-        finish_block(sums, totals, &rest, x, width);
+        block_factors factors;
+        load_block_factors(&factors, &opened, shape);
+        finish_block(sums, totals[0], &factors, (const super_input *)input, shape);
     }
 }
 
 static void gemv_super_q8(float *sums, const panel_layout *layout, const uint8_t *panel, const void *input,
                           int32_t n_blocks) {
-    switch (layout->width) {
-    case 2: super_gemv(sums, layout, panel, input, n_blocks, 2); break;
-    case 3: super_gemv(sums, layout, panel, input, n_blocks, 3); break;
-    case 4: super_gemv(sums, layout, panel, input, n_blocks, 4); break;
-    case 5: super_gemv(sums, layout, panel, input, n_blocks, 5); break;
-    case 6: super_gemv(sums, layout, panel, input, n_blocks, 6); break;
-    default: super_gemv(sums, layout, panel, input, n_blocks, TABLE_CODES); break;
-    }
+    WITH_SUPER_SHAPE(layout->id, super_gemv, sums, layout, panel, input, n_blocks)
 }
 
 /* ---- Many tokens ---- */
 
 typedef struct expanded_super {
-    expanded_group groups[MAX_DIGITS][SUPER_GROUPS];
-    uvec sub_scales[MAX_DIGITS][MAX_SUB_BLOCKS][STRIP_VECS];
+    expanded_group digits[SUPER_GROUPS * MAX_DIGITS];
+    run_multipliers multipliers[MAX_SUB_BLOCKS];
     block_factors factors;
 } expanded_super;
 
@@ -138,95 +112,73 @@ _Static_assert(INTEGER_CHUNK_COLS / SUPER_COLS * sizeof(expanded_super) <= MAX_E
                "a chunk must fit");
 
 static ALWAYS_INLINE void super_expand(expanded_super *out, const panel_layout *layout, const uint8_t *block,
-                                       int32_t n_blocks, int width) {
-    const int32_t header_bytes = layout->header_bytes, group_bytes = stored_bits(width) * LINE_BYTES;
-    const uvec table = load_table(layout, width);
-    for (; n_blocks > 0; n_blocks--, block += header_bytes + SUPER_GROUPS * group_bytes, out++) {
-        prefetch_ahead(block, MAX_HEADER_BYTES);
-        sub_factors factors;
-        unpack_sub_factors(&factors, block, width);
+                                       int32_t n_blocks, const block_shape *shape) {
+    const operand_tables tables = load_tables(layout, shape);
+    for (; n_blocks > 0; n_blocks--, block += layout->block_bytes, out++) {
+        super_block opened;
+        open_block(&opened, layout, block, shape);
 #pragma GCC unroll 1
-        for (int g = 0; g < SUPER_GROUPS; g++) {
-            const uint8_t *group = block + header_bytes + g * group_bytes;
-            prefetch_ahead(group, group_bytes);
-            unrolled_for (int digit = 0; digit < count_digits(width); digit++) {
-                expand_group(&out->groups[digit][g], group, width, table, digit, 0);
-                unrolled_for (int quad = 0; quad < GROUP_QUADS; quad += chain_quads(width)) {
-                    intptr_t s = sub_block_of(g, quad, width);
-                    unrolled_for (int part = 0; part < STRIP_VECS; part++)
-                        out->sub_scales[digit][s][part] = load_sub_scales(&factors, s, part, width, digit);
-                }
-            }
+        for (intptr_t g = 0; g < SUPER_GROUPS; g++) {
+            spelled_group room;
+            const group_source group = {false, find_group(&room, &opened, layout, block, g, shape), &tables};
+            expand_group(out->digits + g * count_digits(shape), group, shape);
+            load_multipliers(out->multipliers + g * count_runs(shape), &opened, g, shape);
         }
-        load_block_factors(&out->factors, block, &factors, width);
+        load_block_factors(&out->factors, &opened, shape);
     }
 }
 
 static void expand_super_q8(void *expanded, const panel_layout *layout, const uint8_t *blocks,
                             int32_t n_blocks) {
-    switch (layout->width) {
-    case 2: super_expand(expanded, layout, blocks, n_blocks, 2); break;
-    case 3: super_expand(expanded, layout, blocks, n_blocks, 3); break;
-    case 4: super_expand(expanded, layout, blocks, n_blocks, 4); break;
-    case 5: super_expand(expanded, layout, blocks, n_blocks, 5); break;
-    case 6: super_expand(expanded, layout, blocks, n_blocks, 6); break;
-    default: super_expand(expanded, layout, blocks, n_blocks, TABLE_CODES); break;
-    }
-}
-
-static ALWAYS_INLINE void multiply_chain(uvec totals[TILE_TOKENS][STRIP_VECS], const expanded_super *w,
-                                         const tile_inputs *x, intptr_t g, int quad, int digit, int n_tokens,
-                                         int width) {
-    uvec chains[TILE_TOKENS][STRIP_VECS];
-    unrolled_for (int t = 0; t < n_tokens; t++)
-        start_chains(chains[t], chain_centre((const super_input *)x->rows[t], g, quad, width, digit));
-    extend_tile(chains, &w->groups[digit][g], x, g * GROUP_COLS, quad, chain_quads(width), n_tokens);
-    unrolled_for (int part = 0; part < STRIP_VECS; part++) {
-        uvec sub_scales = w->sub_scales[digit][sub_block_of(g, quad, width)][part];
-        unrolled_for (int t = 0; t < n_tokens; t++)
-            totals[t][part] += multiply_pairs(chains[t][part], sub_scales);
-    }
+    WITH_SUPER_SHAPE(layout->id, super_expand, expanded, layout, blocks, n_blocks)
 }
 
 static ALWAYS_INLINE void super_tile(float *sums, const expanded_super *w, const input_row *inputs,
                                      int32_t n_left, int32_t first_block, int32_t n_blocks, int n_tokens,
-                                     int width) {
+                                     const block_shape *shape) {
     for (int32_t b = first_block; b < first_block + n_blocks; b++, w++) {
-        tile_inputs x = find_inputs(sums, inputs, n_left, (size_t)b * sizeof(super_input), n_tokens);
+        const tile_inputs x = find_inputs(sums, inputs, n_left, (size_t)b * sizeof(super_input), n_tokens);
         uvec totals[TILE_TOKENS][STRIP_VECS] = {0};
 #pragma GCC unroll 1
         for (intptr_t g = 0; g < SUPER_GROUPS; g++) {
-            prefetch_inputs(&x, g * (intptr_t)(sizeof(super_input) / (SUPER_GROUPS - 1)), n_tokens);
-            unrolled_for (int digit = 0; digit < count_digits(width); digit++)
-                unrolled_for (int quad = 0; quad < GROUP_QUADS; quad += chain_quads(width))
-                    multiply_chain(totals, w, &x, g, quad, digit, n_tokens, width);
+            prefetch_inputs(&x, g * (intptr_t)(sizeof(super_input) / SUPER_GROUPS), n_tokens);
+            multiply_super_group(totals, (group_source){true, w->digits + g * count_digits(shape)},
+                                 (const uvec *)(w->multipliers + g * count_runs(shape)), x.rows, g, n_tokens,
+                                 shape);
         }
         unrolled_for (int t = 0; t < n_tokens; t++)
             finish_block(sums + t * SUMS_STRIDE, totals[t], &w->factors, (const super_input *)x.rows[t],
-                         width);
+                         shape);
     }
 }
 
-static ALWAYS_INLINE void super_gemm(float *sums, const expanded_super *w, const input_row *inputs,
-                                     int32_t n_tokens, int32_t first_block, int32_t n_blocks, int width) {
-    int32_t t = 0;
-    for (; n_tokens - t >= TILE_TOKENS; t += TILE_TOKENS, sums += TILE_TOKENS * SUMS_STRIDE)
-        super_tile(sums, w, inputs + t, n_tokens - t, first_block, n_blocks, TILE_TOKENS, width);
-    for (; t < n_tokens; t++, sums += SUMS_STRIDE)
-        super_tile(sums, w, inputs + t, n_tokens - t, first_block, n_blocks, 1, width);
+static ALWAYS_INLINE void super_gemm(float *sums, const void *expanded, const input_row *inputs,
+                                     int32_t n_tokens, int32_t first_block, int32_t n_blocks,
+                                     const block_shape *shape) {
+    FOR_EACH_TILE(t, size, n_tokens, tile_tokens(shape),
+                  super_tile(sums + t * SUMS_STRIDE, expanded, inputs + t, n_tokens - t, first_block,
+                             n_blocks, size, shape))
+}
+
+/* Once expanded, some shapes look like another. */
+static shape_id expanded_like(shape_id id) {
+    if (id == SUPER_3 || id == SUPER_BOOK_6 || (HAS_DOT_PRODUCT && id == SUPER_BOOK_7))
+        return SUPER_6;
+    return HAS_DOT_PRODUCT && id == SUPER_5 ? SUPER_4 : id;
 }
 
 static void gemm_super_q8(float *sums, const panel_layout *layout, const void *expanded,
                           const input_row *inputs, int32_t n_tokens, int32_t first_block, int32_t n_blocks) {
-    switch (layout->width) {
-    case 2: super_gemm(sums, expanded, inputs, n_tokens, first_block, n_blocks, 2); break;
-    case 3: super_gemm(sums, expanded, inputs, n_tokens, first_block, n_blocks, 3); break;
-    case 4: super_gemm(sums, expanded, inputs, n_tokens, first_block, n_blocks, 4); break;
-    case 5: super_gemm(sums, expanded, inputs, n_tokens, first_block, n_blocks, 5); break;
-    case 6: super_gemm(sums, expanded, inputs, n_tokens, first_block, n_blocks, 6); break;
-    default: super_gemm(sums, expanded, inputs, n_tokens, first_block, n_blocks, TABLE_CODES); break;
-    }
+    WITH_SUPER_SHAPE(expanded_like(layout->id), super_gemm, sums, expanded, inputs, n_tokens, first_block,
+                     n_blocks)
 }
 
-static const matmul_kernel super_q8 = {"super_q8_" LAYER_NAME, INPUT_SUPER,     INTEGER_CHUNK_COLS,
-                                       gemv_super_q8,          expand_super_q8, gemm_super_q8};
+static const matmul_kernel super_q8 = {.name = "super_q8_" LAYER_NAME,
+                                       .arithmetic = ARITHMETIC_INTEGER,
+                                       .input_cols = SUPER_COLS,
+                                       .input_bytes = sizeof(super_input),
+                                       .chunk_cols = INTEGER_CHUNK_COLS,
+                                       .prepare = prepare_super,
+                                       .gemv = gemv_super_q8,
+                                       .expand = expand_super_q8,
+                                       .gemm = gemm_super_q8};

@@ -6,18 +6,31 @@ typedef struct tile {
     vec sums[TILE_ROWS][STRIP_VECS];
 } tile;
 
-static ALWAYS_INLINE vec load_element(const void *strip, intptr_t index, tensor_type type) {
-    const uint16_t *halves = strip;
-    return type == TYPE_F16    ? vec_load_f16(halves + index)
-           : type == TYPE_BF16 ? vec_load_bf16(halves + index)
-                               : vec_load((const float *)strip + index);
+/* A strip has the layout of a FLOAT panel, and `id` names its type. */
+static ALWAYS_INLINE int column_bytes(shape_id id) {
+    return block_shapes[id].bits * PANEL_ROWS / 8;
+}
+
+static ALWAYS_INLINE vec load_column(const uint8_t *strip, int k, int part, shape_id id) {
+    if (id == FLOAT_B16) {
+        const uvec pairs = load_bytes(strip + k / 2 * LINE_BYTES + part * sizeof(uvec));
+        return (vec)(k % 2 ? pairs & 0xFFFF0000 : pairs << 16);
+    }
+    if (id == FLOAT_8) {
+        const ivec bytes = vec_load_i8((const int8_t *)strip + k * PANEL_ROWS + part * LANES),
+                   bits = bytes & 0x7F;
+        return (vec)((ivec)vec_from_e4m3(bits) | (bytes & INT32_MIN) | (bits == 0x7F)); /* that one is NaN */
+    }
+    const int index = k * PANEL_ROWS + part * LANES;
+    return id == FLOAT_16 ? vec_load_f16((const uint16_t *)strip + index)
+                          : vec_load((const float *)strip + index);
 }
 
 static ALWAYS_INLINE void accumulate_step(tile *t, const float *const *rows, intptr_t offset,
-                                          const void *strip, intptr_t k, int n_rows, tensor_type type) {
+                                          const uint8_t *strip, int k, int n_rows, shape_id id) {
     vec columns[STRIP_VECS];
     unrolled_for (int v = 0; v < STRIP_VECS; v++)
-        columns[v] = load_element(strip, k * 16 + v * LANES, type);
+        columns[v] = load_column(strip, k, v, id);
     unrolled_for (int r = 0; r < n_rows; r++) {
         vec factor = vec_splat(rows[r][offset + k]);
         unrolled_for (int v = 0; v < STRIP_VECS; v++)
@@ -27,20 +40,21 @@ static ALWAYS_INLINE void accumulate_step(tile *t, const float *const *rows, int
 
 /* sums[r][c] += rows[r][offset + k] * strip[k][c], for k from 0 up to `depth`, one after another. Meanwhile
  * it fetches as many bytes from `upcoming` as it reads, at an even pace, since a burst of requests would
- * stall it. `n_rows` and `type` are to be constants. */
+ * stall it. `n_rows` and `id` are to be constants, and only F16 may end within a line. */
 static ALWAYS_INLINE void accumulate_tile(tile *t, const float *const *rows, intptr_t offset,
                                           const void *strip, const void *upcoming, intptr_t depth, int n_rows,
-                                          tensor_type type) {
-    const intptr_t steps_per_line = type == TYPE_F32 ? 1 : 2;
+                                          shape_id id) {
+    const int steps_per_line = LINE_BYTES / column_bytes(id);
+    const uint8_t *columns = strip;
     intptr_t k = 0;
 #pragma GCC unroll 2
     for (; k + steps_per_line <= depth; k += steps_per_line) {
-        __builtin_prefetch((const char *)upcoming + k * (64 / steps_per_line));
-        unrolled_for (intptr_t i = 0; i < steps_per_line; i++)
-            accumulate_step(t, rows, offset, strip, k + i, n_rows, type);
+        __builtin_prefetch((const char *)upcoming + k * column_bytes(id));
+        unrolled_for (int i = 0; i < steps_per_line; i++)
+            accumulate_step(t, rows, offset + k, columns + k * column_bytes(id), i, n_rows, id);
     }
     if (k < depth)
-        accumulate_step(t, rows, offset, strip, k, n_rows, type);
+        accumulate_step(t, rows, offset + k, columns + k * column_bytes(id), 0, n_rows, id);
 }
 
 static ALWAYS_INLINE void store_tile_row(float *out, const tile *t, int row) {

@@ -3,16 +3,26 @@
  *
  *   LAYER_NAME, LANES
  *   TILE_ROWS, TILE_TOKENS          how many rows of 16 float sums, or of 16 integer chains, fit in registers
+ *   HAS_DOT_PRODUCT                 a macro, 0 or 1; and DOT_IS_SIGNED, if its weights are signed bytes
  *
  * then includes this header, defines the functions below, and includes all.h.
  *
  *   vec_madd(a, b, c)               a * b + c
  *   vec_max(a, b), vec_min(a, b)    which give b if either is NaN
- *   vec_load_f16, vec_load_bf16, vec_load_i8, vec_store_f16
- *   round_group(codes, x, factor)   rounds 32 products x * factor to bytes, and sums those
- *   multiply_bytes(codes, a)        in each 16 bits, the sum of two products of an unsigned and a signed byte
+ *   vec_load_f16, vec_load_i8, vec_store_f16
+ *   round_group(codes, x, factor)   rounds 32 products x * factor to bytes
  *   multiply_pairs(a, b)            in each 32 bits, the sum of two products of signed 16-bit values
  *   look_up_bytes(table, indexes)   each 16 bytes of `table` hold the same entries
+ *   gather_words(table, indexes)    with both in memory
+ *
+ * With a dot product:
+ *
+ *   add_dot(sums, w, a, quad)       sums + each lane's four bytes · quad 0 to 3 of the 16 signed bytes at `a`
+ *   add_tile_dots                   if HAS_TILE_PRODUCT is defined: see run_chains
+ *
+ * Without:
+ *
+ *   multiply_bytes(w, a)            in each 16 bits, the sum of two products of bytes; w < 128, a is signed
  *   pinned(v)                       v, which the compiler must now have computed and keep in a register */
 #ifndef INFER_CPU_VECTOR_TYPES_H
 #define INFER_CPU_VECTOR_TYPES_H
@@ -21,11 +31,16 @@
 
 #include "cpu/kernels.h"
 
+#ifndef DOT_IS_SIGNED
+#define DOT_IS_SIGNED 0
+#endif
+
 typedef float vec __attribute__((vector_size(LANES * 4)));
 typedef int32_t ivec __attribute__((vector_size(LANES * 4)));
 typedef uint32_t uvec __attribute__((vector_size(LANES * 4)));
 typedef int16_t svec __attribute__((vector_size(LANES * 4)));
 typedef uint16_t usvec __attribute__((vector_size(LANES * 4)));
+typedef uint8_t bvec __attribute__((vector_size(LANES * 4)));
 
 enum {
     STRIP_VECS = 16 / LANES /* vectors across a panel, or a strip of a page */
@@ -34,10 +49,15 @@ enum {
 /* Adding this to a small float leaves the nearest integer in the low bits of the sum. */
 #define ROUNDING_BIAS 0x1.8p23f
 
-/* For each 16 codes: the sum over columns 0 and 1 of their quads, then over columns 2 and 3. */
-typedef struct pair_sums {
-    int16_t of_half[2][2];
-} pair_sums;
+/* Covers `n` tokens with tiles of `largest`, then of a half or a third of that, then of one. `statement` sees
+ * where its tile starts, and its size as a constant. */
+#define FOR_EACH_TILE(first, size, n, largest, statement)                                                    \
+    int32_t first = 0;                                                                                       \
+    unrolled_for (int pass = 0; pass < 3; pass++) {                                                          \
+        const int size = pass == 0 ? (largest) : pass == 1 ? (largest) / ((largest) % 3 ? 2 : 3) : 1;        \
+        for (; (size > 1 || pass == 2) && (n)-first >= size; first += size)                                  \
+            statement;                                                                                       \
+    }
 
 static inline vec vec_splat(float x) {
     return x - (vec){0};
@@ -45,6 +65,25 @@ static inline vec vec_splat(float x) {
 
 static inline vec vec_select(ivec mask, vec yes, vec no) {
     return (vec)((mask & (ivec)yes) | (~mask & (ivec)no));
+}
+
+static inline vec vec_from_ints(ivec v) {
+    return __builtin_convertvector(v, vec);
+}
+
+/* From 4 bits of exponent and 3 of mantissa. */
+static inline vec vec_from_e4m3(ivec bits) {
+    return vec_select(bits < 8, vec_from_ints(bits) * 0x1p-9f, (vec)((bits << 20) + ((127 - 7) << 23)));
+}
+
+static inline uvec load_bytes(const void *bytes) {
+    uvec v;
+    memcpy(&v, bytes, sizeof v);
+    return v;
+}
+
+static inline void store_bytes(void *out, uvec v) {
+    memcpy(out, &v, sizeof v);
 }
 
 static inline vec vec_load(const float *x) {
