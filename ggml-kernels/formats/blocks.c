@@ -20,14 +20,18 @@ static void pack_nibbles(uint8_t *restrict low, const uint8_t *restrict codes, i
         low[i] = (uint8_t)((codes[i] & 15) | codes[n_bytes + i] << 4);
 }
 
-/* Treats eight codes as the lanes of one word: lane i picks bit i of a byte, and a carry moves it to bit 7.
- */
+#define LANES UINT64_C(0x0101010101010101)
+
+/* Treats a word as eight lanes of a byte: lane i picks bit i, and a carry moves it to the top of the lane. */
+static inline uint64_t spread_bits(uint8_t bits) {
+    return ((bits * LANES & 0x8040201008040201u) + 0x7F * LANES) >> 7 & LANES;
+}
+
 static inline void unpack_5_bits(uint8_t *restrict codes, const uint8_t *low, const uint8_t *high) {
-    const uint64_t lanes = 0x0101010101010101u;
     for (int i = 0; i < 4; i++) {
-        uint64_t word, picked = high[i] * lanes & 0x8040201008040201u;
+        uint64_t word;
         memcpy(&word, low + i % 2 * 8, sizeof word);
-        word = (word >> (i / 2 * 4) & 15 * lanes) | ((picked + 0x7F * lanes) >> 3 & 16 * lanes);
+        word = (word >> (i / 2 * 4) & 15 * LANES) | spread_bits(high[i]) << 4;
         memcpy(codes + 8 * i, &word, sizeof word);
     }
 }
@@ -135,6 +139,73 @@ void infer_pack_q8_0(uint8_t *restrict block, const block_codes *restrict fields
         out->levels[i] = fields->codes[i] ^ 128;
 }
 
+void infer_unpack_mxfp4(block_codes *restrict out, const uint8_t *restrict blocks, size_t n_blocks) {
+    const block_mxfp4 *in = (const block_mxfp4 *)blocks;
+    for (size_t b = 0; b < n_blocks; b++) {
+        out[b].scale = in[b].exponent;
+        unpack_nibbles(out[b].codes, in[b].low, 16);
+    }
+}
+
+void infer_pack_mxfp4(uint8_t *restrict block, const block_codes *restrict fields) {
+    block_mxfp4 *out = (block_mxfp4 *)block;
+    out->exponent = (uint8_t)fields->scale;
+    pack_nibbles(out->low, fields->codes, 16);
+}
+
+/* ---- Blocks of 64 and 128 ---- */
+
+void infer_unpack_nvfp4(block_codes *restrict out, const uint8_t *restrict blocks, size_t n_blocks) {
+    const block_nvfp4 *in = (const block_nvfp4 *)blocks;
+    for (size_t b = 0; b < n_blocks; b++) {
+        for (int j = 0; j < 4; j++) {
+            out[b].sub_scales[j] = (int8_t)(in[b].sub_scales[j] == 0x7F ? 0 : in[b].sub_scales[j] & 0x7F);
+            unpack_nibbles(out[b].codes + 16 * j, in[b].low[j], 8);
+        }
+    }
+}
+
+void infer_pack_nvfp4(uint8_t *restrict block, const block_codes *restrict fields) {
+    block_nvfp4 *out = (block_nvfp4 *)block;
+    for (int j = 0; j < 4; j++) {
+        out->sub_scales[j] = fields->sub_scales[j] == 0x7F ? 0xFF : (uint8_t)fields->sub_scales[j];
+        pack_nibbles(out->low[j], fields->codes + 16 * j, 8);
+    }
+}
+
+void infer_unpack_q2_0(block_codes *restrict out, const uint8_t *restrict blocks, size_t n_blocks) {
+    const block_q2_0 *in = (const block_q2_0 *)blocks;
+    for (size_t b = 0; b < n_blocks; b++) {
+        out[b].scale = load_u16(in[b].scale);
+        for (int i = 0; i < 16; i++)
+            for (int k = 0; k < 4; k++)
+                out[b].codes[4 * i + k] = in[b].low[i] >> 2 * k & 3;
+    }
+}
+
+void infer_pack_q2_0(uint8_t *restrict block, const block_codes *restrict fields) {
+    block_q2_0 *out = memset(block, 0, sizeof *out);
+    store_u16(out->scale, fields->scale);
+    for (int i = 0; i < 64; i++)
+        out->low[i / 4] |= (uint8_t)(fields->codes[i] << i % 4 * 2);
+}
+
+void infer_unpack_q1_0(block_codes *restrict out, const uint8_t *restrict blocks, size_t n_blocks) {
+    const block_q1_0 *in = (const block_q1_0 *)blocks;
+    for (size_t b = 0; b < n_blocks; b++) {
+        out[b].scale = load_u16(in[b].scale);
+        for (int i = 0; i < 16; i++)
+            memcpy(out[b].codes + 8 * i, &(uint64_t){spread_bits(in[b].bits[i])}, 8);
+    }
+}
+
+void infer_pack_q1_0(uint8_t *restrict block, const block_codes *restrict fields) {
+    block_q1_0 *out = memset(block, 0, sizeof *out);
+    store_u16(out->scale, fields->scale);
+    for (int i = 0; i < 128; i++)
+        out->bits[i / 8] |= (uint8_t)(fields->codes[i] << i % 8);
+}
+
 /* ---- Blocks of 256 ---- */
 
 static inline void unpack_2_bits(uint8_t *restrict codes, const uint8_t low[restrict 2][32]) {
@@ -148,6 +219,20 @@ static void pack_2_bits(uint8_t low[2][32], const uint8_t *codes) {
     for (int run = 0; run < 8; run++)
         for (int i = 0; i < 32; i++)
             low[run / 4][i] |= (uint8_t)((codes[32 * run + i] & 3) << run % 4 * 2);
+}
+
+void infer_unpack_tq2_0(block_codes *restrict out, const uint8_t *restrict blocks, size_t n_blocks) {
+    const block_tq2_0 *in = (const block_tq2_0 *)blocks;
+    for (size_t b = 0; b < n_blocks; b++) {
+        out[b].scale = load_u16(in[b].scale);
+        unpack_2_bits(out[b].codes, in[b].low);
+    }
+}
+
+void infer_pack_tq2_0(uint8_t *restrict block, const block_codes *restrict fields) {
+    block_tq2_0 *out = (block_tq2_0 *)block;
+    store_u16(out->scale, fields->scale);
+    pack_2_bits(out->low, fields->codes);
 }
 
 void infer_unpack_q2_k(block_codes *restrict out, const uint8_t *restrict blocks, size_t n_blocks) {

@@ -1,5 +1,6 @@
-/* The byte layouts of the quantized types. Fields are bytes, so a block may start at any address; scales and
- * offsets are little-endian F16. Diagrams show a byte's highest bit first, and qN is the code of weight N. */
+/* The byte layouts of the types that store each code. Fields are bytes, so a block may start at any address;
+ * scales and offsets are little-endian F16. Diagrams show a byte's highest bit first, and qN is the code of
+ * weight N. */
 #ifndef INFER_FORMATS_BLOCKS_H
 #define INFER_FORMATS_BLOCKS_H
 
@@ -131,15 +132,59 @@ typedef struct block_iq4_xs {
 } block_iq4_xs;
 static_assert(sizeof(block_iq4_xs) == 136, "256 weights at 4.25 bits");
 
+/* w = scale * (2q - 1)
+ *
+ *     bits[i]  | q(8i+7) : 1 | ... | q(8i) : 1 |  */
+typedef struct block_q1_0 {
+    uint8_t scale[2];
+    uint8_t bits[16];
+} block_q1_0;
+static_assert(sizeof(block_q1_0) == 18, "128 weights at 1.125 bits");
+
+/* w = scale * (q - 1)
+ *
+ *     low[i]  | q(4i+3) : 2 | ... | q(4i) : 2 |  */
+typedef struct block_q2_0 {
+    uint8_t scale[2];
+    uint8_t low[16];
+} block_q2_0;
+static_assert(sizeof(block_q2_0) == 18, "64 weights at 2.25 bits");
+
+/* w = scale * (q - 1), with `low` as in Q2_K */
+typedef struct block_tq2_0 {
+    uint8_t low[2][32];
+    uint8_t scale[2];
+} block_tq2_0;
+static_assert(sizeof(block_tq2_0) == 66, "256 weights at 2.0625 bits");
+
+/* w = 2^(exponent - 127) * q, with q an E2M1 float, and `low` as in Q4_0 */
+typedef struct block_mxfp4 {
+    uint8_t exponent;
+    uint8_t low[16];
+} block_mxfp4;
+static_assert(sizeof(block_mxfp4) == 17, "32 weights at 4.25 bits");
+
+/* w = s * q, with q an E2M1 float, and an E4M3 float s for each of 4 sub-blocks of 16. Encoders write neither
+ * a sign nor a NaN in s. As in llama.cpp, a sign is ignored, 0x7F means 0, and 0xFF means 480.
+ *
+ *     low[j][i]  | q(16j+8+i) : 4 | q(16j+i) : 4 |  */
+typedef struct block_nvfp4 {
+    uint8_t sub_scales[4];
+    uint8_t low[4][8];
+} block_nvfp4;
+static_assert(sizeof(block_nvfp4) == 36, "64 weights at 4.5 bits");
+
 /* The `unpack` and `pack` entries of the type table. */
 typedef void unpack_fn(block_codes *restrict out, const uint8_t *restrict blocks, size_t n_blocks);
 unpack_fn infer_unpack_q4_0, infer_unpack_q4_1, infer_unpack_q5_0, infer_unpack_q5_1, infer_unpack_q8_0,
     infer_unpack_q2_k, infer_unpack_q3_k, infer_unpack_q4_k, infer_unpack_q5_k, infer_unpack_q6_k,
-    infer_unpack_iq4_xs;
+    infer_unpack_iq4_xs, infer_unpack_q1_0, infer_unpack_q2_0, infer_unpack_tq2_0, infer_unpack_mxfp4,
+    infer_unpack_nvfp4;
 
 typedef void pack_fn(uint8_t *restrict block, const block_codes *restrict fields);
 pack_fn infer_pack_q4_0, infer_pack_q4_1, infer_pack_q5_0, infer_pack_q5_1, infer_pack_q8_0, infer_pack_q2_k,
-    infer_pack_q3_k, infer_pack_q4_k, infer_pack_q5_k, infer_pack_q6_k, infer_pack_iq4_xs;
+    infer_pack_q3_k, infer_pack_q4_k, infer_pack_q5_k, infer_pack_q6_k, infer_pack_iq4_xs, infer_pack_q1_0,
+    infer_pack_q2_0, infer_pack_tq2_0, infer_pack_mxfp4, infer_pack_nvfp4;
 
 static inline uint16_t load_u16(const uint8_t *bytes) {
     return (uint16_t)(bytes[0] | bytes[1] << 8);

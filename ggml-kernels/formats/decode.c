@@ -1,19 +1,43 @@
 /* From any supported type to floats. One formula, that of code_format, serves every quantized type. */
+#include <math.h>
+
 #include "formats/blocks.h"
 #include "formats/half.h"
 
+float infer_decode_scale(const code_format *format, const block_codes *block, int sub_block) {
+    const int8_t sub_scale = format->sub_block_size ? block->sub_scales[sub_block] : (int8_t)1;
+    const float unit = 1 / (float)(1 << format->scale_shift);
+    switch (format->scales) {
+    case SCALE_E8M0: return ldexpf(unit * (float)sub_scale, block->scale - 127);
+    case SCALE_E4M3: return unit * e4m3_magnitude((uint8_t)sub_scale);
+    default: return unit * f16_to_float(block->scale) * (float)sub_scale;
+    }
+}
+
+static void look_up_codes(uint8_t *restrict codes, const type_info *type, const block_codes *restrict block) {
+    const codebook *book = type->codes.book;
+    for (int e = 0, first = 0; first < type->block_size; e++, first += book->entry_size) {
+        const uint32_t entry = book->entries[block->indexes[e]], signs = block->signs[first / 8] >> first % 8;
+        for (int i = 0; i < book->entry_size; i++)
+            codes[first + i] = (uint8_t)((entry >> (i % 4 * 8 + i / 4 * 4) & 7) | (signs >> i & 1) << 3);
+    }
+}
+
 void infer_decode_codes(float *restrict out, const type_info *type, const block_codes *restrict block) {
     code_format format = type->codes;
+    uint8_t from_book[MAX_BLOCK_SIZE];
+    if (format.book)
+        look_up_codes(from_book, type, block);
+    const uint8_t *codes = format.book ? from_book : block->codes;
     int group_size = format.sub_block_size ? format.sub_block_size : type->block_size;
     for (int s = 0, first = 0; first < type->block_size; s++, first += group_size) {
-        float scale = f16_to_float(block->scale) * (float)(format.sub_block_size ? block->sub_scales[s] : 1);
+        float scale = infer_decode_scale(&format, block, s);
         float offset = -0.0f; /* the one addend that changes nothing, not even the sign of a zero */
         if (format.has_offset)
             offset = f16_to_float(block->offset) * (float)(format.sub_block_size ? block->sub_offsets[s] : 1);
         for (int i = first; i < first + group_size; i++)
-            out[i] = scale * (float)(format.levels ? format.levels[block->codes[i]]
-                                                   : block->codes[i] - format.zero) +
-                     offset;
+            out[i] =
+                scale * (float)(format.levels ? format.levels[codes[i]] : codes[i] - format.zero) + offset;
     }
 }
 
@@ -28,6 +52,10 @@ void infer_decode_row(float *out, const type_info *type, const void *row, size_t
     case TYPE_BF16:
         for (size_t i = 0; i < n; i++)
             out[i] = bf16_to_float(load_u16(bytes + 2 * i));
+        break;
+    case TYPE_F8_E4M3:
+        for (size_t i = 0; i < n; i++)
+            out[i] = e4m3_to_float(bytes[i]);
         break;
     default:
         for (size_t i = 0; i < n; i += (size_t)type->block_size, bytes += type->block_bytes) {

@@ -110,9 +110,8 @@ typedef struct type_info {
     code_format codes;
     /* Takes `n_blocks` consecutive blocks apart. NULL for a float type. */
     void (*unpack)(block_codes *restrict out, const uint8_t *restrict blocks, size_t n_blocks);
-    /* The inverse, for one block whose fields are all in range.  */
+    /* The inverse, for one block whose fields are all in range. */
     void (*pack)(uint8_t *restrict block, const block_codes *restrict fields);
-
 } type_info;
 
 /* Every type of mainline llama.cpp is known. NULL for any other id or name; names match in any case. */
@@ -126,6 +125,9 @@ static inline size_t type_row_bytes(const type_info *type, size_t n_cols) {
 static inline bool type_can_encode(const type_info *type) {
     return type->is_supported && !type->is_read_only;
 }
+
+/* What multiplies the levels of a sub-block, or of sub-block 0 if the type has none. */
+float infer_decode_scale(const code_format *format, const block_codes *block, int sub_block);
 
 /* The weights of one block of a quantized type. */
 void infer_decode_codes(float *restrict out, const type_info *type, const block_codes *restrict block);

@@ -1,4 +1,4 @@
-/* Portable conversions of the 16-bit float types. Narrowing rounds to nearest even, as the hardware does.
+/* Portable conversions of the short float types. Narrowing rounds to nearest even, as the hardware does.
  * They are written without tables or calls so that loops over them vectorize. */
 #ifndef INFER_FORMATS_HALF_H
 #define INFER_FORMATS_HALF_H
@@ -50,6 +50,18 @@ static inline uint16_t bf16_from_float(float value) {
     if ((bits & 0x7FFFFFFFu) > 0x7F800000u)
         return (uint16_t)(bits >> 16 | 0x40); /* rounding must not turn a NaN into an infinity */
     return (uint16_t)((bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
+}
+
+/* The low 7 bits as an E4M3 float, of which the highest is 480 and no NaN. They are those of an F16 that is
+ * 2^8 times smaller, even if it is subnormal. */
+static inline float e4m3_magnitude(uint8_t byte) {
+    return f16_to_float((uint16_t)((byte & 0x7F) << 7)) * 0x1p8f;
+}
+
+static inline float e4m3_to_float(uint8_t byte) {
+    uint32_t is_nan = -(uint32_t)((byte & 0x7F) == 0x7F);
+    return float_from_bits((byte & 0x80u) << 24 | float_to_bits(e4m3_magnitude(byte)) |
+                           (is_nan & 0x7FC00000u));
 }
 
 #endif

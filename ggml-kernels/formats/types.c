@@ -1,5 +1,5 @@
 /* The table of tensor types. */
-#include "formats/blocks.h"
+#include "formats/book_blocks.h"
 
 #if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
 #error "Files are read in place, which needs a little-endian host"
@@ -8,12 +8,32 @@
 static const int8_t iq4_levels[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
                                       1,    13,   25,  38,  53,  69,  89,  113};
 
+/* Fractions are scaled to integers, which a type's scale_shift undoes. */
+static const int8_t e2m1_levels[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+static const int8_t iq1_levels[16] = {-7, 1, 9, [8] = -9, -1, 7};
+static const int8_t iq2_levels[16] = {8, 25, 43, [8] = -8, -25, -43};
+static const int8_t iq3_xxs_levels[16] = {2, 6, 10, 14, 18, 22, 26, 31, -2, -6, -10, -14, -18, -22, -26, -31};
+static const int8_t iq3_s_levels[16] = {1, 3, 5, 7, 9, 11, 13, 15, -1, -3, -5, -7, -9, -11, -13, -15};
+static const int8_t ternary_levels[16] = {-1, 0, 1};
+static const int8_t binary_levels[16] = {-1, 1};
+
 /* clang-format off */
+/* entries and their number, bits of an index, codes in an entry, signs */
+static const codebook iq1_s_book   = {infer_iq1_entries,     2048, 11, 8, SIGNS_PER_32};
+static const codebook iq1_m_book   = {infer_iq1_entries,     2048, 11, 8, SIGNS_PER_8};
+static const codebook iq2_xxs_book = {infer_iq2_xxs_entries, 256,  8,  8, SIGNS_EVEN};
+static const codebook iq2_xs_book  = {infer_iq2_xs_entries,  512,  9,  8, SIGNS_EVEN};
+static const codebook iq2_s_book   = {infer_iq2_s_entries,   1024, 10, 8, SIGNS_PER_WEIGHT};
+static const codebook iq3_xxs_book = {infer_iq3_xxs_entries, 256,  8,  4, SIGNS_EVEN};
+static const codebook iq3_s_book   = {infer_iq3_s_entries,   512,  9,  4, SIGNS_PER_WEIGHT};
+static const codebook tq1_0_book   = {infer_tq1_0_entries,   6561, 13, 8, SIGNS_NONE};
+
 static const type_info types[] = {
     /* name, id, weights and bytes of a block, supported */
     {"F32",  TYPE_F32,  1, 4, true},
     {"F16",  TYPE_F16,  1, 2, true},
     {"BF16", TYPE_BF16, 1, 2, true},
+    {"F8_E4M3", TYPE_F8_E4M3, 1, 1, true, .is_read_only = true},
 
     /* ..., read only, {bits, zero, sub-block size, has offset, levels} */
     {"Q4_0",   TYPE_Q4_0,   32,  sizeof(block_q4_0),   true, false, {4, 8,   0,  false},
@@ -40,29 +60,43 @@ static const type_info types[] = {
      infer_unpack_q4_0, infer_pack_q4_0},
     {"IQ4_XS", TYPE_IQ4_XS, 256, sizeof(block_iq4_xs), true, true,  {4, 0,   32, false, iq4_levels},
      infer_unpack_iq4_xs, infer_pack_iq4_xs},
+    {"Q1_0",   TYPE_Q1_0,   128, sizeof(block_q1_0),   true, true,  {1, 0,   0,  false, binary_levels},
+     infer_unpack_q1_0, infer_pack_q1_0},
+    {"Q2_0",   TYPE_Q2_0,   64,  sizeof(block_q2_0),   true, true,  {2, 1,   0,  false},
+     infer_unpack_q2_0, infer_pack_q2_0},
+    {"TQ2_0",  TYPE_TQ2_0,  256, sizeof(block_tq2_0),  true, true,  {2, 1,   0,  false},
+     infer_unpack_tq2_0, infer_pack_tq2_0},
 
-    /* Known by name and size alone. */
-    {"Q8_1",    9,  32,  36},
-    {"Q8_K",    15, 256, 292},
-    {"IQ2_XXS", 16, 256, 66},
-    {"IQ2_XS",  17, 256, 74},
-    {"IQ3_XXS", 18, 256, 98},
-    {"IQ1_S",   19, 256, 50},
-    {"IQ3_S",   21, 256, 110},
-    {"IQ2_S",   22, 256, 82},
-    {"I8",      24, 1,   1},
-    {"I16",     25, 1,   2},
-    {"I32",     26, 1,   4},
-    {"I64",     27, 1,   8},
-    {"F64",     28, 1,   8},
-    {"IQ1_M",   29, 256, 56},
-    {"TQ1_0",   34, 256, 54},
-    {"TQ2_0",   35, 256, 66},
-    {"MXFP4",   39, 32,  17},
-    {"NVFP4",   40, 64,  36},
-    {"Q1_0",    41, 128, 18},
-    {"Q2_0",    42, 64,  18},
-    {"F8_E4M3", 43, 1,   1},
+    /* ..., {..., scale shift, kind of scales, codebook} */
+    {"MXFP4",   TYPE_MXFP4,   32,  sizeof(block_mxfp4),   true, true,
+     {4, 0, 0, false, e2m1_levels, 1, SCALE_E8M0}, infer_unpack_mxfp4, infer_pack_mxfp4},
+    {"NVFP4",   TYPE_NVFP4,   64,  sizeof(block_nvfp4),   true, true,
+     {4, 0, 16, false, e2m1_levels, 1, SCALE_E4M3}, infer_unpack_nvfp4, infer_pack_nvfp4},
+    {"IQ1_S",   TYPE_IQ1_S,   256, sizeof(block_iq1_s),   true, true,
+     {4, 0, 32, false, iq1_levels, 3, SCALE_F16, &iq1_s_book}, infer_unpack_iq1_s, infer_pack_iq1_s},
+    {"IQ1_M",   TYPE_IQ1_M,   256, sizeof(block_iq1_m),   true, true,
+     {4, 0, 16, false, iq1_levels, 3, SCALE_F16, &iq1_m_book}, infer_unpack_iq1_m, infer_pack_iq1_m},
+    {"IQ2_XXS", TYPE_IQ2_XXS, 256, sizeof(block_iq2_xxs), true, true,
+     {4, 0, 32, false, iq2_levels, 3, SCALE_F16, &iq2_xxs_book}, infer_unpack_iq2_xxs, infer_pack_iq2_xxs},
+    {"IQ2_XS",  TYPE_IQ2_XS,  256, sizeof(block_iq2_xs),  true, true,
+     {4, 0, 16, false, iq2_levels, 3, SCALE_F16, &iq2_xs_book}, infer_unpack_iq2_xs, infer_pack_iq2_xs},
+    {"IQ2_S",   TYPE_IQ2_S,   256, sizeof(block_iq2_s),   true, true,
+     {4, 0, 16, false, iq2_levels, 3, SCALE_F16, &iq2_s_book}, infer_unpack_iq2_s, infer_pack_iq2_s},
+    {"IQ3_XXS", TYPE_IQ3_XXS, 256, sizeof(block_iq3_xxs), true, true,
+     {4, 0, 32, false, iq3_xxs_levels, 1, SCALE_F16, &iq3_xxs_book}, infer_unpack_iq3_xxs, infer_pack_iq3_xxs},
+    {"IQ3_S",   TYPE_IQ3_S,   256, sizeof(block_iq3_s),   true, true,
+     {4, 0, 32, false, iq3_s_levels, 0, SCALE_F16, &iq3_s_book}, infer_unpack_iq3_s, infer_pack_iq3_s},
+    {"TQ1_0",   TYPE_TQ1_0,   256, sizeof(block_tq1_0),   true, true,
+     {4, 0, 0, false, ternary_levels, 0, SCALE_F16, &tq1_0_book}, infer_unpack_tq1_0, infer_pack_tq1_0},
+
+    /* Known by name and size alone. No model has weights of these types. */
+    {"Q8_1", 9,  32,  36},
+    {"Q8_K", 15, 256, 292},
+    {"I8",   24, 1,   1},
+    {"I16",  25, 1,   2},
+    {"I32",  26, 1,   4},
+    {"I64",  27, 1,   8},
+    {"F64",  28, 1,   8},
     {NULL},
 };
 /* clang-format on */

@@ -1,8 +1,11 @@
 #include "weights.h"
 
+#include <stdlib.h>
+
 enum {
     MAX_TYPE_ID = 255,
-    MAX_BLOCK_BYTES = 2 * MAX_BLOCK_SIZE
+    MAX_BLOCK_BYTES = 2 * MAX_BLOCK_SIZE,
+    N_SMALL_E4M3 = 32 /* those below 1/8 */
 };
 
 const type_info *next_type(const type_info *type) {
@@ -22,26 +25,74 @@ static void set_extreme_factors(block_codes *fields, const type_info *type, bool
         uint8_t bytes[MAX_BLOCK_BYTES];
         block_codes probe = {0};
         type->unpack(&probe, memset(bytes, byte, sizeof bytes), 1);
-        scale = (probe.sub_scales[0] > scale) == is_high_scale ? probe.sub_scales[0] : scale;
+        if (byte == 0 || (probe.sub_scales[0] > scale) == is_high_scale)
+            scale = probe.sub_scales[0];
         offset = (probe.sub_offsets[0] > offset) == is_high_offset ? probe.sub_offsets[0] : offset;
     }
     memset(fields->sub_scales, scale, sizeof fields->sub_scales);
     memset(fields->sub_offsets, offset, sizeof fields->sub_offsets);
 }
 
+/* Gives all weights the same code, or all entries the same index. `choice` counts the ways to do so. */
+static void set_uniform_codes(block_codes *fields, const codebook *book, int32_t choice) {
+    if (!book) {
+        memset(fields->codes, choice, sizeof fields->codes);
+        return;
+    }
+    for (size_t i = 0; i < COUNT(fields->indexes); i++)
+        fields->indexes[i] = (uint16_t)(choice % book->n_entries);
+    memset(fields->signs, choice < book->n_entries ? 0 : 0xFF, sizeof fields->signs);
+}
+
+static int sum_of_levels(const code_format *format, int32_t choice) {
+    const codebook *book = format->book;
+    if (!book)
+        return format->levels ? format->levels[choice] : choice;
+    const uint32_t entry = book->entries[choice % book->n_entries], sign = choice < book->n_entries ? 0 : 8;
+    int sum = 0;
+    for (int i = 0; i < book->entry_size; i++)
+        sum += format->levels[(entry >> (i % 4 * 8 + i / 4 * 4) & 7) | sign];
+    return sum;
+}
+
+static void set_extreme_codes(block_codes *fields, const code_format *format, bool is_high) {
+    const codebook *book = format->book;
+    const int32_t n_choices =
+        book ? book->n_entries * (book->signs == SIGNS_NONE ? 1 : 2) : 1 << format->bits;
+    int32_t best = 0;
+    for (int32_t choice = 1; choice < n_choices; choice++)
+        if ((sum_of_levels(format, choice) > sum_of_levels(format, best)) == is_high)
+            best = choice;
+    set_uniform_codes(fields, book, best);
+}
+
+/* The nearest that the type can store. An E8M0 scale has neither a sign nor a 0. */
+static uint16_t scale_bits(const type_info *type, float scale) {
+    return type->codes.scales == SCALE_E8M0 ? (uint16_t)(float_to_bits(scale) >> 23 & 0xFF)
+                                            : f16_from_float(scale);
+}
+
 static void write_extreme_row(uint8_t *out, const type_info *type, int32_t n_cols, size_t row) {
     static const float scales[] = {F16_MAX, 0, -0x1p-24f};
-    block_codes fields = {.scale = f16_from_float(scales[row / 8 % 3]),
+    block_codes fields = {.scale = scale_bits(type, scales[row / 8 % 3]),
                           .offset = f16_from_float(scales[row / 8 % 3] * (row & 4 ? 1.0f : -1.0f))};
-    memset(fields.codes, row & 1 ? (1 << type->codes.bits) - 1 : 0, sizeof fields.codes);
+    set_extreme_codes(&fields, &type->codes, row & 1);
     set_extreme_factors(&fields, type, row & 2, (row & 6) != 2);
+    if (type->codes.scales == SCALE_E4M3 && row >= 8) /* without a scale to vary, show every exponent */
+        for (size_t s = 0; s < MAX_SUB_BLOCKS; s++)
+            fields.sub_scales[s] = (int8_t)(row % 16 * 8 + (row + s) % 8);
     for (int32_t col = 0; col < n_cols; col += type->block_size, out += type->block_bytes)
         type->pack(out, &fields);
 }
 
-/* The span of a type's levels; those of a table are signed bytes. */
+/* The span of a type's levels, as a power of 2. */
 static float count_levels(const type_info *type) {
-    return (float)(1 << (type->codes.levels ? 8 : type->codes.bits));
+    const int8_t *levels = type->codes.levels;
+    int span = levels ? 2 : 1 << type->codes.bits;
+    for (int code = 0; levels && code < 16; code++)
+        while (span <= 2 * abs(levels[code]))
+            span *= 2;
+    return (float)span;
 }
 
 /* Random bytes reach every code and factor, which an encoder would not. */
@@ -51,8 +102,11 @@ static void write_random_block(rig *r, uint8_t *out, const type_info *type, floa
     block_codes fields;
     type->unpack(&fields, out, 1);
     magnitude /= type->codes.sub_block_size ? 32 : 1;
-    fields.scale = f16_from_float(random_between(r, -4, 4) * magnitude / count_levels(type));
+    const float step = magnitude * (float)(1 << type->codes.scale_shift) / count_levels(type);
+    fields.scale = scale_bits(type, random_between(r, -4, 4) * step);
     fields.offset = f16_from_float(random_between(r, -1, 1) * magnitude);
+    for (int s = 0; type->codes.scales == SCALE_E4M3 && s < MAX_SUB_BLOCKS; s++)
+        fields.sub_scales[s] = (int8_t)random_below(r, N_SMALL_E4M3);
     type->pack(out, &fields);
 }
 
@@ -65,7 +119,11 @@ static void write_random_floats(rig *r, uint8_t *out, const type_info *type, siz
 static void write_row(rig *r, uint8_t *out, const matrix_spec *spec, size_t row) {
     const type_info *type = spec->type;
     const float magnitude = 1 / sqrtf((float)spec->n_cols);
-    if (!type->unpack)
+    if (type->type == TYPE_F8_E4M3)
+        for (int32_t col = 0; col < spec->n_cols; col++)
+            out[col] =
+                (uint8_t)(random_below(r, spec->is_extreme ? 0x7F : N_SMALL_E4M3) | random_below(r, 2) << 7);
+    else if (!type->unpack)
         write_random_floats(r, out, type, (size_t)spec->n_cols, -magnitude, magnitude);
     else if (spec->is_extreme)
         write_extreme_row(out, type, spec->n_cols, row);
@@ -80,11 +138,11 @@ static void find_reach(float *out, const type_info *type, const uint8_t *block) 
     const code_format format = type->codes;
     block_codes fields = {.sub_scales = {1}, .sub_offsets = {1}};
     type->unpack(&fields, block, 1);
-    const float scale = f16_to_float(fields.scale) * count_levels(type);
     const float offset = format.has_offset ? f16_to_float(fields.offset) : 0;
     for (int32_t i = 0; i < type->block_size; i++) {
         int32_t s = format.sub_block_size ? i / format.sub_block_size : 0;
-        out[i] = fabsf(scale * (float)fields.sub_scales[s]) + fabsf(offset * (float)fields.sub_offsets[s]);
+        out[i] = fabsf(infer_decode_scale(&format, &fields, s)) * count_levels(type) +
+                 fabsf(offset * (float)fields.sub_offsets[s]);
     }
 }
 

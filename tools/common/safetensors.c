@@ -74,7 +74,7 @@ static infer_status read_tensor(safetensor *tensor, const json_t *fields, const 
     tensor->n_bytes = (size_t)(end - begin);
 
     const type_info *type = infer_type_named(tensor->dtype);
-    if (!type || !type->is_supported || type->block_size != 1)
+    if (!type || !type_can_encode(type) || type->block_size != 1)
         return INFER_OK;
     tensor->type = type;
     if ((uint64_t)tensor->n_values > tensor->n_bytes ||

@@ -14,9 +14,10 @@
 #include "formats/half.h"
 
 enum {
-    N_SUPPORTED = 15,
+    N_SUPPORTED = 29,
     N_QUANTIZED = 8,
     N_DECODED = 512,
+    N_DIGESTED = 1 << 18,
     N_ENCODED = 8192,
     MAX_TYPE_ID = 63
 };
@@ -71,7 +72,7 @@ static void decoding_is_exact_and_packing_undoes_unpacking(void **state) {
         read_exactly(expected, sizeof expected, file);
         infer_decode_row(found, type, bytes, N_DECODED);
         for (int i = 0; i < N_DECODED; i++)
-            if (found[i] != expected[i])
+            if (float_to_bits(found[i]) != float_to_bits(expected[i]))
                 fail_msg("%s, weight %d: expected %a, found %a", type->name, i, expected[i], found[i]);
 
         block_codes blocks[N_DECODED / 32];
@@ -81,10 +82,78 @@ static void decoding_is_exact_and_packing_undoes_unpacking(void **state) {
             uint8_t packed[MAX_BLOCK_SIZE];
             memset(packed, 0xA5, sizeof packed);
             type->pack(packed, &blocks[b]);
-            assert_memory_equal(packed, bytes + b * (size_t)type->block_bytes, type->block_bytes);
+            infer_decode_row(found, type, packed, (size_t)type->block_size);
+            assert_memory_equal(found, expected + b * (size_t)type->block_size,
+                                (size_t)type->block_size * sizeof *found);
+            if (type->type != TYPE_TQ1_0 &&
+                type->type != TYPE_NVFP4) /* in which two bytes may mean the same */
+                assert_memory_equal(packed, bytes + b * (size_t)type->block_bytes, type->block_bytes);
             assert_int_equal(packed[type->block_bytes], 0xA5);
         }
         free(allocation);
+    }
+    fclose(file);
+}
+
+static uint32_t add_to_crc(uint32_t crc, uint32_t word) {
+    crc ^= word;
+    for (int bit = 0; bit < 32; bit++)
+        crc = crc >> 1 ^ (crc & 1 ? 0xEDB88320u : 0);
+    return crc;
+}
+
+/* What kernels take for granted, whatever bytes a file holds. */
+static void check_book_fields(const type_info *type, const block_codes *fields) {
+    const codebook *book = type->codes.book;
+    for (int e = 0; e < type->block_size / book->entry_size; e++) {
+        assert_in_range(fields->indexes[e], 0, book->n_entries - 1);
+        assert_int_equal(
+            book->entries[fields->indexes[e]] & (book->entry_size == 4 ? 0xF8F8F8F8 : 0x88888888), 0);
+    }
+    for (int s = 0; type->codes.sub_block_size && s < type->block_size / type->codes.sub_block_size; s++)
+        assert_int_equal(fields->sub_scales[s] & 0xE1, 1);
+    for (int j = 0; j < type->block_size / 8; j++) {
+        const uint8_t signs = fields->signs[j];
+        switch (book->signs) {
+        case SIGNS_NONE: assert_int_equal(signs, 0); break;
+        case SIGNS_PER_WEIGHT: break;
+        case SIGNS_EVEN: assert_int_equal(__builtin_parity(signs), 0); break;
+        case SIGNS_PER_8: assert_int_equal(signs, signs & 1 ? 0xFF : 0); break;
+        case SIGNS_PER_32: assert_int_equal(signs, fields->signs[j / 4 * 4] & 1 ? 0xFF : 0); break;
+        }
+    }
+}
+
+static uint32_t digest_generated_blocks(const type_info *type) {
+    uint32_t state = 1, crc = UINT32_MAX;
+    for (int first = 0; first < N_DIGESTED; first += type->block_size) {
+        uint8_t bytes[MAX_BLOCK_SIZE];
+        float values[MAX_BLOCK_SIZE];
+        for (int i = 0; i < type->block_bytes; i++) {
+            state = state * 1664525 + 1013904223;
+            bytes[i] = (uint8_t)(state >> 24);
+        }
+        infer_decode_row(values, type, bytes, (size_t)type->block_size);
+        for (int i = 0; i < type->block_size; i++)
+            crc = add_to_crc(crc, isnan(values[i]) ? 0x7FC00000 : float_to_bits(values[i]));
+        if (type->codes.book) {
+            block_codes fields;
+            type->unpack(&fields, bytes, 1);
+            check_book_fields(type, &fields);
+        }
+    }
+    return ~crc;
+}
+
+static void any_bytes_decode_to_ggmls_bits(void **state) {
+    (void)state;
+    FILE *file = open_fixture(FIXTURES_DIR "/digests.txt");
+    for (int t = 0; t < N_SUPPORTED; t++) {
+        char name[16];
+        unsigned expected;
+        assert_int_equal(fscanf(file, "%15s %x", name, &expected), 2);
+        if (digest_generated_blocks(infer_type_named(name)) != expected)
+            fail_msg("%s is not decoded as ggml decodes it", name);
     }
     fclose(file);
 }
@@ -222,6 +291,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(table_matches_ggml),
         cmocka_unit_test(decoding_is_exact_and_packing_undoes_unpacking),
+        cmocka_unit_test(any_bytes_decode_to_ggmls_bits),
         cmocka_unit_test(encoding_is_closer_than_ggmls),
         cmocka_unit_test(awkward_blocks_stay_close_and_finite),
         cmocka_unit_test(q8_0_leaves_minus_128_unused),
