@@ -115,7 +115,7 @@ static infer_status bind_whole(weight *out, const tensor_binder *binder, const g
     if (!tensor->type->is_supported)
         return fail_type(tensor, error);
     if (is_column && tensor->type->block_size != 1)
-        return FAIL(error, INFER_ERROR_UNSUPPORTED, "%s: a vector must be F32, F16 or BF16, not %s",
+        return FAIL(error, INFER_ERROR_UNSUPPORTED, "%s: a vector must be of a float type, not %s",
                     tensor->name, tensor->type->name);
 
     const int64_t *rows = is_column ? tensor->shape : tensor->shape + 1;

@@ -14,7 +14,7 @@ def gguf_string(text: bytes) -> bytes:
 
 
 def foreign_file() -> bytes:
-    """An unknown architecture with awkward text and numbers, and one block of IQ1_S."""
+    """An unknown architecture with awkward text and numbers, and one block of Q8_K."""
     entries = [
         (b"general.architecture", 8, gguf_string(b"future\x1b[2J")),
         (b"general.name", 8, gguf_string(b"two\nlines \xff \xc2\x9b" + "é".encode() * 100)),
@@ -27,8 +27,8 @@ def foreign_file() -> bytes:
     ]
     header = b"GGUF" + struct.pack("<IQQ", 3, 1, len(entries))
     header += b"".join(gguf_string(key) + struct.pack("<I", kind) + value for key, kind, value in entries)
-    header += gguf_string(b"w\x1b]0;title\x07") + struct.pack("<IQQIQ", 2, 256, 1, 19, 0)
-    return header + bytes(-len(header) % 32 + 64)
+    header += gguf_string(b"w\x1b]0;title\x07") + struct.pack("<IQQIQ", 2, 256, 1, 15, 0)
+    return header + bytes(-len(header) % 32 + 320)
 
 
 class InspectTest(InferTest):
@@ -85,7 +85,7 @@ class InspectTest(InferTest):
         self.assertIn("future", report["cannot_run"])
         self.assertIsNone(report["memory"])
         self.assertEqual(
-            [(t["type"], t["bytes"], t["kernel"]) for t in report["types"]], [("IQ1_S", 50, None)]
+            [(t["type"], t["bytes"], t["kernel"]) for t in report["types"]], [("Q8_K", 292, None)]
         )
         metadata = report["metadata"]
         self.assertTrue(metadata["general.name"].startswith("two\nlines \ufffd \x9bé"))

@@ -88,6 +88,17 @@ class Import(LogitsTest):
         weights.write_bytes(weights.read_bytes().replace(b'"BF16"', b' "I16"', 1))
         self.assert_refused(weights.parent, "lm_head.weight: unsupported dtype I16")
 
+    def test_fp8_weights_are_not_taken_without_their_scales(self) -> None:
+        weights = self.checkpoint("qwen3") / "model.safetensors"
+        data = weights.read_bytes()
+        end = 8 + int.from_bytes(data[:8], "little")
+        header = json.loads(data[8:end])
+        start, stop = header["lm_head.weight"]["data_offsets"]
+        header["lm_head.weight"] |= {"dtype": "F8_E4M3", "data_offsets": [start, (start + stop) // 2]}
+        text = json.dumps(header).encode()
+        weights.write_bytes(len(text).to_bytes(8, "little") + text + data[end:])
+        self.assert_refused(weights.parent, "lm_head.weight: unsupported dtype F8_E4M3")
+
     def test_missing_expert(self) -> None:
         variant, lost = BY_NAME["qwen3moe"], "model.layers.1.mlp.experts.4.up_proj.weight"
         shapes = {name: shape for name, shape in stored_shapes(variant).items() if name != lost}

@@ -293,7 +293,7 @@ static void bad_tensors_are_named(void **state) {
         {"qwen3", "blk.1.ffn_up.weight", REPLACED, 64, 96, INFER_ERROR_UNSUPPORTED, "Q8_1",
          "blk.1.ffn_up.weight: unsupported tensor type Q8_1; the supported ones are F32, F16, Q4_0"},
         {"qwen3", "output_norm.weight", REPLACED, 64, 0, INFER_ERROR_UNSUPPORTED, "Q8_0",
-         "a vector must be F32"},
+         "a vector must be of a float type"},
         {"qwen3", "token_embd.weight", REPLACED, 64, 287, INFER_ERROR_FORMAT, "F16",
          "token_embd.weight: expected [64, 288], found [64, 287]"},
         {"qwen3", "blk.0.ffn_up.scale", ADDED, 1, 0, INFER_ERROR_UNSUPPORTED, "F32",

@@ -132,7 +132,7 @@ class Contents(QuantizeTest):
 
     def test_blocks_of_the_right_type_and_unknown_tensors_are_copied(self) -> None:
         self.model.tensors[MATRIX] = tiny.Tensor((32, 2), "Q8_0", bytes(range(68)))
-        self.model.tensors["extra"] = tiny.Tensor((256, 2), "IQ2_S", bytes(range(164)))
+        self.model.tensors["extra"] = tiny.Tensor((82, 2), "I8", bytes(range(164)))
         self.assertIn("copied", self.attempt("Q8_0").stderr)
         for name in (MATRIX, "extra"):
             self.assertEqual(tiny.load(self.out).tensors[name], self.model.tensors[name])
@@ -157,6 +157,7 @@ class BadInput(QuantizeTest):
             (["Q4_0", "--puer"], "--pure"),
             (["Q4_0", "--tensor-type", "ffn"], "PATTERN=TYPE"),
             (["Q4_0", "--tensor-type", "ffn=Q2_K"], "Q2_K"),
+            (["Q4_0", "--tensor-type", "ffn=F8_E4M3"], "F8_E4M3"),
             (["Q4_0", "--tensor-type", "(=F16"], "regular expression"),
         ]:
             self.assert_error(self.attempt(*arguments), part, status=2)
@@ -186,7 +187,7 @@ class BadInput(QuantizeTest):
             (tiny.Model(keys | {"general.type": "adapter"}, tensors), "adapter"),
             (tiny.Model({}, tensors), "general.architecture"),
             (tiny.Model(keys), "no weight matrices"),
-            (tiny.Model(keys, tensors | {MATRIX: tiny.Tensor((256, 2), "IQ2_S")}), "IQ2_S"),
+            (tiny.Model(keys, tensors | {MATRIX: tiny.Tensor((256, 2), "I8")}), "I8"),
         ]:
             self.assert_error(self.attempt("Q4_0"), str(self.source), part)
             self.assert_nothing_written()

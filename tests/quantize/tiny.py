@@ -21,10 +21,11 @@ TYPES = {
     "Q5_0": (6, 32, 22),
     "Q5_1": (7, 32, 24),
     "Q8_0": (8, 32, 34),
-    "IQ2_S": (22, 256, 82),
     "Q4_K": (12, 256, 144),
     "Q5_K": (13, 256, 176),
     "Q6_K": (14, 256, 210),
+    "I8": (24, 1, 1),
+    "F8_E4M3": (43, 1, 1),
 }
 TYPE_NAMES = {number: name for name, (number, _, _) in TYPES.items()}
 DIGITS = string.digits + string.ascii_lowercase

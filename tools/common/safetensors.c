@@ -73,6 +73,7 @@ static infer_status read_tensor(safetensor *tensor, const json_t *fields, const 
     tensor->data = file->data + data_start + begin;
     tensor->n_bytes = (size_t)(end - begin);
 
+    /* This leaves out F8_E4M3, whose values mean nothing without scales that are stored elsewhere. */
     const type_info *type = infer_type_named(tensor->dtype);
     if (!type || !type_can_encode(type) || type->block_size != 1)
         return INFER_OK;

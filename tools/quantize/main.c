@@ -95,8 +95,13 @@ static void list_tensor(const gguf_tensor *stored, const gguf_tensor *written) {
     char shape[GGUF_MAX_DIMS * 24] = "";
     for (int i = 0, at = 0; i < written->n_dims; i++)
         at += sprintf(shape + at, "%s%" PRId64, i > 0 ? " x " : "", written->shape[i]);
-    printf("%-36s %-22s %-5s -> %-5s %10s\n", name.message, shape, stored->type->name, written->type->name,
+    printf("%-36s %-22s %-7s -> %-7s %10s\n", name.message, shape, stored->type->name, written->type->name,
            infer_size_text(written->n_bytes).text);
+}
+
+/* To fewer than 16 bits. */
+static bool is_quantized(const type_info *type) {
+    return type->block_bytes < 2 * type->block_size;
 }
 
 static void count_tensor(void *user, const gguf_tensor *stored, const gguf_tensor *written) {
@@ -111,7 +116,7 @@ static void count_tensor(void *user, const gguf_tensor *stored, const gguf_tenso
         t++;
     *t = (tally){written->type, t->n_tensors + 1, t->n_bytes + written->n_bytes};
 
-    if (r->may_warn_of_requantizing && stored->type->codes.bits && written->type->codes.bits &&
+    if (r->may_warn_of_requantizing && is_quantized(stored->type) && is_quantized(written->type) &&
         stored->type != written->type) {
         print_warning(r, INFER_LOG_WARNING,
                       "the input is already quantized; starting from F16 or BF16 gives a better model");
