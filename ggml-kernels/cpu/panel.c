@@ -16,7 +16,6 @@ static shape_id shape_of(tensor_type type) {
     case TYPE_F8_E4M3: return FLOAT_8;
     case TYPE_Q1_0: return PLAIN_1;
     case TYPE_Q2_0: return PLAIN_2;
-    case TYPE_TQ2_0: return PLAIN_2_LONG;
     case TYPE_Q4_0: return PLAIN_4;
     case TYPE_Q4_1: return PLAIN_4_OFFSET;
     case TYPE_Q5_0: return PLAIN_5;
@@ -25,6 +24,7 @@ static shape_id shape_of(tensor_type type) {
     case TYPE_IQ4_NL: return PLAIN_TABLE;
     case TYPE_MXFP4: return PLAIN_MX;
     case TYPE_NVFP4: return PLAIN_NV;
+    case TYPE_TQ2_0: return SUPER_TERNARY;
     case TYPE_Q2_K: return SUPER_2;
     case TYPE_Q3_K: return SUPER_3;
     case TYPE_Q4_K: return SUPER_4;

@@ -16,7 +16,7 @@
  *   6 bits     lines 0-3   | quad 2i + 1 : 4 | quad 2i : 4 |                        bits 0-3
  *              lines 4-5   | quad 4i + 3 : 2 | 4i + 2 : 2 | 4i + 1 : 2 | 4i : 2 |   bits 4-5
  *
- * Sub-block factors are arrays of one byte per row:
+ * Sub-block factors, if the type has any, are arrays of one byte per row:
  *
  *   no offsets         an array per sub-block, of signed sub-scales
  *   16 with offsets    16 arrays   | sub-offset : 4 | sub-scale : 4 |
@@ -79,7 +79,6 @@ typedef enum shape_id {
     FLOAT_8,
     PLAIN_1,
     PLAIN_2,
-    PLAIN_2_LONG,
     PLAIN_4,
     PLAIN_4_OFFSET,
     PLAIN_5,
@@ -88,6 +87,7 @@ typedef enum shape_id {
     PLAIN_TABLE,
     PLAIN_MX,
     PLAIN_NV,
+    SUPER_TERNARY,
     SUPER_2,
     SUPER_3,
     SUPER_4,
@@ -109,7 +109,6 @@ static const block_shape block_shapes[N_SHAPES] = {
     [FLOAT_8]        = {PANEL_FLOAT,  32,    8},
     [PLAIN_1]        = {PANEL_PLAIN, 128,    1,    1, 32, .has_table = true},
     [PLAIN_2]        = {PANEL_PLAIN,  64,    2,    1, 32},
-    [PLAIN_2_LONG]   = {PANEL_PLAIN, 256,    2,    1, 32},
     [PLAIN_4]        = {PANEL_PLAIN,  32,    4,    8, 32},
     [PLAIN_4_OFFSET] = {PANEL_PLAIN,  32,    4,    8, 32, .has_offset = true},
     [PLAIN_5]        = {PANEL_PLAIN,  32,    5,   16, 32},
@@ -118,6 +117,7 @@ static const block_shape block_shapes[N_SHAPES] = {
     [PLAIN_TABLE]    = {PANEL_PLAIN,  32,    4,  128, 32, .has_table = true},
     [PLAIN_MX]       = {PANEL_PLAIN,  32,    4,   16, 32, .has_table = true, .scales = SCALE_E8M0},
     [PLAIN_NV]       = {PANEL_PLAIN,  64,    4,   16, 16, .has_table = true, .scales = SCALE_E4M3},
+    [SUPER_TERNARY]  = {PANEL_SUPER, 256,    2,    1, 32},
     [SUPER_2]        = {PANEL_SUPER, 256,    2,    0, 16, .has_offset = true},
     [SUPER_3]        = {PANEL_SUPER, 256,    3,    4, 16},
     [SUPER_4]        = {PANEL_SUPER, 256,    4,    0, 32, .has_offset = true},

@@ -66,9 +66,10 @@ static void set_extreme_codes(block_codes *fields, const code_format *format, bo
     set_uniform_codes(fields, book, best);
 }
 
-/* The nearest that the type can store. An E8M0 scale has neither a sign nor a 0. */
+/* The nearest that the type can store. An E8M0 scale has neither a sign nor a 0, and backends flush its two
+ * subnormals. */
 static uint16_t scale_bits(const type_info *type, float scale) {
-    return type->codes.scales == SCALE_E8M0 ? (uint16_t)(float_to_bits(scale) >> 23 & 0xFF)
+    return type->codes.scales == SCALE_E8M0 ? (uint16_t)(float_to_bits(fmaxf(fabsf(scale), 0x1p-125f)) >> 23)
                                             : f16_from_float(scale);
 }
 

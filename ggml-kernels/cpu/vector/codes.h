@@ -13,7 +13,6 @@
     switch (id) {                                                                                            \
         SHAPE_CASE(PLAIN_1, __VA_ARGS__);                                                                    \
         SHAPE_CASE(PLAIN_2, __VA_ARGS__);                                                                    \
-        SHAPE_CASE(PLAIN_2_LONG, __VA_ARGS__);                                                               \
         SHAPE_CASE(PLAIN_4, __VA_ARGS__);                                                                    \
         SHAPE_CASE(PLAIN_4_OFFSET, __VA_ARGS__);                                                             \
         SHAPE_CASE(PLAIN_5, __VA_ARGS__);                                                                    \
@@ -27,6 +26,7 @@
 
 #define WITH_SUPER_SHAPE(id, ...)                                                                            \
     switch (id) {                                                                                            \
+        SHAPE_CASE(SUPER_TERNARY, __VA_ARGS__);                                                              \
         SHAPE_CASE(SUPER_2, __VA_ARGS__);                                                                    \
         SHAPE_CASE(SUPER_3, __VA_ARGS__);                                                                    \
         SHAPE_CASE(SUPER_4, __VA_ARGS__);                                                                    \
@@ -96,7 +96,7 @@ static ALWAYS_INLINE vec load_scales(const uint8_t *block, intptr_t run, int par
         return vec_from_e4m3(vec_load_i8(bytes + run * PANEL_ROWS)) * 0.5f;
     if (shape->scales == SCALE_E8M0) {
         const ivec exponents = vec_load_i8(bytes) & 0xFF;
-        return (vec)((exponents + (exponents > 0)) << 23); /* true is -1 */
+        return (vec)((exponents + (exponents > 0)) << 23); /* true is -1; the two subnormals become 0 */
     }
     return vec_load_f16((const uint16_t *)block + part * LANES);
 }

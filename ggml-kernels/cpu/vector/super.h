@@ -162,6 +162,8 @@ static ALWAYS_INLINE void super_gemm(float *sums, const void *expanded, const in
 
 /* Once expanded, some shapes look like another. */
 static shape_id expanded_like(shape_id id) {
+    if (id == SUPER_TERNARY)
+        return SUPER_BOOK_5;
     if (id == SUPER_3 || id == SUPER_BOOK_6 || (HAS_DOT_PRODUCT && id == SUPER_BOOK_7))
         return SUPER_6;
     return HAS_DOT_PRODUCT && id == SUPER_5 ? SUPER_4 : id;

@@ -46,8 +46,7 @@ static ALWAYS_INLINE void unpack_six_bit_factors(int8_t *out, const uint8_t *pac
 static ALWAYS_INLINE void unpack_book_factors(super_block *out, const uint8_t *packed,
                                               const code_format *format, const block_shape *shape) {
     const int n_stored = count_sub_blocks(format), n_runs = count_block_runs(shape);
-    if (n_stored == 0)
-        memset(out->factors, 1, (size_t)n_runs * PANEL_ROWS);
+
     split_nibbles((int8_t *)out->factors, packed, (size_t)n_stored / 2 * PANEL_ROWS, true);
     if (2 * n_stored == n_runs)
         unrolled_for (int run = n_runs - 1; run > 0; run--)
@@ -57,7 +56,9 @@ static ALWAYS_INLINE void unpack_book_factors(super_block *out, const uint8_t *p
 static ALWAYS_INLINE void unpack_factors(super_block *out, const uint8_t *packed, const code_format *format,
                                          const block_shape *shape) {
     const size_t n_bytes = (size_t)count_block_runs(shape) * PANEL_ROWS;
-    if (shape->has_book)
+    if (!format->sub_block_size)
+        memset(out->factors, 1, n_bytes);
+    else if (shape->has_book)
         unpack_book_factors(out, packed, format, shape);
     else if (!shape->has_offset)
         memcpy(out->factors, packed, n_bytes);
