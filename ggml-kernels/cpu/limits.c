@@ -15,7 +15,7 @@ enum {
     STREAM_PREFETCH_BYTES = 512 /* on Zen 3 this gains a little, and 2048 loses a fifth */
 };
 
-static const double MEMORY_SECONDS = 0.75;
+static const double MEMORY_SECONDS = 0.75, ARITHMETIC_SECONDS = 0.125, MIN_TRIAL_SECONDS = 0.004;
 
 /* ---- Memory ---- */
 
@@ -90,9 +90,40 @@ static double measure_bandwidth(const backend *cpu, const numa_nodes *nodes, int
     return best;
 }
 
+/* ---- Arithmetic ---- */
+
+typedef struct arithmetic_trial {
+    int64_t (*peak)(int32_t n_rounds);
+    int32_t n_rounds;
+    _Atomic int64_t n_macs;
+} arithmetic_trial;
+
+static void multiply_and_add(void *context, int32_t thread, int32_t n_threads) {
+    (void)thread, (void)n_threads;
+    arithmetic_trial *trial = context;
+    trial->n_macs += trial->peak(trial->n_rounds);
+}
+
+/* Trials grow until starting the threads is a small part of one. */
+static double measure_arithmetic(int64_t (*peak)(int32_t), const numa_nodes *nodes, int32_t n_threads) {
+    double best = 0, now = omp_get_wtime();
+    const double end = now + ARITHMETIC_SECONDS;
+    for (int32_t n_rounds = 1024; now < end;) {
+        arithmetic_trial trial = {peak, n_rounds};
+        const double start = now;
+        infer_numa_run(nodes, n_threads, multiply_and_add, &trial);
+        now = omp_get_wtime();
+        best = fmax(best, (double)trial.n_macs / (now - start));
+        if (now - start < MIN_TRIAL_SECONDS && n_rounds <= INT32_MAX / 2)
+            n_rounds *= 2;
+    }
+    return best;
+}
+
 bool infer_cpu_measure_limits(device_limits *out, const backend *cpu, const cpu_kernels *kernels,
                               const numa_nodes *nodes, int32_t n_threads) {
-    (void)kernels;
-    *out = (device_limits){measure_bandwidth(cpu, nodes, n_threads)};
+    out->bytes_per_second = measure_bandwidth(cpu, nodes, n_threads);
+    out->macs_per_second[ARITHMETIC_FLOAT] = measure_arithmetic(kernels->peak_float, nodes, n_threads);
+    out->macs_per_second[ARITHMETIC_INTEGER] = measure_arithmetic(kernels->peak_integer, nodes, n_threads);
     return out->bytes_per_second > 0;
 }
