@@ -75,10 +75,11 @@ typedef struct rope_step {
     int32_t head_size, n_pairs;
 } rope_step;
 
-/* function(x · matrixᵀ + bias) */
+/* function(x · matrixᵀ * scale + bias) */
 typedef struct product_step {
     const op_weight *matrix, *bias;
     activation function;
+    const op_weight *scales; /* one for each of the weight's matrices; NULL stands for 1 */
 } product_step;
 
 /* Values are named by id, and 0 is none. In the comments, in0 is inputs[0] and out is outputs[0]. */

@@ -23,7 +23,7 @@ infer_status infer_models_build(model_graph *out, const gguf_file *file, int32_t
 /* What a tensor does, as far as the choice of its type depends on it. */
 typedef enum tensor_role {
     ROLE_UNDECLARED,
-    ROLE_FLOAT,  /* never quantized: gains, biases, routers, convolutions and position tables */
+    ROLE_FLOAT,  /* never quantized: gains, biases, scales, routers, convolutions and position tables */
     ROLE_MATRIX, /* any matrix that has none of the roles below */
     ROLE_TOKEN_EMBEDDING,
     ROLE_OUTPUT,

@@ -59,6 +59,20 @@ static int32_t take_layer(str *name) {
     return layer;
 }
 
+static bool take_suffix(str *name, const char *suffix) {
+    if (!str_ends_with(*name, str_from(suffix)))
+        return false;
+    name->length -= strlen(suffix);
+    return true;
+}
+
+/* Files of FP4 and FP8 weights may say how to round activations or the cache to those types. Ours are finer
+ * and find their own scales. */
+static bool is_calibration(str name) {
+    return take_suffix(&name, ".input_scale") || take_suffix(&name, ".k_scale") ||
+           take_suffix(&name, ".v_scale");
+}
+
 bool infer_models_expect_tensor(expected_tensor *out, const tensor_decl *decl, bool is_bias,
                                 const hparams *hp, int32_t layer) {
     if (is_bias && !(decl->flags & (BIAS | ANY_BIAS)))
@@ -125,6 +139,22 @@ static infer_status bind_whole(weight *out, const tensor_binder *binder, const g
     return INFER_OK;
 }
 
+/* NAME.scale, if the file has it, multiplies each matrix of NAME.weight by a number. */
+static infer_status bind_scales(weight *matrices, const tensor_binder *binder, tensor_role role,
+                                infer_error *error) {
+    str stem = str_from(matrices->name);
+    if (role == ROLE_FLOAT || role == ROLE_TOKEN_EMBEDDING || !take_suffix(&stem, ".weight"))
+        return INFER_OK;
+    expected_tensor expected = {.n_dims = 1, .shape = {matrices->rows.n_matrices, 1, 1, 1}};
+    snprintf(expected.name, sizeof expected.name, "%.*s.scale", STR_ARGS(stem));
+    const gguf_tensor *tensor = infer_gguf_find_tensor(binder->file, expected.name);
+    weight scales = NO_WEIGHT;
+    if (tensor)
+        TRY(bind_whole(&scales, binder, tensor, &expected, true, error));
+    matrices->scales = scales.rows;
+    return INFER_OK;
+}
+
 typedef struct tensor_scope {
     const tensor_decl *decls;
     const hparams *hp;
@@ -156,7 +186,7 @@ static infer_status bind_part(weight *out, const tensor_binder *binder, const te
     TRY(bind_whole(out, binder, tensor, &whole, is_bias, error));
     *out = infer_weight_slice(binder->g, *out, first, count, n_rows);
     if (out->rows.n_matrices == 1) /* one run of rows, which the model may want to slice again */
-        *out = infer_weight_whole(out->name, out->rows.type, out->rows.data, out->rows.n_cols, count, 1);
+        out->rows.period_rows = out->rows.run_rows;
     return INFER_OK;
 }
 
@@ -185,8 +215,11 @@ infer_status infer_models_bind(tensor_set *out, const tensor_binder *binder, con
         return FAIL_MEMORY(error, "the list of tensors");
 
     for (size_t i = 0; i < n_decls; i++) {
-        TRY(bind_tensor(&out->parameters[i].weight, binder, &scope, &decls[i], false, error));
-        TRY(bind_tensor(&out->parameters[i].bias, binder, &scope, &decls[i], true, error));
+        parameter *bound = &out->parameters[i];
+        TRY(bind_tensor(&bound->weight, binder, &scope, &decls[i], false, error));
+        TRY(bind_tensor(&bound->bias, binder, &scope, &decls[i], true, error));
+        if (weight_present(bound->weight))
+            TRY(bind_scales(&bound->weight, binder, decls[i].role, error));
     }
     return INFER_OK;
 }
@@ -197,7 +230,7 @@ infer_status infer_models_check_all_bound(const tensor_binder *binder, const arc
         str name = str_from(binder->file->tensors[i].name);
         int32_t layer = take_layer(&name);
         bool is_draft = layer >= hp->n_layers && layer < hp->n_layers + hp->n_draft_layers;
-        if (!binder->is_bound[i] && !is_draft)
+        if (!binder->is_bound[i] && !is_draft && !is_calibration(name))
             return FAIL(error, INFER_ERROR_UNSUPPORTED,
                         "%s: a %s model with these keys has no such tensor, and ignoring it could change the "
                         "results",
@@ -208,16 +241,9 @@ infer_status infer_models_check_all_bound(const tensor_binder *binder, const arc
 
 /* ---- Roles ---- */
 
-static bool take_suffix(str *name, const char *suffix) {
-    if (!str_ends_with(*name, str_from(suffix)))
-        return false;
-    name->length -= strlen(suffix);
-    return true;
-}
-
 static tensor_role role_of(const architecture *arch, str name) {
     const tensor_decl *decls = take_layer(&name) == NO_LAYER ? arch->tensors : arch->layer_tensors;
-    if (take_suffix(&name, ".bias"))
+    if (take_suffix(&name, ".bias") || take_suffix(&name, ".scale") || is_calibration(name))
         return ROLE_FLOAT;
     take_suffix(&name, ".weight");
     const tensor_decl *decl = infer_models_find_tensor_decl(decls, name);

@@ -48,11 +48,12 @@ typedef struct tensor_binder {
     bool *is_bound; /* [file->n_tensors] */
 } tensor_binder;
 
-/* Finds every tensor of `decls`, alone or inside a fused one, and checks its type and shape. */
+/* Finds every tensor of `decls`, alone or inside a fused one, and checks its type and shape. A matrix
+ * that is multiplied gets its NAME.scale too. */
 infer_status infer_models_bind(tensor_set *out, const tensor_binder *binder, const tensor_decl *decls,
                                const hparams *hp, int32_t layer, infer_error *error);
 
-/* Fails on a tensor that was left unbound, unless it belongs to a draft layer. */
+/* Fails on a tensor that was left unbound, unless it belongs to a draft layer or only calibrates rounding. */
 infer_status infer_models_check_all_bound(const tensor_binder *binder, const architecture *arch,
                                           const hparams *hp, infer_error *error);
 

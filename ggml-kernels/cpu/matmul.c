@@ -137,9 +137,10 @@ void infer_cpu_multiply_tile(const worker *w, const tile_scratch *memory, const 
         multiply_by_gemm(memory, p, range);
 
     const float *bias = p->step->bias ? (const float *)p->step->bias->packed + range->first_row : NULL;
+    const float scale = p->step->scales ? ((const float *)p->step->scales->packed)[range->matrix] : 1;
     for (int32_t t = 0; t < range->n_tokens; t++) {
         float *sums = memory->sums + t * SUMS_STRIDE;
-        w->kernels->scale(sums, sums, range->inputs[t].scale, bias, range->n_rows);
+        w->kernels->scale(sums, sums, range->inputs[t].scale * scale, bias, range->n_rows);
         if (p->step->function != ACTIVATION_NONE)
             w->kernels->activate(sums, sums, p->step->function, range->n_rows);
     }

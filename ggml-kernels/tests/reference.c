@@ -123,6 +123,8 @@ void multiply(estimate *out, const rig *r, const product_step *step, int32_t mat
             sum.error += fabsf(w[i]) * input[i].error +
                          relative_error * reach[i] * (fabs(input[i].value) + input[i].error);
         }
+        if (step->scales)
+            sum = times(sum, exactly(weight_of(step->scales)->floats[matrix]));
         if (step->bias)
             sum = plus(sum, exactly(weight_of(step->bias)->floats[row]));
         out[row] = activated(sum, step->function);

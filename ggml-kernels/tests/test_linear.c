@@ -32,6 +32,8 @@ static void every_mix_of_steps(rig *r) {
         node.linear.products[0] = add_product(r, type, n_rows, has_bias, function);
         if (is_gated)
             node.linear.products[1] = add_product(r, cycle(&type), n_rows, has_bias, ACTIVATION_NONE);
+        if (mix % 5 < 2)
+            node.linear.products[mix % 5 * is_gated].scales = add_floats(r, 1, 1, -2, 2);
         if (norm)
             node.linear.norm = add_norm(r, N_COLS, norm == 2);
         node.inputs[0] = add_lossless_value(r, N_COLS);
@@ -165,6 +167,17 @@ static void experts_of_every_type(rig *r) {
     }
 }
 
+static void each_expert_has_its_own_scales(rig *r) {
+    for (int32_t n_tokens = 1; n_tokens <= 30; n_tokens *= 30) {
+        begin_scenario(r, n_tokens, "scaled experts");
+        op node = add_small_experts(r, 5, 2);
+        node.experts.gate.scales = add_floats(r, 5, 1, -3, 3);
+        node.experts.up.scales = add_floats(r, 5, 1, -3, 3);
+        node.experts.down.scales = add_floats(r, 5, 1, -3, 3);
+        check_experts(r, &node);
+    }
+}
+
 static void experts_share_by_softmax(rig *r) {
     static const int32_t counts[][2] = {{1, 1}, {4, 1}, {4, 4}, {9, 2}, {MAX_TEST_EXPERTS, 8}};
     for (size_t i = 0; i < 4 * COUNT(counts); i++) {
@@ -219,6 +232,7 @@ int main(void) {
         KERNEL_CASE(several_outputs_of_mixed_types),
         KERNEL_CASE(gate_bias_and_residual_across_large_tiles),
         KERNEL_CASE(experts_of_every_type),
+        KERNEL_CASE(each_expert_has_its_own_scales),
         KERNEL_CASE(experts_share_by_softmax),
         KERNEL_CASE(the_lower_expert_wins_a_tie),
         KERNEL_CASE(one_expert_takes_more_than_a_tile_of_tokens),

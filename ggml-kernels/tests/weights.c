@@ -60,9 +60,14 @@ static void set_extreme_codes(block_codes *fields, const code_format *format, bo
     const int32_t n_choices =
         book ? book->n_entries * (book->signs == SIGNS_NONE ? 1 : 2) : 1 << format->bits;
     int32_t best = 0;
-    for (int32_t choice = 1; choice < n_choices; choice++)
-        if ((sum_of_levels(format, choice) > sum_of_levels(format, best)) == is_high)
+    int best_sum = sum_of_levels(format, best);
+    for (int32_t choice = 1; choice < n_choices; choice++) {
+        const int sum = sum_of_levels(format, choice);
+        if ((sum > best_sum) == is_high) {
             best = choice;
+            best_sum = sum;
+        }
+    }
     set_uniform_codes(fields, book, best);
 }
 

@@ -94,6 +94,13 @@ static const op_weight *use_bias(graph *g, weight w, int32_t length) {
     return weight_present(w) ? use_vector(g, w, length) : NULL;
 }
 
+static product_step use_product(graph *g, weight w, int32_t n_cols, int32_t n_rows, int32_t n_matrices) {
+    product_step step = {use_weight(g, w, WEIGHT_MATRIX, n_cols, n_rows, n_matrices)};
+    if (w.scales.data)
+        step.scales = use_vector(g, (weight){w.name, w.scales}, n_matrices);
+    return step;
+}
+
 /* ---- Ops on each row alone ---- */
 
 static value embed(graph *g, weight table, bool by_position) {
@@ -128,8 +135,8 @@ value infer_op_layer_norm(graph *g, value x, weight gain, weight bias, float eps
 
 value infer_op_linear(graph *g, value x, weight matrix, weight bias) {
     int32_t width = matrix.rows.n_rows;
-    product_step product = {use_weight(g, matrix, WEIGHT_MATRIX, x.width, width, 1),
-                            use_bias(g, bias, width)};
+    product_step product = use_product(g, matrix, x.width, width, 1);
+    product.bias = use_bias(g, bias, width);
     return emit(g, (op){OP_LINEAR, .inputs = {x.id}, .linear = {.products = {product}, .n_products = 1}},
                 width);
 }
@@ -194,10 +201,10 @@ value infer_op_experts(graph *g, value x, value router, const experts_spec *expe
         return NO_VALUE;
     op node = {OP_EXPERTS, .inputs = {x.id, 0, router.id},
                .experts = {.n_used = experts->n_used, .renormalizes = experts->renormalize}};
-    node.experts.gate.matrix = use_weight(g, experts->gate, WEIGHT_MATRIX, x.width, hidden, n_experts);
+    node.experts.gate = use_product(g, experts->gate, x.width, hidden, n_experts);
     node.experts.gate.function = experts->function;
-    node.experts.up.matrix = use_weight(g, experts->up, WEIGHT_MATRIX, x.width, hidden, n_experts);
-    node.experts.down.matrix = use_weight(g, experts->down, WEIGHT_MATRIX, hidden, x.width, n_experts);
+    node.experts.up = use_product(g, experts->up, x.width, hidden, n_experts);
+    node.experts.down = use_product(g, experts->down, hidden, x.width, n_experts);
     return emit(g, node, x.width);
 }
 

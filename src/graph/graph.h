@@ -22,6 +22,7 @@ typedef struct value {
 typedef struct weight {
     const char *name;
     tensor_rows rows;
+    tensor_rows scales; /* a vector with a factor for each matrix, or zeroed; only products apply it */
 } weight;
 
 #define NO_WEIGHT ((weight){0})

@@ -3,6 +3,7 @@
 #include <stdio.h>
 
 #include "base/memory.h"
+#include "formats/half.h"
 #include "gguf/writer.h"
 #include "models/models.h"
 #include "support/support.h"
@@ -10,7 +11,7 @@
 enum {
     N_VOCAB = 288,
     N_TOKENS = 40,
-    MAX_TENSORS = 128
+    MAX_TENSORS = 192
 };
 
 /* A model being edited. Keys go straight to the writer. */
@@ -38,7 +39,7 @@ static void begin(draft *d, const char *model, const char *dropped) {
         if (!dropped || !str_starts_with(d->original->entries[i].key, str_from(dropped)))
             infer_gguf_set_entry(d->writer, &d->original->entries[i]);
     d->n_tensors = d->original->n_tensors;
-    assert_true(d->n_tensors < MAX_TENSORS - 8);
+    assert_true(d->n_tensors < MAX_TENSORS);
     memcpy(d->tensors, d->original->tensors, d->n_tensors * sizeof *d->tensors);
 }
 
@@ -74,6 +75,7 @@ static gguf_tensor take_tensor(draft *d, const char *name) {
 /* Adds a zeroed tensor, and returns its data. With 0 rows it is a vector. */
 static void *add_tensor(draft *d, const char *name, const char *type, int64_t n_cols, int64_t n_rows,
                         int64_t n_matrices) {
+    assert_true(d->n_tensors < MAX_TENSORS);
     gguf_tensor *t = &d->tensors[d->n_tensors++];
     *t = (gguf_tensor){.type = infer_type_named(type),
                        .n_dims = 1 + (n_rows > 0) + (n_matrices > 1),
@@ -97,6 +99,33 @@ static void fuse(draft *d, const char *name, const char *first, const char *seco
         memcpy(data, (const uint8_t *)a.data + i * a_bytes, a_bytes);
         memcpy(data + a_bytes, (const uint8_t *)b.data + i * b_bytes, b_bytes);
     }
+}
+
+/* Multiplies each F16 matrix but the embedding by a power of 2, which is exact, and adds the NAME.scale that
+ * undoes it. */
+static void add_scales(draft *d) {
+    const size_t n_before = d->n_tensors;
+    for (size_t t = 0; t < n_before; t++) {
+        gguf_tensor *tensor = &d->tensors[t];
+        if (tensor->type->type != TYPE_F16 || strcmp(tensor->name, "token_embd.weight") == 0)
+            continue;
+        char name[GGUF_MAX_NAME];
+        const int stem_length = (int)(strlen(tensor->name) - strlen(".weight"));
+        snprintf(name, sizeof name, "%.*s.input_scale", stem_length, tensor->name);
+        add_tensor(d, name, "F32", tensor->shape[2], 0, 1);
+        snprintf(name, sizeof name, "%.*s.scale", stem_length, tensor->name);
+        float *scales = add_tensor(d, name, "F32", tensor->shape[2], 0, 1);
+
+        uint16_t *halves = infer_arena_alloc(&d->memory, tensor->n_bytes, 1);
+        assert_non_null(halves);
+        tensor->data = memcpy(halves, tensor->data, tensor->n_bytes);
+        for (size_t matrix = 0; matrix < (size_t)tensor->shape[2]; matrix++) {
+            scales[matrix] = 1 / (float)(2 << (t + matrix) % 7);
+            for (int64_t i = 0; i < tensor->shape[0] * tensor->shape[1]; i++, halves++)
+                *halves = f16_from_float(f16_to_float(*halves) / scales[matrix]);
+        }
+    }
+    assert_true(d->n_tensors > n_before);
 }
 
 /* `override` may be NULL. */
@@ -177,6 +206,30 @@ static void fused_delta_net_tensors_run(void **state) {
     fuse(&d, "qk", "blk.3.attn_q.weight", "blk.3.attn_k.weight");
     fuse(&d, "blk.3.attn_qkv.weight", "qk", "blk.3.attn_v.weight");
     assert_same_logits(&d, "qwen35");
+}
+
+static void scales_multiply_their_matrices(void **state) {
+    (void)state;
+    static const char *const models[] = {"llama-tied-biases", "qwen3moe", "phi3", "gpt2", "qwen35"};
+    for (size_t i = 0; i < COUNT(models); i++) {
+        draft d;
+        begin(&d, models[i], NULL);
+        add_scales(&d);
+        add_tensor(&d, "blk.0.attn_k.k_scale", "F32", 1, 0, 1);
+        add_tensor(&d, "blk.0.attn_v.v_scale", "F32", 1, 0, 1);
+        assert_same_logits(&d, models[i]);
+    }
+}
+
+static void the_parts_of_a_fused_tensor_share_its_scales(void **state) {
+    (void)state;
+    draft d;
+    begin(&d, "qwen3moe", NULL);
+    fuse(&d, "qk", "blk.0.attn_q.weight", "blk.0.attn_k.weight");
+    fuse(&d, "blk.0.attn_qkv.weight", "qk", "blk.0.attn_v.weight");
+    fuse(&d, "blk.1.ffn_gate_up_exps.weight", "blk.1.ffn_gate_exps.weight", "blk.1.ffn_up_exps.weight");
+    add_scales(&d);
+    assert_same_logits(&d, "qwen3moe");
 }
 
 static void draft_layers_are_skipped(void **state) {
@@ -296,8 +349,13 @@ static void bad_tensors_are_named(void **state) {
          "a vector must be of a float type"},
         {"qwen3", "token_embd.weight", REPLACED, 64, 287, INFER_ERROR_FORMAT, "F16",
          "token_embd.weight: expected [64, 288], found [64, 287]"},
-        {"qwen3", "blk.0.ffn_up.scale", ADDED, 1, 0, INFER_ERROR_UNSUPPORTED, "F32",
-         "blk.0.ffn_up.scale: a qwen3"},
+        {"qwen3", "blk.0.ffn_up.scale", ADDED, 96, 0, INFER_ERROR_FORMAT, "F32",
+         "blk.0.ffn_up.scale: expected [1], found [96]"},
+        {"qwen3moe", "blk.0.ffn_up_exps.scale", ADDED, 1, 0, INFER_ERROR_FORMAT, "F32",
+         "expected [6], found [1]"},
+        {"qwen3", "blk.0.attn_norm.scale", ADDED, 1, 0, INFER_ERROR_UNSUPPORTED, "F32", "no such tensor"},
+        {"qwen2", "token_embd.scale", ADDED, 1, 0, INFER_ERROR_UNSUPPORTED, "F32", "no such tensor"},
+        {"qwen2", "output.scale", ADDED, 1, 0, INFER_ERROR_UNSUPPORTED, "F32", "output.scale: a qwen2"},
         {"qwen3", "blk.0.attn_norm.bias", ADDED, 64, 0, INFER_ERROR_UNSUPPORTED, "F32", "no such tensor"},
         {"qwen3", "blk.0.attn_qkv.weight", ADDED, 64, 256, INFER_ERROR_UNSUPPORTED, "F16", "no such tensor"},
         {"qwen35", "blk.0.ssm_dt", ADDED, 6, 0, INFER_ERROR_UNSUPPORTED, "F32", "Ollama's own layout"},
@@ -379,6 +437,8 @@ static void roles_follow_the_declarations(void **state) {
         {"llama", "token_embd.weight", ROLE_TOKEN_EMBEDDING},
         {"llama", "blk.12.attn_v.weight", ROLE_ATTENTION_VALUE},
         {"llama", "blk.12.attn_v.bias", ROLE_FLOAT},
+        {"llama", "blk.12.attn_v.scale", ROLE_FLOAT},
+        {"llama", "output.input_scale", ROLE_FLOAT},
         {"llama", "blk.0.attn_qkv.weight", ROLE_ATTENTION_VALUE},
         {"llama", "blk.0.ffn_gate_inp.weight", ROLE_FLOAT},
         {"llama", "blk.0.ffn_down_exps.weight", ROLE_FFN_DOWN},
@@ -404,6 +464,8 @@ int main(void) {
         cmocka_unit_test(fused_attention_tensors_run),
         cmocka_unit_test(fused_experts_run),
         cmocka_unit_test(fused_delta_net_tensors_run),
+        cmocka_unit_test(scales_multiply_their_matrices),
+        cmocka_unit_test(the_parts_of_a_fused_tensor_share_its_scales),
         cmocka_unit_test(draft_layers_are_skipped),
         cmocka_unit_test(older_spellings_of_keys_run),
         cmocka_unit_test(an_output_bias_is_added),

@@ -137,6 +137,17 @@ class Contents(QuantizeTest):
         for name in (MATRIX, "extra"):
             self.assertEqual(tiny.load(self.out).tensors[name], self.model.tensors[name])
 
+    def test_scales_stay_beside_their_matrices(self) -> None:
+        scales = {f"blk.0.ffn_up.{name}": struct.pack("<f", 0.01) for name in ("scale", "input_scale")}
+        self.model.tensors |= {name: tiny.Tensor((1,), data=data) for name, data in scales.items()}
+        self.model.tensors[MATRIX] = tiny.Tensor((2, 2), "F8_E4M3", bytes([0x01, 0x38, 0xC4, 0x7E]))
+        self.assertNotIn("warning", self.attempt("F16").stderr)
+        written = tiny.load(self.out).tensors
+        self.assertEqual(floats(written[MATRIX]), (2**-9, 1, -3, 448))
+        self.assertEqual({name: written[name].data for name in scales}, scales)
+        self.model.tensors[MATRIX] = tiny.Tensor((256, 2), "F8_E4M3")
+        self.assertIn("already quantized", self.attempt("Q8_0").stderr)
+
     def test_output_to_standard_output(self) -> None:
         self.quantize("Q4_0")
         self.assertEqual(
