@@ -14,21 +14,9 @@ float infer_decode_scale(const code_format *format, const block_codes *block, in
     }
 }
 
-static void look_up_codes(uint8_t *restrict codes, const type_info *type, const block_codes *restrict block) {
-    const codebook *book = type->codes.book;
-    for (int e = 0, first = 0; first < type->block_size; e++, first += book->entry_size) {
-        const uint32_t entry = book->entries[block->indexes[e]], signs = block->signs[first / 8] >> first % 8;
-        for (int i = 0; i < book->entry_size; i++)
-            codes[first + i] = (uint8_t)((entry >> (i % 4 * 8 + i / 4 * 4) & 7) | (signs >> i & 1) << 3);
-    }
-}
-
-void infer_decode_codes(float *restrict out, const type_info *type, const block_codes *restrict block) {
+static void apply_factors(float *restrict out, const type_info *type, const block_codes *restrict block,
+                          const uint8_t *restrict codes) {
     code_format format = type->codes;
-    uint8_t from_book[MAX_BLOCK_SIZE];
-    if (format.book)
-        look_up_codes(from_book, type, block);
-    const uint8_t *codes = format.book ? from_book : block->codes;
     int group_size = format.sub_block_size ? format.sub_block_size : type->block_size;
     for (int s = 0, first = 0; first < type->block_size; s++, first += group_size) {
         float scale = infer_decode_scale(&format, block, s);
@@ -39,6 +27,21 @@ void infer_decode_codes(float *restrict out, const type_info *type, const block_
             out[i] =
                 scale * (float)(format.levels ? format.levels[codes[i]] : codes[i] - format.zero) + offset;
     }
+}
+
+void infer_decode_codes(float *restrict out, const type_info *type, const block_codes *restrict block) {
+    const codebook *book = type->codes.book;
+    if (!book) {
+        apply_factors(out, type, block, block->codes);
+        return;
+    }
+    uint8_t codes[MAX_BLOCK_SIZE] = {0};
+    for (int e = 0, first = 0; first < type->block_size; e++, first += book->entry_size) {
+        const uint32_t entry = book->entries[block->indexes[e]], signs = block->signs[first / 8] >> first % 8;
+        for (int i = 0; i < book->entry_size; i++)
+            codes[first + i] = (uint8_t)(entry_code(entry, i) | (signs >> i & 1) << 3);
+    }
+    apply_factors(out, type, block, codes);
 }
 
 void infer_decode_row(float *out, const type_info *type, const void *row, size_t n) {

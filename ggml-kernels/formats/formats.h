@@ -70,6 +70,10 @@ typedef struct codebook {
     sign_kind signs;
 } codebook;
 
+static inline uint32_t entry_code(uint32_t entry, int i) {
+    return entry >> (i % 4 * 8 + i / 4 * 4) & 7;
+}
+
 /* How a quantized type turns integer codes into weights. Weight i of a block, in sub-block s, is
  *
  *     scale / 2^scale_shift * sub_scales[s] * (codes[i] - zero) + offset * sub_offsets[s]

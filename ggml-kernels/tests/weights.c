@@ -51,7 +51,7 @@ static int sum_of_levels(const code_format *format, int32_t choice) {
     const uint32_t entry = book->entries[choice % book->n_entries], sign = choice < book->n_entries ? 0 : 8;
     int sum = 0;
     for (int i = 0; i < book->entry_size; i++)
-        sum += format->levels[(entry >> (i % 4 * 8 + i / 4 * 4) & 7) | sign];
+        sum += format->levels[entry_code(entry, i) | sign];
     return sum;
 }
 
