@@ -10,7 +10,14 @@
 #include "cpu/panel.h"
 
 #define ALWAYS_INLINE inline __attribute__((always_inline))
+
+/* For a loop whose count is a constant once its function is inlined. Given a number, clang would unroll
+ * before that. */
+#ifdef __clang__
+#define unrolled_for _Pragma("clang loop unroll(full)") for
+#else
 #define unrolled_for _Pragma("GCC unroll 16") for
+#endif
 
 enum {
     PREFETCH_BYTES = 2048
