@@ -23,6 +23,15 @@ TEST_PACKAGES=(
     "openssl command openssl"
     "python3 command python3"
 )
+# For the kernel layers that the machine lacks.
+EMULATION_PACKAGES=("qemu-user command qemu-aarch64")
+if [[ $(uname -m) == x86_64 ]]; then
+    EMULATION_PACKAGES+=(
+        "libsimde-dev"
+        "gcc-aarch64-linux-gnu command aarch64-linux-gnu-gcc"
+        "libc6-dev-arm64-cross"
+    )
+fi
 VENV_PACKAGES=("python3-venv")
 
 # Formatters and linters change their minds between versions, so these are pinned.

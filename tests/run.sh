@@ -4,8 +4,9 @@ set -euo pipefail
 
 usage() {
     cat <<'END'
-usage: tests/run.sh [--full] [-R PATTERN] [-B FOLDER] [-DNAME=VALUE...]
+usage: tests/run.sh [--full] [--native] [-R PATTERN] [-B FOLDER] [-DNAME=VALUE...]
   --full        also run the slow suites, after installing their oracles (several GB) into .venv-oracles
+  --native      build and test only the kernel layers that this machine runs, and emulate none
   -R PATTERN    run only the suites whose names match
   -B FOLDER     build there instead of in build/
   -DNAME=VALUE  pass to CMake, such as -DINFER_SANITIZE=address,undefined
@@ -18,11 +19,13 @@ source "$root/.ci/packages.sh"
 
 build=$root/build
 full=false
+native=false
 cmake_options=()
 ctest_options=()
 while (($# > 0)); do
     case $1:$# in
     --full:*) full=true ;;
+    --native:*) native=true ;;
     -D?*) cmake_options+=("$1") ;;
     -[BR]:1) usage >&2 && exit 2 ;;
     -B:*) build=$2 && shift ;;
@@ -34,6 +37,12 @@ while (($# > 0)); do
 done
 
 install_packages "${BUILD_PACKAGES[@]}" "${TEST_PACKAGES[@]}"
+if $native; then
+    layer_options=(-DINFER_HOST_LAYERS_ONLY=ON -DINFER_TEST_EMULATION=OFF)
+else
+    install_packages "${EMULATION_PACKAGES[@]}" || echo "The tests that need them will be skipped." >&2
+    layer_options=(-DINFER_HOST_LAYERS_ONLY=OFF -DINFER_TEST_EMULATION=ON)
+fi
 if $full; then
     install_venv "$root/.venv-oracles" "${ORACLE_PYTHON_PACKAGES[@]}"
     python=$root/.venv-oracles/bin/python
@@ -43,6 +52,6 @@ else
 fi
 
 cmake -S "$root" -B "$build" --log-level=WARNING -DCMAKE_RULE_MESSAGES=OFF -DINFER_BUILD_TESTS=ON \
-    -DPython3_EXECUTABLE="$python" "${cmake_options[@]}"
+    -DPython3_EXECUTABLE="$python" "${layer_options[@]}" "${cmake_options[@]}"
 cmake --build "$build" --parallel "$(nproc)"
 ctest --test-dir "$build" --parallel "$(nproc)" --output-on-failure --no-tests=error "${ctest_options[@]}"

@@ -1,4 +1,4 @@
-target_sources(infer_kernels PRIVATE backend.c features.c generic.c layers.c limits.c machine.c matmul.c numa.c
+target_sources(infer_kernels PRIVATE backend.c features.c layers/generic.c layers.c limits.c machine.c matmul.c numa.c
                panel.c self_check.c system.c team.c
                ops/attention.c ops/experts.c ops/linear.c ops/recurrent.c ops/rows.c)
 
@@ -21,8 +21,8 @@ function(add_layer name macro)
     set(is_built ${INFER_HOST_HAS_${id}})
   endif()
   if(is_built)
-    target_sources(infer_kernels PRIVATE ${name}.c)
-    set_property(SOURCE ${name}.c TARGET_DIRECTORY infer_kernels PROPERTY COMPILE_OPTIONS ${ARGN})
+    target_sources(infer_kernels PRIVATE layers/${name}.c)
+    set_property(SOURCE layers/${name}.c TARGET_DIRECTORY infer_kernels PROPERTY COMPILE_OPTIONS ${ARGN})
   endif()
   set_property(SOURCE layers.c TARGET_DIRECTORY infer_kernels APPEND PROPERTY COMPILE_DEFINITIONS
                HAS_${id}=$<BOOL:${is_built}>)
@@ -33,5 +33,17 @@ set_property(TARGET infer_kernels PROPERTY LAYERS generic)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(host_flag -march=native)
   set(avx2 -mavx2 -mfma -mf16c)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512vl -mavx512dq)
   add_layer(avx2 __AVX2__ ${avx2})
+  add_layer(avxvnni __AVXVNNI__ ${avx2} -mavxvnni)
+  add_layer(avx512bw __AVX512BW__ ${avx512})
+  add_layer(avx512vnni __AVX512VNNI__ ${avx512} -mavx512vnni)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  set(host_flag -mcpu=native)
+  if(CMAKE_C_COMPILER_ID STREQUAL GNU)
+    set(tuning -fno-schedule-insns) # it would hoist a whole tile's loads, and then spill them
+  endif()
+  add_layer(neon __ARM_NEON ${tuning})
+  add_layer(dotprod __ARM_FEATURE_DOTPROD -march=armv8.2-a+dotprod ${tuning})
+  add_layer(i8mm __ARM_FEATURE_MATMUL_INT8 -march=armv8.2-a+dotprod+i8mm ${tuning})
 endif()

@@ -13,7 +13,9 @@
 
 /* For a loop whose count is a constant once its function is inlined. Given a number, clang would unroll
  * before that. */
-#ifdef __clang__
+#if defined(INFER_KEEP_LOOPS) /* for builds that must compile quickly rather than run so */
+#define unrolled_for for
+#elif defined(__clang__)
 #define unrolled_for _Pragma("clang loop unroll(full)") for
 #else
 #define unrolled_for _Pragma("GCC unroll 16") for
@@ -138,10 +140,6 @@ typedef struct cpu_kernels {
     void (*normalize)(float *out, const float *x, const norm_step *norm, int32_t n);
     void (*to_halves)(uint16_t *out, const float *x, int32_t n); /* saturates instead of overflowing */
 } cpu_kernels;
-
-void infer_cpu_fill_kernels(cpu_kernels *table, int32_t layer);
-void infer_cpu_layer_generic(cpu_kernels *table);
-void infer_cpu_layer_avx2(cpu_kernels *table);
 
 static inline const matmul_kernel *choose_matmul(const cpu_kernels *table, shape_id id,
                                                  int32_t activation_bits) {

@@ -17,15 +17,15 @@ static const cpu_layer all_layers[] = {
     {"generic", infer_cpu_layer_generic},
 #if defined(__x86_64__)
     {"avx2", HAS_AVX2 ? infer_cpu_layer_avx2 : NULL, CPU_AVX2},
-    {"avxvnni", NULL, CPU_AVX2 | CPU_AVX_VNNI, true},
-    {"avx512bw", NULL, WITH_AVX512, true},
-    {"avx512vnni", NULL, WITH_VNNI, true},
+    {"avxvnni", HAS_AVXVNNI ? infer_cpu_layer_avxvnni : NULL, CPU_AVX2 | CPU_AVX_VNNI, true},
+    {"avx512bw", HAS_AVX512BW ? infer_cpu_layer_avx512bw : NULL, WITH_AVX512, true},
+    {"avx512vnni", HAS_AVX512VNNI ? infer_cpu_layer_avx512vnni : NULL, WITH_VNNI, true},
     {"avx512", NULL, WITH_BF16, true},
     {"amx", NULL, WITH_BF16 | CPU_AMX, true, infer_cpu_request_tiles},
 #elif defined(__aarch64__)
-    {"neon", NULL},
-    {"dotprod", NULL, CPU_DOTPROD, true},
-    {"i8mm", NULL, CPU_DOTPROD | CPU_I8MM, true},
+    {"neon", HAS_NEON ? infer_cpu_layer_neon : NULL},
+    {"dotprod", HAS_DOTPROD ? infer_cpu_layer_dotprod : NULL, CPU_DOTPROD, true},
+    {"i8mm", HAS_I8MM ? infer_cpu_layer_i8mm : NULL, CPU_DOTPROD | CPU_I8MM, true},
 #endif
     {NULL},
 };

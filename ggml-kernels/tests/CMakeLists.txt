@@ -1,3 +1,8 @@
+# gcc 12 crashes as it vectorizes the references' loops of fmax and fmin.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64" AND CMAKE_C_COMPILER_ID STREQUAL GNU)
+  add_compile_options(-fno-tree-vectorize)
+endif()
+
 add_library(infer_kernel_rig STATIC reference.c rig.c sequences.c weights.c)
 target_link_libraries(infer_kernel_rig PUBLIC infer_kernels PkgConfig::CMOCKA)
 
@@ -16,3 +21,12 @@ foreach(suite ${suites})
 endforeach()
 
 infer_add_test(kernels_machine test_machine.c LIBRARIES infer_kernels)
+infer_add_test(kernels_layers test_layers.c LIBRARIES infer_kernel_rig infer_kernels)
+
+add_executable(print_layer print_layer.c)
+set_target_properties(print_layer PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+target_link_libraries(print_layer PRIVATE infer_kernel_rig infer_kernels)
+
+if(INFER_TEST_EMULATION)
+  add_subdirectory(emulation)
+endif()

@@ -19,3 +19,8 @@ add_test(NAME same_bits_full COMMAND test_same_bits --full)
 set_tests_properties(same_bits_full PROPERTIES LABELS slow)
 set_tests_properties(api_arguments api_requests api_memory api_profile same_bits same_bits_full
                      PROPERTIES FIXTURES_REQUIRED tiny_models)
+
+if(INFER_TEST_EMULATION AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  infer_add_script_test(without_avx test_without_avx.py)
+  set_tests_properties(without_avx PROPERTIES FIXTURES_REQUIRED tiny_models)
+endif()

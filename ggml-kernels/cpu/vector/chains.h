@@ -93,18 +93,15 @@ static ALWAYS_INLINE void expand_group(expanded_group *out, group_source group, 
                 operands[digit] = load_operand(group, quad, part, digit, shape);
             unrolled_for (int digit = 0; digit < count_digits(shape); digit++)
                 out[digit].quads[quad][part] = operands[digit];
+#ifdef HAS_TILE_PRODUCT
+            if (quad % 2)
+                arrange_for_tiles(&out->quads[quad - 1][part], &out->quads[quad][part]);
+#endif
         }
     }
 }
 
 /* ---- Activations ---- */
-
-/* Four activations, or any other word, in every lane. */
-static inline uvec broadcast_word(const void *word) {
-    uint32_t bits;
-    memcpy(&bits, word, sizeof bits);
-    return (uvec){0} | bits;
-}
 
 /* A tile's activations, and those of the tile after it, which are fetched from the second cache meanwhile. */
 typedef struct tile_inputs {
@@ -195,9 +192,8 @@ static ALWAYS_INLINE void run_chains(chain_tile *chains, group_source group, con
                 chains->of[digit][t][part] =
                     digit == 0 && operand_zero(shape) ? broadcast_word(rows[t] + centre_at) : (uvec){0};
 #ifdef HAS_TILE_PRODUCT
-    if (group.is_expanded && n_tokens % 2 == 0) {
-        add_tile_dots(chains->of[0], ((const expanded_group *)group.data)->quads, rows, codes_at, first_quad,
-                      end_quad, n_tokens);
+    if (group.is_expanded) {
+        add_tile_dots(chains->of[0], group.data, rows, codes_at, first_quad, end_quad, n_tokens);
         return;
     }
 #endif

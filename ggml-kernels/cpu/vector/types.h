@@ -18,7 +18,11 @@
  * With a dot product:
  *
  *   add_dot(sums, w, a, quad)       sums + each lane's four bytes · quad 0 to 3 of the 16 signed bytes at `a`
- *   add_tile_dots                   if HAS_TILE_PRODUCT is defined: see run_chains
+ *
+ * and, if HAS_TILE_PRODUCT is defined, a way of its own with an expanded group:
+ *
+ *   arrange_for_tiles(a, b)         reorders the bytes of one part of two consecutive quads
+ *   add_tile_dots                   the loop of run_chains. A token's chains all start from the same value
  *
  * Without:
  *
@@ -30,6 +34,7 @@
 #include <string.h>
 
 #include "cpu/kernels.h"
+#include "cpu/layers.h"
 
 #ifndef DOT_IS_SIGNED
 #define DOT_IS_SIGNED 0
@@ -80,6 +85,13 @@ static inline uvec load_bytes(const void *bytes) {
     uvec v;
     memcpy(&v, bytes, sizeof v);
     return v;
+}
+
+/* Four activations, or any other word, in every lane. */
+static inline uvec broadcast_word(const void *word) {
+    uint32_t bits;
+    memcpy(&bits, word, sizeof bits);
+    return (uvec){0} | bits;
 }
 
 static inline void store_bytes(void *out, uvec v) {

@@ -1,13 +1,12 @@
-/* The AVX2 layer, which also uses FMA and F16C. vector/types.h says what each function must do. */
-#include <immintrin.h>
+/* The primitives that the 256-bit layers share. They need AVX2, FMA and F16C. */
+#ifndef INFER_CPU_LAYERS_YMM_H
+#define INFER_CPU_LAYERS_YMM_H
 
-#define LAYER_NAME      "avx2"
-#define HAS_DOT_PRODUCT 0
+#include <immintrin.h>
 
 enum {
     LANES = 8,
-    TILE_ROWS = 6,  /* 12 sums, 2 weights and a broadcast fill the 16 registers */
-    TILE_TOKENS = 4 /* as do 8 chains, 2 vectors of codes and their products */
+    TILE_ROWS = 6 /* 12 sums, 2 weights and a broadcast fill the 16 registers */
 };
 
 #include "cpu/vector/types.h"
@@ -47,10 +46,6 @@ static inline ivec vec_load_i8(const int8_t *bytes) {
     return (ivec)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)bytes));
 }
 
-static inline uvec multiply_bytes(uvec codes, uvec activations) {
-    return (uvec)_mm256_maddubs_epi16((__m256i)codes, (__m256i)activations);
-}
-
 static inline uvec multiply_pairs(uvec a, uvec b) {
     return (uvec)_mm256_madd_epi16((__m256i)a, (__m256i)b);
 }
@@ -70,13 +65,4 @@ static ALWAYS_INLINE uvec gather_words(const uint32_t *table, const uint32_t *in
                                     _mm256_blend_epi32(words[4], words[6], 0xCC), 0xF0);
 }
 
-static ALWAYS_INLINE uvec pinned(uvec v) {
-    __asm__ volatile("" : : "x"(v));
-    return v;
-}
-
-#include "cpu/vector/all.h"
-
-void infer_cpu_layer_avx2(cpu_kernels *table) {
-    install_vector_kernels(table);
-}
+#endif

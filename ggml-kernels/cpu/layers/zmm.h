@@ -1,0 +1,57 @@
+/* The primitives that the AVX-512 layers share. They need F, BW, VL and DQ. A vector spans a whole panel. */
+#ifndef INFER_CPU_LAYERS_ZMM_H
+#define INFER_CPU_LAYERS_ZMM_H
+
+#include <immintrin.h>
+
+enum {
+    LANES = 16,
+    TILE_ROWS =
+        12 /* hides the latency of two multiply-adds a cycle; more rows would lack address registers */
+};
+
+#include "cpu/vector/types.h"
+
+static inline vec vec_madd(vec a, vec b, vec c) {
+    return _mm512_fmadd_ps(a, b, c);
+}
+
+static inline vec vec_max(vec a, vec b) {
+    return _mm512_max_ps(a, b);
+}
+
+static inline vec vec_min(vec a, vec b) {
+    return _mm512_min_ps(a, b);
+}
+
+static inline vec vec_load_f16(const uint16_t *halves) {
+    return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)halves));
+}
+
+static inline void vec_store_f16(uint16_t *halves, vec v) {
+    _mm256_storeu_si256((__m256i *)halves, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+}
+
+static inline ivec vec_load_i8(const int8_t *bytes) {
+    return (ivec)_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)bytes));
+}
+
+static inline void round_group(int8_t codes[32], const float *x, float factor) {
+    for (int i = 0; i < 32; i += LANES)
+        _mm_storeu_si128((__m128i *)(codes + i),
+                         _mm512_cvtsepi32_epi8(_mm512_cvtps_epi32(vec_load(x + i) * factor)));
+}
+
+static inline uvec multiply_pairs(uvec a, uvec b) {
+    return (uvec)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+}
+
+static inline uvec look_up_bytes(uvec table, uvec indexes) {
+    return (uvec)_mm512_shuffle_epi8((__m512i)table, (__m512i)indexes);
+}
+
+static inline uvec gather_words(const uint32_t *table, const uint32_t *indexes) {
+    return (uvec)_mm512_i32gather_epi32(_mm512_loadu_si512(indexes), table, sizeof *table);
+}
+
+#endif
