@@ -1,5 +1,4 @@
-/* The table of micro-kernels. The generic layer fills every slot, and each later layer replaces what it does
- * faster. Kernels own no memory or threads and cannot fail.
+/* The table of micro-kernels. Each layer fills all of it. Kernels own no memory or threads and cannot fail.
  *
  * Within a layer, every output is one fixed sequence of float operations, whichever kernel computes it and
  * whatever else is in the call. That is what makes logits independent of threads and batches. */
@@ -8,18 +7,6 @@
 
 #include "backend.h"
 #include "cpu/panel.h"
-
-#define ALWAYS_INLINE inline __attribute__((always_inline))
-
-/* For a loop whose count is a constant once its function is inlined. Given a number, clang would unroll
- * before that. */
-#if defined(INFER_KEEP_LOOPS) /* for builds that must compile quickly rather than run so */
-#define unrolled_for for
-#elif defined(__clang__)
-#define unrolled_for _Pragma("clang loop unroll(full)") for
-#else
-#define unrolled_for _Pragma("GCC unroll 16") for
-#endif
 
 enum {
     PREFETCH_BYTES = 2048

@@ -3,7 +3,8 @@
 #include <string.h>
 
 enum {
-    BLOCKS_AT_ONCE = 8
+    BLOCKS_AT_ONCE = 8,
+    BAND_ROWS = 4 /* packed together, in the lanes of a vector that any processor has */
 };
 
 /* ---- Layouts ---- */
@@ -77,52 +78,78 @@ panel_layout infer_panel_layout(const type_info *type) {
 
 /* ---- Packing. A `lane` is the address of the row's own bytes in the first line or array. ---- */
 
-static inline void write_plane(uint32_t *lines, const uint32_t *quads, int bits, int plane) {
-    for (int quad = 0; bits & plane && quad < GROUP_QUADS; quad++) {
-        plane_place place = place_in_plane(bits, plane, quad);
-        lines[place.line] |= (quads[quad] >> place.bit_in_code & ((1u << plane) - 1) * EVERY_BYTE)
-                             << place.bit_in_line;
+typedef uint32_t band_words __attribute__((vector_size(BAND_ROWS * 4)));
+
+/* Four quads of each row become one vector per quad. Rows are `stride` bytes apart. */
+static inline void transpose_quads(band_words *quads, const uint8_t *codes, size_t stride) {
+    band_words rows[BAND_ROWS], mixed[BAND_ROWS];
+    for (int r = 0; r < BAND_ROWS; r++)
+        memcpy(&rows[r], codes + r * stride, sizeof rows[r]);
+    for (int i = 0; i < 2; i++) {
+        mixed[2 * i] = (band_words){rows[i][0], rows[i + 2][0], rows[i][1], rows[i + 2][1]};
+        mixed[2 * i + 1] = (band_words){rows[i][2], rows[i + 2][2], rows[i][3], rows[i + 2][3]};
+    }
+    for (int i = 0; i < 2; i++) {
+        quads[2 * i] = (band_words){mixed[i][0], mixed[i + 2][0], mixed[i][1], mixed[i + 2][1]};
+        quads[2 * i + 1] = (band_words){mixed[i][2], mixed[i + 2][2], mixed[i][3], mixed[i + 2][3]};
+    }
+}
+
+static ALWAYS_INLINE void write_planes(uint8_t *lane, const uint8_t *codes, size_t stride, int n_groups,
+                                       int bits) {
+    for (; n_groups > 0; n_groups--, codes += GROUP_COLS, lane += bits * LINE_BYTES) {
+        band_words quads[GROUP_QUADS], lines[8] = {0};
+        transpose_quads(quads, codes, stride);
+        transpose_quads(quads + 4, codes + 16, stride);
+        unrolled_for (int plane = 8; plane > 0; plane /= 2) {
+            const uint32_t mask = plane == bits ? UINT32_MAX : ((1u << plane) - 1) * EVERY_BYTE;
+            unrolled_for (int quad = 0; quad < GROUP_QUADS; quad++) {
+                const plane_place place = place_in_plane(bits, plane, quad);
+                if (bits & plane)
+                    lines[place.line] |= (quads[quad] >> place.bit_in_code & mask) << place.bit_in_line;
+            }
+        }
+        unrolled_for (int line = 0; line < bits; line++)
+            memcpy(lane + line * LINE_BYTES, &lines[line], sizeof lines[line]);
+    }
+}
+
+static void write_groups(uint8_t *lane, const uint8_t *codes, size_t stride, int n_groups, int bits) {
+    switch (bits) {
+    case 1: write_planes(lane, codes, stride, n_groups, 1); break;
+    case 2: write_planes(lane, codes, stride, n_groups, 2); break;
+    case 3: write_planes(lane, codes, stride, n_groups, 3); break;
+    case 4: write_planes(lane, codes, stride, n_groups, 4); break;
+    case 5: write_planes(lane, codes, stride, n_groups, 5); break;
+    case 6: write_planes(lane, codes, stride, n_groups, 6); break;
+    case 8: write_planes(lane, codes, stride, n_groups, 8); break;
+    default: break;
+    }
+}
+
+/* A few blocks of each row of a band. */
+typedef struct band {
+    block_codes rows[BAND_ROWS][BLOCKS_AT_ONCE];
+} band;
+
+static void write_indexes(uint8_t *lane, const band *blocks, int32_t b, const codebook *book) {
+    for (int g = 0; g < count_index_groups(book); g++, lane += book->index_bits * LINE_BYTES) {
+        uint8_t low[BAND_ROWS * GROUP_COLS], high[BAND_ROWS * GROUP_COLS];
+        for (int r = 0; r < BAND_ROWS; r++) {
+            const uint16_t *indexes = blocks->rows[r][b].indexes + g * GROUP_COLS;
+            for (int i = 0; i < GROUP_COLS; i++) {
+                low[r * GROUP_COLS + i] = (uint8_t)indexes[i];
+                high[r * GROUP_COLS + i] = (uint8_t)(indexes[i] >> 8);
+            }
+        }
+        write_groups(lane, low, GROUP_COLS, 1, 8);
+        write_groups(lane + 8 * LINE_BYTES, high, GROUP_COLS, 1, book->index_bits - 8);
     }
 }
 
 static inline void write_lines(uint8_t *lane, const uint32_t *words, int n_lines) {
     for (int line = 0; line < n_lines; line++)
         memcpy(lane + line * LINE_BYTES, &words[line], sizeof words[line]);
-}
-
-static inline void write_planes(uint8_t *lane, const uint8_t *codes, int bits) {
-    uint32_t quads[GROUP_QUADS], lines[8] = {0};
-    memcpy(quads, codes, sizeof quads);
-    write_plane(lines, quads, bits, 8);
-    write_plane(lines, quads, bits, 4);
-    write_plane(lines, quads, bits, 2);
-    write_plane(lines, quads, bits, 1);
-    write_lines(lane, lines, bits);
-}
-
-static inline void write_group(uint8_t *lane, const uint8_t *codes, int bits) {
-    switch (bits) { /* a constant lets each case unroll */
-    case 1: write_planes(lane, codes, 1); break;
-    case 2: write_planes(lane, codes, 2); break;
-    case 3: write_planes(lane, codes, 3); break;
-    case 4: write_planes(lane, codes, 4); break;
-    case 5: write_planes(lane, codes, 5); break;
-    case 6: write_planes(lane, codes, 6); break;
-    case 8: write_planes(lane, codes, 8); break;
-    default: break;
-    }
-}
-
-static void write_indexes(uint8_t *lane, const uint16_t *indexes, const codebook *book) {
-    for (int g = 0; g < count_index_groups(book); g++, lane += book->index_bits * LINE_BYTES) {
-        uint8_t low[GROUP_COLS], high[GROUP_COLS];
-        for (int i = 0; i < GROUP_COLS; i++) {
-            low[i] = (uint8_t)indexes[g * GROUP_COLS + i];
-            high[i] = (uint8_t)(indexes[g * GROUP_COLS + i] >> 8);
-        }
-        write_group(lane, low, 8);
-        write_group(lane + 8 * LINE_BYTES, high, book->index_bits - 8);
-    }
 }
 
 /* From four bytes of signs, each for 8 columns. */
@@ -190,19 +217,49 @@ static void write_header(uint8_t *out, const panel_layout *layout, const block_c
     }
 }
 
-static void write_block(uint8_t *out, const panel_layout *layout, const block_codes *block, int32_t row) {
+/* `row` is the band's first. */
+static void write_block(uint8_t *out, const panel_layout *layout, const band *blocks, int32_t b,
+                        int32_t row) {
     const codebook *book = layout->type->codes.book;
-    const int bits = layout->type->codes.bits, n_groups = layout->block_cols / GROUP_COLS;
-    write_header(out, layout, block, row);
+    for (int r = 0; r < BAND_ROWS; r++)
+        write_header(out, layout, &blocks->rows[r][b], row + r);
     out += layout->header_bytes;
-    if (book) {
-        write_indexes(out + 4 * row, block->indexes, book);
-        write_signs(out + count_index_groups(book) * book->index_bits * LINE_BYTES, block->signs, book->signs,
-                    row);
+    if (!book) {
+        write_groups(out + 4 * row, (const uint8_t *)blocks + b * sizeof(block_codes), sizeof blocks->rows[0],
+                     layout->block_cols / GROUP_COLS, layout->type->codes.bits);
         return;
     }
-    for (int g = 0; g < n_groups; g++)
-        write_group(out + g * bits * LINE_BYTES + 4 * row, block->codes + g * GROUP_COLS, bits);
+    write_indexes(out + 4 * row, blocks, b, book);
+    out += count_index_groups(book) * book->index_bits * LINE_BYTES;
+    for (int r = 0; r < BAND_ROWS; r++)
+        write_signs(out, blocks->rows[r][b].signs, book->signs, row + r);
+}
+
+/* The rows of one panel in the file, from some column on. */
+typedef struct panel_source {
+    const uint8_t *rows[PANEL_ROWS];
+    int32_t n_rows;
+} panel_source;
+
+/* At most BLOCKS_AT_ONCE. */
+static void pack_blocks(uint8_t *out, const panel_layout *layout, const panel_source *source,
+                        int32_t n_blocks) {
+    const size_t n_bytes = (size_t)n_blocks * (size_t)layout->type->block_bytes;
+    for (int32_t row = 0; row < PANEL_ROWS; row += BAND_ROWS) {
+        band blocks;
+        for (int r = 0; r < BAND_ROWS; r++) {
+            if (row + r >= source->n_rows) {
+                memset(blocks.rows[r], 0, sizeof blocks.rows[r]);
+                continue;
+            }
+            layout->type->unpack(blocks.rows[r], source->rows[row + r], (size_t)n_blocks);
+            /* Sixteen short streams defeat the hardware's prefetcher. */
+            for (size_t i = 0; i < n_bytes; i += LINE_BYTES)
+                __builtin_prefetch(source->rows[row + r] + n_bytes + i, 0, 2);
+        }
+        for (int32_t b = 0; b < n_blocks; b++)
+            write_block(out + b * layout->block_bytes, layout, &blocks, b, row);
+    }
 }
 
 /* Deals a row's bytes out in pieces of `size`. The last may be short. */
@@ -216,41 +273,38 @@ static inline void write_floats(uint8_t *out, const uint8_t *source, int32_t row
         memcpy(out + whole * PANEL_ROWS, source + whole, n_bytes - whole);
 }
 
-/* Fills one row of at most BLOCKS_AT_ONCE blocks from `n_cols` weights of the file. */
-static void pack_row(uint8_t *out, const panel_layout *layout, const uint8_t *source, int32_t row,
-                     int32_t n_cols) {
-    const size_t n_bytes = (size_t)n_cols * (size_t)layout->type->block_bytes;
-    switch (layout->id) {
-    case FLOAT_8: write_floats(out, source, row, n_bytes, 1); return;
-    case FLOAT_16: write_floats(out, source, row, n_bytes, 2); return;
-    case FLOAT_B16:
-    case FLOAT_32: write_floats(out, source, row, n_bytes, 4); return;
-    default: break;
+static void pack_floats(uint8_t *out, const panel_layout *layout, const panel_source *source,
+                        int32_t n_cols) {
+    const size_t n_bytes = type_row_bytes(layout->type, (size_t)n_cols);
+    if (source->n_rows < PANEL_ROWS || n_cols % GROUP_COLS != 0)
+        memset(out, 0, panel_bytes(layout, n_cols));
+    for (int32_t row = 0; row < source->n_rows; row++) {
+        switch (layout->id) {
+        case FLOAT_8: write_floats(out, source->rows[row], row, n_bytes, 1); break;
+        case FLOAT_16: write_floats(out, source->rows[row], row, n_bytes, 2); break;
+        default: write_floats(out, source->rows[row], row, n_bytes, 4); break;
+        }
     }
-    block_codes blocks[BLOCKS_AT_ONCE];
-    int32_t n_blocks = n_cols / layout->block_cols;
-    layout->type->unpack(blocks, source, (size_t)n_blocks);
-    for (int32_t b = 0; b < n_blocks; b++)
-        write_block(out + b * layout->block_bytes, layout, &blocks[b], row);
 }
 
 void infer_panel_pack(uint8_t *out, const panel_layout *layout, const tensor_rows *rows, int32_t matrix,
                       int32_t panel, int32_t first_block, int32_t n_blocks) {
-    const uint8_t *sources[PANEL_ROWS];
-    int32_t n_rows = 0;
-    for (int32_t row = panel * PANEL_ROWS; row < rows->n_rows && n_rows < PANEL_ROWS; row++)
-        sources[n_rows++] = tensor_row(rows, (size_t)matrix * (size_t)rows->n_rows + (size_t)row);
-
-    int32_t first_col = first_block * layout->block_cols, end_col = first_col + n_blocks * layout->block_cols;
-    if (n_rows < PANEL_ROWS || end_col > rows->n_cols)
-        memset(out, 0, (size_t)n_blocks * (size_t)layout->block_bytes);
-    end_col = end_col < rows->n_cols ? end_col : rows->n_cols;
+    panel_source source = {.n_rows = min_i32(PANEL_ROWS, rows->n_rows - panel * PANEL_ROWS)};
+    const size_t first_row = (size_t)matrix * (size_t)rows->n_rows + (size_t)panel * PANEL_ROWS;
+    const int32_t first_col = first_block * layout->block_cols, step = BLOCKS_AT_ONCE * layout->block_cols;
+    const int32_t end_col = min_i32(first_col + n_blocks * layout->block_cols, rows->n_cols);
+    const size_t step_bytes = type_row_bytes(layout->type, (size_t)step);
+    for (int32_t r = 0; r < source.n_rows; r++)
+        source.rows[r] =
+            tensor_row(rows, first_row + (size_t)r) + type_row_bytes(layout->type, (size_t)first_col);
 
     /* A few blocks at a time, so that they stay in the first cache while all rows visit them. */
-    int32_t step = BLOCKS_AT_ONCE * layout->block_cols;
     for (int32_t col = first_col; col < end_col; col += step, out += BLOCKS_AT_ONCE * layout->block_bytes) {
-        size_t offset = type_row_bytes(layout->type, (size_t)col);
-        for (int32_t row = 0; row < n_rows; row++)
-            pack_row(out, layout, sources[row] + offset, row, end_col - col < step ? end_col - col : step);
+        for (int32_t r = 0; col > first_col && r < source.n_rows; r++)
+            source.rows[r] += step_bytes;
+        if (block_shapes[layout->id].family == PANEL_FLOAT)
+            pack_floats(out, layout, &source, min_i32(step, end_col - col));
+        else
+            pack_blocks(out, layout, &source, count_blocks(layout, min_i32(step, end_col - col)));
     }
 }

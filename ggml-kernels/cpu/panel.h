@@ -37,6 +37,7 @@
 #ifndef INFER_CPU_PANEL_H
 #define INFER_CPU_PANEL_H
 
+#include "cpu/loops.h"
 #include "ops.h"
 
 enum {
@@ -159,11 +160,11 @@ static inline int count_index_groups(const codebook *book) {
 }
 
 static inline int32_t count_panels(int32_t n_rows) {
-    return (n_rows + PANEL_ROWS - 1) / PANEL_ROWS;
+    return divide_up(n_rows, PANEL_ROWS);
 }
 
 static inline int32_t count_blocks(const panel_layout *layout, int32_t n_cols) {
-    return (n_cols + layout->block_cols - 1) / layout->block_cols;
+    return divide_up(n_cols, layout->block_cols);
 }
 
 static inline size_t panel_bytes(const panel_layout *layout, int32_t n_cols) {

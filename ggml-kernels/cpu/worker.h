@@ -39,18 +39,6 @@ static inline float *value_row(const worker *w, int32_t id, int64_t row) {
     return w->program->values[id].data + row * value_width(w, id);
 }
 
-static inline int32_t min_i32(int32_t a, int32_t b) {
-    return a < b ? a : b;
-}
-
-static inline int32_t max_i32(int32_t a, int32_t b) {
-    return a > b ? a : b;
-}
-
-static inline int32_t divide_up(int32_t n, int32_t divisor) {
-    return (n + divisor - 1) / divisor;
-}
-
 /* Each op first takes its scratch. If the worker is only measuring, it then returns. */
 typedef void cpu_op(worker *w, const op *node);
 

@@ -12,11 +12,6 @@ static inline uvec multiply_bytes(uvec codes, uvec activations) {
     return (uvec)_mm256_maddubs_epi16((__m256i)codes, (__m256i)activations);
 }
 
-static ALWAYS_INLINE uvec pinned(uvec v) {
-    __asm__ volatile("" : : "x"(v));
-    return v;
-}
-
 #include "cpu/vector/all.h"
 
 void infer_cpu_layer_avx2(cpu_kernels *table) {

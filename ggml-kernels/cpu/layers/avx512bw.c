@@ -12,13 +12,6 @@ static inline uvec multiply_bytes(uvec codes, uvec activations) {
     return (uvec)_mm512_maddubs_epi16((__m512i)codes, (__m512i)activations);
 }
 
-static ALWAYS_INLINE uvec pinned(uvec v) {
-#ifdef __AVX512F__ /* an emulation has no such registers */
-    __asm__ volatile("" : : "v"(v));
-#endif
-    return v;
-}
-
 #include "cpu/vector/all.h"
 
 void infer_cpu_layer_avx512bw(cpu_kernels *table) {

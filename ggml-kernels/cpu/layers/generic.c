@@ -76,15 +76,6 @@ static inline uvec gather_words(const uint32_t *table, const uint32_t *indexes) 
     return (uvec){table[indexes[0]], table[indexes[1]], table[indexes[2]], table[indexes[3]]};
 }
 
-static ALWAYS_INLINE uvec pinned(uvec v) {
-#if defined(__x86_64__)
-    __asm__ volatile("" : : "x"(v));
-#elif defined(__aarch64__)
-    __asm__ volatile("" : : "w"(v));
-#endif
-    return v;
-}
-
 #include "cpu/vector/all.h"
 
 void infer_cpu_layer_generic(cpu_kernels *table) {

@@ -13,11 +13,6 @@ static inline uvec multiply_bytes(uvec codes, uvec activations) {
     return (uvec)vpaddq_s16(vmull_s8(vget_low_s8(w), vget_low_s8(a)), vmull_high_s8(w, a));
 }
 
-static ALWAYS_INLINE uvec pinned(uvec v) {
-    __asm__ volatile("" : : "w"(v));
-    return v;
-}
-
 #include "cpu/vector/all.h"
 
 void infer_cpu_layer_neon(cpu_kernels *table) {

@@ -56,13 +56,16 @@ static inline uvec look_up_bytes(uvec table, uvec indexes) {
 
 /* vpgatherdd is slow on AMD, and on Intel since the Downfall patches. */
 static ALWAYS_INLINE uvec gather_words(const uint32_t *table, const uint32_t *indexes) {
-    __m256i words[LANES];
-    unrolled_for (int i = 0; i < LANES; i++)
-        words[i] = _mm256_set1_epi32((int)table[indexes[i]]);
-    unrolled_for (int i = 0; i < LANES; i += 2)
-        words[i] = _mm256_blend_epi32(words[i], words[i + 1], 0xAA);
-    return (uvec)_mm256_blend_epi32(_mm256_blend_epi32(words[0], words[2], 0xCC),
-                                    _mm256_blend_epi32(words[4], words[6], 0xCC), 0xF0);
+    __m256i pairs[LANES / 2];
+    unrolled_for (int i = 0; i < LANES / 2; i++) {
+        uint64_t both;
+        memcpy(&both, indexes + 2 * i, sizeof both);
+        __asm__("" : "+r"(both)); /* loads are the bottleneck, so this one must not become two */
+        pairs[i] = _mm256_blend_epi32(_mm256_set1_epi32((int)table[(uint32_t)both]),
+                                      _mm256_set1_epi32((int)table[both >> 32]), 0xAA);
+    }
+    return (uvec)_mm256_blend_epi32(_mm256_blend_epi32(pairs[0], pairs[1], 0xCC),
+                                    _mm256_blend_epi32(pairs[2], pairs[3], 0xCC), 0xF0);
 }
 
 #endif

@@ -15,6 +15,7 @@
 #define INFER_CPU_VECTOR_CHAINS_H
 
 #include "cpu/vector/codes.h"
+#include "cpu/vector/registers.h"
 
 enum {
     INTEGER_CHUNK_COLS = 512, /* expands to 10 KB, or 20 KB with two digits */
@@ -154,8 +155,7 @@ static ALWAYS_INLINE uvec widen_chain(const chain_tile *chains, int token, int p
 
 #else
 
-/* Pinning stops the compiler from regrouping the additions, which would spill registers, and keeps the
- * products ahead of them, which is faster on Zen 3. */
+/* Keeping the products ahead of the additions is faster on Zen 3. */
 static ALWAYS_INLINE void extend_chains(uvec chains[STRIP_VECS], const uvec operands[STRIP_VECS],
                                         const int8_t *activations, int quad) {
     uvec products[STRIP_VECS];
@@ -198,13 +198,15 @@ static ALWAYS_INLINE void run_chains(chain_tile *chains, group_source group, con
     }
 #endif
     unrolled_for (int quad = first_quad; quad < end_quad; quad++) {
-        uvec operands[MAX_DIGITS][STRIP_VECS];
-        unrolled_for (int digit = 0; digit < count_digits(shape); digit++)
+        unrolled_for (int digit = 0; digit < count_digits(shape); digit++) {
+            uvec operands[STRIP_VECS];
             unrolled_for (int part = 0; part < STRIP_VECS; part++)
-                operands[digit][part] = load_operand(group, quad, part, digit, shape);
-        unrolled_for (int t = 0; t < n_tokens; t++)
-            unrolled_for (int digit = 0; digit < count_digits(shape); digit++)
-                extend_chains(chains->of[digit][t], operands[digit], rows[t] + codes_at, quad);
+                operands[part] = load_operand(group, quad, part, digit, shape);
+            unrolled_for (int part = 0; part < STRIP_VECS; part++)
+                operands[part] = n_tokens > 1 ? held(operands[part]) : operands[part];
+            unrolled_for (int t = 0; t < n_tokens; t++)
+                extend_chains(chains->of[digit][t], operands, rows[t] + codes_at, quad);
+        }
     }
 }
 

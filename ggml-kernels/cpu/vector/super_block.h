@@ -154,7 +154,8 @@ static ALWAYS_INLINE void spell_lines(spelled_group *out, const super_block *blo
     }
 }
 
-static void spell_group(spelled_group *out, const super_block *block, const codebook *book, intptr_t g) {
+static ALWAYS_INLINE void spell_group(spelled_group *out, const super_block *block, const codebook *book,
+                                      intptr_t g) {
     if (book->entry_size == 8)
         spell_lines(out, block, book->entries, g, 1);
     else

@@ -2,6 +2,8 @@
 #ifndef INFER_CPU_VECTOR_TILE_H
 #define INFER_CPU_VECTOR_TILE_H
 
+#include "cpu/vector/registers.h"
+
 typedef struct tile {
     vec sums[TILE_ROWS][STRIP_VECS];
 } tile;
@@ -34,7 +36,7 @@ static ALWAYS_INLINE void accumulate_step(tile *t, const float *const *rows, int
     unrolled_for (int r = 0; r < n_rows; r++) {
         vec factor = vec_splat(rows[r][offset + k]);
         unrolled_for (int v = 0; v < STRIP_VECS; v++)
-            t->sums[r][v] = vec_madd(factor, columns[v], t->sums[r][v]);
+            t->sums[r][v] = (vec)pinned((uvec)vec_madd(factor, columns[v], t->sums[r][v]));
     }
 }
 

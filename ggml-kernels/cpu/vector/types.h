@@ -27,7 +27,7 @@
  * Without:
  *
  *   multiply_bytes(w, a)            in each 16 bits, the sum of two products of bytes; w < 128, a is signed
- *   pinned(v)                       v, which the compiler must now have computed and keep in a register */
+ */
 #ifndef INFER_CPU_VECTOR_TYPES_H
 #define INFER_CPU_VECTOR_TYPES_H
 
