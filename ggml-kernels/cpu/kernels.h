@@ -66,7 +66,7 @@ enum {
     STRIP = 16,
     SPLIT_PAGES = 8, /* softmax runs over fixed splits of a page list, which are then merged in order */
     SPLIT_SLOTS = SPLIT_PAGES * PAGE_SLOTS,
-    MAX_SPLIT_QUERIES = 6
+    MAX_SPLIT_QUERIES = 8
 };
 
 typedef struct slot_range {
@@ -116,6 +116,7 @@ typedef struct cpu_kernels {
     int64_t (*peak_integer)(int32_t n_rounds);
 
     void (*attend)(const attention_split *split);
+    int32_t max_queries; /* in one such call */
     void (*delta_rule)(const delta_step *step);
 
     void (*add)(float *out, const float *a, const float *b, int32_t n);

@@ -3,6 +3,7 @@
 #include <string.h>
 
 enum {
+    MAX_INDEX_BITS = 13,
     BLOCKS_AT_ONCE = 8,
     BAND_ROWS = 4 /* packed together, in the lanes of a vector that any processor has */
 };
@@ -44,19 +45,23 @@ static shape_id shape_of(tensor_type type) {
     return FLOAT_32;
 }
 
-static bool has_six_bit_factors(const code_format *format) {
-    return format->has_offset && count_sub_blocks(format) == 8;
+static ALWAYS_INLINE bool has_six_bit_factors(const block_shape *shape) {
+    return shape->family == PANEL_SUPER && shape->has_offset && shape->run_cols == 32;
 }
 
 /* In arrays of a byte per row. */
-static int count_header_arrays(const type_info *type) {
+static int count_header_arrays(const type_info *type, const block_shape *shape) {
     const code_format *format = &type->codes;
     if (format->scales != SCALE_F16)
         return format->sub_block_size ? type->block_size / format->sub_block_size : 1;
-    const int n_factors = format->book                  ? count_sub_blocks(format) / 2
-                          : has_six_bit_factors(format) ? N_SIX_BIT_ARRAYS
-                                                        : count_sub_blocks(format);
+    const int n_factors = format->book                 ? count_sub_blocks(format) / 2
+                          : has_six_bit_factors(shape) ? N_SIX_BIT_ARRAYS
+                                                       : count_sub_blocks(format);
     return (format->has_offset ? 4 : 2) + n_factors;
+}
+
+static int32_t index_bytes(const codebook *book) {
+    return count_index_groups(book) * book->index_bits * LINE_BYTES;
 }
 
 static int32_t book_bytes(const codebook *book) {
@@ -64,15 +69,16 @@ static int32_t book_bytes(const codebook *book) {
                                          [SIGNS_EVEN] = (SUPER_GROUPS - 1) * LINE_BYTES,
                                          [SIGNS_PER_8] = LINE_BYTES,
                                          [SIGNS_PER_32] = PANEL_ROWS};
-    return count_index_groups(book) * book->index_bits * LINE_BYTES + sign_bytes[book->signs];
+    return index_bytes(book) + sign_bytes[book->signs];
 }
 
 panel_layout infer_panel_layout(const type_info *type) {
     const shape_id id = shape_of(type->type);
     const block_shape *shape = &block_shapes[id];
-    const int32_t header_bytes = shape->family == PANEL_FLOAT ? 0 : count_header_arrays(type) * PANEL_ROWS;
-    const int32_t code_bytes = shape->has_book ? book_bytes(type->codes.book)
-                                               : shape->block_cols / GROUP_COLS * shape->bits * LINE_BYTES;
+    const int32_t header_bytes =
+        shape->family == PANEL_FLOAT ? 0 : count_header_arrays(type, shape) * PANEL_ROWS;
+    const int32_t code_bytes =
+        shape->has_book ? book_bytes(type->codes.book) : count_groups(shape) * group_bytes(shape);
     return (panel_layout){type, id, shape->block_cols, header_bytes, header_bytes + code_bytes};
 }
 
@@ -80,22 +86,25 @@ panel_layout infer_panel_layout(const type_info *type) {
 
 typedef uint32_t band_words __attribute__((vector_size(BAND_ROWS * 4)));
 
-/* Four quads of each row become one vector per quad. Rows are `stride` bytes apart. */
-static inline void transpose_quads(band_words *quads, const uint8_t *codes, size_t stride) {
-    band_words rows[BAND_ROWS], mixed[BAND_ROWS];
-    for (int r = 0; r < BAND_ROWS; r++)
-        memcpy(&rows[r], codes + r * stride, sizeof rows[r]);
-    for (int i = 0; i < 2; i++) {
-        mixed[2 * i] = (band_words){rows[i][0], rows[i + 2][0], rows[i][1], rows[i + 2][1]};
-        mixed[2 * i + 1] = (band_words){rows[i][2], rows[i + 2][2], rows[i][3], rows[i + 2][3]};
-    }
-    for (int i = 0; i < 2; i++) {
-        quads[2 * i] = (band_words){mixed[i][0], mixed[i + 2][0], mixed[i][1], mixed[i + 2][1]};
-        quads[2 * i + 1] = (band_words){mixed[i][2], mixed[i + 2][2], mixed[i][3], mixed[i + 2][3]};
-    }
+/* The low or high halves of two vectors, interleaved. */
+static ALWAYS_INLINE band_words zip(band_words a, band_words b, bool is_high) {
+#ifdef __clang__
+    return is_high ? __builtin_shufflevector(a, b, 2, 6, 3, 7) : __builtin_shufflevector(a, b, 0, 4, 1, 5);
+#else
+    return __builtin_shuffle(a, b, (band_words){0, 4, 1, 5} + 2u * is_high);
+#endif
 }
 
-static ALWAYS_INLINE void write_planes(uint8_t *lane, const uint8_t *codes, size_t stride, int n_groups,
+/* Four quads of each row become one vector per quad. Rows are `stride` bytes apart. */
+static ALWAYS_INLINE void transpose_quads(band_words *quads, const uint8_t *codes, size_t stride) {
+    band_words rows[BAND_ROWS];
+    unrolled_for (int r = 0; r < BAND_ROWS; r++)
+        memcpy(&rows[r], codes + r * stride, sizeof rows[r]);
+    unrolled_for (int quad = 0; quad < 4; quad++)
+        quads[quad] = zip(zip(rows[0], rows[2], quad / 2), zip(rows[1], rows[3], quad / 2), quad % 2);
+}
+
+static ALWAYS_INLINE void write_groups(uint8_t *lane, const uint8_t *codes, size_t stride, int n_groups,
                                        int bits) {
     for (; n_groups > 0; n_groups--, codes += GROUP_COLS, lane += bits * LINE_BYTES) {
         band_words quads[GROUP_QUADS], lines[8] = {0};
@@ -111,19 +120,6 @@ static ALWAYS_INLINE void write_planes(uint8_t *lane, const uint8_t *codes, size
         }
         unrolled_for (int line = 0; line < bits; line++)
             memcpy(lane + line * LINE_BYTES, &lines[line], sizeof lines[line]);
-    }
-}
-
-static void write_groups(uint8_t *lane, const uint8_t *codes, size_t stride, int n_groups, int bits) {
-    switch (bits) {
-    case 1: write_planes(lane, codes, stride, n_groups, 1); break;
-    case 2: write_planes(lane, codes, stride, n_groups, 2); break;
-    case 3: write_planes(lane, codes, stride, n_groups, 3); break;
-    case 4: write_planes(lane, codes, stride, n_groups, 4); break;
-    case 5: write_planes(lane, codes, stride, n_groups, 5); break;
-    case 6: write_planes(lane, codes, stride, n_groups, 6); break;
-    case 8: write_planes(lane, codes, stride, n_groups, 8); break;
-    default: break;
     }
 }
 
@@ -143,7 +139,9 @@ static void write_indexes(uint8_t *lane, const band *blocks, int32_t b, const co
             }
         }
         write_groups(lane, low, GROUP_COLS, 1, 8);
-        write_groups(lane + 8 * LINE_BYTES, high, GROUP_COLS, 1, book->index_bits - 8);
+        unrolled_for (int bits = 1; bits <= MAX_INDEX_BITS - 8; bits++) /* makes the count a constant */
+            if (bits == book->index_bits - 8)
+                write_groups(lane + 8 * LINE_BYTES, high, GROUP_COLS, 1, bits);
     }
 }
 
@@ -181,63 +179,78 @@ static void write_signs(uint8_t *out, const uint8_t *signs, sign_kind kind, int3
     }
 }
 
-static void write_sub_factors(uint8_t *lane, const block_codes *block, const code_format *format) {
-    const int n = count_sub_blocks(format);
-    if (format->book) {
-        for (int i = 0; i < n / 2; i++)
+static ALWAYS_INLINE void write_sub_factors(uint8_t *restrict lane, const block_codes *restrict block,
+                                            int n_stored, const block_shape *shape) {
+    if (shape->has_book) {
+        for (int i = 0; i < n_stored / 2; i++)
             lane[i * PANEL_ROWS] =
-                (uint8_t)(block->sub_scales[i] / 2 | block->sub_scales[i + n / 2] / 2 << 4);
-    } else if (has_six_bit_factors(format)) {
-        for (int i = 0; i < N_SIX_BIT_ARRAYS; i++) {
+                (uint8_t)(block->sub_scales[i] >> 1 | block->sub_scales[i + n_stored / 2] >> 1 << 4);
+    } else if (has_six_bit_factors(shape)) {
+        unrolled_for (int i = 0; i < N_SIX_BIT_ARRAYS; i++) {
             int own = i < 8 ? block->sub_scales[i] : block->sub_offsets[i - 8];
             int guest = block->sub_offsets[4 + i % 4] >> (i / 4 * 2) & 3;
             lane[i * PANEL_ROWS] = (uint8_t)(own | guest << 6);
         }
-    } else {
-        for (int i = 0; i < n; i++)
+    } else if (n_stored > 0) {
+        unrolled_for (int i = 0; i < count_block_runs(shape); i++)
             lane[i * PANEL_ROWS] =
-                (uint8_t)(block->sub_scales[i] | (format->has_offset ? block->sub_offsets[i] << 4 : 0));
+                (uint8_t)(block->sub_scales[i] | (shape->has_offset ? block->sub_offsets[i] << 4 : 0));
     }
 }
 
-static void write_header(uint8_t *out, const panel_layout *layout, const block_codes *block, int32_t row) {
-    const code_format *format = &layout->type->codes;
-    switch (format->scales) {
+static ALWAYS_INLINE void write_header(uint8_t *out, const block_codes *block, int32_t row, int n_sub_blocks,
+                                       const block_shape *shape) {
+    switch (shape->scales) {
     case SCALE_E8M0: out[row] = (uint8_t)block->scale; break;
     case SCALE_E4M3:
-        for (int i = 0; i < layout->header_bytes / PANEL_ROWS; i++)
-            out[i * PANEL_ROWS + row] = (uint8_t)block->sub_scales[i];
+        unrolled_for (int run = 0; run < shape->block_cols / shape->run_cols; run++)
+            out[run * PANEL_ROWS + row] = (uint8_t)block->sub_scales[run];
         break;
     case SCALE_F16:
         memcpy(out + 2 * row, &block->scale, sizeof block->scale);
-        if (format->has_offset)
+        if (shape->has_offset)
             memcpy(out + SCALES_BYTES + 2 * row, &block->offset, sizeof block->offset);
-        if (format->sub_block_size)
-            write_sub_factors(out + (1 + format->has_offset) * SCALES_BYTES + row, block, format);
+        if (shape->family == PANEL_SUPER)
+            write_sub_factors(out + (1 + shape->has_offset) * SCALES_BYTES + row, block, n_sub_blocks, shape);
     }
 }
 
 /* `row` is the band's first. */
-static void write_block(uint8_t *out, const panel_layout *layout, const band *blocks, int32_t b,
-                        int32_t row) {
+static ALWAYS_INLINE void write_band(uint8_t *out, const panel_layout *layout, const band *blocks,
+                                     int32_t n_blocks, int32_t row, const block_shape *shape) {
     const codebook *book = layout->type->codes.book;
-    for (int r = 0; r < BAND_ROWS; r++)
-        write_header(out, layout, &blocks->rows[r][b], row + r);
-    out += layout->header_bytes;
-    if (!book) {
-        write_groups(out + 4 * row, (const uint8_t *)blocks + b * sizeof(block_codes), sizeof blocks->rows[0],
-                     layout->block_cols / GROUP_COLS, layout->type->codes.bits);
-        return;
+    const int32_t header_bytes = layout->header_bytes, block_bytes = layout->block_bytes;
+    const int n_sub_blocks = count_sub_blocks(&layout->type->codes);
+    for (int32_t b = 0; b < n_blocks; b++, out += block_bytes) {
+        unrolled_for (int r = 0; r < BAND_ROWS; r++)
+            write_header(out, &blocks->rows[r][b], row + r, n_sub_blocks, shape);
+        if (!shape->has_book) {
+            write_groups(out + header_bytes + 4 * row, (const uint8_t *)blocks + b * sizeof(block_codes),
+                         sizeof blocks->rows[0], count_groups(shape), shape->bits);
+            continue;
+        }
+        write_indexes(out + header_bytes + 4 * row, blocks, b, book);
+        for (int r = 0; r < BAND_ROWS; r++)
+            write_signs(out + header_bytes + index_bytes(book), blocks->rows[r][b].signs, book->signs,
+                        row + r);
     }
-    write_indexes(out + 4 * row, blocks, b, book);
-    out += count_index_groups(book) * book->index_bits * LINE_BYTES;
-    for (int r = 0; r < BAND_ROWS; r++)
-        write_signs(out, blocks->rows[r][b].signs, book->signs, row + r);
+}
+
+/* Deals a row's bytes out in pieces of `size`. The last may be short. */
+static inline void write_floats(uint8_t *out, const uint8_t *source, int32_t row, size_t n_bytes,
+                                size_t size) {
+    const size_t whole = n_bytes / size * size;
+    out += (size_t)row * size;
+    for (size_t i = 0; i < whole; i += size)
+        memcpy(out + i * PANEL_ROWS, source + i, size);
+    if (whole < n_bytes)
+        memcpy(out + whole * PANEL_ROWS, source + whole, n_bytes - whole);
 }
 
 /* The rows of one panel in the file, from some column on. */
 typedef struct panel_source {
     const uint8_t *rows[PANEL_ROWS];
+    size_t next_panel; /* the bytes from each to the row that takes its place there, as a rule */
     int32_t n_rows;
 } panel_source;
 
@@ -255,22 +268,11 @@ static void pack_blocks(uint8_t *out, const panel_layout *layout, const panel_so
             layout->type->unpack(blocks.rows[r], source->rows[row + r], (size_t)n_blocks);
             /* Sixteen short streams defeat the hardware's prefetcher. */
             for (size_t i = 0; i < n_bytes; i += LINE_BYTES)
-                __builtin_prefetch(source->rows[row + r] + n_bytes + i, 0, 2);
+                __builtin_prefetch(source->rows[row + r] + source->next_panel + i, 0, 2);
         }
-        for (int32_t b = 0; b < n_blocks; b++)
-            write_block(out + b * layout->block_bytes, layout, &blocks, b, row);
+        WITH_PLAIN_SHAPE(layout->id, write_band, out, layout, &blocks, n_blocks, row)
+        WITH_SUPER_SHAPE(layout->id, write_band, out, layout, &blocks, n_blocks, row)
     }
-}
-
-/* Deals a row's bytes out in pieces of `size`. The last may be short. */
-static inline void write_floats(uint8_t *out, const uint8_t *source, int32_t row, size_t n_bytes,
-                                size_t size) {
-    const size_t whole = n_bytes / size * size;
-    out += (size_t)row * size;
-    for (size_t i = 0; i < whole; i += size)
-        memcpy(out + i * PANEL_ROWS, source + i, size);
-    if (whole < n_bytes)
-        memcpy(out + whole * PANEL_ROWS, source + whole, n_bytes - whole);
 }
 
 static void pack_floats(uint8_t *out, const panel_layout *layout, const panel_source *source,
@@ -289,7 +291,8 @@ static void pack_floats(uint8_t *out, const panel_layout *layout, const panel_so
 
 void infer_panel_pack(uint8_t *out, const panel_layout *layout, const tensor_rows *rows, int32_t matrix,
                       int32_t panel, int32_t first_block, int32_t n_blocks) {
-    panel_source source = {.n_rows = min_i32(PANEL_ROWS, rows->n_rows - panel * PANEL_ROWS)};
+    panel_source source = {.next_panel = PANEL_ROWS * type_row_bytes(layout->type, (size_t)rows->n_cols),
+                           .n_rows = min_i32(PANEL_ROWS, rows->n_rows - panel * PANEL_ROWS)};
     const size_t first_row = (size_t)matrix * (size_t)rows->n_rows + (size_t)panel * PANEL_ROWS;
     const int32_t first_col = first_block * layout->block_cols, step = BLOCKS_AT_ONCE * layout->block_cols;
     const int32_t end_col = min_i32(first_col + n_blocks * layout->block_cols, rows->n_cols);

@@ -37,16 +37,10 @@
 #ifndef INFER_CPU_PANEL_H
 #define INFER_CPU_PANEL_H
 
-#include "cpu/loops.h"
+#include "cpu/shapes.h"
 #include "ops.h"
 
 enum {
-    PANEL_ROWS = 16,
-    GROUP_COLS = 32,
-    GROUP_QUADS = GROUP_COLS / 4,
-    SUPER_COLS = 256,
-    SUPER_GROUPS = SUPER_COLS / GROUP_COLS,
-    LINE_BYTES = PANEL_ROWS * 4,
     SCALES_BYTES = PANEL_ROWS * 2,
     N_SIX_BIT_ARRAYS = 12
 };
@@ -54,82 +48,6 @@ enum {
 /* A quad's four codes travel together as the bytes of one word. */
 #define EVERY_BYTE   0x01010101u
 #define EVERY_NIBBLE 0x11111111u
-
-typedef enum panel_family {
-    PANEL_FLOAT,
-    PANEL_PLAIN,
-    PANEL_SUPER
-} panel_family;
-
-/* What a kernel needs to know of a layout at compile time. Kernels multiply unsigned values: the codes
- * themselves, or `zero` plus the levels that they index. */
-typedef struct block_shape {
-    panel_family family;
-    int block_cols;
-    int bits;     /* of a code or a float */
-    int zero;     /* the middle of the values, which means 0; or 0 if they count up from an offset */
-    int run_cols; /* that share a scale, or 32 if more do */
-    bool has_offset, has_table, has_book;
-    scale_kind scales;
-} block_shape;
-
-typedef enum shape_id {
-    FLOAT_32,
-    FLOAT_16,
-    FLOAT_B16,
-    FLOAT_8,
-    PLAIN_1,
-    PLAIN_2,
-    PLAIN_4,
-    PLAIN_4_OFFSET,
-    PLAIN_5,
-    PLAIN_5_OFFSET,
-    PLAIN_8,
-    PLAIN_TABLE,
-    PLAIN_MX,
-    PLAIN_NV,
-    SUPER_TERNARY,
-    SUPER_2,
-    SUPER_3,
-    SUPER_4,
-    SUPER_5,
-    SUPER_6,
-    SUPER_TABLE,
-    SUPER_BOOK_5, /* values of 5 bits */
-    SUPER_BOOK_6,
-    SUPER_BOOK_7,
-    N_SHAPES
-} shape_id;
-
-/* clang-format off */
-static const block_shape block_shapes[N_SHAPES] = {
-    /*                              columns bits zero run */
-    [FLOAT_32]       = {PANEL_FLOAT,  32,   32},
-    [FLOAT_16]       = {PANEL_FLOAT,  32,   16},
-    [FLOAT_B16]      = {PANEL_FLOAT,  32,   16},
-    [FLOAT_8]        = {PANEL_FLOAT,  32,    8},
-    [PLAIN_1]        = {PANEL_PLAIN, 128,    1,    1, 32, .has_table = true},
-    [PLAIN_2]        = {PANEL_PLAIN,  64,    2,    1, 32},
-    [PLAIN_4]        = {PANEL_PLAIN,  32,    4,    8, 32},
-    [PLAIN_4_OFFSET] = {PANEL_PLAIN,  32,    4,    8, 32, .has_offset = true},
-    [PLAIN_5]        = {PANEL_PLAIN,  32,    5,   16, 32},
-    [PLAIN_5_OFFSET] = {PANEL_PLAIN,  32,    5,   16, 32, .has_offset = true},
-    [PLAIN_8]        = {PANEL_PLAIN,  32,    8,  128, 32},
-    [PLAIN_TABLE]    = {PANEL_PLAIN,  32,    4,  128, 32, .has_table = true},
-    [PLAIN_MX]       = {PANEL_PLAIN,  32,    4,   16, 32, .has_table = true, .scales = SCALE_E8M0},
-    [PLAIN_NV]       = {PANEL_PLAIN,  64,    4,   16, 16, .has_table = true, .scales = SCALE_E4M3},
-    [SUPER_TERNARY]  = {PANEL_SUPER, 256,    2,    1, 32},
-    [SUPER_2]        = {PANEL_SUPER, 256,    2,    0, 16, .has_offset = true},
-    [SUPER_3]        = {PANEL_SUPER, 256,    3,    4, 16},
-    [SUPER_4]        = {PANEL_SUPER, 256,    4,    0, 32, .has_offset = true},
-    [SUPER_5]        = {PANEL_SUPER, 256,    5,    0, 32, .has_offset = true},
-    [SUPER_6]        = {PANEL_SUPER, 256,    6,   32, 16},
-    [SUPER_TABLE]    = {PANEL_SUPER, 256,    4,  128, 32, .has_table = true},
-    [SUPER_BOOK_5]   = {PANEL_SUPER, 256,    4,   16, 32, .has_table = true, .has_book = true},
-    [SUPER_BOOK_6]   = {PANEL_SUPER, 256,    4,   32, 16, .has_table = true, .has_book = true},
-    [SUPER_BOOK_7]   = {PANEL_SUPER, 256,    4,   64, 16, .has_table = true, .has_book = true},
-};
-/* clang-format on */
 
 typedef struct panel_layout {
     const type_info *type;

@@ -181,7 +181,7 @@ static void attend_split(const worker *w, const attention_work *work, const row_
         visible[i] = visible_slots(w, work, tile, i, index);
 
     const int32_t n_queries = tile->n_rows * work->n_sharing;
-    const int32_t step = divide_up(n_queries, divide_up(n_queries, MAX_SPLIT_QUERIES));
+    const int32_t step = divide_up(n_queries, divide_up(n_queries, w->kernels->max_queries));
     for (int32_t first = 0; first < n_queries; first += step) {
         split.n_queries = min_i32(step, n_queries - first);
         split.next_pages = first == 0 ? next_pages : NULL;

@@ -18,6 +18,7 @@ static void install_vector_kernels(cpu_kernels *table) {
     table->peak_float = peak_float;
     table->peak_integer = peak_integer;
     table->attend = attend_split;
+    table->max_queries = TILE_QUERIES;
     table->delta_rule = delta_rule_step;
     install_row_kernels(table);
 }

@@ -5,14 +5,19 @@
 #include "cpu/vector/math.h"
 #include "cpu/vector/tile.h"
 
+enum {
+    /* With a full tile gcc spills a sum, which halves the speed. */
+    TILE_QUERIES = TILE_ROWS - 1 < MAX_SPLIT_QUERIES ? TILE_ROWS - 1 : MAX_SPLIT_QUERIES
+};
+
 typedef float split_scores[SPLIT_SLOTS];
 
-static ALWAYS_INLINE void score_keys(split_scores *scores, const attention_split *split, const float *queries,
-                                     slot_range strips, int n_queries) {
+static ALWAYS_INLINE void score_keys(split_scores *scores, const attention_split *split, slot_range strips,
+                                     int n_queries) {
     const int32_t key_size = split->key_size, to_values = split->next_pages ? key_size * PAGE_SLOTS : 0;
-    const float *rows[TILE_ROWS];
+    const float *rows[TILE_QUERIES];
     unrolled_for (int q = 0; q < n_queries; q++)
-        rows[q] = queries + q * key_size;
+        rows[q] = split->queries + q * key_size;
     for (int32_t slot = strips.first; slot < strips.end; slot += STRIP) {
         const uint16_t *keys = split->pages[slot / PAGE_SLOTS] + slot % PAGE_SLOTS * key_size;
         tile t = {0};
@@ -50,7 +55,7 @@ static void scores_to_weights(partial_attention *result, float *scores, slot_ran
 
 static ALWAYS_INLINE void weigh_values(partial_attention *const *results, const attention_split *split,
                                        split_scores *weights, slot_range slots, int n_queries) {
-    const float *rows[TILE_ROWS];
+    const float *rows[TILE_QUERIES];
     unrolled_for (int q = 0; q < n_queries; q++)
         rows[q] = weights[q];
     for (int32_t dim = 0; dim < split->value_size; dim += STRIP) {
@@ -68,12 +73,12 @@ static ALWAYS_INLINE void weigh_values(partial_attention *const *results, const 
     }
 }
 
-static ALWAYS_INLINE void attend_tile(const attention_split *split, int32_t first_query, int n_queries) {
-    const slot_range *visible = split->visible + first_query;
-    partial_attention *results[TILE_ROWS];
+static ALWAYS_INLINE void attend_tile(const attention_split *split, int n_queries) {
+    const slot_range *visible = split->visible;
+    partial_attention *results[TILE_QUERIES];
     slot_range slots = {SPLIT_SLOTS, 0}; /* that any of the queries sees */
     for (int q = 0; q < n_queries; q++) {
-        size_t offset = (size_t)(first_query + q) * partial_attention_bytes(split->value_size);
+        size_t offset = (size_t)q * partial_attention_bytes(split->value_size);
         results[q] = (partial_attention *)((char *)split->results + offset);
         if (visible[q].first < visible[q].end) {
             slots.first = visible[q].first < slots.first ? visible[q].first : slots.first;
@@ -82,18 +87,24 @@ static ALWAYS_INLINE void attend_tile(const attention_split *split, int32_t firs
     }
     slot_range strips = {slots.first / STRIP * STRIP, (int32_t)align_up((size_t)slots.end, STRIP)};
 
-    _Alignas(64) split_scores scores[TILE_ROWS];
-    score_keys(scores, split, split->queries + first_query * split->key_size, strips, n_queries);
+    _Alignas(64) split_scores scores[TILE_QUERIES];
+    score_keys(scores, split, strips, n_queries);
     for (int q = 0; q < n_queries; q++)
         scores_to_weights(results[q], scores[q], strips, visible[q]);
     weigh_values(results, split, scores, slots, n_queries);
 }
 
+/* Makes the count a constant. A layer with smaller tiles drops the last cases. */
 static void attend_split(const attention_split *split) {
-    for (int32_t first = 0; first < split->n_queries; first += TILE_ROWS) {
-        int32_t n_left = split->n_queries - first;
-        unrolled_for (int n_queries = 1; n_queries <= TILE_ROWS; n_queries++) /* makes the count a constant */
-            if (n_queries == (n_left < TILE_ROWS ? n_left : TILE_ROWS))
-                attend_tile(split, first, n_queries);
+    switch (min_i32(split->n_queries, TILE_QUERIES)) {
+    case 1: attend_tile(split, 1); break;
+    case 2: attend_tile(split, 2); break;
+    case 3: attend_tile(split, min_i32(3, TILE_QUERIES)); break;
+    case 4: attend_tile(split, min_i32(4, TILE_QUERIES)); break;
+    case 5: attend_tile(split, min_i32(5, TILE_QUERIES)); break;
+    case 6: attend_tile(split, min_i32(6, TILE_QUERIES)); break;
+    case 7: attend_tile(split, min_i32(7, TILE_QUERIES)); break;
+    case 8: attend_tile(split, min_i32(8, TILE_QUERIES)); break;
+    default: break;
     }
 }

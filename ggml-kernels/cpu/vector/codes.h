@@ -3,55 +3,6 @@
 #ifndef INFER_CPU_VECTOR_CODES_H
 #define INFER_CPU_VECTOR_CODES_H
 
-/* These call function(arguments..., shape) with a shape that the compiler can see. */
-#define SHAPE_CASE(id, function, ...)                                                                        \
-    case id:                                                                                                 \
-        function(__VA_ARGS__, &block_shapes[id]);                                                            \
-        break
-
-#define WITH_PLAIN_SHAPE(id, ...)                                                                            \
-    switch (id) {                                                                                            \
-        SHAPE_CASE(PLAIN_1, __VA_ARGS__);                                                                    \
-        SHAPE_CASE(PLAIN_2, __VA_ARGS__);                                                                    \
-        SHAPE_CASE(PLAIN_4, __VA_ARGS__);                                                                    \
-        SHAPE_CASE(PLAIN_4_OFFSET, __VA_ARGS__);                                                             \
-        SHAPE_CASE(PLAIN_5, __VA_ARGS__);                                                                    \
-        SHAPE_CASE(PLAIN_5_OFFSET, __VA_ARGS__);                                                             \
-        SHAPE_CASE(PLAIN_8, __VA_ARGS__);                                                                    \
-        SHAPE_CASE(PLAIN_TABLE, __VA_ARGS__);                                                                \
-        SHAPE_CASE(PLAIN_MX, __VA_ARGS__);                                                                   \
-        SHAPE_CASE(PLAIN_NV, __VA_ARGS__);                                                                   \
-    default: break;                                                                                          \
-    }
-
-#define WITH_SUPER_SHAPE(id, ...)                                                                            \
-    switch (id) {                                                                                            \
-        SHAPE_CASE(SUPER_TERNARY, __VA_ARGS__);                                                              \
-        SHAPE_CASE(SUPER_2, __VA_ARGS__);                                                                    \
-        SHAPE_CASE(SUPER_3, __VA_ARGS__);                                                                    \
-        SHAPE_CASE(SUPER_4, __VA_ARGS__);                                                                    \
-        SHAPE_CASE(SUPER_5, __VA_ARGS__);                                                                    \
-        SHAPE_CASE(SUPER_6, __VA_ARGS__);                                                                    \
-        SHAPE_CASE(SUPER_TABLE, __VA_ARGS__);                                                                \
-        SHAPE_CASE(SUPER_BOOK_5, __VA_ARGS__);                                                               \
-        SHAPE_CASE(SUPER_BOOK_6, __VA_ARGS__);                                                               \
-        SHAPE_CASE(SUPER_BOOK_7, __VA_ARGS__);                                                               \
-    default: break;                                                                                          \
-    }
-
-static ALWAYS_INLINE int count_groups(const block_shape *shape) {
-    return shape->block_cols / GROUP_COLS;
-}
-
-/* In one group. */
-static ALWAYS_INLINE int count_runs(const block_shape *shape) {
-    return GROUP_COLS / shape->run_cols;
-}
-
-static ALWAYS_INLINE int group_bytes(const block_shape *shape) {
-    return shape->bits * LINE_BYTES;
-}
-
 /* ---- Codes ---- */
 
 static inline uvec load_line(const uint8_t *lines, intptr_t line, int part) {

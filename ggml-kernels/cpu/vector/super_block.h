@@ -12,10 +12,6 @@ typedef struct super_block {
     int8_t factors[2 * MAX_SUB_BLOCKS][PANEL_ROWS]; /* the sub-scale of each run, then any sub-offsets */
 } super_block;
 
-static ALWAYS_INLINE int count_block_runs(const block_shape *shape) {
-    return SUPER_COLS / shape->run_cols;
-}
-
 static inline ivec load_factor(const super_block *block, intptr_t index, int part) {
     return vec_load_i8(block->factors[index] + part * LANES);
 }

@@ -1,0 +1,148 @@
+/* The shapes of the blocks in panel.h. Each type has one, and code is specialized for shapes, never for
+ * types. */
+#ifndef INFER_CPU_SHAPES_H
+#define INFER_CPU_SHAPES_H
+
+#include "cpu/loops.h"
+#include "formats/formats.h"
+
+enum {
+    PANEL_ROWS = 16,
+    GROUP_COLS = 32,
+    GROUP_QUADS = GROUP_COLS / 4,
+    SUPER_COLS = 256,
+    SUPER_GROUPS = SUPER_COLS / GROUP_COLS,
+    LINE_BYTES = PANEL_ROWS * 4
+};
+
+typedef enum panel_family {
+    PANEL_FLOAT,
+    PANEL_PLAIN,
+    PANEL_SUPER
+} panel_family;
+
+/* What a kernel needs to know of a layout at compile time. Kernels multiply unsigned values: the codes
+ * themselves, or `zero` plus the levels that they index. */
+typedef struct block_shape {
+    panel_family family;
+    int block_cols;
+    int bits;     /* of a code or a float */
+    int zero;     /* the middle of the values, which means 0; or 0 if they count up from an offset */
+    int run_cols; /* that share a scale, or 32 if more do */
+    bool has_offset, has_table, has_book;
+    scale_kind scales;
+} block_shape;
+
+typedef enum shape_id {
+    FLOAT_32,
+    FLOAT_16,
+    FLOAT_B16,
+    FLOAT_8,
+    PLAIN_1,
+    PLAIN_2,
+    PLAIN_4,
+    PLAIN_4_OFFSET,
+    PLAIN_5,
+    PLAIN_5_OFFSET,
+    PLAIN_8,
+    PLAIN_TABLE,
+    PLAIN_MX,
+    PLAIN_NV,
+    SUPER_TERNARY,
+    SUPER_2,
+    SUPER_3,
+    SUPER_4,
+    SUPER_5,
+    SUPER_6,
+    SUPER_TABLE,
+    SUPER_BOOK_5, /* values of 5 bits */
+    SUPER_BOOK_6,
+    SUPER_BOOK_7,
+    N_SHAPES
+} shape_id;
+
+/* clang-format off */
+static const block_shape block_shapes[N_SHAPES] = {
+    /*                              columns bits zero run */
+    [FLOAT_32]       = {PANEL_FLOAT,  32,   32},
+    [FLOAT_16]       = {PANEL_FLOAT,  32,   16},
+    [FLOAT_B16]      = {PANEL_FLOAT,  32,   16},
+    [FLOAT_8]        = {PANEL_FLOAT,  32,    8},
+    [PLAIN_1]        = {PANEL_PLAIN, 128,    1,    1, 32, .has_table = true},
+    [PLAIN_2]        = {PANEL_PLAIN,  64,    2,    1, 32},
+    [PLAIN_4]        = {PANEL_PLAIN,  32,    4,    8, 32},
+    [PLAIN_4_OFFSET] = {PANEL_PLAIN,  32,    4,    8, 32, .has_offset = true},
+    [PLAIN_5]        = {PANEL_PLAIN,  32,    5,   16, 32},
+    [PLAIN_5_OFFSET] = {PANEL_PLAIN,  32,    5,   16, 32, .has_offset = true},
+    [PLAIN_8]        = {PANEL_PLAIN,  32,    8,  128, 32},
+    [PLAIN_TABLE]    = {PANEL_PLAIN,  32,    4,  128, 32, .has_table = true},
+    [PLAIN_MX]       = {PANEL_PLAIN,  32,    4,   16, 32, .has_table = true, .scales = SCALE_E8M0},
+    [PLAIN_NV]       = {PANEL_PLAIN,  64,    4,   16, 16, .has_table = true, .scales = SCALE_E4M3},
+    [SUPER_TERNARY]  = {PANEL_SUPER, 256,    2,    1, 32},
+    [SUPER_2]        = {PANEL_SUPER, 256,    2,    0, 16, .has_offset = true},
+    [SUPER_3]        = {PANEL_SUPER, 256,    3,    4, 16},
+    [SUPER_4]        = {PANEL_SUPER, 256,    4,    0, 32, .has_offset = true},
+    [SUPER_5]        = {PANEL_SUPER, 256,    5,    0, 32, .has_offset = true},
+    [SUPER_6]        = {PANEL_SUPER, 256,    6,   32, 16},
+    [SUPER_TABLE]    = {PANEL_SUPER, 256,    4,  128, 32, .has_table = true},
+    [SUPER_BOOK_5]   = {PANEL_SUPER, 256,    4,   16, 32, .has_table = true, .has_book = true},
+    [SUPER_BOOK_6]   = {PANEL_SUPER, 256,    4,   32, 16, .has_table = true, .has_book = true},
+    [SUPER_BOOK_7]   = {PANEL_SUPER, 256,    4,   64, 16, .has_table = true, .has_book = true},
+};
+/* clang-format on */
+
+/* These call function(arguments..., shape) with a shape that the compiler can see. */
+#define SHAPE_CASE(id, function, ...)                                                                        \
+    case id:                                                                                                 \
+        function(__VA_ARGS__, &block_shapes[id]);                                                            \
+        break
+
+#define WITH_PLAIN_SHAPE(id, ...)                                                                            \
+    switch (id) {                                                                                            \
+        SHAPE_CASE(PLAIN_1, __VA_ARGS__);                                                                    \
+        SHAPE_CASE(PLAIN_2, __VA_ARGS__);                                                                    \
+        SHAPE_CASE(PLAIN_4, __VA_ARGS__);                                                                    \
+        SHAPE_CASE(PLAIN_4_OFFSET, __VA_ARGS__);                                                             \
+        SHAPE_CASE(PLAIN_5, __VA_ARGS__);                                                                    \
+        SHAPE_CASE(PLAIN_5_OFFSET, __VA_ARGS__);                                                             \
+        SHAPE_CASE(PLAIN_8, __VA_ARGS__);                                                                    \
+        SHAPE_CASE(PLAIN_TABLE, __VA_ARGS__);                                                                \
+        SHAPE_CASE(PLAIN_MX, __VA_ARGS__);                                                                   \
+        SHAPE_CASE(PLAIN_NV, __VA_ARGS__);                                                                   \
+    default: break;                                                                                          \
+    }
+
+#define WITH_SUPER_SHAPE(id, ...)                                                                            \
+    switch (id) {                                                                                            \
+        SHAPE_CASE(SUPER_TERNARY, __VA_ARGS__);                                                              \
+        SHAPE_CASE(SUPER_2, __VA_ARGS__);                                                                    \
+        SHAPE_CASE(SUPER_3, __VA_ARGS__);                                                                    \
+        SHAPE_CASE(SUPER_4, __VA_ARGS__);                                                                    \
+        SHAPE_CASE(SUPER_5, __VA_ARGS__);                                                                    \
+        SHAPE_CASE(SUPER_6, __VA_ARGS__);                                                                    \
+        SHAPE_CASE(SUPER_TABLE, __VA_ARGS__);                                                                \
+        SHAPE_CASE(SUPER_BOOK_5, __VA_ARGS__);                                                               \
+        SHAPE_CASE(SUPER_BOOK_6, __VA_ARGS__);                                                               \
+        SHAPE_CASE(SUPER_BOOK_7, __VA_ARGS__);                                                               \
+    default: break;                                                                                          \
+    }
+
+static ALWAYS_INLINE int count_groups(const block_shape *shape) {
+    return shape->block_cols / GROUP_COLS;
+}
+
+/* In one group. */
+static ALWAYS_INLINE int count_runs(const block_shape *shape) {
+    return GROUP_COLS / shape->run_cols;
+}
+
+static ALWAYS_INLINE int group_bytes(const block_shape *shape) {
+    return shape->bits * LINE_BYTES;
+}
+
+/* In a SUPER block. */
+static ALWAYS_INLINE int count_block_runs(const block_shape *shape) {
+    return SUPER_COLS / shape->run_cols;
+}
+
+#endif
