@@ -8,7 +8,7 @@ include(CheckCSourceCompiles)
 # file gets them, so one binary runs on every processor of the family.
 function(add_layer name macro)
   string(TOUPPER ${name} id)
-  set(probe "#ifndef ${macro}\n#error\n#endif\nint main(void) { return 0; }")
+  set(probe "#if !(${macro})\n#error\n#endif\nint main(void) { return 0; }")
   set(CMAKE_REQUIRED_QUIET ON)
   list(JOIN ARGN " " CMAKE_REQUIRED_FLAGS)
   check_c_source_compiles("${probe}" INFER_COMPILER_HAS_${id})
@@ -38,6 +38,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_layer(avxvnni __AVXVNNI__ ${avx2} -mavxvnni)
   add_layer(avx512bw __AVX512BW__ ${avx512})
   add_layer(avx512vnni __AVX512VNNI__ ${avx512} -mavx512vnni)
+  add_layer(avx512 __AVX512BF16__ ${avx512} -mavx512vnni -mavx512bf16)
+  add_layer(amx "__AMX_BF16__ || __AMXBF16__" ${avx512} -mavx512vnni -mavx512bf16 -mamx-tile -mamx-int8
+            -mamx-bf16) # clang 14 spells the macro the second way
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   set(host_flag -mcpu=native)
   if(CMAKE_C_COMPILER_ID STREQUAL GNU)

@@ -178,10 +178,10 @@ static void run(const backend *self, const program *p, const step_batch *batch) 
 /* ---- Profiles ---- */
 
 static product_kernel kernel_of(const backend *self, const op_weight *matrix, const run_options *options) {
-    const program p = {.options = *options};
-    const matmul_kernel *kernel =
-        infer_cpu_product(&(worker){&cpu_of(self)->kernels, &p}, &(product_step){matrix}).kernel;
-    return (product_kernel){kernel->name, kernel->arithmetic};
+    const cpu_kernels *table = &cpu_of(self)->kernels;
+    const shape_id id = infer_panel_layout(matrix->rows.type).id;
+    return (product_kernel){matmul_name(table, id, options->activation_bits),
+                            choose_matmul(table, id, options->activation_bits)->arithmetic};
 }
 
 static bool measure_limits(const backend *self, device_limits *out, int32_t n_threads) {

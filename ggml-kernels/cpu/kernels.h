@@ -33,11 +33,18 @@ enum {
     MAX_EXPANDED_BYTES = 24 << 10
 };
 
+/* What a kernel has to put back for the program that called the library. */
+typedef struct host_registers {
+    _Alignas(64) uint8_t bytes[64];
+} host_registers;
+
 typedef struct matmul_kernel {
     const char *name;
     arithmetic arithmetic;
     int32_t input_cols, input_bytes; /* of a block of prepared activations */
     int32_t chunk_cols;              /* the most that `expand` takes; a multiple of 256 */
+    int32_t min_tokens;              /* of a batch_matmul */
+    bool needs_even_inputs;          /* `gemm` then gets rows that are evenly spaced, and copied if need be */
 
     /* Writes the blocks of a row of `n` values, and returns the row's scale. A value that is not finite makes
      * every product with the row not finite. */
@@ -48,12 +55,17 @@ typedef struct matmul_kernel {
                  int32_t n_blocks);
 
     /* Unpacks some blocks of a panel into a form that is cheap to multiply. For the exact kernels that is
-     * float[columns][16], with the very values of infer_decode_row; the others keep theirs private. */
+     * float[columns][16], with the very values of infer_decode_row; the others keep theirs private. If it is
+     * NULL, `gemm` reads the packed blocks. */
     void (*expand)(void *expanded, const panel_layout *layout, const uint8_t *blocks, int32_t n_blocks);
 
     /* sums[token * SUMS_STRIDE + row] += the expanded blocks times the same blocks of each input. */
     void (*gemm)(float *sums, const panel_layout *layout, const void *expanded, const input_row *inputs,
                  int32_t n_tokens, int32_t first_block, int32_t n_blocks);
+
+    /* Surround any number of products with one layout and `n_tokens` each. Both may be NULL. */
+    void (*begin)(host_registers *saved, const panel_layout *layout, int32_t n_tokens);
+    void (*end)(const host_registers *saved);
 } matmul_kernel;
 
 /* ---- Attention ----
@@ -110,8 +122,12 @@ typedef struct cpu_kernels {
     const matmul_kernel *exact_matmul[N_SHAPES]; /* activations stay floats */
     const matmul_kernel
         *rounded_matmul[N_SHAPES]; /* they become bytes or BF16; NULL where that gains nothing */
+    /* Takes over from a rounded kernel at `min_tokens`, with the same inputs and the same bits. May be NULL.
+     */
+    const matmul_kernel *batch_matmul[N_SHAPES];
 
-    /* The bare inner loops of those two, as a yardstick. They return the multiply-adds that they did. */
+    /* The bare inner loops of float and integer products, as a yardstick. They return the multiply-adds that
+     * they did. */
     int64_t (*peak_float)(int32_t n_rounds);
     int64_t (*peak_integer)(int32_t n_rounds);
 
@@ -133,6 +149,17 @@ static inline const matmul_kernel *choose_matmul(const cpu_kernels *table, shape
                                                  int32_t activation_bits) {
     return activation_bits == 8 && table->rounded_matmul[id] ? table->rounded_matmul[id]
                                                              : table->exact_matmul[id];
+}
+
+static inline const matmul_kernel *choose_batch_matmul(const cpu_kernels *table, shape_id id,
+                                                       int32_t activation_bits) {
+    return activation_bits == 8 ? table->batch_matmul[id] : NULL;
+}
+
+/* A kernel and the one that takes over its batches go by the name of the second. */
+static inline const char *matmul_name(const cpu_kernels *table, shape_id id, int32_t activation_bits) {
+    const matmul_kernel *batch = choose_batch_matmul(table, id, activation_bits);
+    return (batch ? batch : choose_matmul(table, id, activation_bits))->name;
 }
 
 #endif

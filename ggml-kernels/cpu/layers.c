@@ -20,8 +20,8 @@ static const cpu_layer all_layers[] = {
     {"avxvnni", HAS_AVXVNNI ? infer_cpu_layer_avxvnni : NULL, CPU_AVX2 | CPU_AVX_VNNI, true},
     {"avx512bw", HAS_AVX512BW ? infer_cpu_layer_avx512bw : NULL, WITH_AVX512, true},
     {"avx512vnni", HAS_AVX512VNNI ? infer_cpu_layer_avx512vnni : NULL, WITH_VNNI, true},
-    {"avx512", NULL, WITH_BF16, true},
-    {"amx", NULL, WITH_BF16 | CPU_AMX, true, infer_cpu_request_tiles},
+    {"avx512", HAS_AVX512 ? infer_cpu_layer_avx512 : NULL, WITH_BF16, true},
+    {"amx", HAS_AMX ? infer_cpu_layer_amx : NULL, WITH_BF16 | CPU_AMX, true, infer_cpu_request_tiles},
 #elif defined(__aarch64__)
     {"neon", HAS_NEON ? infer_cpu_layer_neon : NULL},
     {"dotprod", HAS_DOTPROD ? infer_cpu_layer_dotprod : NULL, CPU_DOTPROD, true},
@@ -85,5 +85,5 @@ backend *infer_cpu_open_checked(const layer_request *request, host_memory memory
 const char *infer_cpu_kernel_name(const cpu_layer *layer, const type_info *type, int32_t activation_bits) {
     cpu_kernels table = {0};
     layer->install(&table);
-    return choose_matmul(&table, infer_panel_layout(type).id, activation_bits)->name;
+    return matmul_name(&table, infer_panel_layout(type).id, activation_bits);
 }

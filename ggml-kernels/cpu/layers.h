@@ -44,7 +44,7 @@ bool infer_cpu_compare_backends(const char **fault, const backend *tested, const
 const char *infer_cpu_kernel_name(const cpu_layer *layer, const type_info *type, int32_t activation_bits);
 
 layer_installer infer_cpu_layer_generic, infer_cpu_layer_avx2, infer_cpu_layer_avxvnni,
-    infer_cpu_layer_avx512bw, infer_cpu_layer_avx512vnni, infer_cpu_layer_neon, infer_cpu_layer_dotprod,
-    infer_cpu_layer_i8mm;
+    infer_cpu_layer_avx512bw, infer_cpu_layer_avx512vnni, infer_cpu_layer_avx512, infer_cpu_layer_amx,
+    infer_cpu_layer_neon, infer_cpu_layer_dotprod, infer_cpu_layer_i8mm;
 
 #endif

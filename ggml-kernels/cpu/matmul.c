@@ -11,14 +11,25 @@ enum {
 product infer_cpu_product(const worker *w, const product_step *step) {
     product p = {step, &step->matrix->rows, infer_panel_layout(step->matrix->rows.type)};
     p.kernel = choose_matmul(w->kernels, p.layout.id, w->program->options.activation_bits);
+    p.batch_kernel = choose_batch_matmul(w->kernels, p.layout.id, w->program->options.activation_bits);
     return p;
 }
 
+static const matmul_kernel *kernel_for(const product *p, int32_t n_tokens) {
+    return p->batch_kernel && n_tokens >= p->batch_kernel->min_tokens ? p->batch_kernel : p->kernel;
+}
+
+static size_t prepared_bytes(const matmul_kernel *kernel, int32_t n_cols) {
+    return (size_t)divide_up(n_cols, kernel->input_cols) * (size_t)kernel->input_bytes;
+}
+
+/* An odd number of cache lines, or the rows of a tile would compete for the same sets. */
+static size_t input_stride(const matmul_kernel *kernel, int32_t n_cols) {
+    return align_up(prepared_bytes(kernel, n_cols), BACKEND_ALIGNMENT) | BACKEND_ALIGNMENT;
+}
+
 static size_t input_bytes(const product *p) {
-    size_t n_bytes =
-        (size_t)divide_up(p->rows->n_cols, p->kernel->input_cols) * (size_t)p->kernel->input_bytes;
-    /* An odd number of cache lines, or the rows of a tile would compete for the same sets. */
-    return align_up(n_bytes, BACKEND_ALIGNMENT) | BACKEND_ALIGNMENT;
+    return input_stride(p->kernel, p->rows->n_cols);
 }
 
 input_set infer_cpu_take_inputs(scratch *memory, const product *products, int32_t n_products, size_t n_rows) {
@@ -71,15 +82,20 @@ input_set infer_cpu_prepare_value(worker *w, const product *products, int32_t n_
 }
 
 tile_scratch infer_cpu_take_tile(worker *w, const product *products, int32_t n_products) {
-    size_t largest_panel = 0;
-    for (const product *p = products; p < products + n_products; p++)
+    const int32_t n_tokens = min_i32(w->n_rows, MAX_TILE_TOKENS);
+    size_t largest_panel = 0, largest_chunk = 0;
+    for (const product *p = products; p < products + n_products; p++) {
+        const matmul_kernel *kernel = kernel_for(p, n_tokens);
+        if (kernel->needs_even_inputs && input_stride(kernel, kernel->chunk_cols) > largest_chunk)
+            largest_chunk = input_stride(kernel, kernel->chunk_cols);
         if (!p->step->matrix->packed && panel_bytes(&p->layout, p->rows->n_cols) > largest_panel)
             largest_panel = panel_bytes(&p->layout, p->rows->n_cols);
+    }
     tile_scratch memory;
     memory.expanded = scratch_take(&w->own, 1, MAX_EXPANDED_BYTES);
-    memory.sums =
-        scratch_take(&w->own, (size_t)min_i32(w->n_rows, MAX_TILE_TOKENS), SUMS_STRIDE * sizeof(float));
+    memory.sums = scratch_take(&w->own, (size_t)n_tokens, SUMS_STRIDE * sizeof(float));
     memory.panel = scratch_take(&w->own, 1, largest_panel);
+    memory.gathered = scratch_take(&w->own, (size_t)n_tokens, largest_chunk);
     return memory;
 }
 
@@ -110,31 +126,62 @@ static void multiply_by_gemv(const tile_scratch *memory, const product *p, const
     }
 }
 
+static bool is_evenly_spaced(const input_row *inputs, int32_t n_tokens) {
+    for (int32_t t = 2; t < n_tokens; t++)
+        if ((const char *)inputs[t].blocks - (const char *)inputs[t - 1].blocks !=
+            (const char *)inputs[1].blocks - (const char *)inputs[0].blocks)
+            return false;
+    return true;
+}
+
+/* Makes rows of their own from some columns of scattered inputs, such as an expert's. */
+static void gather_inputs(input_row *out, char *room, const matmul_kernel *kernel, const tile_range *range,
+                          int32_t first_col, int32_t n_cols) {
+    const size_t offset = prepared_bytes(kernel, first_col), n_bytes = prepared_bytes(kernel, n_cols);
+    const size_t stride = input_stride(kernel, n_cols);
+    for (int32_t t = 0; t < range->n_tokens; t++, room += stride)
+        out[t] = (input_row){memcpy(room, (const char *)range->inputs[t].blocks + offset, n_bytes)};
+}
+
 /* A chunk of one panel is expanded into the first cache and meets every token. The next panel then meets the
  * same chunk of the activations, which is still in the second. Sums are carried forward, never split. */
 static void multiply_by_gemm(const tile_scratch *memory, const product *p, const tile_range *range) {
+    const matmul_kernel *kernel = kernel_for(p, range->n_tokens);
+    const bool gathers = kernel->needs_even_inputs && !is_evenly_spaced(range->inputs, range->n_tokens);
+    input_row gathered[MAX_TILE_TOKENS];
     for (int32_t t = 0; t < range->n_tokens; t++)
         memset(memory->sums + t * SUMS_STRIDE, 0,
                align_up((size_t)range->n_rows, PANEL_ROWS) * sizeof(float));
     int32_t end = count_blocks(&p->layout, p->rows->n_cols);
-    int32_t chunk_blocks = divide_up(end, divide_up(end, p->kernel->chunk_cols / p->layout.block_cols));
+    int32_t chunk_blocks = divide_up(end, divide_up(end, kernel->chunk_cols / p->layout.block_cols));
     for (int32_t first = 0; first < end; first += chunk_blocks) {
         int32_t n_blocks = min_i32(chunk_blocks, end - first);
+        if (gathers)
+            gather_inputs(gathered, memory->gathered, kernel, range, first * p->layout.block_cols,
+                          n_blocks * p->layout.block_cols);
         for (int32_t row = 0; row < range->n_rows; row += PANEL_ROWS) {
             const uint8_t *blocks = fetch_blocks(memory, p, range, row, first, n_blocks);
-            p->kernel->expand(memory->expanded, &p->layout, blocks, n_blocks);
-            p->kernel->gemm(memory->sums + row, &p->layout, memory->expanded, range->inputs, range->n_tokens,
-                            first, n_blocks);
+            if (kernel->expand)
+                kernel->expand(memory->expanded, &p->layout, blocks, n_blocks);
+            kernel->gemm(memory->sums + row, &p->layout, kernel->expand ? memory->expanded : blocks,
+                         gathers ? gathered : range->inputs, range->n_tokens, gathers ? 0 : first, n_blocks);
         }
     }
 }
 
 void infer_cpu_multiply_tile(const worker *w, const tile_scratch *memory, const product *p,
                              const tile_range *range) {
-    if (range->n_tokens < MIN_GEMM_TOKENS && p->kernel->gemv)
+    const matmul_kernel *kernel = kernel_for(p, range->n_tokens);
+    const bool takes_gemv = range->n_tokens < MIN_GEMM_TOKENS && kernel->gemv;
+    host_registers saved;
+    if (kernel->begin)
+        kernel->begin(&saved, &p->layout, takes_gemv ? 1 : range->n_tokens);
+    if (takes_gemv)
         multiply_by_gemv(memory, p, range);
     else
         multiply_by_gemm(memory, p, range);
+    if (kernel->end)
+        kernel->end(&saved);
 
     const float *bias = p->step->bias ? (const float *)p->step->bias->packed + range->first_row : NULL;
     const float scale = p->step->scales ? ((const float *)p->step->scales->packed)[range->matrix] : 1;

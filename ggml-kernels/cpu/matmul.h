@@ -5,7 +5,8 @@
 #include "cpu/worker.h"
 
 enum {
-    MAX_TILE_TOKENS = 256 /* their activations, a chunk at a time, and their sums stay in the second cache */
+    MAX_TILE_TOKENS = 256, /* their activations, a chunk at a time, and their sums stay in the second cache */
+    TOKEN_MULTIPLE = 16    /* fills the tiles of AMX, and those of most other kernels */
 };
 
 /* A product_step with its kernel. */
@@ -13,7 +14,7 @@ typedef struct product {
     const product_step *step;
     const tensor_rows *rows;
     panel_layout layout;
-    const matmul_kernel *kernel;
+    const matmul_kernel *kernel, *batch_kernel; /* the second may be NULL */
 } product;
 
 product infer_cpu_product(const worker *w, const product_step *step);
@@ -39,6 +40,7 @@ typedef struct tile_scratch {
     float *sums; /* [tokens][SUMS_STRIDE] */
     void *expanded;
     uint8_t *panel; /* for a weight that has no packed copy */
+    char *gathered; /* a chunk of each input, for a kernel that needs them evenly spaced */
 } tile_scratch;
 
 tile_scratch infer_cpu_take_tile(worker *w, const product *products, int32_t n_products);

@@ -179,8 +179,8 @@ static const char *find_fault(check *c) {
     static const struct {
         tensor_type type;
         int32_t activation_bits;
-    } products[] = {{TYPE_Q4_0, 8},  {TYPE_Q8_0, 8},  {TYPE_IQ4_NL, 8}, {TYPE_Q4_K, 8}, {TYPE_Q6_K, 8},
-                    {TYPE_IQ2_S, 8}, {TYPE_Q5_K, 16}, {TYPE_F16, 8},    {TYPE_BF16, 8}};
+    } products[] = {{TYPE_Q4_0, 8}, {TYPE_Q8_0, 8},  {TYPE_IQ4_NL, 8}, {TYPE_NVFP4, 8}, {TYPE_Q4_K, 8},
+                    {TYPE_Q6_K, 8}, {TYPE_IQ2_S, 8}, {TYPE_Q5_K, 16},  {TYPE_F16, 8},   {TYPE_BF16, 8}};
     write_tokens(c);
     for (size_t i = 0; i < sizeof products / sizeof products[0]; i++) {
         const type_info *type = infer_type_info(products[i].type);

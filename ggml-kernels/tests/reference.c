@@ -110,6 +110,10 @@ void multiply(estimate *out, const rig *r, const product_step *step, int32_t mat
     memcpy(input, x, (size_t)n_cols * sizeof *x);
     if (kind == INPUT_ANY && rows->type->unpack && r->options.activation_bits == 8)
         add_code_errors(input, n_cols, rows->type->block_size);
+    /* Some layers round to the 8 significant bits of BF16, which moves a value by half a step at most. */
+    if (kind == INPUT_ANY && rows->type->type == TYPE_BF16 && r->options.activation_bits == 8)
+        for (int32_t i = 0; i < n_cols; i++)
+            input[i].error += 0x1p-8 * (fabs(input[i].value) + input[i].error);
 
     /* A term is rounded once per column of its group of 32, twice per group, and in 8 steps of scaling. */
     const double relative_error = (fmin(n_cols, 32) + n_cols / 16.0 + 8) * ROUNDOFF;

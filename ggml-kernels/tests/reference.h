@@ -49,7 +49,7 @@ void rotate(estimate *x, const rope_step *rope, const float *angles, int32_t wid
 
 typedef enum input_kind {
     INPUT_ANY,
-    INPUT_LOSSLESS /* rounding it to 8 bits changes nothing, so the bound makes no allowance for that */
+    INPUT_LOSSLESS /* rounding it to bytes or BF16 changes nothing, so the bound does not allow for that */
 } input_kind;
 
 void multiply(estimate *out, const rig *r, const product_step *step, int32_t matrix, const estimate *x,

@@ -1,14 +1,20 @@
 /* One matrix times a batch, for every type and both widths of activations. */
 #include "reference.h"
 
+/* Batches that take different kernels on some layer. The second is two tiles of AMX, which overlap. */
+enum {
+    FEW_TOKENS = 6,
+    MANY_TOKENS = 17
+};
+
 typedef struct product_case {
     const type_info *type;
     int32_t bits;
 } product_case;
 
-/* Steps through the cases, starting from zeros. Float types have no use for 16 bits. */
+/* Steps through the cases, starting from zeros. BF16 is the only float type that may round activations. */
 static bool next_case(product_case *c) {
-    bool is_wider = c->bits == 8 && c->type->unpack;
+    bool is_wider = c->bits == 8 && (c->type->unpack || c->type->type == TYPE_BF16);
     *c = (product_case){is_wider ? c->type : next_type(c->type), is_wider ? 16 : 8};
     return c->type;
 }
@@ -74,6 +80,56 @@ static void tokens_around_tiles(rig *r) {
             check_shape(r, c, counts[i], (matrix_spec){.n_rows = 17, .n_cols = counts[i] < 16 ? 288 : 32});
 }
 
+/* AMX takes 16 or 32 tokens at a time, and each of its kernels has its own way with a ragged end. */
+static void tokens_around_matrix_tiles(rig *r) {
+    static const int32_t counts[] = {15, 16, 17, 31, 32, 33, 47, 48, 49};
+    for (product_case c = {0}; next_case(&c);)
+        for (size_t i = 0; i < COUNT(counts) && c.bits == 8; i++)
+            check_shape(r, c, counts[i], (matrix_spec){.n_rows = 9, .n_cols = 96});
+}
+
+static void many_tokens_across_panels_and_chunks(rig *r) {
+    for (product_case c = {0}; next_case(&c);)
+        if (c.bits == 8)
+            check_shape(r, c, 33, (matrix_spec){.n_rows = 17, .n_cols = 531});
+}
+
+/* Expert 1 gets every `period`th token and expert 0 the rest, so their rows are evenly spaced or not. Each
+ * token must get the bits that it gets alone; test_linear.c checks that those are right. */
+static void check_scattered_tokens(rig *r, product_case c, int32_t period) {
+    const int32_t n_tokens = 34, width = whole_blocks(c, 531), n_hidden = 16;
+    begin_scenario(r, n_tokens, "%s experts, period %d", c.type->name, period);
+    op node = {OP_EXPERTS, .experts.n_used = 1};
+    node.experts.gate.matrix = node.experts.up.matrix =
+        add_matrix(r, (matrix_spec){c.type, n_hidden, width, 2});
+    node.experts.down.matrix = add_matrix(r, (matrix_spec){infer_type_info(TYPE_F32), width, n_hidden, 2});
+    node.inputs[0] = add_random_value(r, width, 1);
+    node.inputs[2] = add_random_value(r, 2, 1);
+    const int32_t together = node.outputs[0] = add_value(r, width);
+    for (int32_t token = 0; token < n_tokens; token++)
+        row_of(r, node.inputs[2], token)[token % period == 1] = 2;
+    run_op(r, &node);
+
+    node.outputs[0] = add_value(r, width);
+    r->options.max_rows = 1;
+    const program alone = build_program(r, &node, 1);
+    for (int32_t token = 0; token < n_tokens; token++) {
+        memmove(row_of(r, node.inputs[0], 0), row_of(r, node.inputs[0], token),
+                (size_t)width * sizeof(float));
+        memmove(row_of(r, node.inputs[2], 0), row_of(r, node.inputs[2], token), 2 * sizeof(float));
+        run_program(r, &alone, &(step_batch){.n_rows = 1});
+        assert_true(isfinite(*row_of(r, together, token)));
+        expect_same_bits(r, "alone", row_of(r, node.outputs[0], 0), row_of(r, together, token),
+                         (size_t)width);
+    }
+}
+
+static void an_experts_tokens_may_lie_anywhere(rig *r) {
+    for (product_case c = {0}; next_case(&c);)
+        for (int32_t period = 2; period <= 3 && c.bits == 8; period++)
+            check_scattered_tokens(r, c, period);
+}
+
 static void rows_sliced_from_a_larger_tensor(rig *r) {
     for (product_case c = {0}; next_case(&c);) {
         check_shape(r, c, 5, (matrix_spec){.n_rows = 35, .n_cols = 64, .run_rows = 5, .period_rows = 12});
@@ -95,15 +151,29 @@ static void each_weight_alone(rig *r) {
     }
 }
 
+/* With one term in each sum, the bound tells rounding an activation to BF16 from cutting it off. */
+static void each_activation_alone(rig *r) {
+    const int32_t n = 64;
+    for (int32_t bits = 8; bits <= 16; bits += 8) {
+        op node = begin_product(r, (product_case){infer_type_info(TYPE_BF16), bits}, n,
+                                (matrix_spec){.n_rows = 16, .n_cols = n});
+        for (int32_t token = 0; token < n; token++)
+            for (int32_t i = 0; i < n; i++)
+                row_of(r, node.inputs[0], token)[i] = i == token ? random_between(r, -2, 2) : 0;
+        check_linear(r, &node, INPUT_ANY);
+    }
+}
+
 /* The largest sums that a chain of 16-bit additions can meet. The sign changes every 2^k columns, or never.
  */
 static void extreme_codes_do_not_overflow(rig *r) {
     static const int32_t sign_bits[] = {0, 1, 2, 4, 16, 32};
     for (product_case c = {0}; next_case(&c);) {
         for (size_t i = 0; i < COUNT(sign_bits); i++) {
+            const int32_t n_tokens = c.bits == 8 && i == 0 ? MANY_TOKENS : FEW_TOKENS;
             op node = begin_product(
-                r, c, 6, (matrix_spec){.n_rows = N_EXTREME_ROWS, .n_cols = 512, .is_extreme = true});
-            for (int32_t token = 0; token < 6; token++)
+                r, c, n_tokens, (matrix_spec){.n_rows = N_EXTREME_ROWS, .n_cols = 512, .is_extreme = true});
+            for (int32_t token = 0; token < n_tokens; token++)
                 for (int32_t col = 0; col < 512; col++)
                     row_of(r, node.inputs[0], token)[col] =
                         ((col & sign_bits[i]) != 0) == (token + i) % 2 ? 127 : -127;
@@ -115,13 +185,14 @@ static void extreme_codes_do_not_overflow(rig *r) {
 
 static void activations_of_any_size(rig *r) {
     static const float magnitudes[] = {1, 0, 1e-20f, 1e20f, 1, 1, 1, 1};
-    const int32_t n_cols = 768, n_tokens = COUNT(magnitudes);
+    const int32_t n_cols = 768, n_kinds = COUNT(magnitudes);
     for (product_case c = {0}; next_case(&c);) {
+        const int32_t n_tokens = c.bits == 8 ? 2 * n_kinds : n_kinds;
         op node = begin_product(r, c, n_tokens, (matrix_spec){.n_rows = 33, .n_cols = n_cols});
         const int32_t x = node.inputs[0];
         for (int32_t token = 0; token < n_tokens; token++)
             for (int32_t i = 0; i < n_cols; i++)
-                row_of(r, x, token)[i] = random_between(r, -1, 1) * magnitudes[token];
+                row_of(r, x, token)[i] = random_between(r, -1, 1) * magnitudes[token % n_kinds];
         row_of(r, x, 4)[300] = 3e4f;
         row_of(r, x, 5)[n_cols - 1] = -1e12f;
         memset(row_of(r, x, 6) + 224, 0, 288 * sizeof(float));
@@ -147,9 +218,10 @@ static void a_quiet_block_beside_a_loud_one_keeps_its_precision(rig *r) {
 
 static void a_value_that_is_not_finite_spoils_its_token_alone(rig *r) {
     static const float poisons[] = {NAN, INFINITY, -INFINITY};
-    const int32_t n_rows = N_EXTREME_ROWS, n_tokens = 5;
+    const int32_t n_rows = N_EXTREME_ROWS;
     for (product_case c = {0}; next_case(&c);) {
         for (int32_t i = 0; i < 3; i++) {
+            const int32_t n_tokens = c.bits == 8 ? MANY_TOKENS : FEW_TOKENS;
             op node = begin_product(r, c, n_tokens,
                                     (matrix_spec){.n_rows = n_rows, .n_cols = 512, .is_extreme = i == 1});
             run_op(r, &node);
@@ -159,7 +231,7 @@ static void a_value_that_is_not_finite_spoils_its_token_alone(rig *r) {
                 poisons[i];
             run_op(r, &node);
             expect_same_bits(r, "beside a spoilt token", row_of(r, out, 1), clean + n_rows,
-                             3 * (size_t)n_rows);
+                             (size_t)(n_tokens - 2) * (size_t)n_rows);
             for (int32_t row = 0; row < n_rows; row++)
                 if (isfinite(row_of(r, out, 0)[row]) || isfinite(row_of(r, out, n_tokens - 1)[row]))
                     fail_msg("%s: %g left output %d finite", r->label, poisons[i], row);
@@ -175,8 +247,12 @@ int main(void) {
         KERNEL_CASE(columns_around_blocks_and_chunks),
         KERNEL_CASE(float_rows_of_any_length),
         KERNEL_CASE(tokens_around_tiles),
+        KERNEL_CASE(tokens_around_matrix_tiles),
+        KERNEL_CASE(many_tokens_across_panels_and_chunks),
+        KERNEL_CASE(an_experts_tokens_may_lie_anywhere),
         KERNEL_CASE(rows_sliced_from_a_larger_tensor),
         KERNEL_CASE(each_weight_alone),
+        KERNEL_CASE(each_activation_alone),
         KERNEL_CASE(extreme_codes_do_not_overflow),
         KERNEL_CASE(activations_of_any_size),
         KERNEL_CASE(a_quiet_block_beside_a_loud_one_keeps_its_precision),

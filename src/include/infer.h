@@ -217,7 +217,7 @@ typedef struct infer_engine_options {
     int32_t n_threads;        /* 0: the model's */
     int32_t max_step_tokens;  /* bounds the work of one step, and is lowered if memory is short; 0: 512 */
     int32_t max_running;      /* requests that advance together, while the rest wait; 0: 32 */
-    int32_t activation_bits;  /* in products with quantized weights: 8, or 16 for no rounding; 0: 8 */
+    int32_t activation_bits;  /* 8 may round the inputs of quantized and BF16 weights, 16 rounds none; 0: 8 */
 } infer_engine_options;
 
 /* Logits depend on the model, its kernel layer and activation_bits. They do not depend on the other options,

@@ -30,7 +30,7 @@ typedef struct tiling {
 
 static tiling plan_tiles(const worker *w, const op *node) {
     tiling t = {divide_up(w->n_rows, MAX_TILE_TOKENS)};
-    t.block_tokens = (int32_t)align_up((size_t)divide_up(w->n_rows, t.n_token_blocks), 4);
+    t.block_tokens = (int32_t)align_up((size_t)divide_up(w->n_rows, t.n_token_blocks), TOKEN_MULTIPLE);
     int64_t n_panels = 0;
     for (int i = 0; i < MAX_OP_VALUES; i++)
         n_panels += count_panels(value_width(w, node->outputs[i]));

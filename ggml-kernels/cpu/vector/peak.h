@@ -3,11 +3,6 @@
 #include "cpu/vector/chains.h"
 #include "cpu/vector/tile.h"
 
-/* The compiler must assume that the memory has been read and changed. */
-static inline void disturb(const void *memory) {
-    __asm__ volatile("" : : "r"(memory) : "memory");
-}
-
 static int64_t peak_integer(int32_t n_rounds) {
     expanded_group group = {0};
     int8_t activations[TILE_TOKENS][GROUP_COLS] = {0};

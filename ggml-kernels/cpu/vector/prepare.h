@@ -25,7 +25,7 @@ typedef struct plain_input {
 
 /* x[i] = scale * codes[i] */
 typedef struct super_input {
-    int8_t codes[SUPER_COLS];
+    _Alignas(LANES == 16 ? LINE_BYTES : 4) int8_t codes[SUPER_COLS]; /* AMX loads them by the line */
     float scale;
     union {
         uint32_t centres[SUPER_COLS / 8]; /* of each chain */

@@ -64,6 +64,11 @@ enum {
             statement;                                                                                       \
     }
 
+/* The compiler must assume that the memory has been read and changed. */
+static inline void disturb(const void *memory) {
+    __asm__ volatile("" : : "r"(memory) : "memory");
+}
+
 static inline vec vec_splat(float x) {
     return x - (vec){0};
 }

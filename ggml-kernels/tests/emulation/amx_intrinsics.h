@@ -1,0 +1,50 @@
+/* Included after x86.h, this turns the intrinsics of AMX and AVX-512 BF16 into calls to the model. SIMDe has
+ * a vdpbf16ps too, but it keeps subnormals and rounds otherwise. */
+#ifndef INFER_KERNEL_TESTS_EMULATION_AMX_INTRINSICS_H
+#define INFER_KERNEL_TESTS_EMULATION_AMX_INTRINSICS_H
+
+#include "amx.h"
+
+typedef union emulated_lanes {
+    __m512 vector;
+    __m512bh pairs;
+    float floats[16];
+    uint16_t halves[32];
+} emulated_lanes;
+
+static inline __m512 emulated_dpbf16_ps(__m512 sums, __m512bh a, __m512bh b) {
+    emulated_lanes out = {sums};
+    model_vdpbf16ps(out.floats, (emulated_lanes){.pairs = a}.halves, (emulated_lanes){.pairs = b}.halves);
+    return out.vector;
+}
+
+static inline __m512bh emulated_cvtne2ps_pbh(__m512 high, __m512 low) {
+    emulated_lanes out;
+    model_vcvtne2ps2bf16(out.halves, (emulated_lanes){high}.floats, (emulated_lanes){low}.floats);
+    return out.pairs;
+}
+
+/* NOLINTBEGIN(bugprone-reserved-identifier): the names are Intel's */
+#undef _mm512_dpbf16_ps
+#undef _mm512_cvtne2ps_pbh
+#undef _tile_zero
+#undef _tile_loadd
+#undef _tile_stream_loadd
+#undef _tile_stored
+#undef _tile_dpbssd
+#undef _tile_dpbsud
+#undef _tile_dpbf16ps
+#define _mm512_dpbf16_ps    emulated_dpbf16_ps
+#define _mm512_cvtne2ps_pbh emulated_cvtne2ps_pbh
+#define _tile_loadconfig    model_ldtilecfg
+#define _tile_storeconfig   model_sttilecfg
+#define _tile_zero          model_tilezero
+#define _tile_loadd         model_tileloadd
+#define _tile_stream_loadd  model_tileloadd
+#define _tile_stored        model_tilestored
+#define _tile_dpbssd        model_tdpbssd
+#define _tile_dpbsud        model_tdpbsud
+#define _tile_dpbf16ps      model_tdpbf16ps
+/* NOLINTEND(bugprone-reserved-identifier) */
+
+#endif
