@@ -48,6 +48,15 @@ static inline __m512i emulated_i32gather_epi32(__m512i indexes, const void *base
     return _mm512_loadu_si512(words);
 }
 
+/* SIMDe's dot products are long, and slow to compile wherever they are inlined. */
+__attribute__((noinline, unused)) static __m256i emulated_dpbusd_256(__m256i sums, __m256i a, __m256i b) {
+    return simde_mm256_dpbusd_epi32(sums, a, b);
+}
+
+__attribute__((noinline, unused)) static __m512i emulated_dpbusd_512(__m512i sums, __m512i a, __m512i b) {
+    return simde_mm512_dpbusd_epi32(sums, a, b);
+}
+
 /* NOLINTBEGIN(bugprone-reserved-identifier): the names are Intel's */
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtps_ph
@@ -55,13 +64,15 @@ static inline __m512i emulated_i32gather_epi32(__m512i indexes, const void *base
 #undef _mm512_cvtepi8_epi32
 #undef _mm512_i32gather_epi32
 #undef _mm256_dpbusd_avx_epi32
+#undef _mm512_dpbusd_epi32
 #undef _mm512_madd_epi16 /* whose alias in SIMDe has too many parameters */
 #define _mm512_cvtph_ps                  emulated_cvtph_ps
 #define _mm512_cvtps_ph(floats, nearest) emulated_cvtps_ph_nearest(floats)
 #define _mm512_cvtps_epi32               emulated_cvtps_epi32
 #define _mm512_cvtepi8_epi32             emulated_cvtepi8_epi32
 #define _mm512_i32gather_epi32           emulated_i32gather_epi32
-#define _mm256_dpbusd_avx_epi32          simde_mm256_dpbusd_epi32
+#define _mm256_dpbusd_avx_epi32          emulated_dpbusd_256
+#define _mm512_dpbusd_epi32              emulated_dpbusd_512
 #define _mm512_madd_epi16                simde_mm512_madd_epi16
 /* NOLINTEND(bugprone-reserved-identifier) */
 
