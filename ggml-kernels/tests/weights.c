@@ -145,10 +145,13 @@ static void find_reach(float *out, const type_info *type, const uint8_t *block) 
     block_codes fields = {.sub_scales = {1}, .sub_offsets = {1}};
     type->unpack(&fields, block, 1);
     const float offset = format.has_offset ? f16_to_float(fields.offset) : 0;
-    for (int32_t i = 0; i < type->block_size; i++) {
-        int32_t s = format.sub_block_size ? i / format.sub_block_size : 0;
-        out[i] = fabsf(infer_decode_scale(&format, &fields, s)) * count_levels(type) +
-                 fabsf(offset * (float)fields.sub_offsets[s]);
+    const int32_t run = format.sub_block_size ? format.sub_block_size : type->block_size;
+    const float n_levels = count_levels(type);
+    for (int32_t s = 0; s < type->block_size / run; s++) {
+        const float reach = fabsf(infer_decode_scale(&format, &fields, s)) * n_levels +
+                            fabsf(offset * (float)fields.sub_offsets[s]);
+        for (int32_t i = 0; i < run; i++)
+            *out++ = reach;
     }
 }
 

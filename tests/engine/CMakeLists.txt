@@ -14,10 +14,12 @@ infer_add_test(api_arguments test_arguments.c LIBRARIES test_host)
 infer_add_test(api_requests test_requests.c LIBRARIES test_host)
 infer_add_test(api_memory test_memory.c LIBRARIES test_host)
 infer_add_test(api_profile test_profile.c LIBRARIES test_host)
+infer_add_test(api_device test_device.c LIBRARIES test_host)
+target_link_options(test_api_device PRIVATE LINKER:--wrap=infer_cpu_layers)
 infer_add_test(same_bits test_same_bits.c LIBRARIES test_host infer_tools Threads::Threads)
 add_test(NAME same_bits_full COMMAND test_same_bits --full)
 set_tests_properties(same_bits_full PROPERTIES LABELS slow)
-set_tests_properties(api_arguments api_requests api_memory api_profile same_bits same_bits_full
+set_tests_properties(api_arguments api_requests api_memory api_profile api_device same_bits same_bits_full
                      PROPERTIES FIXTURES_REQUIRED tiny_models)
 
 if(INFER_TEST_EMULATION AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

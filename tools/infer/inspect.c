@@ -74,7 +74,8 @@ static uint64_t needed_bytes(const model_plan *plan) {
 }
 
 static const char *kernel_for(const inspection *s, const type_info *type) {
-    return infer_plan_kernel(type, s->flags->isa, command_engine_options(s->flags).activation_bits);
+    const char *layer = s->obstacle.status == INFER_OK ? s->plan.kernel_layer : s->flags->isa;
+    return infer_plan_kernel(type, layer, command_engine_options(s->flags).activation_bits);
 }
 
 /* Empty if the key is absent or holds something else. */
