@@ -184,7 +184,7 @@ static const char *find_fault(check *c) {
     write_tokens(c);
     for (size_t i = 0; i < sizeof products / sizeof products[0]; i++) {
         const type_info *type = infer_type_info(products[i].type);
-        if (type->is_supported && !products_agree(c, type, products[i].activation_bits))
+        if (!products_agree(c, type, products[i].activation_bits))
             return type->name;
     }
     return attention_agrees(c) ? NULL : "attention";

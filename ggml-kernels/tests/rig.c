@@ -249,8 +249,11 @@ static int close_case(void **state) {
 
 static int count_failures(const cpu_layer *layer, const kernel_case *cases, size_t n_cases) {
     const char *manner = layer == cpu_best_layer(layer->name) ? "" : " (emulated)";
+    const char *omitted = getenv("INFER_TEST_OMIT");
     int n_failed = 0;
     for (const kernel_case *test = cases; test < cases + n_cases; test++) {
+        if (omitted && strstr(omitted, test->name))
+            continue;
         char name[128];
         snprintf(name, sizeof name, "%s%s: %s", layer->name, manner, test->name);
         layer_case state = {test, layer};

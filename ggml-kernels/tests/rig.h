@@ -40,7 +40,8 @@ typedef struct kernel_case {
 
 #define KERNEL_CASE(function) ((kernel_case){#function, function})
 
-/* Or only on the one that $INFER_TEST_LAYER names. Returns the exit status. */
+/* Or only on the one that $INFER_TEST_LAYER names, and without the cases that $INFER_TEST_OMIT names. Returns
+ * the exit status. */
 int run_on_every_layer(const kernel_case *cases, size_t n_cases);
 
 /* The layer itself if this machine runs it, or else its emulation, or else NULL. */

@@ -218,8 +218,6 @@ static void a_broken_layer_yields_to_the_next_with_a_warning(void **state) {
     infer_cpu_layers()->install(&broken.sound);
     for (size_t i = 0; i < COUNT(names); i++) {
         const type_info *type = infer_type_named(names[i]);
-        if (!type->is_supported)
-            continue;
         broken.shape = infer_panel_layout(type).id;
         for (int fault = 0; fault < (type->unpack ? 3 : 2); fault++) {
             broken.faulty = *choose_matmul(&broken.sound, broken.shape, 8);

@@ -73,15 +73,26 @@ elseif(runs_aarch64)
   set(library_option -L ${libraries}/..)
 endif()
 
+# qemu is some 25 times slower, so a part of this is left to the slow suites: the cases with large matrices, and
+# the float kernels of the later layers, which are the same source as neon's.
+set(large_cases rows_around_panels_and_tiles,enough_rows_for_the_largest_tiles,tokens_around_tiles)
+
 set(arm_layers neon dotprod i8mm)
 set(processors cortex-a53 neoverse-n1 max)
 foreach(layer processor IN ZIP_LISTS arm_layers processors)
   set(qemu ${QEMU_AARCH64} ${library_option} -cpu ${processor})
   expect_layer(runs_aarch64 ${processor} ${layer} ${qemu} ${aarch64_build}/tests/print_layer)
+  string(TOUPPER ${layer} id)
+  if(INFER_HOST_HAS_${id})
+    continue()
+  endif()
+  add_test_if(runs_aarch64 kernels_edges_${layer}_qemu ${qemu} ${aarch64_build}/tests/test_kernels_matmul)
+  set_tests_properties(kernels_edges_${layer}_qemu PROPERTIES ENVIRONMENT
+                       "INFER_TEST_LAYER=${layer};INFER_TEST_OMIT=${large_cases}")
   foreach(suite ${suites})
     add_test_if(runs_aarch64 kernels_${suite}_${layer}_qemu ${qemu} ${aarch64_build}/tests/test_kernels_${suite})
     set_tests_properties(kernels_${suite}_${layer}_qemu PROPERTIES ENVIRONMENT INFER_TEST_LAYER=${layer})
-    if(NOT layer STREQUAL "neon" AND NOT suite MATCHES "matmul|linear") # the rest is the same source as neon's
+    if(suite STREQUAL "matmul" OR NOT layer STREQUAL "neon")
       set_tests_properties(kernels_${suite}_${layer}_qemu PROPERTIES LABELS slow)
     endif()
   endforeach()
