@@ -10,6 +10,7 @@ import sys
 import unittest
 
 from cli.tiny import LLAMA, InferTest
+
 from support.programs import TIMEOUT_SECONDS, Argument, command
 
 
