@@ -9,6 +9,7 @@ static ALWAYS_INLINE vec add_pair_products(vec sums, uvec weights, const uint8_t
     return _mm512_dpbf16_ps(sums, (__m512bh)weights, (__m512bh)broadcast_word(activations));
 }
 
+/* Clang keeps the sums in registers only if the bounds of their loops are known before inlining. */
 static ALWAYS_INLINE void multiply_bf16(float *sums, const uint8_t *lines, const input_row *inputs,
                                         intptr_t first_group, intptr_t n_groups, int n_tokens) {
     const uint8_t *rows[TILE_ROWS];
@@ -19,12 +20,14 @@ static ALWAYS_INLINE void multiply_bf16(float *sums, const uint8_t *lines, const
         unrolled_for (int pair = 0; pair < GROUP_PAIRS; pair++, lines += LINE_BYTES) {
             prefetch_ahead(lines, LINE_BYTES);
             const uvec weights = load_bytes(lines);
-            unrolled_for (int t = 0; t < n_tokens; t++)
-                group_sums[t] =
-                    add_pair_products(group_sums[t], weights, rows[t] + g * BF16_INPUT_BYTES + 4 * pair);
+            unrolled_for (int t = 0; t < TILE_ROWS; t++)
+                if (t < n_tokens)
+                    group_sums[t] =
+                        add_pair_products(group_sums[t], weights, rows[t] + g * BF16_INPUT_BYTES + 4 * pair);
         }
-        unrolled_for (int t = 0; t < n_tokens; t++)
-            vec_store(sums + t * SUMS_STRIDE, vec_load(sums + t * SUMS_STRIDE) + group_sums[t]);
+        unrolled_for (int t = 0; t < TILE_ROWS; t++)
+            if (t < n_tokens)
+                vec_store(sums + t * SUMS_STRIDE, vec_load(sums + t * SUMS_STRIDE) + group_sums[t]);
     }
 }
 

@@ -83,10 +83,11 @@ static ALWAYS_INLINE void rescale_run(vec sums[TILE_HEIGHT], const run_buffer ch
                                       const block_shape *shape) {
     const plain_factors *w = &run.weights->factors;
     const vec scales = run.in_group == 0 ? w->scales[0] : w->second_scales[0];
-    intptr_t offset = 0;
-    unrolled_for (int t = 0; t < TILE_HEIGHT; t++, offset += run.stride) {
-        __asm__ volatile("" : "+r"(offset)); /* or the compiler keeps 16 addresses, and spills them */
-        const plain_input *x = (const plain_input *)(run.inputs + offset);
+    const int8_t *input = run.inputs;
+    unrolled_for (int t = 0; t < TILE_HEIGHT; t++) {
+        input += t > 0 ? run.stride : 0;
+        __asm__ volatile("" : "+r"(input)); /* or the compiler keeps 16 addresses, and spills them */
+        const plain_input *x = (const plain_input *)input;
         sums[t] = vec_madd(vec_from_ints((ivec)chains[t]) * x->step, scales, sums[t]);
         if (shape->has_offset)
             sums[t] = vec_madd(vec_splat(x->sum), w->offsets[0], sums[t]);
