@@ -7,9 +7,9 @@
 
 void model_ldtilecfg(const void *config);
 void model_sttilecfg(void *config);
-void model_tilezero(int tile);
-void model_tileloadd(int tile, const void *base, intptr_t stride);
-void model_tilestored(int tile, void *base, intptr_t stride);
+void model_tilezero(int index);
+void model_tileloadd(int index, const void *base, intptr_t stride);
+void model_tilestored(int index, void *base, intptr_t stride);
 void model_tdpbssd(int sums, int a, int b);
 void model_tdpbsud(int sums, int a, int b);
 void model_tdpbf16ps(int sums, int a, int b);
