@@ -7,7 +7,7 @@
 
 enum {
     LANES = 4,
-    TILE_ROWS = 3,
+    TILE_ROWS = 2,
     TILE_TOKENS = 2
 };
 

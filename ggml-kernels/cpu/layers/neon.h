@@ -6,7 +6,7 @@
 
 enum {
     LANES = 4,
-    TILE_ROWS = 6 /* 24 sums, 4 weights and the factors fill the 32 registers */
+    TILE_ROWS = 5 /* 20 sums, 4 weights and the factors */
 };
 
 #include "cpu/vector/types.h"

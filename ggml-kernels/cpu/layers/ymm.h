@@ -6,7 +6,7 @@
 
 enum {
     LANES = 8,
-    TILE_ROWS = 6 /* 12 sums, 2 weights and a broadcast fill the 16 registers */
+    TILE_ROWS = 5 /* 10 sums, 2 weights and a broadcast; with 6, gcc spills a sum and halves the speed */
 };
 
 #include "cpu/vector/types.h"

@@ -6,8 +6,7 @@
 #include "cpu/vector/tile.h"
 
 enum {
-    /* With a full tile gcc spills a sum, which halves the speed. */
-    TILE_QUERIES = TILE_ROWS - 1 < MAX_SPLIT_QUERIES ? TILE_ROWS - 1 : MAX_SPLIT_QUERIES
+    TILE_QUERIES = (int)TILE_ROWS < MAX_SPLIT_QUERIES ? TILE_ROWS : MAX_SPLIT_QUERIES
 };
 
 typedef float split_scores[SPLIT_SLOTS];

@@ -24,30 +24,29 @@ static float prepare_floats(void *out, const panel_layout *layout, const float *
     return 1;
 }
 
-static ALWAYS_INLINE void multiply_groups(float *sums, const uint8_t *weights, const input_row *inputs,
-                                          int32_t first_col, int32_t n_cols, int n_tokens, shape_id id) {
-    const float *rows[TILE_ROWS];
-    unrolled_for (int r = 0; r < n_tokens; r++)
-        rows[r] = inputs[r].blocks;
-    for (int32_t col = first_col; col < first_col + n_cols; col += GROUP_COLS) {
+static ALWAYS_INLINE void add_tile_row(float *sums, const tile *t, int row) {
+    unrolled_for (int v = 0; v < STRIP_VECS; v++)
+        vec_store(sums + v * LANES, t->sums[row][v] + vec_load(sums + v * LANES));
+}
+
+/* ---- One token ---- */
+
+static ALWAYS_INLINE void float_gemv(float *sums, const uint8_t *weights, const float *x, intptr_t n_cols,
+                                     shape_id id) {
+    for (intptr_t col = 0; col < n_cols; col += GROUP_COLS, weights += group_bytes(&block_shapes[id])) {
         tile group = {0};
-        accumulate_tile(&group, rows, col, weights, weights + (n_tokens == 1 ? PREFETCH_BYTES : 0),
-                        GROUP_COLS, n_tokens, id);
-        unrolled_for (int r = 0; r < n_tokens; r++) {
-            unrolled_for (int v = 0; v < STRIP_VECS; v++)
-                group.sums[r][v] += vec_load(sums + r * SUMS_STRIDE + v * LANES);
-            store_tile_row(sums + r * SUMS_STRIDE, &group, r);
-        }
-        weights += group_bytes(&block_shapes[id]);
+        accumulate_tile(&group, &x, col, weights, weights + PREFETCH_BYTES, GROUP_COLS, 1, id);
+        add_tile_row(sums, &group, 0);
     }
 }
 
 static void gemv_floats(float *sums, const panel_layout *layout, const uint8_t *panel, const void *input,
                         int32_t n_blocks) {
-    const input_row row = {input};
     memset(sums, 0, PANEL_ROWS * sizeof *sums);
-    WITH_FLOAT_ID(layout->id, multiply_groups, sums, panel, &row, 0, n_blocks * GROUP_COLS, 1)
+    WITH_FLOAT_ID(layout->id, float_gemv, sums, panel, input, n_blocks * GROUP_COLS)
 }
+
+/* ---- Many tokens ---- */
 
 static ALWAYS_INLINE void widen_floats(float *out, const uint8_t *strip, intptr_t n_cols, shape_id id) {
     for (intptr_t pair = 0; pair < n_cols; pair += 2) {
@@ -64,12 +63,37 @@ static void expand_floats(void *expanded, const panel_layout *layout, const uint
     WITH_FLOAT_ID(layout->id, widen_floats, expanded, blocks, n_blocks * GROUP_COLS)
 }
 
+/* `n_left` counts this tile's tokens and all later ones. The next tile's inputs are fetched meanwhile. */
+static ALWAYS_INLINE void float_tile(float *sums, const float *weights, const input_row *inputs,
+                                     int32_t n_left, intptr_t first_col, intptr_t n_cols, int n_tokens) {
+    const int line_cols = LINE_BYTES / sizeof(float);
+    const input_row *next = inputs + (n_left >= 2 * n_tokens ? n_tokens : 0);
+    const float *rows[TILE_ROWS];
+    unrolled_for (int r = 0; r < n_tokens; r++)
+        rows[r] = inputs[r].blocks;
+    for (intptr_t first = first_col; first < first_col + n_cols; first += GROUP_COLS) {
+        tile group = {0};
+#pragma GCC unroll 1
+        for (intptr_t col = first; col < first + GROUP_COLS;
+             col += line_cols, weights += line_cols * PANEL_ROWS) {
+            unrolled_for (int k = 0; k < line_cols; k++) {
+                if (k < n_tokens)
+                    __builtin_prefetch((const float *)next[k].blocks + col);
+                accumulate_step(&group, rows, col, (const uint8_t *)weights, k, n_tokens, FLOAT_32);
+            }
+        }
+        disturb(sums); /* or the compiler keeps a second copy of them on the stack */
+        unrolled_for (int r = 0; r < n_tokens; r++)
+            add_tile_row(sums + r * SUMS_STRIDE, &group, r);
+    }
+}
+
 static void gemm_floats(float *sums, const panel_layout *layout, const void *expanded,
                         const input_row *inputs, int32_t n_tokens, int32_t first_block, int32_t n_blocks) {
     const int32_t first_col = first_block * layout->block_cols, n_cols = n_blocks * layout->block_cols;
     FOR_EACH_TILE(
         t, size, n_tokens, TILE_ROWS,
-        multiply_groups(sums + t * SUMS_STRIDE, expanded, inputs + t, first_col, n_cols, size, FLOAT_32))
+        float_tile(sums + t * SUMS_STRIDE, expanded, inputs + t, n_tokens - t, first_col, n_cols, size))
 }
 
 static const matmul_kernel float_matmul = {.name = "float_" LAYER_NAME,
