@@ -56,6 +56,7 @@ enum {
 
 /* Covers `n` tokens with tiles of `largest`, then of a half or a third of that, then of one. `statement` sees
  * where its tile starts, and its size as a constant. */
+/* NOLINTBEGIN(bugprone-macro-parentheses): names and a statement */
 #define FOR_EACH_TILE(first, size, n, largest, statement)                                                    \
     int32_t first = 0;                                                                                       \
     unrolled_for (int pass = 0; pass < 3; pass++) {                                                          \
@@ -63,6 +64,7 @@ enum {
         for (; (size > 1 || pass == 2) && (n)-first >= size; first += size)                                  \
             statement;                                                                                       \
     }
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 /* The compiler must assume that the memory has been read and changed. */
 static inline void disturb(const void *memory) {
