@@ -75,7 +75,9 @@ endif()
 
 # qemu is some 25 times slower, so a part of this is left to the slow suites: the cases with large matrices, and
 # the float kernels of the later layers, which are the same source as neon's.
-set(large_cases rows_around_panels_and_tiles,enough_rows_for_the_largest_tiles,tokens_around_tiles)
+set(large_cases rows_around_panels_and_tiles enough_rows_for_the_largest_tiles tokens_around_tiles
+                many_tokens_across_panels_and_chunks)
+list(JOIN large_cases , large_cases)
 
 set(arm_layers neon dotprod i8mm)
 set(processors cortex-a53 neoverse-n1 max)
