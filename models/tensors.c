@@ -69,8 +69,8 @@ static bool take_suffix(str *name, const char *suffix) {
 /* Files of FP4 and FP8 weights may say how to round activations or the cache to those types. Ours are finer
  * and find their own scales. */
 static bool is_calibration(str name) {
-    return take_suffix(&name, ".input_scale") || take_suffix(&name, ".k_scale") ||
-           take_suffix(&name, ".v_scale");
+    return take_suffix(&name, ".input_scale") || take_suffix(&name, "attn_k.k_scale") ||
+           take_suffix(&name, "attn_v.v_scale");
 }
 
 bool infer_models_expect_tensor(expected_tensor *out, const tensor_decl *decl, bool is_bias,

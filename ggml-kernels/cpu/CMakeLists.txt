@@ -4,11 +4,12 @@ target_sources(infer_kernels PRIVATE backend.c features.c layers/generic.c layer
 
 include(CheckCSourceCompiles)
 
-# add_layer(NAME MACRO FLAGS...): the layer is built if the compiler defines MACRO under those flags. Only its own
-# file gets them, so one binary runs on every processor of the family.
-function(add_layer name macro)
+# add_layer(NAME MACRO INSTRUCTION FLAGS...): the layer is built if, under those flags, the compiler defines MACRO
+# and the assembler knows INSTRUCTION. Only its own file gets them, so one binary runs on every processor of the
+# family.
+function(add_layer name macro instruction)
   string(TOUPPER ${name} id)
-  set(probe "#if !(${macro})\n#error\n#endif\nint main(void) { return 0; }")
+  set(probe "#if !(${macro})\n#error\n#endif\nint main(void) { __asm__(\"${instruction}\"); }")
   set(CMAKE_REQUIRED_QUIET ON)
   list(JOIN ARGN " " CMAKE_REQUIRED_FLAGS)
   check_c_source_compiles("${probe}" INFER_COMPILER_HAS_${id})
@@ -16,7 +17,7 @@ function(add_layer name macro)
   check_c_source_compiles("${probe}" INFER_HOST_HAS_${id})
   set(is_built ${INFER_COMPILER_HAS_${id}})
   if(NOT is_built)
-    message(WARNING "The ${name} kernels are left out, since the compiler is too old for them")
+    message(WARNING "The ${name} kernels are left out, since the compiler or assembler is too old for them")
   elseif(INFER_HOST_LAYERS_ONLY)
     set(is_built ${INFER_HOST_HAS_${id}})
   endif()
@@ -34,19 +35,19 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(host_flag -march=native)
   set(avx2 -mavx2 -mfma -mf16c)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512vl -mavx512dq)
-  add_layer(avx2 __AVX2__ ${avx2})
-  add_layer(avxvnni __AVXVNNI__ ${avx2} -mavxvnni)
-  add_layer(avx512bw __AVX512BW__ ${avx512})
-  add_layer(avx512vnni __AVX512VNNI__ ${avx512} -mavx512vnni)
-  add_layer(avx512 __AVX512BF16__ ${avx512} -mavx512vnni -mavx512bf16)
-  add_layer(amx "__AMX_BF16__ || __AMXBF16__" ${avx512} -mavx512vnni -mavx512bf16 -mamx-tile -mamx-int8
-            -mamx-bf16) # clang 14 spells the macro the second way
+  add_layer(avx2 __AVX2__ "vpabsb %ymm0, %ymm0" ${avx2})
+  add_layer(avxvnni __AVXVNNI__ "{vex} vpdpbusd %ymm0, %ymm0, %ymm0" ${avx2} -mavxvnni)
+  add_layer(avx512bw __AVX512BW__ "vpabsb %zmm0, %zmm0" ${avx512})
+  add_layer(avx512vnni __AVX512VNNI__ "vpdpbusd %zmm0, %zmm0, %zmm0" ${avx512} -mavx512vnni)
+  add_layer(avx512 __AVX512BF16__ "vdpbf16ps %zmm0, %zmm0, %zmm0" ${avx512} -mavx512vnni -mavx512bf16)
+  add_layer(amx "__AMX_BF16__ || __AMXBF16__" "tilerelease" ${avx512} -mavx512vnni -mavx512bf16
+            -mamx-tile -mamx-int8 -mamx-bf16) # clang 14 spells the macro the second way
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   set(host_flag -mcpu=native)
   if(CMAKE_C_COMPILER_ID STREQUAL GNU)
     set(tuning -fno-schedule-insns) # it would hoist a whole tile's loads, and then spill them
   endif()
-  add_layer(neon __ARM_NEON ${tuning})
-  add_layer(dotprod __ARM_FEATURE_DOTPROD -march=armv8.2-a+dotprod ${tuning})
-  add_layer(i8mm __ARM_FEATURE_MATMUL_INT8 -march=armv8.2-a+dotprod+i8mm ${tuning})
+  add_layer(neon __ARM_NEON "abs v0.16b, v0.16b" ${tuning})
+  add_layer(dotprod __ARM_FEATURE_DOTPROD "sdot v0.4s, v0.16b, v0.16b" -march=armv8.2-a+dotprod ${tuning})
+  add_layer(i8mm __ARM_FEATURE_MATMUL_INT8 "smmla v0.4s, v0.16b, v0.16b" -march=armv8.2-a+dotprod+i8mm ${tuning})
 endif()

@@ -87,8 +87,8 @@ static void pack(const backend *self, const op_weight *weight, int32_t matrix, i
     }
     const panel_layout layout = infer_panel_layout(rows->type);
     const int32_t end = count_panels(first_row + n_rows), n_blocks = count_blocks(&layout, rows->n_cols);
-#pragma omp parallel for num_threads(n_threads)                                                              \
-    schedule(static) if (panel_bytes(&layout, rows->n_cols) * n_rows > 1 << 22)
+    const bool is_large = panel_bytes(&layout, rows->n_cols) * (size_t)count_panels(n_rows) > 256 << 10;
+#pragma omp parallel for num_threads(n_threads) schedule(static) if (is_large)
     for (int32_t panel = first_row / PANEL_ROWS; panel < end; panel++)
         infer_panel_pack((uint8_t *)weight->packed + panel_offset(&layout, rows, matrix, panel), &layout,
                          rows, matrix, panel, 0, n_blocks);

@@ -9,13 +9,29 @@
 #include "cpu/panel.h"
 
 enum {
-    PREFETCH_BYTES = 2048
+    PREFETCH_BYTES = 2048,
+    PREFETCH_STREAMS = 4,
+    PREFETCH_STREAM_BYTES = 4096,
+    PREFETCH_STEP = PREFETCH_STREAMS * LINE_BYTES
 };
 
 /* For a kernel that is about to read `n_bytes` of a long stream. Prefetching past its end is harmless. */
 static ALWAYS_INLINE void prefetch_ahead(const void *stream, int32_t n_bytes) {
-    unrolled_for (int32_t offset = 0; offset < n_bytes; offset += 64)
+    unrolled_for (int32_t offset = 0; offset < n_bytes; offset += LINE_BYTES)
         __builtin_prefetch((const char *)stream + PREFETCH_BYTES + offset);
+}
+
+/* The same for a kernel that reads whole panels and does little else. The hardware runs only so far ahead
+ * within a page, so while the kernel reads one window of four pages, this walks the next four side by side.
+ */
+static ALWAYS_INLINE void prefetch_streams(const void *weights, int32_t n_bytes) {
+    const intptr_t window = PREFETCH_STREAMS * PREFETCH_STREAM_BYTES, lead = window + 1024;
+    unrolled_for (int32_t offset = 0; offset < n_bytes; offset += PREFETCH_STEP) {
+        const char *ahead = (const char *)weights + lead + offset;
+        const uintptr_t within = (uintptr_t)ahead % window;
+        unrolled_for (int i = 0; i < PREFETCH_STREAMS; i++)
+            __builtin_prefetch(ahead - within + within / PREFETCH_STREAMS + i * PREFETCH_STREAM_BYTES);
+    }
 }
 
 /* ---- Products with one panel ---- */
@@ -120,10 +136,9 @@ typedef struct delta_step {
 /* In the row kernels, `out` may be one of the inputs, and a bias may be NULL. */
 typedef struct cpu_kernels {
     const matmul_kernel *exact_matmul[N_SHAPES]; /* activations stay floats */
-    const matmul_kernel
-        *rounded_matmul[N_SHAPES]; /* they become bytes or BF16; NULL where that gains nothing */
-    /* Takes over from a rounded kernel at `min_tokens`, with the same inputs and the same bits. May be NULL.
-     */
+    /* They become bytes or BF16. NULL where that gains nothing. */
+    const matmul_kernel *rounded_matmul[N_SHAPES];
+    /* May take over from a rounded kernel at `min_tokens`, with the same inputs and the same bits. */
     const matmul_kernel *batch_matmul[N_SHAPES];
 
     /* The bare inner loops of float and integer products, as a yardstick. They return the multiply-adds that

@@ -70,6 +70,10 @@ static double measure_bandwidth(const backend *cpu, const numa_nodes *nodes, int
     static const size_t patterns[] = {4, 8, 2, 16, 1};
     const size_t n_patterns = sizeof patterns / sizeof patterns[0];
     memory_trial trial = {.n_slices = count_slices(n_threads)};
+    const size_t room = (size_t)(cpu->free_bytes(cpu) / 2 / SLICE_BYTES); /* the host must survive this */
+    if (room < MIN_SLICES)
+        return 0;
+    trial.n_slices = trial.n_slices < room ? trial.n_slices : room;
     trial.buffer = cpu->allocate(cpu, trial.n_slices * SLICE_BYTES + STREAM_PREFETCH_BYTES, true);
     if (!trial.buffer)
         return 0;

@@ -20,14 +20,16 @@
  *
  *   no offsets         an array per sub-block, of signed sub-scales
  *   16 with offsets    16 arrays   | sub-offset : 4 | sub-scale : 4 |
- *   8 with offsets     8 sub-scales, then 8 sub-offsets, of 6 bits. Arrays 0-11 keep their own values in
- * their low bits, and on top the low (0-3), middle (4-7) and high (8-11) pairs of the last four n with a
- * codebook  n / 2 arrays   | sub-scale (i + n / 2) / 2 : 4 | sub-scale i / 2 : 4 |
+ *   8 with offsets     8 sub-scales, then 8 sub-offsets, of 6 bits
+ *   n with a codebook  n / 2 arrays   | sub-scale (i + n / 2) / 2 : 4 | sub-scale i / 2 : 4 |
+ *
+ * Six-bit factors take 12 arrays. Those keep their own values in their low bits, and on top the low (0-3),
+ * middle (4-7) and high (8-11) pairs of bits of the last four.
  *
  * With a codebook, indexes and signs take the place of a SUPER block's groups. Each 32 indexes are stored
  * like codes: a group of their low bytes, then a group of their other bits. An entry, which has the form of a
- * lane of 4-bit codes, then lacks only its signs. A row's signs for one group make a word, whose nibble 2c +
- * h has that of column 8k + 4h + c in bit k:
+ * lane of 4-bit codes, then lacks only its signs. A row's signs for one group make a word, in which bit k of
+ * nibble 2c + h is that of column 8k + 4h + c. By the kind of signs, a block has
  *
  *   per weight         8 lines of such words
  *   even               7 lines. Top nibbles follow from the parity, so they hold the eighth word instead

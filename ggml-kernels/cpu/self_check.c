@@ -113,8 +113,12 @@ static void write_weights(check *c, const type_info *type) {
 static void multiply(check *c, const backend *device, float *out, const op_weight *matrix, int32_t bits,
                      int32_t n_tokens) {
     const value_buffer values[] = {{0}, {c->x[0], N_COLS}, {out, N_ROWS}};
-    const op node = {OP_LINEAR, .inputs = {1}, .outputs = {2},
-                     .linear = {.products = {{matrix}}, .n_products = 1}};
+    const op_weight gain = {{.n_rows = N_COLS}, WEIGHT_FLOATS, c->x[2]};
+    op node = {OP_LINEAR, .inputs = {1}, .outputs = {2}, .linear = {.products = {{matrix}}, .n_products = 1}};
+    if (bits == 16) { /* rounding would magnify the small differences of a norm */
+        node.linear.norm = (norm_step){&gain, .epsilon = 1e-5f};
+        node.linear.products[0].function = ACTIVATION_SILU;
+    }
     run_op(c, device, (program){&node, 1, values, .options.activation_bits = bits},
            &(step_batch){.n_rows = n_tokens});
 }
@@ -179,8 +183,9 @@ static const char *find_fault(check *c) {
     static const struct {
         tensor_type type;
         int32_t activation_bits;
-    } products[] = {{TYPE_Q4_0, 8}, {TYPE_Q8_0, 8},  {TYPE_IQ4_NL, 8}, {TYPE_NVFP4, 8}, {TYPE_Q4_K, 8},
-                    {TYPE_Q6_K, 8}, {TYPE_IQ2_S, 8}, {TYPE_Q5_K, 16},  {TYPE_F16, 8},   {TYPE_BF16, 8}};
+    } products[] = {{TYPE_Q4_0, 8},  {TYPE_Q4_1, 8},  {TYPE_Q8_0, 8}, {TYPE_IQ4_NL, 8},
+                    {TYPE_NVFP4, 8}, {TYPE_Q2_K, 8},  {TYPE_Q4_K, 8}, {TYPE_Q6_K, 8},
+                    {TYPE_IQ2_S, 8}, {TYPE_Q5_K, 16}, {TYPE_F16, 8},  {TYPE_BF16, 8}};
     write_tokens(c);
     for (size_t i = 0; i < sizeof products / sizeof products[0]; i++) {
         const type_info *type = infer_type_info(products[i].type);

@@ -77,8 +77,7 @@ static infer_status create_executor(infer_engine *e, engine_limits *limits, infe
 
 static infer_status fill_engine(infer_engine *e, engine_limits *limits, infer_error *error) {
     const infer_model *model = e->model;
-    if (limits->run.n_threads > model->info.n_threads)
-        limits->run.n_threads = infer_cpu_start_threads(limits->run.n_threads);
+    limits->run.n_threads = infer_cpu_start_threads(limits->run.n_threads);
     TRY(create_executor(e, limits, error));
     const size_t max_outputs = (size_t)limits->scheduler.max_outputs;
     e->store = (kv_store){{model->allocator, model->device}, model->graph->caches, model->graph->n_layers};
@@ -282,16 +281,18 @@ const infer_profile_entry *infer_engine_get_profile_entry(const infer_engine *en
     return engine ? infer_profile_entry_at(engine->profile, index) : NULL;
 }
 
-infer_status infer_engine_measure_limits(infer_limits *out, const infer_engine *engine, infer_error *error) {
+infer_status infer_engine_measure_peak_rates(infer_peak_rates *out, const infer_engine *engine,
+                                             infer_error *error) {
     REQUIRE_ARGUMENT(error, out);
     REQUIRE_ARGUMENT(error, engine);
-    infer_limits limits = {sizeof limits};
-    TRY(infer_options_write(out, &limits, sizeof limits, "infer_limits", error));
+    infer_peak_rates limits = {sizeof limits};
+    TRY(infer_options_write(out, &limits, sizeof limits, "infer_peak_rates", error));
     const backend *device = engine->model->device;
     device_limits found;
     if (!device->measure_limits(device, &found, engine->stats.n_threads))
         return FAIL_MEMORY(error, "measuring the memory bandwidth");
-    limits = (infer_limits){sizeof limits, found.bytes_per_second, found.macs_per_second[ARITHMETIC_INTEGER],
-                            found.macs_per_second[ARITHMETIC_FLOAT]};
-    return infer_options_write(out, &limits, sizeof limits, "infer_limits", error);
+    limits =
+        (infer_peak_rates){sizeof limits, found.bytes_per_second, found.macs_per_second[ARITHMETIC_INTEGER],
+                           found.macs_per_second[ARITHMETIC_FLOAT]};
+    return infer_options_write(out, &limits, sizeof limits, "infer_peak_rates", error);
 }

@@ -13,7 +13,9 @@
  * - A struct that starts with `size` must have it set to its sizeof. Zero means default in every other
  *   field, and a NULL pointer to options means all defaults. Later versions only append fields.
  * - The host's floating-point mode changes no result, and is as it was when a call returns.
- * - A count of threads is lowered to what can run at once, unless OMP_DYNAMIC is false.
+ * - A count of threads may be lowered to what can run at once.
+ * - On a processor with AMX, loading a model asks Linux for that unit, for the whole process and for good.
+ *   From then on, sigaltstack needs sysconf(_SC_MINSIGSTKSZ) bytes. An `isa` of "avx512" avoids this.
  * - Text is UTF-8, as a pointer and a length in bytes. Names and paths end in NUL. */
 #ifndef INFER_H
 #define INFER_H
@@ -350,15 +352,16 @@ typedef struct infer_profile_entry {
 INFER_API const infer_profile_entry *infer_engine_get_profile_entry(const infer_engine *engine, size_t index);
 
 /* The best rates that an engine's threads reach on its kernel layer when they do nothing else. */
-typedef struct infer_limits {
+typedef struct infer_peak_rates {
     size_t size;
     double bytes_per_second; /* read from main memory */
     double integer_macs_per_second, float_macs_per_second;
-} infer_limits;
+} infer_peak_rates;
 
-/* Fills `out`, whose size must be set. It takes about a second, and from 256 MiB to 2 GiB of memory. */
-INFER_API infer_status infer_engine_measure_limits(infer_limits *out, const infer_engine *engine,
-                                                   infer_error *error);
+/* Fills `out`, whose size must be set. It takes about a second and from 256 MiB to 2 GiB of memory, but fails
+ * rather than take half of what is free. */
+INFER_API infer_status infer_engine_measure_peak_rates(infer_peak_rates *out, const infer_engine *engine,
+                                                       infer_error *error);
 
 /* ---- One prompt, one reply ---- */
 

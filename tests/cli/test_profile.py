@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+import resource
 import unittest
 from pathlib import Path
 from typing import Any
 
-from cli.tiny import LLAMA, InferTest, tiny_model
+from cli.tiny import LLAMA, InferTest, infer, tiny_model
 
 from support.programs import Argument
 
@@ -105,6 +106,20 @@ class ProfileTest(InferTest):
         self.assertRegex(
             table, r"\| gated linear +\| \w+ +\| F16 256\+256 x 256 +\| +8 \|.*% (compute|memory ) \|"
         )
+
+    def test_timings_survive_a_lack_of_memory_for_the_limits(self) -> None:
+        def limit() -> None:
+            resource.setrlimit(resource.RLIMIT_AS, (250 << 20, 250 << 20))
+
+        command = ("bench", "-m", LLAMA, "-p", 0, "-n", 2, "-r", 1)
+        if infer(*command, preexec_fn=limit).status != 0:
+            self.skipTest("this build needs more address space, as sanitizers do")
+        (row,) = self.json(*command, "--profile", "-o", "json", preexec_fn=limit)
+        self.assertGreater(row["avg_ts"], 0)
+        self.assertIsNone(row["bandwidth_gbs"])
+        result = self.infer(*command, "--profile", preexec_fn=limit)
+        self.assertIn("the limits are left out", result.stderr)
+        self.assertNotIn("nan", result.stdout)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,8 @@
-/* A host sees a layer yield. The linker hands the library this file's layers in place of its own. */
+/* What a host sees of the device: a layer that yields, and threads that are lowered. The linker hands the
+ * library this file's layers in place of its own. */
+#include <sched.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "cpu/kernels.h"
@@ -50,7 +53,24 @@ static void a_model_loads_on_the_next_layer_with_a_warning(void **state) {
     expect_generic((infer_model_options){0});
 }
 
+static void an_engine_fits_its_threads_to_its_creators_affinity(void **state) {
+    (void)state;
+    infer_model *model = load_model(tiny_model_path("llama").text, (infer_model_options){.n_threads = 2});
+    cpu_set_t saved, one;
+    assert_int_equal(sched_getaffinity(0, sizeof saved, &saved), 0);
+    CPU_ZERO(&one);
+    CPU_SET(sched_getcpu(), &one);
+    assert_int_equal(sched_setaffinity(0, sizeof one, &one), 0);
+    unsetenv("OMP_DYNAMIC");
+    infer_engine *engine = create_engine(model, (infer_engine_options){0});
+    assert_int_equal(sched_setaffinity(0, sizeof saved, &saved), 0);
+    assert_int_equal(infer_engine_get_stats(engine)->n_threads, 1);
+    infer_engine_free(engine);
+    infer_model_free(model);
+}
+
 int main(void) {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(a_model_loads_on_the_next_layer_with_a_warning)};
+    const struct CMUnitTest tests[] = {cmocka_unit_test(an_engine_fits_its_threads_to_its_creators_affinity),
+                                       cmocka_unit_test(a_model_loads_on_the_next_layer_with_a_warning)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,6 +1,7 @@
 /* Profiles through infer.h. tests/cli/test_profile.py checks the work that they count. */
 #include <string.h>
 
+#include "engine/model.h"
 #include "host.h"
 
 static const infer_profile_entry *find_entry(const infer_engine *engine, const char *name) {
@@ -41,6 +42,23 @@ static void a_profile_holds_the_steps_between_start_and_stop(void **state) {
     infer_model_free(model);
 }
 
+static uint64_t little_is_free(const backend *self) {
+    (void)self;
+    return 300 << 20;
+}
+
+/* Under a control group's limit, the allocation would succeed and touching it would kill the host. */
+static void peak_rates_are_not_measured_in_the_last_free_memory(void **state) {
+    (void)state;
+    infer_model *model = load_model(tiny_model_path("llama").text, (infer_model_options){0});
+    infer_engine *engine = create_engine(model, (infer_engine_options){0});
+    model->device->free_bytes = little_is_free;
+    infer_peak_rates rates = {sizeof rates};
+    assert_int_equal(infer_engine_measure_peak_rates(&rates, engine, NULL), INFER_ERROR_MEMORY);
+    infer_engine_free(engine);
+    infer_model_free(model);
+}
+
 static void bad_arguments_and_a_lack_of_memory_are_errors(void **state) {
     (void)state;
     counting_allocator allocator;
@@ -48,17 +66,18 @@ static void bad_arguments_and_a_lack_of_memory_are_errors(void **state) {
     infer_model *model =
         load_model(tiny_model_path("llama").text, (infer_model_options){.allocator = &allocator.hook});
     infer_engine *engine = create_engine(model, (infer_engine_options){0});
-    infer_limits limits = {sizeof limits};
+    infer_peak_rates limits = {sizeof limits};
     assert_int_equal(infer_engine_start_profile(NULL, NULL), INFER_ERROR_ARGUMENT);
     assert_null(infer_engine_get_profile_entry(NULL, 0));
     infer_engine_stop_profile(NULL);
-    assert_int_equal(infer_engine_measure_limits(NULL, engine, NULL), INFER_ERROR_ARGUMENT);
-    assert_int_equal(infer_engine_measure_limits(&limits, NULL, NULL), INFER_ERROR_ARGUMENT);
-    assert_int_equal(infer_engine_measure_limits(&(infer_limits){0}, engine, NULL), INFER_ERROR_ARGUMENT);
+    assert_int_equal(infer_engine_measure_peak_rates(NULL, engine, NULL), INFER_ERROR_ARGUMENT);
+    assert_int_equal(infer_engine_measure_peak_rates(&limits, NULL, NULL), INFER_ERROR_ARGUMENT);
+    assert_int_equal(infer_engine_measure_peak_rates(&(infer_peak_rates){0}, engine, NULL),
+                     INFER_ERROR_ARGUMENT);
 
     allocator.fail_at = allocator.n_calls + 1;
     allocator.keep_failing = true;
-    assert_int_equal(infer_engine_measure_limits(&limits, engine, NULL), INFER_ERROR_MEMORY);
+    assert_int_equal(infer_engine_measure_peak_rates(&limits, engine, NULL), INFER_ERROR_MEMORY);
     assert_int_equal(infer_engine_start_profile(engine, NULL), INFER_ERROR_MEMORY);
     allocator.fail_at = 0;
     assert_int_equal(run_request(engine, make_request(0, 3, 2)).n_tokens, 2);
@@ -71,6 +90,7 @@ static void bad_arguments_and_a_lack_of_memory_are_errors(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_profile_holds_the_steps_between_start_and_stop),
+        cmocka_unit_test(peak_rates_are_not_measured_in_the_last_free_memory),
         cmocka_unit_test(bad_arguments_and_a_lack_of_memory_are_errors),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -32,7 +32,7 @@ typedef struct benchmark {
     infer_engine *engine;
     peer peers[MAX_PEERS];
     size_t n_peers;
-    infer_limits limits; /* measured only for a profile or a comparison */
+    infer_peak_rates limits; /* measured only for a profile or a comparison */
     progress_bar bar;
     json_t *rows;
 } benchmark;
@@ -223,7 +223,7 @@ static void print_setting(const benchmark *b, const model_flags *model) {
     output_escaped(str_from(model->path));
     printf(": %s, kernels %s, threads %d\n", infer_size_text(info->weight_bytes).text, info->kernel_layer,
            info->n_threads);
-    if (has_limits(b))
+    if (b->limits.bytes_per_second > 0)
         printf("limits: %.1f GB/s from memory, %.0f GMAC/s in integers, %.0f GMAC/s in floats\n",
                1e-9 * b->limits.bytes_per_second, 1e-9 * b->limits.integer_macs_per_second,
                1e-9 * b->limits.float_macs_per_second);
@@ -263,7 +263,7 @@ static void print_table_row(const result *r, const benchmark *b) {
             printf(" %18s | %5s |", "-", "-");
         }
     }
-    if (has_limits(b) && r->work.n_gen > 0)
+    if (has_limits(b) && isfinite(bandwidth_share(r, b)))
         printf(" %8.0f%% |", 100 * bandwidth_share(r, b));
     else if (has_limits(b))
         printf(" %9s |", "-");
@@ -398,13 +398,22 @@ static infer_status list_peers(benchmark *b, infer_error *error) {
     return INFER_OK;
 }
 
+/* The timings are worth having without them. */
+static void measure_limits(benchmark *b) {
+    infer_error error;
+    if (infer_engine_measure_peak_rates(&b->limits, b->engine, &error) == INFER_OK)
+        return;
+    output_note("%s; the limits are left out", error.message);
+    b->limits = (infer_peak_rates){sizeof b->limits, NAN, NAN, NAN};
+}
+
 static infer_status run_and_report(benchmark *b, const model_flags *model, size_t index, infer_error *error) {
     result r = {.work = b->works[index]};
     name_test(r.name, sizeof r.name, r.work);
     infer_status status = run_test(&r, b, error);
     infer_progress_end(&b->bar);
     if (status == INFER_OK && index == 0 && has_limits(b))
-        status = infer_engine_measure_limits(&b->limits, b->engine, error);
+        measure_limits(b);
     if (status == INFER_OK)
         status = report(&r, b, model, index, error);
     profile_release(&r.profile);

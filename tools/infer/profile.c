@@ -97,7 +97,7 @@ typedef struct bound {
     double seconds;
 } bound;
 
-static bound bound_of(const profile_row *row, const infer_limits *limits) {
+static bound bound_of(const profile_row *row, const infer_peak_rates *limits) {
     double memory = row->bytes / limits->bytes_per_second;
     double compute =
         row->integer_macs / limits->integer_macs_per_second + row->float_macs / limits->float_macs_per_second;
@@ -150,7 +150,7 @@ static void print_rule(column_widths widths) {
     puts("| ---: | ----: | --------: | -----: | ------: | -----: | ------------ |");
 }
 
-void profile_print(const profile_table *table, const infer_limits *limits) {
+void profile_print(const profile_table *table, const infer_peak_rates *limits) {
     const profile_row total = total_of(table), *end = table->rows + table->n_rows;
     column_widths widths = {widen(0, total.op), widen(0, "kernel"), widen(0, "shape")};
     for (const profile_row *row = table->rows; row < end; row++)
@@ -186,7 +186,7 @@ static json_t *json_row(const profile_row *row, const profile_row *total, bound 
     // clang-format on
 }
 
-json_t *profile_json(const profile_table *table, const infer_limits *limits) {
+json_t *profile_json(const profile_table *table, const infer_peak_rates *limits) {
     const profile_row total = total_of(table);
     json_t *rows = json_array();
     for (const profile_row *row = table->rows; row < table->rows + table->n_rows; row++)

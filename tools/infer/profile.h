@@ -20,7 +20,7 @@ void profile_release(profile_table *table);
 double profile_bytes(const profile_table *table);
 
 /* Times are per step. */
-void profile_print(const profile_table *table, const infer_limits *limits);
-json_t *profile_json(const profile_table *table, const infer_limits *limits);
+void profile_print(const profile_table *table, const infer_peak_rates *limits);
+json_t *profile_json(const profile_table *table, const infer_peak_rates *limits);
 
 #endif

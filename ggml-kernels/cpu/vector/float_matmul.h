@@ -33,9 +33,15 @@ static ALWAYS_INLINE void add_tile_row(float *sums, const tile *t, int row) {
 
 static ALWAYS_INLINE void float_gemv(float *sums, const uint8_t *weights, const float *x, intptr_t n_cols,
                                      shape_id id) {
-    for (intptr_t col = 0; col < n_cols; col += GROUP_COLS, weights += group_bytes(&block_shapes[id])) {
+    const int step_cols = PREFETCH_STEP / column_bytes(id);
+    for (intptr_t first = 0; first < n_cols; first += GROUP_COLS) {
         tile group = {0};
-        accumulate_tile(&group, &x, col, weights, weights + PREFETCH_BYTES, GROUP_COLS, 1, id);
+#pragma GCC unroll 1
+        for (intptr_t col = first; col < first + GROUP_COLS; col += step_cols, weights += PREFETCH_STEP) {
+            prefetch_streams(weights, PREFETCH_STEP);
+            unrolled_for (int k = 0; k < step_cols; k++)
+                accumulate_step(&group, &x, col, weights, k, 1, id);
+        }
         add_tile_row(sums, &group, 0);
     }
 }
@@ -49,12 +55,12 @@ static void gemv_floats(float *sums, const panel_layout *layout, const uint8_t *
 /* ---- Many tokens ---- */
 
 static ALWAYS_INLINE void widen_floats(float *out, const uint8_t *strip, intptr_t n_cols, shape_id id) {
-    for (intptr_t pair = 0; pair < n_cols; pair += 2) {
-        prefetch_ahead(strip + pair * column_bytes(id), 2 * column_bytes(id));
-        unrolled_for (int k = 0; k < 2; k++)
+    const int step_cols = PREFETCH_STEP / column_bytes(id);
+    for (; n_cols > 0; n_cols -= step_cols, strip += PREFETCH_STEP, out += step_cols * PANEL_ROWS) {
+        prefetch_ahead(strip, PREFETCH_STEP);
+        unrolled_for (int k = 0; k < step_cols; k++)
             unrolled_for (int v = 0; v < STRIP_VECS; v++)
-                vec_store(out + (pair + k) * PANEL_ROWS + v * LANES,
-                          load_column(strip + pair * column_bytes(id), k, v, id));
+                vec_store(out + k * PANEL_ROWS + v * LANES, load_column(strip, k, v, id));
     }
 }
 

@@ -41,10 +41,7 @@ static ALWAYS_INLINE void multiply_plain_group(float *sums, group_source group, 
         run_chains(&chains, group, rows, offset, offset + (intptr_t)offsetof(plain_input, centres) + 4 * run,
                    run * chain_quads(shape), n_tokens, shape);
         if (n_tokens > 1 && !HAS_DOT_PRODUCT)
-            __asm__ volatile(""
-                             :
-                             :
-                             : "memory"); /* keeps the sums out of the registers, which the chains need */
+            disturb(NULL); /* keeps the sums out of the registers, which the chains need */
         vec scales[STRIP_VECS];
         unrolled_for (int part = 0; part < STRIP_VECS; part++)
             scales[part] = run == 0 ? w->scales[part] : w->second_scales[part];
@@ -73,7 +70,7 @@ static ALWAYS_INLINE void plain_gemv(float *out, const panel_layout *layout, con
 #pragma GCC unroll 1
         for (intptr_t g = 0; g < count_groups(shape); g++, input += sizeof(plain_input)) {
             const uint8_t *group = block + header_bytes + g * group_bytes(shape);
-            prefetch_ahead(group, group_bytes(shape) + LINE_BYTES);
+            prefetch_streams(group, group_bytes(shape) + LINE_BYTES);
             plain_factors factors;
             load_plain_factors(&factors, block, g, shape);
             multiply_plain_group((float *)sums, (group_source){false, group, &tables}, &factors, &input, 0, 1,
