@@ -25,7 +25,7 @@ TEST_PACKAGES=(
 )
 # For the kernel layers that the machine lacks.
 EMULATION_PACKAGES=("qemu-user command qemu-aarch64")
-if [[ $(uname -m) == x86_64 ]]; then
+if [[ $HOSTTYPE == x86_64 ]]; then
     EMULATION_PACKAGES+=(
         "libsimde-dev"
         "gcc-aarch64-linux-gnu command aarch64-linux-gnu-gcc"

@@ -354,6 +354,7 @@ static void bad_tensors_are_named(void **state) {
         {"qwen3moe", "blk.0.ffn_up_exps.scale", ADDED, 1, 0, INFER_ERROR_FORMAT, "F32",
          "expected [6], found [1]"},
         {"qwen3", "blk.0.attn_norm.scale", ADDED, 1, 0, INFER_ERROR_UNSUPPORTED, "F32", "no such tensor"},
+        {"qwen3", "blk.0.ffn_up.k_scale", ADDED, 1, 0, INFER_ERROR_UNSUPPORTED, "F32", "no such tensor"},
         {"qwen2", "token_embd.scale", ADDED, 1, 0, INFER_ERROR_UNSUPPORTED, "F32", "no such tensor"},
         {"qwen2", "output.scale", ADDED, 1, 0, INFER_ERROR_UNSUPPORTED, "F32", "output.scale: a qwen2"},
         {"qwen3", "blk.0.attn_norm.bias", ADDED, 64, 0, INFER_ERROR_UNSUPPORTED, "F32", "no such tensor"},

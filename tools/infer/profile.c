@@ -133,7 +133,7 @@ static void print_row(const profile_row *row, const profile_row *total, bound le
            100 * row->seconds / total->seconds);
     print_figure(1e-9 * macs_of(row) / row->seconds, 7, 1);
     print_figure(1e-9 * row->bytes / row->seconds, 6, 1);
-    if (least.limit)
+    if (least.limit && !isnan(least.seconds))
         printf(" %3.0f%% %-7s |\n", 100 * least.seconds / row->seconds, least.limit);
     else
         printf(" %12s |\n", "");

@@ -72,6 +72,8 @@ static void sort_jobs(experts_work *work, int32_t n_jobs, int32_t n_experts) {
 
 /* A thread takes the same rows of whichever experts are chosen, and numa.c has put those on its node. */
 static void compute_hidden(worker *w, const experts_work *work) {
+    if (work->n_runs == 0)
+        return;
     const int32_t width = work->products[GATE].rows->n_rows;
     const int32_t tile_rows = infer_cpu_tile_rows(w, (int64_t)count_panels(width) * work->n_runs);
     const int32_t n_tiles = divide_up(width, tile_rows);

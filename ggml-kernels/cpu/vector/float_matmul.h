@@ -4,7 +4,8 @@
 #include "cpu/vector/tile.h"
 
 enum {
-    FLOAT_CHUNK_COLS = 256 /* expands to 16 KB of float[columns][16] */
+    FLOAT_PREFETCH_BYTES = 1024, /* a tenth faster on Zen 3 than the 2048 of the other kernels */
+    FLOAT_CHUNK_COLS = 256       /* expands to 16 KB of float[columns][16] */
 };
 
 #define WITH_FLOAT_ID(id, function, ...)                                                                     \
@@ -31,17 +32,12 @@ static ALWAYS_INLINE void add_tile_row(float *sums, const tile *t, int row) {
 
 /* ---- One token ---- */
 
-static ALWAYS_INLINE void float_gemv(float *sums, const uint8_t *weights, const float *x, intptr_t n_cols,
+static ALWAYS_INLINE void float_gemv(float *sums, const uint8_t *weights, const float *x, intptr_t n_groups,
                                      shape_id id) {
-    const int step_cols = PREFETCH_STEP / column_bytes(id);
-    for (intptr_t first = 0; first < n_cols; first += GROUP_COLS) {
+    for (intptr_t g = 0; g < n_groups; g++, weights += group_bytes(&block_shapes[id])) {
         tile group = {0};
-#pragma GCC unroll 1
-        for (intptr_t col = first; col < first + GROUP_COLS; col += step_cols, weights += PREFETCH_STEP) {
-            prefetch_streams(weights, PREFETCH_STEP);
-            unrolled_for (int k = 0; k < step_cols; k++)
-                accumulate_step(&group, &x, col, weights, k, 1, id);
-        }
+        accumulate_tile(&group, &x, g * GROUP_COLS, weights, weights + FLOAT_PREFETCH_BYTES, GROUP_COLS, 1,
+                        id);
         add_tile_row(sums, &group, 0);
     }
 }
@@ -49,7 +45,7 @@ static ALWAYS_INLINE void float_gemv(float *sums, const uint8_t *weights, const 
 static void gemv_floats(float *sums, const panel_layout *layout, const uint8_t *panel, const void *input,
                         int32_t n_blocks) {
     memset(sums, 0, PANEL_ROWS * sizeof *sums);
-    WITH_FLOAT_ID(layout->id, float_gemv, sums, panel, input, n_blocks * GROUP_COLS)
+    WITH_FLOAT_ID(layout->id, float_gemv, sums, panel, input, n_blocks)
 }
 
 /* ---- Many tokens ---- */

@@ -42,7 +42,7 @@ static ALWAYS_INLINE void accumulate_step(tile *t, const float *const *rows, int
 
 /* sums[r][c] += rows[r][offset + k] * strip[k][c], for k from 0 up to `depth`, one after another. Meanwhile
  * it fetches as many bytes from `upcoming` as it reads, at an even pace, since a burst of requests would
- * stall it. `n_rows` and `id` are to be constants, and `id` is F16 or F32. */
+ * stall it. `n_rows` and `id` are to be constants, and only F16 may end within a line. */
 static ALWAYS_INLINE void accumulate_tile(tile *t, const float *const *rows, intptr_t offset,
                                           const void *strip, const void *upcoming, intptr_t depth, int n_rows,
                                           shape_id id) {
