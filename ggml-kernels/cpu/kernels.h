@@ -54,6 +54,9 @@ typedef struct host_registers {
     _Alignas(64) uint8_t bytes[64];
 } host_registers;
 
+typedef void gemv_fn(float *sums, const panel_layout *layout, const uint8_t *panel, const void *input,
+                     int32_t n_blocks);
+
 typedef struct matmul_kernel {
     const char *name;
     arithmetic arithmetic;
@@ -66,9 +69,10 @@ typedef struct matmul_kernel {
      * every product with the row not finite. */
     float (*prepare)(void *out, const panel_layout *layout, const float *x, int32_t n);
 
-    /* sums[16] = a whole packed panel times one row. May be NULL. */
-    void (*gemv)(float *sums, const panel_layout *layout, const uint8_t *panel, const void *input,
-                 int32_t n_blocks);
+    gemv_fn *gemv; /* sums[16] = a whole packed panel times one row. May be NULL. */
+    /* The same for two consecutive panels, read by turns, since memory serves two streams faster. May be
+     * NULL. */
+    gemv_fn *paired_gemv;
 
     /* Unpacks some blocks of a panel into a form that is cheap to multiply. For the exact kernels that is
      * float[columns][16], with the very values of infer_decode_row; the others keep theirs private. If it is

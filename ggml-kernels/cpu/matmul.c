@@ -118,11 +118,14 @@ static const uint8_t *fetch_blocks(const tile_scratch *memory, const product *p,
 
 static void multiply_by_gemv(const tile_scratch *memory, const product *p, const tile_range *range) {
     int32_t n_blocks = count_blocks(&p->layout, p->rows->n_cols);
-    for (int32_t row = 0; row < range->n_rows; row += PANEL_ROWS) {
+    for (int32_t row = 0; row < range->n_rows;) {
+        const bool is_pair =
+            p->kernel->paired_gemv && p->step->matrix->packed && range->n_rows - row > PANEL_ROWS;
+        gemv_fn *gemv = is_pair ? p->kernel->paired_gemv : p->kernel->gemv;
         const uint8_t *panel = fetch_blocks(memory, p, range, row, 0, n_blocks);
         for (int32_t t = 0; t < range->n_tokens; t++)
-            p->kernel->gemv(memory->sums + t * SUMS_STRIDE + row, &p->layout, panel, range->inputs[t].blocks,
-                            n_blocks);
+            gemv(memory->sums + t * SUMS_STRIDE + row, &p->layout, panel, range->inputs[t].blocks, n_blocks);
+        row += is_pair ? 2 * PANEL_ROWS : PANEL_ROWS;
     }
 }
 

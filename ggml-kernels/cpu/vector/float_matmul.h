@@ -32,20 +32,29 @@ static ALWAYS_INLINE void add_tile_row(float *sums, const tile *t, int row) {
 
 /* ---- One token ---- */
 
-static ALWAYS_INLINE void float_gemv(float *sums, const uint8_t *weights, const float *x, intptr_t n_groups,
-                                     shape_id id) {
-    for (intptr_t g = 0; g < n_groups; g++, weights += group_bytes(&block_shapes[id])) {
-        tile group = {0};
-        accumulate_tile(&group, &x, g * GROUP_COLS, weights, weights + FLOAT_PREFETCH_BYTES, GROUP_COLS, 1,
-                        id);
-        add_tile_row(sums, &group, 0);
+static ALWAYS_INLINE void float_gemv(float *sums, const uint8_t *panels, const float *x, intptr_t n_groups,
+                                     int n_panels, shape_id id) {
+    memset(sums, 0, (size_t)n_panels * PANEL_ROWS * sizeof *sums);
+    for (intptr_t g = 0; g < n_groups; g++) {
+#pragma GCC unroll 1
+        for (int panel = 0; panel < n_panels; panel++) {
+            const uint8_t *weights = panels + (panel * n_groups + g) * group_bytes(&block_shapes[id]);
+            tile group = {0};
+            accumulate_tile(&group, &x, g * GROUP_COLS, weights, weights + FLOAT_PREFETCH_BYTES, GROUP_COLS,
+                            1, id);
+            add_tile_row(sums + panel * PANEL_ROWS, &group, 0);
+        }
     }
 }
 
 static void gemv_floats(float *sums, const panel_layout *layout, const uint8_t *panel, const void *input,
                         int32_t n_blocks) {
-    memset(sums, 0, PANEL_ROWS * sizeof *sums);
-    WITH_FLOAT_ID(layout->id, float_gemv, sums, panel, input, n_blocks)
+    WITH_FLOAT_ID(layout->id, float_gemv, sums, panel, input, n_blocks, 1)
+}
+
+static void paired_gemv_floats(float *sums, const panel_layout *layout, const uint8_t *panels,
+                               const void *input, int32_t n_blocks) {
+    WITH_FLOAT_ID(layout->id, float_gemv, sums, panels, input, n_blocks, 2)
 }
 
 /* ---- Many tokens ---- */
@@ -105,6 +114,7 @@ static const matmul_kernel float_matmul = {.name = "float_" LAYER_NAME,
                                            .chunk_cols = FLOAT_CHUNK_COLS,
                                            .prepare = prepare_floats,
                                            .gemv = gemv_floats,
+                                           .paired_gemv = paired_gemv_floats,
                                            .expand = expand_floats,
                                            .gemm = gemm_floats};
 
