@@ -13,6 +13,7 @@ target_link_libraries(infer_kernels PUBLIC OpenMP::OpenMP_C m)
 
 add_subdirectory(formats)
 add_subdirectory(cpu)
+add_subdirectory(cuda)
 if(INFER_BUILD_TESTS)
   add_subdirectory(tests)
   add_subdirectory(benchmark)

@@ -1,5 +1,6 @@
-/* A device that runs ops. The caller has checked every shape and supplies all memory, so running cannot fail.
- * A backend is immutable once opened: any number of programs may run on it at once. */
+/* A device that runs ops. The caller has checked every shape and supplies the memory, so only the device
+ * itself can fail, and a CPU never does. A backend is immutable once opened: any number of programs may run
+ * on it at once. */
 #ifndef INFER_BACKEND_H
 #define INFER_BACKEND_H
 
@@ -24,7 +25,13 @@ typedef struct batch_segment {
     const page_list *const *lists; /* [layer][head] */
 } batch_segment;
 
-/* A ragged batch: some sequences with a token each, and some with a piece of their prompt. */
+typedef struct top_logit {
+    int32_t token;
+    float logit;
+} top_logit;
+
+/* A ragged batch: some sequences with a token each, and some with a piece of their prompt. All of it is
+ * in host memory, except the pages themselves. */
 typedef struct step_batch {
     const int32_t *tokens, *positions; /* [n_rows] */
     int32_t n_rows;
@@ -33,7 +40,15 @@ typedef struct step_batch {
     const batch_segment *segments;
     int32_t n_segments;
     void *const *page_memory; /* by page id */
-    double *op_seconds;       /* [n_ops], or NULL: receives the time of each op that has rows */
+    int32_t n_pages;          /* while a program lives, this only grows, and no page moves */
+    int32_t first_op, n_ops;  /* the part of the program to run; all of it if n_ops is 0 */
+    double *op_seconds;       /* by op, or NULL: receives the time of each op that has rows */
+    /* [n_selected][n_top]: receives the highest values of each row of the last op's output, best first and
+     * the lower token on ties. A NaN ranks above all. n_top is at most the row's width and the backend's
+     * max_top. */
+    top_logit *top;
+    int32_t n_top;
+
 } step_batch;
 
 static inline int32_t op_rows(const op *node, const step_batch *batch) {
@@ -59,7 +74,16 @@ typedef struct program {
     const cache_spec *caches;   /* by layer */
     run_options options;
     void *workspace;
+    void *state; /* the backend's, from `prepare` to `finish` */
 } program;
+
+static inline const op *first_op_of(const program *p, const step_batch *batch) {
+    return p->ops + batch->first_op;
+}
+
+static inline const op *end_op_of(const program *p, const step_batch *batch) {
+    return p->ops + (batch->n_ops ? batch->first_op + batch->n_ops : p->n_ops);
+}
 
 /* Where a backend gets host memory. */
 typedef struct host_memory {
@@ -76,7 +100,7 @@ typedef enum arithmetic {
 
 typedef struct product_kernel {
     const char *name;
-    arithmetic arithmetic;
+    enum arithmetic arithmetic;
 } product_kernel;
 
 /* The best rates that a device reaches when it does nothing else. */
@@ -85,10 +109,16 @@ typedef struct device_limits {
     double macs_per_second[N_ARITHMETICS];
 } device_limits;
 
+/* What went wrong, as a constant string. NULL is success. */
+typedef const char *device_fault;
+
 typedef struct backend backend;
 
 struct backend {
-    const char *name; /* of its kernel layer */
+    const char *name; /* of its kernel layer, or of the GPU */
+    /* Its memory is not the host's: only `copy` reaches it, and every weight must be packed. */
+    bool has_own_memory;
+    int32_t max_top; /* 0 if step_batch.top is not served */
     void (*close)(backend *self);
 
     uint64_t (*free_bytes)(const backend *self); /* an estimate of what `allocate` can deliver */
@@ -96,7 +126,8 @@ struct backend {
     /* Memory that ops can use, not zeroed. `is_dense` promises that all of it will be touched. */
     void *(*allocate)(const backend *self, size_t n_bytes, bool is_dense);
     void (*release)(const backend *self, void *memory);
-    void (*copy)(const backend *self, void *to, const void *from, size_t n_bytes);
+    /* Either side may be host memory. */
+    device_fault (*copy)(const backend *self, void *to, const void *from, size_t n_bytes);
 
     /* The size of a weight's packed copy; 0 if it needs none. A matrix may go without, at a cost in speed. */
     size_t (*packed_bytes)(const backend *self, const op_weight *weight);
@@ -105,18 +136,19 @@ struct backend {
     void (*place)(const backend *self, const op_weight *weight, const op *ops, int32_t n_ops,
                   int32_t n_threads);
     /* Fills the part of weight->packed that holds these rows of one matrix. */
-    void (*pack)(const backend *self, const op_weight *weight, int32_t matrix, int32_t first_row,
-                 int32_t n_rows, int32_t n_threads);
+    device_fault (*pack)(const backend *self, const op_weight *weight, int32_t matrix, int32_t first_row,
+                         int32_t n_rows, int32_t n_threads);
 
     size_t (*page_bytes)(const backend *self, const cache_spec *cache);
     size_t (*workspace_bytes)(const backend *self, const program *program);
-    void (*prepare)(const backend *self, const program *program); /* once, when it has its workspace */
-    /* Returns when the results can be read. */
-    void (*run)(const backend *self, const program *program, const step_batch *batch);
+    device_fault (*prepare)(const backend *self, program *program); /* once, when it has its workspace */
+    void (*finish)(const backend *self, program *program); /* undoes `prepare`, even one that failed */
+                                                           /* Returns when the results can be read. */
+    device_fault (*run)(const backend *self, const program *program, const step_batch *batch);
 
     /* For profiles. Measuring takes a second or so, and returns false if memory ran out. */
-    product_kernel (*product_kernel)(const backend *self, const op_weight *matrix,
-                                     const run_options *options);
+    struct product_kernel (*product_kernel)(const backend *self, const op_weight *matrix,
+                                            const run_options *options);
     bool (*measure_limits)(const backend *self, device_limits *out, int32_t n_threads);
 };
 

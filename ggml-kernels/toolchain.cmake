@@ -1,6 +1,7 @@
 # Compiler settings and test helpers, shared by the whole project and by the kernels when built alone.
 option(INFER_BUILD_TESTS "Build the test suites (needs cmocka)" OFF)
 option(INFER_TEST_EMULATION "Also test the kernel layers that this machine lacks (needs SIMDe, qemu, a cross compiler)" OFF)
+option(INFER_CUDA "Build the CUDA plug-in if nvcc is found" ON)
 option(INFER_WERROR "Treat warnings as errors" OFF)
 option(INFER_HOST_LAYERS_ONLY "Save build time: leave out the kernel layers that this machine cannot run" OFF)
 set(INFER_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
@@ -17,13 +18,14 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 add_compile_definitions(_GNU_SOURCE)
 # Results are reproducible only if the compiler fuses no multiply-add that the source does not spell.
-add_compile_options(-ffp-contract=off -fno-math-errno)
-add_compile_options(-Wall -Wextra -Wpedantic -Wstrict-prototypes -Wmissing-prototypes -Wvla
-                    -Wno-missing-field-initializers $<$<BOOL:${INFER_WERROR}>:-Werror>)
+set(host_options -ffp-contract=off -fno-math-errno -Wall -Wextra -Wvla -Wno-missing-field-initializers
+                 $<$<BOOL:${INFER_WERROR}>:-Werror>)
 if(INFER_SANITIZE)
-  add_compile_options(-fsanitize=${INFER_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
-  add_link_options(-fsanitize=${INFER_SANITIZE})
+    list(APPEND host_options -fsanitize=${INFER_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+    add_link_options(-fsanitize=${INFER_SANITIZE})
 endif()
+add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:${host_options}>"
+                    "$<$<COMPILE_LANGUAGE:C>:-Wpedantic;-Wstrict-prototypes;-Wmissing-prototypes>")
 
 if(INFER_BUILD_TESTS)
   enable_testing()

@@ -41,9 +41,10 @@ static void release(const backend *self, void *memory) {
         host->release(host->user, memory);
 }
 
-static void copy(const backend *self, void *to, const void *from, size_t n_bytes) {
+static device_fault copy(const backend *self, void *to, const void *from, size_t n_bytes) {
     (void)self;
     memcpy(to, from, n_bytes);
+    return NULL;
 }
 
 static void close_backend(backend *self) {
@@ -75,15 +76,15 @@ static void place(const backend *self, const op_weight *weight, const op *ops, i
     infer_numa_place(&cpu_of(self)->nodes, weight, packed_bytes(self, weight), ops, n_ops, n_threads);
 }
 
-static void pack(const backend *self, const op_weight *weight, int32_t matrix, int32_t first_row,
-                 int32_t n_rows, int32_t n_threads) {
+static device_fault pack(const backend *self, const op_weight *weight, int32_t matrix, int32_t first_row,
+                         int32_t n_rows, int32_t n_threads) {
     (void)self;
     const tensor_rows *rows = &weight->rows;
     if (weight->use == WEIGHT_FLOATS) {
         for (size_t row = (size_t)first_row; row < (size_t)first_row + (size_t)n_rows; row++)
             infer_decode_row((float *)weight->packed + row * (size_t)rows->n_cols, rows->type,
                              tensor_row(rows, row), (size_t)rows->n_cols);
-        return;
+        return NULL;
     }
     const panel_layout layout = infer_panel_layout(rows->type);
     const int32_t end = count_panels(first_row + n_rows), n_blocks = count_blocks(&layout, rows->n_cols);
@@ -92,6 +93,7 @@ static void pack(const backend *self, const op_weight *weight, int32_t matrix, i
     for (int32_t panel = first_row / PANEL_ROWS; panel < end; panel++)
         infer_panel_pack((uint8_t *)weight->packed + panel_offset(&layout, rows, matrix, panel), &layout,
                          rows, matrix, panel, 0, n_blocks);
+    return NULL;
 }
 
 /* ---- Running ---- */
@@ -132,12 +134,17 @@ static size_t workspace_bytes(const backend *self, const program *p) {
     return plan.own_offset + (size_t)p->options.n_threads * plan.own_bytes;
 }
 
-static void prepare(const backend *self, const program *p) {
+static device_fault prepare(const backend *self, program *p) {
     workspace_plan *plan = p->workspace;
     const machine here = infer_machine_here();
     *plan = plan_workspace(self, p);
     plan->shares_processors =
         p->options.n_threads > 1 && p->options.n_threads > infer_machine_max_threads(&here);
+    return NULL;
+}
+
+static void finish(const backend *self, program *p) {
+    (void)self, (void)p;
 }
 
 static void run_thread(void *context, int32_t thread, int32_t n_threads) {
@@ -152,7 +159,7 @@ static void run_thread(void *context, int32_t thread, int32_t n_threads) {
     if (batch->op_seconds) /* so that the first op does not pay for waking the threads */
         infer_team_barrier(&w.team);
     const bool keeps_time = batch->op_seconds && w.team.thread == 0;
-    for (const op *node = p->ops; node < p->ops + p->n_ops; node++) {
+    for (const op *node = first_op_of(p, batch); node < end_op_of(p, batch); node++) {
         w.n_rows = op_rows(node, batch);
         if (w.n_rows == 0)
             continue;
@@ -167,12 +174,13 @@ static void run_thread(void *context, int32_t thread, int32_t n_threads) {
     infer_cpu_leave_float_mode(host_mode);
 }
 
-static void run(const backend *self, const program *p, const step_batch *batch) {
+static device_fault run(const backend *self, const program *p, const step_batch *batch) {
     const workspace_plan *plan = p->workspace;
     team *threads = infer_team_reset((char *)p->workspace + plan->team_offset, p->options.n_threads,
                                      plan->shares_processors);
     worker first = {&cpu_of(self)->kernels, p, batch, .team = {threads}};
     infer_numa_run(&cpu_of(self)->nodes, p->options.n_threads, run_thread, &first);
+    return NULL;
 }
 
 /* ---- Profiles ---- */
@@ -204,6 +212,7 @@ backend *infer_cpu_open(const cpu_layer *layer, host_memory memory) {
                             .page_bytes = page_bytes,
                             .workspace_bytes = workspace_bytes,
                             .prepare = prepare,
+                            .finish = finish,
                             .run = run,
                             .product_kernel = kernel_of,
                             .measure_limits = measure_limits};

@@ -11,9 +11,10 @@ static void release(const backend *self, void *memory) {
     infer_release(&((const fake_cache *)self)->allocator.hook, memory);
 }
 
-static void copy(const backend *self, void *to, const void *from, size_t n_bytes) {
+static device_fault copy(const backend *self, void *to, const void *from, size_t n_bytes) {
     (void)self;
     memcpy(to, from, n_bytes);
+    return NULL;
 }
 
 static size_t page_bytes(const backend *self, const cache_spec *cache) {

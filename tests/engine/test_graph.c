@@ -230,13 +230,13 @@ static void assert_no_live_value_is_overwritten(const program *p, const op *writ
                             end_of(p, writer, written) <= (const char *)p->values[*id].data);
 }
 
-static void (*cpu_prepare)(const backend *, const program *);
+static device_fault (*cpu_prepare)(const backend *, program *);
 
-static void check_buffers_and_prepare(const backend *device, const program *p) {
+static device_fault check_buffers_and_prepare(const backend *device, program *p) {
     for (const op *node = p->ops; node < p->ops + p->n_ops; node++)
         for (int i = 0; i < MAX_OP_VALUES && node->outputs[i]; i++)
             assert_no_live_value_is_overwritten(p, node, node->outputs[i]);
-    cpu_prepare(device, p);
+    return cpu_prepare(device, p);
 }
 
 static void run(float logits[N_SELECTED * WIDTH], graph *g) {

@@ -1,0 +1,117 @@
+/* The C headers as C++ sees them, and the small steps that many kernels share. */
+#ifndef INFER_CUDA_COMMON_CUH
+#define INFER_CUDA_COMMON_CUH
+
+#include <cuda_runtime.h>
+#include <math.h>
+
+#define restrict __restrict__
+extern "C" {
+#include "cuda/plugin.h"
+}
+#undef restrict
+
+#include "cuda/ptx.cuh"
+
+#define ANYWHERE __host__ __device__ __forceinline__
+
+namespace infer {
+
+constexpr int WARP_LANES = 32;
+constexpr uint32_t ALL_LANES = 0xFFFFFFFF;
+constexpr int COPY_BYTES = 16;                  /* of copy_async */
+constexpr int PORTABLE_SHARED_BYTES = 99 << 10; /* what a block may have on every GPU from sm_80 */
+
+template <class T> ANYWHERE constexpr T divide_up(T n, int divisor) {
+    return (n + (T)divisor - 1) / (T)divisor;
+}
+
+template <class T> ANYWHERE constexpr T round_up(T n, int multiple) {
+    return divide_up(n, multiple) * (T)multiple;
+}
+
+template <class T> ANYWHERE constexpr T smaller(T a, T b) {
+    return b < a ? b : a;
+}
+
+template <class T> ANYWHERE constexpr T larger(T a, T b) {
+    return a < b ? b : a;
+}
+
+/* Blocks have one dimension. */
+DEVICE int lane_index() {
+    return (int)threadIdx.x % WARP_LANES;
+}
+
+DEVICE int warp_index() {
+    return (int)threadIdx.x / WARP_LANES;
+}
+
+/* ---- Reductions. Every thread gets the result, whose order of operations is fixed. ---- */
+
+DEVICE float warp_sum(float x) {
+    for (int distance = WARP_LANES / 2; distance > 0; distance /= 2)
+        x += __shfl_xor_sync(ALL_LANES, x, distance);
+    return x;
+}
+
+DEVICE float warp_max(float x) {
+    for (int distance = WARP_LANES / 2; distance > 0; distance /= 2)
+        x = fmaxf(x, __shfl_xor_sync(ALL_LANES, x, distance));
+    return x;
+}
+
+struct sum_and_max {
+    float sum, max; /* the maximum is of values that are 0 or more */
+};
+
+/* `per_warp` is shared memory, which the block must not reuse before its next barrier. */
+DEVICE sum_and_max block_reduce(sum_and_max mine, sum_and_max *per_warp) {
+    mine = {warp_sum(mine.sum), warp_max(mine.max)};
+    if (lane_index() == 0)
+        per_warp[warp_index()] = mine;
+    __syncthreads();
+    mine = lane_index() < (int)blockDim.x / WARP_LANES ? per_warp[lane_index()] : sum_and_max{0, 0};
+    return {warp_sum(mine.sum), warp_max(mine.max)};
+}
+
+/* ---- Steps of ops ---- */
+
+/* A norm_step, with its weights on the device. Without a gain there is no norm. */
+struct row_norm {
+    const float *gain, *bias;
+    float epsilon;
+    bool subtracts_mean;
+};
+
+inline const float *floats_of(const op_weight *weight) {
+    return weight ? static_cast<const float *>(weight->packed) : nullptr;
+}
+
+inline row_norm norm_of(const norm_step &norm) {
+    return {floats_of(norm.gain), floats_of(norm.bias), norm.epsilon, norm.subtracts_mean};
+}
+
+DEVICE float sigmoid(float x) {
+    return __fdividef(1, 1 + fast_exp2(x * -(float)M_LOG2E));
+}
+
+/* Out of line, since epilogues are unrolled and these are long. */
+static __device__ __noinline__ float activate_rare(float x, activation function) {
+    switch (function) {
+    case ACTIVATION_GELU: return x * sigmoid(1.5957691216f * (x + 0.044715f * x * x * x));
+    case ACTIVATION_GELU_ERF: return 0.5f * x * (1 + erff(x * (float)M_SQRT1_2));
+    case ACTIVATION_SIGMOID: return sigmoid(x);
+    default: return tanhf(x);
+    }
+}
+
+DEVICE float activate(float x, activation function) {
+    if (function == ACTIVATION_NONE)
+        return x;
+    return function == ACTIVATION_SILU ? x * sigmoid(x) : activate_rare(x, function);
+}
+
+} // namespace infer
+
+#endif

@@ -1,0 +1,123 @@
+/* A product as kernels see it: matrices of one type that read one input, and what becomes of their sums. */
+#ifndef INFER_CUDA_PRODUCTS_JOB_CUH
+#define INFER_CUDA_PRODUCTS_JOB_CUH
+
+#include "cuda/step.cuh"
+
+namespace infer {
+
+/* Every type is stored as whole panels of this many rows, each in one piece, matrix after matrix. */
+constexpr int PANEL_ROWS = 16;
+
+struct product {
+    const uint8_t *panels;
+    int32_t n_rows; /* of one matrix, and the width of `out` */
+    activation function;
+    const float *scales, *bias; /* as in product_step */
+    float *out;
+};
+
+/* Consecutive tokens that go through the same matrix. */
+struct token_group {
+    int32_t matrix, first_token, n_tokens;
+};
+
+/* For experts; all NULL otherwise. An earlier kernel writes these, with the tokens in order of matrix. */
+struct routing {
+    const int32_t *input_rows; /* [n_tokens]; if NULL, token t reads row t */
+    const int32_t *matrices;   /* [n_tokens] */
+    const token_group *groups;
+    const int32_t *n_groups;
+    int32_t max_groups;
+    int32_t group_tokens; /* at most; NARROW_GROUP or WIDE_GROUP */
+};
+
+constexpr int NARROW_GROUP = 16, WIDE_GROUP = 64;
+
+/* out = function(norm(input) · matrixᵀ * scale + bias) * factors + residual, for each product. If gated, the
+ * first is multiplied by the second instead, which has no `out`. */
+struct product_job {
+    const type_info *type; /* for the host only */
+    size_t panel_bytes;
+    const float *input;
+    int32_t n_cols, n_tokens;
+    row_norm norm;
+    product products[MAX_OP_VALUES];
+    int32_t n_products;
+    bool is_gated;
+    const float *factors, *residual; /* may be NULL; shaped like `out`, which `factors` may be */
+    routing routes;
+};
+
+ANYWHERE int32_t count_panels(const product &p) {
+    return divide_up(p.n_rows, PANEL_ROWS);
+}
+
+ANYWHERE int32_t count_panels(const product_job &job) {
+    int32_t n_panels = 0;
+    for (int i = 0; i < job.n_products; i++)
+        n_panels += count_panels(job.products[i]);
+    return n_panels;
+}
+
+struct panel_place {
+    int32_t product, panel;
+};
+
+/* A job's panels are numbered product by product; but if it is gated, 2i and 2i + 1 are partners. */
+DEVICE panel_place find_panel(const product_job &job, int32_t index) {
+    if (job.is_gated)
+        return {index % 2, index / 2};
+    int32_t i = 0;
+    for (; i + 1 < job.n_products && index >= count_panels(job.products[i]); i++)
+        index -= count_panels(job.products[i]);
+    return {i, index};
+}
+
+DEVICE const uint8_t *panel_data(const product_job &job, panel_place place, int32_t matrix) {
+    const product &p = job.products[place.product];
+    return p.panels + (size_t)(matrix * count_panels(p) + place.panel) * job.panel_bytes;
+}
+
+DEVICE int32_t matrix_of(const product_job &job, int32_t token) {
+    return job.routes.matrices ? job.routes.matrices[token] : 0;
+}
+
+DEVICE const float *input_of(const product_job &job, int32_t token) {
+    return job.input + (size_t)(job.routes.input_rows ? job.routes.input_rows[token] : token) * job.n_cols;
+}
+
+/* ---- The two halves of an epilogue. A gate is applied between them. ---- */
+
+DEVICE float finish_sum(const product &p, int32_t matrix, int32_t row, float sum) {
+    if (p.scales)
+        sum *= p.scales[matrix];
+    return activate(p.bias ? sum + p.bias[row] : sum, p.function);
+}
+
+DEVICE void store_result(const product_job &job, const product &p, int32_t token, int32_t row, float result) {
+    const size_t index = (size_t)token * p.n_rows + row;
+    if (job.factors)
+        result *= job.factors[index];
+    p.out[index] = job.residual ? result + job.residual[index] : result;
+}
+
+/* ---- Launching ---- */
+
+/* Runs products of any types: `common` has all but `type`, `panel_bytes`, `products` and `n_products`. */
+void run_products(step &s, product_job common, const product_step *steps, float *const *outputs,
+                  int32_t n_products);
+
+/* The families. All but the first take only what products/choose.cu gives them. */
+void multiply_plainly(step &s, const product_job &job);
+void multiply_by_blas(step &s, const product_job &job);  /* not routed */
+void multiply_by_gemv(step &s, const product_job &job);  /* tiles; each token on its own */
+void multiply_by_mma(step &s, const product_job &job);   /* tiles */
+void multiply_by_wgmma(step &s, const product_job &job); /* tiles, not routed */
+void multiply_by_int8(step &s, const product_job &job);  /* tiles, not routed */
+
+product_kernel describe_products(const gpu &device, const type_info &type, const run_options &options);
+
+} // namespace infer
+
+#endif

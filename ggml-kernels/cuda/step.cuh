@@ -1,0 +1,117 @@
+/* What an op sees as it launches its kernels. */
+#ifndef INFER_CUDA_STEP_CUH
+#define INFER_CUDA_STEP_CUH
+
+#include "cuda/common.cuh"
+
+namespace infer {
+
+struct gpu {
+    int32_t ordinal;
+    int32_t architecture; /* 80, 89, 90... */
+    int32_t n_multiprocessors;
+    uint32_t families; /* only those that it has */
+    host_memory memory;
+};
+
+/* A page_list on the device. */
+struct device_list {
+    int32_t first_page; /* an index into device_batch::page_ids */
+    int32_t first_slot, end_slot;
+};
+
+struct device_segment {
+    int32_t first_row, n_rows;
+};
+
+/* A step_batch in device memory, all in place before the step's first kernel starts. */
+struct device_batch {
+    const int32_t *tokens, *positions, *selected_rows;
+    const device_segment *segments;
+    const int32_t *row_segments; /* [n_rows] */
+    int32_t n_segments;
+    const int32_t *page_ids;
+    void *const *page_memory;
+};
+
+constexpr int32_t N_COUNTERS = 4096;
+
+/* A step may be captured once and replayed for any batch with as many rows, selected rows and segments. So
+ * only those counts may shape a launch; all else is read on the device.
+ *
+ * To size the workspace, ops are also called with `is_measuring`, when they take their scratch but launch
+ * nothing, and no pointer is valid. That is done for up to 64 rows, each power of 2 and the most rows, with
+ * one segment and with one per row. Between those counts, scratch must not exceed that of the next above. */
+struct step {
+    const gpu *device;
+    const ::program *program;
+    int32_t n_rows; /* of this op */
+    device_batch batch;
+    const device_list *lists; /* of this op's layer: [segment][head] */
+    cudaStream_t stream;
+    struct blas *blas; /* NULL without FAMILY_BLAS, or if the program has no use for it */
+    int32_t *counters; /* N_COUNTERS zeros, which a kernel may count in if it leaves them 0 */
+    uint8_t *scratch;  /* begins anew for each op */
+    size_t scratch_used, scratch_bytes;
+    bool is_measuring;
+    device_fault fault; /* the first; nothing is launched after it */
+
+    bool has(kernel_family family) const {
+        return device->families & family;
+    }
+    bool launches() const {
+        return !is_measuring && !fault;
+    }
+    float *value(int32_t id) const {
+        return program->values[id].data;
+    }
+    int32_t width(int32_t id) const {
+        return program->values[id].width;
+    }
+
+    void check(cudaError_t error) {
+        if (error != cudaSuccess && !fault)
+            fault = cudaGetErrorString(error);
+    }
+
+    template <class T> T *take(size_t count) {
+        const size_t offset = scratch_used;
+        scratch_used += round_up(count * sizeof(T), 256);
+        if (launches() && scratch_used > scratch_bytes)
+            fault = "a kernel needs more scratch memory than was planned";
+        return launches() ? reinterpret_cast<T *>(scratch + offset) : nullptr;
+    }
+};
+
+struct launch_shape {
+    dim3 grid;
+    int32_t n_threads;
+    int32_t shared_bytes = 0;
+    int32_t cluster_blocks = 1; /* along x */
+};
+
+void launch_kernel(step &s, const void *kernel, const launch_shape &shape, void *arguments);
+
+/* Every kernel takes one struct, and follows the rules of dependent launch in ptx.cuh. */
+template <class Arguments>
+void launch(step &s, void (*kernel)(Arguments), const launch_shape &shape, Arguments arguments) {
+    if (s.launches())
+        launch_kernel(s, kernel_handle(kernel), shape, &arguments);
+}
+
+/* ---- The ops ---- */
+
+void run_rowwise(step &s, const op &node); /* all that need neither a weight matrix nor a cache */
+void run_embed(step &s, const op &node);
+void run_linear(step &s, const op &node);
+void run_experts(step &s, const op &node);
+void run_attention(step &s, const op &node);
+void run_convolve(step &s, const op &node);
+void run_delta_scan(step &s, const op &node);
+
+size_t kv_page_bytes(const cache_spec &cache);
+size_t state_bytes(const cache_spec &cache);
+
+} // namespace infer
+
+#endif
