@@ -10,7 +10,8 @@ struct gpu {
     int32_t ordinal;
     int32_t architecture; /* 80, 89, 90... */
     int32_t n_multiprocessors;
-    uint32_t families; /* only those that it has */
+    int32_t max_shared_bytes; /* that a block may ask for */
+    uint32_t families;        /* only those that it has */
     host_memory memory;
 };
 

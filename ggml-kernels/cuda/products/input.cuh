@@ -31,6 +31,16 @@ DEVICE uint4 halves_of(const octet &o) {
     return {pair_of(v[0], v[1]), pair_of(v[2], v[3]), pair_of(v[4], v[5]), pair_of(v[6], v[7])};
 }
 
+/* A power of 2, of which 2^15 exceed `peak`. */
+struct input_unit {
+    float size, inverse;
+};
+
+DEVICE input_unit unit_for(float peak) {
+    const uint32_t exponent = larger(__float_as_uint(peak) >> 23 & 255, 15u) - 14;
+    return {__uint_as_float(exponent << 23), __uint_as_float((254 - exponent) << 23)};
+}
+
 struct scaled_input {
     const float *row;
     int32_t n_cols;
@@ -81,14 +91,8 @@ DEVICE scaled_input measure_input(const float *row, int32_t n_cols, const row_no
     spread = block_reduce(spread, per_warp[1]);
 
     const float inverse_deviation = norm.gain ? rsqrtf(spread.sum / (float)n_cols + norm.epsilon) : 1;
-    const uint32_t peak_exponent = __float_as_uint(spread.max * inverse_deviation + level.max) >> 23 & 255;
-    const uint32_t exponent = larger(peak_exponent, 15u) - 14;
-    return {row,
-            n_cols,
-            mean,
-            inverse_deviation,
-            __uint_as_float(exponent << 23),
-            __uint_as_float((254 - exponent) << 23)};
+    const input_unit unit = unit_for(spread.max * inverse_deviation + level.max);
+    return {row, n_cols, mean, inverse_deviation, unit.size, unit.inverse};
 }
 
 } // namespace infer

@@ -95,11 +95,23 @@ DEVICE float finish_sum(const product &p, int32_t matrix, int32_t row, float sum
     return activate(p.bias ? sum + p.bias[row] : sum, p.function);
 }
 
-DEVICE void store_result(const product_job &job, const product &p, int32_t token, int32_t row, float result) {
+/* No load moves above a store that might overlap it, so a kernel that has many results fetches several of
+ * these before it stores the first. */
+struct result_terms {
+    float factor, addend;
+};
+
+DEVICE result_terms fetch_terms(const product_job &job, const product &p, int32_t token, int32_t row) {
     const size_t index = (size_t)token * p.n_rows + row;
-    if (job.factors)
-        result *= job.factors[index];
-    p.out[index] = job.residual ? result + job.residual[index] : result;
+    return {job.factors ? job.factors[index] : 1, job.residual ? job.residual[index] : -0.0f};
+}
+
+DEVICE void store_result(const product &p, int32_t token, int32_t row, float result, result_terms terms) {
+    p.out[(size_t)token * p.n_rows + row] = result * terms.factor + terms.addend;
+}
+
+DEVICE void store_result(const product_job &job, const product &p, int32_t token, int32_t row, float result) {
+    store_result(p, token, row, result, fetch_terms(job, p, token, row));
 }
 
 /* ---- Launching ---- */
@@ -115,6 +127,8 @@ void multiply_by_gemv(step &s, const product_job &job);  /* tiles; each token on
 void multiply_by_mma(step &s, const product_job &job);   /* tiles */
 void multiply_by_wgmma(step &s, const product_job &job); /* tiles, not routed */
 void multiply_by_int8(step &s, const product_job &job);  /* tiles, not routed */
+
+bool gemv_has_room(const gpu &device, const type_info &type, int32_t n_cols);
 
 product_kernel describe_products(const gpu &device, const type_info &type, const run_options &options);
 
