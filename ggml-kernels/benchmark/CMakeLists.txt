@@ -1,2 +1,10 @@
 add_executable(bench_linear linear.c product.c)
 target_link_libraries(bench_linear PRIVATE infer_kernels)
+
+if(TARGET infer-cuda)
+  find_package(CUDAToolkit QUIET)
+endif()
+if(TARGET CUDA::cublas)
+  add_executable(bench_cuda_products cuda_products.c gpu.c product.c)
+  target_link_libraries(bench_cuda_products PRIVATE infer_kernels CUDA::cublas CUDA::cudart_static ${CMAKE_DL_LIBS})
+endif()

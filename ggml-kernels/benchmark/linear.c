@@ -24,21 +24,6 @@ enum {
     EXIT_USAGE = 2
 };
 
-static void *allocate(void *user, size_t n_bytes, size_t alignment) {
-    (void)user;
-    void *memory = aligned_alloc(alignment, align_up(n_bytes, alignment));
-    if (!memory) {
-        fputs("out of memory\n", stderr);
-        exit(EXIT_FAILURE);
-    }
-    return memory;
-}
-
-static void release(void *user, void *memory) {
-    (void)user;
-    free(memory);
-}
-
 static void warn(const void *user, const char *message) {
     (void)user;
     fprintf(stderr, "%s\n", message);
@@ -46,7 +31,7 @@ static void warn(const void *user, const char *message) {
 
 static backend *open_device(const cpu_layer *layer) {
     const layer_request request = {infer_cpu_layers(), infer_cpu_features(), layer, warn};
-    return infer_cpu_open_checked(&request, (host_memory){allocate, release});
+    return infer_cpu_open_checked(&request, heap_memory());
 }
 
 static const type_info *supported_type(const char *name) {

@@ -1,27 +1,50 @@
 #include "product.h"
 
 #include <omp.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "formats/half.h"
 
 enum {
-    ROTATED_BYTES = 256 << 20,
     /* A matrix repeats these. They are far more than a branch predictor or a codebook's cache lines tell
      * apart. */
     N_DISTINCT_ROWS = 256,
+    N_DISTINCT_VALUES = 100003,
+    COPY_ALIGNMENT = 256,
+    SHORT_CHAIN = 8,
+    LONG_CHAIN = 64, /* for up to as many tokens */
     MAX_RUNS = 1000
 };
 
-static float random_float(void) {
-    return (float)(drand48() - 0.5);
+void require_success(device_fault fault) {
+    if (fault) {
+        fprintf(stderr, "%s\n", fault);
+        exit(EXIT_FAILURE);
+    }
 }
 
-static float *random_floats(const backend *device, size_t n) {
-    float *values = device->allocate(device, n * sizeof *values, false);
-    for (size_t i = 0; i < n; i++)
-        values[i] = random_float();
-    return values;
+static void *required(void *memory) {
+    require_success(memory ? NULL : "out of memory");
+    return memory;
+}
+
+static void *allocate(void *user, size_t n_bytes, size_t alignment) {
+    (void)user;
+    return required(aligned_alloc(alignment, align_up(n_bytes, alignment)));
+}
+
+static void release(void *user, void *memory) {
+    (void)user;
+    free(memory);
+}
+
+host_memory heap_memory(void) {
+    return (host_memory){allocate, release};
+}
+
+static float random_float(void) {
+    return (float)(drand48() - 0.5);
 }
 
 /* Random bytes reach every code and index. Only the scales must be tamed, to keep the sums finite. */
@@ -40,78 +63,114 @@ static void write_random_block(uint8_t *block, const type_info *type) {
     type->pack(block, &fields);
 }
 
+static uint8_t *random_blocks(const type_info *type, size_t n_bytes) {
+    uint8_t *blocks = required(malloc(n_bytes));
+    for (size_t at = 0; at < n_bytes; at += (size_t)type->block_bytes)
+        write_random_block(blocks + at, type);
+    return blocks;
+}
+
+static void repeat_start(const backend *device, char *memory, size_t n_filled, size_t n_bytes) {
+    for (; n_filled < n_bytes; n_filled *= 2)
+        require_success(device->copy(device, memory + n_filled, memory,
+                                     n_filled < n_bytes - n_filled ? n_filled : n_bytes - n_filled));
+}
+
+void *random_array(const backend *device, const type_info *type, size_t n) {
+    const size_t n_bytes = type_row_bytes(type, n < N_DISTINCT_VALUES ? n : N_DISTINCT_VALUES);
+    uint8_t *start = random_blocks(type, n_bytes);
+    char *array = required(device->allocate(device, type_row_bytes(type, n), false));
+    require_success(device->copy(device, array, start, n_bytes));
+    repeat_start(device, array, n_bytes, type_row_bytes(type, n));
+    free(start);
+    return array;
+}
+
 void product_create(timed_product *p, const backend *device, run_options options, const type_info *type,
                     const product_shape *shape) {
-    const size_t n_bytes = N_DISTINCT_ROWS * type_row_bytes(type, (size_t)shape->n_cols);
-    uint8_t *rows = device->allocate(device, n_bytes, false);
-    for (size_t at = 0; at < n_bytes; at += (size_t)type->block_bytes)
-        write_random_block(rows + at, type);
-
-    *p = (timed_product){device, options, {OP_LINEAR, .inputs = {1}, .linear.is_gated = shape->is_gated}};
-    for (int32_t i = 0; i < MAX_OP_VALUES && shape->n_rows[i] > 0; i++) {
-        p->matrices[i] =
+    uint8_t *rows = random_blocks(type, N_DISTINCT_ROWS * type_row_bytes(type, (size_t)shape->n_cols));
+    op node = {OP_LINEAR, .inputs = {1}, .linear.is_gated = shape->is_gated};
+    node.linear.products[0].function = shape->is_gated ? ACTIVATION_SILU : ACTIVATION_NONE;
+    op_weight matrices[MAX_OP_VALUES];
+    size_t offsets[MAX_OP_VALUES], copy_bytes = 0;
+    for (int32_t i = 0; i < MAX_OP_VALUES && shape->n_rows[i] > 0; i++, node.linear.n_products++) {
+        matrices[i] =
             (op_weight){{type, rows, shape->n_cols, shape->n_rows[i], 1, N_DISTINCT_ROWS, 0}, WEIGHT_MATRIX};
-        p->node.linear.products[p->node.linear.n_products++].matrix = &p->matrices[i];
-        p->node.outputs[i] = shape->is_gated && i > 0 ? 0 : 2 + i;
-        p->offsets[i] = p->copy_bytes;
-        p->copy_bytes += align_up(device->packed_bytes(device, &p->matrices[i]), BACKEND_ALIGNMENT);
+        node.outputs[i] = shape->is_gated && i > 0 ? 0 : 2 + i;
+        offsets[i] = copy_bytes;
+        copy_bytes += align_up(device->packed_bytes(device, &matrices[i]), COPY_ALIGNMENT);
     }
-    p->node.linear.products[0].function = shape->is_gated ? ACTIVATION_SILU : ACTIVATION_NONE;
+    require_success(copy_bytes > 0 ? NULL : "a product needs rows");
 
-    p->n_copies = ROTATED_BYTES / p->copy_bytes + 1;
-    p->copies = device->allocate(device, p->n_copies * p->copy_bytes, true);
-    for (size_t copy = 0; copy < p->n_copies; copy++) {
-        for (int32_t i = 0; i < p->node.linear.n_products; i++) {
-            op_weight *matrix = &p->matrices[i];
-            matrix->packed = p->copies + copy * p->copy_bytes + p->offsets[i];
-            device->place(device, matrix, &p->node, 1, options.n_threads);
-            if (copy == 0)
-                device->pack(device, matrix, 0, 0, matrix->rows.n_rows, options.n_threads);
+    const size_t n_copies = ROTATED_BYTES / copy_bytes + 1;
+    const size_t n_ops = device->has_own_memory ? align_up(LONG_CHAIN, n_copies) : n_copies;
+    *p = (timed_product){device, options, required(calloc(n_ops, sizeof *p->ops)),
+                         required(calloc(n_ops, sizeof *p->matrices)), (int32_t)n_ops};
+    p->copies = required(device->allocate(device, n_copies * copy_bytes, true));
+    for (size_t k = 0; k < n_ops; k++) {
+        p->ops[k] = node;
+        for (int32_t i = 0; i < node.linear.n_products; i++) {
+            p->matrices[k][i] = matrices[i];
+            p->matrices[k][i].packed = p->copies + k % n_copies * copy_bytes + offsets[i];
+            p->ops[k].linear.products[i].matrix = &p->matrices[k][i];
         }
-        if (copy > 0)
-            device->copy(device, p->copies + copy * p->copy_bytes, p->copies, p->copy_bytes);
+        for (int32_t i = 0; i < node.linear.n_products; i++)
+            device->place(device, &p->matrices[k][i], &p->ops[k], 1, options.n_threads);
     }
-    device->release(device, rows);
+    for (int32_t i = 0; i < node.linear.n_products; i++)
+        require_success(device->pack(device, &p->matrices[0][i], 0, 0, shape->n_rows[i], options.n_threads));
+    repeat_start(device, p->copies, copy_bytes, n_copies * copy_bytes);
+    free(rows);
 }
 
 void product_release(timed_product *p) {
     p->device->release(p->device, p->copies);
+    free(p->matrices);
+    free(p->ops);
 }
 
-static double time_run(timed_product *p, const program *bound, const step_batch *batch) {
-    char *copy = p->copies + p->next_copy++ % p->n_copies * p->copy_bytes;
-    for (int32_t i = 0; i < p->node.linear.n_products; i++)
-        p->matrices[i].packed = copy + p->offsets[i];
+/* Returns the time of one op. */
+static double time_run(timed_product *p, const program *bound, step_batch batch) {
+    batch.n_ops = !p->device->has_own_memory ? 1 : batch.n_rows <= LONG_CHAIN ? p->n_ops : SHORT_CHAIN;
+    batch.first_op = p->next_op + batch.n_ops <= p->n_ops ? p->next_op : 0;
+    p->next_op = batch.first_op + batch.n_ops;
     const double start = omp_get_wtime();
-    p->device->run(p->device, bound, batch);
-    return omp_get_wtime() - start;
+    require_success(p->device->run(p->device, bound, &batch));
+    return (omp_get_wtime() - start) / batch.n_ops;
 }
 
 static int compare_doubles(const void *a, const void *b) {
     return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
 }
 
+double median(double *values, size_t n) {
+    qsort(values, n, sizeof *values, compare_doubles);
+    return values[n / 2];
+}
+
 product_timing product_time(timed_product *p, int32_t n_tokens, double seconds) {
     const backend *device = p->device;
-    value_buffer values[2 + MAX_OP_VALUES] = {[1].width = p->matrices[0].rows.n_cols};
-    for (int i = 0; i < MAX_OP_VALUES && p->node.outputs[i]; i++)
-        values[p->node.outputs[i]].width = p->matrices[i].rows.n_rows;
+    value_buffer values[2 + MAX_OP_VALUES] = {[1].width = p->matrices[0][0].rows.n_cols};
+    for (int i = 0; i < MAX_OP_VALUES && p->ops->outputs[i]; i++)
+        values[p->ops->outputs[i]].width = p->matrices[0][i].rows.n_rows;
     for (int id = 1; id < 2 + MAX_OP_VALUES && values[id].width > 0; id++)
-        values[id].data = random_floats(device, (size_t)n_tokens * (size_t)values[id].width);
+        values[id].data =
+            random_array(device, infer_type_info(TYPE_F32), (size_t)n_tokens * (size_t)values[id].width);
     p->options.max_rows = n_tokens;
-    program bound = {&p->node, 1, values, NULL, p->options};
-    bound.workspace = device->allocate(device, device->workspace_bytes(device, &bound), false);
-    device->prepare(device, &bound);
+    program bound = {p->ops, p->n_ops, values, NULL, p->options};
+    bound.workspace = required(device->allocate(device, device->workspace_bytes(device, &bound), false));
+    require_success(device->prepare(device, &bound));
 
     const step_batch batch = {.n_rows = n_tokens};
+    const double deadline = omp_get_wtime() + seconds;
     double times[MAX_RUNS];
     size_t n_runs = 0;
-    for (; n_runs < 3 || (n_runs < MAX_RUNS && seconds > 0); n_runs++)
-        seconds -= times[n_runs] = time_run(p, &bound, &batch);
-    qsort(times, n_runs, sizeof *times, compare_doubles);
-    const product_timing timing = {infer_op_cost(device, &bound, &p->node, &batch), times[n_runs / 2],
-                                   times[0]};
+    for (; n_runs < 3 || (n_runs < MAX_RUNS && omp_get_wtime() < deadline); n_runs++)
+        times[n_runs] = time_run(p, &bound, batch);
+    product_timing timing = {infer_op_cost(device, &bound, p->ops, &batch), median(times, n_runs)};
+    timing.best_seconds = times[0];
 
+    device->finish(device, &bound);
     device->release(device, bound.workspace);
     for (int id = 1; id < 2 + MAX_OP_VALUES; id++)
         device->release(device, values[id].data);

@@ -4,6 +4,10 @@
 
 #include "cost.h"
 
+enum {
+    ROTATED_BYTES = 256 << 20
+};
+
 typedef struct product_shape {
     const char *name;
     int32_t n_cols;
@@ -11,15 +15,14 @@ typedef struct product_shape {
     bool is_gated;
 } product_shape;
 
-/* Runs rotate through enough copies of the weights that they always come from main memory. */
+/* Its ops rotate through enough copies of the weights that they always come from main memory. */
 typedef struct timed_product {
     const backend *device;
     run_options options;
-    op node;
-    op_weight matrices[MAX_OP_VALUES];
-    size_t offsets[MAX_OP_VALUES]; /* of each matrix in a copy */
+    op *ops;
+    op_weight (*matrices)[MAX_OP_VALUES]; /* by op */
+    int32_t n_ops, next_op;
     char *copies;
-    size_t copy_bytes, n_copies, next_copy;
 } timed_product;
 
 typedef struct product_timing {
@@ -31,7 +34,20 @@ void product_create(timed_product *p, const backend *device, run_options options
                     const product_shape *shape);
 void product_release(timed_product *p);
 
-/* Runs it for that long, and at least three times. */
+/* Runs it for that long, and at least three times. A GPU runs a chain of ops each time, as in a step, since
+ * the launch of a lone one would take longer than its work. */
 product_timing product_time(timed_product *p, int32_t n_tokens, double seconds);
+
+/* Memory of the device, full of random numbers of a float type. */
+void *random_array(const backend *device, const type_info *type, size_t n);
+
+/* It ends the program if memory runs out. */
+host_memory heap_memory(void);
+
+/* Sorts the values. */
+double median(double *values, size_t n);
+
+/* Ends the program if there is a fault. */
+void require_success(device_fault fault);
 
 #endif

@@ -4,6 +4,7 @@
 
 #include <cuda_runtime.h>
 #include <math.h>
+#include <type_traits>
 
 #define restrict __restrict__
 extern "C" {
@@ -22,8 +23,10 @@ constexpr uint32_t ALL_LANES = 0xFFFFFFFF;
 constexpr int COPY_BYTES = 16;                  /* of copy_async */
 constexpr int PORTABLE_SHARED_BYTES = 99 << 10; /* what a block may have on every GPU from sm_80 */
 
+/* For counts. Unsigned, since a signed division takes several instructions even by a power of 2. */
 template <class T> ANYWHERE constexpr T divide_up(T n, int divisor) {
-    return (n + (T)divisor - 1) / (T)divisor;
+    using count = std::make_unsigned_t<T>;
+    return (T)(((count)n + (count)divisor - 1) / (count)divisor);
 }
 
 template <class T> ANYWHERE constexpr T round_up(T n, int multiple) {
@@ -40,11 +43,11 @@ template <class T> ANYWHERE constexpr T larger(T a, T b) {
 
 /* Blocks have one dimension. */
 DEVICE int lane_index() {
-    return (int)threadIdx.x % WARP_LANES;
+    return (int)(threadIdx.x % WARP_LANES);
 }
 
 DEVICE int warp_index() {
-    return (int)threadIdx.x / WARP_LANES;
+    return (int)(threadIdx.x / WARP_LANES);
 }
 
 /* ---- Reductions. Every thread gets the result, whose order of operations is fixed. ---- */
@@ -71,7 +74,7 @@ DEVICE sum_and_max block_reduce(sum_and_max mine, sum_and_max *per_warp) {
     if (lane_index() == 0)
         per_warp[warp_index()] = mine;
     __syncthreads();
-    mine = lane_index() < (int)blockDim.x / WARP_LANES ? per_warp[lane_index()] : sum_and_max{0, 0};
+    mine = lane_index() < (int)(blockDim.x / WARP_LANES) ? per_warp[lane_index()] : sum_and_max{0, 0};
     return {warp_sum(mine.sum), warp_max(mine.max)};
 }
 

@@ -145,6 +145,14 @@ DEVICE void prefetch_to_l2(const void *global) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }
 
+/* Adds 1 and returns the count before. It releases what this thread wrote, or saw written before a barrier,
+ * and acquires the same from those that came earlier. */
+DEVICE int32_t count_arrival(int32_t *counter) {
+    int32_t n_before;
+    asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], 1;" : "=r"(n_before) : "l"(counter) : "memory");
+    return n_before;
+}
+
 /* ---- Dependent launch ----
  *
  * A kernel may start while earlier ones still run. Until a thread has waited, it may read weights and the

@@ -67,7 +67,7 @@ struct panel_place {
 /* A job's panels are numbered product by product; but if it is gated, 2i and 2i + 1 are partners. */
 DEVICE panel_place find_panel(const product_job &job, int32_t index) {
     if (job.is_gated)
-        return {index % 2, index / 2};
+        return {index & 1, index >> 1};
     int32_t i = 0;
     for (; i + 1 < job.n_products && index >= count_panels(job.products[i]); i++)
         index -= count_panels(job.products[i]);

@@ -89,6 +89,11 @@ ANYWHERE int32_t count_tiles(int32_t n_cols) {
     return divide_up(n_cols, TILE_COLS);
 }
 
+/* The same count, in a form from which the compiler sees that no octet is cut short. */
+DEVICE int32_t whole_groups(int32_t n_cols) {
+    return n_cols & (INT32_MAX - GROUP_COLS + 1);
+}
+
 /* Where the low bits of an octet's code i are in its word. */
 template <class Layout> ANYWHERE constexpr int nibble_shift(int i) {
     return Layout::HAS_TABLE ? 4 * i : i / 2 * 4 + i % 2 * 16;
@@ -110,7 +115,8 @@ inline table_levels levels_of(const type_info &type) {
 
 /* By the whole block, which then needs a barrier. */
 template <class Layout> DEVICE void fill_table(uint8_t *table, const table_levels &source) {
-    for (int i = (int)threadIdx.x; i < Layout::TABLE_BYTES / (int)sizeof(uint4); i += (int)blockDim.x) {
+    for (int i = (int)threadIdx.x; Layout::HAS_TABLE && i < Layout::TABLE_BYTES / (int)sizeof(uint4);
+         i += (int)blockDim.x) {
         const int codes = i / (WARP_LANES / 4);
         const half_pair pair = pair_of(source.levels[codes % 16], source.levels[codes / 16]);
         ((uint4 *)table)[i] = {pair, pair, pair, pair};

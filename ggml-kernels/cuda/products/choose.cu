@@ -1,0 +1,81 @@
+/* Cuts an op's products into jobs of one type, and gives each to the best kernel family that the device has.
+ */
+
+#include "cuda/products/pipeline.cuh"
+
+namespace infer {
+size_t panel_bytes(const type_info &type, int32_t n_cols);
+namespace {
+
+constexpr int32_t MIN_BLAS_TOKENS = 5; /* below this, reading the weights for each token costs less */
+constexpr int32_t MIN_WGMMA_TOKENS = 65;
+constexpr int32_t MIN_INT8_TOKENS = 65; /* below this, memory sets the pace and rounding would gain nothing */
+constexpr int32_t MAX_ROUTED_GEMV_TOKENS = 16; /* so few seldom share an expert */
+
+struct family_choice {
+    void (*multiply)(step &, const product_job &);
+    product_kernel kernel;
+};
+
+family_choice choose_family(const gpu &device, bool has_blas, const product_job &job,
+                            int32_t activation_bits) {
+    const auto has = [&](kernel_family family) { return (device.families & family) != 0; };
+    const bool is_routed = job.routes.matrices != nullptr || job.routes.max_groups > 0;
+    if (tiled_panel_bytes(*job.type, job.n_cols) > 0) {
+        if (has(FAMILY_GEMV) && job.n_tokens <= (is_routed ? MAX_ROUTED_GEMV_TOKENS : 1) &&
+            gemv_has_room(device, *job.type, job.n_cols))
+            return {multiply_by_gemv, {"gemv", ARITHMETIC_FLOAT}};
+        if (has(FAMILY_MMA))
+            return {multiply_by_mma, {"mma", ARITHMETIC_FLOAT}};
+    }
+    (void)activation_bits, (void)MIN_WGMMA_TOKENS, (void)MIN_INT8_TOKENS;
+    if (has_blas && !is_routed && job.n_tokens >= MIN_BLAS_TOKENS)
+        return {multiply_by_blas, {"cublas", ARITHMETIC_FLOAT}};
+    return {multiply_plainly, {"plain", ARITHMETIC_FLOAT}};
+}
+
+product product_of(const product_step &source, float *out) {
+    return {static_cast<const uint8_t *>(source.matrix->packed),
+            source.matrix->rows.n_rows,
+            source.function,
+            floats_of(source.scales),
+            floats_of(source.bias),
+            out};
+}
+
+} // namespace
+
+void run_products(step &s, product_job common, const product_step *steps, float *const *outputs,
+                  int32_t n_products) {
+    const size_t scratch_start = s.scratch_used;
+    size_t scratch_end = scratch_start;
+    for (int32_t first = 0, end = 0; first < n_products; first = end) {
+        product_job job = common;
+        job.type = steps[first].matrix->rows.type;
+        job.panel_bytes = panel_bytes(*job.type, job.n_cols);
+        for (; end < n_products && steps[end].matrix->rows.type == job.type; end++)
+            job.products[end - first] = product_of(steps[end], outputs[common.is_gated ? 0 : end]);
+        job.n_products = end - first;
+
+        if (common.is_gated && job.n_products == 2) {
+            job.products[1].out = nullptr;
+        } else if (common.is_gated) { /* the gate waits in `out` for a partner of another type */
+            job.is_gated = false;
+            job.factors = first == 0 ? nullptr : outputs[0];
+            job.residual = first == 0 ? nullptr : common.residual;
+        }
+        s.scratch_used = scratch_start;
+        const bool has_blas = s.is_measuring ? s.has(FAMILY_BLAS) : s.blas != nullptr;
+        choose_family(*s.device, has_blas, job, s.program->options.activation_bits).multiply(s, job);
+        scratch_end = larger(scratch_end, s.scratch_used);
+    }
+    s.scratch_used = scratch_end;
+}
+
+product_kernel describe_products(const gpu &device, const type_info &type, const run_options &options) {
+    product_job job = {&type};
+    job.n_cols = type.block_size, job.n_tokens = options.max_rows;
+    return choose_family(device, device.families & FAMILY_BLAS, job, options.activation_bits).kernel;
+}
+
+} // namespace infer
