@@ -37,6 +37,19 @@ struct device_batch {
 
 constexpr int32_t N_COUNTERS = 4096;
 
+/* A hash set, which forgets when it is crowded. */
+struct kernel_set {
+    const void *handles[256];
+};
+
+/* Also clears the error, which the runtime would otherwise keep for the thread. */
+inline device_fault fault_of(cudaError_t error) {
+    if (error == cudaSuccess)
+        return nullptr;
+    cudaGetLastError();
+    return cudaGetErrorString(error);
+}
+
 /* A step may be captured once and replayed for any batch with as many rows, selected rows and segments. So
  * only those counts may shape a launch; all else is read on the device.
  *
@@ -57,6 +70,10 @@ struct step {
     bool is_measuring;
     device_fault fault; /* the first; nothing is launched after it */
 
+    /* For launch_kernel. */
+    kernel_set *configured_kernels; /* may be NULL, at a cost in speed */
+    bool follows_kernel;
+
     bool has(kernel_family family) const {
         return device->families & family;
     }
@@ -71,8 +88,8 @@ struct step {
     }
 
     void check(cudaError_t error) {
-        if (error != cudaSuccess && !fault)
-            fault = cudaGetErrorString(error);
+        const device_fault latest = fault_of(error);
+        fault = fault ? fault : latest;
     }
 
     template <class T> T *take(size_t count) {
@@ -109,6 +126,11 @@ void run_experts(step &s, const op &node);
 void run_attention(step &s, const op &node);
 void run_convolve(step &s, const op &node);
 void run_delta_scan(step &s, const op &node);
+
+constexpr int32_t MAX_TOP = 256;
+
+/* step_batch::top, for s.n_rows rows of this value. */
+void find_top(step &s, int32_t value, top_logit *out, int32_t n_top);
 
 size_t kv_page_bytes(const cache_spec &cache);
 size_t state_bytes(const cache_spec &cache);

@@ -1,0 +1,204 @@
+#include "cuda/batch.cuh"
+
+#include "cuda/backend.cuh"
+
+namespace infer {
+namespace {
+
+/* ---- Buffers ---- */
+
+enum class home {
+    PINNED,
+    GPU
+};
+
+void release(growing_buffer &buffer, home where) {
+    if (buffer.data)
+        fault_of(where == home::PINNED ? cudaFreeHost(buffer.data) : cudaFree(buffer.data));
+    buffer = {};
+}
+
+/* Returns whether the contents are lost. */
+bool reserve(step &s, batch_mirror &mirror, growing_buffer &buffer, home where, size_t n_bytes) {
+    constexpr size_t MIN_BYTES = 64 << 10;
+    if (n_bytes <= buffer.n_bytes || s.fault)
+        return false;
+    release(buffer, where);
+    mirror.has_moved = true;
+    n_bytes = larger(2 * n_bytes, MIN_BYTES);
+    void *memory = nullptr;
+    s.check(where == home::PINNED ? cudaMallocHost(&memory, n_bytes) : cudaMalloc(&memory, n_bytes));
+    if (!s.fault)
+        buffer = {(uint8_t *)memory, n_bytes};
+    return true;
+}
+
+void send_new_pages(step &s, batch_mirror &mirror, const step_batch &batch) {
+    if (reserve(s, mirror, mirror.page_memory, home::GPU, batch.n_pages * sizeof(void *)))
+        mirror.n_pages = 0;
+    void **table = (void **)mirror.page_memory.data;
+    s.batch.page_memory = table;
+    if (s.fault || batch.n_pages <= mirror.n_pages)
+        return;
+    s.check(cudaMemcpyAsync(table + mirror.n_pages, batch.page_memory + mirror.n_pages,
+                            (batch.n_pages - mirror.n_pages) * sizeof(void *), cudaMemcpyHostToDevice,
+                            s.stream));
+    mirror.n_pages = batch.n_pages;
+}
+
+/* ---- Lists ---- */
+
+int32_t count_lists(const cache_spec &cache) {
+    return cache.kind == CACHE_RECURRENT ? 1 : cache.n_heads;
+}
+
+int32_t count_pages(const cache_spec &cache, const page_list &list, int32_t n_rows) {
+    return cache.kind == CACHE_RECURRENT ? 1
+                                         : divide_up(list.end_slot - list.first_slot + n_rows, PAGE_SLOTS);
+}
+
+/* Calls visit(list, n_pages) for the lists of a layer, in the order of step::lists. */
+template <class Visitor>
+void visit_lists(const program &p, const step_batch &batch, int32_t layer, Visitor &&visit) {
+    const cache_spec cache = p.caches[layer];
+    for (int32_t i = 0; i < batch.n_segments; i++) {
+        const page_list *lists = batch.segments[i].lists[layer];
+        const int32_t n_rows = batch.segments[i].n_rows;
+        for (int32_t head = 0; head < count_lists(cache); head++)
+            visit(lists[head], count_pages(cache, lists[head], n_rows));
+    }
+}
+
+struct list_totals {
+    size_t n_lists, n_pages;
+};
+
+/* Marks the layers that the step uses, by giving them some address. */
+list_totals choose_layers(batch_mirror &mirror, const program &p, const step_batch &batch) {
+    static const device_list somewhere = {};
+    for (int32_t layer = 0; layer < mirror.n_layers; layer++)
+        mirror.lists[layer] = nullptr;
+    list_totals totals = {};
+    for (const op *node = first_op_of(&p, &batch); node < end_op_of(&p, &batch); node++) {
+        if (!uses_cache(*node) || mirror.lists[node->layer])
+            continue;
+        mirror.lists[node->layer] = &somewhere;
+        visit_lists(p, batch, node->layer, [&](const page_list &, int32_t n_pages) {
+            totals = {totals.n_lists + 1, totals.n_pages + n_pages};
+        });
+    }
+    return totals;
+}
+
+/* ---- Writing ---- */
+
+/* Cuts the same arrays from both buffers. */
+struct batch_writer {
+    batch_mirror &mirror;
+    size_t offset;
+
+    template <class T> T *append(const T *&on_device, size_t count) {
+        on_device = (const T *)(mirror.on_device.data + offset);
+        T *pinned = (T *)(mirror.pinned.data + offset);
+        offset += count * sizeof(T);
+        return pinned;
+    }
+
+    /* A batch may lack what its ops do not read. */
+    const int32_t *append_copy(const int32_t *items, int32_t count) {
+        const int32_t *on_device;
+        int32_t *pinned = append(on_device, count);
+        if (items)
+            memcpy(pinned, items, count * sizeof *items);
+        return on_device;
+    }
+};
+
+size_t row_bytes(const step_batch &batch) {
+    return (3 * (size_t)batch.n_rows + batch.n_selected) * sizeof(int32_t) +
+           batch.n_segments * sizeof(device_segment);
+}
+
+void write_rows(batch_writer &writer, device_batch &out, const step_batch &batch) {
+    out.tokens = writer.append_copy(batch.tokens, batch.n_rows);
+    out.positions = writer.append_copy(batch.positions, batch.n_rows);
+    out.selected_rows = writer.append_copy(batch.selected_rows, batch.n_selected);
+    out.n_segments = batch.n_segments;
+    int32_t *row_segments = writer.append(out.row_segments, batch.n_rows);
+    device_segment *segments = writer.append(out.segments, batch.n_segments);
+    for (int32_t i = 0; i < batch.n_segments; i++) {
+        segments[i] = {batch.segments[i].first_row, batch.segments[i].n_rows};
+        for (int32_t row = 0; row < segments[i].n_rows; row++)
+            row_segments[segments[i].first_row + row] = i;
+    }
+}
+
+/* Returns how much of the buffer has to be sent. Page ids are most of it, but in decoding they change only
+ * once in PAGE_SLOTS steps. */
+size_t write_lists(batch_writer &writer, step &s, const step_batch &batch, size_t n_lists) {
+    batch_mirror &mirror = writer.mirror;
+    const device_list *lists_on_device;
+    device_list *const lists = writer.append(lists_on_device, n_lists), *next = lists;
+    int32_t *const page_ids = writer.append(s.batch.page_ids, 0);
+    size_t end = writer.offset, changed_end = end;
+    int32_t first_page = 0;
+    for (int32_t layer = 0; layer < mirror.n_layers; layer++) {
+        if (!mirror.lists[layer])
+            continue;
+        mirror.lists[layer] = lists_on_device + (next - lists);
+        visit_lists(*s.program, batch, layer, [&](const page_list &list, int32_t n_pages) {
+            const size_t n_bytes = n_pages * sizeof *page_ids;
+            end += n_bytes;
+            if (end > mirror.n_equal_bytes || memcmp(page_ids + first_page, list.pages, n_bytes) != 0) {
+                memcpy(page_ids + first_page, list.pages, n_bytes);
+                changed_end = end;
+            }
+            *next++ = {first_page, list.first_slot, list.end_slot};
+            first_page += n_pages;
+        });
+    }
+    return changed_end;
+}
+
+} // namespace
+
+device_fault open_mirror(batch_mirror &mirror, const gpu &device, const program &p) {
+    for (const op *node = p.ops; node < p.ops + p.n_ops; node++)
+        if (uses_cache(*node))
+            mirror.n_layers = larger(mirror.n_layers, node->layer + 1);
+    mirror.lists = allocate_zeros<const device_list *>(device.memory, larger(mirror.n_layers, 1));
+    return mirror.lists ? nullptr : NO_HOST_MEMORY;
+}
+
+void close_mirror(batch_mirror &mirror, const gpu &device) {
+    release(mirror.pinned, home::PINNED);
+    release(mirror.on_device, home::GPU);
+    release(mirror.page_memory, home::GPU);
+    release(mirror.top, home::PINNED);
+    release_host(device.memory, mirror.lists);
+}
+
+void send_batch(step &s, batch_mirror &mirror, const step_batch &batch) {
+    const list_totals totals = choose_layers(mirror, *s.program, batch);
+    const size_t n_bytes =
+        row_bytes(batch) + totals.n_lists * sizeof(device_list) + totals.n_pages * sizeof(int32_t);
+    if (reserve(s, mirror, mirror.pinned, home::PINNED, n_bytes))
+        mirror.n_equal_bytes = 0;
+    if (reserve(s, mirror, mirror.on_device, home::GPU, n_bytes))
+        mirror.n_equal_bytes = 0;
+    if (batch.top)
+        reserve(s, mirror, mirror.top, home::PINNED,
+                (size_t)batch.n_selected * batch.n_top * sizeof(top_logit));
+    send_new_pages(s, mirror, batch);
+    if (s.fault || n_bytes == 0)
+        return;
+
+    batch_writer writer = {mirror, 0};
+    write_rows(writer, s.batch, batch);
+    const size_t n_changed = write_lists(writer, s, batch, totals.n_lists);
+    s.check(cudaMemcpyAsync(mirror.on_device.data, mirror.pinned.data, n_changed, cudaMemcpyHostToDevice,
+                            s.stream));
+    mirror.n_equal_bytes = larger(mirror.n_equal_bytes, n_changed);
+}
+
+} // namespace infer

@@ -1,0 +1,50 @@
+/* Brings a step_batch to the device. */
+#ifndef INFER_CUDA_BATCH_CUH
+#define INFER_CUDA_BATCH_CUH
+
+#include "cuda/step.cuh"
+
+namespace infer {
+
+/* Memory that grows with the context, and then loses its contents. */
+struct growing_buffer {
+    uint8_t *data;
+    size_t n_bytes;
+};
+
+/* Start from zeros. Until a buffer moves, the addresses in a device_batch depend only on the range of ops and
+ * on the counts of rows, selected rows and segments, so a graph may hold them. */
+struct batch_mirror {
+    /* Both are  tokens | positions | selected rows | row segments | segments | lists | page ids. */
+    growing_buffer pinned, on_device;
+    size_t n_equal_bytes; /* from their start */
+
+    growing_buffer page_memory;
+    int32_t n_pages; /* that are there */
+
+    growing_buffer top; /* pinned, and written by a kernel */
+
+    const device_list **lists; /* by layer; NULL unless the step has an op that uses the layer's cache */
+    int32_t n_layers;
+    bool has_moved; /* for the owner to clear */
+};
+
+device_fault open_mirror(batch_mirror &mirror, const gpu &device, const program &p);
+void close_mirror(batch_mirror &mirror, const gpu &device);
+
+/* Starts the copies on s.stream, and fills s.batch and mirror.lists. The step before must have ended. */
+void send_batch(step &s, batch_mirror &mirror, const step_batch &batch);
+
+/* After a fault, when the copies may not have arrived. */
+inline void forget_contents(batch_mirror &mirror) {
+    mirror.n_equal_bytes = 0;
+    mirror.n_pages = 0;
+}
+
+inline bool uses_cache(const op &node) {
+    return node.kind == OP_ATTENTION || node.kind == OP_CONVOLVE || node.kind == OP_DELTA_SCAN;
+}
+
+} // namespace infer
+
+#endif
