@@ -3,11 +3,11 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64" AND CMAKE_C_COMPILER_ID STREQU
   add_compile_options(-fno-tree-vectorize)
 endif()
 
-add_library(infer_kernel_rig STATIC reference.c rig.c sequences.c weights.c)
-target_link_libraries(infer_kernel_rig PUBLIC infer_kernels PkgConfig::CMOCKA)
+add_library(infer_kernel_rig STATIC gpu.c mirror.c reference.c rig.c sequences.c weights.c)
+target_link_libraries(infer_kernel_rig PUBLIC infer_kernels PkgConfig::CMOCKA ${CMAKE_DL_LIBS})
 
 # Each of these suites is one test per layer, so that a layer that cannot run here shows as skipped.
-set(suites attention linear matmul placement recurrent rows threads)
+set(suites attention chains linear matmul placement recurrent rows threads)
 get_target_property(layers infer_kernels LAYERS)
 foreach(suite ${suites})
   add_executable(test_kernels_${suite} test_${suite}.c)

@@ -1,9 +1,9 @@
 #include "reference.h"
 
-#include <float.h>
+#include <stdlib.h>
 
 enum {
-    MAX_COLS = 4096
+    MIN_INT8_TOKENS = 65 /* smaller batches keep their F16 activations on a GPU */
 };
 
 estimate dot(const estimate *a, const estimate *b, int32_t b_stride, int32_t n) {
@@ -90,82 +90,163 @@ static double largest_magnitude(const estimate *x, int32_t n) {
     return largest;
 }
 
-/* Activations get 8-bit codes in blocks as long as those of the weights, and move by half a step at most.
- * The scale of a short block may itself be rounded up, to 15 bits of the row's. */
-static void add_code_errors(estimate *x, int32_t n, int32_t block_size) {
-    const double slack = block_size < MAX_BLOCK_SIZE ? largest_magnitude(x, n) / INT16_MAX : 0;
-    for (estimate *end = x + n; x < end; x += block_size) {
-        double step = (largest_magnitude(x, block_size) + slack) / INT8_MAX;
-        for (int32_t i = 0; i < block_size; i++)
-            x[i].error += step / 2;
+/* How far a device may move the operands of a product before it multiplies them, and how it adds. */
+typedef struct product_arithmetic {
+    double of_input, of_largest_input; /* shares of an activation's size, and of the token's largest */
+    int32_t code_block;                /* if not 0, activations become bytes in blocks of this size */
+    double of_weight, of_reach;        /* shares of a weight's size and of its reach */
+    double of_largest_reach;           /* in its row */
+    double n_roundings;                /* of each term's reach */
+    double n_tensor_roundings;         /* of each term's size */
+} product_arithmetic;
+
+static product_arithmetic arithmetic_on_cpu(const rig *r, const tensor_rows *rows) {
+    /* A term is rounded once per column of its group of 32, twice per group, and in 8 steps of scaling. */
+    product_arithmetic a = {.n_roundings = fmin(rows->n_cols, 32) + rows->n_cols / 16.0 + 8};
+    if (r->options.activation_bits == 8 && rows->type->unpack)
+        a.code_block = rows->type->block_size;
+    /* Some layers round to the 8 significant bits of BF16, which moves a value by half a step at most. */
+    if (r->options.activation_bits == 8 && rows->type->type == TYPE_BF16)
+        a.of_input = 0x1p-8;
+    return a;
+}
+
+/* The worst of the families that may get the product, in this batch or a smaller one. The plainest kernels
+ * work in floats. */
+static product_arithmetic arithmetic_on_gpu(const rig *r, const tensor_rows *rows) {
+    const type_info *type = rows->type;
+    const bool is_routed = rows->n_matrices > 1, takes_tiles = is_tiled(type) && has_family(r, TILE_FAMILIES);
+    product_arithmetic a = {.n_roundings = fmin(rows->n_cols, 32) + rows->n_cols / 16.0 + 8};
+    if (!takes_tiles && (is_routed || !has_family(r, FAMILY_BLAS)))
+        return a;
+    a.n_tensor_roundings = tensor_roundings(rows->n_cols);
+    if (type->type == TYPE_F32)
+        return a;
+
+    /* A token's largest value is at least 2^14 of the unit in which it is rounded. */
+    a.of_input = type->type == TYPE_BF16 ? 0x1p-8 : F16_ROUNDOFF;
+    a.of_largest_input = F16_UNDERFLOW * 0x1p-14;
+    if (!type->unpack)
+        return a;
+
+    /* A weight is rounded as it is formed in F16, and in tiles so are its sub-block's scale and offset. A row
+     * has a unit as a token has, and a scale that underflows in it is multiplied by two bytes at most. */
+    a.of_weight = F16_ROUNDOFF;
+    a.of_reach = takes_tiles && type->codes.sub_block_size ? F16_ROUNDOFF : 0;
+    a.of_largest_reach = F16_UNDERFLOW * 0x1p-14 * (1 + 128 * 128);
+    if (!takes_tiles || is_routed || !has_family(r, FAMILY_INT8) || r->options.activation_bits != 8 ||
+        r->options.max_rows < MIN_INT8_TOKENS)
+        return a;
+
+    /* Bytes count up to 127 of the largest that a token or a row has. Levels without an offset are centred,
+     * and so have half their reach. */
+    a.of_largest_input += 0.5 / INT8_MAX;
+    a.of_largest_reach += (type->codes.has_offset ? 1 : 0.5) * 0.5 / INT8_MAX;
+    a.of_weight += 2 * F16_ROUNDOFF;
+    return a;
+}
+
+/* Fills in how far each activation may move. Codes move it by half a step at most, and the scale of a short
+ * block may itself be rounded up, to 15 bits of the row's. */
+static void find_input_shifts(double *shifts, const estimate *x, int32_t n, const product_arithmetic *a) {
+    const double largest = largest_magnitude(x, n);
+    for (int32_t i = 0; i < n; i++)
+        shifts[i] = a->of_input * (fabs(x[i].value) + x[i].error) + a->of_largest_input * largest;
+    const double slack = a->code_block < MAX_BLOCK_SIZE ? largest / INT16_MAX : 0;
+    for (int32_t first = 0; a->code_block && first < n; first += a->code_block) {
+        const double step = (largest_magnitude(x + first, a->code_block) + slack) / INT8_MAX;
+        for (int32_t i = first; i < first + a->code_block; i++)
+            shifts[i] += step / 2;
     }
+}
+
+/* Moving the operands changes each term by a bounded amount. With random weights these changes are
+ * independent and unbiased, so by Hoeffding's inequality their sum exceeds 8 times the root of their squared
+ * bounds less than once in 10^13. Only that keeps the bound of a long row below the size of its terms. */
+static estimate multiply_row(const weight *matrix, size_t row, const estimate *x, const double *shifts,
+                             const product_arithmetic *a) {
+    const size_t n = (size_t)matrix->base.rows.n_cols;
+    const float *w = matrix->floats + row * n, *reach = matrix->reach + row * n;
+    const double row_shift = a->of_largest_reach * matrix->largest_reach[row];
+    double sum = 0, inherited = 0, moved = 0, squared_moves = 0, total_size = 0, total_reach = 0;
+    for (size_t i = 0; i < n; i++) {
+        const double w_size = fabsf(w[i]), x_size = fabs(x[i].value) + x[i].error + shifts[i];
+        const double w_shift = a->of_weight * w_size + a->of_reach * reach[i] + row_shift;
+        const double move = w_size * shifts[i] + w_shift * x_size;
+        sum += w[i] * x[i].value;
+        inherited += w_size * x[i].error;
+        moved += move;
+        squared_moves += move * move;
+        total_size += w_size * x_size;
+        total_reach += reach[i] * x_size;
+    }
+    const double adding =
+        (a->n_roundings * total_reach + a->n_tensor_roundings * (total_size + moved)) * ROUNDOFF;
+    return (estimate){sum, inherited + adding +
+                               (matrix->is_extreme ? moved : fmin(moved, 8 * sqrt(squared_moves)))};
 }
 
 void multiply(estimate *out, const rig *r, const product_step *step, int32_t matrix, const estimate *x,
               input_kind kind) {
     const tensor_rows *rows = &step->matrix->rows;
-    const int32_t n_cols = rows->n_cols;
-    estimate input[MAX_COLS];
-    assert_true(n_cols <= MAX_COLS);
-    memcpy(input, x, (size_t)n_cols * sizeof *x);
-    if (kind == INPUT_ANY && rows->type->unpack && r->options.activation_bits == 8)
-        add_code_errors(input, n_cols, rows->type->block_size);
-    /* Some layers round to the 8 significant bits of BF16, which moves a value by half a step at most. */
-    if (kind == INPUT_ANY && rows->type->type == TYPE_BF16 && r->options.activation_bits == 8)
-        for (int32_t i = 0; i < n_cols; i++)
-            input[i].error += 0x1p-8 * (fabs(input[i].value) + input[i].error);
-
-    /* A term is rounded once per column of its group of 32, twice per group, and in 8 steps of scaling. */
-    const double relative_error = (fmin(n_cols, 32) + n_cols / 16.0 + 8) * ROUNDOFF;
+    const product_arithmetic a = r->gpu ? arithmetic_on_gpu(r, rows) : arithmetic_on_cpu(r, rows);
+    double *shifts = calloc((size_t)rows->n_cols, sizeof *shifts);
+    assert_non_null(shifts);
+    if (kind == INPUT_ANY)
+        find_input_shifts(shifts, x, rows->n_cols, &a);
     for (int32_t row = 0; row < rows->n_rows; row++) {
-        const size_t first = ((size_t)matrix * (size_t)rows->n_rows + (size_t)row) * (size_t)n_cols;
-        const float *w = weight_of(step->matrix)->floats + first,
-                    *reach = weight_of(step->matrix)->reach + first;
-        estimate sum = {0};
-        for (int32_t i = 0; i < n_cols; i++) {
-            sum.value += w[i] * input[i].value;
-            sum.error += fabsf(w[i]) * input[i].error +
-                         relative_error * reach[i] * (fabs(input[i].value) + input[i].error);
-        }
+        estimate sum = multiply_row(weight_of(step->matrix),
+                                    (size_t)matrix * (size_t)rows->n_rows + (size_t)row, x, shifts, &a);
         if (step->scales)
             sum = times(sum, exactly(weight_of(step->scales)->floats[matrix]));
         if (step->bias)
             sum = plus(sum, exactly(weight_of(step->bias)->floats[row]));
         out[row] = activated(sum, step->function);
     }
+    free(shifts);
 }
 
 /* ---- Checks ---- */
 
-void expect_row(const rig *r, int32_t id, int32_t row, const estimate *expected) {
-    const float *found = row_of(r, id, row);
-    for (int32_t i = 0; i < r->values[id].width; i++) {
-        double bound = expected[i].error + FLT_MIN; /* a subnormal result may be flushed to zero */
-        if (!(fabs(found[i] - expected[i].value) <= bound && isfinite(bound)))
-            fail_msg("%s: value %d [%d][%d] is %.9g, not %.9g within %.3g", r->label, id, row, i, found[i],
-                     expected[i].value, bound);
-    }
+void repeat_rows(const rig *r, int32_t id) {
+    for (int32_t row = TOKEN_PERIOD; row < r->options.max_rows; row++)
+        memcpy(row_of(r, id, row), row_of(r, id, row - TOKEN_PERIOD),
+               (size_t)r->values[id].width * sizeof(float));
 }
 
 void check_linear(rig *r, const op *node, input_kind kind) {
-    const int32_t n_cols = r->values[node->inputs[0]].width, n_products = node->linear.n_products;
-    estimate *x = read_value(r, node->inputs[0]), *results[MAX_OP_VALUES] = {0};
+    const int32_t input = node->inputs[0], n_cols = r->values[input].width;
+    const int32_t width = r->values[node->outputs[0]].width;
     run_op(r, node);
-    for (int32_t i = 0; i < MAX_OP_VALUES; i++)
-        results[i] = take_memory(r, i < n_products ? (size_t)node->linear.products[i].matrix->rows.n_rows : 0,
-                                 sizeof *x);
+    estimate *x = take_memory(r, (size_t)n_cols, sizeof *x),
+             *first = take_memory(r, (size_t)width, sizeof *x);
+    estimate *recent[MAX_OP_VALUES] = {0}; /* [row % TOKEN_PERIOD][the product's width] */
+    for (int32_t i = 0; i < node->linear.n_products; i++)
+        recent[i] =
+            take_memory(r, TOKEN_PERIOD * (size_t)node->linear.products[i].matrix->rows.n_rows, sizeof *x);
 
-    for (int32_t row = 0; row < r->options.max_rows; row++, x += n_cols) {
-        normalize(x, &node->linear.norm, n_cols);
-        for (int32_t i = 0; i < n_products; i++)
-            multiply(results[i], r, &node->linear.products[i], 0, x, kind);
-        for (int32_t i = 0; i < r->values[node->outputs[0]].width; i++) {
-            if (node->linear.is_gated)
-                results[0][i] = times(results[0][i], results[1][i]);
+    for (int32_t row = 0; row < r->options.max_rows; row++) {
+        const estimate *results[MAX_OP_VALUES] = {0};
+        const bool is_new =
+            row < TOKEN_PERIOD || memcmp(row_of(r, input, row), row_of(r, input, row - TOKEN_PERIOD),
+                                         (size_t)n_cols * sizeof(float)) != 0;
+        for (int32_t i = 0; i < n_cols && is_new; i++)
+            x[i] = exactly(row_of(r, input, row)[i]);
+        if (is_new)
+            normalize(x, &node->linear.norm, n_cols);
+        for (int32_t i = 0; i < node->linear.n_products; i++) {
+            const product_step *step = &node->linear.products[i];
+            estimate *sums = recent[i] + row % TOKEN_PERIOD * step->matrix->rows.n_rows;
+            if (is_new)
+                multiply(sums, r, step, 0, x, kind);
+            results[i] = sums;
+        }
+        for (int32_t i = 0; i < width; i++) {
+            first[i] = node->linear.is_gated ? times(results[0][i], results[1][i]) : results[0][i];
             if (node->inputs[1])
-                results[0][i] = plus(results[0][i], exactly(row_of(r, node->inputs[1], row)[i]));
+                first[i] = plus(first[i], exactly(row_of(r, node->inputs[1], row)[i]));
         }
         for (int32_t i = 0; i < MAX_OP_VALUES && node->outputs[i]; i++)
-            expect_row(r, node->outputs[i], row, results[i]);
+            expect_row(r, node->outputs[i], row, i == 0 ? first : results[i]);
     }
 }

@@ -5,12 +5,9 @@
 
 #include "weights.h"
 
-#define ROUNDOFF 0x1p-24 /* the relative error of one float operation */
-
-/* A kernel's result must lie within `error` of `value`. */
-typedef struct estimate {
-    double value, error;
-} estimate;
+#define ROUNDOFF      0x1p-24 /* the relative error of one float operation */
+#define F16_ROUNDOFF  0x1p-11
+#define F16_UNDERFLOW 0x1p-25 /* half a step of the subnormals */
 
 static inline estimate exactly(double value) {
     return (estimate){value, 0};
@@ -37,6 +34,12 @@ static inline estimate times(estimate a, estimate b) {
 /* The sum of a[i] * b[i * b_stride], in any order. */
 estimate dot(const estimate *a, const estimate *b, int32_t b_stride, int32_t n);
 
+/* The error of a sum of `n` products on tensor cores, in roundoffs of the sum of their sizes. Eight or more
+ * products and the sum so far are cut off below 25 bits of the largest, and then their sum below 24. */
+static inline double tensor_roundings(int32_t n) {
+    return (9 + 2) * ceil(n / 8.0);
+}
+
 estimate inverse_root(estimate x);
 estimate activated(estimate x, activation function);
 
@@ -49,13 +52,19 @@ void rotate(estimate *x, const rope_step *rope, const float *angles, int32_t wid
 
 typedef enum input_kind {
     INPUT_ANY,
-    INPUT_LOSSLESS /* rounding it to bytes or BF16 changes nothing, so the bound does not allow for that */
+    INPUT_LOSSLESS /* rounding it to bytes, F16 or BF16 changes nothing, so the bound does not allow for that
+                    */
 } input_kind;
 
 void multiply(estimate *out, const rig *r, const product_step *step, int32_t matrix, const estimate *x,
               input_kind kind);
 
-void expect_row(const rig *r, int32_t id, int32_t row, const estimate *expected);
+enum {
+    TOKEN_PERIOD = 7
+};
+
+/* Makes a value's rows repeat with that period, so that check_linear need only multiply the first few. */
+void repeat_rows(const rig *r, int32_t id);
 
 /* Runs an OP_LINEAR on all rows and checks its outputs. */
 void check_linear(rig *r, const op *node, input_kind kind);

@@ -2,6 +2,8 @@
 
 #include <stdio.h>
 
+#include "mirror.h"
+
 enum {
     MAX_HEADS = 8,
     N_TAKEN_BACK = 5
@@ -19,6 +21,7 @@ typedef struct feeder {
     sequence sequences[MAX_SEQUENCES];
     int32_t n_lists; /* of a sequence */
     void **page_memory;
+    int32_t n_pages;
     int32_t *positions;
     program program;
 } feeder;
@@ -39,13 +42,14 @@ static void deal_pages(feeder *f) {
     int32_t n_pages = 0;
     for (int s = 0; s < MAX_SEQUENCES; s++)
         n_pages += f->n_lists * count_pages(&r->cache, f->set->lengths[s]);
+    f->n_pages = n_pages;
     int32_t *ids = take_memory(r, (size_t)n_pages, sizeof *ids);
     f->page_memory = take_memory(r, (size_t)n_pages, sizeof(void *));
     for (int32_t id = 0; id < n_pages; id++) {
         uint32_t place = random_below(r, (uint32_t)id + 1);
         ids[id] = ids[place];
         ids[place] = id;
-        f->page_memory[id] = take_memory(r, r->device->page_bytes(r->device, &r->cache), 1);
+        f->page_memory[id] = take_device_memory(r, r->device->page_bytes(r->device, &r->cache));
     }
     for (int32_t s = 0, first_row = 0; s < MAX_SEQUENCES; first_row += f->set->lengths[s++]) {
         sequence *q = &f->sequences[s];
@@ -53,6 +57,15 @@ static void deal_pages(feeder *f) {
         for (int32_t head = 0; head < f->n_lists; head++, ids += count_pages(&r->cache, q->length))
             q->lists[head].pages = ids;
     }
+}
+
+/* A GPU keeps its own table of pages, so there it is the contents that must go. */
+static void give_up_page(feeder *f, int32_t id) {
+    const rig *r = &f->step;
+    if (r->gpu)
+        mirror_fill_with_nan(r->mirror, f->page_memory[id], r->device->page_bytes(r->device, &r->cache));
+    else
+        f->page_memory[id] = NULL;
 }
 
 static void advance(feeder *f, sequence *q, int32_t n_rows) {
@@ -63,7 +76,7 @@ static void advance(feeder *f, sequence *q, int32_t n_rows) {
         list->end_slot = q->n_done;
         for (; position_of(f->set, list->first_slot + PAGE_SLOTS - 1) <= too_old;
              list->first_slot += PAGE_SLOTS)
-            f->page_memory[*list->pages++] = NULL;
+            give_up_page(f, *list->pages++);
     }
 }
 
@@ -74,10 +87,13 @@ static void copy_rows(const rig *to, int32_t to_row, const rig *from, int32_t fr
 }
 
 /* Runs n_rows[s] of each sequence. Without `whole` to take them from and return them to, they are NaNs. */
-static void run_step(feeder *f, const rig *whole, const int32_t *n_rows) {
+static void run_step(feeder *f, const rig *whole, const int32_t *n_rows, bool is_op_by_op) {
     rig *r = &f->step;
     batch_segment segments[MAX_SEQUENCES];
-    step_batch batch = {.positions = f->positions, .segments = segments, .page_memory = f->page_memory};
+    step_batch batch = {.positions = f->positions,
+                        .segments = segments,
+                        .page_memory = f->page_memory,
+                        .n_pages = f->n_pages};
     for (int32_t id = 1; id < r->n_values; id++)
         fill_with_nan(r, id);
     for (int s = 0; s < MAX_SEQUENCES; s++) {
@@ -90,7 +106,9 @@ static void run_step(feeder *f, const rig *whole, const int32_t *n_rows) {
         for (int32_t i = 0; i < n_rows[s]; i++)
             f->positions[batch.n_rows++] = position_of(f->set, q->n_done + i);
     }
-    run_program(r, &f->program, &batch);
+    batch.n_ops = is_op_by_op;
+    for (; batch.first_op < (is_op_by_op ? f->program.n_ops : 1); batch.first_op++)
+        run_program(r, &f->program, &batch);
     for (int32_t s = 0, row = 0; s < MAX_SEQUENCES && whole; row += n_rows[s++]) {
         sequence *q = &f->sequences[s];
         copy_rows(whole, q->first_row + q->n_done, r, row, n_rows[s]);
@@ -99,7 +117,10 @@ static void run_step(feeder *f, const rig *whole, const int32_t *n_rows) {
 }
 
 static int32_t next_rows(const sequence *q, schedule plan) {
-    return q->length - q->n_done < plan.chunk_rows ? q->length - q->n_done : plan.chunk_rows;
+    const int32_t n_left = q->length - q->n_done;
+    if (n_left <= plan.n_decoded)
+        return n_left > 0;
+    return n_left - plan.n_decoded < plan.chunk_rows ? n_left - plan.n_decoded : plan.chunk_rows;
 }
 
 void run_sequences(rig *r, const op *ops, int32_t n_ops, const sequence_set *set, schedule plan) {
@@ -109,8 +130,9 @@ void run_sequences(rig *r, const op *ops, int32_t n_ops, const sequence_set *set
     const int32_t n_extra = plan.takes_back ? N_TAKEN_BACK : 0;
     f.step.options.n_threads = plan.n_threads;
     f.step.options.max_rows = 0;
-    for (int s = 0; s < MAX_SEQUENCES; s++)
+    for (int s = 0; s < MAX_SEQUENCES && set->lengths[s]; s++)
         f.step.options.max_rows += next_rows(&f.sequences[s], plan) + n_extra;
+    f.step.options.max_selected = f.step.options.max_rows;
     for (int32_t id = 1; id < r->n_values; id++)
         add_value(&f.step, r->values[id].width);
     f.positions = take_memory(&f.step, (size_t)f.step.options.max_rows, sizeof *f.positions);
@@ -124,8 +146,8 @@ void run_sequences(rig *r, const op *ops, int32_t n_ops, const sequence_set *set
             n_left -= n_rows[s];
         }
         if (plan.takes_back)
-            run_step(&f, NULL, n_tried);
-        run_step(&f, r, n_rows);
+            run_step(&f, NULL, n_tried, plan.is_op_by_op);
+        run_step(&f, r, n_rows, plan.is_op_by_op);
     }
     end_scenario(&f.step);
 }
@@ -134,12 +156,19 @@ void expect_same_on_schedules(rig *r, const op *ops, int32_t n_ops, const sequen
                               const schedule *plans, size_t n_plans) {
     const int32_t out = ops[n_ops - 1].outputs[0];
     const size_t n = count_floats(r, out);
-    const float *expected = memcpy(take_memory(r, n, sizeof(float)), row_of(r, out, 0), n * sizeof(float));
+    float *expected = memcpy(take_memory(r, n, sizeof(float)), row_of(r, out, 0), n * sizeof(float));
     for (const schedule *plan = plans; plan < plans + n_plans; plan++) {
         char way[64];
         snprintf(way, sizeof way, "chunks of %d on %d threads", plan->chunk_rows, plan->n_threads);
         fill_with_nan(r, out);
         run_sequences(r, ops, n_ops, set, *plan);
-        expect_same_bits(r, way, row_of(r, out, 0), expected, n);
+        for (int32_t row = 0; row < r->options.max_rows && r->gpu; row++)
+            expect_row_again(r, way, out, row, row_of(r, out, row));
+        if (is_real_gpu(r)) {
+            memcpy(expected, row_of(r, out, 0), n * sizeof(float));
+            run_sequences(r, ops, n_ops, set, *plan);
+        }
+        if (!r->gpu || is_real_gpu(r))
+            expect_same_bits(r, way, row_of(r, out, 0), expected, n);
     }
 }

@@ -5,7 +5,7 @@
 #include "rig.h"
 
 enum {
-    MAX_SEQUENCES = 4
+    MAX_SEQUENCES = 40
 };
 
 /* The rig's values hold the rows of one sequence after another. */
@@ -18,7 +18,9 @@ typedef struct sequence_set {
 typedef struct schedule {
     int32_t chunk_rows; /* of each sequence in a step */
     int32_t n_threads;
-    bool takes_back; /* each step follows a longer one of NaNs, whose slots are then given up */
+    bool takes_back;   /* each step follows a longer one of NaNs, whose slots are then given up */
+    int32_t n_decoded; /* the last rows of each sequence, which go one at a time */
+    bool is_op_by_op;  /* each op has a run of its own */
 } schedule;
 
 int32_t count_rows(const sequence_set *set);
@@ -30,7 +32,8 @@ static inline int32_t position_of(const sequence_set *set, int32_t slot) {
 /* Fills the ops' outputs. Pages come dirty and in shuffled order, and go as soon as a window has passed. */
 void run_sequences(rig *r, const op *ops, int32_t n_ops, const sequence_set *set, schedule plan);
 
-/* After run_sequences: each of these schedules must give the last op's output the same bits. */
+/* After run_sequences: each of these schedules must give the last op's output the same bits. On a GPU,
+ * they must keep within the bounds instead, and give the same bits when they are repeated. */
 void expect_same_on_schedules(rig *r, const op *ops, int32_t n_ops, const sequence_set *set,
                               const schedule *plans, size_t n_plans);
 

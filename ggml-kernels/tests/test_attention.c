@@ -3,7 +3,7 @@
 #include "sequences.h"
 
 enum {
-    MAX_LENGTH = 1024
+    MAX_LENGTH = 8200
 };
 
 typedef struct attention_case {
@@ -11,6 +11,8 @@ typedef struct attention_case {
     int32_t n_heads, group_size; /* KV heads, and query heads for each */
     int32_t key_size, value_size;
     int32_t window;
+    int32_t
+        n_unchecked; /* rows between those that the reference takes the time for; the last are all checked */
 } attention_case;
 
 static op begin_attention(rig *r, const attention_case *c) {
@@ -20,6 +22,10 @@ static op begin_attention(rig *r, const attention_case *c) {
                             c->window};
     op node = {OP_ATTENTION, .attention.scale = 1 / sqrtf((float)c->key_size)};
     node.inputs[0] = add_random_value(r, c->n_heads * c->group_size * c->key_size, 2);
+    /* Queries that F16 holds keep the bound tight where a kernel rounds them. */
+    float *queries = row_of(r, node.inputs[0], 0);
+    for (size_t i = 0; i < count_floats(r, node.inputs[0]) && r->gpu; i++)
+        queries[i] = f16_to_float(f16_from_float(queries[i]));
     node.inputs[1] = add_random_value(r, c->n_heads * c->key_size, 2);
     node.inputs[2] = add_random_value(r, c->n_heads * c->value_size, 1);
     node.outputs[0] = add_value(r, c->n_heads * c->group_size * c->value_size);
@@ -45,28 +51,42 @@ static const estimate *cached(estimate *x, size_t n) {
         if (x[i].error == 0)
             x[i].value = f16_to_float(f16_from_float((float)fmax(-F16_MAX, fmin(F16_MAX, x[i].value))));
         else
-            x[i].error += 0x1p-11 * (fabs(x[i].value) + x[i].error) + 0x1p-25;
+            x[i].error += F16_ROUNDOFF * (fabs(x[i].value) + x[i].error) + F16_UNDERFLOW;
     }
     return x;
 }
 
 /* `keys` and `values` start at the first of `n` visible rows of the query's KV head. */
-static void attend(estimate *out, const cache_spec *cache, double scale, const estimate *query,
-                   const estimate *keys, const estimate *values, int32_t n) {
+static void attend(estimate *out, const rig *r, double scale, const estimate *query, const estimate *keys,
+                   const estimate *values, int32_t n) {
+    const cache_spec *cache = &r->cache;
+    const bool is_flash = has_family(r, FAMILY_FLASH);
+    const double n_roundings = is_flash ? tensor_roundings(cache->key_size) : cache->key_size;
     estimate weights[MAX_LENGTH];
     double largest = -INFINITY, total = 0, total_error = 0;
     for (int32_t j = 0; j < n; j++) {
-        estimate score = dot(query, keys + j * cache->n_heads * cache->key_size, 1, cache->key_size);
+        const estimate *key = keys + j * cache->n_heads * cache->key_size;
+        estimate score = {0};
+        for (int32_t i = 0; i < cache->key_size; i++) {
+            const estimate term = rounded(times(query[i], key[i]), n_roundings - 1);
+            score = (estimate){score.value + term.value, score.error + term.error};
+        }
         weights[j] = rounded(times(score, exactly(scale)), 2);
         largest = fmax(largest, weights[j].value);
     }
-    /* A weight may come from two exponentials, one within its split and one as splits merge. */
+    /* A weight may come from two exponentials, one within its split and one as splits merge. On a GPU, every
+     * later page may rescale it too. */
+    const double n_exponentials = r->gpu ? 4 + n / (double)PAGE_SLOTS : 2;
     for (int32_t j = 0; j < n; j++) {
         double exponent = weights[j].value - largest, weight = exp(exponent);
-        weights[j] = (estimate){weight, weight * expm1(weights[j].error + (8 - 2 * exponent) * ROUNDOFF)};
+        weights[j] = (estimate){
+            weight, weight * expm1(weights[j].error + (4 * n_exponentials - 2 * exponent) * ROUNDOFF)};
         total += weight;
         total_error += weights[j].error;
     }
+    /* Tensor cores take the weights as F16, but they are added up before that. */
+    for (int32_t j = 0; j < n && is_flash; j++)
+        weights[j].error += F16_ROUNDOFF * weights[j].value + F16_UNDERFLOW;
     for (int32_t dim = 0; dim < cache->value_size; dim++) {
         double sum = 0, size = 0, error = 0;
         for (int32_t j = 0; j < n; j++) {
@@ -75,14 +95,17 @@ static void attend(estimate *out, const cache_spec *cache, double scale, const e
             size += weights[j].value * fabs(value);
             error += weights[j].error * fabs(value);
         }
-        error += total_error * fabs(sum / total) + (2 * n + 2) * ROUNDOFF * size;
+        error += total_error * fabs(sum / total) +
+                 (n + (is_flash ? tensor_roundings(n) : n) + 2) * ROUNDOFF * size;
         out[dim] = (estimate){sum / total, error / fmax(total - total_error, 0)};
     }
 }
 
 static void expect_attention(rig *r, const op *node, const attention_case *c) {
     const int32_t n_queries = c->n_heads * c->group_size;
-    const estimate *queries = read_heads(r, node, node->inputs[0], &node->attention.query_norm);
+    estimate *queries = read_heads(r, node, node->inputs[0], &node->attention.query_norm);
+    if (has_family(r, FAMILY_FLASH))
+        cached(queries, count_floats(r, node->inputs[0]));
     const estimate *keys = cached(read_heads(r, node, node->inputs[1], &node->attention.key_norm),
                                   count_floats(r, node->inputs[1]));
     const estimate *values = cached(read_value(r, node->inputs[2]), count_floats(r, node->inputs[2]));
@@ -91,9 +114,11 @@ static void expect_attention(rig *r, const op *node, const attention_case *c) {
         for (int32_t slot = 0, n_seen = 0; slot < c->set.lengths[s]; slot++, row++) {
             if (!c->window || position_of(&c->set, n_seen) < c->window)
                 n_seen++;
+            if (slot % (1 + c->n_unchecked) != 0 && slot < c->set.lengths[s] - 2)
+                continue;
             for (int32_t h = 0; h < n_queries; h++) {
                 int32_t first = (row + 1 - n_seen) * c->n_heads + h / c->group_size;
-                attend(expected + h * c->value_size, &r->cache, node->attention.scale,
+                attend(expected + h * c->value_size, r, node->attention.scale,
                        queries + (row * n_queries + h) * c->key_size, keys + first * c->key_size,
                        values + first * c->value_size, n_seen);
             }
@@ -104,9 +129,13 @@ static void expect_attention(rig *r, const op *node, const attention_case *c) {
 
 static void check_attention(rig *r, const op *node, const attention_case *c) {
     static const schedule others[] = {{1, 1}, {7, 1, .takes_back = true}, {32, 3}, {33, 11}};
+    static const schedule quicker[] = {{33, 1, .n_decoded = 9}, {130, 1, .takes_back = true, .n_decoded = 2}};
     run_sequences(r, node, 1, &c->set, (schedule){MAX_LENGTH, 1});
     expect_attention(r, node, c);
-    expect_same_on_schedules(r, node, 1, &c->set, others, COUNT(others));
+    if (r->gpu && count_rows(&c->set) > 100)
+        expect_same_on_schedules(r, node, 1, &c->set, quicker, COUNT(quicker));
+    else
+        expect_same_on_schedules(r, node, 1, &c->set, others, COUNT(others));
 }
 
 static void check_case(rig *r, attention_case c) {
@@ -155,19 +184,68 @@ static void windows_count_positions_not_slots(rig *r) {
         check_case(r, (attention_case){{{100, 30}, .position_gap = 2}, 2, 2, 4, 4, window});
 }
 
+static void check_turned(rig *r, attention_case c, int32_t n_pairs, bool by_halves, bool has_norms,
+                         bool has_bias) {
+    op node = begin_attention(r, &c);
+    node.attention.rope = (rope_step){by_halves ? ROPE_HALVES : ROPE_ADJACENT, c.key_size, n_pairs};
+    node.inputs[3] = add_random_value(r, 2 * n_pairs, 1);
+    if (has_norms) {
+        node.attention.query_norm = add_norm(r, c.key_size, false);
+        node.attention.key_norm = add_norm(r, c.key_size, has_bias);
+    }
+    check_attention(r, &node, &c);
+}
+
 static void heads_are_normalized_then_turned(rig *r) {
     for (int32_t variant = 0; variant < 8; variant++) {
         const attention_case c = {{{36, 5}}, 2, 3, 24 + 2 * variant, 16};
-        op node = begin_attention(r, &c);
-        const int32_t n_pairs = variant & 1 ? 5 : c.key_size / 2;
-        node.attention.rope = (rope_step){variant & 2 ? ROPE_HALVES : ROPE_ADJACENT, c.key_size, n_pairs};
-        node.inputs[3] = add_random_value(r, 2 * n_pairs, 1);
-        if (variant & 4) {
-            node.attention.query_norm = add_norm(r, c.key_size, false);
-            node.attention.key_norm = add_norm(r, c.key_size, variant & 1);
-        }
-        check_attention(r, &node, &c);
+        check_turned(r, c, variant & 1 ? 5 : c.key_size / 2, variant & 2, variant & 4, variant & 1);
     }
+}
+
+static void heads_of_real_models(rig *r) {
+    static const int32_t shapes[][3] = {{64, 64, 1},   {64, 64, 8},    {80, 80, 1},   {96, 96, 2},
+                                        {128, 128, 1}, {128, 128, 4},  {128, 128, 7}, {128, 128, 16},
+                                        {64, 64, 20},  {192, 128, 13}, {256, 256, 2}, {256, 256, 8}};
+    for (size_t i = 0; i < COUNT(shapes); i++) {
+        attention_case c = {{{70, 35}}, 1, shapes[i][2], shapes[i][0], shapes[i][1], i % 3 == 2 ? 45 : 0, 4};
+        if (is_real_gpu(r))
+            c.set = (sequence_set){{290, 1, 131}}, c.n_heads = 2, c.n_unchecked = 16;
+        check_case(r, c);
+    }
+}
+
+static void real_heads_are_normalized_then_turned(rig *r) {
+    for (int32_t variant = 0; variant < 12; variant++) {
+        const int32_t size = variant % 5 < 2 ? 128 : 64;
+        const attention_case c = {{{12, 3}}, 2, 3, size, size};
+        check_turned(r, c, variant & 1 ? 16 : size / 2, variant & 2, variant / 4 > 0, variant / 4 > 1);
+    }
+}
+
+/* With few heads, the context of one query is dealt to several blocks. */
+static void long_contexts_are_split(rig *r) {
+    const int32_t length = is_real_gpu(r) ? 4200 : 1130, size = is_real_gpu(r) ? 128 : 32;
+    for (int32_t window = 0; window < length; window += length - 100) {
+        const attention_case c = {{{length, 420}},         1, window ? 1 : 2, size, size, window,
+                                  is_real_gpu(r) ? 60 : 12};
+        const op node = begin_attention(r, &c);
+        run_sequences(r, &node, 1, &c.set, (schedule){length / 2 - 50, 1, .n_decoded = 14});
+        expect_attention(r, &node, &c);
+        if (is_real_gpu(r))
+            expect_same_on_schedules(r, &node, 1, &c.set, (schedule[]){{length, 1}, {70, 1, .n_decoded = 70}},
+                                     2);
+    }
+}
+
+static void many_sequences_decode_together(rig *r) {
+    attention_case c = {.n_heads = 2, 4, 64, 64, 0, 10};
+    const int32_t n_sequences = is_real_gpu(r) ? MAX_SEQUENCES : 9;
+    for (int32_t s = 0; s < n_sequences; s++)
+        c.set.lengths[s] = n_sequences + 2 + s * 37 % (is_real_gpu(r) ? 200 : 50);
+    const op node = begin_attention(r, &c);
+    run_sequences(r, &node, 1, &c.set, (schedule){MAX_LENGTH, 1, .n_decoded = n_sequences + 2});
+    expect_attention(r, &node, &c);
 }
 
 /* Scores reach the thousands, so an exponential overflows unless every maximum is carried along. */
@@ -179,7 +257,7 @@ static void sharp_scores(rig *r) {
 }
 
 static void the_cache_saturates(rig *r) {
-    const attention_case c = {{{20}}, 1, 1, 17, 17};
+    const attention_case c = {{{20}}, 1, 1, 17, r->gpu ? 20 : 17};
     op node = begin_attention(r, &c);
     node.attention.scale = 1e-5f;
     row_of(r, node.inputs[1], 3)[16] = row_of(r, node.inputs[2], 5)[0] = 1e6f;
@@ -203,13 +281,17 @@ int main(void) {
         KERNEL_CASE(group_sizes),
         KERNEL_CASE(head_sizes),
         KERNEL_CASE(ragged_batches_around_pages_and_splits),
-        KERNEL_CASE(long_sequences_decode_on_many_threads),
+        KERNEL_CASE_ON(ON_CPU, long_sequences_decode_on_many_threads),
         KERNEL_CASE(windows),
         KERNEL_CASE(windows_count_positions_not_slots),
         KERNEL_CASE(heads_are_normalized_then_turned),
+        KERNEL_CASE_ON(ON_GPU, heads_of_real_models),
+        KERNEL_CASE_ON(ON_GPU, real_heads_are_normalized_then_turned),
+        KERNEL_CASE_ON(ON_GPU, long_contexts_are_split),
+        KERNEL_CASE_ON(ON_GPU, many_sequences_decode_together),
         KERNEL_CASE(sharp_scores),
         KERNEL_CASE(the_cache_saturates),
         KERNEL_CASE(a_nan_reaches_later_rows_and_no_other_sequence),
     };
-    return run_on_every_layer(cases, COUNT(cases));
+    return run_on_every_device(cases, COUNT(cases));
 }

@@ -83,6 +83,42 @@ static void gate_bias_and_residual_across_large_tiles(rig *r) {
     }
 }
 
+/* Products of one type are one job on a GPU, whose bands of rows then hold the ends of several matrices. */
+static void check_one_job(rig *r, const type_info *type, int32_t n_tokens, int32_t mix) {
+    static const int32_t widths[][MAX_OP_VALUES] = {
+        {137, 137}, {256, 256}, {130, 17, 33}, {128, 64, 64, 1}, {150}};
+    const int32_t shape = mix % (int32_t)COUNT(widths), norm = mix % 3;
+    const int32_t n_cols = type->block_size > 32 ? 512 : 416;
+    begin_scenario(r, n_tokens, "one job of %s, mix %d", type->name, mix);
+    r->options.activation_bits = mix % 2 ? 8 : 16;
+    op node = {OP_LINEAR, .inputs = {add_lossless_value(r, n_cols)}, .linear.is_gated = shape < 2};
+    repeat_rows(r, node.inputs[0]);
+    if (norm)
+        node.linear.norm = add_norm(r, n_cols, norm == 2);
+    for (int32_t i = 0; i < MAX_OP_VALUES && widths[shape][i]; i++, node.linear.n_products++) {
+        const int32_t width = widths[shape][i];
+        node.linear.products[i] = (product_step){add_matrix(r, (matrix_spec){type, width, n_cols}),
+                                                 (mix + i) % 4 < 2 ? add_floats(r, width, 1, -1, 1) : NULL,
+                                                 i == 0 ? (activation)(mix % 4) : ACTIVATION_NONE,
+                                                 (mix + i) % 7 == 0 ? add_floats(r, 1, 1, -2, 2) : NULL};
+        node.outputs[i] = node.linear.is_gated && i > 0 ? 0 : add_value(r, width);
+    }
+    if (!node.outputs[1] && shape != 1)
+        node.inputs[1] = add_random_value(r, widths[shape][0], 1);
+    check_linear(r, &node, norm ? INPUT_ANY : INPUT_LOSSLESS);
+    expect_reproducible(r, &node);
+}
+
+static void products_of_one_type_share_a_job(rig *r) {
+    static const int32_t counts[] = {2, 13, 40, 66, 66, 131, 270};
+    int32_t mix = 0;
+    for (const type_info *type = next_type(NULL); type; type = next_type(type)) {
+        const bool is_main = is_tiled(type) ? has_family(r, TILE_FAMILIES) : type->type == TYPE_F16;
+        for (int32_t n = (is_main ? 7 : 1) * (is_real_gpu(r) ? 3 : 1); n > 0; n--, mix++)
+            check_one_job(r, type, counts[(size_t)mix % (COUNT(counts) - !is_real_gpu(r))], mix);
+    }
+}
+
 /* ---- Experts ---- */
 
 /* An expert is used if fewer than n_used beat it; the lower index wins a tie. Others get a share of 0. */
@@ -163,7 +199,26 @@ static void experts_of_every_type(rig *r) {
         op node = add_experts(r, (experts_case){type, other, type, size, size, 3, 2});
         check_experts(r, &node);
         r->options.activation_bits = 16;
-        check_experts(r, &node);
+        if (!r->gpu)
+            check_experts(r, &node);
+    }
+}
+
+/* Few tokens go one by one, and more in narrow or wide groups, some of which stay empty. */
+static void tiled_experts_in_groups_of_any_size(rig *r) {
+    static const int32_t shapes[][3] = {{1, 16, 4}, {3, 8, 2},  {9, 16, 4},
+                                        {40, 8, 2}, {70, 2, 2}, {150, 4, 2}};
+    size_t turn = 0;
+    for (const type_info *type = next_type(NULL); type; type = next_type(type)) {
+        for (int n = is_real_gpu(r) ? 3 : 1; n > 0 && is_tiled(type); n--) {
+            const int32_t *shape = shapes[turn++ % COUNT(shapes)];
+            const bool is_wide = type->block_size > 32;
+            begin_scenario(r, shape[0], "%s, %d of %d experts", type->name, shape[2], shape[1]);
+            op node = add_experts(r, (experts_case){type, type, is_wide ? infer_type_info(TYPE_Q4_0) : type,
+                                                    is_wide ? 256 : 160, 96, shape[1], shape[2]});
+            node.inputs[1] = turn % 2 ? add_random_value(r, r->values[node.inputs[0]].width, 1) : 0;
+            check_experts(r, &node);
+        }
     }
 }
 
@@ -231,12 +286,14 @@ int main(void) {
         KERNEL_CASE(every_mix_of_steps),
         KERNEL_CASE(several_outputs_of_mixed_types),
         KERNEL_CASE(gate_bias_and_residual_across_large_tiles),
+        KERNEL_CASE_ON(ON_GPU, products_of_one_type_share_a_job),
         KERNEL_CASE(experts_of_every_type),
+        KERNEL_CASE_ON(ON_GPU, tiled_experts_in_groups_of_any_size),
         KERNEL_CASE(each_expert_has_its_own_scales),
         KERNEL_CASE(experts_share_by_softmax),
         KERNEL_CASE(the_lower_expert_wins_a_tie),
         KERNEL_CASE(one_expert_takes_more_than_a_tile_of_tokens),
         KERNEL_CASE(a_nan_in_the_router_spoils_its_token_alone),
     };
-    return run_on_every_layer(cases, COUNT(cases));
+    return run_on_every_device(cases, COUNT(cases));
 }

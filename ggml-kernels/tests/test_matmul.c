@@ -4,7 +4,8 @@
 /* Batches that take different kernels on some layer. The second is two tiles of AMX, which overlap. */
 enum {
     FEW_TOKENS = 6,
-    MANY_TOKENS = 17
+    MANY_TOKENS = 17,
+    WGMMA_TOKENS = 66
 };
 
 typedef struct product_case {
@@ -12,10 +13,20 @@ typedef struct product_case {
     int32_t bits;
 } product_case;
 
-/* Steps through the cases, starting from zeros. BF16 is the only float type that may round activations. */
-static bool next_case(product_case *c) {
-    bool is_wider = c->bits == 8 && (c->type->unpack || c->type->type == TYPE_BF16);
-    *c = (product_case){is_wider ? c->type : next_type(c->type), is_wider ? 16 : 8};
+/* BF16 is the only float type that may round activations. */
+static bool has_two_widths(const rig *r, const type_info *type) {
+    return r->gpu ? is_tiled(type) && has_family(r, FAMILY_INT8) : type->unpack || type->type == TYPE_BF16;
+}
+
+/* Steps through the cases, starting from zeros. Types without tiles are left to the variants without. */
+static bool next_case(const rig *r, product_case *c) {
+    if (c->bits == 8 && has_two_widths(r, c->type)) {
+        c->bits = 16;
+        return true;
+    }
+    do
+        *c = (product_case){next_type(c->type), 8};
+    while (c->type && has_family(r, TILE_FAMILIES) && !is_tiled(c->type));
     return c->type;
 }
 
@@ -45,20 +56,20 @@ static void check_shape(rig *r, product_case c, int32_t n_tokens, matrix_spec sp
 
 static void rows_around_panels_and_tiles(rig *r) {
     static const int32_t counts[] = {1, 15, 16, 17, 127, 128, 129};
-    for (product_case c = {0}; next_case(&c);)
+    for (product_case c = {0}; next_case(r, &c);)
         for (size_t i = 0; i < COUNT(counts); i++)
             check_shape(r, c, 5, (matrix_spec){.n_rows = counts[i], .n_cols = 64});
 }
 
 /* Tiles grow only when there are many for each thread. */
 static void enough_rows_for_the_largest_tiles(rig *r) {
-    for (product_case c = {0}; next_case(&c);)
+    for (product_case c = {0}; next_case(r, &c);)
         check_shape(r, c, 4, (matrix_spec){.n_rows = 17 * 128 + (int32_t)c.type->type % 3 - 1, .n_cols = 32});
 }
 
 static void columns_around_blocks_and_chunks(rig *r) {
     static const int32_t edges[] = {32, 256, 512, 1024, 2048};
-    for (product_case c = {0}; next_case(&c);) {
+    for (product_case c = {0}; next_case(r, &c);) {
         const int32_t block = c.type->block_size;
         for (size_t i = 0; i < COUNT(edges); i++)
             for (int32_t n_cols = edges[i] - block; n_cols <= edges[i] + block; n_cols += block)
@@ -68,14 +79,14 @@ static void columns_around_blocks_and_chunks(rig *r) {
 }
 
 static void float_rows_of_any_length(rig *r) {
-    for (product_case c = {0}; next_case(&c);)
+    for (product_case c = {0}; next_case(r, &c);)
         for (int32_t n_cols = 1; n_cols <= 17 && !c.type->unpack; n_cols++)
             check_shape(r, c, 4, (matrix_spec){.n_rows = 3, .n_cols = n_cols});
 }
 
 static void tokens_around_tiles(rig *r) {
     static const int32_t counts[] = {1, 2, 3, 4, 5, 6, 7, 8, 9, 13, 255, 256, 257, 258};
-    for (product_case c = {0}; next_case(&c);)
+    for (product_case c = {0}; next_case(r, &c);)
         for (size_t i = 0; i < COUNT(counts); i++)
             check_shape(r, c, counts[i], (matrix_spec){.n_rows = 17, .n_cols = counts[i] < 16 ? 288 : 32});
 }
@@ -83,13 +94,13 @@ static void tokens_around_tiles(rig *r) {
 /* AMX takes 16 or 32 tokens at a time, and each of its kernels has its own way with a ragged end. */
 static void tokens_around_matrix_tiles(rig *r) {
     static const int32_t counts[] = {15, 16, 17, 31, 32, 33, 47, 48, 49};
-    for (product_case c = {0}; next_case(&c);)
+    for (product_case c = {0}; next_case(r, &c);)
         for (size_t i = 0; i < COUNT(counts) && c.bits == 8; i++)
             check_shape(r, c, counts[i], (matrix_spec){.n_rows = 9, .n_cols = 96});
 }
 
 static void many_tokens_across_panels_and_chunks(rig *r) {
-    for (product_case c = {0}; next_case(&c);)
+    for (product_case c = {0}; next_case(r, &c);)
         if (c.bits == 8)
             check_shape(r, c, 33, (matrix_spec){.n_rows = 17, .n_cols = 531});
 }
@@ -125,24 +136,100 @@ static void check_scattered_tokens(rig *r, product_case c, int32_t period) {
 }
 
 static void an_experts_tokens_may_lie_anywhere(rig *r) {
-    for (product_case c = {0}; next_case(&c);)
+    for (product_case c = {0}; next_case(r, &c);)
         for (int32_t period = 2; period <= 3 && c.bits == 8; period++)
             check_scattered_tokens(r, c, period);
 }
 
 static void rows_sliced_from_a_larger_tensor(rig *r) {
-    for (product_case c = {0}; next_case(&c);) {
+    for (product_case c = {0}; next_case(r, &c);) {
         check_shape(r, c, 5, (matrix_spec){.n_rows = 35, .n_cols = 64, .run_rows = 5, .period_rows = 12});
         check_shape(r, c, 5, (matrix_spec){.n_rows = 72, .n_cols = 64, .run_rows = 24, .period_rows = 48});
     }
 }
 
+/* ---- Shapes for a GPU ---- */
+
+static void check_large_shape(rig *r, product_case c, int32_t n_tokens, int32_t n_rows, int32_t n_cols) {
+    op node = begin_product(r, c, n_tokens, (matrix_spec){.n_rows = n_rows, .n_cols = n_cols});
+    repeat_rows(r, node.inputs[0]);
+    check_linear(r, &node, INPUT_LOSSLESS);
+    expect_reproducible(r, &node);
+}
+
+/* Emulation has time for every shape and every type, but not for every pair of them. */
+static bool is_in_sample(const rig *r, product_case c, size_t shape, size_t period) {
+    return is_real_gpu(r) || c.type->type == TYPE_Q4_0 || (c.type->type + shape) % period == 0;
+}
+
+static void tokens_around_the_tiles_of_a_gpu(rig *r) {
+    static const int32_t counts[] = {1,  2,  7,  8,   9,   15,  16,  17,  31,  32,  33,
+                                     63, 64, 65, 127, 128, 129, 255, 256, 257, 385, 515};
+    for (product_case c = {0}; next_case(r, &c);)
+        for (size_t i = 0; i < COUNT(counts); i++)
+            if (is_in_sample(r, c, i, 5))
+                check_large_shape(r, c, counts[i], 41, 288);
+}
+
+/* Each count of tokens takes another family, or another size of tile. */
+static void check_shapes(rig *r, const int32_t (*shapes)[2], size_t n_shapes, size_t period) {
+    static const int32_t counts[] = {1, 3, 20, 70, 260};
+    for (product_case c = {0}; next_case(r, &c);)
+        for (size_t i = 0; i < n_shapes * COUNT(counts); i++)
+            if (is_in_sample(r, c, i, period) && (is_real_gpu(r) || counts[i % COUNT(counts)] < 256))
+                check_large_shape(r, c, counts[i % COUNT(counts)], shapes[i / COUNT(counts)][0],
+                                  shapes[i / COUNT(counts)][1]);
+}
+
+static void rows_around_the_bands_of_a_gpu(rig *r) {
+    static const int32_t shapes[][2] = {{63, 160}, {64, 128}, {129, 96}, {255, 32}, {257, 384}, {530, 256}};
+    check_shapes(r, shapes, COUNT(shapes), 7);
+}
+
+static void long_rows_are_split_among_blocks(rig *r) {
+    static const int32_t shapes[][2] = {{5, 4096}, {33, 2080}, {16, 14368}};
+    check_shapes(r, shapes, COUNT(shapes) - !is_real_gpu(r), 7);
+}
+
+/* Blocks take several items, or several panels, one after another. */
+static void more_rows_than_a_gpu_takes_at_once(rig *r) {
+    const int32_t n_rows = is_real_gpu(r) ? 70001 : 4101;
+    for (product_case c = {0}; next_case(r, &c);)
+        for (int32_t n_tokens = 1; n_tokens < 100 && c.type->type == TYPE_Q4_0; n_tokens = 8 * n_tokens + 1)
+            check_large_shape(r, c, n_tokens, n_rows, 32);
+}
+
+/* One matrix serves batches of all sizes, since making it takes longer than they do. */
+static void matrices_of_real_models(rig *r) {
+    static const int32_t shapes[][2] = {{4096, 2048}, {1024, 8192}, {11008, 768}, {256, 28672}};
+    static const int32_t counts[] = {512, 1, 4, 16, 48, 130, 300};
+    static const tensor_type types[] = {TYPE_Q4_0, TYPE_Q4_K, TYPE_Q6_K, TYPE_IQ4_NL};
+    for (size_t i = 0; i < COUNT(shapes); i++) {
+        const bool is_dense = i == 0 && !has_family(r, TILE_FAMILIES);
+        const product_case c = {infer_type_info(is_dense ? TYPE_F16 : types[i]), 16};
+        op node =
+            begin_product(r, c, counts[0], (matrix_spec){.n_rows = shapes[i][0], .n_cols = shapes[i][1]});
+        repeat_rows(r, node.inputs[0]);
+        for (; r->options.activation_bits >= (has_two_widths(r, c.type) ? 8 : 16);
+             r->options.activation_bits -= 8) {
+            check_linear(r, &node, INPUT_LOSSLESS);
+            expect_same_in_batches(r, &node, counts, COUNT(counts));
+        }
+    }
+}
+
 /* ---- Numbers ---- */
+
+static int32_t count_tokens(const rig *r, int32_t bits, size_t turn) {
+    if (has_family(r, FAMILY_WGMMA) && turn < 2)
+        return WGMMA_TOKENS;
+    return bits == 8 ? MANY_TOKENS : FEW_TOKENS;
+}
 
 /* With one term in each sum, the bound is far below one step of a code. */
 static void each_weight_alone(rig *r) {
-    for (product_case c = {0}; next_case(&c);) {
-        const int32_t n = whole_blocks(c, 64);
+    for (product_case c = {0}; next_case(r, &c);) {
+        const int32_t n = whole_blocks(c, r->gpu ? 160 : 64);
         op node = begin_product(r, c, n, (matrix_spec){.n_rows = 16, .n_cols = n});
         for (int32_t token = 0; token < n; token++)
             for (int32_t i = 0; i < n; i++)
@@ -168,9 +255,9 @@ static void each_activation_alone(rig *r) {
  */
 static void extreme_codes_do_not_overflow(rig *r) {
     static const int32_t sign_bits[] = {0, 1, 2, 4, 16, 32};
-    for (product_case c = {0}; next_case(&c);) {
+    for (product_case c = {0}; next_case(r, &c);) {
         for (size_t i = 0; i < COUNT(sign_bits); i++) {
-            const int32_t n_tokens = c.bits == 8 && i == 0 ? MANY_TOKENS : FEW_TOKENS;
+            const int32_t n_tokens = count_tokens(r, i == 0 ? c.bits : 16, i);
             op node = begin_product(
                 r, c, n_tokens, (matrix_spec){.n_rows = N_EXTREME_ROWS, .n_cols = 512, .is_extreme = true});
             for (int32_t token = 0; token < n_tokens; token++)
@@ -186,8 +273,10 @@ static void extreme_codes_do_not_overflow(rig *r) {
 static void activations_of_any_size(rig *r) {
     static const float magnitudes[] = {1, 0, 1e-20f, 1e20f, 1, 1, 1, 1};
     const int32_t n_cols = 768, n_kinds = COUNT(magnitudes);
-    for (product_case c = {0}; next_case(&c);) {
-        const int32_t n_tokens = c.bits == 8 ? 2 * n_kinds : n_kinds;
+    for (product_case c = {0}; next_case(r, &c);) {
+        const int32_t n_tokens = has_family(r, FAMILY_WGMMA) ? 9 * n_kinds
+                                 : c.bits == 8               ? 2 * n_kinds
+                                                             : n_kinds;
         op node = begin_product(r, c, n_tokens, (matrix_spec){.n_rows = 33, .n_cols = n_cols});
         const int32_t x = node.inputs[0];
         for (int32_t token = 0; token < n_tokens; token++)
@@ -205,7 +294,7 @@ static void activations_of_any_size(rig *r) {
 
 /* The loud block meets weights of zero, so that the bound is that of the quiet one alone. */
 static void a_quiet_block_beside_a_loud_one_keeps_its_precision(rig *r) {
-    for (product_case c = {0}; next_case(&c);) {
+    for (product_case c = {0}; next_case(r, &c);) {
         const int32_t block = whole_blocks(c, 32), n_tokens = 20;
         op node = begin_product(r, c, n_tokens,
                                 (matrix_spec){.n_rows = 16, .n_cols = 2 * block, .n_zero_cols = block});
@@ -219,9 +308,9 @@ static void a_quiet_block_beside_a_loud_one_keeps_its_precision(rig *r) {
 static void a_value_that_is_not_finite_spoils_its_token_alone(rig *r) {
     static const float poisons[] = {NAN, INFINITY, -INFINITY};
     const int32_t n_rows = N_EXTREME_ROWS;
-    for (product_case c = {0}; next_case(&c);) {
+    for (product_case c = {0}; next_case(r, &c);) {
         for (int32_t i = 0; i < 3; i++) {
-            const int32_t n_tokens = c.bits == 8 ? MANY_TOKENS : FEW_TOKENS;
+            const int32_t n_tokens = count_tokens(r, c.bits, (size_t)i);
             op node = begin_product(r, c, n_tokens,
                                     (matrix_spec){.n_rows = n_rows, .n_cols = 512, .is_extreme = i == 1});
             run_op(r, &node);
@@ -243,14 +332,19 @@ static void a_value_that_is_not_finite_spoils_its_token_alone(rig *r) {
 int main(void) {
     const kernel_case cases[] = {
         KERNEL_CASE(rows_around_panels_and_tiles),
-        KERNEL_CASE(enough_rows_for_the_largest_tiles),
+        KERNEL_CASE_ON(ON_CPU, enough_rows_for_the_largest_tiles),
         KERNEL_CASE(columns_around_blocks_and_chunks),
         KERNEL_CASE(float_rows_of_any_length),
-        KERNEL_CASE(tokens_around_tiles),
-        KERNEL_CASE(tokens_around_matrix_tiles),
+        KERNEL_CASE_ON(ON_CPU, tokens_around_tiles),
+        KERNEL_CASE_ON(ON_CPU, tokens_around_matrix_tiles),
         KERNEL_CASE(many_tokens_across_panels_and_chunks),
-        KERNEL_CASE(an_experts_tokens_may_lie_anywhere),
+        KERNEL_CASE_ON(ON_CPU, an_experts_tokens_may_lie_anywhere),
         KERNEL_CASE(rows_sliced_from_a_larger_tensor),
+        KERNEL_CASE_ON(ON_GPU, tokens_around_the_tiles_of_a_gpu),
+        KERNEL_CASE_ON(ON_GPU, rows_around_the_bands_of_a_gpu),
+        KERNEL_CASE_ON(ON_GPU, long_rows_are_split_among_blocks),
+        KERNEL_CASE_ON(ON_GPU, more_rows_than_a_gpu_takes_at_once),
+        KERNEL_CASE_ON(ON_REAL_GPU, matrices_of_real_models),
         KERNEL_CASE(each_weight_alone),
         KERNEL_CASE(each_activation_alone),
         KERNEL_CASE(extreme_codes_do_not_overflow),
@@ -258,5 +352,5 @@ int main(void) {
         KERNEL_CASE(a_quiet_block_beside_a_loud_one_keeps_its_precision),
         KERNEL_CASE(a_value_that_is_not_finite_spoils_its_token_alone),
     };
-    return run_on_every_layer(cases, COUNT(cases));
+    return run_on_every_device(cases, COUNT(cases));
 }

@@ -155,5 +155,5 @@ int main(void) {
         KERNEL_CASE(value_heads_share_key_heads),
         KERNEL_CASE(channels_around_a_piece_of_work),
     };
-    return run_on_every_layer(cases, COUNT(cases));
+    return run_on_every_device(cases, COUNT(cases));
 }

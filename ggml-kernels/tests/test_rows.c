@@ -184,5 +184,5 @@ int main(void) {
         KERNEL_CASE(norms_of_rows_and_of_heads),      KERNEL_CASE(angles_follow_positions),
         KERNEL_CASE(whole_and_partial_rotations),
     };
-    return run_on_every_layer(cases, COUNT(cases));
+    return run_on_every_device(cases, COUNT(cases));
 }

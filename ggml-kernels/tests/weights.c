@@ -10,7 +10,8 @@ enum {
 
 const type_info *next_type(const type_info *type) {
     for (uint32_t id = type ? type->type + 1 : 0; id <= MAX_TYPE_ID; id++)
-        if (infer_type_info(id) && infer_type_info(id)->is_supported)
+        if (infer_type_info(id) && infer_type_info(id)->is_supported &&
+            is_chosen("INFER_TEST_TYPE", infer_type_info(id)->name))
             return infer_type_info(id);
     return NULL;
 }
@@ -166,6 +167,10 @@ static void decode_row(weight *w, size_t row, const uint8_t *bytes) {
             w->reach[i] = fabsf(w->floats[i]);
         bytes += type->block_bytes;
     }
+    float largest = 0;
+    for (size_t i = row * n_cols; i < (row + 1) * n_cols; i++)
+        largest = w->reach[i] > largest ? w->reach[i] : largest;
+    w->largest_reach[row] = largest;
 }
 
 /* In pieces, from the last, so that one which spills into its successor is caught. */
@@ -174,11 +179,13 @@ static void pack_weight(rig *r, weight *w) {
     const size_t n_bytes = r->device->packed_bytes(r->device, &w->base);
     if (n_bytes == 0)
         return;
-    w->packed = w->base.packed = take_memory(r, n_bytes, 1);
+    w->packed = w->base.packed = take_device_memory(r, n_bytes);
+    const int32_t piece_rows = PACK_ROW_MULTIPLE * (r->gpu ? rows->n_rows / 256 + 1 : 1);
     for (int32_t matrix = rows->n_matrices - 1; matrix >= 0; matrix--) {
         for (int32_t end = rows->n_rows, first; end > 0; end = first) {
-            first = (end - 1) / PACK_ROW_MULTIPLE * PACK_ROW_MULTIPLE;
-            r->device->pack(r->device, &w->base, matrix, first, end - first, 3);
+            first = (end - 1) / piece_rows * piece_rows;
+            expect_no_fault(r,
+                            r->device->pack(r->device, &w->base, matrix, first, end - first, r->gpu ? 1 : 3));
         }
     }
 }
@@ -186,8 +193,11 @@ static void pack_weight(rig *r, weight *w) {
 static weight *add_weight(rig *r, tensor_rows rows, weight_use use) {
     const size_t n = (size_t)rows.n_matrices * (size_t)rows.n_rows * (size_t)rows.n_cols;
     weight *w = take_memory(r, 1, sizeof *w);
-    *w = (weight){
-        {rows, use}, take_memory(r, n, sizeof(float)), take_memory(r, n, sizeof(float)), NULL, r->weights};
+    *w = (weight){{rows, use},
+                  take_memory(r, n, sizeof(float)),
+                  take_memory(r, n, sizeof(float)),
+                  take_memory(r, n / (size_t)rows.n_cols, sizeof(float)),
+                  .next = r->weights};
     return r->weights = w;
 }
 
@@ -206,6 +216,7 @@ const op_weight *add_matrix(rig *r, matrix_spec spec) {
                            (tensor_rows){spec.type, data, spec.n_cols, spec.n_rows, (int32_t)n_matrices,
                                          (int32_t)run, (int32_t)(run + gap)},
                            spec.is_table ? WEIGHT_TABLE : WEIGHT_MATRIX);
+    w->is_extreme = spec.is_extreme;
     for (size_t row = 0; row < n_rows; row++) {
         uint8_t *bytes = data + (row + row / run * gap) * row_bytes;
         write_row(r, bytes, &spec, row);
@@ -235,7 +246,8 @@ norm_step add_norm(rig *r, int32_t length, bool is_layer_norm) {
 
 bool use_packed_matrices(rig *r, bool is_packed) {
     bool has_matrix = false;
-    for (weight *w = r->weights; w; w = w->next) {
+    r->is_unpacked = !is_packed;
+    for (weight *w = r->weights; w && !r->gpu; w = w->next) {
         if (w->base.use == WEIGHT_MATRIX) {
             w->base.packed = is_packed ? w->packed : NULL;
             has_matrix = true;

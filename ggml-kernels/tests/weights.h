@@ -12,8 +12,10 @@ typedef struct weight {
      * the offset apart, so its rounding errors follow these and not the weights, in which parts may cancel.
      */
     float *reach;
+    float *largest_reach; /* by row */
     void *packed;
     struct weight *next;
+    bool is_extreme;
 } weight;
 
 static inline const weight *weight_of(const op_weight *base) {
@@ -36,7 +38,7 @@ typedef struct matrix_spec {
     int32_t n_zero_cols; /* at the start of each row; whole blocks */
 } matrix_spec;
 
-/* The supported types in turn, from and to NULL. */
+/* The supported types that $INFER_TEST_TYPE allows, in turn, from and to NULL. */
 const type_info *next_type(const type_info *type);
 
 /* Its data is at an odd address. Weights are about as large as keeps a product near the size of its input. */
@@ -48,7 +50,7 @@ const op_weight *add_floats(rig *r, int32_t n_rows, int32_t n_cols, float low, f
 /* An RMS norm, or a layer norm with a bias. */
 norm_step add_norm(rig *r, int32_t length, bool is_layer_norm);
 
-/* Returns whether the scenario has any matrix. */
+/* Returns whether the scenario has any matrix that can go unpacked, which none on a GPU can. */
 bool use_packed_matrices(rig *r, bool is_packed);
 
 #endif
