@@ -1,13 +1,13 @@
 /* Cuts an op's products into jobs of one type, and gives each to the best kernel family that the device has.
  */
 
+#include "cuda/products/blas.cuh"
+#include "cuda/products/fragments.cuh"
 #include "cuda/products/pipeline.cuh"
 
 namespace infer {
-size_t panel_bytes(const type_info &type, int32_t n_cols);
 namespace {
 
-constexpr int32_t MIN_BLAS_TOKENS = 5; /* below this, reading the weights for each token costs less */
 constexpr int32_t MIN_WGMMA_TOKENS = 65;
 constexpr int32_t MIN_INT8_TOKENS = 65; /* below this, memory sets the pace and rounding would gain nothing */
 constexpr int32_t MAX_ROUTED_GEMV_TOKENS = 16; /* so few seldom share an expert */
@@ -29,8 +29,10 @@ family_choice choose_family(const gpu &device, bool has_blas, const product_job 
             return {multiply_by_mma, {"mma", ARITHMETIC_FLOAT}};
     }
     (void)activation_bits, (void)MIN_WGMMA_TOKENS, (void)MIN_INT8_TOKENS;
-    if (has_blas && !is_routed && job.n_tokens >= MIN_BLAS_TOKENS)
+    if (has_blas && suits_blas(device, job))
         return {multiply_by_blas, {"cublas", ARITHMETIC_FLOAT}};
+    if (suits_fragments(device, job))
+        return {multiply_by_fragments, {"fragments", ARITHMETIC_FLOAT}};
     return {multiply_plainly, {"plain", ARITHMETIC_FLOAT}};
 }
 
@@ -75,6 +77,7 @@ void run_products(step &s, product_job common, const product_step *steps, float 
 product_kernel describe_products(const gpu &device, const type_info &type, const run_options &options) {
     product_job job = {&type};
     job.n_cols = type.block_size, job.n_tokens = options.max_rows;
+    job.products[job.n_products++].n_rows = INT32_MAX / 2; /* a large one */
     return choose_family(device, device.families & FAMILY_BLAS, job, options.activation_bits).kernel;
 }
 

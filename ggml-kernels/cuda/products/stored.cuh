@@ -1,0 +1,49 @@
+/* How a matrix of any type is kept on the device: as tiles, as compact blocks or as plain floats. */
+#ifndef INFER_CUDA_PRODUCTS_STORED_CUH
+#define INFER_CUDA_PRODUCTS_STORED_CUH
+
+#include "cuda/products/compact.cuh"
+#include "cuda/products/floats.cuh"
+
+namespace infer {
+
+/* A multiple of 16. */
+size_t panel_bytes(const type_info &type, int32_t n_cols);
+
+/* On the host. Rows past the matrix's last are zeros. */
+void pack_panel(uint8_t *out, const tensor_rows &rows, int32_t matrix, int32_t panel);
+
+inline bool is_float(const type_info &type) {
+    return type.codes.bits == 0;
+}
+
+inline bool is_tiled(const type_info &type) {
+    return with_tile_layout(type.type, [](auto) {});
+}
+
+/* What a kernel needs to read a type that it learns at run time. */
+struct stored_format {
+    tensor_type type;
+    int32_t n_cols;
+    table_levels table;     /* for tiles */
+    compact_format compact; /* for compact blocks */
+};
+
+stored_format stored_format_of(const type_info &type, int32_t n_cols);
+
+/* The weights of a panel's row from `col`, a multiple of 8, exactly as infer_decode_row gives them. Those
+ * past the row's end are zeros. It is long, so a kernel should have it only once. */
+DEVICE octet read_octet(const stored_format &format, const uint8_t *panel, int row, int32_t col) {
+    octet out;
+    const auto from_floats = [&](auto stored) { out = stored.load(panel, format.n_cols, row, col).widen(); };
+    const auto from_tiles = [&](auto layout) {
+        out = read_tiled_octet<decltype(layout)>(panel, row, col, format.table);
+    };
+    if (!with_float_octet(format.type, from_floats) && !with_tile_layout(format.type, from_tiles))
+        out = read_compact_octet(format.compact, panel, row, col);
+    return out;
+}
+
+} // namespace infer
+
+#endif
