@@ -1,0 +1,191 @@
+#!/usr/bin/env bash
+# Tests and times the CUDA backend, from inside the folder that bundle.sh made.
+set -euo pipefail
+bundle=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
+
+usage() {
+    cat <<'END'
+usage: run.sh [-m MODEL.gguf] [-o FOLDER] [-j N] [-t SECONDS] [STAGE...]
+
+  suites      the op suites, with each set of kernel families
+  sanitizer   some of their cases under compute-sanitizer's memcheck and racecheck
+  logits      a model's logits against the CPU's, and against a second run
+  kernels     the benchmarks of products and of attention
+  models      `infer bench` on random weights in the shapes of real models
+
+  -m   the model for `logits`, instead of random ones
+  -o   where the logs go (gpu-logs)
+  -j   how many checks run at once (one for each processor, up to 16)
+  -t   the time for all stages (600)
+
+Without a stage, all are run. Random models take up to 5 GB in $TMPDIR.
+END
+}
+
+model='' logs=gpu-logs n_jobs=$(($(nproc) < 16 ? $(nproc) : 16)) seconds=600
+while getopts m:o:j:t:h option; do
+    case $option in
+    m) model=$OPTARG ;;
+    o) logs=$OPTARG ;;
+    j) n_jobs=$OPTARG ;;
+    t) seconds=$OPTARG ;;
+    h) usage && exit 0 ;;
+    *) usage >&2 && exit 2 ;;
+    esac
+done
+shift $((OPTIND - 1))
+(($# > 0)) || set -- suites sanitizer logits kernels models
+stages=" $* "
+[[ $stages =~ ^(\ (suites|sanitizer|logits|kernels|models))+\ $ && "$n_jobs $seconds" =~ ^[1-9][0-9]*\ [1-9][0-9]*$ ]] ||
+    { usage >&2 && exit 2; }
+
+export PATH=$bundle/bin:$PATH:/usr/local/cuda/bin
+export LD_LIBRARY_PATH=$bundle/lib:${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}/usr/local/cuda/lib64
+export INFER_CUDA_PLUGIN=${INFER_CUDA_PLUGIN:-$bundle/lib/libinfer-cuda.so}
+mkdir -p "$logs"
+scratch=$(mktemp -d)
+trap 'jobs -p | xargs -r kill 2>/dev/null || true; rm -rf "$scratch"' EXIT
+: >"$logs/summary.txt"
+
+# Runs a program until the time is up, if it has not ended before.
+limited() {
+    ((SECONDS < seconds)) || return 124
+    timeout --foreground --kill-after=2 $((seconds - SECONDS)) "$@"
+}
+
+# record NAME COMMAND...: keeps its output, and shows the end of it if it fails.
+record() {
+    local name=$1 start=$SECONDS status=0 verdict
+    shift
+    "$@" >"$logs/$name.log" 2>&1 || status=$?
+    case $status in
+    0) verdict=passed ;;
+    77) verdict=skipped ;;
+    124 | 137) verdict='FAILED (out of time)' ;;
+    *) verdict=FAILED ;;
+    esac
+    echo "$name: $verdict, $((SECONDS - start)) s" | tee -a "$logs/summary.txt"
+    ((status == 0)) || grep -v '^\[\|^$\|FAILED TEST' "$logs/$name.log" | tail -n 8 || true
+}
+
+# Like `record`, but beside the others.
+start() {
+    while (($(jobs -rp | wc -l) >= n_jobs)); do wait -n || true; done
+    record "$@" &
+}
+
+# ---- Checks ----
+
+stage_suites() {
+    local suite variant shard n_shards
+    for suite in matmul attention linear chains recurrent rows; do
+        for variant in all sm80 blas plain; do
+            # cuBLAS has no part in these.
+            [[ $variant != blas || $suite != @(attention|recurrent|rows) ]] || continue
+            n_shards=1
+            [[ $suite != matmul ]] || n_shards=2
+            for ((shard = 0; shard < n_shards; shard++)); do
+                start "$suite-$variant-$shard" limited env INFER_TEST_LAYER="cuda_$variant" \
+                    INFER_TEST_SHARD="$shard/$n_shards" "test_kernels_$suite"
+            done
+        done
+    done
+}
+
+# sanitize TOOL SUITE VARIANTS TYPES CASES
+sanitize() {
+    command -v compute-sanitizer >/dev/null || { echo "compute-sanitizer was not found" && return 77; }
+    limited env INFER_TEST_EXACT=1 INFER_TEST_LAYER="$3" INFER_TEST_TYPE="$4" ${5:+"INFER_TEST_CASE=$5"} \
+        compute-sanitizer --tool "$1" --error-exitcode 1 --print-limit 10 "$bundle/bin/test_kernels_$2"
+}
+
+stage_sanitizer() {
+    local shapes=tokens_around_the_tiles_of_a_gpu,rows_around_the_bands_of_a_gpu,long_rows_are_split_among_blocks
+    local jobs=products_of_one_type_share_a_job,tiled_experts_in_groups_of_any_size
+    local heads=head_sizes,real_heads_are_normalized_then_turned
+    start memcheck-tiles sanitize memcheck matmul cuda_all Q4_0,Q6_K,IQ4_XS "$shapes"
+    start memcheck-others sanitize memcheck matmul cuda_blas F16,Q2_K "$shapes,float_rows_of_any_length"
+    start memcheck-linear sanitize memcheck linear cuda_all Q4_K,Q5_0,BF16 "$jobs,experts_share_by_softmax"
+    start memcheck-attention sanitize memcheck attention cuda_all F16 "$heads,long_contexts_are_split"
+    start memcheck-recurrent sanitize memcheck recurrent cuda_all F16 head_sizes,tap_counts
+    start memcheck-rows sanitize memcheck rows cuda_all Q4_K,IQ2_XS,F16 ''
+    start racecheck-linear sanitize racecheck linear cuda_all Q4_0 "$jobs"
+    start racecheck-attention sanitize racecheck attention cuda_all F16 many_sequences_decode_together
+    start racecheck-recurrent sanitize racecheck recurrent cuda_all F16 value_heads_share_key_heads
+}
+
+# Prompts, small batches and single tokens take different kernels. --device fails where a GPU cannot be used.
+compare_with_cpu() {
+    local file=$1 out ids commas batch
+    out=$(mktemp -d -p "$scratch")
+    ids=$(limited infer tokenize -m "$file" --ids <"$bundle/LICENSE" | tr -d '[] ' | cut -d, -f1-200) || return
+    commas=${ids//[^,]/}
+    local logits=(limited infer logits -m "$file" --ids "$ids" --act 16 -t 4)
+    "${logits[@]}" -ngl 0 -o "$out/cpu" || return
+    for batch in 512 12 1; do
+        "${logits[@]}" --device 0 -ngl 999 -b "$batch" -o "$out/first" || return
+        echo -n "$(basename "$file") in batches of $batch: "
+        compare_logits "$out/cpu" "$out/first" $((${#commas} + 1)) 1e-3 || return
+        "${logits[@]}" --device 0 -ngl 999 -b "$batch" -o "$out/second" || return
+        cmp "$out/first" "$out/second" || return
+    done
+    rm -r "$out"
+}
+
+# compare_random_model SHAPE TYPE LAYERS
+compare_random_model() {
+    limited make_model "$scratch/$1-$2.gguf" "$1" "$2" --layers "$3" || return
+    compare_with_cpu "$scratch/$1-$2.gguf" || return
+    rm "$scratch/$1-$2.gguf"
+}
+
+stage_logits() {
+    if [[ -n $model ]]; then
+        start logits compare_with_cpu "$model"
+    else
+        start logits-q4_0 compare_random_model llama-2-7b Q4_0 4
+        start logits-q4_k_m compare_random_model llama-3-8b Q4_K_M 4
+        start logits-experts compare_random_model moe-30b-a3b Q4_K_M 2
+    fi
+}
+
+# ---- Benchmarks, which have the GPU to themselves ----
+
+show() {
+    record "$@"
+    cat "$logs/$1.log"
+}
+
+stage_kernels() {
+    show products limited bench_cuda_products
+    show attention limited bench_cuda_attention
+}
+
+# time_random_model SHAPE TYPE [FLAG...]
+time_random_model() {
+    local file=$scratch/$1-$2.gguf status=0
+    limited make_model "$file" "$@" || return
+    limited infer bench -m "$file" --device 0 -ngl 999 -p 512 -n 128 || status=$?
+    rm "$file"
+    return "$status"
+}
+
+stage_models() {
+    show llama-2-7b time_random_model llama-2-7b Q4_0
+    show llama-3-8b time_random_model llama-3-8b Q4_K_M
+    show experts time_random_model moe-30b-a3b Q4_0 --layers 12
+}
+
+for stage in logits sanitizer suites; do
+    [[ $stages != *" $stage "* ]] || "stage_$stage"
+done
+wait
+for stage in kernels models; do
+    [[ $stages != *" $stage "* ]] || "stage_$stage"
+done
+
+[[ ! -d $logs ]] || cat "$logs"/logits*.log 2>/dev/null || true
+count() { grep -c ": $1" "$logs/summary.txt" || true; }
+echo "$(count passed) passed, $(count FAILED) failed and $(count skipped) were skipped in $SECONDS s; see $logs"
+(($(count FAILED) == 0)) || exit 1
+(($(count passed) > 0)) || exit 77
