@@ -1,6 +1,7 @@
 # Compiler settings and test helpers, shared by the whole project and by the kernels when built alone.
 option(INFER_BUILD_TESTS "Build the test suites (needs cmocka)" OFF)
 option(INFER_TEST_EMULATION "Also test the kernel layers that this machine lacks (needs SIMDe, qemu, a cross compiler)" OFF)
+option(INFER_TEST_CUDA_EMULATION "Also test the CUDA kernels on a model of the GPU (needs a C++ compiler)" ON)
 option(INFER_CUDA "Build the CUDA plug-in if nvcc is found" ON)
 option(INFER_WERROR "Treat warnings as errors" OFF)
 option(INFER_HOST_LAYERS_ONLY "Save build time: leave out the kernel layers that this machine cannot run" OFF)
