@@ -5,7 +5,7 @@
 #include <stdbool.h>
 #include <string.h>
 
-#include "infer.h"
+#include "base/error.h"
 
 /* Not NUL-terminated. */
 typedef struct str {
@@ -53,5 +53,8 @@ typedef struct str_buffer {
 /* False if memory ran out; the buffer is then unchanged. */
 bool infer_str_append(str_buffer *buffer, const char *bytes, size_t length);
 void infer_str_release(str_buffer *buffer);
+
+/* Adds to a string that ends in NUL, as much as fits. */
+void infer_text_append(char *text, size_t capacity, const char *format, ...) PRINTF_LIKE(3);
 
 #endif

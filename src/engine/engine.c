@@ -27,6 +27,9 @@ struct infer_engine {
     infer_request_id last_id;
     profile *profile; /* NULL until one is started */
     bool is_profiling;
+    top_logit *highest; /* [max_outputs][max_top] */
+    int32_t max_top;
+    infer_error fault; /* of a device, after which nothing runs */
 
     /* The last step's events, and the requests that it finished, into which they point. */
     infer_event *events;
@@ -56,18 +59,17 @@ infer_status infer_engine_limits(engine_limits *out, const infer_model_info *inf
     int32_t n_outputs = at_most(n_running + LOGITS_BYTES / (int32_t)sizeof(float) / info->n_vocab, n_tokens);
     out->scheduler = (scheduler_limits){n_tokens, n_outputs, n_running,
                                         o.max_cache_bytes ? o.max_cache_bytes : UINT64_MAX};
-    out->run = (run_options){n_tokens, n_outputs, o.n_threads ? o.n_threads : info->n_threads,
-                             o.activation_bits ? o.activation_bits : 8};
+    out->run =
+        (run_options){n_tokens, n_outputs, o.n_threads ? o.n_threads : info->n_threads, o.activation_bits};
     return INFER_OK;
 }
 
 /* If memory is short, this lowers the limits: smaller steps are slower, but give the same results. */
 static infer_status create_executor(infer_engine *e, engine_limits *limits, infer_error *error) {
-    const infer_model *model = e->model;
     scheduler_limits *s = &limits->scheduler;
     for (;;) {
-        infer_status status = infer_executor_create(&e->executor, model->graph, model->device, &limits->run,
-                                                    model->allocator, error);
+        infer_status status =
+            infer_executor_create(&e->executor, &e->model->placement.split, &limits->run, error);
         if (status != INFER_ERROR_MEMORY || s->max_step_tokens / 2 < s->max_running)
             return status;
         limits->run.max_rows = s->max_step_tokens /= 2;
@@ -80,13 +82,19 @@ static infer_status fill_engine(infer_engine *e, engine_limits *limits, infer_er
     limits->run.n_threads = infer_cpu_start_threads(limits->run.n_threads);
     TRY(create_executor(e, limits, error));
     const size_t max_outputs = (size_t)limits->scheduler.max_outputs;
-    e->store = (kv_store){{model->allocator, model->device}, model->graph->caches, model->graph->n_layers};
+    e->store = (kv_store){{model->allocator},
+                          model->graph->caches,
+                          model->placement.split.cache_devices,
+                          model->graph->n_layers};
     e->stats =
         (infer_engine_stats){.n_threads = limits->run.n_threads, .max_step_tokens = limits->run.max_rows};
     e->events =
         infer_alloc(model->allocator, max_outputs + (size_t)limits->scheduler.max_running, sizeof *e->events);
     e->top = infer_alloc(model->allocator, max_outputs, sizeof *e->top);
-    if (!e->events || !e->top || !infer_scheduler_init(&e->scheduler, &e->store, &limits->scheduler))
+    e->max_top = infer_executor_max_top(e->executor);
+    e->highest = infer_alloc(model->allocator, max_outputs * (size_t)e->max_top, sizeof *e->highest);
+    if (!e->events || !e->top || !e->highest ||
+        !infer_scheduler_init(&e->scheduler, &e->store, &limits->scheduler))
         return FAIL_MEMORY(error, "the engine");
     return infer_sampler_create(&e->sampler, model->info.n_vocab, model->allocator, error);
 }
@@ -147,7 +155,14 @@ void infer_engine_free(infer_engine *e) {
     infer_release(e->model->allocator, e->profile);
     infer_release(e->model->allocator, e->events);
     infer_release(e->model->allocator, e->top);
+    infer_release(e->model->allocator, e->highest);
     infer_release(e->model->allocator, e);
+}
+
+static infer_status report_fault(const infer_engine *e, infer_error *error) {
+    if (error && e->fault.status != INFER_OK)
+        *error = e->fault;
+    return e->fault.status;
 }
 
 static infer_status check_prompt_fits(const infer_engine *e, int32_t n_tokens, infer_error *error) {
@@ -167,6 +182,7 @@ infer_status infer_engine_submit(infer_request_id *id, infer_engine *engine, con
     REQUIRE_ARGUMENT(error, engine);
     if (!given)
         return FAIL(error, INFER_ERROR_ARGUMENT, "%s: request is NULL", __func__);
+    TRY(report_fault(engine, error));
     request *r;
     TRY(infer_request_create(&r, engine->model, given, error));
     infer_status status = check_prompt_fits(engine, r->job.n_prompt, error);
@@ -195,15 +211,30 @@ void infer_engine_cancel(infer_engine *engine, infer_request_id id) {
         drop_request(engine, j);
 }
 
-static void deliver_logits(infer_engine *e, const float *logits) {
+/* How many of the highest logits serve every row of the step; 0 if whole rows are needed. */
+static int32_t choose_n_top(const infer_engine *e) {
+    int32_t n_top = 0;
+    for (const job *j = e->scheduler.jobs; j && j->cache; j = j->next) {
+        const int32_t n = j->n_outputs > 0 ? infer_request_top_needed((const request *)j, e->sampler) : 0;
+        n_top = n > n_top ? n : n_top;
+    }
+    return n_top <= e->max_top ? n_top : 0;
+}
+
+/* `predicted` is that of the step's first output. */
+static void deliver(infer_engine *e, prediction predicted) {
     size_t row = 0;
     for (job *j = e->scheduler.jobs, *next; j && j->cache; j = next) {
         next = j->next;
         request *r = (request *)j;
-        for (int32_t position = j->next_output - j->n_outputs; position < j->next_output; position++, row++)
+        for (int32_t position = j->next_output - j->n_outputs; position < j->next_output; position++, row++) {
             e->n_events += infer_request_advance(&e->events[e->n_events], e->top[row], r, e->sampler,
-                                                 logits + row * (size_t)e->model->info.n_vocab, position);
-        if (infer_request_finish(&e->events[e->n_events], r)) {
+                                                 predicted, position);
+            if (predicted.logits)
+                predicted.logits += e->model->info.n_vocab;
+            predicted.top += predicted.n_top;
+        }
+        if (infer_request_finish(&e->events[e->n_events], r, e->scheduler.full_device)) {
             e->n_events++;
             infer_scheduler_remove(&e->scheduler, j);
             j->next = e->finished;
@@ -212,38 +243,52 @@ static void deliver_logits(infer_engine *e, const float *logits) {
     }
 }
 
-static const float *run_batch(infer_engine *e, profile *recording) {
+static infer_status run_batch(prediction *out, infer_engine *e, profile *recording) {
     step_batch batch = e->scheduler.batch;
+    *out = (prediction){NULL, e->highest, choose_n_top(e)};
     if (batch.n_rows == 0)
-        return NULL;
+        return INFER_OK;
+    batch.top = out->n_top > 0 ? e->highest : NULL;
+    batch.n_top = out->n_top;
     batch.op_seconds = infer_profile_op_seconds(recording);
-    const float *logits = infer_executor_run(e->executor, &batch);
+    TRY(infer_executor_run(&out->logits, e->executor, &batch, &e->fault));
     infer_profile_charge_ops(recording, &batch);
-    return logits;
+    return INFER_OK;
+}
+
+/* A device's fault goes to e->fault, and any other failure to `error`. */
+static infer_status take_step(infer_engine *e, profile *recording, infer_error *error) {
+    const page_pool *pool = &e->store.pool;
+    const bool is_planned = infer_scheduler_plan(&e->scheduler);
+    infer_profile_charge(recording, STEP_SCHEDULE);
+    TRY(device_status(pool->failed_device, pool->fault, &e->fault));
+    if (!is_planned)
+        return FAIL(error, INFER_ERROR_MEMORY, "out of memory for the cache, which holds %llu MB",
+                    (unsigned long long)pool->bytes_in_use / 1000000);
+    prediction predicted;
+    TRY(run_batch(&predicted, e, recording));
+    infer_scheduler_commit(&e->scheduler);
+    fenv_t host_mode; /* must not sway the sampler */
+    fegetenv(&host_mode);
+    fesetenv(FE_DFL_ENV);
+    deliver(e, predicted);
+    fesetenv(&host_mode);
+    infer_profile_charge(recording, STEP_SAMPLE);
+    return INFER_OK;
 }
 
 infer_status infer_engine_step(infer_engine *engine, infer_error *error) {
     REQUIRE_ARGUMENT(error, engine);
+    TRY(report_fault(engine, error));
     profile *recording = engine->is_profiling ? engine->profile : NULL;
     infer_profile_begin_step(recording);
     clear_events(engine);
-    scheduler *s = &engine->scheduler;
-    bool is_planned = infer_scheduler_plan(s);
-    infer_profile_charge(recording, STEP_SCHEDULE);
-    if (is_planned) {
-        const float *logits = run_batch(engine, recording);
-        infer_scheduler_commit(s);
-        fenv_t host_mode; /* must not sway the sampler */
-        fegetenv(&host_mode);
-        fesetenv(FE_DFL_ENV);
-        deliver_logits(engine, logits);
-        fesetenv(&host_mode);
-        infer_profile_charge(recording, STEP_SAMPLE);
-    }
+    const infer_status status = take_step(engine, recording, error);
+    while (status == INFER_ERROR_DEVICE && engine->scheduler.jobs) /* their caches may be half written */
+        drop_request(engine, engine->scheduler.jobs);
     update_stats(engine);
-    return is_planned ? INFER_OK
-                      : FAIL(error, INFER_ERROR_MEMORY, "out of memory for the cache, which holds %llu MB",
-                             (unsigned long long)engine->stats.cache_bytes / 1000000);
+    TRY(report_fault(engine, error));
+    return status;
 }
 
 const infer_event *infer_engine_next_event(infer_engine *engine) {
@@ -263,8 +308,7 @@ infer_status infer_engine_start_profile(infer_engine *engine, infer_error *error
     REQUIRE_ARGUMENT(error, engine);
     const infer_model *model = engine->model;
     if (!engine->profile)
-        engine->profile =
-            infer_profile_create(model->device, infer_executor_program(engine->executor), model->allocator);
+        engine->profile = infer_profile_create(&model->placement.split, engine->executor);
     if (!engine->profile)
         return FAIL_MEMORY(error, "the profile");
     infer_profile_clear(engine->profile);
@@ -281,13 +325,16 @@ const infer_profile_entry *infer_engine_get_profile_entry(const infer_engine *en
     return engine ? infer_profile_entry_at(engine->profile, index) : NULL;
 }
 
-infer_status infer_engine_measure_peak_rates(infer_peak_rates *out, const infer_engine *engine,
+infer_status infer_engine_measure_peak_rates(infer_peak_rates *out, const infer_engine *engine, size_t index,
                                              infer_error *error) {
     REQUIRE_ARGUMENT(error, out);
     REQUIRE_ARGUMENT(error, engine);
     infer_peak_rates limits = {sizeof limits};
     TRY(infer_options_write(out, &limits, sizeof limits, "infer_peak_rates", error));
-    const backend *device = engine->model->device;
+    const device_set *devices = &engine->model->placement.devices;
+    if (index >= (size_t)devices->count)
+        return FAIL(error, INFER_ERROR_ARGUMENT, "the model has no device %zu", index);
+    const backend *device = devices->all[index].backend;
     device_limits found;
     if (!device->measure_limits(device, &found, engine->stats.n_threads))
         return FAIL_MEMORY(error, "measuring the memory bandwidth");

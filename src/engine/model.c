@@ -11,12 +11,14 @@ const char *infer_version(void) {
     return INFER_VERSION;
 }
 
-static infer_status read_options(infer_model_options *out, const infer_model_options *given,
-                                 infer_error *error) {
+infer_status infer_model_read_options(infer_model_options *out, const infer_model_options *given,
+                                      infer_error *error) {
     TRY(infer_options_read(out, sizeof *out, given, "infer_model_options", error));
     TRY(infer_options_check_flags("infer_model_options", out->flags, INFER_MODEL_MLOCK, error));
     TRY(infer_options_check_range("the context length", out->context_length, 0, MAX_CONTEXT, error));
     TRY(infer_options_check_range("the number of threads", out->n_threads, 0, MAX_THREADS, error));
+    TRY(infer_options_check_range("n_gpu_layers", out->n_gpu_layers, 0, INT32_MAX, error));
+    TRY(infer_options_check_range("n_cpu_expert_layers", out->n_cpu_expert_layers, 0, INT32_MAX, error));
     TRY(infer_options_check_range("infer_model_options.reserved", out->reserved, 0, 0, error));
     if (out->allocator && (!out->allocator->allocate || !out->allocator->release))
         return FAIL(error, INFER_ERROR_ARGUMENT, "the allocator lacks a function");
@@ -101,17 +103,17 @@ static infer_sampling read_sampling(const gguf_file *file) {
     return infer_sampling_check(&advised, NULL) == INFER_OK ? advised : usual;
 }
 
-static infer_status build_graph(infer_model *model, const infer_model_options *options, infer_error *error) {
+infer_status infer_model_build_graph(graph **out, infer_model_info *info, const gguf_file *file,
+                                     const infer_model_options *options, const infer_allocator *allocator,
+                                     infer_error *error) {
     model_graph built;
-    TRY(infer_models_build(&built, model->file, options->context_length, model->allocator, error));
-    model->graph = built.graph;
-    infer_model_info *info = &model->info;
+    TRY(infer_models_build(&built, file, options->context_length, allocator, error));
+    *out = built.graph;
     info->n_vocab = built.n_vocab;
     info->n_layers = built.n_layers;
     info->context_length = built.context_length < MAX_CONTEXT ? built.context_length : MAX_CONTEXT;
     info->trained_context_length = built.trained_context_length;
-    for (const gguf_tensor *t = model->file->tensors; t < model->file->tensors + model->file->n_tensors;
-         t++) {
+    for (const gguf_tensor *t = file->tensors; t < file->tensors + file->n_tensors; t++) {
         info->n_parameters += (uint64_t)(t->shape[0] * t->shape[1] * t->shape[2] * t->shape[3]);
         info->weight_bytes += t->n_bytes;
     }
@@ -120,30 +122,44 @@ static infer_status build_graph(infer_model *model, const infer_model_options *o
 
 static infer_status read_contents(infer_model *model, const infer_model_options *options,
                                   infer_error *error) {
-    if (model->device)
-        TRY(build_graph(model, options, error));
+    if (!(options->flags & INFER_MODEL_VOCABULARY_ONLY))
+        TRY(infer_model_build_graph(&model->graph, &model->info, model->file, options, model->allocator,
+                                    error));
     TRY(load_vocabulary(model, error));
     TRY(read_description(model, error));
     model->sampling = read_sampling(model->file);
-    if (model->device)
-        TRY(infer_weights_load(&model->weights, model->graph, model->device, model->file, options, error));
+    return INFER_OK;
+}
+
+static infer_status load_weights(infer_model *model, const infer_model_options *options, infer_error *error) {
+    placement *p = &model->placement;
+    TRY(infer_place(p, &model->info, model->graph, options, true, error));
+    infer_devices_log(&p->devices, INFER_LOG_INFO, "running on %s", model->info.placement);
+    TRY(infer_weights_load(&model->weights, &p->split, model->file, options, error));
+    for (int32_t d = 0; d < p->devices.count; d++)
+        p->infos[d].weight_bytes = model->weights.n_bytes[d];
     return INFER_OK;
 }
 
 static infer_status load(infer_model *model, const char *path, infer_model_options *options,
                          infer_error *error) {
-    if (!(options->flags & INFER_MODEL_VOCABULARY_ONLY)) {
-        TRY(infer_device_open(&model->device, options, model->allocator, error));
+    const bool has_weights = !(options->flags & INFER_MODEL_VOCABULARY_ONLY);
+    device_set *devices = &model->placement.devices;
+    if (has_weights) {
+        TRY(infer_devices_open_cpu(devices, options, model->allocator, error));
         options->n_threads = infer_cpu_start_threads(options->n_threads);
     }
-    model->info.kernel_layer = model->device ? model->device->name : "";
+    model->info.kernel_layer = has_weights ? devices->all[0].backend->name : "";
+    model->info.placement = "";
     model->info.n_threads = options->n_threads;
 
-    gguf_options file_options = {model->allocator, model->device && options->flags & INFER_MODEL_NO_MMAP,
+    gguf_options file_options = {model->allocator, has_weights && options->flags & INFER_MODEL_NO_MMAP,
                                  options->overrides, options->n_overrides};
     TRY(infer_gguf_open(&model->file, path, &file_options, error));
     infer_status status = read_contents(model, options, error);
-    if (status != INFER_OK)
+    if (status == INFER_OK && has_weights)
+        status = load_weights(model, options, error);
+    if (status != INFER_OK && status != INFER_ERROR_DEVICE)
         infer_error_prefix(error, "%s", path);
     return status;
 }
@@ -154,7 +170,7 @@ infer_status infer_model_load(infer_model **out, const char *path, const infer_m
     *out = NULL;
     REQUIRE_ARGUMENT(error, path);
     infer_model_options options;
-    TRY(read_options(&options, given, error));
+    TRY(infer_model_read_options(&options, given, error));
 
     infer_model *model = infer_alloc(options.allocator, 1, sizeof *model);
     if (!model)
@@ -178,10 +194,8 @@ infer_status infer_model_load(infer_model **out, const char *path, const infer_m
 void infer_model_free(infer_model *model) {
     if (!model)
         return;
-    if (model->device) {
-        infer_weights_release(&model->weights, model->graph, model->device);
-        model->device->close(model->device);
-    }
+    infer_weights_release(&model->weights, &model->placement.split);
+    infer_placement_release(&model->placement);
     infer_graph_free(model->graph);
     infer_tokenizer_free(model->tokenizer);
     infer_gguf_close(model->file);
@@ -192,6 +206,10 @@ void infer_model_free(infer_model *model) {
 
 const infer_model_info *infer_model_get_info(const infer_model *model) {
     return model ? &model->info : NULL;
+}
+
+const infer_device_info *infer_model_get_device(const infer_model *model, size_t index) {
+    return model && index < (size_t)model->placement.devices.count ? &model->placement.infos[index] : NULL;
 }
 
 const char *infer_token_text(size_t *length, const infer_model *model, infer_token token) {

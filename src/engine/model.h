@@ -3,6 +3,7 @@
 #define INFER_ENGINE_MODEL_H
 
 #include "base/memory.h"
+#include "engine/placement.h"
 #include "engine/weights.h"
 #include "models/models.h"
 #include "text/chat.h"
@@ -23,14 +24,19 @@ struct infer_model {
     size_t max_token_bytes;
     chat_format chat;
     infer_sampling sampling;
-    graph *graph; /* NULL with INFER_MODEL_VOCABULARY_ONLY, and so is the device */
-    backend *device;
+    graph *graph; /* NULL with INFER_MODEL_VOCABULARY_ONLY, and then there are no devices */
+    placement placement;
     weight_storage weights;
 };
 
-/* The allocator must outlive the backend. */
-infer_status infer_device_open(backend **out, const infer_model_options *options,
-                               const infer_allocator *allocator, infer_error *error);
+/* Checks the options, and fills in the number of threads. */
+infer_status infer_model_read_options(infer_model_options *out, const infer_model_options *given,
+                                      infer_error *error);
+
+/* Also fills in what `info` says of the weights and the context. */
+infer_status infer_model_build_graph(graph **out, infer_model_info *info, const gguf_file *file,
+                                     const infer_model_options *options, const infer_allocator *allocator,
+                                     infer_error *error);
 
 /* Whether the tokenizer knows the token: the logits may be padded beyond it. */
 static inline bool model_has_text_for(const infer_model *model, infer_token token) {

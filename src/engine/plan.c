@@ -3,53 +3,76 @@
 #include "cpu/cpu.h"
 #include "engine/engine.h"
 #include "engine/model.h"
-#include "engine/options.h"
-#include "graph/compiled.h"
 #include "graph/executor.h"
 
-static infer_status measure(model_plan *out, const model_graph *built, const backend *device,
-                            const infer_model_options *options, infer_error *error) {
-    const graph *g = built->graph;
-    const bool packs_matrices = !(options->flags & INFER_MODEL_NO_REPACK);
-    *out =
-        (model_plan){device->name, built->context_length < MAX_CONTEXT ? built->context_length : MAX_CONTEXT};
-    out->packed_bytes = infer_weights_packed_bytes(g, device, packs_matrices);
-    for (size_t i = 0; i < g->n_weights; i++)
-        if (infer_weight_packed_bytes(g->weights[i], device, packs_matrices) == 0)
-            out->mapped_bytes += infer_weight_file_bytes(g->weights[i]);
+static void measure_caches(memory_plan *out, const split_graph *split, const compute_device *device,
+                           int32_t context_length) {
+    for (int32_t layer = 0; layer < split->graph->n_layers; layer++) {
+        if (split->cache_devices[layer] != device)
+            continue;
+        const kv_store one = {.caches = &split->graph->caches[layer], &device, 1};
+        out->cache_bytes += infer_kv_bytes_at(&one, context_length);
+        out->cache_bytes_per_token +=
+            infer_kv_bytes_at(&one, MAX_CONTEXT) - infer_kv_bytes_at(&one, MAX_CONTEXT - PAGE_SLOTS);
+    }
+    out->cache_bytes_per_token /= PAGE_SLOTS;
+}
 
-    kv_store store = {{options->allocator, device}, g->caches, g->n_layers};
-    out->cache_bytes = infer_kv_bytes_at(&store, out->context_length);
-    out->cache_bytes_per_token =
-        (infer_kv_bytes_at(&store, MAX_CONTEXT) - infer_kv_bytes_at(&store, MAX_CONTEXT - PAGE_SLOTS)) /
-        PAGE_SLOTS;
-
-    infer_model_info info = {.n_vocab = built->n_vocab, .context_length = out->context_length};
-    info.n_threads = options->n_threads ? options->n_threads : infer_cpu_default_threads();
+static infer_status measure(model_plan *plan, const infer_model_options *options, infer_error *error) {
+    const split_graph *split = &plan->placement.split;
     engine_limits limits;
-    TRY(infer_engine_limits(&limits, &info, NULL, error));
-    return infer_executor_measure(&out->step_bytes, g, device, &limits.run, options->allocator, error);
+    uint64_t step_bytes[MAX_DEVICES];
+    TRY(infer_engine_limits(&limits, &plan->info, options->engine_options, error));
+    TRY(infer_executor_measure(step_bytes, split, &limits.run, error));
+    plan->run = limits.run;
+
+    const bool packs_matrices = !(options->flags & INFER_MODEL_NO_REPACK);
+    for (int32_t part = 0; part < split->n_parts; part++) {
+        memory_plan *m = &plan->memory[part];
+        *m = (memory_plan){infer_weights_packed_bytes(split, part, packs_matrices),
+                           infer_weights_mapped_bytes(split, part, packs_matrices), step_bytes[part]};
+        measure_caches(m, split, split->parts[part].device, plan->info.context_length);
+        plan->total.packed_bytes += m->packed_bytes;
+        plan->total.mapped_bytes += m->mapped_bytes;
+        plan->total.step_bytes += m->step_bytes;
+        plan->total.cache_bytes += m->cache_bytes;
+        plan->total.cache_bytes_per_token += m->cache_bytes_per_token;
+    }
+    return INFER_OK;
 }
 
 infer_status infer_plan_model(model_plan *out, const gguf_file *file, const infer_model_options *given,
                               infer_error *error) {
     infer_model_options options;
-    TRY(infer_options_read(&options, sizeof options, given, "infer_model_options", error));
-    backend *device;
-    TRY(infer_device_open(&device, &options, options.allocator, error));
-    model_graph built;
-    infer_status status = infer_models_build(&built, file, options.context_length, options.allocator, error);
-    if (status == INFER_OK) {
-        status = measure(out, &built, device, &options, error);
-        infer_graph_free(built.graph);
-    }
-    device->close(device);
-    return status;
+    TRY(infer_model_read_options(&options, given, error));
+    TRY(infer_devices_open_cpu(&out->placement.devices, &options, options.allocator, error));
+    out->info.kernel_layer = out->placement.devices.all[0].backend->name;
+    out->info.n_threads = options.n_threads;
+    TRY(infer_model_build_graph(&out->graph, &out->info, file, &options, options.allocator, error));
+    TRY(infer_place(&out->placement, &out->info, out->graph, &options, false, error));
+    return measure(out, &options, error);
+}
+
+void infer_plan_release(model_plan *plan) {
+    infer_placement_release(&plan->placement);
+    infer_graph_free(plan->graph);
 }
 
 const char *infer_plan_kernel(const type_info *type, const char *isa, int32_t activation_bits) {
     const cpu_layer *layer = cpu_best_layer(isa);
     if (!type->is_supported || !layer)
         return NULL;
-    return infer_cpu_kernel_name(layer, type, activation_bits ? activation_bits : 8);
+    return infer_cpu_kernel_name(layer, type, activation_bits ? activation_bits : CPU_ACTIVATION_BITS);
+}
+
+const char *infer_plan_gpu_kernel(const model_plan *plan, const type_info *type) {
+    const split_graph *split = &plan->placement.split;
+    for (const graph_part *part = split->parts + 1; part < split->parts + split->n_parts; part++) {
+        const backend *gpu = part->device->backend;
+        const run_options options = device_run_options(part->device, plan->run);
+        for (const op_weight *w = part->weights; w < part->weights + plan->graph->n_weights; w++)
+            if (w->rows.type == type && w->use == WEIGHT_MATRIX)
+                return gpu->product_kernel(gpu, w, &options).name;
+    }
+    return NULL;
 }

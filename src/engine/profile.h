@@ -2,8 +2,7 @@
 #ifndef INFER_ENGINE_PROFILE_H
 #define INFER_ENGINE_PROFILE_H
 
-#include "backend.h"
-#include "infer.h"
+#include "graph/executor.h"
 
 typedef struct profile profile;
 
@@ -15,9 +14,8 @@ typedef enum step_part {
     N_STEP_PARTS
 } step_part;
 
-/* Starts from zero. One allocation, for infer_release; NULL if memory ran out. The program is borrowed. */
-profile *infer_profile_create(const backend *device, const program *program,
-                              const infer_allocator *allocator);
+/* Starts from zero. One allocation, for infer_release; NULL if memory ran out. Both are borrowed. */
+profile *infer_profile_create(const split_graph *split, const executor *e);
 
 void infer_profile_clear(profile *p);
 

@@ -2,13 +2,14 @@
 
 #include "engine/options.h"
 
-static infer_status check_prompt(const infer_request *given, const infer_model_info *info,
-                                 infer_error *error) {
+static infer_status check_prompt(const infer_request *given, const infer_model *model, infer_error *error) {
+    const infer_model_info *info = &model->info;
     if (given->n_tokens == 0 || !given->tokens)
         return FAIL(error, INFER_ERROR_ARGUMENT, "the prompt is empty");
     if (given->n_tokens > (size_t)info->context_length)
-        return FAIL(error, INFER_ERROR_CONTEXT, "the prompt has %zu tokens, but the context holds %d",
-                    given->n_tokens, info->context_length);
+        return FAIL(error, INFER_ERROR_CONTEXT, "the prompt has %zu tokens, but the context holds %d%s",
+                    given->n_tokens, info->context_length,
+                    model->placement.has_lowered_context ? " to fit in GPU memory" : "");
     for (size_t i = 0; i < given->n_tokens; i++)
         if (given->tokens[i] < 0 || given->tokens[i] >= info->n_vocab)
             return FAIL(error, INFER_ERROR_ARGUMENT,
@@ -18,8 +19,8 @@ static infer_status check_prompt(const infer_request *given, const infer_model_i
 }
 
 static infer_status check_request(const infer_request *given, const infer_model *model, infer_error *error) {
-    TRY(check_prompt(given, &model->info, error));
-    TRY(infer_options_check_flags("infer_request", given->flags, INFER_REQUEST_NO_REUSE, error));
+    TRY(check_prompt(given, model, error));
+    TRY(infer_options_check_flags("infer_request", given->flags, INFER_REQUEST_LOGITS, error));
     TRY(infer_options_check_range("max_tokens", given->max_tokens, 0, INT32_MAX, error));
     TRY(infer_options_check_range("n_top_logprobs", given->n_top_logprobs, 0, INFER_MAX_TOP_LOGPROBS, error));
     TRY(infer_options_check_range("first_prompt_event", given->first_prompt_event, 0,
@@ -34,7 +35,8 @@ static infer_status fill_request(request *r, const infer_request *given, infer_e
     const infer_model *model = r->model;
     const int32_t n_prompt = (int32_t)given->n_tokens, room = model->info.context_length - n_prompt;
     r->user = given->user;
-    r->flags = given->flags | (given->n_top_logprobs > 0 ? INFER_REQUEST_LOGPROBS : 0);
+    r->flags = given->flags | (given->n_top_logprobs > 0 ? INFER_REQUEST_LOGPROBS : 0) |
+               (given->flags & INFER_REQUEST_PROMPT_LOGITS ? INFER_REQUEST_LOGITS : 0);
     r->n_top = given->n_top_logprobs < model->info.n_vocab ? given->n_top_logprobs : model->info.n_vocab;
     if (!(r->flags & INFER_REQUEST_PROMPT_ONLY))
         r->max_tokens = given->max_tokens > 0 && given->max_tokens < room ? given->max_tokens : room;
@@ -113,11 +115,25 @@ static str accept_token(request *r, infer_token token) {
     return text;
 }
 
-bool infer_request_advance(infer_event *event, infer_logprob *top, request *r, sampler *s,
-                           const float *logits, int32_t position) {
+int32_t infer_request_top_needed(const request *r, const sampler *s) {
+    if (r->flags & (INFER_REQUEST_LOGITS | INFER_REQUEST_LOGPROBS))
+        return INT32_MAX;
+    return infer_sampler_top_needed(s, &r->sampling, (size_t)r->job.n_tokens);
+}
+
+static infer_token choose_token(const request *r, sampler *s, prediction p) {
     const job *j = &r->job;
+    return p.logits ? infer_sampler_choose(s, &r->sampling, p.logits, j->tokens, (size_t)j->n_tokens)
+                    : infer_sampler_choose_from_top(s, &r->sampling, p.top, p.n_top, j->tokens,
+                                                    (size_t)j->n_tokens);
+}
+
+bool infer_request_advance(infer_event *event, infer_logprob *top, request *r, sampler *s,
+                           prediction predicted, int32_t position) {
+    const job *j = &r->job;
+    const float *logits = predicted.logits;
     if (position == j->n_tokens - 1 && r->max_tokens > 0) {
-        infer_token token = infer_sampler_choose(s, &r->sampling, logits, j->tokens, (size_t)j->n_tokens);
+        infer_token token = choose_token(r, s, predicted);
         if (token < 0) {
             infer_error_set(&r->error, INFER_ERROR_FORMAT,
                             "the logits at position %d are not finite; the model's weights may be damaged",
@@ -130,7 +146,7 @@ bool infer_request_advance(infer_event *event, infer_logprob *top, request *r, s
     } else {
         *event = make_event(r, INFER_EVENT_PROMPT, (str){0});
     }
-    event->logits = logits;
+    event->logits = r->flags & INFER_REQUEST_LOGITS ? logits : NULL;
     event->position = position;
     event->token = position + 1 < j->n_tokens ? j->tokens[position + 1] : -1;
     if (r->flags & INFER_REQUEST_LOGPROBS) {
@@ -143,11 +159,18 @@ bool infer_request_advance(infer_event *event, infer_logprob *top, request *r, s
     return true;
 }
 
-bool infer_request_finish(infer_event *event, request *r) {
+bool infer_request_finish(infer_event *event, request *r, const compute_device *full_device) {
     const job *j = &r->job;
     if (j->is_too_large) {
-        infer_error_set(&r->error, INFER_ERROR_MEMORY, "max_cache_bytes is too small for more than %d tokens",
-                        infer_kv_length(j->cache));
+        if (full_device)
+            infer_error_set(
+                &r->error, INFER_ERROR_MEMORY,
+                "%s has no room for the cache of more than %d tokens; put fewer layers there (-ngl)",
+                full_device->name, infer_kv_length(j->cache));
+        else
+            infer_error_set(&r->error, INFER_ERROR_MEMORY,
+                            "max_cache_bytes is too small for more than %d tokens",
+                            infer_kv_length(j->cache));
         r->finish_reason = INFER_FINISH_ERROR;
     }
     if (!r->finish_reason && r->max_tokens == 0 && infer_kv_length(j->cache) == j->n_prompt)

@@ -25,12 +25,22 @@ infer_status infer_request_create(request **out, const infer_model *model, const
                                   infer_error *error);
 void infer_request_free(request *r);
 
-/* Takes the logits at `position`, and samples from them if the reply continues there. Returns false if there
- * is nothing to report. `top` has room for INFER_MAX_TOP_LOGPROBS. */
-bool infer_request_advance(infer_event *event, infer_logprob *top, request *r, sampler *s,
-                           const float *logits, int32_t position);
+/* The model's output at one position: all of it, or only its highest values. */
+typedef struct prediction {
+    const float *logits;
+    const top_logit *top;
+    int32_t n_top;
+} prediction;
 
-/* Returns true, with its last event, if the request is over. */
-bool infer_request_finish(infer_event *event, request *r);
+/* How many of the highest logits its next prediction must hold; INT32_MAX for all. */
+int32_t infer_request_top_needed(const request *r, const sampler *s);
+
+/* Takes the prediction at `position`, and samples from it if the reply continues there. Returns false if
+ * there is nothing to report. `top` has room for INFER_MAX_TOP_LOGPROBS. */
+bool infer_request_advance(infer_event *event, infer_logprob *top, request *r, sampler *s,
+                           prediction predicted, int32_t position);
+
+/* Returns true, with its last event, if the request is over. `full_device` is the scheduler's. */
+bool infer_request_finish(infer_event *event, request *r, const compute_device *full_device);
 
 #endif

@@ -11,7 +11,7 @@ static const infer_allocator *allocator_of(const scheduler *s) {
 }
 
 bool infer_scheduler_init(scheduler *s, kv_store *store, const scheduler_limits *limits) {
-    *s = (scheduler){store, *limits, .last_link = &s->jobs};
+    *s = (scheduler){store, *limits, limits->max_cache_bytes, .last_link = &s->jobs};
     s->tokens = infer_alloc(allocator_of(s), (size_t)limits->max_step_tokens, sizeof *s->tokens);
     s->positions = infer_alloc(allocator_of(s), (size_t)limits->max_step_tokens, sizeof *s->positions);
     s->selected_rows = infer_alloc(allocator_of(s), (size_t)limits->max_outputs, sizeof *s->selected_rows);
@@ -59,6 +59,10 @@ void infer_scheduler_remove(scheduler *s, job *j) {
     j->next = NULL;
     j->cache = NULL;
     j->tokens = NULL;
+    if (s->n_jobs == 0) { /* the GPU may have more room next time */
+        s->cache_limit = s->limits.max_cache_bytes;
+        s->full_device = NULL;
+    }
 }
 
 /* ---- Which jobs run ---- */
@@ -93,7 +97,7 @@ static bool start_waiting_jobs(scheduler *s) {
         n_bytes += infer_kv_bytes_at(s->store, j->n_tokens);
         if (j->cache)
             continue;
-        if (n_bytes > s->limits.max_cache_bytes && s->n_running > 0)
+        if (n_bytes > s->cache_limit && s->n_running > 0)
             break;
         if (!start_job(s, j))
             return false;
@@ -133,9 +137,8 @@ static void share_budget(scheduler *s) {
 }
 
 static bool fits(const scheduler *s, const job *j) {
-    return s->limits.max_cache_bytes == UINT64_MAX ||
-           s->store->pool.bytes_in_use + infer_kv_bytes_to_reserve(j->cache, j->n_planned) <=
-               s->limits.max_cache_bytes;
+    return s->cache_limit == UINT64_MAX ||
+           s->store->pool.bytes_in_use + infer_kv_bytes_to_reserve(j->cache, j->n_planned) <= s->cache_limit;
 }
 
 static bool reserve_pages(scheduler *s, job *j) {
@@ -179,16 +182,26 @@ static bool fill_batch(scheduler *s) {
             append_rows(s, j);
     }
     s->batch.page_memory = s->store->pool.memory;
+    s->batch.n_pages = (int32_t)s->store->pool.n_pages;
     return true;
 }
 
 bool infer_scheduler_plan(scheduler *s) {
-    if (fill_batch(s))
-        return true;
-    if (!s->previous_cache)
-        return false;
-    replace_previous(s, NULL, NULL);
-    return fill_batch(s);
+    page_pool *pool = &s->store->pool;
+    while (!fill_batch(s)) {
+        if (pool->fault)
+            return false;
+        if (s->previous_cache) {
+            replace_previous(s, NULL, NULL);
+        } else if (pool->failed_device) {
+            s->cache_limit = pool->bytes_in_use;
+            s->full_device = pool->failed_device;
+        } else {
+            return false;
+        }
+        pool->failed_device = NULL;
+    }
+    return true;
 }
 
 void infer_scheduler_commit(scheduler *s) {

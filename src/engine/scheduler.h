@@ -32,6 +32,8 @@ typedef struct scheduler_limits {
 typedef struct scheduler {
     kv_store *store;
     scheduler_limits limits;
+    uint64_t cache_limit; /* max_cache_bytes, or what was held when `full_device` could give no more */
+    const compute_device *full_device;
     job *jobs, **last_link;
     int32_t n_jobs, n_running; /* the running jobs are the first in the list */
 
@@ -55,7 +57,8 @@ void infer_scheduler_add(scheduler *s, job *j);
 void infer_scheduler_remove(scheduler *s, job *j);
 
 /* Fills s->batch, which may be empty, with the jobs' rows in the order of the list. Each job in it has room
- * for one more token. False if memory ran out, which changes no job's result. */
+ * for one more token. False if the host's memory ran out, which changes no job's result, or if the pool has a
+ * fault. */
 bool infer_scheduler_plan(scheduler *s);
 
 /* After the batch has run. */

@@ -1,24 +1,28 @@
 #include "engine/weights.h"
 
 #include "base/resident.h"
-#include "graph/compiled.h"
 
 enum {
     /* Each piece of the file is given back once packed, so loading never holds much of it twice. */
     PIECE_BYTES = 16 << 20,
-    WORKING_BYTES = 128 << 20 /* left free for activations and the first pages of cache */
+    WORKING_BYTES = 128 << 20 /* of the host's, left free for activations and the first pages of cache */
 };
 
-size_t infer_weight_packed_bytes(const op_weight *w, const backend *device, bool packs_matrices) {
-    if (w->use == WEIGHT_MATRIX && !packs_matrices)
-        return 0;
-    return align_up(device->packed_bytes(device, w), BACKEND_ALIGNMENT);
+static bool is_used(const op_weight *w) {
+    return w->rows.data != NULL;
 }
 
-size_t infer_weights_packed_bytes(const graph *g, const backend *device, bool packs_matrices) {
+size_t infer_weight_packed_bytes(const op_weight *w, const compute_device *device, bool packs_matrices) {
+    if (!is_used(w) || (w->use == WEIGHT_MATRIX && !packs_matrices && !device->backend->has_own_memory))
+        return 0;
+    return device_align(device, device->backend->packed_bytes(device->backend, w));
+}
+
+size_t infer_weights_packed_bytes(const split_graph *split, int32_t part, bool packs_matrices) {
+    const graph_part *p = &split->parts[part];
     size_t n_bytes = 0;
-    for (size_t i = 0; i < g->n_weights; i++)
-        n_bytes += infer_weight_packed_bytes(g->weights[i], device, packs_matrices);
+    for (size_t i = 0; i < split->graph->n_weights; i++)
+        n_bytes += infer_weight_packed_bytes(&p->weights[i], p->device, packs_matrices);
     return n_bytes;
 }
 
@@ -26,14 +30,68 @@ static size_t row_bytes(const tensor_rows *rows) {
     return type_row_bytes(rows->type, (size_t)rows->n_cols);
 }
 
-size_t infer_weight_file_bytes(const op_weight *w) {
-    return row_bytes(&w->rows) * (size_t)w->rows.n_rows * (size_t)w->rows.n_matrices;
+size_t infer_weights_mapped_bytes(const split_graph *split, int32_t part, bool packs_matrices) {
+    const graph_part *p = &split->parts[part];
+    size_t n_bytes = 0;
+    for (const op_weight *w = p->weights; w < p->weights + split->graph->n_weights; w++)
+        if (is_used(w) && infer_weight_packed_bytes(w, p->device, packs_matrices) == 0)
+            n_bytes += row_bytes(&w->rows) * (size_t)w->rows.n_rows * (size_t)w->rows.n_matrices;
+    return n_bytes;
 }
 
 static void warn(const infer_model_options *options, const infer_error *warning) {
     if (options->log)
         options->log(options->user, INFER_LOG_WARNING, warning->message);
 }
+
+typedef struct loader {
+    weight_storage *storage;
+    split_graph *split;
+    const gguf_file *file;
+    const infer_model_options *options;
+    bool packs_matrices;
+    size_t offsets[MAX_DEVICES]; /* of each part's next weight */
+    size_t n_done, n_total;      /* packed bytes */
+} loader;
+
+/* ---- Memory ---- */
+
+static bool allocate_part(loader *l, int32_t part) {
+    const backend *device = l->split->parts[part].device->backend;
+    const size_t n_bytes = infer_weights_packed_bytes(l->split, part, l->packs_matrices);
+    l->storage->n_bytes[part] = n_bytes;
+    if (n_bytes == 0)
+        return true;
+    /* The host's allocation could succeed, and touching it then kill the process. */
+    if (device->has_own_memory || !l->packs_matrices || n_bytes + WORKING_BYTES <= device->free_bytes(device))
+        l->storage->memory[part] = device->allocate(device, n_bytes, true);
+    return l->storage->memory[part] != NULL;
+}
+
+static infer_status allocate_on_cpu(loader *l, infer_error *error) {
+    if (l->packs_matrices && !allocate_part(l, 0)) {
+        infer_error warning;
+        infer_error_set(
+            &warning, INFER_ERROR_MEMORY,
+            "too little memory for %zu MB of repacked weights; running from the file, which is slower",
+            l->storage->n_bytes[0] / 1000000);
+        warn(l->options, &warning);
+        l->packs_matrices = false;
+    }
+    return l->packs_matrices || allocate_part(l, 0) ? INFER_OK : FAIL_MEMORY(error, "the weights");
+}
+
+static infer_status allocate_on_gpu(loader *l, int32_t part, infer_error *error) {
+    const compute_device *device = l->split->parts[part].device;
+    if (allocate_part(l, part))
+        return INFER_OK;
+    return FAIL(error, INFER_ERROR_MEMORY,
+                "the weights need %zu MB on %s, which has %llu MB free; put fewer layers there (-ngl)",
+                (l->storage->n_bytes[part] + 999999) / 1000000, device->name,
+                (unsigned long long)device->backend->free_bytes(device->backend) / 1000000);
+}
+
+/* ---- Packing ---- */
 
 /* Run by run, since the rows in between belong to other weights. */
 static void discard_rows(const gguf_file *file, const tensor_rows *rows, size_t first, size_t end) {
@@ -43,29 +101,61 @@ static void discard_rows(const gguf_file *file, const tensor_rows *rows, size_t 
     }
 }
 
-typedef struct loader {
-    const backend *device;
-    const gguf_file *file;
-    const infer_model_options *options;
-    size_t n_done, n_total; /* packed bytes */
-} loader;
+/* Gives a weight its place on each device that packs it, and returns the bytes that this takes. */
+static size_t place_weight(loader *l, size_t index) {
+    size_t total = 0;
+    for (int32_t p = 0; p < l->split->n_parts; p++) {
+        const graph_part *part = &l->split->parts[p];
+        const backend *device = part->device->backend;
+        op_weight *w = &part->weights[index];
+        const size_t n_bytes = infer_weight_packed_bytes(w, part->device, l->packs_matrices);
+        if (n_bytes == 0)
+            continue;
+        w->packed = (char *)l->storage->memory[p] + l->offsets[p];
+        l->offsets[p] += n_bytes;
+        total += n_bytes;
+        if (device->place)
+            device->place(device, w, part->ops, part->n_ops, l->options->n_threads);
+    }
+    return total;
+}
 
-static infer_status pack_weight(loader *l, const op_weight *w, size_t n_bytes, infer_error *error) {
-    const tensor_rows *rows = &w->rows;
+static infer_status pack_piece(const loader *l, size_t index, int32_t matrix, int32_t row, int32_t n_rows,
+                               infer_error *error) {
+    bool is_read_from_file = false;
+    for (const graph_part *part = l->split->parts; part < l->split->parts + l->split->n_parts; part++) {
+        const backend *device = part->device->backend;
+        const op_weight *w = &part->weights[index];
+        if (w->packed)
+            TRY(device_status(part->device,
+                              device->pack(device, w, matrix, row, n_rows, l->options->n_threads), error));
+        is_read_from_file |= is_used(w) && !w->packed;
+    }
+    const tensor_rows *rows = &l->split->graph->weights[index]->rows;
+    const size_t first = (size_t)matrix * (size_t)rows->n_rows + (size_t)row;
+    if (!is_read_from_file)
+        discard_rows(l->file, rows, first, first + (size_t)n_rows);
+    return INFER_OK;
+}
+
+static infer_status pack_weight(loader *l, size_t index, infer_error *error) {
+    const size_t n_bytes = place_weight(l, index);
+    if (n_bytes == 0)
+        return INFER_OK;
+    const tensor_rows *rows = &l->split->graph->weights[index]->rows;
     const int32_t piece_rows = (int32_t)align_up(PIECE_BYTES / row_bytes(rows) + 1, PACK_ROW_MULTIPLE);
-    for (int32_t matrix = 0; matrix < rows->n_matrices; matrix++) {
+    for (int32_t matrix = 0; matrix < rows->n_matrices; matrix++)
         for (int32_t row = 0, n_rows; row < rows->n_rows; row += n_rows) {
             n_rows = rows->n_rows - row < piece_rows ? rows->n_rows - row : piece_rows;
-            l->device->pack(l->device, w, matrix, row, n_rows, l->options->n_threads);
-            size_t first = (size_t)matrix * (size_t)rows->n_rows + (size_t)row;
-            discard_rows(l->file, rows, first, first + (size_t)n_rows);
+            TRY(pack_piece(l, index, matrix, row, n_rows, error));
         }
-    }
     l->n_done += n_bytes;
     if (l->options->progress && l->options->progress(l->options->user, (float)l->n_done / (float)l->n_total))
         return FAIL(error, INFER_ERROR_CANCELLED, "loading was cancelled");
     return INFER_OK;
 }
+
+/* ---- Locking the CPU's ---- */
 
 /* From the first row to the last, with whatever lies between them. */
 static size_t spanned_bytes(const tensor_rows *rows) {
@@ -73,62 +163,47 @@ static size_t spanned_bytes(const tensor_rows *rows) {
     return (size_t)(last - rows->data) + row_bytes(rows);
 }
 
-static void lock_weights(weight_storage *storage, const graph *g, const infer_model_options *options) {
+static void lock_weights(weight_storage *storage, const split_graph *split,
+                         const infer_model_options *options) {
+    const op_weight *weights = split->parts[0].weights;
     infer_error refusal;
-    infer_status status = infer_memory_lock(storage->memory, storage->n_bytes, &refusal);
+    infer_status status = infer_memory_lock(storage->memory[0], storage->n_bytes[0], &refusal);
     storage->is_locked = status == INFER_OK;
-    for (size_t i = 0; i < g->n_weights && status == INFER_OK; i++) {
-        const tensor_rows *rows = &g->weights[i]->rows;
-        if (!g->weights[i]->packed)
-            status = infer_memory_lock(rows->data, spanned_bytes(rows), &refusal);
-    }
+    for (size_t i = 0; i < split->graph->n_weights && status == INFER_OK; i++)
+        if (is_used(&weights[i]) && !weights[i].packed)
+            status = infer_memory_lock(weights[i].rows.data, spanned_bytes(&weights[i].rows), &refusal);
     if (status != INFER_OK)
         warn(options, &refusal);
 }
 
-static bool allocate_storage(weight_storage *out, const graph *g, const backend *device,
-                             bool packs_matrices) {
-    out->n_bytes = infer_weights_packed_bytes(g, device, packs_matrices);
-    if (!packs_matrices || out->n_bytes + WORKING_BYTES <= device->free_bytes(device))
-        out->memory = device->allocate(device, out->n_bytes, true);
-    return out->memory != NULL;
+static void unlock_weights(const weight_storage *storage, const split_graph *split) {
+    const op_weight *weights = split->parts[0].weights;
+    infer_memory_unlock(storage->memory[0], storage->n_bytes[0]);
+    for (size_t i = 0; i < split->graph->n_weights; i++)
+        if (is_used(&weights[i]) && !weights[i].packed)
+            infer_memory_unlock(weights[i].rows.data, spanned_bytes(&weights[i].rows));
 }
 
-infer_status infer_weights_load(weight_storage *out, graph *g, const backend *device, const gguf_file *file,
+infer_status infer_weights_load(weight_storage *out, split_graph *split, const gguf_file *file,
                                 const infer_model_options *options, infer_error *error) {
-    bool packs_matrices = !(options->flags & INFER_MODEL_NO_REPACK);
-    if (packs_matrices && !allocate_storage(out, g, device, true)) {
-        infer_error warning;
-        infer_error_set(
-            &warning, INFER_ERROR_MEMORY,
-            "too little memory for %zu MB of repacked weights; running from the file, which is slower",
-            out->n_bytes / 1000000);
-        warn(options, &warning);
-        packs_matrices = false;
+    loader l = {out, split, file, options, !(options->flags & INFER_MODEL_NO_REPACK)};
+    for (int32_t part = 0; part < split->n_parts; part++) {
+        TRY(part == 0 ? allocate_on_cpu(&l, error) : allocate_on_gpu(&l, part, error));
+        l.n_total += out->n_bytes[part];
     }
-    if (!packs_matrices && !allocate_storage(out, g, device, false))
-        return FAIL_MEMORY(error, "the weights");
-
-    loader l = {device, file, options, 0, out->n_bytes};
-    for (size_t i = 0; i < g->n_weights; i++) {
-        size_t n_bytes = infer_weight_packed_bytes(g->weights[i], device, packs_matrices);
-        if (n_bytes == 0)
-            continue;
-        g->weights[i]->packed = (char *)out->memory + l.n_done;
-        device->place(device, g->weights[i], g->ops, (int32_t)g->n_ops, options->n_threads);
-        TRY(pack_weight(&l, g->weights[i], n_bytes, error));
-    }
+    for (size_t i = 0; i < split->graph->n_weights; i++)
+        TRY(pack_weight(&l, i, error));
     if (options->flags & INFER_MODEL_MLOCK)
-        lock_weights(out, g, options);
+        lock_weights(out, split, options);
     return INFER_OK;
 }
 
-void infer_weights_release(weight_storage *storage, const graph *g, const backend *device) {
+void infer_weights_release(weight_storage *storage, const split_graph *split) {
     if (storage->is_locked)
-        infer_memory_unlock(storage->memory, storage->n_bytes);
-    for (size_t i = 0; storage->is_locked && i < g->n_weights; i++)
-        if (!g->weights[i]->packed)
-            infer_memory_unlock(g->weights[i]->rows.data, spanned_bytes(&g->weights[i]->rows));
-    if (storage->memory)
-        device->release(device, storage->memory);
+        unlock_weights(storage, split);
+    for (int32_t part = 0; part < split->n_parts; part++)
+        if (storage->memory[part]) {
+            const backend *device = split->parts[part].device->backend;
+            device->release(device, storage->memory[part]);
+        }
 }

@@ -49,7 +49,8 @@ typedef enum infer_status {
     INFER_ERROR_UNSUPPORTED = 5, /* valid input that this version cannot run */
     INFER_ERROR_CONTEXT = 6,     /* the prompt is longer than the context */
     INFER_ERROR_TEMPLATE = 7,    /* the chat template is faulty, or refused the messages */
-    INFER_ERROR_CANCELLED = 8    /* a callback asked to stop */
+    INFER_ERROR_CANCELLED = 8,   /* a callback asked to stop */
+    INFER_ERROR_DEVICE = 9       /* a GPU failed, or one that was named cannot be used */
 } infer_status;
 
 typedef struct infer_error {
@@ -88,6 +89,8 @@ enum {
     INFER_MODEL_MLOCK = 1 << 3            /* keep the weights out of swap; a refusal is a logged warning */
 };
 
+#define INFER_ALL_LAYERS INT32_MAX
+
 typedef struct infer_model_options {
     size_t size;
     const infer_allocator *allocator; /* for the model and all that is made from it; NULL: the system's */
@@ -97,14 +100,23 @@ typedef struct infer_model_options {
     const char *isa;                  /* highest CPU kernel layer, such as "generic"; NULL: the best here */
     const char *const *overrides;     /* metadata as "KEY=TYPE:VALUE"; TYPE is int, float, bool or str */
     size_t n_overrides;
-    uint32_t flags;         /* INFER_MODEL_* */
-    int32_t context_length; /* most tokens in one request, reply included; 0: as the model was trained */
-    int32_t n_threads;      /* for loading, and the default of its engines; 0: one per core */
-    int32_t reserved;       /* must be 0 */
+    uint32_t flags; /* INFER_MODEL_* */
+    /* The most tokens in one request, reply included. 0: as the model was trained, but lowered, to no less
+     * than 8192, where that lets more layers fit on the GPUs. */
+    int32_t context_length;
+    int32_t n_threads; /* for loading, and the default of its engines; 0: one per core */
+
+    /* Placement. By default the GPUs take as many of the last layers as fit beside one request's cache and
+     * one engine's buffers, and the CPU takes the rest. Without a GPU, the counts are ignored. */
+    int32_t n_gpu_layers;        /* exactly so many, with the output as one, or INFER_ALL_LAYERS */
+    int32_t n_cpu_expert_layers; /* the first so many keep their experts on the CPU, or INFER_ALL_LAYERS */
+    int32_t reserved;            /* must be 0 */
+    const char *devices;         /* the GPUs to use, such as "CUDA0,CUDA2", or "none"; NULL: all that work */
+    const struct infer_engine_options *engine_options; /* of the engine to leave room for */
 } infer_model_options;
 
 /* Loads a GGUF file; for a split model, name the first part. The file must not change while the model
- * lives. */
+ * lives. Fails with INFER_ERROR_MEMORY if the placement that was asked for does not fit. */
 INFER_API infer_status infer_model_load(infer_model **out, const char *path,
                                         const infer_model_options *options, infer_error *error);
 
@@ -117,10 +129,12 @@ typedef struct infer_model_info {
     const char *architecture;  /* as the file names it, such as "llama" */
     const char *chat_template; /* NULL if the file has none */
     const char *kernel_layer;  /* the CPU layer in use, such as "avx2" */
+    const char *placement;     /* one line that says what runs where */
     uint64_t n_parameters;
     uint64_t weight_bytes; /* of all tensors, as the file stores them */
     int32_t n_vocab;       /* tokens in the vocabulary, and values in a row of logits */
     int32_t n_layers;
+    int32_t n_gpu_layers;   /* up to n_layers + 1, for the output */
     int32_t context_length; /* the limit in force */
     int32_t trained_context_length;
     int32_t n_threads;
@@ -131,6 +145,19 @@ typedef struct infer_model_info {
 
 /* Valid as long as the model. */
 INFER_API const infer_model_info *infer_model_get_info(const infer_model *model);
+
+/* The texts are for people to read, and all but the name may change between versions. */
+typedef struct infer_device_info {
+    size_t size;             /* set by the library */
+    const char *name;        /* "CPU", "CUDA0" */
+    const char *description; /* the CPU's kernel layer, or the GPU's model */
+    const char *work;        /* such as "layers 8-31, output"; empty if it has none */
+    uint64_t weight_bytes;   /* that it holds, besides those that the CPU reads from the file */
+    int32_t first_layer, n_layers;
+} infer_device_info;
+
+/* The CPU, then each GPU that the model uses; NULL past the last. Valid as long as the model. */
+INFER_API const infer_device_info *infer_model_get_device(const infer_model *model, size_t index);
 
 /* The bytes that a token stands for, which may be part of a character; a control token gives its spelling.
  * Valid as long as the model. Returns NULL for a token outside the vocabulary. */
@@ -219,11 +246,14 @@ typedef struct infer_engine_options {
     int32_t n_threads;        /* 0: the model's */
     int32_t max_step_tokens;  /* bounds the work of one step, and is lowered if memory is short; 0: 512 */
     int32_t max_running;      /* requests that advance together, while the rest wait; 0: 32 */
-    int32_t activation_bits;  /* 8 may round the inputs of quantized and BF16 weights, 16 rounds none; 0: 8 */
+    /* 8 may round the inputs of quantized and BF16 weights to that width. 16 rounds none on the CPU, and to
+     * half floats on a GPU. 0: 8 on the CPU and 16 on a GPU. */
+    int32_t activation_bits;
 } infer_engine_options;
 
-/* Logits depend on the model, its kernel layer and activation_bits. They do not depend on the other options,
- * on what else the engine is running, or on what it has cached. The model must outlive the engine. */
+/* On the CPU, logits depend on the model, its kernel layer and activation_bits. They do not depend on the
+ * other options, on what else the engine is running, or on what it has cached. On a GPU their last bits do,
+ * and the same calls give the same bits. The model must outlive the engine. */
 INFER_API infer_status infer_engine_create(infer_engine **out, const infer_model *model,
                                            const infer_engine_options *options, infer_error *error);
 
@@ -231,12 +261,14 @@ INFER_API infer_status infer_engine_create(infer_engine **out, const infer_model
 INFER_API void infer_engine_free(infer_engine *engine);
 
 enum {
-    INFER_REQUEST_PROMPT_ONLY = 1 << 0,   /* read the prompt and generate nothing */
-    INFER_REQUEST_PROMPT_LOGITS = 1 << 1, /* report INFER_EVENT_PROMPT, from first_prompt_event on */
-    INFER_REQUEST_LOGPROBS = 1 << 2,      /* fill in `logprob` and `top` of each event */
-    INFER_REQUEST_IGNORE_EOS = 1 << 3,    /* go on past end-of-generation tokens */
-    INFER_REQUEST_SHOW_CONTROL = 1 << 4,  /* spell control tokens in the text */
-    INFER_REQUEST_NO_REUSE = 1 << 5       /* compute the whole prompt even if its start is cached */
+    INFER_REQUEST_PROMPT_ONLY = 1 << 0, /* read the prompt and generate nothing */
+    INFER_REQUEST_PROMPT_LOGITS =
+        1 << 1,                      /* report INFER_EVENT_PROMPT, from first_prompt_event on, with logits */
+    INFER_REQUEST_LOGPROBS = 1 << 2, /* fill in `logprob` and `top` of each event */
+    INFER_REQUEST_IGNORE_EOS = 1 << 3,   /* go on past end-of-generation tokens */
+    INFER_REQUEST_SHOW_CONTROL = 1 << 4, /* spell control tokens in the text */
+    INFER_REQUEST_NO_REUSE = 1 << 5,     /* compute the whole prompt even if its start is cached */
+    INFER_REQUEST_LOGITS = 1 << 6        /* fill in `logits` of each event, which costs a GPU a copy */
 };
 
 #define INFER_MAX_TOP_LOGPROBS 32
@@ -261,7 +293,12 @@ INFER_API infer_status infer_engine_submit(infer_request_id *id, infer_engine *e
                                            const infer_request *request, infer_error *error);
 
 /* Advances the requests by at most max_step_tokens in all, and replaces the events with this step's. With
- * nothing to do it returns INFER_OK. A step that fails has changed no request's result and may be retried. */
+ * nothing to do it returns INFER_OK. A step that fails has changed no request's result and may be retried,
+ * except after INFER_ERROR_DEVICE. That drops every request, without events, and each later step or submit
+ * fails in the same way. Free the engine, and the model too, since most faults outlast it.
+ *
+ * When a GPU has no room for more cache, the younger requests wait and are recomputed. One that does not fit
+ * alone ends with INFER_FINISH_ERROR. */
 INFER_API infer_status infer_engine_step(infer_engine *engine, infer_error *error);
 
 /* Ends a request at once; no further event names it, not even an unread one of the step that finished it.
@@ -300,7 +337,7 @@ typedef struct infer_event {
     const char *text;
     size_t text_length;
     /* For PROMPT and TOKEN: the model's output at `position`, before any sampling stage. */
-    const float *logits;      /* [n_vocab] */
+    const float *logits;      /* [n_vocab]; NULL without INFER_REQUEST_LOGITS or _PROMPT_LOGITS */
     const infer_logprob *top; /* [n_top], likeliest first */
     int32_t n_top;
     int32_t position;
@@ -334,12 +371,14 @@ INFER_API infer_status infer_engine_start_profile(infer_engine *engine, infer_er
 INFER_API void infer_engine_stop_profile(infer_engine *engine);
 
 /* Totals over the profile's steps for one op of the model, or for one of a step's other parts: "schedule",
- * "launch" and "sample". The labels are for people to read, and may change between versions. */
+ * "launch" (with the copies between devices) and "sample". The labels are for people to read, and may change
+ * between versions. */
 typedef struct infer_profile_entry {
     size_t size;        /* set by the library */
     const char *op;     /* such as "linear" or "attention" */
     const char *kernel; /* of its products with weights, or else empty */
     const char *shape;  /* such as "Q4_0 2048+512+512 x 2048"; may be empty */
+    size_t device;      /* an index for infer_model_get_device */
     uint64_t n_calls;
     uint64_t n_rows; /* the tokens that an op ran on */
     double seconds;
@@ -351,17 +390,17 @@ typedef struct infer_profile_entry {
  * started. Valid as long as the engine, and kept up to date by it. */
 INFER_API const infer_profile_entry *infer_engine_get_profile_entry(const infer_engine *engine, size_t index);
 
-/* The best rates that an engine's threads reach on its kernel layer when they do nothing else. */
+/* The best rates that a GPU, or an engine's threads on its kernel layer, reach when they do nothing else. */
 typedef struct infer_peak_rates {
     size_t size;
     double bytes_per_second; /* read from main memory */
     double integer_macs_per_second, float_macs_per_second;
 } infer_peak_rates;
 
-/* Fills `out`, whose size must be set. It takes about a second and from 256 MiB to 2 GiB of memory, but fails
- * rather than take half of what is free. */
+/* Fills `out`, whose size must be set, for a device as infer_model_get_device counts them. It takes about a
+ * second and from 256 MiB to 2 GiB of memory, but fails rather than take half of what is free. */
 INFER_API infer_status infer_engine_measure_peak_rates(infer_peak_rates *out, const infer_engine *engine,
-                                                       infer_error *error);
+                                                       size_t device, infer_error *error);
 
 /* ---- One prompt, one reply ---- */
 

@@ -3,7 +3,11 @@
 #include "base/memory.h"
 
 enum {
-    SLAB_BYTES = 2 << 20 /* one huge page */
+    SLAB_BYTES = 2 << 20, /* one huge page */
+    /* Allocating on a GPU is slow and stops its work, so slabs there double from the one size to the other.
+     */
+    FIRST_GPU_SLAB_BYTES = 32 << 20,
+    MAX_GPU_SLAB_BYTES = 256 << 20
 };
 
 struct page {
@@ -14,43 +18,66 @@ struct page {
 };
 
 struct free_list {
+    const compute_device *device;
     size_t page_bytes;
+    size_t slab_bytes; /* of all its slabs */
     int32_t first;
 };
 
-static struct free_list *find_free_list(page_pool *pool, size_t page_bytes) {
+static struct free_list *find_free_list(page_pool *pool, const compute_device *device, size_t page_bytes) {
     for (size_t i = 0; i < pool->n_sizes; i++)
-        if (pool->free_lists[i].page_bytes == page_bytes)
+        if (pool->free_lists[i].page_bytes == page_bytes && pool->free_lists[i].device == device)
             return &pool->free_lists[i];
     if (!infer_reserve(pool->allocator, &pool->free_lists, &pool->sizes_capacity, pool->n_sizes + 1,
                        sizeof *pool->free_lists))
         return NULL;
-    pool->free_lists[pool->n_sizes] = (struct free_list){page_bytes, NO_PAGE};
+    pool->free_lists[pool->n_sizes] = (struct free_list){device, page_bytes, .first = NO_PAGE};
     return &pool->free_lists[pool->n_sizes++];
 }
 
+static uint64_t clamp(uint64_t value, uint64_t low, uint64_t high) {
+    return value < low ? low : value > high ? high : value;
+}
+
+/* On a GPU that is filling up, a slab leaves room for pages of other sizes, and the last leaves some for the
+ * driver. 0 if it is full. */
+static size_t next_slab_bytes(const struct free_list *list) {
+    const backend *device = list->device->backend;
+    if (!device->has_own_memory)
+        return clamp(SLAB_BYTES, list->page_bytes, SIZE_MAX);
+    const uint64_t n_free = device->free_bytes(device), n_kept = list->device->spare_bytes / 4;
+    if (n_free < n_kept + list->page_bytes)
+        return 0;
+    const uint64_t wanted = clamp(list->slab_bytes, FIRST_GPU_SLAB_BYTES, MAX_GPU_SLAB_BYTES);
+    return clamp(clamp(wanted, 0, (n_free - n_kept) / 4), list->page_bytes, SIZE_MAX);
+}
+
 static bool add_slab(page_pool *pool, struct free_list *list) {
-    size_t slab_bytes = list->page_bytes > SLAB_BYTES ? list->page_bytes : SLAB_BYTES;
+    const backend *device = list->device->backend;
+    const size_t slab_bytes = next_slab_bytes(list);
     size_t first = pool->n_pages, end = first + slab_bytes / list->page_bytes;
     if (end > INT32_MAX ||
         !infer_reserve(pool->allocator, &pool->memory, &pool->memory_capacity, end, sizeof *pool->memory) ||
         !infer_reserve(pool->allocator, &pool->pages, &pool->pages_capacity, end, sizeof *pool->pages))
         return false;
-    char *slab = pool->device->allocate(pool->device, slab_bytes, true);
-    if (!slab)
+    char *slab = slab_bytes > 0 ? device->allocate(device, slab_bytes, true) : NULL;
+    if (!slab) {
+        pool->failed_device = device->has_own_memory ? list->device : NULL;
         return false;
+    }
     for (size_t id = first; id < end; id++) {
         pool->memory[id] = slab + (id - first) * list->page_bytes;
         pool->pages[id] = (struct page){0, id + 1 < end ? (int32_t)id + 1 : NO_PAGE,
                                         (int32_t)(list - pool->free_lists), id == first};
     }
     pool->n_pages = end;
+    list->slab_bytes += slab_bytes;
     list->first = (int32_t)first;
     return true;
 }
 
-int32_t infer_pool_take(page_pool *pool, size_t page_bytes) {
-    struct free_list *list = find_free_list(pool, page_bytes);
+int32_t infer_pool_take(page_pool *pool, const compute_device *device, size_t page_bytes) {
+    struct free_list *list = find_free_list(pool, device, page_bytes);
     if (!list || (list->first == NO_PAGE && !add_slab(pool, list)))
         return NO_PAGE;
     int32_t id = list->first;
@@ -58,6 +85,20 @@ int32_t infer_pool_take(page_pool *pool, size_t page_bytes) {
     pool->pages[id].n_holders = 1;
     pool->bytes_in_use += page_bytes;
     return id;
+}
+
+int32_t infer_pool_copy(page_pool *pool, int32_t id) {
+    const struct free_list kind = pool->free_lists[pool->pages[id].size];
+    const backend *device = kind.device->backend;
+    const int32_t copy = infer_pool_take(pool, kind.device, kind.page_bytes);
+    if (copy == NO_PAGE)
+        return NO_PAGE;
+    pool->fault = device->copy(device, pool->memory[copy], pool->memory[id], kind.page_bytes);
+    if (!pool->fault)
+        return copy;
+    pool->failed_device = kind.device;
+    infer_pool_drop(pool, copy);
+    return NO_PAGE;
 }
 
 void infer_pool_share(page_pool *pool, int32_t id) {
@@ -80,10 +121,12 @@ void infer_pool_drop(page_pool *pool, int32_t id) {
 
 void infer_pool_release(page_pool *pool) {
     for (size_t id = 0; id < pool->n_pages; id++)
-        if (pool->pages[id].starts_slab)
-            pool->device->release(pool->device, pool->memory[id]);
+        if (pool->pages[id].starts_slab) {
+            const backend *device = pool->free_lists[pool->pages[id].size].device->backend;
+            device->release(device, pool->memory[id]);
+        }
     infer_release(pool->allocator, pool->memory);
     infer_release(pool->allocator, pool->pages);
     infer_release(pool->allocator, pool->free_lists);
-    *pool = (page_pool){pool->allocator, pool->device};
+    *pool = (page_pool){pool->allocator};
 }

@@ -1,29 +1,34 @@
-/* Counted pages of backend memory, in a few sizes. Memory is taken in slabs as pages are needed, and is kept
- * for reuse until the pool is released. */
+/* Counted pages, in a few sizes, on any of the devices under one series of ids. Memory is taken in slabs as
+ * pages are needed, and is kept for reuse until the pool is released. */
 #ifndef INFER_KV_POOL_H
 #define INFER_KV_POOL_H
 
-#include "backend.h"
-#include "infer.h"
+#include "base/device.h"
 
 enum {
     NO_PAGE = -1
 };
 
-/* Start from {allocator, device}. */
+/* Start from {allocator}. */
 typedef struct page_pool {
     const infer_allocator *allocator;
-    const backend *device;
+
     uint64_t bytes_in_use;
     void **memory; /* by page id */
     struct page *pages;
     size_t n_pages, memory_capacity, pages_capacity;
-    struct free_list *free_lists; /* one per size */
+    struct free_list *free_lists; /* one per device and size */
     size_t n_sizes, sizes_capacity;
+    /* Set by a call that fails because of a GPU, for the caller to clear. Without a fault, it is full. */
+    const compute_device *failed_device;
+    device_fault fault;
 } page_pool;
 
 /* A page with one holder and unspecified contents, or NO_PAGE if memory ran out. */
-int32_t infer_pool_take(page_pool *pool, size_t page_bytes);
+int32_t infer_pool_take(page_pool *pool, const compute_device *device, size_t page_bytes);
+
+/* Likewise, with the contents of another. */
+int32_t infer_pool_copy(page_pool *pool, int32_t id);
 
 void infer_pool_share(page_pool *pool, int32_t id);
 bool infer_pool_is_shared(const page_pool *pool, int32_t id);

@@ -7,6 +7,8 @@
 /* What the backend need not know of a page_list. */
 typedef struct list_state {
     const cache_spec *cache;
+    const compute_device *device;
+    size_t page_bytes;
     int32_t n_pages;
     size_t capacity;
 } list_state;
@@ -41,15 +43,29 @@ static int32_t next_written_page(const cache_spec *cache, const page_list *list)
     return cache->kind == CACHE_RECURRENT ? 0 : (list->end_slot - list->first_slot) / PAGE_SLOTS;
 }
 
-static size_t page_bytes(const kv_store *store, const cache_spec *cache) {
-    return store->pool.device->page_bytes(store->pool.device, cache);
+static size_t page_bytes(const cache_spec *cache, const compute_device *device) {
+    return cache->kind == CACHE_NONE
+               ? 0
+               : device_align(device, device->backend->page_bytes(device->backend, cache));
+}
+
+uint64_t infer_kv_page_row_bytes(const cache_spec *cache, const compute_device *device) {
+    return (uint64_t)count_lists(cache) * page_bytes(cache, device);
+}
+
+int32_t infer_kv_max_pages(const cache_spec *cache, int32_t n_rows) {
+    if (cache->kind == CACHE_WINDOW) /* it may begin and end inside a page */
+        return (int32_t)(((int64_t)cache->window + n_rows) / PAGE_SLOTS + 2);
+    return cache->kind == CACHE_RECURRENT ? 1 : INT32_MAX;
 }
 
 uint64_t infer_kv_bytes_at(const kv_store *store, int32_t length) {
     uint64_t n_bytes = 0;
-    for (const cache_spec *cache = store->caches; cache < store->caches + store->n_layers; cache++)
-        n_bytes += (uint64_t)count_lists(cache) * page_bytes(store, cache) *
+    for (int32_t layer = 0; layer < store->n_layers; layer++) {
+        const cache_spec *cache = &store->caches[layer];
+        n_bytes += infer_kv_page_row_bytes(cache, store->devices[layer]) *
                    (uint64_t)count_pages(cache, length - first_needed_slot(cache, length));
+    }
     return n_bytes;
 }
 
@@ -83,8 +99,10 @@ kv_sequence *infer_kv_create(kv_store *store) {
     }
     for (int32_t layer = 0; layer < store->n_layers; layer++) {
         s->by_layer[layer] = s->lists + s->n_lists;
-        for (int32_t head = 0; head < count_lists(&store->caches[layer]); head++)
-            s->states[s->n_lists++].cache = &store->caches[layer];
+        const cache_spec *cache = &store->caches[layer];
+        const list_state empty = {cache, store->devices[layer], page_bytes(cache, store->devices[layer])};
+        for (int32_t head = 0; head < count_lists(cache); head++)
+            s->states[s->n_lists++] = empty;
     }
     return s;
 }
@@ -144,20 +162,18 @@ uint64_t infer_kv_bytes_to_reserve(const kv_sequence *s, int32_t n_tokens) {
     uint64_t n_bytes = 0;
     for (size_t i = 0; i < s->n_lists; i++) {
         int32_t n_new = pages_after(s, i, n_tokens) - s->states[i].n_pages;
-        n_bytes +=
-            (uint64_t)((n_new > 0 ? n_new : 0) + must_copy(s, i)) * page_bytes(s->store, s->states[i].cache);
+        n_bytes += (uint64_t)((n_new > 0 ? n_new : 0) + must_copy(s, i)) * s->states[i].page_bytes;
     }
     return n_bytes;
 }
 
 static bool copy_before_writing(kv_sequence *s, size_t i) {
     page_pool *pool = &s->store->pool;
-    size_t n_bytes = page_bytes(s->store, s->states[i].cache);
+
     int32_t *shared = &s->lists[i].pages[next_written_page(s->states[i].cache, &s->lists[i])];
-    int32_t own = infer_pool_take(pool, n_bytes);
+    int32_t own = infer_pool_copy(pool, *shared);
     if (own == NO_PAGE)
         return false;
-    pool->device->copy(pool->device, pool->memory[own], pool->memory[*shared], n_bytes);
     infer_pool_drop(pool, *shared);
     *shared = own;
     return true;
@@ -170,7 +186,7 @@ bool infer_kv_reserve(kv_sequence *s, int32_t n_tokens) {
         if (!make_room(s, i, n_pages) || (must_copy(s, i) && !copy_before_writing(s, i)))
             return false;
         while (state->n_pages < n_pages) {
-            int32_t id = infer_pool_take(&s->store->pool, page_bytes(s->store, state->cache));
+            int32_t id = infer_pool_take(&s->store->pool, state->device, state->page_bytes);
             if (id == NO_PAGE)
                 return false;
             s->lists[i].pages[state->n_pages++] = id;

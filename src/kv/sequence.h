@@ -11,12 +11,17 @@
 /* Where sequences live. */
 typedef struct kv_store {
     page_pool pool;
-    const cache_spec *caches; /* [n_layers] */
+    const cache_spec *caches;             /* [n_layers] */
+    const compute_device *const *devices; /* likewise */
     int32_t n_layers;
 } kv_store;
 
 /* The bytes that a sequence of this length holds, sharing aside. */
 uint64_t infer_kv_bytes_at(const kv_store *store, int32_t length);
+
+/* One page for each of a layer's heads, and how many of those it can hold during a step of `n_rows`. */
+uint64_t infer_kv_page_row_bytes(const cache_spec *cache, const compute_device *device);
+int32_t infer_kv_max_pages(const cache_spec *cache, int32_t n_rows);
 
 typedef struct kv_sequence kv_sequence;
 

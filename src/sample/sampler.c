@@ -66,29 +66,44 @@ infer_status infer_sampling_check(const infer_sampling *sampling, infer_error *e
     return INFER_OK;
 }
 
-static const float *apply_penalties(sampler *self, const infer_sampling *sampling, const float *logits,
-                                    const infer_token *history, size_t n_history) {
-    double repeat = sampling->repeat_penalty > 0 ? sampling->repeat_penalty : 1;
-    if (repeat == 1 && sampling->presence_penalty == 0 && sampling->frequency_penalty == 0)
-        return logits;
-    int32_t window = sampling->penalty_window == 0 ? DEFAULT_PENALTY_WINDOW : sampling->penalty_window;
-    size_t first = window > 0 && (size_t)window < n_history ? n_history - (size_t)window : 0;
+static bool has_penalties(const infer_sampling *sampling) {
+    return (sampling->repeat_penalty != 0 && sampling->repeat_penalty != 1) ||
+           sampling->presence_penalty != 0 || sampling->frequency_penalty != 0;
+}
 
+static size_t penalty_window(const infer_sampling *sampling, size_t n_history) {
+    return sampling->penalty_window < 0    ? n_history
+           : sampling->penalty_window == 0 ? DEFAULT_PENALTY_WINDOW
+                                           : (size_t)sampling->penalty_window;
+}
+
+/* Sets n_recent for the recent tokens, and returns where in the history they start. */
+static size_t count_recent(sampler *self, const infer_sampling *sampling, const infer_token *history,
+                           size_t n_history) {
+    size_t window = penalty_window(sampling, n_history), first = window < n_history ? n_history - window : 0;
     for (size_t i = first; i < n_history; i++)
         self->n_recent[history[i]] = 0;
     for (size_t i = first; i < n_history; i++)
         self->n_recent[history[i]]++;
+    return first;
+}
+
+static float penalize(const infer_sampling *sampling, float raw, uint32_t n_recent) {
+    if (n_recent == 0 || !isfinite(raw))
+        return raw;
+    double repeat = sampling->repeat_penalty > 0 ? sampling->repeat_penalty : 1;
+    double logit = raw > 0 ? raw / repeat : raw * repeat;
+    logit -= (double)n_recent * sampling->frequency_penalty + sampling->presence_penalty;
+    return (float)(logit > FLT_MAX ? FLT_MAX : logit < -FLT_MAX ? -FLT_MAX : logit);
+}
+
+static const float *apply_penalties(sampler *self, const infer_sampling *sampling, const float *logits,
+                                    const infer_token *history, size_t n_history) {
+    if (!has_penalties(sampling))
+        return logits;
     memcpy(self->penalized, logits, (size_t)self->n_vocab * sizeof *logits);
-    for (size_t i = first; i < n_history; i++) {
-        double logit = logits[history[i]], n_recent = self->n_recent[history[i]];
-        if (!isfinite(logit))
-            continue;
-        logit = logit > 0 ? logit / repeat : logit * repeat;
-        logit -= n_recent * sampling->frequency_penalty + sampling->presence_penalty;
-        self->penalized[history[i]] = (float)(logit > FLT_MAX    ? FLT_MAX
-                                              : logit < -FLT_MAX ? -FLT_MAX
-                                                                 : logit);
-    }
+    for (size_t i = count_recent(self, sampling, history, n_history); i < n_history; i++)
+        self->penalized[history[i]] = penalize(sampling, logits[history[i]], self->n_recent[history[i]]);
     return self->penalized;
 }
 
@@ -147,31 +162,61 @@ static int32_t keep_nucleus(sampler *self, int32_t n, double mass) {
     return low;
 }
 
+static bool has_top_k(const sampler *self, const infer_sampling *sampling) {
+    return sampling->top_k > 0 && sampling->top_k < self->n_vocab;
+}
+
+static bool has_top_p(const infer_sampling *sampling) {
+    return sampling->top_p > 0 && sampling->top_p < 1;
+}
+
+static float lowest_logit(const infer_sampling *sampling, float highest) {
+    return sampling->min_p > 0 ? highest + logf(sampling->min_p) : -FLT_MAX;
+}
+
+/* The candidates are the top k, best first. Keeps those that pass top-p and min-p, and counts them. */
+static int32_t filter_ranked(sampler *self, const infer_sampling *sampling, float highest) {
+    const float lowest = lowest_logit(sampling, highest);
+    const double total = weigh(self, sampling->top_k, highest, 1);
+    int32_t n = 0;
+    while (n < sampling->top_k && self->candidates[n].logprob >= lowest)
+        n++;
+    return has_top_p(sampling) ? keep_nucleus(self, n, sampling->top_p * total) : n;
+}
+
 /* Fills the candidates with the tokens that pass top-k, top-p and min-p, and counts them. */
 static int32_t filter(sampler *self, const infer_sampling *sampling, const float *logits, float highest) {
-    bool has_top_p = sampling->top_p > 0 && sampling->top_p < 1;
-    float lowest = sampling->min_p > 0 ? highest + logf(sampling->min_p) : -FLT_MAX;
-    double total = 0; /* the weight of all that top-k leaves */
-    int32_t n = 0;
-    if (sampling->top_k > 0 && sampling->top_k < self->n_vocab) {
+    if (has_top_k(self, sampling)) {
         infer_logits_top(self->candidates, sampling->top_k, logits, self->n_vocab);
-        total = weigh(self, sampling->top_k, highest, 1);
-        while (n < sampling->top_k && self->candidates[n].logprob >= lowest)
-            n++;
-    } else {
-        if (has_top_p) {
-            /* A token of the nucleus and its inferiors hold more than 1 - p, so it holds more than
-             * (1 - p) / n_vocab. Half of that leaves room for rounding. */
-            total = infer_logits_sum_exp(logits, self->n_vocab, highest);
-            lowest = fmaxf(lowest, highest + (float)log((1.0 - sampling->top_p) * total / self->n_vocab / 2));
-        }
-        for (infer_token token = 0; token < self->n_vocab; token++)
-            if (logits[token] >= lowest)
-                self->candidates[n++] = (infer_logprob){token, logits[token]};
-        if (has_top_p)
-            weigh(self, n, highest, 1);
+        return filter_ranked(self, sampling, highest);
     }
-    return has_top_p ? keep_nucleus(self, n, sampling->top_p * total) : n;
+    float lowest = lowest_logit(sampling, highest);
+    double total = 0;
+    if (has_top_p(sampling)) {
+        /* A token of the nucleus and its inferiors hold more than 1 - p, so it holds more than
+         * (1 - p) / n_vocab. Half of that leaves room for rounding. */
+        total = infer_logits_sum_exp(logits, self->n_vocab, highest);
+        lowest = fmaxf(lowest, highest + (float)log((1.0 - sampling->top_p) * total / self->n_vocab / 2));
+    }
+    int32_t n = 0;
+    for (infer_token token = 0; token < self->n_vocab; token++)
+        if (logits[token] >= lowest)
+            self->candidates[n++] = (infer_logprob){token, logits[token]};
+    if (!has_top_p(sampling))
+        return n;
+    weigh(self, n, highest, 1);
+    return keep_nucleus(self, n, sampling->top_p * total);
+}
+
+static infer_token draw(sampler *self, const infer_sampling *sampling, int32_t n, infer_logprob best,
+                        size_t n_history) {
+    double left = uniform(sampling->seed, n_history) * weigh(self, n, best.logprob, sampling->temperature);
+    for (int32_t i = 0; i < n; i++) {
+        left -= self->weights[self->candidates[i].token];
+        if (left < 0)
+            return self->candidates[i].token;
+    }
+    return best.token; /* reached only by rounding */
 }
 
 infer_token infer_sampler_choose(sampler *sampler, const infer_sampling *sampling, const float *logits,
@@ -180,13 +225,46 @@ infer_token infer_sampler_choose(sampler *sampler, const infer_sampling *samplin
     infer_token best = infer_logits_argmax(logits, sampler->n_vocab);
     if (best < 0 || sampling->temperature == 0)
         return best;
-
     int32_t n = filter(sampler, sampling, logits, logits[best]);
-    double left = uniform(sampling->seed, n_history) * weigh(sampler, n, logits[best], sampling->temperature);
-    for (int32_t i = 0; i < n; i++) {
-        left -= sampler->weights[sampler->candidates[i].token];
-        if (left < 0)
-            return sampler->candidates[i].token;
+    return draw(sampler, sampling, n, (infer_logprob){best, logits[best]}, n_history);
+}
+
+/* ---- From the highest logits alone ---- */
+
+/* If penalties only lower logits, and those of at most w tokens, then k of the top k + w are untouched, and
+ * still rank before every token that is not listed. */
+int32_t infer_sampler_top_needed(const sampler *sampler, const infer_sampling *sampling, size_t n_history) {
+    const bool is_greedy = sampling->temperature == 0;
+    const bool may_raise = (sampling->repeat_penalty > 0 && sampling->repeat_penalty < 1) ||
+                           sampling->presence_penalty < 0 || sampling->frequency_penalty < 0;
+    if (may_raise || !(is_greedy || has_top_k(sampler, sampling)))
+        return INT32_MAX;
+    const size_t n = (is_greedy ? 1 : (size_t)sampling->top_k) +
+                     (has_penalties(sampling) ? penalty_window(sampling, n_history) : 0);
+    return n < (size_t)sampler->n_vocab ? (int32_t)n : sampler->n_vocab;
+}
+
+infer_token infer_sampler_choose_from_top(sampler *sampler, const infer_sampling *sampling,
+                                          const top_logit *top, int32_t n_top, const infer_token *history,
+                                          size_t n_history) {
+    if (!isfinite(top[0].logit))
+        return -1;
+    for (int32_t i = 0; i < n_top; i++)
+        sampler->n_recent[top[i].token] = 0;
+    if (has_penalties(sampling))
+        count_recent(sampler, sampling, history, n_history);
+
+    infer_logprob *ranked = sampler->candidates;
+    for (int32_t i = 0; i < n_top; i++) { /* an insertion sort, as only the penalties disturb the order */
+        const infer_logprob next = {top[i].token,
+                                    penalize(sampling, top[i].logit, sampler->n_recent[top[i].token])};
+        int32_t at = i;
+        for (; at > 0 && ranks_before(next, ranked[at - 1]); at--)
+            ranked[at] = ranked[at - 1];
+        ranked[at] = next;
     }
-    return best; /* reached only by rounding */
+    const infer_logprob best = ranked[0];
+    if (sampling->temperature == 0)
+        return best.token;
+    return draw(sampler, sampling, filter_ranked(sampler, sampling, best.logprob), best, n_history);
 }

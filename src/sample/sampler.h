@@ -3,6 +3,7 @@
 #ifndef INFER_SAMPLE_SAMPLER_H
 #define INFER_SAMPLE_SAMPLER_H
 
+#include "backend.h"
 #include "infer.h"
 
 /* Scratch space for one vocabulary size. It keeps nothing between calls, so all requests share one. */
@@ -19,6 +20,14 @@ infer_status infer_sampling_check(const infer_sampling *sampling, infer_error *e
  * the logits hold a NaN or +infinity, or nothing finite. */
 infer_token infer_sampler_choose(sampler *sampler, const infer_sampling *sampling, const float *logits,
                                  const infer_token *history, size_t n_history);
+
+/* How many of the highest logits settle that choice; INT32_MAX if it takes the whole row. */
+int32_t infer_sampler_top_needed(const sampler *sampler, const infer_sampling *sampling, size_t n_history);
+
+/* The same token, from a list at least that long, as step_batch.top ranks it. */
+infer_token infer_sampler_choose_from_top(sampler *sampler, const infer_sampling *sampling,
+                                          const top_logit *top, int32_t n_top, const infer_token *history,
+                                          size_t n_history);
 
 /* log(sum(exp(logits))): a logit minus this is its log-probability. NaN where no token could be chosen. */
 double infer_log_sum_exp(const float *logits, int32_t n_vocab);

@@ -26,7 +26,10 @@ void fake_cache_init(fake_cache *fake, const cache_spec *caches, int32_t n_layer
     fake->device =
         (backend){.allocate = allocate, .release = release, .copy = copy, .page_bytes = page_bytes};
     counting_allocator_init(&fake->allocator);
-    fake->store = (kv_store){{&fake->allocator.hook, &fake->device}, caches, n_layers};
+    fake->holder = (compute_device){&fake->device, "fake"};
+    for (size_t layer = 0; layer < COUNT(fake->devices); layer++)
+        fake->devices[layer] = &fake->holder;
+    fake->store = (kv_store){{&fake->allocator.hook}, caches, fake->devices, n_layers};
 }
 
 void fake_cache_release(fake_cache *fake) {

@@ -7,11 +7,14 @@
 #include "support/support.h"
 
 enum {
+    MAX_FAKE_LAYERS = 32,
     FAKE_PAGE_BYTES = PAGE_SLOTS * sizeof(uint32_t) /* times the layer's key_size */
 };
 
 typedef struct fake_cache {
     backend device; /* first, so that its functions can find the rest */
+    compute_device holder;
+    const compute_device *devices[MAX_FAKE_LAYERS];
     counting_allocator allocator;
     kv_store store;
 } fake_cache;

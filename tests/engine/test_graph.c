@@ -239,21 +239,29 @@ static device_fault check_buffers_and_prepare(const backend *device, program *p)
     return cpu_prepare(device, p);
 }
 
-static void run(float logits[N_SELECTED * WIDTH], graph *g) {
-    backend *device;
-    assert_int_equal(infer_device_open(&device, &(infer_model_options){0}, NULL, NULL), INFER_OK);
-    cpu_prepare = device->prepare;
-    device->prepare = check_buffers_and_prepare;
-    for (op_weight **w = g->weights; w < g->weights + g->n_weights; w++) {
-        if ((*w)->use != WEIGHT_FLOATS)
-            continue;
-        (*w)->packed = device->allocate(device, device->packed_bytes(device, *w), false);
-        device->pack(device, *w, 0, 0, (*w)->rows.n_rows, 1);
+/* Each op goes to one of `n_devices` CPUs at random. */
+static void run(float logits[N_SELECTED * WIDTH], graph *g, int32_t n_devices) {
+    device_set cpus = {0};
+    while (cpus.count < n_devices) {
+        assert_int_equal(infer_devices_open_cpu(&cpus, &(infer_model_options){0}, NULL, NULL), INFER_OK);
+        backend *device = cpus.all[cpus.count - 1].backend;
+        cpu_prepare = device->prepare;
+        device->prepare = n_devices == 1 ? check_buffers_and_prepare : cpu_prepare;
     }
+    uint8_t op_devices[256];
+    assert_true(g->n_ops <= COUNT(op_devices));
+    for (size_t i = 0; i < g->n_ops; i++)
+        op_devices[i] =
+            (uint8_t)(g->ops[i].kind == OP_ATTENTION ? g->ops[i].layer % n_devices : draw(n_devices));
+    split_graph split;
+    assert_int_equal(infer_graph_split(&split, g, cpus.all, n_devices, op_devices, NULL), INFER_OK);
+    weight_storage weights = {0};
+    const infer_model_options unpacked = {.flags = INFER_MODEL_NO_REPACK, .n_threads = 1};
+    assert_int_equal(infer_weights_load(&weights, &split, &(gguf_file){0}, &unpacked, NULL), INFER_OK);
     executor *e;
     run_options options = {N_ROWS, N_SELECTED, 1, 16};
-    assert_int_equal(infer_executor_create(&e, g, device, &options, NULL, NULL), INFER_OK);
-    kv_store store = {{NULL, device}, caches, N_LAYERS};
+    assert_int_equal(infer_executor_create(&e, &split, &options, NULL), INFER_OK);
+    kv_store store = {{NULL}, caches, split.cache_devices, N_LAYERS};
     kv_sequence *sequence = infer_kv_create(&store);
     assert_true(infer_kv_reserve(sequence, N_ROWS));
 
@@ -262,18 +270,20 @@ static void run(float logits[N_SELECTED * WIDTH], graph *g) {
     const batch_segment segment = {0, N_ROWS, infer_kv_lists(sequence)};
     const step_batch batch = {tokens,     positions, N_ROWS, selected,
                               N_SELECTED, &segment,  1,      store.pool.memory};
-    memcpy(logits, infer_executor_run(e, &batch), sizeof(float[N_SELECTED * WIDTH]));
+    const float *made;
+    assert_int_equal(infer_executor_run(&made, e, &batch, NULL), INFER_OK);
+    memcpy(logits, made, sizeof(float[N_SELECTED * WIDTH]));
 
     infer_kv_free(sequence);
     infer_pool_release(&store.pool);
     infer_executor_free(e);
-    for (size_t i = 0; i < g->n_weights; i++)
-        device->release(device, g->weights[i]->packed);
-    device->close(device);
+    infer_weights_release(&weights, &split);
+    infer_split_release(&split);
+    infer_devices_close(&cpus);
     infer_graph_free(g);
 }
 
-static void fusion_changes_no_result_and_buffers_never_overlap(void **state) {
+static void fusion_and_splits_change_no_result_and_buffers_never_overlap(void **state) {
     (void)state;
     size_t n_fused_away = 0;
     for (uint64_t trial = 0; trial < 200; trial++) {
@@ -289,8 +299,8 @@ static void fusion_changes_no_result_and_buffers_never_overlap(void **state) {
         n_fused_away += unfused->n_ops - fused->n_ops;
 
         float found[N_SELECTED * WIDTH], expected[N_SELECTED * WIDTH];
-        run(found, fused);
-        run(expected, unfused);
+        run(found, fused, 1 + (int32_t)(trial % 4));
+        run(expected, unfused, 1);
         for (size_t i = 0; i < COUNT(found); i++)
             if (!isfinite(found[i]) || found[i] != expected[i])
                 fail_msg("graph %d: %a is not %a", (int)trial, (double)found[i], (double)expected[i]);
@@ -310,7 +320,7 @@ static void experts_absorb_a_residual(void **state) {
         value sum = experts(g, x, x);
         finish(g, infer_op_add(g, x, fuses ? sum : infer_op_scale(g, sum, 1)));
         n_ops[fuses] = g->n_ops;
-        run(logits[fuses], g);
+        run(logits[fuses], g, 1);
     }
     assert_int_equal(n_ops[1], n_ops[0] - 2);
     for (size_t i = 0; i < COUNT(logits[0]); i++)
@@ -325,7 +335,7 @@ int main(void) {
         cmocka_unit_test(products_of_one_input_fuse_across_an_activation),
         cmocka_unit_test(the_first_shape_fault_is_reported),
         cmocka_unit_test(experts_absorb_a_residual),
-        cmocka_unit_test(fusion_changes_no_result_and_buffers_never_overlap),
+        cmocka_unit_test(fusion_and_splits_change_no_result_and_buffers_never_overlap),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -52,9 +52,9 @@ static void peak_rates_are_not_measured_in_the_last_free_memory(void **state) {
     (void)state;
     infer_model *model = load_model(tiny_model_path("llama").text, (infer_model_options){0});
     infer_engine *engine = create_engine(model, (infer_engine_options){0});
-    model->device->free_bytes = little_is_free;
+    model->placement.devices.all[0].backend->free_bytes = little_is_free;
     infer_peak_rates rates = {sizeof rates};
-    assert_int_equal(infer_engine_measure_peak_rates(&rates, engine, NULL), INFER_ERROR_MEMORY);
+    assert_int_equal(infer_engine_measure_peak_rates(&rates, engine, 0, NULL), INFER_ERROR_MEMORY);
     infer_engine_free(engine);
     infer_model_free(model);
 }
@@ -70,14 +70,16 @@ static void bad_arguments_and_a_lack_of_memory_are_errors(void **state) {
     assert_int_equal(infer_engine_start_profile(NULL, NULL), INFER_ERROR_ARGUMENT);
     assert_null(infer_engine_get_profile_entry(NULL, 0));
     infer_engine_stop_profile(NULL);
-    assert_int_equal(infer_engine_measure_peak_rates(NULL, engine, NULL), INFER_ERROR_ARGUMENT);
-    assert_int_equal(infer_engine_measure_peak_rates(&limits, NULL, NULL), INFER_ERROR_ARGUMENT);
-    assert_int_equal(infer_engine_measure_peak_rates(&(infer_peak_rates){0}, engine, NULL),
+    assert_int_equal(infer_engine_measure_peak_rates(NULL, engine, 0, NULL), INFER_ERROR_ARGUMENT);
+    assert_int_equal(infer_engine_measure_peak_rates(&limits, NULL, 0, NULL), INFER_ERROR_ARGUMENT);
+    assert_int_equal(infer_engine_measure_peak_rates(&(infer_peak_rates){0}, engine, 0, NULL),
                      INFER_ERROR_ARGUMENT);
+
+    assert_int_equal(infer_engine_measure_peak_rates(&limits, engine, 1, NULL), INFER_ERROR_ARGUMENT);
 
     allocator.fail_at = allocator.n_calls + 1;
     allocator.keep_failing = true;
-    assert_int_equal(infer_engine_measure_peak_rates(&limits, engine, NULL), INFER_ERROR_MEMORY);
+    assert_int_equal(infer_engine_measure_peak_rates(&limits, engine, 0, NULL), INFER_ERROR_MEMORY);
     assert_int_equal(infer_engine_start_profile(engine, NULL), INFER_ERROR_MEMORY);
     allocator.fail_at = 0;
     assert_int_equal(run_request(engine, make_request(0, 3, 2)).n_tokens, 2);

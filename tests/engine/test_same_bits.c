@@ -98,7 +98,10 @@ static infer_engine *set_the_scene(const trial *t) {
     options.activation_bits = t->subject->activation_bits;
     infer_request earlier = make_request(0, N_SHARED, c->company == AFTER_BRANCH ? 45 : 1);
     if (c->company == PREEMPTED) { /* both prompts fit, but the older request grows */
-        kv_store store = {{NULL, t->model->device}, t->model->graph->caches, t->model->graph->n_layers};
+        kv_store store = {{NULL},
+                          t->model->graph->caches,
+                          t->model->placement.split.cache_devices,
+                          t->model->graph->n_layers};
         options.max_cache_bytes = infer_kv_bytes_at(&store, N_PROMPT) + infer_kv_bytes_at(&store, 30);
         earlier = make_request(9, 30, 170);
     }

@@ -156,7 +156,8 @@ static void last_logits(float *out, const char *path) {
     for (int32_t i = 0; i < N_TOKENS; i++)
         tokens[i] = i * 37 % 256;
     const infer_model_options options = {sizeof options, .n_threads = 1};
-    const infer_request request = {sizeof request, tokens, N_TOKENS, .max_tokens = 1};
+    const infer_request request = {sizeof request, tokens, N_TOKENS, .flags = INFER_REQUEST_LOGITS,
+                                   .max_tokens = 1};
     assert_ok(infer_model_load(&model, path, &options, &error), error);
     assert_ok(infer_engine_create(&engine, model, NULL, &error), error);
     assert_ok(infer_engine_submit(NULL, engine, &request, &error), error);

@@ -15,6 +15,9 @@ REPOSITORY = Path(__file__).resolve().parents[2]
 BUILD_DIR = Path(os.environ.get("INFER_BUILD_DIR", REPOSITORY / "build"))
 TIMEOUT_SECONDS = 300  # only ends a hang: sanitized builds on a busy machine are slow
 
+# Programs run on the CPU, whatever the machine has, unless a test names a plug-in.
+os.environ["INFER_CUDA_PLUGIN"] = ""
+
 Argument = Union[str, bytes, int, float, Path]
 
 

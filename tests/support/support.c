@@ -7,6 +7,11 @@
 
 #include "base/memory.h"
 
+/* Models run on the CPU, whatever the machine has, unless a test names a plug-in. */
+__attribute__((constructor)) static void hide_gpus(void) {
+    setenv("INFER_CUDA_PLUGIN", "", 1);
+}
+
 void assert_contains(const char *text, const char *part) {
     if (!strstr(text, part))
         fail_msg("\"%s\" is not in \"%s\"", part, text);

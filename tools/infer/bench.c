@@ -32,7 +32,8 @@ typedef struct benchmark {
     infer_engine *engine;
     peer peers[MAX_PEERS];
     size_t n_peers;
-    infer_peak_rates limits; /* measured only for a profile or a comparison */
+    device_rates *limits; /* measured only for a profile or a comparison */
+    size_t n_devices;
     progress_bar bar;
     json_t *rows;
 } benchmark;
@@ -168,7 +169,7 @@ static const peer_result *fastest_peer(const result *r, const benchmark *b) {
 /* NaN for a prompt, which bandwidth does not bound. */
 static double bandwidth_share(const result *r, const benchmark *b) {
     double seconds = 1e-9 * r->nanoseconds.mean * b->n_runs;
-    return r->work.n_gen > 0 ? profile_bytes(&r->profile) / seconds / b->limits.bytes_per_second : NAN;
+    return r->work.n_gen > 0 ? profile_reading_seconds(&r->profile, b->limits) / seconds : NAN;
 }
 
 static infer_status warm_up(const benchmark *b, workload work, infer_error *error) {
@@ -223,10 +224,14 @@ static void print_setting(const benchmark *b, const model_flags *model) {
     output_escaped(str_from(model->path));
     printf(": %s, kernels %s, threads %d\n", infer_size_text(info->weight_bytes).text, info->kernel_layer,
            info->n_threads);
-    if (b->limits.bytes_per_second > 0)
-        printf("limits: %.1f GB/s from memory, %.0f GMAC/s in integers, %.0f GMAC/s in floats\n",
-               1e-9 * b->limits.bytes_per_second, 1e-9 * b->limits.integer_macs_per_second,
-               1e-9 * b->limits.float_macs_per_second);
+    if (info->n_gpu_layers > 0)
+        printf("runs on %s\n", info->placement);
+    for (const device_rates *d = b->limits; d && d < b->limits + b->n_devices; d++)
+        if (d->peak.bytes_per_second > 0)
+            printf("limits%s%s: %.1f GB/s from memory, %.0f GMAC/s in integers, %.0f GMAC/s in floats\n",
+                   b->n_devices > 1 ? " of " : "", b->n_devices > 1 ? d->name : "",
+                   1e-9 * d->peak.bytes_per_second, 1e-9 * d->peak.integer_macs_per_second,
+                   1e-9 * d->peak.float_macs_per_second);
     for (size_t p = 0; p < b->n_peers; p++) {
         printf("peer %zu: ", p + 1);
         output_escaped(str_from(b->peers[p].program));
@@ -296,10 +301,12 @@ static json_t *json_peers(const result *r, const benchmark *b) {
     return peers;
 }
 
+/* The rates are those of the last device, which has the output. */
 static void add_limit_fields(json_t **row, const result *r, const benchmark *b) {
-    output_json_set(row, "integer_gmacs", output_json_number(1e-9 * b->limits.integer_macs_per_second));
-    output_json_set(row, "float_gmacs", output_json_number(1e-9 * b->limits.float_macs_per_second));
-    output_json_set(row, "bandwidth_gbs", output_json_number(1e-9 * b->limits.bytes_per_second));
+    const infer_peak_rates *peak = &b->limits[b->n_devices - 1].peak;
+    output_json_set(row, "integer_gmacs", output_json_number(1e-9 * peak->integer_macs_per_second));
+    output_json_set(row, "float_gmacs", output_json_number(1e-9 * peak->float_macs_per_second));
+    output_json_set(row, "bandwidth_gbs", output_json_number(1e-9 * peak->bytes_per_second));
     output_json_set(row, "bandwidth_share", output_json_number(bandwidth_share(r, b)));
 }
 
@@ -313,13 +320,15 @@ static json_t *json_row(const result *r, const benchmark *b, const model_flags *
         output_json_append(&samples_ts, output_json_number(speed_of(r->runs[i])));
     }
     // clang-format off
-    json_t *row = json_pack("{ss ss so so sI sI si si si si si si si sI sI so so so so}",
-                            "backends", "CPU",
+    json_t *row = json_pack("{ss ss so so so sI sI si si si si si si si si sI sI so so so so}",
+                            "backends", info->n_gpu_layers > 0 ? "CUDA" : "CPU",
                             "kernel_layer", info->kernel_layer,
+                            "placement", output_json_string(str_from(info->placement)),
                             "model_filename", output_json_string(str_from(model->path)),
                             "model_type", output_json_string(str_from(info->architecture)),
                             "model_size", (json_int_t)info->weight_bytes,
                             "model_n_params", (json_int_t)info->n_parameters,
+                            "n_gpu_layers", info->n_gpu_layers,
                             "n_batch", stats->max_step_tokens,
                             "n_ubatch", stats->max_step_tokens,
                             "n_threads", stats->n_threads,
@@ -341,7 +350,7 @@ static json_t *json_row(const result *r, const benchmark *b, const model_flags *
     if (has_limits(b))
         add_limit_fields(&row, r, b);
     if (b->shows_profile)
-        output_json_set(&row, "profile", profile_json(&r->profile, &b->limits));
+        output_json_set(&row, "profile", profile_json(&r->profile, b->limits));
     return row;
 }
 
@@ -361,7 +370,7 @@ static infer_status report(const result *r, benchmark *b, const model_flags *mod
     print_table_row(r, b);
     if (b->shows_profile) {
         putchar('\n');
-        profile_print(&r->profile, &b->limits);
+        profile_print(&r->profile, b->limits);
     }
     return output_flush(error);
 }
@@ -399,12 +408,24 @@ static infer_status list_peers(benchmark *b, infer_error *error) {
 }
 
 /* The timings are worth having without them. */
-static void measure_limits(benchmark *b) {
-    infer_error error;
-    if (infer_engine_measure_peak_rates(&b->limits, b->engine, &error) == INFER_OK)
-        return;
-    output_note("%s; the limits are left out", error.message);
-    b->limits = (infer_peak_rates){sizeof b->limits, NAN, NAN, NAN};
+static infer_status measure_limits(benchmark *b, infer_error *error) {
+    while (infer_model_get_device(b->model, b->n_devices))
+        b->n_devices++;
+    if (!(b->limits = infer_alloc(NULL, b->n_devices, sizeof *b->limits)))
+        return FAIL_MEMORY(error, "the limits");
+    for (size_t d = 0; d < b->n_devices; d++) {
+        const infer_device_info *device = infer_model_get_device(b->model, d);
+        infer_peak_rates peak = {sizeof peak};
+        infer_error failure;
+        b->limits[d] = (device_rates){device->name, {sizeof peak, NAN, NAN, NAN}};
+        if (!*device->work)
+            continue;
+        if (infer_engine_measure_peak_rates(&peak, b->engine, d, &failure) == INFER_OK)
+            b->limits[d].peak = peak;
+        else
+            output_note("%s; the limits are left out", failure.message);
+    }
+    return INFER_OK;
 }
 
 static infer_status run_and_report(benchmark *b, const model_flags *model, size_t index, infer_error *error) {
@@ -413,7 +434,7 @@ static infer_status run_and_report(benchmark *b, const model_flags *model, size_
     infer_status status = run_test(&r, b, error);
     infer_progress_end(&b->bar);
     if (status == INFER_OK && index == 0 && has_limits(b))
-        measure_limits(b);
+        status = measure_limits(b, error);
     if (status == INFER_OK)
         status = report(&r, b, model, index, error);
     profile_release(&r.profile);
@@ -441,7 +462,7 @@ static infer_status run_benchmark(void *state, model_flags *model, infer_error *
 }
 
 int bench_main(int argc, char **argv) {
-    benchmark b = {.n_runs = 5, .n_parallel = 1, .format = "md", .argv = argv, .limits = {sizeof b.limits}};
+    benchmark b = {.n_runs = 5, .n_parallel = 1, .format = "md", .argv = argv};
     const command bench = {
         .name = "infer bench",
         .synopsis = "-m FILE [-p 512] [-n 128] [flags]",
@@ -453,6 +474,7 @@ int bench_main(int argc, char **argv) {
     json_decref(b.rows);
     infer_engine_free(b.engine);
     infer_model_free(b.model);
+    infer_release(NULL, b.limits);
     infer_release(NULL, b.works);
     infer_release(NULL, b.depths.items);
     infer_release(NULL, b.gens.items);

@@ -29,8 +29,8 @@ static const flag compute_flags[] = {
     {"-b --batch-size -ub --ubatch-size", "N", "most tokens in one step (default: 512)", FLAG_INT,
      FIELD(max_step_tokens), 1, INT32_MAX},
     {"--isa", "NAME", "highest CPU kernel layer, such as generic or avx2", FLAG_TEXT, FIELD(isa)},
-    {"--act", "16|8", "activation bits in quantized products (default: 8)", FLAG_CHOICE,
-     FIELD(activation_bits)},
+    {"--act", "16|8", "activation bits in quantized products (default: 8 on the CPU, 16 on a GPU)",
+     FLAG_CHOICE, FIELD(activation_bits)},
     {"-nr --no-repack", NULL, "run from the file's layout: same results, slower, no copy", FLAG_SWITCH,
      FIELD(no_repack)},
     {"--no-mmap", NULL, "read the file instead of mapping it", FLAG_SWITCH, FIELD(no_mmap)},
@@ -38,15 +38,21 @@ static const flag compute_flags[] = {
     {"-v --verbose", NULL, "print the library's log", FLAG_SWITCH, FIELD(verbose)},
 
     /* So that pasted llama.cpp commands run: these ask for what happens anyway, or cannot change a result. */
-    {"-ngl --gpu-layers --n-gpu-layers", "N", NULL, FLAG_TEXT, FIELD(gpu_layers)},
-    {"-dev --device", "cpu|none", NULL, FLAG_CHOICE, FIELD(device)},
-    {"-cmoe --cpu-moe", NULL, NULL, FLAG_IGNORED},
-    {"-ncmoe --n-cpu-moe", "N", NULL, FLAG_IGNORED},
     {"-ctk --cache-type-k -ctv --cache-type-v", "f16", NULL, FLAG_CHOICE, FIELD(cache_type)},
     {"-fa --flash-attn", "[on|off|auto|1|0]", NULL, FLAG_IGNORED},
     {"--jinja", NULL, NULL, FLAG_IGNORED},
     {"-tb --threads-batch", "N", NULL, FLAG_IGNORED},
     {"-co --color", "[on|off|auto]", NULL, FLAG_IGNORED},
+    {NULL},
+};
+
+static const flag placement_flags[] = {
+    {"-ngl --gpu-layers --n-gpu-layers", "N|all|auto",
+     "layers on the GPUs, the output among them (default: all that fit)", FLAG_TEXT, FIELD(gpu_layers)},
+    {"-dev --device", "CUDA0,...|none", "the GPUs to use (default: all)", FLAG_TEXT, FIELD(devices)},
+    {"-cmoe --cpu-moe", NULL, "keep the experts on the CPU", FLAG_SWITCH, FIELD(cpu_experts)},
+    {"-ncmoe --n-cpu-moe", "N", "likewise, in the first N layers", FLAG_INT, FIELD(n_cpu_expert_layers), 0,
+     INT32_MAX},
     {NULL},
 };
 
@@ -69,7 +75,7 @@ static void show_log(void *user, infer_log_level level, const char *message) {
     output_note("%s", message);
 }
 
-infer_model_options command_model_options(const model_flags *flags) {
+infer_model_options command_model_options(const model_flags *flags, const infer_engine_options *engine) {
     return (infer_model_options){
         .size = sizeof(infer_model_options),
         .isa = flags->isa,
@@ -79,6 +85,10 @@ infer_model_options command_model_options(const model_flags *flags) {
                  (flags->mlock ? INFER_MODEL_MLOCK : 0),
         .context_length = flags->context_length,
         .n_threads = flags->n_threads,
+        .n_gpu_layers = flags->n_gpu_layers,
+        .n_cpu_expert_layers = flags->cpu_experts ? INFER_ALL_LAYERS : flags->n_cpu_expert_layers,
+        .devices = flags->devices,
+        .engine_options = engine,
     };
 }
 
@@ -110,7 +120,8 @@ infer_status command_load_model(infer_model **out, model_flags *flags, uint32_t 
     static load_display display; /* a model may log for as long as it lives */
     display = (load_display){.bar.label = "loading", .verbose = flags->verbose};
 
-    infer_model_options options = command_model_options(flags);
+    const infer_engine_options engine = command_engine_options(flags);
+    infer_model_options options = command_model_options(flags, &engine);
     options.flags |= load_flags;
     options.log = show_log;
     options.progress = show_progress;
@@ -118,7 +129,10 @@ infer_status command_load_model(infer_model **out, model_flags *flags, uint32_t 
     infer_status status = infer_model_load(out, flags->path, &options, error);
     infer_progress_end(&display.bar);
     TRY(status);
-    const int32_t n_threads = infer_model_get_info(*out)->n_threads;
+    const infer_model_info *info = infer_model_get_info(*out);
+    flags->lacks_gpu =
+        flags->n_gpu_layers > 0 && !flags->devices && info->n_layers > 0 && info->n_gpu_layers == 0;
+    const int32_t n_threads = info->n_threads;
     if (n_threads < flags->n_threads) {
         output_note("-t %d is more than this process can run at once; using -t %d", flags->n_threads,
                     n_threads);
@@ -182,6 +196,20 @@ static infer_status split_overrides(flag_list *list, infer_error *error) {
     return INFER_OK;
 }
 
+/* As in llama.cpp, -1 is auto and what is lower is all. */
+static infer_status read_gpu_layers(model_flags *model, infer_error *error) {
+    const char *text = model->gpu_layers;
+    int64_t count = -1;
+    if (text && strcmp(text, "all") == 0)
+        count = INFER_ALL_LAYERS;
+    else if (text && strcmp(text, "auto") != 0 && !infer_parse_int(&count, text, INT32_MIN, INT32_MAX))
+        return FAIL(error, INFER_ERROR_ARGUMENT, "-ngl needs a whole number, all or auto, not \"%s\"", text);
+    model->n_gpu_layers = count == -1 ? 0 : count < 0 ? INFER_ALL_LAYERS : (int32_t)count;
+    if (count == 0)
+        model->devices = "none";
+    return INFER_OK;
+}
+
 static infer_status settle_model_flags(model_flags *model, const flag_list *positionals, infer_error *error) {
     size_t n_named = positionals->n_items + (model->path != NULL) + (model->repository != NULL);
     if (n_named != 1)
@@ -194,6 +222,7 @@ static infer_status settle_model_flags(model_flags *model, const flag_list *posi
     if (model->n_threads < 0)
         model->n_threads = 0;
     model->hub.n_threads = model->n_threads;
+    TRY(read_gpu_layers(model, error));
     return split_overrides(&model->overrides, error);
 }
 
@@ -202,19 +231,20 @@ static infer_status run_command(const command *command, model_flags *model, cons
     TRY(settle_model_flags(model, positionals, error));
     TRY(command->run(command->groups[0].values, model, error));
     TRY(output_flush(error));
-    if (model->gpu_layers && strcmp(model->gpu_layers, "0") != 0)
-        output_note("-ngl had no effect: this build runs on the CPU alone");
+    if (model->lacks_gpu)
+        output_note("-ngl had no effect, as there is no GPU to use; -v says why");
     return INFER_OK;
 }
 
 int command_main(const command *command, int argc, char **argv) {
     model_flags model = {0};
-    flag_group groups[COUNT(command->groups) + 2];
+    flag_group groups[COUNT(command->groups) + 3];
     size_t n_groups = 0;
     for (; n_groups < COUNT(command->groups) && command->groups[n_groups].flags; n_groups++)
         groups[n_groups] = command->groups[n_groups];
     groups[n_groups++] = (flag_group){"Model", source_flags, &model};
     groups[n_groups++] = (flag_group){"Compute", compute_flags, &model};
+    groups[n_groups++] = (flag_group){"Placement", placement_flags, &model};
 
     flag_command line = {.name = command->name,
                          .synopsis = command->synopsis,

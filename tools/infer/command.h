@@ -11,10 +11,13 @@ typedef struct model_flags {
     char *downloaded_path;
     hub_options hub;
     flag_list overrides;
-    const char *isa, *activation_bits, *gpu_layers;
-    const char *device, *cache_type; /* only checked, as each has one possible value */
+    const char *isa, *activation_bits, *devices;
+    const char *gpu_layers; /* as typed */
+    const char *cache_type; /* only checked, as it has one possible value */
     int32_t context_length, n_threads, max_step_tokens;
-    bool no_repack, no_mmap, mlock, verbose;
+    int32_t n_gpu_layers, n_cpu_expert_layers; /* as in infer_model_options */
+    bool cpu_experts, no_repack, no_mmap, mlock, verbose;
+    bool lacks_gpu; /* set by loading, if -ngl asked for one */
 } model_flags;
 
 typedef struct command {
@@ -42,8 +45,8 @@ infer_status command_create_engine(infer_engine **out, const infer_model *model,
 /* For the commands that look at the file itself, once it is located. */
 infer_status command_open_file(gguf_file **out, const model_flags *flags, infer_error *error);
 
-/* The options that the flags stand for. The overrides are borrowed from `flags`. */
-infer_model_options command_model_options(const model_flags *flags);
+/* The options that the flags stand for. The overrides and the engine's options are borrowed. */
+infer_model_options command_model_options(const model_flags *flags, const infer_engine_options *engine);
 infer_engine_options command_engine_options(const model_flags *flags);
 
 /* The error of a request that failed, or else INFER_OK. */

@@ -69,13 +69,17 @@ static double bits_per_weight(const totals *sum) {
     return sum->n_parameters > 0 ? 8.0 * (double)sum->n_bytes / (double)sum->n_parameters : 0;
 }
 
-static uint64_t needed_bytes(const model_plan *plan) {
+static uint64_t needed_bytes(const memory_plan *plan) {
     return plan->packed_bytes + plan->mapped_bytes + plan->step_bytes + plan->cache_bytes;
 }
 
 static const char *kernel_for(const inspection *s, const type_info *type) {
-    const char *layer = s->obstacle.status == INFER_OK ? s->plan.kernel_layer : s->flags->isa;
+    const char *layer = s->obstacle.status == INFER_OK ? s->plan.info.kernel_layer : s->flags->isa;
     return infer_plan_kernel(type, layer, command_engine_options(s->flags).activation_bits);
+}
+
+static const char *gpu_kernel_for(const inspection *s, const type_info *type) {
+    return s->obstacle.status == INFER_OK ? infer_plan_gpu_kernel(&s->plan, type) : NULL;
 }
 
 /* Empty if the key is absent or holds something else. */
@@ -161,9 +165,10 @@ static void print_types(const inspection *s) {
     printf("\n%-11s%7s%15s%11s%7s  kernel\n", "Types", "tensors", "parameters", "size", "bits");
     for (size_t i = 0; i < s->n_types; i++) {
         const totals *sum = &s->types[i];
-        const char *kernel = kernel_for(s, sum->type);
-        printf("  %-9s%7zu%15" PRIu64 "%11s%7.2f  %s\n", sum->type->name, sum->n_tensors, sum->n_parameters,
-               infer_size_text(sum->n_bytes).text, bits_per_weight(sum), kernel ? kernel : "none");
+        const char *kernel = kernel_for(s, sum->type), *gpu_kernel = gpu_kernel_for(s, sum->type);
+        printf("  %-9s%7zu%15" PRIu64 "%11s%7.2f  %s%s%s\n", sum->type->name, sum->n_tensors,
+               sum->n_parameters, infer_size_text(sum->n_bytes).text, bits_per_weight(sum),
+               kernel ? kernel : "none", gpu_kernel ? "; on the GPU: " : "", gpu_kernel ? gpu_kernel : "");
     }
 }
 
@@ -171,6 +176,16 @@ static void print_fact(const char *name, str value) {
     printf("  %-17s", name);
     output_escaped(value);
     putchar('\n');
+}
+
+static void print_memory(const memory_plan *plan, int32_t context_length) {
+    printf("  packed weights %10s\n", infer_size_text(plan->packed_bytes).text);
+    printf("  mapped weights %10s\n", infer_size_text(plan->mapped_bytes).text);
+    printf("  workspace      %10s  at most\n", infer_size_text(plan->step_bytes).text);
+    printf("  cache          %10s  once all %d tokens are in use; it grows by %s a token\n",
+           infer_size_text(plan->cache_bytes).text, context_length,
+           infer_size_text(plan->cache_bytes_per_token).text);
+    printf("  total          %10s\n", infer_size_text(needed_bytes(plan)).text);
 }
 
 static void print_summary(const inspection *s) {
@@ -187,15 +202,15 @@ static void print_summary(const inspection *s) {
         return;
     }
     const model_plan *plan = &s->plan;
-    printf("  kernel layer     %s\n", plan->kernel_layer);
-    printf("\nMemory needed\n");
-    printf("  packed weights %10s\n", infer_size_text(plan->packed_bytes).text);
-    printf("  mapped weights %10s\n", infer_size_text(plan->mapped_bytes).text);
-    printf("  workspace      %10s  at most\n", infer_size_text(plan->step_bytes).text);
-    printf("  cache          %10s  once all %d tokens are in use; it grows by %s a token\n",
-           infer_size_text(plan->cache_bytes).text, plan->context_length,
-           infer_size_text(plan->cache_bytes_per_token).text);
-    printf("  total          %10s\n", infer_size_text(needed_bytes(plan)).text);
+    print_fact("kernel layer", str_from(plan->info.kernel_layer));
+    print_fact("runs on", str_from(plan->info.placement));
+    for (int32_t d = 0; d < plan->placement.devices.count; d++) {
+        const infer_device_info *device = &plan->placement.infos[d];
+        if (!*device->work)
+            continue;
+        printf("\nMemory needed on %s%s\n", d == 0 ? "the " : "", device->name);
+        print_memory(&plan->memory[d], plan->info.context_length);
+    }
 }
 
 /* The summary comes last, where it is still on the screen. */
@@ -259,31 +274,47 @@ static json_t *types_json(const inspection *s) {
     json_t *array = json_array();
     for (size_t i = 0; i < s->n_types; i++) {
         const totals *sum = &s->types[i];
-        output_json_append(&array, json_pack("{ss sI sI sI sf ss?}",
+        output_json_append(&array, json_pack("{ss sI sI sI sf ss? ss?}",
                                              "type", sum->type->name,
                                              "n_tensors", (json_int_t)sum->n_tensors,
                                              "n_parameters", (json_int_t)sum->n_parameters,
                                              "bytes", (json_int_t)sum->n_bytes,
                                              "bits_per_weight", bits_per_weight(sum),
-                                             "kernel", kernel_for(s, sum->type)));
+                                             "kernel", kernel_for(s, sum->type),
+                                             "gpu_kernel", gpu_kernel_for(s, sum->type)));
     }
     return array;
 }
 
-static json_t *memory_json(const model_plan *plan) {
+static json_t *memory_json(const memory_plan *plan, int32_t context_length) {
     return json_pack("{sI sI sI sI sI si sI}",
                      "packed_bytes", (json_int_t)plan->packed_bytes,
                      "mapped_bytes", (json_int_t)plan->mapped_bytes,
                      "workspace_bytes", (json_int_t)plan->step_bytes,
                      "cache_bytes", (json_int_t)plan->cache_bytes,
                      "cache_bytes_per_token", (json_int_t)plan->cache_bytes_per_token,
-                     "context_length", plan->context_length,
+                     "context_length", context_length,
                      "total_bytes", (json_int_t)needed_bytes(plan));
+}
+
+static json_t *devices_json(const model_plan *plan) {
+    json_t *array = json_array();
+    for (int32_t d = 0; d < plan->placement.devices.count; d++) {
+        const infer_device_info *device = &plan->placement.infos[d];
+        output_json_append(&array, json_pack("{ss so ss si si so}",
+                                             "name", device->name,
+                                             "description", output_json_string(str_from(device->description)),
+                                             "work", device->work,
+                                             "first_layer", device->first_layer,
+                                             "n_layers", device->n_layers,
+                                             "memory", memory_json(&plan->memory[d], plan->info.context_length)));
+    }
+    return array;
 }
 
 static json_t *inspection_json(const inspection *s) {
     bool runs = s->obstacle.status == INFER_OK;
-    return json_pack("{so so so sI si sI sI sI sf ss? ss? so so so so}",
+    return json_pack("{so so so sI si sI sI sI sf ss? ss? si so so so so so}",
                      "file", output_json_string(str_from(s->flags->path)),
                      "name", output_json_string(string_or_empty(s->file, "general.name")),
                      "architecture", output_json_string(string_or_empty(s->file, "general.architecture")),
@@ -294,8 +325,10 @@ static json_t *inspection_json(const inspection *s) {
                      "weight_bytes", (json_int_t)s->all.n_bytes,
                      "bits_per_weight", bits_per_weight(&s->all),
                      "cannot_run", runs ? NULL : s->obstacle.message,
-                     "kernel_layer", runs ? s->plan.kernel_layer : NULL,
-                     "memory", runs ? memory_json(&s->plan) : json_null(),
+                     "kernel_layer", runs ? s->plan.info.kernel_layer : NULL,
+                     "n_gpu_layers", s->plan.info.n_gpu_layers,
+                     "devices", runs ? devices_json(&s->plan) : json_null(),
+                     "memory", runs ? memory_json(&s->plan.total, s->plan.info.context_length) : json_null(),
                      "types", types_json(s),
                      "metadata", metadata_json(s->file),
                      "tensors", tensors_json(s->file));
@@ -311,7 +344,8 @@ static infer_status inspect(void *state, model_flags *model, infer_error *error)
     TRY(command_open_file(&s->file, model, error));
     TRY(add_up_tensors(s, error));
 
-    infer_model_options options = command_model_options(model);
+    const infer_engine_options engine = command_engine_options(model);
+    infer_model_options options = command_model_options(model, &engine);
     infer_status status = infer_plan_model(&s->plan, s->file, &options, error);
     if (status == INFER_ERROR_ARGUMENT)
         return status;
@@ -328,14 +362,15 @@ int inspect_main(int argc, char **argv) {
     const command inspect_command = {
         .name = "infer inspect",
         .synopsis = "FILE [--json] [flags]",
-        .about =
-            "Prints a file's metadata and tensors, the memory that it needs and the kernels that would run.",
+        .about = "Prints a file's metadata and tensors, and where it would run, in what memory and on which "
+                 "kernels.",
         .groups = {{"Output", inspect_flags, &s}},
         .takes_model_argument = true,
         .run = inspect,
     };
     int exit_status = command_main(&inspect_command, argc, argv);
     infer_release(NULL, s.types);
+    infer_plan_release(&s.plan);
     infer_gguf_close(s.file);
     return exit_status;
 }

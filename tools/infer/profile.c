@@ -10,6 +10,7 @@
 typedef struct profile_row {
     const char *op, *kernel, *shape;
     double n_calls, n_rows, seconds, integer_macs, float_macs, bytes;
+    size_t device;
 } profile_row;
 
 /* ---- Adding up ---- */
@@ -29,7 +30,7 @@ static double rows_per_call(const profile_row *row) {
 
 /* In a prompt, the last layer's products run on one row, and are unlike those of the other layers. */
 static bool are_alike(const profile_row *a, const profile_row *b) {
-    return strcmp(a->op, b->op) == 0 && strcmp(a->kernel, b->kernel) == 0 &&
+    return a->device == b->device && strcmp(a->op, b->op) == 0 && strcmp(a->kernel, b->kernel) == 0 &&
            strcmp(a->shape, b->shape) == 0 && rows_per_call(a) == rows_per_call(b);
 }
 
@@ -53,7 +54,8 @@ infer_status profile_add(profile_table *table, const infer_engine *engine, infer
                            entry->seconds,
                            entry->integer_macs,
                            entry->float_macs,
-                           entry->bytes};
+                           entry->bytes,
+                           entry->device};
         size_t i = 0;
         while (i < table->n_rows && !are_alike(&table->rows[i], &row))
             i++;
@@ -85,8 +87,11 @@ static profile_row total_of(const profile_table *table) {
     return total;
 }
 
-double profile_bytes(const profile_table *table) {
-    return total_of(table).bytes;
+double profile_reading_seconds(const profile_table *table, const device_rates *devices) {
+    double seconds = 0;
+    for (const profile_row *row = table->rows; row < table->rows + table->n_rows; row++)
+        seconds += row->bytes > 0 ? row->bytes / devices[row->device].peak.bytes_per_second : 0;
+    return seconds;
 }
 
 /* ---- Judging ---- */
@@ -97,10 +102,14 @@ typedef struct bound {
     double seconds;
 } bound;
 
-static bound bound_of(const profile_row *row, const infer_peak_rates *limits) {
+static bound bound_of(const profile_row *row, const device_rates *devices) {
+    if (row->bytes == 0 && row->integer_macs == 0 && row->float_macs == 0)
+        return (bound){NULL, 0};
+    const infer_peak_rates *limits = &devices[row->device].peak;
     double memory = row->bytes / limits->bytes_per_second;
-    double compute =
-        row->integer_macs / limits->integer_macs_per_second + row->float_macs / limits->float_macs_per_second;
+    double compute = row->float_macs / limits->float_macs_per_second;
+    if (row->integer_macs > 0)
+        compute += row->integer_macs / limits->integer_macs_per_second;
     return compute > memory ? (bound){"compute", compute} : (bound){memory > 0 ? "memory" : NULL, memory};
 }
 
@@ -111,7 +120,7 @@ static double macs_of(const profile_row *row) {
 /* ---- Reporting ---- */
 
 typedef struct column_widths {
-    int op, kernel, shape;
+    int op, device, kernel, shape;
 } column_widths;
 
 static int widen(int width, const char *text) {
@@ -125,9 +134,10 @@ static void print_figure(double figure, int width, int n_decimals) {
         printf(" %*s |", width, "");
 }
 
-static void print_row(const profile_row *row, const profile_row *total, bound least, column_widths widths) {
-    printf("| %-*s | %-*s | %-*s |", widths.op, row->op, widths.kernel, row->kernel, widths.shape,
-           row->shape);
+static void print_row(const profile_row *row, const char *device, const profile_row *total, bound least,
+                      column_widths widths) {
+    printf("| %-*s | %-*s | %-*s | %-*s |", widths.op, row->op, widths.device, device, widths.kernel,
+           row->kernel, widths.shape, row->shape);
     print_figure(rows_per_call(row), 4, 0);
     printf(" %5.3g | %9.3f | %5.1f%% |", row->n_calls / total->n_calls, 1e3 * row->seconds / total->n_calls,
            100 * row->seconds / total->seconds);
@@ -140,7 +150,7 @@ static void print_row(const profile_row *row, const profile_row *total, bound le
 }
 
 static void print_rule(column_widths widths) {
-    const int left[] = {widths.op, widths.kernel, widths.shape};
+    const int left[] = {widths.op, widths.device, widths.kernel, widths.shape};
     for (size_t column = 0; column < COUNT(left); column++) {
         fputs("| ", stdout);
         for (int i = 0; i < left[column]; i++)
@@ -150,27 +160,29 @@ static void print_rule(column_widths widths) {
     puts("| ---: | ----: | --------: | -----: | ------: | -----: | ------------ |");
 }
 
-void profile_print(const profile_table *table, const infer_peak_rates *limits) {
+void profile_print(const profile_table *table, const device_rates *devices) {
     const profile_row total = total_of(table), *end = table->rows + table->n_rows;
-    column_widths widths = {widen(0, total.op), widen(0, "kernel"), widen(0, "shape")};
+    column_widths widths = {widen(0, total.op), widen(0, "device"), widen(0, "kernel"), widen(0, "shape")};
     for (const profile_row *row = table->rows; row < end; row++)
-        widths = (column_widths){widen(widths.op, row->op), widen(widths.kernel, row->kernel),
-                                 widen(widths.shape, row->shape)};
-    printf("| %-*s | %-*s | %-*s | rows | calls |   ms/step |  share |  GMAC/s |   GB/s | of the limit |\n",
-           widths.op, "op", widths.kernel, "kernel", widths.shape, "shape");
+        widths = (column_widths){widen(widths.op, row->op), widen(widths.device, devices[row->device].name),
+                                 widen(widths.kernel, row->kernel), widen(widths.shape, row->shape)};
+    printf("| %-*s | %-*s | %-*s | %-*s | rows | calls |   ms/step |  share |  GMAC/s |   GB/s | of the "
+           "limit |\n",
+           widths.op, "op", widths.device, "device", widths.kernel, "kernel", widths.shape, "shape");
     print_rule(widths);
     bound all = {""};
     for (const profile_row *row = table->rows; row < end; row++) {
-        print_row(row, &total, bound_of(row, limits), widths);
-        all.seconds += bound_of(row, limits).seconds;
+        print_row(row, devices[row->device].name, &total, bound_of(row, devices), widths);
+        all.seconds += bound_of(row, devices).seconds;
     }
-    print_row(&total, &total, all, widths);
+    print_row(&total, "", &total, all, widths);
 }
 
-static json_t *json_row(const profile_row *row, const profile_row *total, bound least) {
+static json_t *json_row(const profile_row *row, const char *device, const profile_row *total, bound least) {
     // clang-format off
-    return json_pack("{ss ss ss so so so so so so so so ss? so}",
+    return json_pack("{ss ss ss ss so so so so so so so so ss? so}",
                      "op", row->op,
+                     "device", device,
                      "kernel", row->kernel,
                      "shape", row->shape,
                      "rows", output_json_number(rows_per_call(row)),
@@ -186,10 +198,10 @@ static json_t *json_row(const profile_row *row, const profile_row *total, bound 
     // clang-format on
 }
 
-json_t *profile_json(const profile_table *table, const infer_peak_rates *limits) {
+json_t *profile_json(const profile_table *table, const device_rates *devices) {
     const profile_row total = total_of(table);
     json_t *rows = json_array();
     for (const profile_row *row = table->rows; row < table->rows + table->n_rows; row++)
-        output_json_append(&rows, json_row(row, &total, bound_of(row, limits)));
+        output_json_append(&rows, json_row(row, devices[row->device].name, &total, bound_of(row, devices)));
     return rows;
 }

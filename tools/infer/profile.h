@@ -6,6 +6,12 @@
 
 #include "infer.h"
 
+/* Of each device that a model uses, as infer_model_get_device counts them. NaN where unknown. */
+typedef struct device_rates {
+    const char *name;
+    infer_peak_rates peak;
+} device_rates;
+
 /* Start from zero. */
 typedef struct profile_table {
     struct profile_row *rows; /* the slowest first */
@@ -16,11 +22,11 @@ typedef struct profile_table {
 infer_status profile_add(profile_table *table, const infer_engine *engine, infer_error *error);
 void profile_release(profile_table *table);
 
-/* The bytes of weights and cache that all its steps read. */
-double profile_bytes(const profile_table *table);
+/* The least time in which all its steps could read their weights and cache. */
+double profile_reading_seconds(const profile_table *table, const device_rates *devices);
 
 /* Times are per step. */
-void profile_print(const profile_table *table, const infer_peak_rates *limits);
-json_t *profile_json(const profile_table *table, const infer_peak_rates *limits);
+void profile_print(const profile_table *table, const device_rates *devices);
+json_t *profile_json(const profile_table *table, const device_rates *devices);
 
 #endif

@@ -1,0 +1,39 @@
+/* A backend as the library holds it. */
+#ifndef INFER_BASE_DEVICE_H
+#define INFER_BASE_DEVICE_H
+
+#include "backend.h"
+#include "base/error.h"
+
+enum {
+    MAX_GPUS = 16,
+    MAX_DEVICES = 1 + MAX_GPUS, /* the CPU comes first */
+    GPU_ALIGNMENT = 256
+};
+
+typedef struct compute_device {
+    backend *backend;
+    char name[16];           /* "CPU", "CUDA0" */
+    int32_t activation_bits; /* its default */
+    uint64_t spare_bytes;    /* of its own memory, kept for what its driver and libraries take later */
+} compute_device;
+
+/* Rounds the size of a buffer that is cut from a larger one. */
+static inline size_t device_align(const compute_device *device, size_t n_bytes) {
+    return align_up(n_bytes, device->backend->has_own_memory ? GPU_ALIGNMENT : BACKEND_ALIGNMENT);
+}
+
+/* Fills in the device's defaults. */
+static inline run_options device_run_options(const compute_device *device, run_options options) {
+    options.activation_bits = options.activation_bits ? options.activation_bits : device->activation_bits;
+    return options;
+}
+
+static inline infer_status device_status(const compute_device *device, device_fault fault,
+                                         infer_error *error) {
+    return fault ? FAIL(error, INFER_ERROR_DEVICE, "%s failed: %s; `--device none` runs on the CPU",
+                        device->name, fault)
+                 : INFER_OK;
+}
+
+#endif
