@@ -25,10 +25,14 @@ family_choice choose_family(const gpu &device, bool has_blas, const product_job 
         if (has(FAMILY_GEMV) && job.n_tokens <= (is_routed ? MAX_ROUTED_GEMV_TOKENS : 1) &&
             gemv_has_room(device, *job.type, job.n_cols))
             return {multiply_by_gemv, {"gemv", ARITHMETIC_FLOAT}};
+        if (has(FAMILY_INT8) && !is_routed && activation_bits == 8 && job.type->codes.bits == 4 &&
+            job.n_tokens >= MIN_INT8_TOKENS)
+            return {multiply_by_int8, {"int8", ARITHMETIC_INTEGER}};
+        if (has(FAMILY_WGMMA) && !is_routed && job.n_tokens >= MIN_WGMMA_TOKENS)
+            return {multiply_by_wgmma, {"wgmma", ARITHMETIC_FLOAT}};
         if (has(FAMILY_MMA))
             return {multiply_by_mma, {"mma", ARITHMETIC_FLOAT}};
     }
-    (void)activation_bits, (void)MIN_WGMMA_TOKENS, (void)MIN_INT8_TOKENS;
     if (has_blas && suits_blas(device, job))
         return {multiply_by_blas, {"cublas", ARITHMETIC_FLOAT}};
     if (suits_fragments(device, job))
