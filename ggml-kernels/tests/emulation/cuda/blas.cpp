@@ -135,10 +135,6 @@ status set_math_mode(handle *, int) {
     return outcome(runtime_call());
 }
 
-const char *describe(status s) {
-    return s == SUCCESS ? "success" : "the emulated cuBLAS failed";
-}
-
 status gemm(handle *h, int transposes_a, int transposes_b, int m, int n, int k, const float *alpha,
             const void *a_data, data_type a_type, int a_stride, const void *b_data, data_type b_type,
             int b_stride, const float *beta, void *c_data, data_type c_type, int c_stride, int compute_type,
@@ -169,13 +165,9 @@ struct symbol {
 };
 
 symbol library[] = {
-    {"cublasCreate_v2", (void *)create},
-    {"cublasDestroy_v2", (void *)destroy},
-    {"cublasSetStream_v2", (void *)set_stream},
-    {"cublasSetWorkspace_v2", (void *)set_workspace},
-    {"cublasSetMathMode", (void *)set_math_mode},
-    {"cublasGetStatusString", (void *)describe},
-    {"cublasGemmEx", (void *)gemm},
+    {"cublasCreate_v2", (void *)create},          {"cublasDestroy_v2", (void *)destroy},
+    {"cublasSetStream_v2", (void *)set_stream},   {"cublasSetWorkspace_v2", (void *)set_workspace},
+    {"cublasSetMathMode", (void *)set_math_mode}, {"cublasGemmEx", (void *)gemm},
 };
 
 } // namespace

@@ -44,6 +44,45 @@ template <class Operands> Operands &of_lane(void *const operands[N_LANES], int l
     return *static_cast<Operands *>(operands[lane]);
 }
 
+void widen_bf16(float *out, const void *halves, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        out[i] = bf16_to_float(static_cast<const uint16_t *>(halves)[i]);
+}
+
+/* m16n8k16. Half i of a is at row g + 8 * (i / 2 % 2) and column 2t + i % 2 + 8 * (i / 4). Half i of b is at
+ * row 2t + i % 2 + 8 * (i / 2) and column g. Sum i is at row g + 8 * (i / 2) and column 2t + i % 2. */
+template <auto WIDEN> void mma_16_bits(void *const operands[N_LANES]) {
+    float a[N_LANES][8];
+    uint16_t b_halves[16][8];
+    for (int lane = 0; lane < N_LANES; lane++) {
+        const mma_operands &mine = of_lane<mma_operands>(operands, lane);
+        WIDEN(a[lane], mine.a, 8);
+#pragma GCC unroll 4
+        for (int i = 0; i < 4; i++)
+            b_halves[lane % 4 * 2 + i % 2 + i / 2 * 8][lane / 4] = (uint16_t)(mine.b[i / 2] >> i % 2 * 16);
+    }
+    eight_floats b[16];
+    WIDEN((float *)b, b_halves, 16 * 8);
+
+    for (int g = 0; g < 8; g++) {
+        eight_floats parts[2][2] = {}; /* [lower row][odd depth] */
+#pragma GCC unroll 32
+        for (int j = 0; j < 32; j++) {
+            const int t = j / 8, i = j % 8;
+            parts[i / 2 % 2][i % 2] += a[4 * g + t][i] * b[2 * t + i % 2 + i / 4 * 8];
+        }
+        const eight_floats upper = parts[0][0] + parts[0][1], lower = parts[1][0] + parts[1][1];
+#pragma GCC unroll 4
+        for (int t = 0; t < 4; t++) {
+            void *place = static_cast<mma_operands *>(operands[4 * g + t])->sums;
+            four_floats sums;
+            memcpy(&sums, place, sizeof sums);
+            sums += four_floats{upper[2 * t], upper[2 * t + 1], lower[2 * t], lower[2 * t + 1]};
+            memcpy(place, &sums, sizeof sums);
+        }
+    }
+}
+
 void read_matrices(uint16_t (&matrices)[4][8][8], void *const operands[N_LANES]) {
     for (int lane = 0; lane < N_LANES; lane++) {
         const void *row = of_lane<ldmatrix_operands>(operands, lane).row;
@@ -88,6 +127,10 @@ uint32_t narrow_pair(float low, float high) {
     return narrow(four_floats{low, high});
 }
 
+uint32_t narrow_bf16_pair(float low, float high) {
+    return bf16_from_float(low) | (uint32_t)bf16_from_float(high) << 16;
+}
+
 /* A float is wide enough that rounding twice does no harm to a sum or a product. */
 uint32_t pair_subtract(uint32_t a, uint32_t b) {
     return narrow(widen(a) - widen(b));
@@ -127,38 +170,12 @@ void ballot(void *const operands[N_LANES]) {
             *static_cast<uint32_t *>(operands[lane]) = votes;
 }
 
-/* m16n8k16. Half i of a is at row g + 8 * (i / 2 % 2) and column 2t + i % 2 + 8 * (i / 4). Half i of b is at
- * row 2t + i % 2 + 8 * (i / 2) and column g. Sum i is at row g + 8 * (i / 2) and column 2t + i % 2. */
 void mma_f16(void *const operands[N_LANES]) {
-    float a[N_LANES][8];
-    uint16_t b_halves[16][8];
-    for (int lane = 0; lane < N_LANES; lane++) {
-        const mma_operands &mine = of_lane<mma_operands>(operands, lane);
-        widen_halves(a[lane], mine.a, 8);
-#pragma GCC unroll 4
-        for (int i = 0; i < 4; i++)
-            b_halves[lane % 4 * 2 + i % 2 + i / 2 * 8][lane / 4] = (uint16_t)(mine.b[i / 2] >> i % 2 * 16);
-    }
-    eight_floats b[16];
-    widen_halves((float *)b, b_halves, 16 * 8);
+    mma_16_bits<widen_halves>(operands);
+}
 
-    for (int g = 0; g < 8; g++) {
-        eight_floats parts[2][2] = {}; /* [lower row][odd depth] */
-#pragma GCC unroll 32
-        for (int j = 0; j < 32; j++) {
-            const int t = j / 8, i = j % 8;
-            parts[i / 2 % 2][i % 2] += a[4 * g + t][i] * b[2 * t + i % 2 + i / 4 * 8];
-        }
-        const eight_floats upper = parts[0][0] + parts[0][1], lower = parts[1][0] + parts[1][1];
-#pragma GCC unroll 4
-        for (int t = 0; t < 4; t++) {
-            void *place = static_cast<mma_operands *>(operands[4 * g + t])->sums;
-            four_floats sums;
-            memcpy(&sums, place, sizeof sums);
-            sums += four_floats{upper[2 * t], upper[2 * t + 1], lower[2 * t], lower[2 * t + 1]};
-            memcpy(place, &sums, sizeof sums);
-        }
-    }
+void mma_bf16(void *const operands[N_LANES]) {
+    mma_16_bits<widen_bf16>(operands);
 }
 
 /* m16n8k32. Word i of a is at row g + 8 * (i % 2), from column 4t + 16 * (i / 2). Word i of b is at column g,

@@ -69,11 +69,12 @@ struct ldmatrix_operands {
     const void *row;
 };
 
-warp_operation synchronize_warp, shuffle, ballot, mma_f16, mma_int8, ldmatrix, ldmatrix_transposed;
+warp_operation synchronize_warp, shuffle, ballot, mma_f16, mma_bf16, mma_int8, ldmatrix, ldmatrix_transposed;
 
 void widen_halves(float *out, const void *halves, size_t count);
 [[gnu::const]] float widen_half(uint16_t half);
 [[gnu::const]] uint32_t narrow_pair(float low, float high);
+[[gnu::const]] uint32_t narrow_bf16_pair(float low, float high);
 [[gnu::const]] uint32_t pair_subtract(uint32_t a, uint32_t b);
 [[gnu::const]] uint32_t pair_multiply(uint32_t a, uint32_t b);
 [[gnu::const]] uint32_t pair_multiply_add(uint32_t a, uint32_t b, uint32_t c);

@@ -16,6 +16,10 @@ DEVICE half_pair pair_of(float low, float high) {
     return emulation::narrow_pair(low, high);
 }
 
+DEVICE uint32_t bf16_pair_of(float low, float high) {
+    return emulation::narrow_bf16_pair(low, high);
+}
+
 DEVICE float2 floats_of(half_pair pair) {
     return {emulation::widen_half((uint16_t)pair), emulation::widen_half((uint16_t)(pair >> 16))};
 }
@@ -39,6 +43,11 @@ DEVICE float fast_exp2(float x) {
 DEVICE void mma_f16(float (&sums)[4], const half_pair (&a)[4], half_pair b0, half_pair b1) {
     emulation::mma_operands operands = {sums, a, {b0, b1}};
     emulation::meet(emulation::mma_f16, &operands);
+}
+
+DEVICE void mma_bf16(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+    emulation::mma_operands operands = {sums, a, {b0, b1}};
+    emulation::meet(emulation::mma_bf16, &operands);
 }
 
 DEVICE void mma_int8(int32_t (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
