@@ -82,9 +82,9 @@ static bool is_word(str text, const char *word) {
     return skip_word(&text, word) && text.length == 0;
 }
 
-/* "CUDA1", "cuda:1", or "cuda" for the first; else -1. */
+/* "CUDA1", "cuda:1", "1", or "cuda" for the first; else -1. */
 static int32_t parse_ordinal(str name) {
-    if (!skip_word(&name, "cuda"))
+    if (!skip_word(&name, "cuda") && (name.length == 0 || name.data[0] == ':'))
         return -1;
     int32_t ordinal = 0;
     for (size_t i = name.length > 1 && name.data[0] == ':'; i < name.length; i++) {
@@ -122,6 +122,10 @@ static infer_status parse_names(gpu_list *out, const char *names, infer_error *e
         if (!*rest)
             return INFER_OK;
     }
+}
+
+infer_status infer_devices_check_names(const char *names, infer_error *error) {
+    return names ? parse_names(&(gpu_list){0}, names, error) : INFER_OK;
 }
 
 /* ---- The GPUs ---- */

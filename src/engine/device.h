@@ -22,7 +22,10 @@ typedef struct device_set {
 infer_status infer_devices_open_cpu(device_set *devices, const infer_model_options *options,
                                     const infer_allocator *allocator, infer_error *error);
 
-/* Adds the GPUs in `names`, a list as in infer_model_options, each of which must open. If that is NULL, adds
+/* Whether a list as in infer_model_options is well spelled. It may be NULL. */
+infer_status infer_devices_check_names(const char *names, infer_error *error);
+
+/* Adds the GPUs in `names`, each of which must open. If that is NULL, adds
  * all that do. With `checks_kernels`, each must first agree with the CPU. */
 infer_status infer_devices_open_gpus(device_set *devices, const char *names, bool checks_kernels,
                                      infer_error *error);

@@ -20,6 +20,7 @@ infer_status infer_model_read_options(infer_model_options *out, const infer_mode
     TRY(infer_options_check_range("n_gpu_layers", out->n_gpu_layers, 0, INT32_MAX, error));
     TRY(infer_options_check_range("n_cpu_expert_layers", out->n_cpu_expert_layers, 0, INT32_MAX, error));
     TRY(infer_options_check_range("infer_model_options.reserved", out->reserved, 0, 0, error));
+    TRY(infer_devices_check_names(out->devices, error));
     if (out->allocator && (!out->allocator->allocate || !out->allocator->release))
         return FAIL(error, INFER_ERROR_ARGUMENT, "the allocator lacks a function");
     for (size_t i = 0; i < out->n_overrides; i++)

@@ -104,7 +104,7 @@ class ProfileTest(InferTest):
         )
         self.assertRegex(table, r"(?s)\| pp8 .*\| total .* 100\.0% .*\| tg2 .*\| total .* 100\.0% ")
         self.assertRegex(
-            table, r"\| gated linear +\| \w+ +\| F16 256\+256 x 256 +\| +8 \|.*% (compute|memory ) \|"
+            table, r"\| gated linear +\| CPU +\| \w+ +\| F16 256\+256 x 256 +\| +8 \|.*% (compute|memory ) \|"
         )
 
     def test_timings_survive_a_lack_of_memory_for_the_limits(self) -> None:

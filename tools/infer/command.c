@@ -7,6 +7,7 @@
 
 #include "base/memory.h"
 #include "common/progress.h"
+#include "engine/device.h"
 #include "output.h"
 
 #define FIELD(name) offsetof(model_flags, name)
@@ -222,6 +223,10 @@ static infer_status settle_model_flags(model_flags *model, const flag_list *posi
     if (model->n_threads < 0)
         model->n_threads = 0;
     model->hub.n_threads = model->n_threads;
+    if (infer_devices_check_names(model->devices, error) != INFER_OK) {
+        infer_error_prefix(error, "--device");
+        return INFER_ERROR_ARGUMENT;
+    }
     TRY(read_gpu_layers(model, error));
     return split_overrides(&model->overrides, error);
 }
@@ -232,7 +237,7 @@ static infer_status run_command(const command *command, model_flags *model, cons
     TRY(command->run(command->groups[0].values, model, error));
     TRY(output_flush(error));
     if (model->lacks_gpu)
-        output_note("-ngl had no effect, as there is no GPU to use; -v says why");
+        output_note("-ngl had no effect: this ran on the CPU, for lack of a GPU; -v says more");
     return INFER_OK;
 }
 
