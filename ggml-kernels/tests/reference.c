@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 enum {
+    INT8_BLOCK = 128,
     MIN_INT8_TOKENS = 65 /* smaller batches keep their F16 activations on a GPU */
 };
 
@@ -115,9 +116,10 @@ static product_arithmetic arithmetic_on_cpu(const rig *r, const tensor_rows *row
  * work in floats. */
 static product_arithmetic arithmetic_on_gpu(const rig *r, const tensor_rows *rows) {
     const type_info *type = rows->type;
-    const bool is_routed = rows->n_matrices > 1, takes_tiles = is_tiled(type) && has_family(r, TILE_FAMILIES);
+    const bool is_routed = rows->n_matrices > 1;
+    const bool is_decoded_in_f16 = type->type != TYPE_F32 && has_family(r, is_tiled(type) ? TILE_FAMILIES : FAMILY_MMA);
     product_arithmetic a = {.n_roundings = fmin(rows->n_cols, 32) + rows->n_cols / 16.0 + 8};
-    if (!takes_tiles && (is_routed || !has_family(r, FAMILY_BLAS)))
+    if (!is_decoded_in_f16 && (is_routed || !has_family(r, FAMILY_BLAS)))
         return a;
     a.n_tensor_roundings = tensor_roundings(rows->n_cols);
     if (type->type == TYPE_F32)
@@ -129,20 +131,20 @@ static product_arithmetic arithmetic_on_gpu(const rig *r, const tensor_rows *row
     if (!type->unpack)
         return a;
 
-    /* A weight is rounded as it is formed in F16, and in tiles so are its sub-block's scale and offset. A row
+    /* A weight is rounded as it is formed in F16, and except for cuBLAS so are its sub-block's scale and offset. A row
      * has a unit as a token has, and a scale that underflows in it is multiplied by two bytes at most. */
     a.of_weight = F16_ROUNDOFF;
-    a.of_reach = takes_tiles && type->codes.sub_block_size ? F16_ROUNDOFF : 0;
+    a.of_reach = is_decoded_in_f16 && type->codes.sub_block_size ? F16_ROUNDOFF : 0;
     a.of_largest_reach = F16_UNDERFLOW * 0x1p-14 * (1 + 128 * 128);
-    if (!takes_tiles || is_routed || !has_family(r, FAMILY_INT8) || r->options.activation_bits != 8 ||
-        r->options.max_rows < MIN_INT8_TOKENS)
+    if (is_routed || !is_tiled(type) || type->codes.bits != 4 || !has_family(r, FAMILY_INT8) ||
+        r->options.activation_bits != 8 || r->options.max_rows < MIN_INT8_TOKENS)
         return a;
 
-    /* Bytes count up to 127 of the largest that a token or a row has. Levels without an offset are centred,
-     * and so have half their reach. */
-    a.of_largest_input += 0.5 / INT8_MAX;
-    a.of_largest_reach += (type->codes.has_offset ? 1 : 0.5) * 0.5 / INT8_MAX;
-    a.of_weight += 2 * F16_ROUNDOFF;
+    /* A row's weights become bytes that count up to 127 of its largest, by way of two more F16 factors. Levels
+     * without an offset are centred, and so have half their reach. An offset adds 0.3 of a step. */
+    a.code_block = INT8_BLOCK;
+    a.of_largest_reach += (type->codes.has_offset ? 0.5 + 0.3 : 0.5 / 2) / INT8_MAX;
+    a.of_weight += F16_ROUNDOFF;
     return a;
 }
 
@@ -154,8 +156,9 @@ static void find_input_shifts(double *shifts, const estimate *x, int32_t n, cons
         shifts[i] = a->of_input * (fabs(x[i].value) + x[i].error) + a->of_largest_input * largest;
     const double slack = a->code_block < MAX_BLOCK_SIZE ? largest / INT16_MAX : 0;
     for (int32_t first = 0; a->code_block && first < n; first += a->code_block) {
-        const double step = (largest_magnitude(x + first, a->code_block) + slack) / INT8_MAX;
-        for (int32_t i = first; i < first + a->code_block; i++)
+        const int32_t end = first + a->code_block < n ? first + a->code_block : n;
+        const double step = (largest_magnitude(x + first, end - first) + slack) / INT8_MAX;
+        for (int32_t i = first; i < end; i++)
             shifts[i] += step / 2;
     }
 }

@@ -3,7 +3,7 @@
 
 enum {
     N_COLS = 256,
-    MAX_TEST_EXPERTS = 64
+    MAX_TEST_EXPERTS = 300
 };
 
 /* Steps through the types without end, so that neighbouring products differ. */
@@ -205,12 +205,12 @@ static void experts_of_every_type(rig *r) {
 }
 
 /* Few tokens go one by one, and more in narrow or wide groups, some of which stay empty. */
-static void tiled_experts_in_groups_of_any_size(rig *r) {
+static void experts_in_groups_of_any_size(rig *r) {
     static const int32_t shapes[][3] = {{1, 16, 4}, {3, 8, 2},  {9, 16, 4},
                                         {40, 8, 2}, {70, 2, 2}, {150, 4, 2}};
     size_t turn = 0;
     for (const type_info *type = next_type(NULL); type; type = next_type(type)) {
-        for (int n = is_real_gpu(r) ? 3 : 1; n > 0 && is_tiled(type); n--) {
+        for (int n = is_real_gpu(r) && is_tiled(type) ? 3 : 1; n > 0; n--) {
             const int32_t *shape = shapes[turn++ % COUNT(shapes)];
             const bool is_wide = type->block_size > 32;
             begin_scenario(r, shape[0], "%s, %d of %d experts", type->name, shape[2], shape[1]);
@@ -234,7 +234,7 @@ static void each_expert_has_its_own_scales(rig *r) {
 }
 
 static void experts_share_by_softmax(rig *r) {
-    static const int32_t counts[][2] = {{1, 1}, {4, 1}, {4, 4}, {9, 2}, {MAX_TEST_EXPERTS, 8}};
+    static const int32_t counts[][2] = {{1, 1}, {4, 1}, {4, 4}, {9, 2}, {64, 8}, {MAX_TEST_EXPERTS, 9}};
     for (size_t i = 0; i < 4 * COUNT(counts); i++) {
         begin_scenario(r, i % 3 ? 9 : 1, "%d of %d experts, mix %zu", counts[i / 4][1], counts[i / 4][0],
                        i % 4);
@@ -288,7 +288,7 @@ int main(void) {
         KERNEL_CASE(gate_bias_and_residual_across_large_tiles),
         KERNEL_CASE_ON(ON_GPU, products_of_one_type_share_a_job),
         KERNEL_CASE(experts_of_every_type),
-        KERNEL_CASE_ON(ON_GPU, tiled_experts_in_groups_of_any_size),
+        KERNEL_CASE_ON(ON_GPU, experts_in_groups_of_any_size),
         KERNEL_CASE(each_expert_has_its_own_scales),
         KERNEL_CASE(experts_share_by_softmax),
         KERNEL_CASE(the_lower_expert_wins_a_tie),

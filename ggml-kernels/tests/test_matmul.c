@@ -15,10 +15,10 @@ typedef struct product_case {
 
 /* BF16 is the only float type that may round activations. */
 static bool has_two_widths(const rig *r, const type_info *type) {
-    return r->gpu ? is_tiled(type) && has_family(r, FAMILY_INT8) : type->unpack || type->type == TYPE_BF16;
+    return r->gpu ? is_tiled(type) && type->codes.bits == 4 && has_family(r, FAMILY_INT8) : type->unpack || type->type == TYPE_BF16;
 }
 
-/* Steps through the cases, starting from zeros. Types without tiles are left to the variants without. */
+/* Steps through the cases, starting from zeros. The families of sm_90 add nothing for types without tiles. */
 static bool next_case(const rig *r, product_case *c) {
     if (c->bits == 8 && has_two_widths(r, c->type)) {
         c->bits = 16;
@@ -26,7 +26,7 @@ static bool next_case(const rig *r, product_case *c) {
     }
     do
         *c = (product_case){next_type(c->type), 8};
-    while (c->type && has_family(r, TILE_FAMILIES) && !is_tiled(c->type));
+    while (c->type && has_family(r, FAMILY_WGMMA) && !is_tiled(c->type));
     return c->type;
 }
 

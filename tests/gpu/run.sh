@@ -101,7 +101,7 @@ sanitize() {
 
 stage_sanitizer() {
     local shapes=tokens_around_the_tiles_of_a_gpu,rows_around_the_bands_of_a_gpu,long_rows_are_split_among_blocks
-    local jobs=products_of_one_type_share_a_job,tiled_experts_in_groups_of_any_size
+    local jobs=products_of_one_type_share_a_job,experts_in_groups_of_any_size
     local heads=head_sizes,real_heads_are_normalized_then_turned
     start memcheck-tiles sanitize memcheck matmul cuda_all Q4_0,Q6_K,IQ4_XS "$shapes"
     start memcheck-others sanitize memcheck matmul cuda_blas F16,Q2_K "$shapes,float_rows_of_any_length"
