@@ -105,7 +105,7 @@ device_fault describe(cuda_backend &self, const cuda_request &request) {
     if (device.architecture != 90) /* later GPUs run the code for sm_80 */
         device.families &= ~(uint32_t)(FAMILY_WGMMA | FAMILY_OVERLAP);
     self.cache_bytes = card.l2CacheSize;
-    snprintf(self.name, sizeof self.name, "cuda:%d %s", request.ordinal, card.name);
+    snprintf(self.name, sizeof self.name, "%s", card.name);
     return nullptr;
 }
 

@@ -42,6 +42,11 @@ void infer_scheduler_add(scheduler *s, job *j) {
     s->n_jobs++;
 }
 
+static void forget_full_device(scheduler *s) {
+    s->cache_limit = s->limits.max_cache_bytes;
+    s->full_device = NULL;
+}
+
 void infer_scheduler_remove(scheduler *s, job *j) {
     job **link = &s->jobs;
     while (*link != j)
@@ -59,10 +64,8 @@ void infer_scheduler_remove(scheduler *s, job *j) {
     j->next = NULL;
     j->cache = NULL;
     j->tokens = NULL;
-    if (s->n_jobs == 0) { /* the GPU may have more room next time */
-        s->cache_limit = s->limits.max_cache_bytes;
-        s->full_device = NULL;
-    }
+    if (s->n_jobs == 0)
+        forget_full_device(s);
 }
 
 /* ---- Which jobs run ---- */
@@ -186,7 +189,15 @@ static bool fill_batch(scheduler *s) {
     return true;
 }
 
-bool infer_scheduler_plan(scheduler *s) {
+/* What is held now becomes the limit, and the pages of the failed plan are shared out again under it. */
+static void accept_full_device(scheduler *s) {
+    s->cache_limit = s->store->pool.bytes_in_use;
+    s->full_device = s->store->pool.failed_device;
+    for (const job *j = s->jobs; j && j->cache; j = j->next)
+        infer_kv_roll_back(j->cache, infer_kv_length(j->cache));
+}
+
+static bool plan_within_memory(scheduler *s) {
     page_pool *pool = &s->store->pool;
     while (!fill_batch(s)) {
         if (pool->fault)
@@ -194,14 +205,22 @@ bool infer_scheduler_plan(scheduler *s) {
         if (s->previous_cache) {
             replace_previous(s, NULL, NULL);
         } else if (pool->failed_device) {
-            s->cache_limit = pool->bytes_in_use;
-            s->full_device = pool->failed_device;
+            accept_full_device(s);
         } else {
             return false;
         }
         pool->failed_device = NULL;
     }
     return true;
+}
+
+bool infer_scheduler_plan(scheduler *s) {
+    if (!plan_within_memory(s))
+        return false;
+    if (!s->full_device || !s->jobs->is_too_large)
+        return true;
+    forget_full_device(s); /* before a job is given up, see whether the GPU is still full */
+    return plan_within_memory(s);
 }
 
 void infer_scheduler_commit(scheduler *s) {

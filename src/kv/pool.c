@@ -49,7 +49,8 @@ static size_t next_slab_bytes(const struct free_list *list) {
     if (n_free < n_kept + list->page_bytes)
         return 0;
     const uint64_t wanted = clamp(list->slab_bytes, FIRST_GPU_SLAB_BYTES, MAX_GPU_SLAB_BYTES);
-    return clamp(clamp(wanted, 0, (n_free - n_kept) / 4), list->page_bytes, SIZE_MAX);
+    const uint64_t n_pages = clamp(wanted, 0, (n_free - n_kept) / 4) / list->page_bytes;
+    return clamp(n_pages, 1, INT32_MAX) * list->page_bytes;
 }
 
 static bool add_slab(page_pool *pool, struct free_list *list) {

@@ -3,3 +3,16 @@ foreach(suite bad_input bench chat generate inspect library profile scoring text
   set_tests_properties(cli_${suite} PROPERTIES FIXTURES_REQUIRED tiny_models)
 endforeach()
 set_property(TEST cli_library APPEND PROPERTY ENVIRONMENT "CC=${CMAKE_C_COMPILER}" "NM=${CMAKE_NM}")
+
+infer_add_script_test(cli_plugin test_plugin.py)
+set_property(TEST cli_plugin APPEND PROPERTY ENVIRONMENT "CC=${CMAKE_C_COMPILER}")
+set_tests_properties(cli_plugin PROPERTIES FIXTURES_REQUIRED tiny_models)
+
+foreach(plugin cuda cuda-emulated)
+  if(TARGET infer-${plugin})
+    string(REPLACE - _ name cli_${plugin})
+    infer_add_script_test(${name} test_gpu.py)
+    set_property(TEST ${name} APPEND PROPERTY ENVIRONMENT "INFER_TEST_PLUGIN=$<TARGET_FILE:infer-${plugin}>")
+    set_tests_properties(${name} PROPERTIES FIXTURES_REQUIRED tiny_models)
+  endif()
+endforeach()

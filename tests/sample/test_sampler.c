@@ -268,6 +268,66 @@ static void test_settings_out_of_range_are_named(void **state) {
     assert_ok(infer_sampling_check(&(infer_sampling){0}, &error), error);
 }
 
+/* Coarse logits tie often, and the history favours the likeliest tokens, as a real one does. */
+static void test_the_highest_logits_give_the_same_token(void **state) {
+    (void)state;
+    enum {
+        N_VOCAB = 200,
+        N_HISTORY = 30
+    };
+    sampler *sampler = create(N_VOCAB);
+    unsigned short seed[3] = {4, 5, 6};
+    for (int trial = 0; trial < 5000; trial++) {
+        float logits[N_VOCAB];
+        fill_logits(logits, N_VOCAB, 4, (unsigned short)trial);
+        for (int32_t i = 0; i < N_VOCAB; i++)
+            logits[i] = trial % 7 == 0 && i % 50 > 0 ? -INFINITY : trial % 2 ? roundf(logits[i]) : logits[i];
+        infer_logprob *ranked = rank(logits, N_VOCAB);
+        top_logit top[N_VOCAB];
+        for (int32_t i = 0; i < N_VOCAB; i++)
+            top[i] = (top_logit){ranked[i].token, ranked[i].logprob};
+        infer_release(NULL, ranked);
+        infer_token history[N_HISTORY];
+        for (int32_t i = 0; i < N_HISTORY; i++)
+            history[i] = top[trial % 3 ? nrand48(seed) % 40 : N_HISTORY - 1 - i].token;
+
+        const infer_sampling sampling = {.seed = (uint64_t)trial,
+                                         .temperature = (float)(nrand48(seed) % 4),
+                                         .top_k = 1 + (int32_t)(nrand48(seed) % 12),
+                                         .top_p = (float)(nrand48(seed) % 5) / 4,
+                                         .min_p = (float)(nrand48(seed) % 3) / 20,
+                                         .repeat_penalty = (float)(nrand48(seed) % 4),
+                                         .presence_penalty = (float)(nrand48(seed) % 2) * 9,
+                                         .frequency_penalty = (float)(nrand48(seed) % 2),
+                                         .penalty_window = (int32_t)(nrand48(seed) % 20) - 1};
+        const int32_t n_top = infer_sampler_top_needed(sampler, &sampling, N_HISTORY);
+        assert_in_range(n_top, 1, sampling.top_k + 64);
+        const infer_token found =
+            infer_sampler_choose_from_top(sampler, &sampling, top, n_top, history, N_HISTORY);
+        assert_int_equal(found, infer_sampler_choose(sampler, &sampling, logits, history, N_HISTORY));
+    }
+    const float broken[] = {NAN, INFINITY, -INFINITY};
+    for (size_t i = 0; i < COUNT(broken); i++)
+        assert_int_equal(infer_sampler_choose_from_top(sampler, &(infer_sampling){0},
+                                                       &(top_logit){3, broken[i]}, 1, NULL, 0),
+                         -1);
+    infer_sampler_free(sampler);
+}
+
+static void test_settings_that_reach_any_token_need_all_logits(void **state) {
+    (void)state;
+    const infer_sampling settings[] = {{.temperature = 1, .top_p = 0.5f},
+                                       {.temperature = 1, .top_k = N_SMALL},
+                                       {.repeat_penalty = 0.9f},
+                                       {.presence_penalty = -0.1f},
+                                       {.frequency_penalty = -0.1f}};
+    sampler *sampler = create(N_SMALL);
+    for (size_t i = 0; i < COUNT(settings); i++)
+        assert_int_equal(infer_sampler_top_needed(sampler, &settings[i], 10), INT32_MAX);
+    assert_int_equal(infer_sampler_top_needed(sampler, &(infer_sampling){.repeat_penalty = 2}, 10), N_SMALL);
+    infer_sampler_free(sampler);
+}
+
 static infer_status attempt_create(const infer_allocator *allocator, void *user) {
     (void)user;
     sampler *sampler;
@@ -292,6 +352,8 @@ int main(void) {
         cmocka_unit_test(test_broken_logits_choose_nothing),
         cmocka_unit_test(test_log_probabilities),
         cmocka_unit_test(test_settings_out_of_range_are_named),
+        cmocka_unit_test(test_the_highest_logits_give_the_same_token),
+        cmocka_unit_test(test_settings_that_reach_any_token_need_all_logits),
         cmocka_unit_test(test_allocation_failures),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
