@@ -3,7 +3,7 @@
 #include <string.h>
 
 enum {
-    WHOLE = 1 << 12 /* of a GPU's room, in shares */
+    WHOLE = 1 << 30 /* of a GPU's room, in shares */
 };
 
 typedef struct attempt {
