@@ -45,6 +45,12 @@ LINT_PACKAGES=(
 )
 LINT_PYTHON_PACKAGES=(ruff==0.17.8 mypy==2.5.0)
 
+# NVIDIA's own wheels of the CUDA compiler, for a CI machine that has none.
+NVCC_PYTHON_PACKAGES=(
+    nvidia-cuda-nvcc==13.0.88 nvidia-nvvm==13.0.88 nvidia-cuda-crt==13.0.88
+    nvidia-cuda-runtime==13.0.96 nvidia-cuda-cccl==13.0.85
+)
+
 # The oracles of the slow suites.
 ORACLE_PYTHON_PACKAGES=(
     torch==2.16.0 transformers==5.27.1 numpy==2.4.6 gguf==0.19.0
@@ -100,4 +106,14 @@ install_venv() {
     python3 -m venv "$folder" || return
     "$folder/bin/python" -m pip install --quiet --disable-pip-version-check "$@" >&2 || return
     echo "$*" >"$folder/requirements"
+}
+
+# install_nvcc FOLDER: puts nvcc on the PATH, from wheels in FOLDER unless it is there already.
+install_nvcc() {
+    has_command nvcc && return 0
+    install_venv "$1" "${NVCC_PYTHON_PACKAGES[@]}" || return
+    local toolkit
+    toolkit=$("$1/bin/python" -c 'import sysconfig; print(sysconfig.get_path("platlib"))')/nvidia/cu13
+    ln -sfn lib "$toolkit/lib64" # where nvcc looks
+    export PATH=$toolkit/bin:$PATH
 }

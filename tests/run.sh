@@ -6,7 +6,7 @@ usage() {
     cat <<'END'
 usage: tests/run.sh [--full] [--native] [-R PATTERN] [-B FOLDER] [-DNAME=VALUE...]
   --full        also run the slow suites, after installing their oracles (several GB) into .venv-oracles
-  --native      build and test only the kernel layers that this machine runs, and emulate none
+  --native      build and test only the kernel layers that this machine runs, and emulate only the GPU
   -R PATTERN    run only the suites whose names match
   -B FOLDER     build there instead of in build/
   -DNAME=VALUE  pass to CMake, such as -DINFER_SANITIZE=address,undefined
