@@ -1,5 +1,5 @@
 target_sources(infer_kernels PRIVATE backend.c features.c layers/generic.c layers.c limits.c machine.c matmul.c numa.c
-               panel.c self_check.c system.c team.c
+               panel.c system.c team.c
                ops/attention.c ops/experts.c ops/linear.c ops/recurrent.c ops/rows.c)
 
 include(CheckCSourceCompiles)

@@ -48,14 +48,33 @@ const cpu_layer *infer_cpu_choose_layer(const cpu_layer *layers, uint32_t featur
     return NULL;
 }
 
-static bool check_layer(const char **fault, const backend *tested, const cpu_layer *generic,
-                        host_memory memory) {
+check_verdict infer_cpu_compare_backends(const backend *tested, const backend *trusted, host_memory memory) {
+    static const tensor_type rounded[] = {TYPE_Q4_0,  TYPE_Q4_1, TYPE_Q8_0, TYPE_IQ4_NL,
+                                          TYPE_NVFP4, TYPE_Q2_K, TYPE_Q4_K, TYPE_Q6_K,
+                                          TYPE_IQ2_S, TYPE_F16,  TYPE_BF16};
+    static const tensor_type exact = TYPE_Q5_K;
+    const int32_t n_tokens = 32 + 4 + 2 + 1; /* the largest tile of tokens, and the smaller ones after it */
+    const float tolerance = 1e-4f;           /* layers round differently, by a hundredth of this */
+    const check_problem problems[] = {
+        {PROBLEM_PRODUCTS,
+         rounded,
+         sizeof rounded / sizeof *rounded,
+         MAX_BLOCK_SIZE,
+         8,
+         tolerance,
+         {1, n_tokens}},
+        {PROBLEM_PRODUCTS, &exact, 1, MAX_BLOCK_SIZE, 16, tolerance, {1, n_tokens}},
+        {PROBLEM_ATTENTION, NULL, 0, 16, 8, tolerance, {n_tokens}}};
+    return infer_compare_backends(tested, trusted, problems, sizeof problems / sizeof *problems, memory);
+}
+
+static check_verdict check_layer(const backend *tested, const cpu_layer *generic, host_memory memory) {
     backend *trusted = infer_cpu_open(generic, memory);
     if (!trusted)
-        return false;
-    bool has_run = infer_cpu_compare_backends(fault, tested, trusted);
+        return (check_verdict){.lacks_memory = true};
+    const check_verdict verdict = infer_cpu_compare_backends(tested, trusted, memory);
     trusted->close(trusted);
-    return has_run;
+    return verdict;
 }
 
 backend *infer_cpu_open_checked(const layer_request *request, host_memory memory) {
@@ -65,14 +84,13 @@ backend *infer_cpu_open_checked(const layer_request *request, host_memory memory
             backend *device = infer_cpu_open(layer, memory);
             if (!device || !layer->needs_check)
                 return device;
-            const char *fault;
-            bool has_run = check_layer(&fault, device, request->layers, memory);
-            if (has_run && !fault)
+            const check_verdict verdict = check_layer(device, request->layers, memory);
+            if (check_passed(&verdict))
                 return device;
             device->close(device);
-            if (!has_run)
+            if (!verdict.mismatch)
                 return NULL;
-            snprintf(reason, sizeof reason, "they failed their self-check on %s", fault);
+            snprintf(reason, sizeof reason, "they failed their self-check on %s", verdict.mismatch);
         }
         const cpu_layer *next = usable_from(layer - 1, request->features);
         char message[160];

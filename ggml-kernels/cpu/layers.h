@@ -2,7 +2,7 @@
 #ifndef INFER_CPU_LAYERS_H
 #define INFER_CPU_LAYERS_H
 
-#include "backend.h"
+#include "self_check.h"
 
 struct cpu_kernels;
 
@@ -37,9 +37,8 @@ typedef struct layer_request {
  * warning. NULL if memory ran out. */
 backend *infer_cpu_open_checked(const layer_request *request, host_memory memory);
 
-/* Runs a few small ops on both. `*fault` names the first on which they disagree, or is NULL. Returns false if
- * memory ran out. */
-bool infer_cpu_compare_backends(const char **fault, const backend *tested, const backend *trusted);
+/* On a few small ops, which reach each primitive of a layer. */
+check_verdict infer_cpu_compare_backends(const backend *tested, const backend *trusted, host_memory memory);
 
 const char *infer_cpu_kernel_name(const cpu_layer *layer, const type_info *type, int32_t activation_bits);
 

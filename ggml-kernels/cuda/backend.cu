@@ -45,7 +45,7 @@ size_t page_bytes(const backend *, const cache_spec *cache) {
 }
 
 product_kernel kernel_of(const backend *self, const op_weight *matrix, const run_options *options) {
-    return describe_products(cuda_of(self).device, *matrix->rows.type, *options);
+    return describe_products(usable_device(self), *matrix->rows.type, *options);
 }
 
 /* ---- Opening ---- */
@@ -56,6 +56,7 @@ void close_backend(backend *self) {
         const device_scope scope(self);
         fault_of(cudaStreamDestroy(cuda.copies));
     }
+    release_host(cuda.device.memory, cuda.blas_check);
     release_host(cuda.device.memory, self);
 }
 
@@ -128,6 +129,8 @@ device_fault open_backend(backend **out, const cuda_request *request) {
     self->device.memory = request->memory;
     device_fault fault = describe(*self, *request);
     fault = fault ? fault : connect(*self);
+    if (!fault && request->reference)
+        fault = check_families(*self, *request);
     if (fault)
         close_backend(&self->table);
     else
@@ -146,7 +149,7 @@ device_fault count_devices(int32_t *out) {
 }
 
 uint32_t families_of(const backend *self) {
-    return cuda_of(self).device.families;
+    return usable_device(self).families;
 }
 
 } // namespace

@@ -17,9 +17,22 @@ struct context_calls {
     int (*set)(void *context);
 };
 
+/* All that changes in an open backend. Programs may be prepared at once, so `outcome` is used atomically. */
+struct late_check {
+    enum {
+        PENDING,
+        PASSED,
+        FAILED
+    };
+    int outcome;
+    void (*warn)(const void *user, const char *message);
+    const void *user;
+};
+
 struct cuda_backend {
     backend table;
     gpu device;
+    late_check *blas_check; /* NULL if nothing is left to check */
     context_calls contexts;
     cudaStream_t copies;
     int32_t cache_bytes;
@@ -28,6 +41,15 @@ struct cuda_backend {
 
 inline const cuda_backend &cuda_of(const backend *self) {
     return *reinterpret_cast<const cuda_backend *>(self);
+}
+
+/* Less a family that has failed since the backend was opened. */
+inline gpu usable_device(const backend *self) {
+    const late_check *check = cuda_of(self).blas_check;
+    gpu device = cuda_of(self).device;
+    if (check && __atomic_load_n(&check->outcome, __ATOMIC_RELAXED) == late_check::FAILED)
+        device.families &= ~(uint32_t)FAMILY_BLAS;
+    return device;
 }
 
 /* Makes a GPU current for the length of a call. What it restores is the caller's context: to go back by
@@ -71,6 +93,10 @@ size_t workspace_bytes(const backend *self, const program *p);
 device_fault prepare_program(const backend *self, program *p);
 void finish_program(const backend *self, program *p);
 device_fault run_program(const backend *self, const program *p, const step_batch *batch);
+
+/* self_check.cu. cuBLAS is slow to load, so it is checked only when a program wants it. */
+device_fault check_families(cuda_backend &self, const cuda_request &request);
+device_fault check_blas(const backend *self);
 
 /* limits.cu */
 bool measure_limits(const backend *self, device_limits *out, int32_t n_threads);

@@ -27,7 +27,8 @@ typedef struct cuda_request {
     int32_t ordinal;
     host_memory memory;
     uint32_t families; /* those that may be used, where the device has them */
-    /* Unless this is NULL, each family must first agree with it, or is left out with a warning. */
+    /* Unless this is NULL, each family must first agree with it, or is left out with a warning. Only `open`
+     * uses the reference, but `prepare` may warn too. */
     const backend *reference;
     void (*warn)(const void *user, const char *message);
     const void *user;

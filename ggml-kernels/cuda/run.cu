@@ -205,7 +205,6 @@ device_fault prepare_program(const backend *self, program *p) {
     p->state = state;
     if (!state)
         return NO_HOST_MEMORY;
-    state->device = device;
     state->events = allocate_zeros<cudaEvent_t>(device.memory, p->n_ops + 1);
     if (!state->events)
         return NO_HOST_MEMORY;
@@ -221,6 +220,9 @@ device_fault prepare_program(const backend *self, program *p) {
     s.fault = scope.fault ? scope.fault : open_mirror(state->mirror, device, *p);
     if (!s.fault)
         s.check(cudaStreamCreateWithFlags(&s.stream, cudaStreamNonBlocking));
+    if (!s.fault && device.families & FAMILY_BLAS && wants_blas(device, *p))
+        s.fault = check_blas(self);
+    state->device = usable_device(self);
     if (!s.fault && s.has(FAMILY_BLAS) && wants_blas(device, *p))
         s.blas = open_blas(s);
     return s.fault;

@@ -175,12 +175,11 @@ static void the_self_check_reaches_every_kind_of_tile(void **state) {
     (void)state;
     backend *tested = infer_cpu_open(emulated_amx(), system_memory());
     backend *trusted = infer_cpu_open(infer_cpu_layers(), system_memory());
-    const char *fault = "nothing has run";
     *model_tile_counts() = (tile_counts){0};
-    assert_true(infer_cpu_compare_backends(&fault, tested, trusted));
+    const check_verdict verdict = infer_cpu_compare_backends(tested, trusted, system_memory());
     tested->close(tested);
     trusted->close(trusted);
-    assert_null(fault);
+    assert_true(check_passed(&verdict));
     const tile_counts *n = model_tile_counts();
     assert_true(n->signed_bytes[4] && n->signed_bytes[8] && n->signed_bytes[16] && n->mixed_bytes && n->bf16);
 }

@@ -1,0 +1,161 @@
+/* Admits the kernel families one by one, each on problems that reach it, beside those already admitted. */
+#include "cuda/backend.cuh"
+
+#include <stdio.h>
+
+extern "C" {
+#include "self_check.h"
+}
+
+namespace infer {
+namespace {
+
+/* ---- Problems ---- */
+
+/* Each is several times what rounding the operands to that precision does to these problems. */
+constexpr float F16_TOLERANCE = 1.0f / 128, BF16_TOLERANCE = 1.0f / 32, INT8_TOLERANCE = 1.0f / 16;
+
+constexpr int32_t N_COLS = 512, EXPERT_WIDTH = 128;
+
+/* One for each tile layout. */
+constexpr tensor_type TILED[] = {TYPE_Q4_0, TYPE_Q4_1, TYPE_Q4_K, TYPE_Q5_0,   TYPE_Q5_1,
+                                 TYPE_Q5_K, TYPE_Q6_K, TYPE_Q8_0, TYPE_IQ4_NL, TYPE_IQ4_XS};
+constexpr tensor_type MIXED[] = {TYPE_Q4_0, TYPE_Q6_K, TYPE_Q2_K, TYPE_IQ2_S, TYPE_F16, TYPE_BF16, TYPE_F32};
+
+template <class T, size_t N> constexpr size_t count_of(const T (&)[N]) {
+    return N;
+}
+
+constexpr check_problem tiles(int32_t n_rows, int32_t more_rows = 0) {
+    return {PROBLEM_PRODUCTS, TILED, count_of(TILED), N_COLS, 16, F16_TOLERANCE, {n_rows, more_rows}};
+}
+
+constexpr check_problem experts(int32_t n_rows, int32_t more_rows = 0) {
+    return {PROBLEM_EXPERTS, TILED, 1, EXPERT_WIDTH, 16, F16_TOLERANCE, {n_rows, more_rows}};
+}
+
+constexpr check_problem attention(int32_t head_size) {
+    return {PROBLEM_ATTENTION, nullptr, 0, head_size, 16, F16_TOLERANCE, {39, 1}};
+}
+
+/* The second step of one row is captured, and the third is replayed on a new page. */
+constexpr check_problem DECODING[] = {{PROBLEM_LAYER, TILED, 1, 64, 16, F16_TOLERANCE, {30, 1, 1, 1}}};
+
+constexpr check_problem PLAIN[] = {
+    {PROBLEM_PRODUCTS, MIXED, count_of(MIXED), N_COLS, 16, F16_TOLERANCE, {1, 3}}, experts(3), attention(16)};
+constexpr check_problem GEMV[] = {tiles(1), experts(1)};
+constexpr check_problem MMA[] = {tiles(5, 39), experts(9, 70)};
+constexpr check_problem WGMMA[] = {tiles(130)};
+constexpr check_problem INT8[] = {
+    {PROBLEM_PRODUCTS, TILED, count_of(TILED), N_COLS, 8, INT8_TOLERANCE, {130}}};
+constexpr check_problem FLASH[] = {attention(64), attention(128)};
+constexpr check_problem BLAS[] = {
+    {PROBLEM_PRODUCTS, MIXED, count_of(MIXED), N_COLS, 16, BF16_TOLERANCE, {130}}};
+
+struct family_check {
+    uint32_t family;
+    const char *name;
+    const check_problem *problems;
+    size_t n_problems;
+};
+
+constexpr family_check PLAIN_CHECK = {0, "plain", PLAIN, count_of(PLAIN)};
+constexpr family_check BLAS_CHECK = {FAMILY_BLAS, "cuBLAS", BLAS, count_of(BLAS)};
+constexpr family_check FAST_CHECKS[] = {{FAMILY_GEMV, "gemv kernels", GEMV, count_of(GEMV)},
+                                        {FAMILY_MMA, "mma kernels", MMA, count_of(MMA)},
+                                        {FAMILY_WGMMA, "wgmma kernels", WGMMA, count_of(WGMMA)},
+                                        {FAMILY_INT8, "int8 kernels", INT8, count_of(INT8)},
+                                        {FAMILY_FLASH, "flash attention", FLASH, count_of(FLASH)},
+                                        {FAMILY_GRAPHS, "graphs", DECODING, count_of(DECODING)},
+                                        {FAMILY_OVERLAP, "dependent launch", DECODING, count_of(DECODING)}};
+
+/* ---- Verdicts ---- */
+
+/* The same GPU with other families. It is not to be closed. */
+cuda_backend variant_of(const cuda_backend &self, uint32_t families) {
+    cuda_backend variant = self;
+    variant.device.families = families;
+    variant.blas_check = nullptr;
+    return variant;
+}
+
+/* What went wrong that is not the family's doing, or that no other would survive: some faults of a kernel
+ * spoil the GPU for the whole process. */
+device_fault find_general_fault(const cuda_backend &self, const check_verdict &verdict) {
+    const device_fault no_memory = cudaGetErrorString(cudaErrorMemoryAllocation);
+    if (verdict.fault &&
+        (strcmp(verdict.fault, no_memory) == 0 || strcmp(verdict.fault, NO_HOST_MEMORY) == 0))
+        return verdict.fault;
+    const device_scope scope(&self.table);
+    const device_fault lasting = scope.fault ? scope.fault : fault_of(cudaStreamSynchronize(self.copies));
+    return !lasting && verdict.lacks_memory ? no_memory : lasting;
+}
+
+struct judgement {
+    bool is_sound;
+    device_fault fault; /* if there is one, nothing was learnt */
+    char warning[512];
+};
+
+judgement judge(const cuda_backend &self, uint32_t admitted, const family_check &check,
+                const backend *trusted) {
+    const cuda_backend tested = variant_of(self, admitted | check.family);
+    const check_verdict verdict =
+        infer_compare_backends(&tested.table, trusted, check.problems, check.n_problems, self.device.memory);
+    judgement result = {check_passed(&verdict)};
+    if (result.is_sound)
+        return result;
+    result.fault = check.family == 0 && verdict.fault ? verdict.fault : find_general_fault(self, verdict);
+    if (!result.fault)
+        snprintf(result.warning, sizeof result.warning, "%s does without %s, which failed the self-check%s%s",
+                 self.name, check.name, verdict.fault ? ": " : " on ",
+                 verdict.fault ? verdict.fault : verdict.mismatch);
+    return result;
+}
+
+} // namespace
+
+device_fault check_families(cuda_backend &self, const cuda_request &request) {
+    const judgement plain = judge(self, 0, PLAIN_CHECK, request.reference);
+    if (!plain.is_sound)
+        return plain.fault ? plain.fault : "its plainest kernels disagree with the CPU in the self-check";
+    uint32_t admitted = 0;
+    for (const family_check &check : FAST_CHECKS) {
+        if (!(self.device.families & check.family))
+            continue;
+        const judgement result = judge(self, admitted, check, request.reference);
+        if (result.fault)
+            return result.fault;
+        if (result.is_sound)
+            admitted |= check.family;
+        else if (request.warn)
+            request.warn(request.user, result.warning);
+    }
+    self.device.families &= admitted | FAMILY_BLAS;
+    self.blas_check = allocate_zeros<late_check>(request.memory);
+    if (!self.blas_check)
+        return NO_HOST_MEMORY;
+    *self.blas_check = {late_check::PENDING, request.warn, request.user};
+    return nullptr;
+}
+
+/* The reference is gone by now, but the plain kernels have agreed with it. */
+device_fault check_blas(const backend *table) {
+    const cuda_backend &self = cuda_of(table);
+    late_check *check = self.blas_check;
+    if (!check || __atomic_load_n(&check->outcome, __ATOMIC_RELAXED) != late_check::PENDING)
+        return nullptr;
+    const cuda_backend plain = variant_of(self, 0);
+    const judgement result = judge(self, 0, BLAS_CHECK, &plain.table);
+    if (result.fault)
+        return result.fault;
+    int expected = late_check::PENDING;
+    const int outcome = result.is_sound ? late_check::PASSED : late_check::FAILED;
+    const bool is_first = __atomic_compare_exchange_n(&check->outcome, &expected, outcome, false,
+                                                      __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+    if (is_first && !result.is_sound && check->warn)
+        check->warn(check->user, result.warning);
+    return nullptr;
+}
+
+} // namespace infer

@@ -1,0 +1,45 @@
+/* The check at start-up: a few small programs, on two backends. It catches a faulty compiler, driver,
+ * hypervisor or kernel before it garbles a reply. */
+#ifndef INFER_SELF_CHECK_H
+#define INFER_SELF_CHECK_H
+
+#include "backend.h"
+
+typedef enum problem_kind {
+    PROBLEM_PRODUCTS, /* one for each type, with its extreme codes; at 16 bits, after a norm and before SiLU
+                       */
+    PROBLEM_EXPERTS,  /* of the first type */
+    PROBLEM_ATTENTION,
+    PROBLEM_LAYER /* of a transformer, in the first type: a chain in which each op waits for the one before */
+} problem_kind;
+
+enum {
+    MAX_PROBLEM_TYPES = 12,
+    MAX_PROBLEM_STEPS = 4
+};
+
+typedef struct check_problem {
+    problem_kind kind;
+    const tensor_type *types;
+    size_t n_types;
+    int32_t size; /* the columns of a matrix, or the width of a head */
+    int32_t activation_bits;
+    float tolerance;                      /* as a share of a token's largest output */
+    int32_t step_rows[MAX_PROBLEM_STEPS]; /* up to the first 0; with a cache, they continue one sequence */
+} check_problem;
+
+/* All zero if the backends agree. */
+typedef struct check_verdict {
+    const char *mismatch; /* names the first op on which they do not */
+    device_fault fault;
+    bool lacks_memory;
+} check_verdict;
+
+static inline bool check_passed(const check_verdict *verdict) {
+    return !verdict->mismatch && !verdict->fault && !verdict->lacks_memory;
+}
+
+check_verdict infer_compare_backends(const backend *tested, const backend *trusted,
+                                     const check_problem *problems, size_t n_problems, host_memory memory);
+
+#endif
