@@ -96,7 +96,7 @@ device_fault run_program(const backend *self, const program *p, const step_batch
 
 /* self_check.cu. cuBLAS is slow to load, so it is checked only when a program wants it. */
 device_fault check_families(cuda_backend &self, const cuda_request &request);
-device_fault check_blas(const backend *self);
+device_fault check_blas(const backend *self, bool is_open);
 
 /* limits.cu */
 bool measure_limits(const backend *self, device_limits *out, int32_t n_threads);

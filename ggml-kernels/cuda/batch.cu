@@ -20,7 +20,7 @@ void release(growing_buffer &buffer, home where) {
 
 /* Returns whether the contents are lost. */
 bool reserve(step &s, batch_mirror &mirror, growing_buffer &buffer, home where, size_t n_bytes) {
-    constexpr size_t MIN_BYTES = 64 << 10;
+    constexpr size_t MIN_BYTES = 4096;
     if (n_bytes <= buffer.n_bytes || s.fault)
         return false;
     release(buffer, where);

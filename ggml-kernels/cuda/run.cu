@@ -205,6 +205,7 @@ device_fault prepare_program(const backend *self, program *p) {
     p->state = state;
     if (!state)
         return NO_HOST_MEMORY;
+    state->device = usable_device(self);
     state->events = allocate_zeros<cudaEvent_t>(device.memory, p->n_ops + 1);
     if (!state->events)
         return NO_HOST_MEMORY;
@@ -220,11 +221,14 @@ device_fault prepare_program(const backend *self, program *p) {
     s.fault = scope.fault ? scope.fault : open_mirror(state->mirror, device, *p);
     if (!s.fault)
         s.check(cudaStreamCreateWithFlags(&s.stream, cudaStreamNonBlocking));
-    if (!s.fault && device.families & FAMILY_BLAS && wants_blas(device, *p))
-        s.fault = check_blas(self);
-    state->device = usable_device(self);
-    if (!s.fault && s.has(FAMILY_BLAS) && wants_blas(device, *p))
+    if (!s.fault && s.has(FAMILY_BLAS) && wants_blas(device, *p)) {
         s.blas = open_blas(s);
+        s.fault = check_blas(self, s.blas != nullptr);
+    }
+    if (!(usable_device(self).families & FAMILY_BLAS)) {
+        close_blas(s.blas);
+        s.blas = nullptr;
+    }
     return s.fault;
 }
 
@@ -238,8 +242,7 @@ void finish_program(const backend *self, program *p) {
     for (int32_t i = 0; state->events && i <= p->n_ops; i++)
         if (state->events[i])
             fault_of(cudaEventDestroy(state->events[i]));
-    if (state->blank.blas)
-        close_blas(state->blank.blas);
+    close_blas(state->blank.blas);
     if (state->blank.stream)
         fault_of(cudaStreamDestroy(state->blank.stream));
     close_mirror(state->mirror, device);

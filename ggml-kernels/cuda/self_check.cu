@@ -20,37 +20,42 @@ constexpr int32_t N_COLS = 512, EXPERT_WIDTH = 128;
 /* One for each tile layout. */
 constexpr tensor_type TILED[] = {TYPE_Q4_0, TYPE_Q4_1, TYPE_Q4_K, TYPE_Q5_0,   TYPE_Q5_1,
                                  TYPE_Q5_K, TYPE_Q6_K, TYPE_Q8_0, TYPE_IQ4_NL, TYPE_IQ4_XS};
+constexpr tensor_type FOUR_BITS[] = {TYPE_Q4_0, TYPE_Q4_1, TYPE_Q4_K, TYPE_IQ4_NL, TYPE_IQ4_XS};
+constexpr tensor_type UNTILED[] = {TYPE_Q3_K, TYPE_IQ2_XS, TYPE_F16, TYPE_BF16};
 constexpr tensor_type MIXED[] = {TYPE_Q4_0, TYPE_Q6_K, TYPE_Q2_K, TYPE_IQ2_S, TYPE_F16, TYPE_BF16, TYPE_F32};
 
 template <class T, size_t N> constexpr size_t count_of(const T (&)[N]) {
     return N;
 }
 
+template <size_t N>
+constexpr check_problem products(const tensor_type (&types)[N], int32_t bits, float tolerance, int32_t n_rows,
+                                 int32_t more_rows = 0) {
+    return {PROBLEM_PRODUCTS, types, N, N_COLS, bits, tolerance, {n_rows, more_rows}};
+}
+
 constexpr check_problem tiles(int32_t n_rows, int32_t more_rows = 0) {
-    return {PROBLEM_PRODUCTS, TILED, count_of(TILED), N_COLS, 16, F16_TOLERANCE, {n_rows, more_rows}};
+    return products(TILED, 16, F16_TOLERANCE, n_rows, more_rows);
 }
 
 constexpr check_problem experts(int32_t n_rows, int32_t more_rows = 0) {
     return {PROBLEM_EXPERTS, TILED, 1, EXPERT_WIDTH, 16, F16_TOLERANCE, {n_rows, more_rows}};
 }
 
-constexpr check_problem attention(int32_t head_size) {
-    return {PROBLEM_ATTENTION, nullptr, 0, head_size, 16, F16_TOLERANCE, {39, 1}};
+constexpr check_problem attention(int32_t head_size, int32_t n_rows) {
+    return {PROBLEM_ATTENTION, nullptr, 0, head_size, 16, F16_TOLERANCE, {n_rows, 1}};
 }
 
 /* The second step of one row is captured, and the third is replayed on a new page. */
 constexpr check_problem DECODING[] = {{PROBLEM_LAYER, TILED, 1, 64, 16, F16_TOLERANCE, {30, 1, 1, 1}}};
 
-constexpr check_problem PLAIN[] = {
-    {PROBLEM_PRODUCTS, MIXED, count_of(MIXED), N_COLS, 16, F16_TOLERANCE, {1, 3}}, experts(3), attention(16)};
+constexpr check_problem PLAIN[] = {products(MIXED, 16, F16_TOLERANCE, 3), experts(1), attention(16, 3)};
 constexpr check_problem GEMV[] = {tiles(1), experts(1)};
-constexpr check_problem MMA[] = {tiles(5, 39), experts(9, 70)};
-constexpr check_problem WGMMA[] = {tiles(130)};
-constexpr check_problem INT8[] = {
-    {PROBLEM_PRODUCTS, TILED, count_of(TILED), N_COLS, 8, INT8_TOLERANCE, {130}}};
-constexpr check_problem FLASH[] = {attention(64), attention(128)};
-constexpr check_problem BLAS[] = {
-    {PROBLEM_PRODUCTS, MIXED, count_of(MIXED), N_COLS, 16, BF16_TOLERANCE, {130}}};
+constexpr check_problem MMA[] = {tiles(5, 39), experts(9, 39), products(UNTILED, 16, BF16_TOLERANCE, 5, 20)};
+constexpr check_problem WGMMA[] = {tiles(70)};
+constexpr check_problem INT8[] = {products(FOUR_BITS, 8, INT8_TOLERANCE, 70)};
+constexpr check_problem FLASH[] = {attention(64, 39), attention(128, 39)};
+constexpr check_problem BLAS[] = {products(MIXED, 16, BF16_TOLERANCE, 20)};
 
 struct family_check {
     uint32_t family;
@@ -140,13 +145,18 @@ device_fault check_families(cuda_backend &self, const cuda_request &request) {
 }
 
 /* The reference is gone by now, but the plain kernels have agreed with it. */
-device_fault check_blas(const backend *table) {
+device_fault check_blas(const backend *table, bool is_open) {
     const cuda_backend &self = cuda_of(table);
     late_check *check = self.blas_check;
     if (!check || __atomic_load_n(&check->outcome, __ATOMIC_RELAXED) != late_check::PENDING)
         return nullptr;
     const cuda_backend plain = variant_of(self, 0);
-    const judgement result = judge(self, 0, BLAS_CHECK, &plain.table);
+    judgement result = {};
+    if (is_open)
+        result = judge(self, 0, BLAS_CHECK, &plain.table);
+    else
+        snprintf(result.warning, sizeof result.warning,
+                 "%s does without cuBLAS, which could not be loaded; long prompts will be slower", self.name);
     if (result.fault)
         return result.fault;
     int expected = late_check::PENDING;

@@ -46,6 +46,7 @@ bool open_test_gpu(test_gpu *out, const gpu_variant *variant, host_memory memory
         return false;
     }
     out->families = plugin->families_of(out->device);
+    out->library = library;
     out->is_emulated = strstr(path, "-emulated.");
     if (families && !out->families) {
         printf("%s: skipped, as %s lacks those families\n", variant->name, out->device->name);

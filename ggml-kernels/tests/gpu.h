@@ -19,6 +19,7 @@ typedef struct test_gpu {
     backend *device;
     uint32_t families; /* in use */
     bool is_emulated;
+    void *library; /* from dlopen */
 } test_gpu;
 
 /* $INFER_TEST_FAMILIES masks the variant's families. Prints why if `device` stays NULL, and returns false if

@@ -311,6 +311,23 @@ host_memory system_memory(void) {
     return (host_memory){allocate_aligned, release_aligned};
 }
 
+static void *allocate_or_fail(void *user, size_t n_bytes, size_t alignment) {
+    failing_memory *memory = user;
+    if (memory->n_calls++ == memory->failing_call)
+        return NULL;
+    memory->n_held++;
+    return system_memory().allocate(NULL, n_bytes, alignment);
+}
+
+static void release_counted(void *user, void *block) {
+    ((failing_memory *)user)->n_held--;
+    system_memory().release(NULL, block);
+}
+
+host_memory memory_that_fails(failing_memory *counts) {
+    return (host_memory){allocate_or_fail, release_counted, counts};
+}
+
 const cpu_layer *runnable_layer(const char *name) {
     const cpu_layer *native = cpu_best_layer(name);
     if (strcmp(native->name, name) == 0)

@@ -88,6 +88,12 @@ const cpu_layer *runnable_layer(const char *name);
 
 host_memory system_memory(void);
 
+typedef struct failing_memory {
+    int n_calls, failing_call, n_held;
+} failing_memory;
+
+host_memory memory_that_fails(failing_memory *counts);
+
 /* Values will have room for `max_rows`. */
 __attribute__((format(printf, 3, 4))) void begin_scenario(rig *r, int32_t max_rows, const char *format, ...);
 

@@ -234,30 +234,13 @@ static void a_broken_layer_yields_to_the_next_with_a_warning(void **state) {
 
 /* ---- Memory ---- */
 
-typedef struct failing_memory {
-    int n_calls, failing_call, n_held;
-} failing_memory;
-
-static void *allocate_or_fail(void *user, size_t n_bytes, size_t alignment) {
-    failing_memory *memory = user;
-    if (memory->n_calls++ == memory->failing_call)
-        return NULL;
-    memory->n_held++;
-    return system_memory().allocate(NULL, n_bytes, alignment);
-}
-
-static void release_counted(void *user, void *block) {
-    ((failing_memory *)user)->n_held--;
-    system_memory().release(NULL, block);
-}
-
 static void a_check_without_memory_fails_cleanly_and_blames_no_layer(void **state) {
     (void)state;
     const cpu_layer layers[] = {*infer_cpu_layers(), {"wide", infer_cpu_layers()->install, 0, true}, {NULL}};
     backend *device = NULL;
     for (int call = 0; !device; call++) {
         failing_memory memory = {.failing_call = call};
-        device = open_checked(layers, NULL, (host_memory){allocate_or_fail, release_counted, &memory});
+        device = open_checked(layers, NULL, memory_that_fails(&memory));
         assert_true((device != NULL) == (memory.n_calls <= call));
         if (device)
             device->close(device);

@@ -143,7 +143,7 @@ status gemm(handle *h, int transposes_a, int transposes_b, int m, int n, int k, 
     const matrix a = {a_data, a_type, a_stride, m, k, transposes_a != 0};
     const matrix b = {b_data, b_type, b_stride, n, k, transposes_b == 0};
     const matrix c = {c_data, c_type, c_stride, n, m, true};
-    if (call.error || m == 0 || n == 0)
+    if (call.error || m == 0 || n == 0 || is_broken("cublasGemmEx"))
         return outcome(call);
     if (m < 0 || n < 0 || k < 1 || !a.is_valid() || !b.is_valid() || !c.is_valid() ||
         h->device != current_device())

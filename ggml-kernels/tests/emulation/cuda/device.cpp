@@ -118,6 +118,11 @@ long setting(const char *name, long otherwise) {
     return text && *text ? atol(text) : otherwise;
 }
 
+bool is_broken(const char *name) {
+    const char *part = getenv("INFER_EMULATED_BROKEN");
+    return part && strstr(name, part);
+}
+
 int architecture() {
     return (int)setting("INFER_EMULATED_ARCHITECTURE", 90);
 }
@@ -221,6 +226,11 @@ cudaError_t cudaSetDevice(int ordinal) {
     return cudaSuccess;
 }
 
+/* For tests, which would ask the real driver likewise. */
+extern "C" __attribute__((visibility("default"))) int cuCtxGetCurrent(void **context) {
+    return get_context(context);
+}
+
 cudaError_t cudaGetDriverEntryPointByVersion(const char *name, void **function, unsigned, unsigned long long,
                                              void *) {
     const runtime_call call;
@@ -282,6 +292,8 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t *config, const void *ke
     if (const cudaError_t error = call.error ? call.error : check_launch(*config, record))
         return error;
     infer_emulation_counts.n_launches++;
+    if (is_broken(record.type.name) || (config->numAttrs > 0 && is_broken("cudaLaunchAttribute")))
+        return cudaSuccess;
 
     std::vector<uint4> frozen(record.type.argument_bytes / sizeof(uint4) + 1);
     memcpy(frozen.data(), arguments[0], record.type.argument_bytes);

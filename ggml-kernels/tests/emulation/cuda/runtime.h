@@ -18,6 +18,9 @@ constexpr size_t DEFAULT_SHARED_BYTES = 48 << 10, MOST_SHARED_BYTES = 227 << 10;
 /* ---- device.cpp ---- */
 
 long setting(const char *name, long otherwise);
+/* Whether $INFER_EMULATED_BROKEN is part of this name, of a kernel's arguments or a call, which then does
+ * nothing. */
+bool is_broken(const char *name);
 int current_device();
 size_t device_bytes();
 size_t max_shared_bytes();

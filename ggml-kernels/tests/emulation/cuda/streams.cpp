@@ -268,7 +268,7 @@ cudaError_t cudaGraphInstantiate(cudaGraphExec_t *executable, cudaGraph_t graph,
 
 cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
     const runtime_call call;
-    if (call.error)
+    if (call.error || is_broken(__func__))
         return call.error;
     infer_emulation_counts.n_graph_launches++;
     return enqueue(stream, [nodes = executable->nodes] {
