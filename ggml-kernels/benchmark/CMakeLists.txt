@@ -2,6 +2,8 @@ add_executable(bench_linear linear.c product.c)
 target_link_libraries(bench_linear PRIVATE infer_kernels)
 
 if(TARGET infer-cuda)
+  add_executable(bench_cuda_step cuda_step.c gpu.c product.c)
+  target_link_libraries(bench_cuda_step PRIVATE infer_kernels ${CMAKE_DL_LIBS})
   find_package(CUDAToolkit QUIET)
 endif()
 if(TARGET CUDA::cublas)

@@ -23,6 +23,12 @@ endforeach()
 infer_add_test(kernels_machine test_machine.c LIBRARIES infer_kernels)
 infer_add_test(kernels_layers test_layers.c LIBRARIES infer_kernel_rig infer_kernels)
 
+infer_add_test(cuda_runtime test_cuda_runtime.c averager.c LIBRARIES infer_kernel_rig infer_kernels)
+if(TARGET infer-cuda-emulated)
+  set_property(TEST cuda_runtime PROPERTY ENVIRONMENT INFER_TEST_LAYER=cuda_all
+               INFER_CUDA_PLUGIN=$<TARGET_FILE:infer-cuda-emulated>)
+endif()
+
 add_executable(print_layer print_layer.c)
 set_target_properties(print_layer PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(print_layer PRIVATE infer_kernel_rig infer_kernels)
