@@ -92,12 +92,13 @@ struct step {
         fault = fault ? fault : latest;
     }
 
+    /* Never NULL, so that code which asks whether it has an array goes the same way when it is measured. */
     template <class T> T *take(size_t count) {
         const size_t offset = scratch_used;
         scratch_used += round_up(count * sizeof(T), 256);
         if (launches() && scratch_used > scratch_bytes)
             fault = "a kernel needs more scratch memory than was planned";
-        return launches() ? reinterpret_cast<T *>(scratch + offset) : nullptr;
+        return static_cast<T *>(launches() ? static_cast<void *>(scratch + offset) : this);
     }
 };
 

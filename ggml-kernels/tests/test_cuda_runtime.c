@@ -145,7 +145,7 @@ static void graphs_are_dropped_when_buffers_grow(rig *r) {
 
 static void ranges_of_ops_read_only_their_own_layers(rig *r) {
     averager *a = start_averager(r);
-    repeat_step(r, a, 1, (averager_step){{30, 3}, .is_in_pieces = true});
+    repeat_step(r, a, 1, (averager_step){{30, 3}, .is_in_pieces = true, .n_top = 2});
     expect_replay(r, a, (averager_step){{1, 1}, .is_in_pieces = true, .n_top = 2});
     expect_replay(r, a, (averager_step){{1, 1}, .n_top = 2});
     repeat_step(r, a, 1, (averager_step){{1, 1}, .is_in_pieces = true, .n_top = 2});
