@@ -77,28 +77,31 @@ static bool add_slab(page_pool *pool, struct free_list *list) {
     return true;
 }
 
-int32_t infer_pool_take(page_pool *pool, const compute_device *device, size_t page_bytes) {
+int32_t infer_pool_take(int32_t *ids, page_pool *pool, int32_t n_pages, const compute_device *device,
+                        size_t page_bytes) {
     struct free_list *list = find_free_list(pool, device, page_bytes);
-    if (!list || (list->first == NO_PAGE && !add_slab(pool, list)))
-        return NO_PAGE;
-    int32_t id = list->first;
-    list->first = pool->pages[id].next_free;
-    pool->pages[id].n_holders = 1;
-    pool->bytes_in_use += page_bytes;
-    return id;
+    int32_t n_taken = 0;
+    while (list && n_taken < n_pages && (list->first != NO_PAGE || add_slab(pool, list))) {
+        struct page *page = &pool->pages[list->first];
+        ids[n_taken++] = list->first;
+        list->first = page->next_free;
+        page->n_holders = 1;
+    }
+    pool->bytes_in_use += (size_t)n_taken * page_bytes;
+    return n_taken;
 }
 
 int32_t infer_pool_copy(page_pool *pool, int32_t id) {
     const struct free_list kind = pool->free_lists[pool->pages[id].size];
     const backend *device = kind.device->backend;
-    const int32_t copy = infer_pool_take(pool, kind.device, kind.page_bytes);
-    if (copy == NO_PAGE)
+    int32_t copy;
+    if (infer_pool_take(&copy, pool, 1, kind.device, kind.page_bytes) == 0)
         return NO_PAGE;
     pool->fault = device->copy(device, pool->memory[copy], pool->memory[id], kind.page_bytes);
     if (!pool->fault)
         return copy;
     pool->failed_device = kind.device;
-    infer_pool_drop(pool, copy);
+    infer_pool_drop(pool, &copy, 1);
     return NO_PAGE;
 }
 
@@ -110,14 +113,22 @@ bool infer_pool_is_shared(const page_pool *pool, int32_t id) {
     return pool->pages[id].n_holders > 1;
 }
 
-void infer_pool_drop(page_pool *pool, int32_t id) {
-    struct page *page = &pool->pages[id];
-    if (--page->n_holders > 0)
+void infer_pool_drop(page_pool *pool, const int32_t *ids, int32_t n_pages) {
+    if (n_pages == 0)
         return;
-    struct free_list *list = &pool->free_lists[page->size];
-    page->next_free = list->first;
-    list->first = id;
-    pool->bytes_in_use -= list->page_bytes;
+    struct free_list *list = &pool->free_lists[pool->pages[ids[0]].size];
+    int32_t first = list->first;
+    size_t n_freed = 0;
+    for (int32_t i = n_pages; i-- > 0;) {
+        struct page *page = &pool->pages[ids[i]];
+        if (--page->n_holders > 0)
+            continue;
+        page->next_free = first;
+        first = ids[i];
+        n_freed++;
+    }
+    list->first = first;
+    pool->bytes_in_use -= n_freed * list->page_bytes;
 }
 
 void infer_pool_release(page_pool *pool) {

@@ -24,15 +24,19 @@ typedef struct page_pool {
     device_fault fault;
 } page_pool;
 
-/* A page with one holder and unspecified contents, or NO_PAGE if memory ran out. */
-int32_t infer_pool_take(page_pool *pool, const compute_device *device, size_t page_bytes);
+/* Writes the ids of pages with one holder and unspecified contents. Returns how many, which is less than
+ * `n_pages` if memory ran out. */
+int32_t infer_pool_take(int32_t *ids, page_pool *pool, int32_t n_pages, const compute_device *device,
+                        size_t page_bytes);
 
-/* Likewise, with the contents of another. */
+/* A page with one holder and the contents of another, or NO_PAGE. */
 int32_t infer_pool_copy(page_pool *pool, int32_t id);
 
 void infer_pool_share(page_pool *pool, int32_t id);
 bool infer_pool_is_shared(const page_pool *pool, int32_t id);
-void infer_pool_drop(page_pool *pool, int32_t id);
+
+/* The pages are of one device and size. Those that come free are taken again in this order. */
+void infer_pool_drop(page_pool *pool, const int32_t *ids, int32_t n_pages);
 
 void infer_pool_release(page_pool *pool);
 

@@ -77,8 +77,10 @@ static bool make_room(kv_sequence *s, size_t i, int32_t n_pages) {
 }
 
 static void keep_pages(kv_sequence *s, size_t i, int32_t n_pages) {
-    while (s->states[i].n_pages > n_pages)
-        infer_pool_drop(&s->store->pool, s->lists[i].pages[--s->states[i].n_pages]);
+    if (s->states[i].n_pages <= n_pages)
+        return;
+    infer_pool_drop(&s->store->pool, s->lists[i].pages + n_pages, s->states[i].n_pages - n_pages);
+    s->states[i].n_pages = n_pages;
 }
 
 kv_sequence *infer_kv_create(kv_store *store) {
@@ -174,7 +176,7 @@ static bool copy_before_writing(kv_sequence *s, size_t i) {
     int32_t own = infer_pool_copy(pool, *shared);
     if (own == NO_PAGE)
         return false;
-    infer_pool_drop(pool, *shared);
+    infer_pool_drop(pool, shared, 1);
     *shared = own;
     return true;
 }
@@ -183,14 +185,13 @@ bool infer_kv_reserve(kv_sequence *s, int32_t n_tokens) {
     for (size_t i = 0; i < s->n_lists; i++) {
         list_state *state = &s->states[i];
         int32_t n_pages = pages_after(s, i, n_tokens);
-        if (!make_room(s, i, n_pages) || (must_copy(s, i) && !copy_before_writing(s, i)))
+        if (must_copy(s, i) && !copy_before_writing(s, i))
             return false;
-        while (state->n_pages < n_pages) {
-            int32_t id = infer_pool_take(&s->store->pool, state->device, state->page_bytes);
-            if (id == NO_PAGE)
-                return false;
-            s->lists[i].pages[state->n_pages++] = id;
-        }
+        if (n_pages > state->n_pages && make_room(s, i, n_pages))
+            state->n_pages += infer_pool_take(s->lists[i].pages + state->n_pages, &s->store->pool,
+                                              n_pages - state->n_pages, state->device, state->page_bytes);
+        if (n_pages > state->n_pages)
+            return false;
     }
     return true;
 }
@@ -203,8 +204,7 @@ void infer_kv_commit(kv_sequence *s, int32_t n_tokens) {
         int32_t n_behind = (first_needed_slot(s->states[i].cache, s->length) - list->first_slot) / PAGE_SLOTS;
         if (n_behind == 0)
             continue;
-        for (int32_t p = 0; p < n_behind; p++)
-            infer_pool_drop(&s->store->pool, list->pages[p]);
+        infer_pool_drop(&s->store->pool, list->pages, n_behind);
         s->states[i].n_pages -= n_behind;
         memmove(list->pages, list->pages + n_behind, (size_t)s->states[i].n_pages * sizeof *list->pages);
         list->first_slot += n_behind * PAGE_SLOTS;

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import unittest
+from contextlib import AbstractContextManager
 from pathlib import Path
 from unittest import mock
 
@@ -26,7 +27,7 @@ TOKENS = BY_NAME["llama"].tokens[:20]
 emulated_only = unittest.skipUnless(IS_EMULATED, "only the emulation can stage this")
 
 
-def emulate(**settings: object) -> mock._patch_dict:
+def emulate(**settings: object) -> AbstractContextManager[object]:
     return mock.patch.dict(os.environ, {f"INFER_EMULATED_{k.upper()}": str(v) for k, v in settings.items()})
 
 

@@ -421,8 +421,8 @@ static void a_gpu_gives_its_pages_in_few_allocations(void **state) {
     infer_model *model = load("qwen3", (infer_model_options){0});
     page_pool pool = {0};
     fake_gpus.n_allocations = 0;
-    while (pool.bytes_in_use < 1 << 30)
-        assert_int_not_equal(infer_pool_take(&pool, &model->placement.devices.all[1], 16 << 10), NO_PAGE);
+    for (int32_t id; pool.bytes_in_use < 1 << 30;)
+        assert_int_equal(infer_pool_take(&id, &pool, 1, &model->placement.devices.all[1], 16 << 10), 1);
     assert_int_equal(fake_gpus.n_allocations, 7); /* 32, 32, 64, 128 and three times 256 MiB */
     infer_pool_release(&pool);
     infer_model_free(model);
