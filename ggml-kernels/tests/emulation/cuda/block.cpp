@@ -1,8 +1,13 @@
 /* Runs a grid block by block, and schedules each block's threads. Blocks, warps and lanes take their turns
- * in orders that vary from launch to launch, but are the same in every run of a program. */
+ * in orders that vary from launch to launch, but are the same in every run of a program.
+ *
+ * With dependent launch, one block of a kernel gets as far as it can while only one block of the previous
+ * kernel has begun. So what it reads too soon is stale. */
 #include <signal.h>
 #include <stdarg.h>
 #include <stdio.h>
+
+#include <utility>
 
 #include "fiber.h"
 #include "runtime.h"
@@ -35,14 +40,27 @@ struct condition {
     const void *context;
 };
 
-const kernel_launch *running;
-fiber host, fibers[MAX_THREADS];
-warp warps[MAX_WARPS];
-block_barrier barriers[N_BARRIERS];
-condition conditions[MAX_THREADS];
-int n_warps, n_alive;
-bool lanes_descend, block_has_waited;
-uint64_t serial;
+/* A kernel, and the one block of it that is under way. */
+struct resident {
+    kernel_launch launch;
+    uint32_t n_blocks, first_block;
+    bool blocks_descend;
+    bool is_early; /* the previous kernel has not finished */
+
+    uint64_t serial;
+    dim3 block_index;
+    int n_warps, n_alive;
+    bool lanes_descend, block_has_waited;
+    warp warps[MAX_WARPS];
+    fiber fibers[MAX_THREADS];
+    block_barrier barriers[N_BARRIERS];
+    condition conditions[MAX_THREADS];
+    shared_memory shared;
+};
+
+resident residents[N_RESIDENTS];
+resident *running, *unfinished;
+fiber host;
 
 uint32_t random_below(uint32_t limit) {
     static uint64_t state = (uint64_t)setting("INFER_EMULATED_SEED", 0);
@@ -58,29 +76,29 @@ template <class Visitor> void for_each_lane(uint32_t lanes, Visitor visit) {
 /* ---- Choosing the next thread ---- */
 
 [[noreturn]] void report_deadlock() {
-    for (int w = 0; w < n_warps; w++) {
-        if (warps[w].meeting)
-            fprintf(stderr, "warp %d: lanes %08x wait for other lanes\n", w, warps[w].meeting);
-        if (warps[w].polling)
-            fprintf(stderr, "warp %d: lanes %08x wait for %s\n", w, warps[w].polling,
-                    conditions[w * N_LANES + __builtin_ctz(warps[w].polling)].what);
+    for (int w = 0; w < running->n_warps; w++) {
+        if (running->warps[w].meeting)
+            fprintf(stderr, "warp %d: lanes %08x wait for other lanes\n", w, running->warps[w].meeting);
+        if (running->warps[w].polling)
+            fprintf(stderr, "warp %d: lanes %08x wait for %s\n", w, running->warps[w].polling,
+                    running->conditions[w * N_LANES + __builtin_ctz(running->warps[w].polling)].what);
         for (int id = 0; id < N_BARRIERS; id++)
-            if (barriers[id].waiting[w])
+            if (running->barriers[id].waiting[w])
                 fprintf(stderr, "warp %d: lanes %08x wait at barrier %d, line %d\n", w,
-                        barriers[id].waiting[w], id, barriers[id].line);
+                        running->barriers[id].waiting[w], id, running->barriers[id].line);
     }
     fault("deadlock");
 }
 
 bool wake_pollers() {
     bool has_woken = false;
-    for (int w = 0; w < n_warps; w++) {
-        for_each_lane(warps[w].polling, [&](int lane) {
+    for (int w = 0; w < running->n_warps; w++) {
+        for_each_lane(running->warps[w].polling, [&](int lane) {
             threadIdx.x = (unsigned)(w * N_LANES + lane);
-            const condition &c = conditions[threadIdx.x];
+            const condition &c = running->conditions[threadIdx.x];
             if (c.holds(c.context)) {
-                warps[w].polling &= ~(1u << lane);
-                warps[w].runnable |= 1u << lane;
+                running->warps[w].polling &= ~(1u << lane);
+                running->warps[w].runnable |= 1u << lane;
                 has_woken = true;
             }
         });
@@ -88,27 +106,33 @@ bool wake_pollers() {
     return has_woken;
 }
 
+/* -1 if the block has ended, or can go no further before the previous kernel has. */
 int choose_warp() {
+    if (running->n_alive == 0)
+        return -1;
     do {
-        const int first = (int)random_below((uint32_t)n_warps);
-        for (int i = 0; i < n_warps; i++)
-            if (warps[(first + i) % n_warps].runnable)
-                return (first + i) % n_warps;
+        const int first = (int)random_below((uint32_t)running->n_warps);
+        for (int i = 0; i < running->n_warps; i++)
+            if (running->warps[(first + i) % running->n_warps].runnable)
+                return (first + i) % running->n_warps;
     } while (wake_pollers());
-    report_deadlock();
+    if (!running->is_early)
+        report_deadlock();
+    return -1;
 }
 
 inline fiber &take_thread(unsigned w) {
-    const uint32_t runnable = warps[w].runnable;
-    const int lane = lanes_descend ? 31 - __builtin_clz(runnable) : __builtin_ctz(runnable);
-    warps[w].runnable = runnable & ~(1u << lane);
+    const uint32_t runnable = running->warps[w].runnable;
+    const int lane = running->lanes_descend ? 31 - __builtin_clz(runnable) : __builtin_ctz(runnable);
+    running->warps[w].runnable = runnable & ~(1u << lane);
     threadIdx.x = w * N_LANES + (unsigned)lane;
-    return fibers[threadIdx.x];
+    return running->fibers[threadIdx.x];
 }
 
 [[gnu::noinline]] void yield_to_any_warp() {
-    fiber &self = fibers[threadIdx.x];
-    fiber &next = n_alive ? take_thread((unsigned)choose_warp()) : host;
+    fiber &self = running->fibers[threadIdx.x];
+    const int w = choose_warp();
+    fiber &next = w < 0 ? host : take_thread((unsigned)w);
     if (&next != &self)
         switch_fiber(self, next);
 }
@@ -116,8 +140,8 @@ inline fiber &take_thread(unsigned w) {
 /* Returns once something has made this thread runnable. A warp keeps going for as long as it can. */
 inline void yield() {
     const unsigned thread = threadIdx.x;
-    if (warps[thread / N_LANES].runnable)
-        switch_fiber(fibers[thread], take_thread(thread / N_LANES));
+    if (running->warps[thread / N_LANES].runnable)
+        switch_fiber(running->fibers[thread], take_thread(thread / N_LANES));
     else
         yield_to_any_warp();
 }
@@ -146,10 +170,10 @@ bool have_all_come(const warp &w, uint32_t mask) {
 }
 
 void release_if_complete(block_barrier &b) {
-    if (b.n_arrived < (b.n_expected ? b.n_expected : n_alive))
+    if (b.n_arrived < (b.n_expected ? b.n_expected : running->n_alive))
         return;
-    for (int w = 0; w < n_warps; w++) {
-        warps[w].runnable |= b.waiting[w];
+    for (int w = 0; w < running->n_warps; w++) {
+        running->warps[w].runnable |= b.waiting[w];
         b.waiting[w] = 0;
     }
     b.n_arrived = 0;
@@ -158,7 +182,7 @@ void release_if_complete(block_barrier &b) {
 void reach_barrier(int id, int n_threads, int line, bool waits) {
     if (id < 0 || id >= N_BARRIERS || n_threads % N_LANES != 0)
         fault("there is no barrier %d for %d threads", id, n_threads);
-    block_barrier &b = barriers[id];
+    block_barrier &b = running->barriers[id];
     if (b.n_arrived > 0 && b.line != line)
         fault("threads diverge to the barriers of lines %d and %d", b.line, line);
     if (b.n_arrived > 0 && b.n_expected != n_threads)
@@ -177,45 +201,81 @@ void reach_barrier(int id, int n_threads, int line, bool waits) {
 
 /* Nothing waits for a thread that has returned. */
 void leave_block() {
-    warp &w = warps[threadIdx.x / N_LANES];
+    warp &w = running->warps[threadIdx.x / N_LANES];
     w.alive &= ~(1u << threadIdx.x % N_LANES);
     for_each_lane(w.meeting, [&](int lane) {
         if (w.meeting >> lane & 1 && have_all_come(w, w.masks[lane]))
             w.runnable |= hold_meeting(w, lane);
     });
-    n_alive--;
-    if (barriers[0].n_arrived > 0)
-        release_if_complete(barriers[0]);
+    running->n_alive--;
+    if (running->barriers[0].n_arrived > 0)
+        release_if_complete(running->barriers[0]);
 }
 
 /* A fiber serves the same thread of block after block. */
 [[noreturn]] void serve_blocks() {
     for (;;) {
-        running->type.call(running->kernel, running->arguments);
+        running->launch.type.call(running->launch.kernel, running->launch.arguments.data());
         leave_block();
         yield();
     }
 }
 
-void run_block() {
-    serial++;
-    n_alive = running->n_threads;
-    for (int w = 0; w < n_warps; w++)
-        warps[w].alive = warps[w].runnable = 0xFFFFFFFF >> max(0, (w + 1) * N_LANES - n_alive);
-    for (block_barrier &b : barriers)
+void begin_block(uint32_t turn) {
+    static uint64_t n_begun;
+    resident &r = *running;
+    const uint32_t index = (r.first_block + (r.blocks_descend ? r.n_blocks - turn : turn)) % r.n_blocks;
+    blockIdx = r.block_index =
+        dim3(index % gridDim.x, index / gridDim.x % gridDim.y, index / gridDim.x / gridDim.y);
+    r.serial = ++n_begun;
+    r.n_alive = r.launch.n_threads;
+    for (int w = 0; w < r.n_warps; w++)
+        r.warps[w].alive = r.warps[w].runnable = 0xFFFFFFFF >> max(0, (w + 1) * N_LANES - r.n_alive);
+    for (block_barrier &b : r.barriers)
         b.n_arrived = 0;
-    forget_copies(n_alive);
-    lanes_descend = random_below(2);
-    block_has_waited = false;
-    allow(running->device, access::READ);
-    switch_fiber(host, take_thread((unsigned)choose_warp()));
+    r.lanes_descend = random_below(2);
+    r.block_has_waited = false;
+    r.shared.begin_block();
+    forget_copies(r.n_alive);
+}
+
+void run_block() {
+    allow(running->launch.device, access::READ);
+    const int w = choose_warp();
+    if (w >= 0)
+        switch_fiber(host, take_thread((unsigned)w));
 }
 
 void report_bad_access(int, siginfo_t *info, void *) {
-    if (info->si_code == SEGV_PKUERR && !block_has_waited)
+    if (info->si_code == SEGV_PKUERR && !running->block_has_waited)
         fault("a write to %p before wait_for_previous_kernel, or another device's memory", info->si_addr);
     fault("%p is not in this device's memory", info->si_addr);
 }
+
+/* While one of these lives, the kernel is the one that runs. */
+class turn_of {
+  public:
+    explicit turn_of(resident &r) {
+        running = &r;
+        gridDim = r.launch.grid;
+        blockDim = dim3((unsigned)r.launch.n_threads);
+        blockIdx = r.block_index;
+        threadIdx = dim3(0, 0, 0);
+        struct sigaction handler = {};
+        handler.sa_sigaction = report_bad_access;
+        handler.sa_flags = SA_SIGINFO;
+        sigaction(SIGSEGV, &handler, &previous_handler);
+    }
+
+    ~turn_of() {
+        sigaction(SIGSEGV, &previous_handler, nullptr);
+        allow(running->launch.device, access::NONE);
+        running = nullptr;
+    }
+
+  private:
+    struct sigaction previous_handler;
+};
 
 } // namespace
 
@@ -227,17 +287,21 @@ void fault(const char *format, ...) {
     va_end(arguments);
     if (running)
         fprintf(stderr, "\n  in thread %u of block (%u, %u, %u) of %s", threadIdx.x, blockIdx.x, blockIdx.y,
-                blockIdx.z, running->type.name);
+                blockIdx.z, running->launch.type.name);
     fputc('\n', stderr);
     abort();
 }
 
+int resident_index() {
+    return running != residents;
+}
+
 uint64_t block_serial() {
-    return serial;
+    return running->serial;
 }
 
 void meet(warp_operation *operation, void *operands, uint32_t mask) {
-    warp &w = warps[threadIdx.x / N_LANES];
+    warp &w = running->warps[threadIdx.x / N_LANES];
     const int lane = (int)(threadIdx.x % N_LANES);
     w.operations[lane] = operation;
     w.operands[lane] = operands;
@@ -264,50 +328,63 @@ void arrive(int id, int n_threads) {
 void wait_until(const char *what, bool (*holds)(const void *context), const void *context) {
     if (holds(context))
         return;
-    conditions[threadIdx.x] = {what, holds, context};
-    warps[threadIdx.x / N_LANES].polling |= 1u << threadIdx.x % N_LANES;
+    running->conditions[threadIdx.x] = {what, holds, context};
+    running->warps[threadIdx.x / N_LANES].polling |= 1u << threadIdx.x % N_LANES;
     yield();
 }
 
 void wait_for_previous_kernel() {
-    if (!block_has_waited)
-        allow(running->device, access::WRITE);
-    block_has_waited = true;
+    wait_until("the previous kernel", [] { return !running->is_early; });
+    if (!running->block_has_waited)
+        allow(running->launch.device, access::WRITE);
+    running->block_has_waited = true;
 }
 
-size_t run_grid(const kernel_launch &launch) {
+void start_kernel(const kernel_launch &launch) {
+    if (!launch.overlaps)
+        finish_kernel();
+    resident &r = residents[unfinished == residents];
+    r.launch = launch;
+    r.n_blocks = launch.grid.x * launch.grid.y * launch.grid.z;
+    r.first_block = random_below(r.n_blocks);
+    r.blocks_descend = random_below(2);
+    r.n_warps = (launch.n_threads + N_LANES - 1) / N_LANES;
+    r.is_early = true;
     for (int thread = 0; thread < launch.n_threads; thread++)
-        if (!fibers[thread].stack_pointer)
-            start_fiber(fibers[thread], serve_blocks);
-    struct sigaction handler = {}, previous_handler;
-    handler.sa_sigaction = report_bad_access;
-    handler.sa_flags = SA_SIGINFO;
-    sigaction(SIGSEGV, &handler, &previous_handler);
-
-    running = &launch;
-    gridDim = launch.grid;
-    blockDim = dim3((unsigned)launch.n_threads);
-    threadIdx = dim3(0, 0, 0);
-    n_warps = (launch.n_threads + N_LANES - 1) / N_LANES;
-    const uint32_t n_blocks = gridDim.x * gridDim.y * gridDim.z, first = random_below(n_blocks);
-    const bool blocks_descend = random_below(2);
-    bool has_waited = false;
-    shared_memory shared(launch.shared_bytes);
-    for (uint32_t i = 0; i < n_blocks; i++) {
-        const uint32_t index = (first + (blocks_descend ? n_blocks - i : i)) % n_blocks;
-        blockIdx = dim3(index % gridDim.x, index / gridDim.x % gridDim.y, index / gridDim.x / gridDim.y);
-        shared.begin_block();
+        if (!r.fibers[thread].stack_pointer)
+            start_fiber(r.fibers[thread], serve_blocks);
+    {
+        const turn_of turn(r);
+        r.shared.begin_kernel(launch.shared_bytes);
+        begin_block(0);
         run_block();
-        shared.end_block();
-        has_waited |= block_has_waited;
+        r.shared.suspend();
+    }
+    finish_kernel();
+    r.is_early = false;
+    unfinished = &r;
+}
+
+void finish_kernel() {
+    if (!unfinished)
+        return;
+    resident &r = *std::exchange(unfinished, nullptr);
+    const turn_of turn(r);
+    r.shared.resume();
+    bool has_waited = false;
+    for (uint32_t i = 0; i < r.n_blocks; i++) {
+        if (i > 0)
+            begin_block(i);
+        run_block();
+        r.shared.end_block();
+        has_waited |= r.block_has_waited;
     }
     if (!has_waited)
         fault("no thread called wait_for_previous_kernel");
-    running = nullptr;
-
-    allow(launch.device, access::NONE);
-    sigaction(SIGSEGV, &previous_handler, nullptr);
-    return shared.static_bytes();
+    const size_t static_bytes = r.shared.static_bytes();
+    if (static_bytes + r.launch.shared_bytes > r.launch.shared_limit)
+        fault("%zu static and %zu dynamic bytes of shared memory exceed %zu", static_bytes,
+              r.launch.shared_bytes, r.launch.shared_limit);
 }
 
 } // namespace emulation

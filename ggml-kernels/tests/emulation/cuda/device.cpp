@@ -19,7 +19,6 @@ constexpr size_t MAX_ARGUMENT_BYTES = 4096;
 
 struct kernel_record {
     kernel_type type;
-    size_t static_shared_bytes;          /* as far as launches have shown */
     std::map<int, size_t> shared_limits; /* by device, where the attribute was set */
 };
 
@@ -84,8 +83,7 @@ kernel_record &find_kernel(const void *kernel) {
 
 size_t dynamic_shared_limit(const kernel_record &record) {
     const auto found = record.shared_limits.find(current_device());
-    return found != record.shared_limits.end() ? found->second
-                                               : DEFAULT_SHARED_BYTES - record.static_shared_bytes;
+    return found != record.shared_limits.end() ? found->second : DEFAULT_SHARED_BYTES;
 }
 
 cudaError_t check_launch(const cudaLaunchConfig_t &config, const kernel_record &record) {
@@ -269,7 +267,7 @@ cudaError_t cudaFuncSetAttribute(const void *kernel, cudaFuncAttribute attribute
     if (call.error || attribute != cudaFuncAttributeMaxDynamicSharedMemorySize)
         return call.error;
     kernel_record &record = find_kernel(kernel);
-    if (value < 0 || (size_t)value + record.static_shared_bytes > max_shared_bytes())
+    if (value < 0 || (size_t)value > max_shared_bytes())
         return refuse(cudaErrorInvalidValue, "%d bytes of shared memory on sm_%d for %s", value,
                       architecture(), record.type.name);
     record.shared_limits[current_device()] = (size_t)value;
@@ -281,8 +279,8 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *attributes, const void *ke
     if (call.error)
         return call.error;
     const kernel_record &record = find_kernel(kernel);
-    *attributes = {record.static_shared_bytes, (int)dynamic_shared_limit(record), architecture(),
-                   architecture() == 90 ? 90 : 80};
+    *attributes = {0 /* static shared memory shows only as a kernel runs */,
+                   (int)dynamic_shared_limit(record), architecture(), architecture() == 90 ? 90 : 80};
     return cudaSuccess;
 }
 
@@ -295,16 +293,20 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t *config, const void *ke
     if (is_broken(record.type.name) || (config->numAttrs > 0 && is_broken("cudaLaunchAttribute")))
         return cudaSuccess;
 
-    std::vector<uint4> frozen(record.type.argument_bytes / sizeof(uint4) + 1);
-    memcpy(frozen.data(), arguments[0], record.type.argument_bytes);
     const int device = current_device();
-    const size_t limit = record.shared_limits.count(device) ? max_shared_bytes() : DEFAULT_SHARED_BYTES;
-    return enqueue(config->stream, [=, &record, config = *config] {
-        const size_t static_bytes = run_grid({kernel, record.type, frozen.data(), device, config.gridDim,
-                                              (int)config.blockDim.x, config.dynamicSmemBytes});
-        record.static_shared_bytes = max(record.static_shared_bytes, static_bytes);
-        if (static_bytes + config.dynamicSmemBytes > limit)
-            fault("%zu static and %zu dynamic bytes of shared memory exceed %zu in %s", static_bytes,
-                  config.dynamicSmemBytes, limit, record.type.name);
-    });
+    kernel_launch launch = {kernel,
+                            record.type,
+                            std::vector<uint4>(record.type.argument_bytes / sizeof(uint4) + 1),
+                            device,
+                            config->gridDim,
+                            (int)config->blockDim.x,
+                            config->dynamicSmemBytes,
+                            record.shared_limits.count(device) ? max_shared_bytes() : DEFAULT_SHARED_BYTES};
+    memcpy(launch.arguments.data(), arguments[0], record.type.argument_bytes);
+    for (unsigned i = 0; i < config->numAttrs; i++)
+        if (config->attrs[i].id == cudaLaunchAttributeProgrammaticStreamSerialization)
+            launch.overlaps = config->attrs[i].val.programmaticStreamSerializationAllowed;
+    if (launch.overlaps && architecture() != 90)
+        fault("a dependent launch on sm_%d, whose code does not wait", architecture());
+    return enqueue(config->stream, launch);
 }

@@ -40,23 +40,29 @@ struct wgmma_queue {
     } sums;
 };
 
-std::vector<bulk_copy> copies;
-wgmma_queue queues[MAX_THREADS];
+struct block_state {
+    uint64_t serial;
+    std::vector<bulk_copy> copies;
+    wgmma_queue queues[MAX_THREADS];
+};
 
-void enter() {
-    static uint64_t serial;
+block_state blocks[N_RESIDENTS];
+
+block_state &enter() {
+    block_state &block = blocks[resident_index()];
     if (architecture() != 90)
         fault("an instruction of sm_90a on sm_%d", architecture());
-    if (serial == block_serial())
-        return;
-    serial = block_serial();
-    if (!copies.empty())
+    if (block.serial == block_serial())
+        return block;
+    block.serial = block_serial();
+    if (!block.copies.empty())
         fault("an earlier block ended before its bulk copies");
-    for (wgmma_queue &queue : queues) {
+    for (wgmma_queue &queue : block.queues) {
         if (!queue.products.empty())
             fault("an earlier block ended before its wgmmas");
         queue.is_fenced = false;
     }
+    return block;
 }
 
 /* ---- Barriers ---- */
@@ -91,6 +97,7 @@ void land_copies(const uint64_t *barrier, barrier_state &state) {
         state.count(0, -copy.n_bytes);
         return true;
     };
+    std::vector<bulk_copy> &copies = enter().copies;
     copies.erase(std::remove_if(copies.begin(), copies.end(), land), copies.end());
 }
 
@@ -181,8 +188,7 @@ void finish_wgmmas(void *const operands[N_LANES]) {
 }
 
 wgmma_queue &my_queue() {
-    enter();
-    return queues[threadIdx.x];
+    return enter().queues[threadIdx.x];
 }
 
 } // namespace
@@ -215,7 +221,7 @@ void copy_bulk(void *shared, const void *global, int n_bytes, uint64_t *barrier)
     check_shared(shared, (size_t)n_bytes, 16);
     check_global(global, (size_t)n_bytes, 16);
     fill_with_garbage(shared, (size_t)n_bytes);
-    copies.push_back({shared, global, n_bytes, barrier});
+    enter().copies.push_back({shared, global, n_bytes, barrier});
 }
 
 void begin_wgmmas() {

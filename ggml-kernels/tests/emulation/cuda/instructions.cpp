@@ -102,7 +102,11 @@ struct copy_queue {
     int n_groups;
 };
 
-copy_queue copy_queues[MAX_THREADS];
+copy_queue copy_queues[N_RESIDENTS][MAX_THREADS];
+
+copy_queue &queue_of(unsigned thread) {
+    return copy_queues[resident_index()][thread];
+}
 
 } // namespace
 
@@ -223,7 +227,7 @@ void ldmatrix_transposed(void *const operands[N_LANES]) {
 /* ---- Asynchronous copies. The old contents are gone at once, and the new come as late as they may. ---- */
 
 void copy_async(void *shared, const void *global, bool is_wanted) {
-    copy_queue &queue = copy_queues[threadIdx.x];
+    copy_queue &queue = queue_of(threadIdx.x);
     pending_copy &copy = queue.copies.emplace_back();
     copy.shared = shared;
     copy.group = queue.n_groups;
@@ -236,11 +240,11 @@ void copy_async(void *shared, const void *global, bool is_wanted) {
 }
 
 void commit_copies() {
-    copy_queues[threadIdx.x].n_groups++;
+    queue_of(threadIdx.x).n_groups++;
 }
 
 void wait_for_copies(int n_pending) {
-    copy_queue &queue = copy_queues[threadIdx.x];
+    copy_queue &queue = queue_of(threadIdx.x);
     auto copy = queue.copies.begin();
     for (; copy != queue.copies.end() && copy->group < queue.n_groups - n_pending; ++copy)
         memcpy(copy->shared, copy->bytes, sizeof copy->bytes);
@@ -249,8 +253,8 @@ void wait_for_copies(int n_pending) {
 
 void forget_copies(int n_threads) {
     for (int thread = 0; thread < n_threads; thread++) {
-        copy_queues[thread].copies.clear();
-        copy_queues[thread].n_groups = 0;
+        queue_of(thread).copies.clear();
+        queue_of(thread).n_groups = 0;
     }
 }
 

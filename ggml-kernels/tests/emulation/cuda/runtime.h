@@ -5,6 +5,7 @@
 #include <cuda_runtime.h>
 
 #include <functional>
+#include <vector>
 
 #include "counts.h"
 
@@ -42,6 +43,7 @@ cudaError_t refuse(cudaError_t error, const char *format, ...) __attribute__((fo
 /* ---- streams.cpp ---- */
 
 cudaError_t enqueue(cudaStream_t handle, std::function<void()> work);
+cudaError_t enqueue(cudaStream_t handle, const struct kernel_launch &launch);
 cudaError_t drain(cudaStream_t handle);
 void drain_device(int ordinal);
 bool is_capturing(cudaStream_t stream);
@@ -63,15 +65,18 @@ void allow(int device, access right);
 struct kernel_launch {
     const void *kernel;
     kernel_type type;
-    const void *arguments;
+    std::vector<uint4> arguments;
     int device;
     dim3 grid;
     int n_threads;
-    size_t shared_bytes;
+    size_t shared_bytes; /* dynamic */
+    size_t shared_limit; /* with the static */
+    bool overlaps;       /* it is a dependent launch */
 };
 
-/* Returns how much static shared memory was written, at least. */
-size_t run_grid(const kernel_launch &launch);
+/* Finishes the previous kernel, and leaves this one unfinished. */
+void start_kernel(const kernel_launch &launch);
+void finish_kernel();
 
 /* ---- instructions.cpp ---- */
 

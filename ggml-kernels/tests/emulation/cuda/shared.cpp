@@ -2,20 +2,17 @@
 
 #include <sanitizer/asan_interface.h>
 
-#include "runtime.h"
-
 extern "C" __attribute__((visibility("hidden"))) uint8_t static_shared_start[],
     static_shared_end[]; /* shared.ld */
 
 namespace emulation {
 namespace {
 
-constexpr size_t MARGIN_BYTES = 1024; /* on either side of the dynamic memory */
 constexpr size_t LINE_BYTES = 64;
 constexpr uint32_t DYNAMIC_OFFSET = 1024, STATIC_OFFSET = 256 << 10; /* in the 32-bit window */
 
-alignas(1024) uint8_t window[MARGIN_BYTES + MOST_SHARED_BYTES + MARGIN_BYTES];
-uint8_t *const dynamic = window + MARGIN_BYTES;
+/* Of the block that runs. */
+uint8_t *dynamic;
 size_t n_dynamic_bytes;
 
 [[gnu::no_sanitize_address]] size_t count_written_bytes(const uint8_t *memory, size_t n_bytes) {
@@ -23,6 +20,12 @@ size_t n_dynamic_bytes;
     for (size_t i = 0; i < n_bytes / 4; i++)
         n_words += ((const uint32_t *)memory)[i] != GARBAGE;
     return 4 * (size_t)n_words;
+}
+
+/* Not by memcpy, which AddressSanitizer would stop at the gaps between variables. */
+[[gnu::no_sanitize_address]] void copy_words(volatile uint32_t *to, const uint32_t *from, size_t n_words) {
+    for (size_t i = 0; i < n_words; i++)
+        to[i] = from[i];
 }
 
 bool is_within(const void *pointer, size_t n_bytes, const uint8_t *start, size_t size) {
@@ -43,11 +46,25 @@ bool is_static(const void *pointer, size_t n_bytes) {
         ((loose_word *)memory)[i] = GARBAGE;
 }
 
-shared_memory::shared_memory(size_t dynamic_bytes)
-    : static_start(static_shared_start), static_end(static_shared_end) {
-    n_dynamic_bytes = (dynamic_bytes + 3) / 4 * 4;
+void shared_memory::begin_kernel(size_t dynamic_bytes) {
+    dynamic = window + MARGIN_BYTES;
+    n_dynamic_bytes = window_bytes = (dynamic_bytes + 3) / 4 * 4;
     ASAN_POISON_MEMORY_REGION(window, sizeof window);
     ASAN_UNPOISON_MEMORY_REGION(dynamic, dynamic_bytes);
+    static_start = static_shared_start;
+    static_end = static_shared_end;
+    is_first_block = true;
+}
+
+void shared_memory::suspend() {
+    saved_statics.resize((size_t)(static_end - static_start) / 4);
+    copy_words(saved_statics.data(), (const uint32_t *)static_start, saved_statics.size());
+}
+
+void shared_memory::resume() {
+    dynamic = window + MARGIN_BYTES;
+    n_dynamic_bytes = window_bytes;
+    copy_words((uint32_t *)static_start, saved_statics.data(), saved_statics.size());
 }
 
 void shared_memory::begin_block() {

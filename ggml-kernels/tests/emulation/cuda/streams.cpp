@@ -69,6 +69,7 @@ void run_next(CUstream_st &stream) {
 void run_all(CUstream_st &stream) {
     while (!stream.queue.empty())
         run_next(stream);
+    finish_kernel();
 }
 
 /* The default stream and those that are not cudaStreamNonBlocking wait for each other. */
@@ -81,6 +82,20 @@ void run_predecessors(CUstream_st &stream) {
     } else if (stream.follows_default_stream) {
         run_all(default_stream);
     }
+}
+
+cudaError_t submit(cudaStream_t handle, std::function<void()> work) {
+    CUstream_st &stream = resolve(handle);
+    if (stream.device != current_device())
+        return refuse(cudaErrorInvalidResourceHandle, "a stream of device %d while device %d is current",
+                      stream.device, current_device());
+    if (stream.captured) {
+        stream.captured->push_back(std::move(work));
+    } else {
+        run_predecessors(stream);
+        stream.queue.push_back(std::move(work));
+    }
+    return cudaSuccess;
 }
 
 void reach(const CUevent_st &event) {
@@ -110,17 +125,14 @@ template <class Object> cudaError_t destroy(Object *object) {
 } // namespace
 
 cudaError_t enqueue(cudaStream_t handle, std::function<void()> work) {
-    CUstream_st &stream = resolve(handle);
-    if (stream.device != current_device())
-        return refuse(cudaErrorInvalidResourceHandle, "a stream of device %d while device %d is current",
-                      stream.device, current_device());
-    if (stream.captured) {
-        stream.captured->push_back(std::move(work));
-    } else {
-        run_predecessors(stream);
-        stream.queue.push_back(std::move(work));
-    }
-    return cudaSuccess;
+    return submit(handle, [work = std::move(work)] {
+        finish_kernel();
+        work();
+    });
+}
+
+cudaError_t enqueue(cudaStream_t handle, const kernel_launch &launch) {
+    return submit(handle, [launch] { start_kernel(launch); });
 }
 
 cudaError_t drain(cudaStream_t handle) {

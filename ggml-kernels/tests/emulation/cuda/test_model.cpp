@@ -30,7 +30,9 @@ alignas(16) uint32_t words[N_WORDS];
 cudaStream_t stream;
 
 cudaError_t start(kernel *function, unsigned n_threads = 64, size_t shared_bytes = 0, unsigned n_blocks = 1) {
-    const cudaLaunchConfig_t config = {n_blocks, n_threads, shared_bytes, stream};
+    cudaLaunchAttribute overlap = {cudaLaunchAttributeProgrammaticStreamSerialization};
+    overlap.val.programmaticStreamSerializationAllowed = 1;
+    const cudaLaunchConfig_t config = {n_blocks, n_threads, shared_bytes, stream, &overlap, 1};
     void *arguments[] = {&device_words};
     return cudaLaunchKernelExC(&config, kernel_handle(function), arguments);
 }
@@ -168,6 +170,22 @@ void a_copy_lands_when_it_is_waited_for(void **) {
         1, 32);
     assert_int_equal(words[0], 0);
     assert_int_equal(words[1], emulation::GARBAGE);
+}
+
+void what_is_read_before_the_wait_is_stale(void **) {
+    kernel *pass_on = [](uint32_t *out) {
+        __shared__ uint32_t early;
+        early = out[0] + (uint32_t)gridDim.x;
+        wait_for_previous_kernel();
+        out[1] = early;
+        out[0] += 10;
+    };
+    cudaMemsetAsync(device_words, 0, N_BYTES, stream);
+    start(pass_on, 1, 0, 3);
+    start(pass_on, 1);
+    fetch_words();
+    assert_int_equal(words[0], 40);
+    assert_int_equal(words[1], 1);
 }
 
 void any_block_or_warp_may_come_first(void **) {
@@ -322,6 +340,7 @@ int main() {
         TEST(threads_that_return_hold_nobody_up),
         TEST(memory_starts_as_garbage),
         TEST(a_copy_lands_when_it_is_waited_for),
+        TEST(what_is_read_before_the_wait_is_stale),
         TEST(any_block_or_warp_may_come_first),
         TEST(faults_of_synchronization),
         TEST(faults_of_memory),

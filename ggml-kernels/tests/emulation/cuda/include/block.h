@@ -14,7 +14,11 @@ constexpr int N_LANES = 32, MAX_THREADS = 1024;
 [[noreturn]] void fault(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
 int architecture();
-uint64_t block_serial(); /* changes with each block */
+
+/* Two blocks may be under way, of successive kernels. The index is that of the one that runs. */
+constexpr int N_RESIDENTS = 2;
+int resident_index();
+uint64_t block_serial(); /* differs for each block */
 
 /* ---- Waiting ---- */
 
