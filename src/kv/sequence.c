@@ -91,7 +91,7 @@ kv_sequence *infer_kv_create(kv_store *store) {
     size_t n_lists = 0;
     for (int32_t layer = 0; layer < store->n_layers; layer++)
         n_lists += (size_t)count_lists(&store->caches[layer]);
-    s->store = store;
+    *s = (kv_sequence){store};
     s->lists = infer_alloc(allocator, n_lists, sizeof *s->lists);
     s->states = infer_alloc(allocator, n_lists, sizeof *s->states);
     s->by_layer = infer_alloc(allocator, (size_t)store->n_layers, sizeof(page_list *));

@@ -27,10 +27,10 @@ void step(infer_engine *engine);
 
 /* The events of one request. */
 typedef struct reply {
+    size_t length; /* of the text */
     infer_token tokens[MAX_REPLY];
     int32_t n_tokens, n_prompt_events, n_cached_tokens;
     char text[8 * MAX_REPLY];
-    size_t length;
     infer_finish_reason finish_reason;
     infer_error error;
 } reply;
