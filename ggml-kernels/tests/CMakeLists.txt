@@ -20,6 +20,34 @@ foreach(suite ${suites})
   endforeach()
 endforeach()
 
+# add_gpu_test(NAME PLUGIN SUITE VARIANT [ENVIRONMENT...]), if that plug-in is built.
+function(add_gpu_test name plugin suite variant)
+  if(TARGET ${plugin})
+    add_test(NAME ${name} COMMAND test_kernels_${suite})
+    set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 300)
+    set_property(TEST ${name} PROPERTY ENVIRONMENT INFER_CUDA_PLUGIN=$<TARGET_FILE:${plugin}>
+                 INFER_TEST_LAYER=${variant} ${ARGN})
+  endif()
+endfunction()
+
+# The emulated GPUs differ, so that work is split in several ways. An sm_89 has the least shared memory.
+set(cuda_sm80_emulation INFER_EMULATED_ARCHITECTURE=89 INFER_EMULATED_MULTIPROCESSORS=14)
+if(INFER_SANITIZE) # which slows the emulation several times
+  set(cuda_all_emulation INFER_TEST_EXACT=1 INFER_TEST_TYPE=Q4_0,Q6_K,IQ4_XS,Q2_K,BF16)
+endif()
+foreach(suite attention chains linear matmul recurrent rows)
+  foreach(variant cuda_plain cuda_blas cuda_sm80 cuda_all)
+    if(variant STREQUAL cuda_blas AND NOT suite MATCHES "chains|linear|matmul")
+      continue()
+    endif()
+    set(name kernels_${suite}_${variant})
+    add_gpu_test(${name} infer-cuda ${suite} ${variant})
+    if(variant STREQUAL cuda_all OR NOT INFER_SANITIZE)
+      add_gpu_test(${name}_emulated infer-cuda-emulated ${suite} ${variant} ${${variant}_emulation})
+    endif()
+  endforeach()
+endforeach()
+
 infer_add_test(kernels_machine test_machine.c LIBRARIES infer_kernels)
 infer_add_test(kernels_layers test_layers.c LIBRARIES infer_kernel_rig infer_kernels)
 

@@ -117,7 +117,8 @@ static product_arithmetic arithmetic_on_cpu(const rig *r, const tensor_rows *row
 static product_arithmetic arithmetic_on_gpu(const rig *r, const tensor_rows *rows) {
     const type_info *type = rows->type;
     const bool is_routed = rows->n_matrices > 1;
-    const bool is_decoded_in_f16 = type->type != TYPE_F32 && has_family(r, is_tiled(type) ? TILE_FAMILIES : FAMILY_MMA);
+    const bool is_decoded_in_f16 =
+        type->type != TYPE_F32 && has_family(r, is_tiled(type) ? TILE_FAMILIES : FAMILY_MMA);
     product_arithmetic a = {.n_roundings = fmin(rows->n_cols, 32) + rows->n_cols / 16.0 + 8};
     if (!is_decoded_in_f16 && (is_routed || !has_family(r, FAMILY_BLAS)))
         return a;
@@ -131,8 +132,9 @@ static product_arithmetic arithmetic_on_gpu(const rig *r, const tensor_rows *row
     if (!type->unpack)
         return a;
 
-    /* A weight is rounded as it is formed in F16, and except for cuBLAS so are its sub-block's scale and offset. A row
-     * has a unit as a token has, and a scale that underflows in it is multiplied by two bytes at most. */
+    /* A weight is rounded as it is formed in F16, and except for cuBLAS so are its sub-block's scale and
+     * offset. A row has a unit as a token has, and a scale that underflows in it is multiplied by two bytes
+     * at most. */
     a.of_weight = F16_ROUNDOFF;
     a.of_reach = is_decoded_in_f16 && type->codes.sub_block_size ? F16_ROUNDOFF : 0;
     a.of_largest_reach = F16_UNDERFLOW * 0x1p-14 * (1 + 128 * 128);
@@ -140,10 +142,10 @@ static product_arithmetic arithmetic_on_gpu(const rig *r, const tensor_rows *row
         r->options.activation_bits != 8 || r->options.max_rows < MIN_INT8_TOKENS)
         return a;
 
-    /* A row's weights become bytes that count up to 127 of its largest, by way of two more F16 factors. Levels
-     * without an offset are centred, and so have half their reach. An offset adds 0.3 of a step. */
+    /* A row's weights become bytes that count up to 127 of its largest, by way of one more F16 factor. Levels
+     * without an offset are centred, and so have half their reach. */
     a.code_block = INT8_BLOCK;
-    a.of_largest_reach += (type->codes.has_offset ? 0.5 + 0.3 : 0.5 / 2) / INT8_MAX;
+    a.of_largest_reach += (type->codes.has_offset ? 1 : 0.5) / INT8_MAX / 2;
     a.of_weight += F16_ROUNDOFF;
     return a;
 }

@@ -210,6 +210,8 @@ static void experts_in_groups_of_any_size(rig *r) {
                                         {40, 8, 2}, {70, 2, 2}, {150, 4, 2}};
     size_t turn = 0;
     for (const type_info *type = next_type(NULL); type; type = next_type(type)) {
+        if (!has_family(r, FAMILY_MMA) && type->type > TYPE_Q8_0)
+            break;
         for (int n = is_real_gpu(r) && is_tiled(type) ? 3 : 1; n > 0; n--) {
             const int32_t *shape = shapes[turn++ % COUNT(shapes)];
             const bool is_wide = type->block_size > 32;

@@ -15,7 +15,8 @@ typedef struct product_case {
 
 /* BF16 is the only float type that may round activations. */
 static bool has_two_widths(const rig *r, const type_info *type) {
-    return r->gpu ? is_tiled(type) && type->codes.bits == 4 && has_family(r, FAMILY_INT8) : type->unpack || type->type == TYPE_BF16;
+    return r->gpu ? is_tiled(type) && type->codes.bits == 4 && has_family(r, FAMILY_INT8)
+                  : type->unpack || type->type == TYPE_BF16;
 }
 
 /* Steps through the cases, starting from zeros. The families of sm_90 add nothing for types without tiles. */
@@ -238,16 +239,19 @@ static void each_weight_alone(rig *r) {
     }
 }
 
-/* With one term in each sum, the bound tells rounding an activation to BF16 from cutting it off. */
+/* With one term in each sum, the bound tells rounding an activation to BF16 or F16 from cutting it off. */
 static void each_activation_alone(rig *r) {
-    const int32_t n = 64;
-    for (int32_t bits = 8; bits <= 16; bits += 8) {
-        op node = begin_product(r, (product_case){infer_type_info(TYPE_BF16), bits}, n,
-                                (matrix_spec){.n_rows = 16, .n_cols = n});
+    const int32_t n = r->gpu ? 96 : 64;
+    for (product_case c = {0}; next_case(r, &c);) {
+        if (c.type->type != TYPE_BF16 && !(r->gpu && c.type->block_size <= 32))
+            continue;
+        op node = begin_product(r, c, n, (matrix_spec){.n_rows = 16, .n_cols = n});
         for (int32_t token = 0; token < n; token++)
             for (int32_t i = 0; i < n; i++)
                 row_of(r, node.inputs[0], token)[i] = i == token ? random_between(r, -2, 2) : 0;
         check_linear(r, &node, INPUT_ANY);
+        if (r->gpu)
+            expect_reproducible(r, &node);
     }
 }
 

@@ -10,7 +10,7 @@ usage: run.sh [-m MODEL.gguf] [-o FOLDER] [-j N] [-t SECONDS] [STAGE...]
   suites      the op suites, with each set of kernel families
   sanitizer   some of their cases under compute-sanitizer's memcheck and racecheck
   logits      a model's logits against the CPU's, and against a second run
-  kernels     the benchmarks of products and of attention
+  kernels     the benchmarks of products, of attention and of a step's other costs
   models      `infer bench` on random weights in the shapes of real models
 
   -m   the model for `logits`, instead of random ones
@@ -90,6 +90,7 @@ stage_suites() {
             done
         done
     done
+    start runtime limited env INFER_TEST_LAYER=cuda_all test_cuda_runtime
 }
 
 # sanitize TOOL SUITE VARIANTS TYPES CASES
@@ -123,10 +124,10 @@ compare_with_cpu() {
     local logits=(limited infer logits -m "$file" --ids "$ids" --act 16 -t 4)
     "${logits[@]}" -ngl 0 -o "$out/cpu" || return
     for batch in 512 12 1; do
-        "${logits[@]}" --device 0 -ngl 999 -b "$batch" -o "$out/first" || return
+        "${logits[@]}" --device CUDA0 -ngl 999 -b "$batch" -o "$out/first" || return
         echo -n "$(basename "$file") in batches of $batch: "
         compare_logits "$out/cpu" "$out/first" $((${#commas} + 1)) 1e-3 || return
-        "${logits[@]}" --device 0 -ngl 999 -b "$batch" -o "$out/second" || return
+        "${logits[@]}" --device CUDA0 -ngl 999 -b "$batch" -o "$out/second" || return
         cmp "$out/first" "$out/second" || return
     done
     rm -r "$out"
@@ -157,15 +158,18 @@ show() {
 }
 
 stage_kernels() {
-    show products limited bench_cuda_products
-    show attention limited bench_cuda_attention
+    show products limited bench_cuda_products "$INFER_CUDA_PLUGIN" Q4_0,Q4_K 70b 1,4,16,64,512,2048
+    show products-int8 limited bench_cuda_products "$INFER_CUDA_PLUGIN" Q4_0 70b 512,2048 8
+    show attention limited bench_cuda_attention "$INFER_CUDA_PLUGIN" \
+        32,1,128,1,512,1 8,4,128,{1,32},4096,1 8,4,128,1,32768,1 32,1,128,1,0,512 8,4,128,1,{0,8192},2048
+    show step limited bench_cuda_step "$INFER_CUDA_PLUGIN"
 }
 
 # time_random_model SHAPE TYPE [FLAG...]
 time_random_model() {
     local file=$scratch/$1-$2.gguf status=0
     limited make_model "$file" "$@" || return
-    limited infer bench -m "$file" --device 0 -ngl 999 -p 512 -n 128 || status=$?
+    limited infer bench -m "$file" --device CUDA0 -ngl 999 -p 512 -n 128 || status=$?
     rm "$file"
     return "$status"
 }
