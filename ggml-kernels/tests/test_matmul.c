@@ -255,6 +255,26 @@ static void each_activation_alone(rig *r) {
     }
 }
 
+/* On tiles, the weights' errors would hide that difference. But an input a little short of a lossless one
+ * must round to it, as F16 and as bytes, and so give the same bits. */
+static void tiles_take_activations_rounded_to_nearest(rig *r) {
+    static const int32_t counts[] = {1, MANY_TOKENS, WGMMA_TOKENS};
+    for (product_case c = {0}; next_case(r, &c);) {
+        for (size_t i = 0; i < COUNT(counts) && is_tiled(c.type) && has_family(r, FAMILY_MMA); i++) {
+            op node = begin_product(r, c, counts[i], (matrix_spec){.n_rows = 16, .n_cols = 256});
+            run_op(r, &node);
+            const int32_t lossless = node.outputs[0];
+            float *x = row_of(r, node.inputs[0], 0);
+            for (size_t j = 0; j < count_floats(r, node.inputs[0]); j++)
+                x[j] *= fabsf(x[j]) < 127.0f / 64 ? 1 - 0x1p-13f : 1;
+            node.outputs[0] = add_value(r, 16);
+            run_op(r, &node);
+            expect_same_bits(r, "nudged", row_of(r, node.outputs[0], 0), row_of(r, lossless, 0),
+                             count_floats(r, lossless));
+        }
+    }
+}
+
 /* The largest sums that a chain of 16-bit additions can meet. The sign changes every 2^k columns, or never.
  */
 static void extreme_codes_do_not_overflow(rig *r) {
@@ -351,6 +371,7 @@ int main(void) {
         KERNEL_CASE_ON(ON_REAL_GPU, matrices_of_real_models),
         KERNEL_CASE(each_weight_alone),
         KERNEL_CASE(each_activation_alone),
+        KERNEL_CASE_ON(ON_GPU, tiles_take_activations_rounded_to_nearest),
         KERNEL_CASE(extreme_codes_do_not_overflow),
         KERNEL_CASE(activations_of_any_size),
         KERNEL_CASE(a_quiet_block_beside_a_loud_one_keeps_its_precision),
