@@ -143,7 +143,7 @@ DEVICE float2 multiply_tile(const lane_tile<Layout> &weights, const uint4 *input
 /* ---- The kernel ---- */
 
 template <class Layout>
-__global__ void __launch_bounds__(N_THREADS, 2) gemv(const __grid_constant__ gemv_arguments a) {
+__global__ void __launch_bounds__(N_THREADS, RESIDENT_BLOCKS) gemv(const __grid_constant__ gemv_arguments a) {
     const product_job &job = a.job;
     const int lane = lane_index(), warp = warp_index();
     const int32_t token = (int32_t)blockIdx.y, n_tiles = count_tiles(job.n_cols);
@@ -180,7 +180,7 @@ __global__ void __launch_bounds__(N_THREADS, 2) gemv(const __grid_constant__ gem
     const panel_place place = find_panel(job, first_panel + smaller(my_panel, n_panels - 1));
     const product &p = job.products[place.product];
     const int32_t row = smaller(place.panel * PANEL_ROWS + row_in_panel, p.n_rows - 1);
-    const bool stores = my_panel < n_panels && row % PANEL_ROWS == row_in_panel && p.out;
+
     if (p.bias)
         prefetch_to_l2(p.bias + row);
     const octet first_gain =
@@ -192,7 +192,7 @@ __global__ void __launch_bounds__(N_THREADS, 2) gemv(const __grid_constant__ gem
     wait_for_previous_kernel();
     const float squares = stage_input(input, input_units, job, input_of(job, token), first_gain);
     __syncthreads();
-    const result_terms terms = stores ? fetch_terms(job, p, token, row) : result_terms{};
+    const result_terms terms = fetch_terms(job, p, token, row);
     sums.squares[warp] = warp_sum(squares);
 
     float2 total = {};
@@ -228,7 +228,7 @@ __global__ void __launch_bounds__(N_THREADS, 2) gemv(const __grid_constant__ gem
     float result = finish_sum(p, matrix, row, sum * sums.row_units[threadIdx.x]);
     if (job.is_gated)
         result *= __shfl_xor_sync(ALL_LANES, result, PANEL_ROWS);
-    if (stores)
+    if (my_panel < n_panels && row % PANEL_ROWS == row_in_panel && p.out)
         store_result(p, token, row, result, terms);
 }
 

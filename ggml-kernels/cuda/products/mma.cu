@@ -82,7 +82,11 @@ struct mma_arguments {
 template <class Shape> struct stripe_cursor {
     int32_t item, tile;
     token_group group;
-    int32_t first_panel; /* of this warp; it may lie past the end */
+
+    /* Of this warp. It may lie past the end. */
+    DEVICE int32_t first_panel(const mma_arguments &a) const {
+        return item % a.n_bands * Shape::BAND_PANELS + warp_index() * WARP_PANELS;
+    }
 
     DEVICE void seek(const mma_arguments &a, int32_t new_item, int32_t new_tile) {
         item = new_item, tile = new_tile;
@@ -90,7 +94,6 @@ template <class Shape> struct stripe_cursor {
         group = a.job.routes.groups
                     ? a.job.routes.groups[index]
                     : token_group{0, first_token, smaller(Shape::TOKENS, a.job.n_tokens - first_token)};
-        first_panel = item % a.n_bands * Shape::BAND_PANELS + warp_index() * WARP_PANELS;
     }
 };
 
@@ -105,8 +108,8 @@ template <class Shape> struct turn_stream {
         at.seek(a, item, tile);
 #pragma unroll
         for (int i = 0; i < WARP_PANELS; i++)
-            tiles[i] =
-                find_tile<Layout>(a.job, smaller(at.first_panel + i, a.n_panels - 1), at.group.matrix, tile);
+            tiles[i] = find_tile<Layout>(a.job, smaller(at.first_panel(a) + i, a.n_panels - 1),
+                                         at.group.matrix, tile);
     }
 
     DEVICE void copy_weights(uint8_t *stage) const {
@@ -278,7 +281,8 @@ template <class Shape>
 DEVICE void write_results(typename Shape::sums &sums, const mma_arguments &a,
                           const stripe_cursor<Shape> &at) {
     const int32_t matrix = at.group.matrix, end_token = at.group.first_token + at.group.n_tokens;
-    const panel_rows panels[WARP_PANELS] = {{a, at.first_panel, matrix}, {a, at.first_panel + 1, matrix}};
+    const panel_rows panels[WARP_PANELS] = {{a, at.first_panel(a), matrix},
+                                            {a, at.first_panel(a) + 1, matrix}};
 #pragma unroll 1
     for (int32_t token = at.group.first_token + lane_index() % 4 * 2; token < end_token;
          token += MMA_TOKENS) {
@@ -292,7 +296,7 @@ DEVICE void write_results(typename Shape::sums &sums, const mma_arguments &a,
 /* ---- The kernel ---- */
 
 template <class Shape>
-__global__ void __launch_bounds__(Shape::N_THREADS, Shape::TOKENS == NARROW_GROUP ? 2 : 1)
+__global__ void __launch_bounds__(Shape::N_THREADS, Shape::TOKENS == NARROW_GROUP ? RESIDENT_BLOCKS : 1)
     mma_gemm(const __grid_constant__ mma_arguments a) {
     const product_job &job = a.job;
     uint8_t *const table = shared_memory(), *const ring = table + Shape::Layout::TABLE_BYTES;
@@ -315,8 +319,9 @@ __global__ void __launch_bounds__(Shape::N_THREADS, Shape::TOKENS == NARROW_GROU
     turn_stream<Shape> stream;
     stream.n_left = n_mine;
     stream.seek(a, first_turn / n_tiles, first_turn % n_tiles);
-    stripe_cursor<Shape> at = stream.at;
+
     turn_stream<Shape> early = stream;
+#pragma unroll 1
     for (int32_t stage = 0; stage < a.n_stages - 1 && early.n_left > 0; stage++, early.advance(a))
         early.copy_weights(ring + stage * Shape::STAGE_BYTES);
 #pragma unroll
@@ -324,6 +329,7 @@ __global__ void __launch_bounds__(Shape::N_THREADS, Shape::TOKENS == NARROW_GROU
         prefetch_bytes(tile, smaller(a.n_prefetched, smaller(early.n_left, n_tiles - early.at.tile)) *
                                  Shape::Layout::TILE_BYTES);
     wait_for_previous_kernel();
+#pragma unroll 1
     for (int32_t stage = 0; stage < a.n_stages - 1; stage++) {
         if (stream.n_left > 0) {
             stream.copy_input(ring + stage * Shape::STAGE_BYTES, a);
@@ -332,28 +338,30 @@ __global__ void __launch_bounds__(Shape::N_THREADS, Shape::TOKENS == NARROW_GROU
         commit_copies();
     }
 
-    uint8_t *stage = ring, *spent = ring + (a.n_stages - 1) * Shape::STAGE_BYTES, *const last_stage = spent;
-    for (int32_t n_left = n_mine;; at.seek(a, at.item + 1, 0)) {
-        if (lane_index() < WARP_PANELS && at.first_panel + lane_index() < a.n_panels)
-            prefetch_to_l2(panel_data(job, find_panel(job, at.first_panel + lane_index()), at.group.matrix));
+    int32_t stage = 0;
+    for (int32_t turn = first_turn; turn < first_turn + n_mine;) {
+        stripe_cursor<Shape> at;
+        at.seek(a, turn / n_tiles, 0);
+        if (lane_index() < WARP_PANELS && at.first_panel(a) + lane_index() < a.n_panels) /* for their units */
+            prefetch_to_l2(
+                panel_data(job, find_panel(job, at.first_panel(a) + lane_index()), at.group.matrix));
         typename Shape::sums sums = {};
-        for (; at.tile < n_tiles && n_left > 0; at.tile++, n_left--) {
+        for (const int32_t end = smaller(first_turn + n_mine, (at.item + 1) * n_tiles); turn < end; turn++) {
             wait_until_pending(a.n_stages - 2);
             __syncthreads();
             if (stream.n_left > 0) {
+                uint8_t *spent = ring + ((stage == 0 ? a.n_stages : stage) - 1) * Shape::STAGE_BYTES;
                 stream.copy_weights(spent);
                 stream.copy_input(spent, a);
                 stream.advance(a);
             }
             commit_copies();
-            multiply_turn<Shape>(sums, stage, table, at.group.n_tokens);
-            spent = stage;
-            stage = stage == last_stage ? ring : stage + Shape::STAGE_BYTES;
+            multiply_turn<Shape>(sums, ring + stage * Shape::STAGE_BYTES, table, at.group.n_tokens);
+            stage = stage + 1 == a.n_stages ? 0 : stage + 1;
         }
+        at.seek(a, (turn - 1) / n_tiles, 0); /* again, which frees registers in the loop */
         if (join_sums<Shape>(sums, a, at, stripe_turns))
             write_results<Shape>(sums, a, at);
-        if (n_left == 0)
-            return;
     }
 }
 

@@ -16,6 +16,13 @@ constexpr int MIN_STAGES = 2, MAX_STAGES = 5;
 constexpr int STATIC_SHARED_BYTES = 1 << 10; /* at most, in the kernels that stream */
 constexpr int LINE_BYTES = 128;
 
+/* Where kernels overlap, a block leaves half of the registers to the next kernel's. */
+#if __CUDA_ARCH__ >= 900
+constexpr int RESIDENT_BLOCKS = 2;
+#else
+constexpr int RESIDENT_BLOCKS = 1;
+#endif
+
 /* As many as leave room for the next kernel's block, which fills its own ring while this one works. */
 inline int32_t count_stages(const gpu &device, int32_t stage_bytes, int32_t other_bytes) {
     const int32_t share = smaller(device.max_shared_bytes, tune("T_SHARE", 113) << 10) - STATIC_SHARED_BYTES;

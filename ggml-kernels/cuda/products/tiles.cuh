@@ -118,7 +118,7 @@ template <class Layout> DEVICE void fill_table(uint8_t *table, const table_level
     for (int i = (int)threadIdx.x; Layout::HAS_TABLE && i < Layout::TABLE_BYTES / (int)sizeof(uint4);
          i += (int)blockDim.x) {
         const int codes = i / (WARP_LANES / 4);
-        const half_pair pair = pair_of(source.levels[codes % 16], source.levels[codes / 16]);
+        const half_pair pair = pair_of((float)source.levels[codes % 16], (float)source.levels[codes / 16]);
         ((uint4 *)table)[i] = {pair, pair, pair, pair};
     }
 }
