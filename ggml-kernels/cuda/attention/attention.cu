@@ -36,7 +36,15 @@ static attention_job describe(const step &s, const op &node) {
 }
 
 void run_attention(step &s, const op &node) {
-    attend_plainly(s, describe(s, node));
+    const attention_job job = describe(s, node);
+    const bool suits_flash =
+        job.scale > 0 && larger(job.key_size, job.value_size) <= MAX_FLASH_SIZE && job.value_size % 4 == 0;
+    if (!s.has(FAMILY_FLASH) || !suits_flash)
+        attend_plainly(s, job);
+    else if (s.batch.n_segments == s.n_rows)
+        attend_in_decoding(s, job);
+    else
+        attend_in_prefill(s, job);
 }
 
 } // namespace infer

@@ -31,7 +31,7 @@ struct page_layout {
 
 /* Of the 16 bytes that a slot has in a strip. */
 ANYWHERE int32_t strip_offset(int32_t strip, int32_t slot) {
-    return strip * STRIP_BYTES + slot % PAGE_SLOTS * COPY_BYTES;
+    return strip * STRIP_BYTES + (slot & (PAGE_SLOTS - 1)) * COPY_BYTES;
 }
 
 /* The cache saturates, but keeps a NaN. */
@@ -129,6 +129,29 @@ struct raw_head {
     }
 };
 
+/* Over a team, which is an aligned run of lanes. All teams of a warp must call it together. */
+template <int TEAM_LANES> DEVICE float team_sum(float x) {
+    for (int distance = TEAM_LANES / 2; distance > 0; distance /= 2)
+        x += __shfl_xor_sync(ALL_LANES, x, distance);
+    return x;
+}
+
+/* Finds what a team's head needs for its norm. */
+template <int TEAM_LANES> DEVICE raw_head measured(raw_head head) {
+    const int32_t first = lane_index() % TEAM_LANES, end = head.norm.gain ? head.size : 0;
+    float sum = 0, squares = 0;
+#pragma unroll 1
+    for (int32_t dim = first; dim < end && head.norm.subtracts_mean; dim += TEAM_LANES)
+        sum += head.values[dim];
+    head.mean = __fdividef(team_sum<TEAM_LANES>(sum), (float)head.size);
+#pragma unroll 1
+    for (int32_t dim = first; dim < end; dim += TEAM_LANES)
+        squares += (head.values[dim] - head.mean) * (head.values[dim] - head.mean);
+    head.inverse_deviation =
+        rsqrtf(__fdividef(team_sum<TEAM_LANES>(squares), (float)head.size) + head.norm.epsilon);
+    return head;
+}
+
 DEVICE const float *angles_of(const attention_job &job, int32_t row) {
     return job.angles + (size_t)row * 2 * job.rope.n_pairs;
 }
@@ -151,7 +174,12 @@ DEVICE float *output_head(const attention_job &job, int32_t row, int32_t head) {
     return job.out + ((size_t)row * job.n_heads * job.group_size + head) * job.value_size;
 }
 
+constexpr int32_t MAX_FLASH_SIZE = 256;
+
 void attend_plainly(step &s, const attention_job &job);
+/* These two need a positive scale, heads of at most MAX_FLASH_SIZE, and values in fours. */
+void attend_in_decoding(step &s, const attention_job &job); /* every segment has one row */
+void attend_in_prefill(step &s, const attention_job &job);
 
 } // namespace infer
 

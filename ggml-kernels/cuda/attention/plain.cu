@@ -4,19 +4,6 @@
 namespace infer {
 namespace {
 
-DEVICE raw_head measured(raw_head head) {
-    if (!head.norm.gain)
-        return head;
-    float sum = 0, squares = 0;
-    for (int32_t dim = lane_index(); dim < head.size && head.norm.subtracts_mean; dim += WARP_LANES)
-        sum += head.values[dim];
-    head.mean = warp_sum(sum) / (float)head.size;
-    for (int32_t dim = lane_index(); dim < head.size; dim += WARP_LANES)
-        squares += (head.values[dim] - head.mean) * (head.values[dim] - head.mean);
-    head.inverse_deviation = rsqrtf(warp_sum(squares) / (float)head.size + head.norm.epsilon);
-    return head;
-}
-
 /* The cache's pair at an even dimension. */
 DEVICE half_pair &pair_at(uint8_t *strips, int32_t slot, int32_t dim) {
     return reinterpret_cast<half_pair *>(strips + strip_offset(dim / STRIP_DIMS, slot))[dim % STRIP_DIMS / 2];
@@ -40,7 +27,7 @@ __global__ void store_plainly(attention_job job) {
     const head_cache cache = cache_of(job, job.batch.row_segments[row], head);
     const int32_t slot = cache.slot_of(row);
     uint8_t *page = cache.page_of(job, slot);
-    store_head(page, slot, measured(key_head(job, row, head)));
+    store_head(page, slot, measured<WARP_LANES>(key_head(job, row, head)));
     store_head(page + job.page.values_offset(), slot, value_head(job, row, head));
     if (lane_index() == 0)
         stored_position(job, page, slot) = job.batch.positions[row];
@@ -55,7 +42,7 @@ __global__ void attend_one_query(attention_job job) {
     float *weights = reinterpret_cast<float *>(shared_memory());
     float *query = weights + PAGE_SLOTS, *blend = query + job.key_size;
 
-    const raw_head raw = measured(query_head(job, row, head));
+    const raw_head raw = measured<WARP_LANES>(query_head(job, row, head));
     for (int32_t dim = lane; dim < job.key_size; dim += WARP_LANES)
         query[dim] = raw.prepared(dim) * job.scale;
     for (int32_t dim = lane; dim < job.value_size; dim += WARP_LANES)
