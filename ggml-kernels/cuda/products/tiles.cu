@@ -37,7 +37,8 @@ struct row_reader {
 
     int sub_factor(int i, int place) const {
         const int size = type.codes.sub_block_size;
-        return size ? (i ? block.sub_offsets : block.sub_scales)[place / size] : 1;
+        const auto *factors = i ? block.sub_offsets : block.sub_scales;
+        return size ? factors[place / size] : 1;
     }
 };
 

@@ -12,6 +12,9 @@ set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 
 add_compile_options(-g1 -fno-strict-aliasing -fno-exceptions -fno-rtti -ftls-model=initial-exec)
+if(INFER_SANITIZE) # these would more than double the time to compile
+  add_compile_options(-fno-sanitize=null,pointer-overflow,object-size -fno-sanitize-address-use-after-scope)
+endif()
 if(INFER_HOST_HAS_AVX2)
   add_compile_options(-mavx2 -mfma -mf16c)
 endif()
