@@ -132,6 +132,11 @@ int main(int argc, char **argv) {
     time_lists(&b);
     time_top(&b);
     time_recurrence(&b);
+    device_limits limits;
+    require_success(device->measure_limits(device, &limits, 1) ? NULL : "the limits could not be measured");
+    printf("limits: %.0f GB/s, %.0f F16 TFLOP/s, %.0f int8 TOP/s\n", limits.bytes_per_second * 1e-9,
+           limits.macs_per_second[ARITHMETIC_FLOAT] * 2e-12,
+           limits.macs_per_second[ARITHMETIC_INTEGER] * 2e-12);
     device->release(device, b.input);
     device->release(device, b.output);
     device->release(device, b.state);

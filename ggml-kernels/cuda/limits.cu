@@ -1,5 +1,6 @@
 /* Each limit is the best of a few trials, since whatever disturbs a trial can only slow it. */
 #include "cuda/backend.cuh"
+#include "cuda/ptx_hopper.cuh"
 
 namespace infer {
 namespace {
@@ -39,11 +40,15 @@ DEVICE void multiply_add(int32_t (&sums)[4], const uint32_t (&a)[4]) {
     mma_int8(sums, a, a[0], a[1]);
 }
 
-template <class Sum> __global__ void __launch_bounds__(N_THREADS) multiply_fragments(trial t) {
+/* Two finite F16 numbers or four bytes. Zeros would draw less power, and so run faster. */
+DEVICE uint32_t noise(uint32_t seed) {
+    return (seed + 1) * 0x9E3779B9 & 0xB7FFB7FF;
+}
+
+template <class Sum> __global__ void __launch_bounds__(N_THREADS) multiply_by_warps(trial t) {
     wait_for_previous_kernel();
-    /* Zeros would draw less power than real numbers, and so run faster. */
-    const uint32_t bits = (threadIdx.x + 1) * 0x9E3779B9 & 0xB7FFB7FF;
-    const uint32_t a[4] = {bits, bits ^ 0x80000155, bits ^ 0x02AA8000, bits ^ 0x80338033};
+    const uint32_t a[4] = {noise(threadIdx.x), noise(threadIdx.x + 1), noise(threadIdx.x + 2),
+                           noise(threadIdx.x + 3)};
     Sum sums[N_CHAINS][4], total = 0;
 #pragma unroll
     for (int i = 0; i < 4 * N_CHAINS; i++)
@@ -60,6 +65,41 @@ template <class Sum> __global__ void __launch_bounds__(N_THREADS) multiply_fragm
         t.buffer->x = (uint32_t)total;
 }
 
+/* On sm_90, only wgmma reaches the peak. A round is N_WGMMAS products. */
+constexpr int N_WGMMAS = 4, WGMMA_COLS = 128, WGMMA_BYTES = 32 * WGMMA_COLS;
+
+template <class Sum>
+__global__ void __launch_bounds__(N_THREADS) multiply_by_warpgroups([[maybe_unused]] trial t) {
+    wait_for_previous_kernel();
+#if HAS_WGMMA
+    uint32_t *words = (uint32_t *)shared_memory();
+    for (uint32_t i = threadIdx.x; i < WGMMA_BYTES / sizeof *words; i += N_THREADS)
+        words[i] = noise(i);
+    __syncthreads();
+    /* Blocks of 8 columns and 16 bytes, without a swizzle. The strides count in 16 bytes. */
+    const uint64_t b = 16ull << 32 | 8 << 16 | shared_address(words) % (1 << 18) / 16;
+    const uint32_t a[4] = {words[threadIdx.x], words[threadIdx.x + 1], words[threadIdx.x + 2],
+                           words[threadIdx.x + 3]};
+    Sum sums[WGMMA_COLS / 2] = {};
+    pin_registers(sums);
+    for (int32_t round = 0; round < t.n_rounds; round++) {
+        begin_wgmmas();
+#pragma unroll
+        for (int i = 0; i < N_WGMMAS; i++) {
+            if constexpr (Sum(0.5) != 0)
+                wgmma_f16(sums, a, b);
+            else
+                wgmma_int8(sums, a, b, true);
+        }
+        commit_wgmmas();
+        wait_for_wgmmas<0>();
+        pin_registers(sums);
+    }
+    if (t.keeps_result)
+        t.buffer->x = (uint32_t)sums[0];
+#endif
+}
+
 struct stopwatch {
     step s;
     cudaEvent_t start, stop;
@@ -69,7 +109,7 @@ struct stopwatch {
         float milliseconds = 0;
         s.follows_kernel = false;
         s.check(cudaEventRecord(start, s.stream));
-        launch(s, kernel, {dim3(n_blocks), N_THREADS}, t);
+        launch(s, kernel, {dim3(n_blocks), N_THREADS, WGMMA_BYTES}, t);
         s.check(cudaEventRecord(stop, s.stream));
         s.check(cudaStreamSynchronize(s.stream));
         s.check(cudaEventElapsedTime(&milliseconds, start, stop));
@@ -92,13 +132,17 @@ struct stopwatch {
     }
 };
 
+template <class Sum> double measure_macs(stopwatch &watch, const trial &t, int depth) {
+    const double macs_per_col = 16.0 * depth * watch.n_blocks * N_THREADS / WARP_LANES;
+    if (watch.s.has(FAMILY_WGMMA))
+        return watch.rounds_per_second(multiply_by_warpgroups<Sum>, t) * N_WGMMAS * WGMMA_COLS * macs_per_col;
+    return watch.rounds_per_second(multiply_by_warps<Sum>, t) * N_CHAINS * 8 * macs_per_col;
+}
+
 void run_trials(device_limits &out, stopwatch &watch, const trial &t) {
-    const double macs_per_depth = 16.0 * 8 * N_CHAINS * watch.n_blocks * N_THREADS / WARP_LANES;
     out.bytes_per_second = watch.rounds_per_second(read_memory, t) * (double)(t.n_items * sizeof(uint4));
-    out.macs_per_second[ARITHMETIC_FLOAT] =
-        watch.rounds_per_second(multiply_fragments<float>, t) * 16 * macs_per_depth;
-    out.macs_per_second[ARITHMETIC_INTEGER] =
-        watch.rounds_per_second(multiply_fragments<int32_t>, t) * 32 * macs_per_depth;
+    out.macs_per_second[ARITHMETIC_FLOAT] = measure_macs<float>(watch, t, 16);
+    out.macs_per_second[ARITHMETIC_INTEGER] = measure_macs<int32_t>(watch, t, 32);
 }
 
 } // namespace

@@ -56,6 +56,11 @@ if(TARGET infer-cuda-emulated)
   set_property(TEST cuda_runtime PROPERTY ENVIRONMENT INFER_TEST_LAYER=cuda_all
                INFER_CUDA_PLUGIN=$<TARGET_FILE:infer-cuda-emulated>)
 endif()
+if(TARGET infer-cuda)
+  add_test(NAME cuda_runtime_on_gpu COMMAND test_cuda_runtime)
+  set_tests_properties(cuda_runtime_on_gpu PROPERTIES SKIP_RETURN_CODE 77
+                       ENVIRONMENT "INFER_TEST_LAYER=cuda_all;INFER_CUDA_PLUGIN=$<TARGET_FILE:infer-cuda>")
+endif()
 
 add_executable(print_layer print_layer.c)
 set_target_properties(print_layer PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})

@@ -333,9 +333,9 @@ static void every_failing_allocation_is_a_fault_and_leaks_nothing(rig *r) {
 /* ---- The self-check ---- */
 
 /* Prepares a program that wants cuBLAS, and returns whether it multiplies rightly. */
-static bool multiplies_floats(rig *r, backend *device) {
-    static const tensor_type type = TYPE_F32;
-    const check_problem problem = {PROBLEM_PRODUCTS, &type, 1, 32, 16, 1e-3f, {70}};
+static bool multiplies_a_prompt(rig *r, backend *device) {
+    static const tensor_type type = TYPE_Q3_K;
+    const check_problem problem = {PROBLEM_PRODUCTS, &type, 1, 256, 16, 1e-2f, {130}};
     const cuda_request plain = {0, system_memory()};
     backend *trusted;
     expect_no_fault(r, plugin_of(r)->open(&trusted, &plain));
@@ -347,7 +347,7 @@ static bool multiplies_floats(rig *r, backend *device) {
 static void expect_families(rig *r, uint32_t wanted, uint32_t lost, const char *warned) {
     backend *device;
     expect_no_fault(r, open_checked(&device, r, wanted, system_memory(), NULL));
-    const bool is_right = multiplies_floats(r, device) && multiplies_floats(r, device);
+    const bool is_right = multiplies_a_prompt(r, device) && multiplies_a_prompt(r, device);
     const uint32_t families = plugin_of(r)->families_of(device);
     char expected[sizeof warnings] = "";
     if (warned)
