@@ -83,10 +83,14 @@ backend make_table(const char *name) {
 }
 
 template <class Function> device_fault find_in_driver(Function **out, const char *name) {
-    constexpr unsigned DRIVER_VERSION = 12000;
     void *address = nullptr;
+#if CUDART_VERSION < 12050
+    const device_fault fault = fault_of(cudaGetDriverEntryPoint(name, &address, cudaEnableDefault));
+#else
+    constexpr unsigned DRIVER_VERSION = 12000;
     const device_fault fault = fault_of(
         cudaGetDriverEntryPointByVersion(name, &address, DRIVER_VERSION, cudaEnableDefault, nullptr));
+#endif
     *out = reinterpret_cast<Function *>(address);
     return fault || address ? fault : "the NVIDIA driver lacks a function; update it";
 }

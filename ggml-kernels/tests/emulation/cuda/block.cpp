@@ -249,6 +249,8 @@ void run_block() {
 void report_bad_access(int, siginfo_t *info, void *) {
     if (info->si_code == SEGV_PKUERR && !running->block_has_waited)
         fault("a write to %p before wait_for_previous_kernel, or another device's memory", info->si_addr);
+    if (info->si_code == SI_KERNEL)
+        fault("a misaligned vector, or a wild pointer");
     fault("%p is not in this device's memory", info->si_addr);
 }
 

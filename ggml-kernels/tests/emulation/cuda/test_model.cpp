@@ -146,7 +146,7 @@ void memory_starts_as_garbage(void **) {
             wait_for_previous_kernel();
             out[2 * blockIdx.x] = word;
             out[2 * blockIdx.x + 1] = *dynamic;
-            word = *dynamic = 0;
+            word = *dynamic = blockIdx.x;
         },
         1, 4, 3);
     for (int i = 0; i < 6; i++)
