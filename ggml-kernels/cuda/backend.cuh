@@ -74,8 +74,9 @@ class device_scope {
 };
 
 template <class T> T *allocate_zeros(const host_memory &memory, size_t count = 1) {
-    void *start = memory.allocate(memory.user, count * sizeof(T), BACKEND_ALIGNMENT);
-    return start ? static_cast<T *>(memset(start, 0, count * sizeof(T))) : nullptr;
+    const size_t n_bytes = count * sizeof(T); /* NOLINT(bugprone-sizeof-expression): T may be a handle */
+    void *start = memory.allocate(memory.user, n_bytes, BACKEND_ALIGNMENT);
+    return start ? static_cast<T *>(memset(start, 0, n_bytes)) : nullptr;
 }
 
 inline void release_host(const host_memory &memory, void *start) {
@@ -96,7 +97,7 @@ device_fault run_program(const backend *self, const program *p, const step_batch
 
 /* self_check.cu. cuBLAS is slow to load, so it is checked only when a program wants it. */
 device_fault check_families(cuda_backend &self, const cuda_request &request);
-device_fault check_blas(const backend *self, bool is_open);
+device_fault check_blas(const backend *table, bool is_open);
 
 /* limits.cu */
 bool measure_limits(const backend *self, device_limits *out, int32_t n_threads);

@@ -73,16 +73,14 @@ struct list_totals {
     size_t n_lists, n_pages;
 };
 
-/* Marks the layers that the step uses, by giving them some address. */
 list_totals choose_layers(batch_mirror &mirror, const program &p, const step_batch &batch) {
-    static const device_list somewhere = {};
     for (int32_t layer = 0; layer < mirror.n_layers; layer++)
-        mirror.lists[layer] = nullptr;
+        mirror.layers[layer] = {};
     list_totals totals = {};
     for (const op *node = first_op_of(&p, &batch); node < end_op_of(&p, &batch); node++) {
-        if (!uses_cache(*node) || mirror.lists[node->layer])
+        if (!uses_cache(*node) || mirror.layers[node->layer].is_used)
             continue;
-        mirror.lists[node->layer] = &somewhere;
+        mirror.layers[node->layer].is_used = true;
         visit_lists(p, batch, node->layer, [&](const page_list &, int32_t n_pages) {
             totals = {totals.n_lists + 1, totals.n_pages + n_pages};
         });
@@ -143,9 +141,9 @@ size_t write_lists(batch_writer &writer, step &s, const step_batch &batch, size_
     size_t end = writer.offset, changed_end = end;
     int32_t first_page = 0;
     for (int32_t layer = 0; layer < mirror.n_layers; layer++) {
-        if (!mirror.lists[layer])
+        if (!mirror.layers[layer].is_used)
             continue;
-        mirror.lists[layer] = lists_on_device + (next - lists);
+        mirror.layers[layer].lists = lists_on_device + (next - lists);
         visit_lists(*s.program, batch, layer, [&](const page_list &list, int32_t n_pages) {
             const size_t n_bytes = n_pages * sizeof *page_ids;
             end += n_bytes;
@@ -166,8 +164,8 @@ device_fault open_mirror(batch_mirror &mirror, const gpu &device, const program 
     for (const op *node = p.ops; node < p.ops + p.n_ops; node++)
         if (uses_cache(*node))
             mirror.n_layers = larger(mirror.n_layers, node->layer + 1);
-    mirror.lists = allocate_zeros<const device_list *>(device.memory, larger(mirror.n_layers, 1));
-    return mirror.lists ? nullptr : NO_HOST_MEMORY;
+    mirror.layers = allocate_zeros<mirrored_layer>(device.memory, larger(mirror.n_layers, 1));
+    return mirror.layers ? nullptr : NO_HOST_MEMORY;
 }
 
 void close_mirror(batch_mirror &mirror, const gpu &device) {
@@ -175,7 +173,7 @@ void close_mirror(batch_mirror &mirror, const gpu &device) {
     release(mirror.on_device, home::GPU);
     release(mirror.page_memory, home::GPU);
     release(mirror.top, home::PINNED);
-    release_host(device.memory, mirror.lists);
+    release_host(device.memory, mirror.layers);
 }
 
 void send_batch(step &s, batch_mirror &mirror, const step_batch &batch) {

@@ -12,6 +12,11 @@ struct growing_buffer {
     size_t n_bytes;
 };
 
+struct mirrored_layer {
+    bool is_used; /* by an op of this step; the others' lists may be missing, or another device's */
+    const device_list *lists;
+};
+
 /* Start from zeros. Until a buffer moves, the addresses in a device_batch depend only on the range of ops and
  * on the counts of rows, selected rows and segments, so a graph may hold them. */
 struct batch_mirror {
@@ -24,7 +29,7 @@ struct batch_mirror {
 
     growing_buffer top; /* pinned, and written by a kernel */
 
-    const device_list **lists; /* by layer; NULL unless the step has an op that uses the layer's cache */
+    mirrored_layer *layers;
     int32_t n_layers;
     bool has_moved; /* for the owner to clear */
 };
@@ -32,7 +37,7 @@ struct batch_mirror {
 device_fault open_mirror(batch_mirror &mirror, const gpu &device, const program &p);
 void close_mirror(batch_mirror &mirror, const gpu &device);
 
-/* Starts the copies on s.stream, and fills s.batch and mirror.lists. The step before must have ended. */
+/* Starts the copies on s.stream, and fills s.batch and mirror.layers. The step before must have ended. */
 void send_batch(step &s, batch_mirror &mirror, const step_batch &batch);
 
 /* After a fault, when the copies may not have arrived. */

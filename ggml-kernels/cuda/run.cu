@@ -69,7 +69,7 @@ void launch_step(step &s, program_state &state, const step_batch &batch) {
     for (int32_t i = shape.first_op; i < shape.end_op && !s.fault; i++) {
         const op &node = s.program->ops[i];
         s.n_rows = op_rows(&node, &batch);
-        s.lists = uses_cache(node) ? state.mirror.lists[node.layer] : nullptr;
+        s.lists = uses_cache(node) ? state.mirror.layers[node.layer].lists : nullptr;
         if (batch.op_seconds)
             mark_time(s, state.events[i]);
         if (s.n_rows > 0)

@@ -302,8 +302,10 @@ static void plan_failure(int64_t call, bool lasts) {
 
 static void every_failing_call_is_a_fault_and_leaks_nothing(rig *r) {
     const emulation_counts *now = counts_of(r);
-    if (!now)
+    if (!now) {
         skip();
+        return;
+    }
     averager *a = take_memory(r, 1, sizeof *a);
     const emulation_counts start = *now;
     assert_int_equal(count_faults_of_a_session(r, a, system_memory()), 0);
@@ -347,7 +349,9 @@ static bool multiplies_a_prompt(rig *r, backend *device) {
 static void expect_families(rig *r, uint32_t wanted, uint32_t lost, const char *warned) {
     backend *device;
     expect_no_fault(r, open_checked(&device, r, wanted, system_memory(), NULL));
-    const bool is_right = multiplies_a_prompt(r, device) && multiplies_a_prompt(r, device);
+    bool is_right = true;
+    for (int i = 0; i < 2; i++) /* only the first may warn */
+        is_right &= multiplies_a_prompt(r, device);
     const uint32_t families = plugin_of(r)->families_of(device);
     char expected[sizeof warnings] = "";
     if (warned)

@@ -173,8 +173,8 @@ template <int N_LINES> struct raw_token {
 
 static_assert(BLOCK_COLUMNS == LINE_KEYS, "a team reads a token's values as one line");
 
-/* The grid is [pieces of columns][heads][segments], with x last. */
-template <int N_LINES> __global__ void __launch_bounds__(N_THREADS) scan_deltas(scan_job job) {
+/* A block has one segment (x), one head (y) and some of its columns (z). */
+template <int N_LINES> __global__ void __launch_bounds__(N_THREADS, 8 / N_LINES) scan_deltas(scan_job job) {
     let_next_kernel_start();
     auto *chunk = (scan_token<N_LINES> *)shared_memory();
     const cache_spec &cache = job.cache;
@@ -192,6 +192,9 @@ template <int N_LINES> __global__ void __launch_bounds__(N_THREADS) scan_deltas(
     wait_for_previous_kernel();
 
     const int32_t end_row = segment.first_row + segment.n_rows;
+    const int32_t out_width = cache.n_heads * cache.value_size;
+    const bool is_writer = team_lane() == 0 && n_lines > 0;
+    float *out = job.out + (size_t)segment.first_row * out_width + head * cache.value_size + column;
     raw_token<N_LINES> next;
     next.read(job, smaller(segment.first_row + team, end_row - 1), head, first_column);
     for (int32_t first_row = segment.first_row; first_row < end_row; first_row += CHUNK_TOKENS) {
@@ -210,9 +213,9 @@ template <int N_LINES> __global__ void __launch_bounds__(N_THREADS) scan_deltas(
             for (int j = 0; j < 4 * N_LINES; j++)
                 state.values[j] = fmaf(key.values[j], correction, state.values[j] * token.decay);
             const float result = state.dot(query);
-            if (team_lane() == 0 && n_lines > 0)
-                job.out[((size_t)(first_row + i) * cache.n_heads + head) * cache.value_size + column] =
-                    result;
+            if (is_writer)
+                *out = result;
+            out += out_width;
         }
         __syncthreads();
     }
