@@ -185,10 +185,12 @@ template <int N_LINES> __global__ void __launch_bounds__(N_THREADS, 8 / N_LINES)
 
     /* Only an earlier step wrote the state, so it can be read early. */
     const int n_lines = column < cache.value_size ? divide_up(cache.key_size, LINE_KEYS) : 0;
-    float4 *stored = (float4 *)job.state((int32_t)blockIdx.x) +
-                     (size_t)(head * cache.value_size + column) * n_lines * TEAM_LANES;
+    const auto stored = [&] { /* found twice, to spare registers */
+                              return (float4 *)job.state((int32_t)blockIdx.x) +
+                                     (head * cache.value_size + column) * n_lines * TEAM_LANES;
+    };
     key_vector<N_LINES> state;
-    state.load(stored, job.starts_sequence(segment) ? 0 : n_lines);
+    state.load(stored(), job.starts_sequence(segment) ? 0 : n_lines);
     wait_for_previous_kernel();
 
     const int32_t end_row = segment.first_row + segment.n_rows;
@@ -207,11 +209,11 @@ template <int N_LINES> __global__ void __launch_bounds__(N_THREADS, 8 / N_LINES)
             const scan_token<N_LINES> &token = chunk[i];
             key_vector<N_LINES> key, query;
             key.load(token.key);
-            query.load(token.query);
             const float correction = token.beta * (token.values[team] - token.decay * state.dot(key));
 #pragma unroll
             for (int j = 0; j < 4 * N_LINES; j++)
                 state.values[j] = fmaf(key.values[j], correction, state.values[j] * token.decay);
+            query.load(token.query);
             const float result = state.dot(query);
             if (is_writer)
                 *out = result;
@@ -219,7 +221,7 @@ template <int N_LINES> __global__ void __launch_bounds__(N_THREADS, 8 / N_LINES)
         }
         __syncthreads();
     }
-    state.store(stored, 1, n_lines);
+    state.store(stored(), 1, n_lines);
 }
 
 template <int N_LINES> void launch_scan(step &s, const scan_job &job) {
