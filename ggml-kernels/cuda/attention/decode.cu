@@ -12,7 +12,8 @@ namespace {
 constexpr int CACHE_LINE_BYTES = 128;
 constexpr int PREFETCHED_ROUNDS = 2;
 
-/* Two blocks must fit the registers, or one beside a block of a product. */
+/* With half of the registers, and PORTABLE_SHARED_BYTES, a block fits beside one of a neighbouring product.
+ */
 constexpr int max_warps(int size) {
     return size <= 128 ? 8 : 4;
 }
@@ -22,6 +23,11 @@ DEVICE void prefetch_page(const flash_job &job, const uint8_t *page) {
     for (int32_t offset = lane_index() * CACHE_LINE_BYTES; offset < job.page.positions_offset();
          offset += WARP_LANES * CACHE_LINE_BYTES)
         prefetch_to_l2(page + offset);
+}
+
+/* With a single row, this takes no division. */
+DEVICE int32_t query_head_in_row(const flash_job &job, const work_item &work, int query) {
+    return work.head * job.group_size + work.first_query + query;
 }
 
 /* Puts the tile's queries into shared memory. With `newest_page`, the row's key and value go into the first
@@ -36,8 +42,7 @@ DEVICE void take_in_row(const flash_job &job, const work_item &work, uint8_t *qu
     for (int first = warp_index() * WARP_LANES / TEAM_LANES; first < n_heads;
          first += (int)blockDim.x / TEAM_LANES) {
         const int i = first + lane_index() / TEAM_LANES;
-        const raw_head head = i < key
-                                  ? query_head(job, row, work.head * job.group_size + work.first_query + i)
+        const raw_head head = i < key        ? query_head(job, row, query_head_in_row(job, work, i))
                               : i >= n_heads ? raw_head{}
                               : i == key     ? key_head(job, row, work.head)
                                              : value_head(job, row, work.head);
@@ -52,6 +57,22 @@ DEVICE void take_in_row(const flash_job &job, const work_item &work, uint8_t *qu
         if (place)
             *place = halves;
     }
+}
+
+template <int SIZE>
+DEVICE void merge_warps_and_parts(const flash_job &job, const work_item &work, record_sets of_warps) {
+    const auto to_output = [&](int query) {
+        const int32_t head = query_head_in_row(job, work, query);
+        return merge_target{output_head(job, work.cache.segment.first_row, head), job.value_size};
+    };
+    const auto to_record = [&](int query) {
+        return merge_target{work.records_of(job, work.part, SIZE) + query * record_floats(SIZE), SIZE, true};
+    };
+    const bool is_split = work.n_parts > 1;
+    merge_records<SIZE, 1, max_warps(SIZE)>(
+        of_warps, work.n_queries, [&](int query) { return is_split ? to_record(query) : to_output(query); });
+    if (is_split && is_last_to_finish(job, work))
+        merge_records<SIZE, 1, 8>(records_of_parts(job, work, SIZE), work.n_queries, to_output);
 }
 
 /* Shared memory is a page for each warp, and then the queries. */
@@ -87,7 +108,7 @@ template <int SIZE> __global__ void __launch_bounds__(max_warps(SIZE) * WARP_LAN
     __syncthreads();
 
     take_in_row<SIZE>(job, work, queries, newest_page);
-    wait_for_previous_kernel();
+    wait_for_previous_kernel(); /* warps that had a head have waited already */
     if (newest_page && work.first_query == 0 && threadIdx.x == blockDim.x - 1)
         stored_position(job, newest_page, new_slot) = position;
     __syncthreads();
@@ -132,19 +153,7 @@ template <int SIZE> __global__ void __launch_bounds__(max_warps(SIZE) * WARP_LAN
 
     const record_sets of_warps = {reinterpret_cast<float *>(shared_memory()), n_warps,
                                   shared_page_bytes(SIZE) / (int32_t)sizeof(float)};
-    const bool is_split = work.n_parts > 1;
-    const auto to_output = [&](int query) {
-        return merge_target{output_head(job, work.cache.segment.first_row,
-                                        work.head * job.group_size + work.first_query + query),
-                            job.value_size};
-    };
-    merge_records<SIZE, 1, max_warps(SIZE)>(of_warps, work.n_queries, [&](int query) {
-        return is_split ? merge_target{work.records_of(job, work.part, SIZE) + query * record_floats(SIZE),
-                                       SIZE, true}
-                        : to_output(query);
-    });
-    if (is_split && is_last_to_finish(job, work))
-        merge_records<SIZE, 1, 8>(records_of_parts(job, work, SIZE), work.n_queries, to_output);
+    merge_warps_and_parts<SIZE>(job, work, of_warps);
 }
 
 } // namespace

@@ -1,5 +1,4 @@
-/* Normalizes, turns and rounds heads for the flash kernels: a team of lanes has a head, and a lane a strip.
- */
+/* Normalizes, turns and rounds heads for flash attention. A team of lanes has a head, and a lane a strip. */
 #ifndef INFER_CUDA_ATTENTION_HEADS_CUH
 #define INFER_CUDA_ATTENTION_HEADS_CUH
 
@@ -22,6 +21,7 @@ DEVICE octet load_strip(const float *head, int32_t dim, bool is_wanted) {
     return is_wanted ? load_quads(head + dim, head + dim + 4) : octet{};
 }
 
+/* For sizes that split a strip. */
 template <int TEAM_LANES> DEVICE uint4 prepare_dim_by_dim(raw_head head, int32_t first) {
     wait_for_previous_kernel();
     head = measured<TEAM_LANES>(head);
@@ -66,15 +66,14 @@ template <int TEAM_LANES> DEVICE uint4 prepare_strip(const attention_job &job, c
     const octet gain = load_strip(head.norm.gain, dim, is_normalized);
     const octet bias = load_strip(head.norm.bias, dim, is_normalized && head.norm.bias);
     const int32_t pair = is_adjacent ? dim / 2 : dim - (is_second ? n_pairs : 0);
-    const float *cosines = head.angles + pair, *sines = cosines + n_pairs;
 
     wait_for_previous_kernel();
     octet x = load_strip(head.values, dim, dim < head.size);
     octet angles[2] = {}; /* each has four cosines and their sines */
     if (is_turned)
-        angles[0] = load_quads(cosines, sines);
+        angles[0] = load_quads(head.angles + pair, head.angles + n_pairs + pair);
     if (is_turned && !is_adjacent)
-        angles[1] = load_quads(cosines + 4, sines + 4);
+        angles[1] = load_quads(head.angles + pair + 4, head.angles + n_pairs + pair + 4);
 
     if (job.query_norm.gain || job.key_norm.gain)
         normalize_strip<TEAM_LANES>(x, head, is_normalized, gain, bias);
@@ -88,7 +87,8 @@ template <int TEAM_LANES> DEVICE uint4 prepare_strip(const attention_job &job, c
             v[i + 1] = v[i + 1] * cosine + first * sine;
         }
     } else {
-        const int partner_lane = lane_index() + (is_turned ? is_second ? -n_pairs : n_pairs : 0) / STRIP_DIMS;
+        const int distance = is_turned ? n_pairs / STRIP_DIMS : 0;
+        const int partner_lane = lane_index() + (is_second ? -distance : distance);
 #pragma unroll
         for (int i = 0; i < STRIP_DIMS; i++) {
             const float partner = __shfl_sync(ALL_LANES, v[i], partner_lane);

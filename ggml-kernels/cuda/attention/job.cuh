@@ -118,7 +118,7 @@ struct raw_head {
 
     /* Normalized and turned; 0 past the end. */
     DEVICE float prepared(int32_t dim) const {
-        if (dim >= 2 * rope.n_pairs)
+        if (!rope.n_pairs || dim >= 2 * rope.n_pairs)
             return dim < size ? normalized(dim) : 0;
         const bool is_adjacent = rope.pairing == ROPE_ADJACENT;
         const bool is_second = is_adjacent ? dim % 2 : dim >= rope.n_pairs;
@@ -178,7 +178,7 @@ constexpr int32_t MAX_FLASH_SIZE = 256;
 
 void attend_plainly(step &s, const attention_job &job);
 /* These two need a positive scale, heads of at most MAX_FLASH_SIZE, and values in fours. */
-void attend_in_decoding(step &s, const attention_job &job); /* every segment has one row */
+void attend_in_decoding(step &s, const attention_job &common); /* every segment has one row */
 void attend_in_prefill(step &s, const attention_job &job);
 
 } // namespace infer

@@ -22,7 +22,7 @@ template <int TEAM_LANES> __global__ void __launch_bounds__(STORE_THREADS) store
     const int32_t row = smaller(wanted_row, job.n_rows - 1), head = (int32_t)blockIdx.z;
     const int32_t in_group = (int32_t)blockIdx.y - 2, strip = lane_index() % TEAM_LANES;
     const bool is_value = blockIdx.y == 1;
-    raw_head raw = query_head(job, row, head * job.group_size + in_group);
+    raw_head raw;
     uint4 *place = nullptr;
     int32_t *position = nullptr;
     if (in_group < 0) {
@@ -32,8 +32,10 @@ template <int TEAM_LANES> __global__ void __launch_bounds__(STORE_THREADS) store
         raw = is_value ? value_head(job, row, head) : key_head(job, row, head);
         place = place_in_page(job, page, slot, is_value, strip);
         position = is_value && strip == 0 ? &stored_position(job, page, slot) : nullptr;
-    } else if (strip < job.size / STRIP_DIMS) {
-        place = reinterpret_cast<uint4 *>(rounded_query(job, head, row, in_group, job.size)) + strip;
+    } else {
+        raw = query_head(job, row, head * job.group_size + in_group);
+        if (strip < job.size / STRIP_DIMS)
+            place = reinterpret_cast<uint4 *>(rounded_query(job, head, row, in_group, job.size)) + strip;
     }
     const uint4 halves = prepare_strip<TEAM_LANES>(job, raw);
     if (place && row == wanted_row)
