@@ -8,6 +8,13 @@ endif()
 set(CMAKE_CXX_FLAGS_RELEASE "") # the targets choose
 set(CMAKE_CXX_FLAGS_DEBUG "")
 enable_language(CXX)
+include(CheckLinkerFlag)
+set(script LINKER:-T,${CMAKE_CURRENT_SOURCE_DIR}/shared.ld)
+check_linker_flag(CXX ${script} INFER_LINKER_INSERTS_SECTIONS)
+if(NOT INFER_LINKER_INSERTS_SECTIONS)
+  message(WARNING "The CUDA emulation is left out, since it needs GNU ld or lld")
+  return()
+endif()
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 
@@ -19,9 +26,8 @@ if(INFER_HOST_HAS_AVX2)
   add_compile_options(-mavx2 -mfma -mf16c)
 endif()
 
-file(GLOB hopper_sources CONFIGURE_DEPENDS hopper*.cpp)
-add_library(infer_emulated_gpu OBJECT blas.cpp block.cpp device.cpp fiber.cpp instructions.cpp memory.cpp
-            shared.cpp streams.cpp ${hopper_sources})
+add_library(infer_emulated_gpu OBJECT blas.cpp block.cpp device.cpp fiber.cpp hopper.cpp instructions.cpp
+            memory.cpp shared.cpp streams.cpp)
 target_include_directories(infer_emulated_gpu PUBLIC include ../../..)
 target_compile_options(infer_emulated_gpu PRIVATE -O2 -ftree-vectorize -fopenmp-simd -ffp-contract=fast
                        -fcf-protection=none -Wno-psabi)
@@ -32,8 +38,7 @@ endif()
 # For the sources of kernels.
 target_compile_options(infer_emulated_gpu INTERFACE -O1 -fdata-sections -Wno-unknown-pragmas
                        -fsanitize=alignment -fno-sanitize-recover=alignment)
-target_link_options(infer_emulated_gpu INTERFACE LINKER:-T,${CMAKE_CURRENT_SOURCE_DIR}/shared.ld
-                    LINKER:--wrap=dlopen,--wrap=dlsym,--wrap=dlclose)
+target_link_options(infer_emulated_gpu INTERFACE ${script} LINKER:--wrap=dlopen,--wrap=dlsym,--wrap=dlclose)
 
 get_property(sources GLOBAL PROPERTY INFER_CUDA_SOURCES)
 set_source_files_properties(${sources} PROPERTIES LANGUAGE CXX)
