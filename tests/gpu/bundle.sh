@@ -26,9 +26,9 @@ mkdir -p "$bundle"/{bin,lib}
 while IFS=$'\t' read -r file place; do
     strip -o "$bundle/$place" "$file"
 done <"$build/tests/gpu/contents.txt"
-# cmocka has no archive, and OpenMP's cannot go into a plug-in.
+# cmocka has no archive, and OpenMP's cannot go into a plug-in. CUDA itself needs the C++ runtime.
 ldd "$bundle"/bin/* "$bundle/lib/libinfer-cuda.so" |
-    awk '$2 == "=>" && $1 !~ /^lib(c|m|dl|rt|pthread|cu.*)\.so/ { print $3 }' | sort -u |
+    awk '$2 == "=>" && $1 !~ /^lib(c|m|dl|rt|pthread|cu.*|stdc\+\+|gcc_s)\.so/ { print $3 }' | sort -u |
     xargs cp --dereference --target-directory "$bundle/lib"
 cp "$root/tests/gpu/run.sh" "$bundle"
 cp "$root/LICENSE" "$bundle"
