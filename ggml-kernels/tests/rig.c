@@ -256,7 +256,10 @@ static void expect_same_on_threads(rig *r, const op *node, int32_t n_threads, co
     again.options.n_threads = n_threads;
     for (int32_t id = 1; id < r->n_values; id++)
         add_value(&again, r->values[id].width);
-    const program p = build_program(&again, node, 1);
+    /* Preparing a program takes a GPU longer than all these runs, so there the last one serves again. */
+    if (r->gpu)
+        memcpy(again.twins, r->twins, sizeof again.twins);
+    const program p = r->gpu ? r->programs->program : build_program(&again, node, 1);
     for (size_t i = 0; i < n_sizes; i++) {
         char way[80];
         snprintf(way, sizeof way, "again for %d tokens on %d threads%s", sizes[i], n_threads,

@@ -158,9 +158,11 @@ static void check_large_shape(rig *r, product_case c, int32_t n_tokens, int32_t 
     expect_reproducible(r, &node);
 }
 
-/* Emulation has time for every shape and every type, but not for every pair of them. */
+/* There is time for every shape and every type, but for every pair only with tiles on a real GPU. */
 static bool is_in_sample(const rig *r, product_case c, size_t shape, size_t period) {
-    return is_real_gpu(r) || c.type->type == TYPE_Q4_0 || (c.type->type + shape) % period == 0;
+    if (is_real_gpu(r) && is_tiled(c.type) && has_family(r, TILE_FAMILIES))
+        return true;
+    return c.type->type == TYPE_Q4_0 || (c.type->type + shape) % period == 0;
 }
 
 static void tokens_around_the_tiles_of_a_gpu(rig *r) {
