@@ -86,6 +86,19 @@ void *random_array(const backend *device, const type_info *type, size_t n) {
     return array;
 }
 
+op_weight random_matrices(const backend *device, const type_info *type, int32_t n_cols, int32_t n_rows,
+                          int32_t n_matrices) {
+    uint8_t *rows = random_blocks(type, N_DISTINCT_ROWS * type_row_bytes(type, (size_t)n_cols));
+    op_weight weight = {{type, rows, n_cols, n_rows, n_matrices, N_DISTINCT_ROWS, 0}, WEIGHT_MATRIX};
+    const size_t n_bytes = device->packed_bytes(device, &weight);
+    weight.packed = required(device->allocate(device, n_bytes, true));
+    require_success(device->pack(device, &weight, 0, 0, n_rows, omp_get_num_procs()));
+    repeat_start(device, weight.packed, n_bytes / (size_t)n_matrices, n_bytes);
+    free(rows);
+    weight.rows.data = NULL;
+    return weight;
+}
+
 void product_create(timed_product *p, const backend *device, run_options options, const type_info *type,
                     const product_shape *shape) {
     uint8_t *rows = random_blocks(type, N_DISTINCT_ROWS * type_row_bytes(type, (size_t)shape->n_cols));

@@ -41,6 +41,10 @@ product_timing product_time(timed_product *p, int32_t n_tokens, double seconds);
 /* Memory of the device, full of random numbers of a float type. */
 void *random_array(const backend *device, const type_info *type, size_t n);
 
+/* Packed in memory of the device, and all alike. */
+op_weight random_matrices(const backend *device, const type_info *type, int32_t n_cols, int32_t n_rows,
+                          int32_t n_matrices);
+
 /* It ends the program if memory runs out. */
 host_memory heap_memory(void);
 

@@ -1,5 +1,5 @@
 /* OP_EMBED. A table is stored like any matrix, so one that is tied to the output needs no second copy. */
-#include "cuda/products/stored.cuh"
+#include "cuda/products/reading.cuh"
 
 namespace infer {
 namespace {

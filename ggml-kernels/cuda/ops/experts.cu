@@ -193,7 +193,7 @@ routing route_tokens(step &s, const op &node, const chosen_experts &chosen) {
     /* An expert's first use opens a group, and it takes a full one to open the next. */
     const int32_t n_active = smaller(n_experts, n_uses);
     const int32_t max_groups = n_active + (s.n_rows > group_tokens ? (n_uses - n_active) / group_tokens : 0);
-    return {a.input_rows, a.matrices, a.groups, a.n_groups, max_groups, group_tokens};
+    return {a.input_rows, a.matrices, a.groups, a.n_groups, max_groups, group_tokens, s.n_rows};
 }
 
 } // namespace

@@ -6,6 +6,8 @@
 #include <stdio.h>
 
 #include "cuda/products/fragments.cuh"
+#include "cuda/products/pipeline.cuh"
+#include "cuda/products/reading.cuh"
 #include "cuda/products/rounding.cuh"
 
 namespace infer {
@@ -45,8 +47,8 @@ struct blas {
 
 namespace {
 
-constexpr size_t MAX_SLICE_BYTES =
-    96 << 20; /* of expanded weights and sums together, if it has its least rows */
+/* Of expanded weights and sums together, for each multiprocessor: a larger GPU needs larger products. */
+constexpr size_t SLICE_BYTES = 768 << 10;
 constexpr int SLICE_ROW_MULTIPLE = 128;
 constexpr int FINISH_TOKENS = 4; /* for each thread */
 
@@ -83,8 +85,8 @@ __global__ void __launch_bounds__(BLOCK_THREADS) expand_weights(const __grid_con
 /* Some rows of one product, and of its partner if it has one. */
 struct slice {
     int32_t product, first_row, n_rows;
-    float *sums[2];      /* [token][stride] */
-    int32_t sums_stride; /* a multiple of 4, which cuBLAS is faster with */
+    float *sums[2]; /* [token][stride] */
+    int32_t sums_stride;
 };
 
 struct finish_arguments {
@@ -104,19 +106,17 @@ __global__ void __launch_bounds__(BLOCK_THREADS) finish_slice(const __grid_const
         return;
 
     const int32_t first_token = (int32_t)blockIdx.y * FINISH_TOKENS;
-    const auto finished = [&](int side, int32_t token) {
+    const auto sum_of = [&](int side, int32_t token) {
         const panel_place panel = {a.rows.product + side, row / PANEL_ROWS};
-        const float unit =
-            a.has_units ? ((const panel_header *)panel_data(job, panel, 0))->units[row % PANEL_ROWS] : 1;
-        const float sum = a.rows.sums[side][(size_t)token * a.rows.sums_stride + place];
-        return sum * unit * a.token_units[token];
+        const float unit = a.has_units ? unit_of_row(job, panel, 0, row % PANEL_ROWS) : 1;
+        return a.rows.sums[side][(size_t)token * a.rows.sums_stride + place] * unit * a.token_units[token];
     };
     float sums[FINISH_TOKENS], partners[FINISH_TOKENS];
     result_terms terms[FINISH_TOKENS];
 #pragma unroll
     for (int i = 0; i < FINISH_TOKENS; i++) {
         const int32_t token = smaller(first_token + i, job.n_tokens - 1);
-        sums[i] = finished(0, token), partners[i] = job.is_gated ? finished(1, token) : 0;
+        sums[i] = sum_of(0, token), partners[i] = job.is_gated ? sum_of(1, token) : 0;
         terms[i] = fetch_terms(job, p, token, row);
     }
 #pragma unroll
@@ -139,16 +139,20 @@ struct blas_job {
         return job.type->type != type;
     }
 
+    const void *expand(step &s, const uint8_t *panels, int32_t n_panels) const {
+        if (suits_fragments(*s.device, job))
+            expand_fragments(s, job, panels, n_panels, expanded);
+        else
+            launch(s, expand_weights, {dim3(count_tiles(n_cols), n_panels), BLOCK_THREADS},
+                   expand_arguments{stored_format_of(*job.type, job.n_cols), panels, job.panel_bytes,
+                                    !is_float(*job.type), expanded});
+        return expanded;
+    }
+
     void multiply(step &s, const slice &rows, int side) const {
-        const void *weights =
+        const uint8_t *panels =
             job.products[rows.product + side].panels + rows.first_row / PANEL_ROWS * job.panel_bytes;
-        if (expands()) {
-            launch(s, expand_weights,
-                   {dim3(count_tiles(n_cols), divide_up(rows.n_rows, PANEL_ROWS)), BLOCK_THREADS},
-                   expand_arguments{stored_format_of(*job.type, job.n_cols), (const uint8_t *)weights,
-                                    job.panel_bytes, !is_float(*job.type), expanded});
-            weights = expanded;
-        }
+        const void *weights = expands() ? expand(s, panels, divide_up(rows.n_rows, PANEL_ROWS)) : panels;
         /* Its matrices are stored by columns. The rows that fill a panel come along, to make a round number.
          */
         const blas::data_type data = type == TYPE_F32   ? blas::REAL_F32
@@ -166,6 +170,13 @@ struct blas_job {
     }
 };
 
+int32_t most_rows(const product_job &job) {
+    int32_t n_rows = 0;
+    for (int i = 0; i < job.n_products; i++)
+        n_rows = larger(n_rows, job.products[i].n_rows);
+    return n_rows;
+}
+
 /* What NVIDIA recommends. */
 size_t blas_workspace_bytes(const gpu &device) {
     return device.architecture >= 90 ? 32 << 20 : 4 << 20;
@@ -179,6 +190,7 @@ template <class Function> bool find_function(Function &out, void *library, const
 } // namespace
 
 void multiply_by_blas(step &s, const product_job &job) {
+    const size_t scratch_start = s.scratch_used;
     const tensor_type stored = job.type->type;
     blas_job work = {job, stored == TYPE_F32 || stored == TYPE_BF16 ? stored : TYPE_F16,
                      8 * count_octets(job.n_cols)};
@@ -189,15 +201,13 @@ void multiply_by_blas(step &s, const product_job &job) {
     const int n_sides = job.is_gated ? 2 : 1;
     const size_t row_halves = work.expands() ? work.n_cols : 0, row_sums = (size_t)n_sides * job.n_tokens;
     const size_t row_bytes = row_halves * sizeof(uint16_t) + row_sums * sizeof(float);
-    int32_t max_rows = 0;
-    for (int i = 0; i < job.n_products; i++)
-        max_rows = larger(max_rows, round_up(job.products[i].n_rows, SLICE_ROW_MULTIPLE));
     const size_t room =
-        smaller(max_rows * row_bytes, larger(MAX_SLICE_BYTES, SLICE_ROW_MULTIPLE * row_bytes));
+        smaller(round_up(most_rows(job), SLICE_ROW_MULTIPLE) * row_bytes,
+                larger(SLICE_BYTES * s.device->n_multiprocessors, SLICE_ROW_MULTIPLE * row_bytes));
     uint8_t *memory = s.take<uint8_t>(room);
     if (s.is_measuring) { /* cuBLAS may yet turn out to be missing */
         step without = s;
-        without.scratch_used = 0;
+        without.scratch_used = scratch_start;
         (suits_fragments(*s.device, job) ? multiply_by_fragments : multiply_plainly)(without, job);
         s.scratch_used = larger(s.scratch_used, without.scratch_used);
     }
@@ -206,7 +216,7 @@ void multiply_by_blas(step &s, const product_job &job) {
     if (s.blas->set_workspace(s.blas->handle, workspace, blas_workspace_bytes(*s.device)) != blas::SUCCESS)
         s.fault = "cuBLAS did not accept its workspace";
 
-    max_rows = (int32_t)(room / row_bytes) / SLICE_ROW_MULTIPLE * SLICE_ROW_MULTIPLE;
+    const int32_t max_rows = (int32_t)(room / row_bytes) / SLICE_ROW_MULTIPLE * SLICE_ROW_MULTIPLE;
     work.expanded = (uint4 *)memory;
     float *sums = (float *)(memory + max_rows * row_halves * sizeof(uint16_t));
     for (int i = 0; i < job.n_products; i += n_sides) {
@@ -230,16 +240,16 @@ void multiply_by_blas(step &s, const product_job &job) {
 }
 
 bool suits_blas(const gpu &device, const product_job &job) {
-    constexpr int32_t MAX_PLAIN_TOKENS = 8, MAX_FLOAT_TOKENS = 16, MAX_COMPACT_TOKENS = 128;
-    constexpr int32_t MAX_ROUTER_PANELS = 32; /* a router alone is not worth loading cuBLAS for */
+    constexpr int32_t MAX_PLAIN_TOKENS = 8, MAX_FLOAT_TOKENS = 32, MAX_COMPACT_TOKENS = 128;
+    constexpr int32_t MAX_ROUTER_ROWS = 512; /* a router alone is not worth loading cuBLAS for */
     if (!(device.families & FAMILY_BLAS) || is_routed(job) || job.n_tokens <= MAX_PLAIN_TOKENS)
         return false;
     if (!(device.families & FAMILY_MMA))
         return true;
     switch (job.type->type) {
-    case TYPE_F32: return count_panels(job) > MAX_ROUTER_PANELS;
+    case TYPE_F32: return most_rows(job) > MAX_ROUTER_ROWS;
     case TYPE_F16:
-    case TYPE_BF16: return job.n_tokens > MAX_FLOAT_TOKENS && count_panels(job) > MAX_ROUTER_PANELS;
+    case TYPE_BF16: return job.n_tokens > MAX_FLOAT_TOKENS && most_rows(job) > MAX_ROUTER_ROWS;
     default: return !is_tiled(*job.type) && job.n_tokens > MAX_COMPACT_TOKENS;
     }
 }

@@ -35,9 +35,9 @@ struct block_strings {
             for (int word = 0; 2 * word < part.n_halves; word++)
                 for (int lane = 0; lane < WARP_LANES; lane += 1 << part.sharing)
                     if (part.is_whole(word))
-                        memcpy(block + part.place_of(word, lane), &words[i][lane][word], 4);
+                        memcpy(part.find(block, word, lane), &words[i][lane][word], 4);
                     else
-                        memcpy(block + part.place_of(word, lane), &words[i][lane][word], 2);
+                        memcpy(part.find(block, word, lane), &words[i][lane][word], 2);
         }
     }
 };

@@ -18,8 +18,8 @@ template <tensor_type STORED_TYPE> struct float_octet {
     uint32_t words[BYTES / 4];
 
     /* Past the L1 cache, which is better spent on activations. */
-    static DEVICE float_octet load(const uint8_t *panel, int32_t n_cols, int row, int32_t col) {
-        const uint8_t *start = panel + ((size_t)row * count_octets(n_cols) + (uint32_t)col / 8) * BYTES;
+    static DEVICE float_octet load(const uint8_t *octets, int32_t index) {
+        const uint8_t *start = octets + (size_t)index * BYTES;
         if constexpr (BYTES == 8) {
             const uint2 a = __ldcg((const uint2 *)start);
             return {{a.x, a.y}};

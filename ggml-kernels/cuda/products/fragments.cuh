@@ -12,6 +12,11 @@ bool suits_fragments(const gpu &device, const product_job &job);
 
 void multiply_by_fragments(step &s, const product_job &job);
 
+/* For a job that suits them, and whose weights are neither F16 nor BF16: decodes some of its panels into
+ * [row][octet] of F16, in the rows' units. */
+void expand_fragments(step &s, const product_job &job, const uint8_t *panels, int32_t n_panels,
+                      uint4 *halves);
+
 } // namespace infer
 
 #endif

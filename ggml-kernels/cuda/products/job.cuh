@@ -30,6 +30,7 @@ struct routing {
     const int32_t *n_groups;
     int32_t max_groups;
     int32_t group_tokens; /* at most; NARROW_GROUP or WIDE_GROUP */
+    int32_t max_matrix_tokens;
 };
 
 constexpr int NARROW_GROUP = 16, WIDE_GROUP = 64;

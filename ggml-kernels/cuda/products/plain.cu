@@ -1,46 +1,27 @@
-/* Any product in F32 arithmetic, with nothing rounded to less. It is the kernel for float weights and one
- * token, and what every other kernel yields to.
+/* Any product in F32 arithmetic, with nothing rounded to less. These are the kernels for F32 weights and for
+ * short floats at one token, and what every other kernel yields to.
  *
- * A warp takes a few rows and a share of their columns, in steps of an octet for each lane. Rows are numbered
- * as find_panel numbers panels, except that gated partners alternate row by row. */
+ * Rows are numbered as find_panel numbers panels, except that gated partners alternate row by row. */
 #include "cuda/products/plain.cuh"
 
+#include "cuda/products/pipeline.cuh"
+#include "cuda/products/reading.cuh"
 #include "cuda/products/rounding.cuh"
-#include "cuda/products/stored.cuh"
 
 namespace infer {
 namespace {
 
-constexpr int WARP_ROWS = 4, STEP_COLS = 8 * WARP_LANES;
-constexpr int MANY_TOKENS = 8;            /* at once */
-constexpr size_t CACHED_BYTES = 16 << 20; /* so much may be read again for each token, from the L2 cache */
-
 struct plain_arguments {
     product_job job;
     stored_format format;
-    const float *normalized; /* for many tokens at once: [token][octet] */
     int32_t n_rows;          /* of all panels */
-    int32_t n_splits;
+    int32_t n_early_turns;   /* for the GEMV: those that are asked for before the input is there */
+    const float *normalized; /* for the batch kernel: [token][octet] */
 };
-
-/* Like a float_octet, for a type that is known only at run time. */
-struct any_octet {
-    static constexpr int BYTES = 0;
-    octet weights;
-
-    DEVICE octet widen() const {
-        return weights;
-    }
-};
-
-__device__ __noinline__ any_octet load_any_octet(const stored_format &format, const uint8_t *panel, int row,
-                                                 int32_t col) {
-    return {read_octet(format, panel, row, col)};
-}
 
 struct row_place {
     panel_place panel;
-    int row;
+    int row; /* in the panel */
 };
 
 DEVICE row_place find_row(const product_job &job, int32_t index) {
@@ -49,161 +30,216 @@ DEVICE row_place find_row(const product_job &job, int32_t index) {
     return {find_panel(job, index / PANEL_ROWS), index % PANEL_ROWS};
 }
 
-/* A warp's share of the weights. Rows past the last repeat it. */
-template <class Stored> struct warp_share {
-    const uint8_t *panels[WARP_ROWS];
-    int rows[WARP_ROWS];
-    int32_t first_col, stride;
+/* `partner` is the sum of the next row, for a gate. Rows that only fill a panel are dropped. */
+DEVICE void write_result(const product_job &job, int32_t index, int32_t matrix, int32_t token, float sum,
+                         float partner) {
+    const row_place place = find_row(job, index);
+    const product &p = job.products[place.panel.product];
+    const int32_t row = place.panel.panel * PANEL_ROWS + place.row;
+    if (row < p.n_rows && p.out)
+        store_result(job, p, token, row, finish_sums(job, p, matrix, row, sum, partner));
+}
 
-    DEVICE warp_share(const plain_arguments &a, int32_t first_row, int32_t matrix)
-        : first_col(warp_index() % a.n_splits * STEP_COLS + 8 * lane_index()),
-          stride(a.n_splits * STEP_COLS) {
+DEVICE float add_products(float sum, float4 a, float4 b) {
+    return fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum))));
+}
+
+/* The first four values, or the last. */
+DEVICE float4 quad_of(const octet &o, int half) {
+    const float *v = o.values + 4 * half;
+    return {v[0], v[1], v[2], v[3]};
+}
+
+/* ---- Floats, a token at a time. A block keeps the input, and each warp takes pairs of rows. ---- */
+
+constexpr int TURN_BYTES = WARP_LANES / 2 * LINE_BYTES; /* of each row; so a lane prefetches one line */
+constexpr int EARLY_BYTES = 128 << 10;                  /* of the L2 cache, for each multiprocessor */
+
+struct row_pair {
+    const uint8_t *rows[2];
+
+    DEVICE row_pair(const product_job &job, int32_t index, int32_t matrix, int32_t row_bytes) {
 #pragma unroll
-        for (int i = 0; i < WARP_ROWS; i++) {
-            const row_place place = find_row(a.job, smaller(first_row + i, a.n_rows - 1));
-            panels[i] = panel_data(a.job, place.panel, matrix), rows[i] = place.row;
+        for (int i = 0; i < 2; i++) {
+            const row_place place = find_row(job, index + i);
+            rows[i] = panel_data(job, place.panel, matrix) + place.row * row_bytes;
         }
     }
 
-    DEVICE void load(Stored (&out)[WARP_ROWS], const plain_arguments &a, int32_t col) const {
-#pragma unroll
-        for (int i = 0; i < WARP_ROWS; i++)
-            if constexpr (Stored::BYTES > 0)
-                out[i] = Stored::load(panels[i], a.job.n_cols, rows[i], col);
-            else
-                out[i] = load_any_octet(a.format, panels[i], rows[i], col);
-    }
-
-    /* sums[token][row] += weights · read_input(token, column). `next` holds the first weights, if there are
-     * any. */
-    template <int N_TOKENS, class Reader>
-    DEVICE void multiply(float (&sums)[N_TOKENS][WARP_ROWS], Stored (&next)[WARP_ROWS],
-                         const plain_arguments &a, Reader &&read_input) const {
-        for (int32_t col = first_col; col < a.job.n_cols; col += stride) {
-            Stored now[WARP_ROWS];
-#pragma unroll
-            for (int i = 0; i < WARP_ROWS; i++)
-                now[i] = next[i];
-            if (col + stride < a.job.n_cols)
-                load(next, a, col + stride);
-#pragma unroll
-            for (int token = 0; token < N_TOKENS; token++) {
-                const octet x = read_input(token, col);
-#pragma unroll
-                for (int i = 0; i < WARP_ROWS; i++) {
-                    const octet weights = now[i].widen();
-#pragma unroll
-                    for (int k = 0; k < 8; k++)
-                        sums[token][i] = fmaf(weights.values[k], x.values[k], sums[token][i]);
-                }
-            }
-        }
+    DEVICE void prefetch_turn(int32_t start, int32_t row_bytes) const {
+        const int32_t offset = start + lane_index() / 2 * LINE_BYTES;
+        if (offset < row_bytes)
+            prefetch_to_l2((lane_index() % 2 ? rows[1] : rows[0]) + offset);
     }
 };
 
-/* Adds up the sums of the block's lanes and warps. It has a barrier, and the block needs one before the next
- * call. */
-template <int N_TOKENS>
-DEVICE void write_results(const float (&sums)[N_TOKENS][WARP_ROWS], const plain_arguments &a,
-                          token_group tokens) {
-    __shared__ float per_warp[N_TOKENS][BLOCK_WARPS][WARP_ROWS];
-#pragma unroll
-    for (int i = 0; i < N_TOKENS * WARP_ROWS; i++) {
-        const float sum = warp_sum(sums[i / WARP_ROWS][i % WARP_ROWS]);
-        if (lane_index() == 0)
-            per_warp[i / WARP_ROWS][warp_index()][i % WARP_ROWS] = sum;
+template <class Stored>
+__global__ void __launch_bounds__(BLOCK_THREADS, 3) float_gemv(const __grid_constant__ plain_arguments a) {
+    constexpr int TURN_OCTETS = TURN_BYTES / Stored::BYTES, N_STEPS = TURN_OCTETS / WARP_LANES;
+    const product_job &job = a.job;
+    const int32_t token = (int32_t)blockIdx.y, n_octets = count_octets(job.n_cols);
+    const int32_t row_bytes = n_octets * Stored::BYTES, stride = 2 * BLOCK_WARPS * (int32_t)gridDim.x;
+    float4 *const input = (float4 *)shared_memory(); /* [2][octet] */
+    let_next_kernel_start();
+    if (is_routed(job))
+        wait_for_previous_kernel();
+
+    const int32_t matrix = matrix_of(job, token);
+    int32_t index = 2 * ((int32_t)blockIdx.x * BLOCK_WARPS + warp_index());
+    row_pair next(job, index, matrix, row_bytes);
+    for (int turn = 0; turn < a.n_early_turns; turn++)
+        next.prefetch_turn(turn * TURN_BYTES, row_bytes);
+    if (job.norm.gain && warp_index() == 0)
+        prefetch_bytes(job.norm.gain, job.n_cols * (int32_t)sizeof(float));
+    wait_for_previous_kernel();
+
+    scaled_input source = {input_of(job, token), job.n_cols};
+    if (job.norm.gain)
+        source = measure_input(source.row, job.n_cols, job.norm);
+    source.inverse_unit = 1;
+#pragma unroll 2
+    for (int32_t i = (int32_t)threadIdx.x; i < n_octets; i += BLOCK_THREADS) {
+        const octet x = source.read(job.norm, 8 * i);
+        input[i] = quad_of(x, 0), input[n_octets + i] = quad_of(x, 1);
     }
     __syncthreads();
 
-    const int block_rows = BLOCK_WARPS / a.n_splits * WARP_ROWS;
-    const int token = (int)threadIdx.x / block_rows, mine = (int)threadIdx.x % block_rows;
-    const int32_t index = (int32_t)blockIdx.x * block_rows + mine;
-    if (token >= tokens.n_tokens || index >= a.n_rows || (a.job.is_gated && mine % 2))
-        return;
-    float sum = 0, partner = 0;
-    for (int split = 0; split < a.n_splits; split++) {
-        const float *parts = per_warp[token][mine / WARP_ROWS * a.n_splits + split];
-        sum += parts[mine % WARP_ROWS], partner += parts[mine % WARP_ROWS | 1];
-    }
-    const row_place place = find_row(a.job, index);
-    const product &p = a.job.products[place.panel.product];
-    const int32_t row = place.panel.panel * PANEL_ROWS + place.row;
-    if (row < p.n_rows)
-        store_result(a.job, p, tokens.first_token + token, row,
-                     finish_sums(a.job, p, tokens.matrix, row, sum, partner));
-}
-
-template <class Stored, int N_TOKENS>
-__global__ void __launch_bounds__(BLOCK_THREADS, N_TOKENS == 1 && Stored::BYTES == 16 ? 4 : 1)
-    plain_product(const __grid_constant__ plain_arguments a) {
-    const product_job &job = a.job;
-    let_next_kernel_start();
-    const token_group group = group_of_block(job, N_TOKENS);
-    const int32_t first_row = ((int32_t)blockIdx.x * BLOCK_WARPS + warp_index()) / a.n_splits * WARP_ROWS;
-    const warp_share<Stored> share(a, first_row, group.matrix);
-
-    for (int32_t done = 0; done < group.n_tokens; done += N_TOKENS) {
-        const token_group tokens = {group.matrix, group.first_token + done,
-                                    smaller(N_TOKENS, group.n_tokens - done)};
-        Stored next[WARP_ROWS] = {};
-        if (share.first_col < job.n_cols)
-            share.load(next, a, share.first_col);
-        wait_for_previous_kernel();
-
-        float sums[N_TOKENS][WARP_ROWS] = {};
-        if constexpr (N_TOKENS == 1) {
-            scaled_input input = {input_of(job, tokens.first_token), job.n_cols};
-            if (job.norm.gain)
-                input = measure_input(input.row, job.n_cols, job.norm);
-            input.inverse_unit = 1;
-            share.multiply(sums, next, a, [&](int, int32_t col) { return input.read(job.norm, col); });
-        } else {
-            const int32_t n_cols = 8 * count_octets(job.n_cols);
-            share.multiply(sums, next, a, [&](int token, int32_t col) {
-                const size_t row = tokens.first_token + smaller(token, tokens.n_tokens - 1);
-                return load_octet(a.normalized + row * n_cols, col, n_cols);
-            });
-            __syncthreads();
+    for (; index < a.n_rows; index += stride) {
+        const row_pair pair = next;
+        next = row_pair(job, index + stride < a.n_rows ? index + stride : index, matrix, row_bytes);
+        float sums[2] = {};
+        for (int32_t first = 0; first < n_octets; first += TURN_OCTETS) {
+            Stored weights[N_STEPS][2];
+#pragma unroll
+            for (int i = 0; i < 2 * N_STEPS; i++)
+                weights[i / 2][i % 2] = Stored::load(
+                    pair.rows[i % 2], smaller(first + i / 2 * WARP_LANES + lane_index(), n_octets - 1));
+            if (first + TURN_OCTETS < n_octets)
+                pair.prefetch_turn((first + TURN_OCTETS) * Stored::BYTES, row_bytes);
+            else if (index + stride < a.n_rows)
+                next.prefetch_turn(0, row_bytes);
+#pragma unroll
+            for (int step = 0; step < N_STEPS; step++) {
+                const int32_t mine = first + step * WARP_LANES + lane_index();
+                if (mine >= n_octets)
+                    break;
+                const float4 low = input[mine], high = input[n_octets + mine];
+#pragma unroll
+                for (int i = 0; i < 2; i++) {
+                    const octet w = weights[step][i].widen();
+                    sums[i] = add_products(add_products(sums[i], quad_of(w, 0), low), quad_of(w, 1), high);
+                }
+            }
         }
-        write_results(sums, a, tokens);
-        if (N_TOKENS == 1)
-            break;
+        sums[0] = warp_sum(sums[0]), sums[1] = warp_sum(sums[1]);
+        if (lane_index() < 2)
+            write_result(job, index + lane_index(), matrix, token, lane_index() ? sums[1] : sums[0], sums[1]);
     }
 }
 
-template <class Stored, int N_TOKENS>
-void launch_plain(step &s, const product_job &job, const void *normalized) {
-    const int32_t n_rows = count_panels(job) * PANEL_ROWS, n_groups = count_groups(job, N_TOKENS);
-    const int32_t n_splits = count_splits(*s.device, (int64_t)n_groups * (n_rows / WARP_ROWS),
-                                          divide_up(job.n_cols, STEP_COLS), BLOCK_WARPS);
-    launch(s, plain_product<Stored, N_TOKENS>,
-           {dim3(divide_up(n_rows, BLOCK_WARPS / n_splits * WARP_ROWS), n_groups), BLOCK_THREADS},
-           plain_arguments{job, stored_format_of(*job.type, job.n_cols), (const float *)normalized, n_rows,
-                           n_splits});
+int32_t gemv_shared_bytes(const product_job &job) {
+    return count_octets(job.n_cols) * (int32_t)sizeof(octet);
+}
+
+void launch_gemv(step &s, plain_arguments a) {
+    const int32_t max_blocks = larger(2 * s.device->n_multiprocessors / a.job.n_tokens, 1);
+    const int32_t n_items = a.n_rows / (2 * BLOCK_WARPS), n_rounds = divide_up(n_items, max_blocks);
+    const int32_t n_blocks = divide_up(n_items, n_rounds),
+                  n_rows_at_once = 2 * BLOCK_WARPS * n_blocks * a.job.n_tokens;
+    const int32_t n_turns = divide_up((int32_t)(a.job.panel_bytes / PANEL_ROWS), TURN_BYTES);
+    const int32_t early_bytes = EARLY_BYTES * s.device->n_multiprocessors;
+    a.n_early_turns = smaller(n_turns, larger(early_bytes / TURN_BYTES / n_rows_at_once, 1));
+    with_float_octet(a.job.type->type, [&](auto stored) {
+        launch(s, float_gemv<decltype(stored)>,
+               {dim3(n_blocks, a.job.n_tokens), BLOCK_THREADS, gemv_shared_bytes(a.job)}, a);
+    });
+}
+
+/* ---- Any type, for a batch. A block takes 16 rows and 16 tokens, 16 octets at a time. ---- */
+
+constexpr int SIDE = 16;
+static_assert(SIDE * SIDE == BLOCK_THREADS && SIDE == PANEL_ROWS, "a thread has one of each square");
+
+/* Octets of 16 rows or tokens. The odd one out spreads a row's octets over the banks. */
+struct octet_square {
+    float4 quads[SIDE][2 * SIDE + 1];
+
+    DEVICE void put(int line, int place, const octet &o) {
+        quads[place][line] = quad_of(o, 0), quads[place][SIDE + line] = quad_of(o, 1);
+    }
+};
+
+/* For one octet, and every fourth row and token from this thread's first. */
+DEVICE void multiply_squares(float (&sums)[4][4], const octet_square &weights, const octet_square &inputs) {
+    const int place = (int)threadIdx.x / SIDE, row = (int)threadIdx.x % 4, token = (int)threadIdx.x / 4 % 4;
+#pragma unroll
+    for (int half = 0; half < 2 * SIDE; half += SIDE)
+#pragma unroll
+        for (int i = 0; i < 16; i++)
+            sums[i / 4][i % 4] =
+                add_products(sums[i / 4][i % 4], weights.quads[place][half + row + i % 4 * 4],
+                             inputs.quads[place][half + token + i / 4 * 4]);
+}
+
+__global__ void __launch_bounds__(BLOCK_THREADS, 2) plain_gemm(const __grid_constant__ plain_arguments a) {
+    __shared__ octet_square weights, inputs;
+    __shared__ float parts[SIDE][SIDE][SIDE + 1]; /* [octet][token][row] */
+    const product_job &job = a.job;
+    const int line = (int)threadIdx.x / SIDE, place = (int)threadIdx.x % SIDE;
+    let_next_kernel_start();
+    wait_for_previous_kernel();
+    const token_group tokens = tokens_of_block(job, SIDE);
+    if (tokens.n_tokens <= 0)
+        return;
+
+    const int32_t first_row = (int32_t)blockIdx.x * SIDE, n_cols = 8 * count_octets(job.n_cols);
+    const row_place source = find_row(job, first_row + line);
+    const uint8_t *panel = panel_data(job, source.panel, tokens.matrix);
+    const float *input =
+        a.normalized + (size_t)(tokens.first_token + smaller(line, tokens.n_tokens - 1)) * n_cols;
+    float sums[4][4] = {};
+    for (int32_t first = 0; first < n_cols + 8 * SIDE; first += 8 * SIDE) { /* it reads a turn ahead */
+        const int32_t col = first + 8 * place;
+        const octet x = load_octet(input, col, n_cols);
+        const octet w = col < n_cols ? read_octet(a.format, panel, source.row, col) : octet{};
+        if (first > 0)
+            multiply_squares(sums, weights, inputs);
+        __syncthreads();
+        weights.put(line, place, w), inputs.put(line, place, x);
+        __syncthreads();
+    }
+
+#pragma unroll
+    for (int i = 0; i < 16; i++)
+        parts[line][place / 4 + i / 4 * 4][place % 4 + i % 4 * 4] = sums[i / 4][i % 4];
+    __syncthreads();
+    float sum = 0;
+    for (const auto &part : parts)
+        sum += part[line][place];
+    const float partner = __shfl_xor_sync(ALL_LANES, sum, 1);
+    if (line < tokens.n_tokens)
+        write_result(job, first_row + place, tokens.matrix, tokens.first_token + line, sum, partner);
 }
 
 } // namespace
 
-bool takes_tokens_singly(const product_job &job) {
-    if (is_routed(job))
+bool suits_float_gemv(const product_job &job) {
+    constexpr size_t MAX_REREAD_BYTES = 32 << 20; /* which the L2 cache delivers in a few microseconds */
+    if (!is_float(*job.type) || gemv_shared_bytes(job) > PORTABLE_SHARED_BYTES - STATIC_SHARED_BYTES)
+        return false;
+    if (is_routed(job)) /* so few seldom share an expert */
         return job.n_tokens <= NARROW_GROUP && job.routes.max_groups == job.n_tokens;
-    return job.n_tokens == 1 || (job.type->type == TYPE_F32 && job.n_tokens <= MANY_TOKENS &&
-                                 job.n_tokens * job.panel_bytes * count_panels(job) <= CACHED_BYTES);
+    return job.n_tokens == 1 || (job.type->type == TYPE_F32 && job.n_tokens <= 2 * SIDE &&
+                                 job.n_tokens * job.panel_bytes * count_panels(job) <= MAX_REREAD_BYTES);
 }
 
 void multiply_plainly(step &s, const product_job &job) {
-    if (takes_tokens_singly(job)) {
-        if (!with_float_octet(job.type->type,
-                              [&](auto stored) { launch_plain<decltype(stored), 1>(s, job, nullptr); }))
-            launch_plain<any_octet, 1>(s, job, nullptr);
-        return;
-    }
-    const rounded_input input =
-        round_input(s, job, TYPE_F32, 8 * count_octets(job.n_cols), input_order::BY_TOKEN);
-    if (job.type->type == TYPE_F32)
-        launch_plain<float_octet<TYPE_F32>, MANY_TOKENS>(s, job, input.values);
-    else
-        launch_plain<any_octet, MANY_TOKENS>(s, job, input.values);
+    plain_arguments a = {job, stored_format_of(*job.type, job.n_cols), count_panels(job) * PANEL_ROWS};
+    if (suits_float_gemv(job))
+        return launch_gemv(s, a);
+    const int32_t n_cols = 8 * count_octets(job.n_cols);
+    a.normalized = (const float *)round_input(s, job, TYPE_F32, n_cols, input_order::BY_TOKEN).values;
+    launch(s, plain_gemm, {grid_of(job, count_panels(job), SIDE), BLOCK_THREADS}, a);
 }
 
 } // namespace infer

@@ -5,13 +5,13 @@
 namespace infer {
 namespace {
 
-constexpr int MAX_THREADS = 512, GROUP_OCTETS = 4;
+constexpr int MAX_THREADS = 512;
 
 struct rounding_arguments {
     product_job job;
     tensor_type type;
     int32_t n_octets;
-    size_t token_octets, group_octets; /* strides */
+    input_order order;
     uint4 *values;
     float *units;
 };
@@ -34,7 +34,8 @@ __global__ void __launch_bounds__(MAX_THREADS) round_rows(const __grid_constant_
     for (int32_t i = (int32_t)threadIdx.x; i < a.n_octets; i += (int32_t)blockDim.x) {
         const octet x = input.read(job.norm, 8 * i);
         const float *v = x.values;
-        const size_t place = token * a.token_octets + i / GROUP_OCTETS * a.group_octets + i % GROUP_OCTETS;
+        const size_t place = a.order == input_order::BY_OCTAVE ? place_by_octave(token, i, job.n_tokens)
+                                                               : (size_t)token * a.n_octets + i;
         if (a.type == TYPE_F16) {
             a.values[place] = halves_of(x);
         } else if (a.type == TYPE_BF16) {
@@ -54,12 +55,10 @@ __global__ void __launch_bounds__(MAX_THREADS) round_rows(const __grid_constant_
 rounded_input round_input(step &s, const product_job &job, tensor_type type, int32_t n_cols,
                           input_order order) {
     const int32_t n_octets = n_cols / 8;
-    uint4 *values = s.take<uint4>((size_t)job.n_tokens * n_octets * (type == TYPE_F32 ? 2 : 1));
+    uint4 *values = s.take<uint4>((size_t)round_up(job.n_tokens, 8) * n_octets * (type == TYPE_F32 ? 2 : 1));
     float *units = s.take<float>(job.n_tokens);
-    const bool is_by_group = order == input_order::BY_GROUP;
     launch(s, round_rows, {dim3(job.n_tokens), smaller(MAX_THREADS, round_up(n_octets, WARP_LANES))},
-           rounding_arguments{job, type, n_octets, (size_t)(is_by_group ? GROUP_OCTETS : n_octets),
-                              (size_t)GROUP_OCTETS * (is_by_group ? job.n_tokens : 1), values, units});
+           rounding_arguments{job, type, n_octets, order, values, units});
     return {values, units};
 }
 

@@ -31,19 +31,6 @@ struct stored_format {
 
 stored_format stored_format_of(const type_info &type, int32_t n_cols);
 
-/* The weights of a panel's row from `col`, a multiple of 8, exactly as infer_decode_row gives them. Those
- * past the row's end are zeros. It is long, so a kernel should have it only once. */
-DEVICE octet read_octet(const stored_format &format, const uint8_t *panel, int row, int32_t col) {
-    octet out;
-    const auto from_floats = [&](auto stored) { out = stored.load(panel, format.n_cols, row, col).widen(); };
-    const auto from_tiles = [&](auto layout) {
-        out = read_tiled_octet<decltype(layout)>(panel, row, col, format.table);
-    };
-    if (!with_float_octet(format.type, from_floats) && !with_tile_layout(format.type, from_tiles))
-        out = read_compact_octet(format.compact, panel, row, col);
-    return out;
-}
-
 } // namespace infer
 
 #endif
