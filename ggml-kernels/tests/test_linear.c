@@ -119,6 +119,22 @@ static void products_of_one_type_share_a_job(rig *r) {
     }
 }
 
+/* There are more sums than cuBLAS is given room for, which is 768 KB for each multiprocessor. */
+static void a_large_product_is_cut_into_slices(rig *r) {
+    const int32_t n_rows = is_real_gpu(r) ? 52001 : 1301, n_cols = 64;
+    for (int i = 0; i < 2; i++) {
+        const type_info *type = infer_type_info(i ? TYPE_Q2_0 : TYPE_BF16);
+        begin_scenario(r, 260, "gated %s", type->name);
+        op node = {OP_LINEAR, .inputs = {add_lossless_value(r, n_cols)}, .outputs = {add_value(r, n_rows)},
+                   .linear = {.n_products = 2, .is_gated = true}};
+        repeat_rows(r, node.inputs[0]);
+        for (int side = 0; side < 2; side++)
+            node.linear.products[side] = (product_step){add_matrix(r, (matrix_spec){type, n_rows, n_cols}),
+                                                        add_floats(r, n_rows, 1, -1, 1)};
+        check_linear(r, &node, INPUT_LOSSLESS);
+    }
+}
+
 /* ---- Experts ---- */
 
 /* An expert is used if fewer than n_used beat it; the lower index wins a tie. Others get a share of 0. */
@@ -289,6 +305,7 @@ int main(void) {
         KERNEL_CASE(several_outputs_of_mixed_types),
         KERNEL_CASE(gate_bias_and_residual_across_large_tiles),
         KERNEL_CASE_ON(ON_GPU, products_of_one_type_share_a_job),
+        KERNEL_CASE_ON(ON_GPU, a_large_product_is_cut_into_slices),
         KERNEL_CASE(experts_of_every_type),
         KERNEL_CASE_ON(ON_GPU, experts_in_groups_of_any_size),
         KERNEL_CASE(each_expert_has_its_own_scales),
