@@ -21,6 +21,8 @@ foreach(program make_model compare_logits)
   target_link_options(${program} PRIVATE -Wl,--as-needed -Wl,--gc-sections)
 endforeach()
 
+infer_add_script_test(gpu_bundle test_bundle.py)
+
 if(NOT TARGET infer-cuda)
   return()
 endif()

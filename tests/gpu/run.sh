@@ -121,7 +121,7 @@ compare_with_cpu() {
     out=$(mktemp -d -p "$scratch")
     ids=$(limited infer tokenize -m "$file" --ids <"$bundle/LICENSE" | tr -d '[] ' | cut -d, -f1-200) || return
     commas=${ids//[^,]/}
-    local logits=(limited infer logits -m "$file" --ids "$ids" --act 16 -t 4)
+    local logits=(limited infer logits -m "$file" --ids "$ids" --act 16 -t $(((n_jobs + 3) / 4)))
     "${logits[@]}" -ngl 0 -o "$out/cpu" || return
     for batch in 512 12 1; do
         "${logits[@]}" --device CUDA0 -ngl 999 -b "$batch" -o "$out/first" || return
@@ -188,7 +188,7 @@ for stage in kernels models; do
     [[ $stages != *" $stage "* ]] || "stage_$stage"
 done
 
-[[ ! -d $logs ]] || cat "$logs"/logits*.log 2>/dev/null || true
+[[ $stages != *" logits "* ]] || grep -h 'mean KL' "$logs"/logits*.log || true
 count() { grep -c ": $1" "$logs/summary.txt" || true; }
 echo "$(count passed) passed, $(count FAILED) failed and $(count skipped) were skipped in $SECONDS s; see $logs"
 (($(count FAILED) == 0)) || exit 1
