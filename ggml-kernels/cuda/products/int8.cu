@@ -77,9 +77,9 @@ DEVICE void add_scaled(float (&sums)[N_SUMS], const int32_t (&more)[N_SUMS], con
 }
 
 /* A Method for wgmma.cuh, whose rounding serves older GPUs too. */
-template <class TileLayout, int NB = 2> struct by_bytes {
+template <class TileLayout> struct by_bytes {
     using Layout = TileLayout;
-    static constexpr int RUN_TOKENS = RUN, SLAB_BYTES = BYTE_SLAB_BYTES, BANDS = NB, BAND_CYCLES = 320;
+    static constexpr int RUN_TOKENS = RUN, SLAB_BYTES = BYTE_SLAB_BYTES, BANDS = 3, BAND_CYCLES = 320;
 
     half_pair gains; /* for rows g and g + 8 */
 
@@ -129,6 +129,7 @@ template <class TileLayout, int NB = 2> struct by_bytes {
             begin_wgmmas();
             wgmma_int8(tile_sums, bytes, describe_lines(slab, group * GROUP_COLS), group > 0);
             commit_wgmmas();
+            wait_for_wgmmas<1>();
         }
         wait_for_wgmmas<0>();
         pin_registers(tile_sums);
@@ -216,13 +217,14 @@ __global__ void __launch_bounds__(MMA_THREADS) multiply_bytes_by_mma(const __gri
     }
     __syncthreads();
     band_buffer &buffer = ((band_buffer *)stages::slab(0))[warp_index() / BAND_PANELS];
-    fetch_units(buffer, p, task.run, RUN, method.row_unit(header, lane_index() % PANEL_ROWS));
+    prepare_finish(buffer, p, task, RUN, method.row_unit(header, lane_index() % PANEL_ROWS));
     finish_task(p, (int32_t)blockIdx.x, sums, buffer);
 }
 
 template <class Layout> void run_by_mma(step &s, const product_job &job) {
-    const patch_job p = plan_patches(s, job, {RUN, BYTE_SLAB_BYTES, MMA_BANDS, MMA_BANDS, 500});
-    launch(s, prepare_bytes, shape_of_preparing(p, RUN), p);
+    const patch_job p =
+        plan_patches(s, job, {RUN, BYTE_SLAB_BYTES, Layout::TILE_BYTES, MMA_BANDS, MMA_BANDS, 500});
+    launch(s, prepare_bytes, shape_of_preparing(s, p, RUN), p);
     launch(s, multiply_bytes_by_mma<Layout>,
            {dim3(p.plan.n_tasks), MMA_THREADS, mma_stages<Layout>::SHARED_BYTES}, p);
 }

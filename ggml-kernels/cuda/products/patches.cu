@@ -18,10 +18,12 @@ patch_plan make_plan(const product_job &job, const patch_kernel &kernel, int32_t
     return plan;
 }
 
-/* Fitted on an H100. */
+/* A tile waits for the tensor cores or for L2. The last to end a cut patch moves the sums of every part. */
 int64_t estimate_cycles(const patch_plan &plan, const patch_kernel &kernel, int32_t n_blocks) {
-    constexpr int64_t TILE_OVERHEAD = 120, JOIN_LATENCY = 2500, SUMS_PER_CYCLE = 10;
-    const int64_t tile = plan.n_bands * kernel.band_cycles + TILE_OVERHEAD;
+    constexpr int64_t TILE_OVERHEAD = 120, JOIN_LATENCY = 2500, SUMS_PER_CYCLE = 10, L2_BYTES_PER_CYCLE = 36;
+    const int64_t n_bytes = kernel.slab_bytes + plan.n_bands * BAND_PANELS * kernel.tile_bytes;
+    const int64_t tile =
+        larger<int64_t>(plan.n_bands * kernel.band_cycles, n_bytes / L2_BYTES_PER_CYCLE) + TILE_OVERHEAD;
     const int64_t moving_sums = plan.n_bands * BAND_ROWS * kernel.run_tokens / SUMS_PER_CYCLE;
     const int64_t whole = divide_up(plan.n_whole, n_blocks) * (plan.n_tiles * tile + moving_sums);
     if (plan.n_parts == 1)
@@ -51,9 +53,11 @@ patch_job plan_patches(step &s, const product_job &job, const patch_kernel &kern
     return p;
 }
 
-launch_shape shape_of_preparing(const patch_job &p, int32_t run_tokens) {
-    const int32_t n_threads = smaller(round_up(divide_up(p.job.n_cols, 16), WARP_LANES), 1024);
-    return {dim3(p.plan.n_runs * run_tokens), n_threads};
+launch_shape shape_of_preparing(const step &s, const patch_job &p, int32_t run_tokens) {
+    /* Blocks that share a multiprocessor hide each other's waits, and the largest leave no room for that. */
+    const int32_t n_blocks = p.plan.n_runs * run_tokens;
+    const int32_t max_threads = n_blocks <= s.device->n_multiprocessors ? 1024 : 512;
+    return {dim3(n_blocks), smaller(round_up(divide_up(p.job.n_cols, 16), WARP_LANES), max_threads)};
 }
 
 } // namespace infer

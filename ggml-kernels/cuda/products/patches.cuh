@@ -45,6 +45,7 @@ struct patch_job {
 /* What the planner must know of a kernel. Times are in cycles, and only their ratios matter. */
 struct patch_kernel {
     int32_t run_tokens, slab_bytes;
+    int32_t tile_bytes;
     int32_t min_bands, max_bands;
     int32_t band_cycles; /* for one tile */
 };
@@ -53,7 +54,7 @@ struct patch_kernel {
 patch_job plan_patches(step &s, const product_job &job, const patch_kernel &kernel);
 
 /* For kernels that prepare one token in each block. Runs are filled up with copies of the last token. */
-launch_shape shape_of_preparing(const patch_job &p, int32_t run_tokens);
+launch_shape shape_of_preparing(const step &s, const patch_job &p, int32_t run_tokens);
 
 /* A patch, or a part of one. */
 struct patch_task {
@@ -125,7 +126,7 @@ DEVICE bool join_parts(const patch_job &p, int32_t index, float (&sums)[N_SUMS],
     if (!buffer.is_last)
         return false;
 
-    /* The first two parts may change places, so either can stay in registers. */
+    /* Swapping the first two parts changes no bit, so either can stay in registers. */
     const int32_t first = patch * p.plan.n_parts, kept = cut - first < 2 ? cut : -1;
 #pragma unroll
     for (int i = 0; i < N_SUMS; i++)
@@ -146,7 +147,7 @@ DEVICE bool join_parts(const patch_job &p, int32_t index, float (&sums)[N_SUMS],
 
 /* One of the two rows of a band that a lane finishes. */
 struct result_row {
-    int32_t band_row, product, row; /* `row` is negative if there is none */
+    int32_t band_row, product, row; /* `row` is negative if nothing is stored */
     float unit, bias;
 
     DEVICE result_row(const patch_job &p, int32_t first_panel, int panel, const band_buffer &buffer) {
@@ -155,10 +156,10 @@ struct result_row {
         band_row = panel * PANEL_ROWS + lane_index() % PANEL_ROWS;
         product = place.product;
         row = place.panel * PANEL_ROWS + lane_index() % PANEL_ROWS;
-        if (row >= source.n_rows)
-            row = -1;
         unit = buffer.row_units[band_row] * (source.scales ? source.scales[0] : 1);
-        bias = source.bias && row >= 0 ? source.bias[row] : 0;
+        bias = source.bias && row < source.n_rows ? source.bias[row] : 0;
+        if (row >= source.n_rows || !source.out)
+            row = -1;
     }
 
     using token_values = float[band_buffer::WARP_TOKENS];
@@ -172,37 +173,41 @@ struct result_row {
             out[i] = buffer.sums[first + i][band_row] *
                          buffer.token_units[turn * band_buffer::TOKENS + first + i] * unit +
                      bias;
-        if (function != ACTIVATION_NONE) {
+        if (function == ACTIVATION_SILU) { /* without a branch for each, they overlap */
+#pragma unroll
+            for (float &value : out)
+                value = activate(value, ACTIVATION_SILU);
+        } else if (function != ACTIVATION_NONE) {
 #pragma unroll
             for (float &value : out)
                 value = activate(value, function);
         }
     }
 
-    /* store_result, with all loads ahead of the stores, which the compiler must take to overlap them. */
-    DEVICE void store(token_values &values, const product_job &job, int32_t first_token) const {
-        const uint32_t width = job.products[product].n_rows;
-        const size_t first = (size_t)first_token * width + row;
-        const int n_tokens = row < 0 ? 0 : job.n_tokens - first_token;
-        if (job.factors) {
+    /* From an array that is shaped like the output. */
+    DEVICE void load(token_values &out, const float *array, const product_job &job,
+                     int32_t first_token) const {
+        const int32_t width = job.products[product].n_rows,
+                      n_tokens = row < 0 ? 0 : job.n_tokens - first_token;
+        const float *place = array + (ptrdiff_t)first_token * width + row;
 #pragma unroll
-            for (int i = 0; i < band_buffer::WARP_TOKENS; i++)
-                values[i] *= i < n_tokens ? (job.factors + first)[i * width] : 0;
-        }
-        if (job.residual) {
+        for (int i = 0; i < band_buffer::WARP_TOKENS; i++, place += width)
+            out[i] = i < n_tokens ? *place : 0;
+    }
+
+    DEVICE void store(const token_values &values, const product_job &job, int32_t first_token) const {
+        if (row < 0)
+            return;
+        const int32_t width = job.products[product].n_rows, n_tokens = job.n_tokens - first_token;
+        float *place = job.products[product].out + (ptrdiff_t)first_token * width + row;
 #pragma unroll
-            for (int i = 0; i < band_buffer::WARP_TOKENS; i++)
-                values[i] += i < n_tokens ? (job.residual + first)[i * width] : 0;
-        }
-        float *out = job.products[product].out + first;
-#pragma unroll
-        for (int i = 0; i < band_buffer::WARP_TOKENS; i++)
+        for (int i = 0; i < band_buffer::WARP_TOKENS; i++, place += width)
             if (i < n_tokens)
-                out[i * width] = values[i];
+                *place = values[i];
     }
 };
 
-/* Called by a whole band, once its buffer has the units. */
+/* Called by a whole band, after prepare_finish. */
 template <int N_SUMS>
 DEVICE void finish_task(const patch_job &p, int32_t index, float (&sums)[N_SUMS], band_buffer &buffer) {
     constexpr int TURN_SUMS = band_buffer::TOKENS / 2, RUN_TOKENS = 2 * N_SUMS;
@@ -214,21 +219,24 @@ DEVICE void finish_task(const patch_job &p, int32_t index, float (&sums)[N_SUMS]
     const patch_task task = find_task(p.plan, index);
     const int lane = lane_index(), warp = warp_index() % BAND_PANELS, half = lane / PANEL_ROWS;
     const int32_t first_panel = task.first_panel + warp_index() - warp;
-    const bool is_gated = p.job.is_gated;
+    const product_job &job = p.job;
+    const bool is_gated = job.is_gated;
     const result_row upper(p, first_panel, is_gated ? 2 * half : half, buffer);
     const result_row lower(p, first_panel, is_gated ? 2 * half + 1 : half + 2, buffer);
 
 #pragma unroll 1
     for (int turn = 0; turn < N_SUMS / TURN_SUMS; turn++) {
 #pragma unroll
-        for (int i = 0; i < N_SUMS; i++)
-            if (i / TURN_SUMS == turn)
-                buffer.sums[i % TURN_SUMS / 4 * 8 + lane % 4 * 2 + i % 2]
-                           [warp * PANEL_ROWS + i % 4 / 2 * 8 + lane / 4] = sums[i];
+        for (int i = 0; i < TURN_SUMS; i++)
+            buffer.sums[i / 4 * 8 + lane % 4 * 2 + i % 2][warp * PANEL_ROWS + i % 4 / 2 * 8 + lane / 4] =
+                sums[i];
+#pragma unroll
+        for (int i = 0; i < N_SUMS; i++) /* registers take only constant indexes, and this frees some */
+            sums[i] = i + TURN_SUMS < N_SUMS ? sums[i + TURN_SUMS] : 0;
         sync_warpgroup();
         result_row::token_values values, lower_values;
-        upper.finish(values, p.job, buffer, turn);
-        lower.finish(lower_values, p.job, buffer, turn);
+        upper.finish(values, job, buffer, turn);
+        lower.finish(lower_values, job, buffer, turn);
         sync_warpgroup();
 
         const int32_t token =
@@ -237,20 +245,44 @@ DEVICE void finish_task(const patch_job &p, int32_t index, float (&sums)[N_SUMS]
 #pragma unroll
             for (int i = 0; i < band_buffer::WARP_TOKENS; i++)
                 values[i] *= lower_values[i];
-        } else {
-            lower.store(lower_values, p.job, token);
         }
-        upper.store(values, p.job, token);
+
+        /* store_result, step by step, so that no load has to wait for another or for a store. */
+        const auto combine = [&](const float *array, auto operation) {
+            result_row::token_values terms, lower_terms;
+            upper.load(terms, array, job, token);
+            lower.load(lower_terms, array, job, token);
+#pragma unroll
+            for (int i = 0; i < band_buffer::WARP_TOKENS; i++) {
+                values[i] = operation(values[i], terms[i]);
+                lower_values[i] = operation(lower_values[i], lower_terms[i]);
+            }
+        };
+        if (job.factors)
+            combine(job.factors, [](float value, float factor) { return value * factor; });
+        if (job.residual)
+            combine(job.residual, [](float value, float addend) { return value + addend; });
+        upper.store(values, job, token);
+        lower.store(lower_values, job, token);
     }
 }
 
-/* Before a task's products, which hide the time that this takes. `row_factor` multiplies the unit of row
- * lane % 16. */
-DEVICE void fetch_units(band_buffer &buffer, const patch_job &p, int32_t run, int run_tokens,
-                        float row_unit) {
+/* Fetches what finish_task needs, best before the products, which hide the time that it takes. `row_unit` is
+ * that of row lane % 16 of this warp's panel. */
+DEVICE void prepare_finish(band_buffer &buffer, const patch_job &p, const patch_task &task, int run_tokens,
+                           float row_unit) {
     const int thread = (int)threadIdx.x % BAND_THREADS;
+    const int32_t first_token = task.run * run_tokens;
+    if (p.job.residual) {
+        const int32_t width = p.job.products[0].n_rows;
+        const int32_t row = ((task.first_panel + warp_index()) >> p.job.is_gated) * PANEL_ROWS;
+        const int32_t end = row < width ? smaller(first_token + run_tokens, p.job.n_tokens) : 0;
+#pragma unroll 1
+        for (int32_t token = first_token + lane_index(); token < end; token += WARP_LANES)
+            prefetch_to_l2(p.job.residual + (size_t)token * width + row);
+    }
     if (thread < run_tokens)
-        buffer.token_units[thread] = p.token_units[run * run_tokens + thread];
+        buffer.token_units[thread] = p.token_units[first_token + thread];
     if (lane_index() < PANEL_ROWS)
         buffer.row_units[warp_index() % BAND_PANELS * PANEL_ROWS + lane_index()] = row_unit;
 }

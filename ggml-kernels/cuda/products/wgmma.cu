@@ -40,7 +40,7 @@ template <int RUN_TOKENS> __global__ void __launch_bounds__(1024) prepare_halves
     }
 }
 
-template <class TileLayout, int TOKENS, int VARIANT = 0> struct by_halves {
+template <class TileLayout, int TOKENS> struct by_halves {
     using Layout = TileLayout;
     static constexpr int RUN_TOKENS = TOKENS, SLAB_BYTES = TOKENS * TILE_COLS * 2;
     static constexpr int BANDS = MAX_BANDS, BAND_CYCLES = TOKENS == 128 ? 512 : 300;
@@ -80,7 +80,8 @@ template <class TileLayout, int TOKENS, int VARIANT = 0> struct by_halves {
 } // namespace
 
 void multiply_by_wgmma(step &s, const product_job &job) {
-    bool has_short_runs = job.n_tokens <= 64 || (job.n_tokens > 128 && job.n_tokens <= 192);
+    /* Long runs decode half as often, but short ones waste less on these batches. */
+    const bool has_short_runs = job.n_tokens <= 64 || (job.n_tokens > 128 && job.n_tokens <= 192);
     with_tile_layout(job.type->type, [&](auto layout) {
         using Layout = decltype(layout);
         if (has_short_runs)

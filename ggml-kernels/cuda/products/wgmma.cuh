@@ -1,7 +1,8 @@
 /* The pipeline of the kernels for sm_90. Blocks stay for the whole product. In each, a last warpgroup copies
  * slabs and tiles into a ring of stages, running ahead into the next task while the bands finish theirs.
  *
- * A Method says how a band multiplies. It has a Layout, RUN_TOKENS, SLAB_BYTES, BANDS (the most), and:
+ * A Method says how a band multiplies. It has a Layout, RUN_TOKENS, SLAB_BYTES, BANDS (the most),
+ * BAND_CYCLES (see patch_kernel), and:
  *
  *     Method(header)                        for one panel
  *     row_unit(header, row)                 of its sums
@@ -113,8 +114,8 @@ template <class Method> DEVICE void multiply_stages(const patch_job &p, int band
         const panel_header &header =
             *(const panel_header *)panel_at(p, task.first_panel + band * BAND_PANELS + warp);
         const Method method(header);
-        fetch_units(buffer, p, task.run, Method::RUN_TOKENS,
-                    Method::row_unit(header, lane_index() % PANEL_ROWS));
+        prepare_finish(buffer, p, task, Method::RUN_TOKENS,
+                       Method::row_unit(header, lane_index() % PANEL_ROWS));
 
         float sums[Method::RUN_TOKENS / 2] = {};
 #pragma unroll 1
@@ -134,7 +135,7 @@ __global__ void __launch_bounds__((Method::BANDS + 1) * BAND_THREADS, 1)
     multiply_patches(const __grid_constant__ patch_job p) {
 #if HAS_WGMMA
     /* All threads start with an equal share of 64 Ki registers, in steps of 8. */
-    constexpr int SHARE = 512 / (Method::BANDS + 1) / 8 * 8, FOR_FEEDING = Method::BANDS > 2 ? 32 : 40;
+    constexpr int SHARE = 512 / (Method::BANDS + 1) / 8 * 8, FOR_FEEDING = 32;
     constexpr int FOR_BANDS = SHARE + (SHARE - FOR_FEEDING) / Method::BANDS / 8 * 8;
 
     let_next_kernel_start();
@@ -160,13 +161,14 @@ __global__ void __launch_bounds__((Method::BANDS + 1) * BAND_THREADS, 1)
 /* `prepare` writes the slabs and the tokens' units. */
 template <class Method> void run_patches(step &s, const product_job &job, void (*prepare)(patch_job)) {
     using ring = stage_ring<Method>;
-    patch_kernel kernel = {Method::RUN_TOKENS, Method::SLAB_BYTES, 1, Method::BANDS, Method::BAND_CYCLES};
+    patch_kernel kernel = {Method::RUN_TOKENS, Method::SLAB_BYTES, Method::Layout::TILE_BYTES, 1,
+                           Method::BANDS,      Method::BAND_CYCLES};
     while (ring::count_stages(kernel.max_bands) < MIN_STAGES)
         kernel.max_bands--;
     patch_job p = plan_patches(s, job, kernel);
     const int32_t n_bands = p.plan.n_bands;
     p.n_stages = ring::count_stages(n_bands);
-    launch(s, prepare, shape_of_preparing(p, Method::RUN_TOKENS), p);
+    launch(s, prepare, shape_of_preparing(s, p, Method::RUN_TOKENS), p);
     launch(s, multiply_patches<Method>,
            {dim3(smaller(p.plan.n_tasks, s.device->n_multiprocessors)), (n_bands + 1) * BAND_THREADS,
             p.n_stages * ring::stage_bytes(n_bands) + ring::other_bytes(n_bands)},
