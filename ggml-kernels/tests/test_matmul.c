@@ -166,8 +166,8 @@ static bool is_in_sample(const rig *r, product_case c, size_t shape, size_t peri
 }
 
 static void tokens_around_the_tiles_of_a_gpu(rig *r) {
-    static const int32_t counts[] = {1,  2,  7,  8,   9,   15,  16,  17,  31,  32,  33,
-                                     63, 64, 65, 127, 128, 129, 255, 256, 257, 385, 515};
+    static const int32_t counts[] = {1,  2,  7,   8,   9,   15,  16,  17,  31,  32,  33,  63,
+                                     64, 65, 127, 128, 129, 255, 256, 257, 385, 515, 1160};
     for (product_case c = {0}; next_case(r, &c);)
         for (size_t i = 0; i < COUNT(counts); i++)
             if (is_in_sample(r, c, i, 5))
