@@ -256,6 +256,20 @@ static void sharp_scores(rig *r) {
     check_attention(r, &node, &c);
 }
 
+/* A kernel may put off rescaling until a score is far above all before it, which those of other cases never
+ * are. */
+static void real_heads_meet_ever_higher_scores(rig *r) {
+    for (int32_t size = 64; size <= 256; size *= 2) {
+        const attention_case c = {{{is_real_gpu(r) ? 700 : 150}}, 1, 3, size, size, 0, 2};
+        op node = begin_attention(r, &c);
+        node.attention.scale *= 4;
+        for (int32_t row = 0; row < r->options.max_rows; row++)
+            for (int32_t i = 0; i < size; i++)
+                row_of(r, node.inputs[1], row)[i] *= 2 * (float)row / (float)r->options.max_rows;
+        check_attention(r, &node, &c);
+    }
+}
+
 static void the_cache_saturates(rig *r) {
     const attention_case c = {{{20}}, 1, 1, 17, r->gpu ? 20 : 17};
     op node = begin_attention(r, &c);
@@ -290,6 +304,7 @@ int main(void) {
         KERNEL_CASE_ON(ON_GPU, long_contexts_are_split),
         KERNEL_CASE_ON(ON_GPU, many_sequences_decode_together),
         KERNEL_CASE(sharp_scores),
+        KERNEL_CASE_ON(ON_GPU, real_heads_meet_ever_higher_scores),
         KERNEL_CASE(the_cache_saturates),
         KERNEL_CASE(a_nan_reaches_later_rows_and_no_other_sequence),
     };
