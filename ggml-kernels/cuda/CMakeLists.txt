@@ -2,7 +2,14 @@
 set(INFER_CUDA_ARCHITECTURES 80 89 90a CACHE STRING "The GPUs to compile for, such as 80;89;90a")
 option(INFER_CUDA_FORBID_SPILLS "Fail if a CUDA kernel spills registers" OFF)
 
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cu)
+set(sources
+    backend.cu batch.cu launch.cu limits.cu run.cu self_check.cu weights.cu
+    attention/attention.cu attention/decode.cu attention/plain.cu attention/prefill.cu
+    ops/embed.cu ops/experts.cu ops/linear.cu ops/recurrent.cu ops/rows.cu ops/top.cu
+    products/blas.cu products/choose.cu products/compact.cu products/fragments.cu products/gemv.cu
+    products/int8.cu products/mma.cu products/patches.cu products/plain.cu products/rounding.cu
+    products/stored.cu products/tiles.cu products/wgmma.cu)
+list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
 set_property(GLOBAL PROPERTY INFER_CUDA_SOURCES ${sources})
 
 # From an archive, the linker takes only what the plug-in calls.
@@ -53,7 +60,7 @@ set_target_properties(infer-cuda PROPERTIES CUDA_STANDARD 17 CUDA_VISIBILITY_PRE
 target_compile_options(infer-cuda PRIVATE ${options})
 target_link_libraries(infer-cuda PRIVATE infer_kernels_archive)
 target_link_options(infer-cuda PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map
-                    LINKER:--gc-sections,--as-needed)
+                    LINKER:--gc-sections,--as-needed,--no-undefined)
 
 # cuBLAS is looked for beside the toolkit's runtime too.
 find_library(INFER_CUDART cudart_static HINTS ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES})

@@ -179,7 +179,7 @@ void release_if_complete(block_barrier &b) {
     b.n_arrived = 0;
 }
 
-void reach_barrier(int id, int n_threads, int line, bool waits) {
+void reach_barrier(int id, int n_threads, int line) {
     if (id < 0 || id >= N_BARRIERS || n_threads % N_LANES != 0)
         fault("there is no barrier %d for %d threads", id, n_threads);
     block_barrier &b = running->barriers[id];
@@ -190,11 +190,9 @@ void reach_barrier(int id, int n_threads, int line, bool waits) {
     b.n_arrived++;
     b.n_expected = n_threads;
     b.line = line;
-    if (waits)
-        b.waiting[threadIdx.x / N_LANES] |= 1u << threadIdx.x % N_LANES;
+    b.waiting[threadIdx.x / N_LANES] |= 1u << threadIdx.x % N_LANES;
     release_if_complete(b);
-    if (waits)
-        yield();
+    yield();
 }
 
 /* ---- Threads and blocks ---- */
@@ -316,15 +314,11 @@ void meet(warp_operation *operation, void *operands, uint32_t mask) {
 }
 
 void synchronize_block(int line) {
-    reach_barrier(0, 0, line, true);
+    reach_barrier(0, 0, line);
 }
 
 void barrier(int id, int n_threads) {
-    reach_barrier(id, n_threads, 0, true);
-}
-
-void arrive(int id, int n_threads) {
-    reach_barrier(id, n_threads, 0, false);
+    reach_barrier(id, n_threads, 0);
 }
 
 void wait_until(const char *what, bool (*holds)(const void *context), const void *context) {

@@ -209,13 +209,6 @@ cudaError_t cudaGetDeviceCount(int *count) {
     return call.error;
 }
 
-cudaError_t cudaGetDevice(int *ordinal) {
-    const runtime_call call;
-    if (!call.error)
-        *ordinal = current_device();
-    return call.error;
-}
-
 cudaError_t cudaSetDevice(int ordinal) {
     const runtime_call call;
     if (const cudaError_t error = call.error ? call.error : check_ordinal(ordinal))
@@ -244,21 +237,6 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int ordinal) {
     if (const cudaError_t error = call.error ? call.error : check_ordinal(ordinal))
         return error;
     *properties = describe_device();
-    return cudaSuccess;
-}
-
-cudaError_t cudaDeviceGetAttribute(int *value, cudaDeviceAttr attribute, int ordinal) {
-    cudaDeviceProp p;
-    if (const cudaError_t error = cudaGetDeviceProperties(&p, ordinal))
-        return error;
-    switch (attribute) {
-    case cudaDevAttrComputeCapabilityMajor: *value = p.major; break;
-    case cudaDevAttrComputeCapabilityMinor: *value = p.minor; break;
-    case cudaDevAttrMultiProcessorCount: *value = p.multiProcessorCount; break;
-    case cudaDevAttrMaxSharedMemoryPerBlockOptin: *value = (int)p.sharedMemPerBlockOptin; break;
-    case cudaDevAttrMaxSharedMemoryPerMultiprocessor: *value = (int)p.sharedMemPerMultiprocessor; break;
-    case cudaDevAttrL2CacheSize: *value = p.l2CacheSize; break;
-    }
     return cudaSuccess;
 }
 

@@ -134,34 +134,6 @@ void copy_now(void *to, int to_device, const void *from, int from_device, size_t
     allow(to_device, access::NONE);
 }
 
-/* A pageable source is read at once, but its bytes arrive in their turn, even if the call `is_synchronous`.
- */
-cudaError_t copy(void *to, const void *from, size_t n_bytes, cudaMemcpyKind kind, cudaStream_t stream,
-                 bool is_synchronous) {
-    const runtime_call call;
-    if (call.error || n_bytes == 0)
-        return call.error;
-    const span target(to, n_bytes), source(from, n_bytes);
-    const int true_kind = (target.device != HOST) + 2 * (source.device != HOST);
-    if (!target.is_valid || !source.is_valid || (kind != cudaMemcpyDefault && kind != true_kind))
-        return refuse(cudaErrorInvalidValue, "a copy of %zu bytes from %p to %p", n_bytes, from, to);
-    if (is_synchronous) {
-        if (const cudaError_t error = check_not_capturing("cudaMemcpy"))
-            return error;
-    }
-
-    const int to_device = target.device, from_device = source.device;
-    const bool is_captured = is_capturing(stream);
-    if (!source.home && to_device != HOST && !is_captured) {
-        const std::vector<uint8_t> staged((const uint8_t *)from, (const uint8_t *)from + n_bytes);
-        drain(stream);
-        return enqueue(stream, [=] { copy_now(to, to_device, staged.data(), HOST, n_bytes); });
-    }
-    const cudaError_t error = enqueue(stream, [=] { copy_now(to, to_device, from, from_device, n_bytes); });
-    const bool waits = is_synchronous ? true_kind != cudaMemcpyDeviceToDevice : !target.home && !is_captured;
-    return error || !waits ? error : drain(stream);
-}
-
 } // namespace
 
 void allow(int device, access right) {
@@ -202,7 +174,7 @@ cudaError_t cudaMalloc(void **memory, size_t n_bytes) {
     return allocate(memory, n_bytes, current_device());
 }
 
-cudaError_t cudaHostAlloc(void **memory, size_t n_bytes, unsigned) {
+cudaError_t cudaMallocHost(void **memory, size_t n_bytes) {
     return allocate(memory, n_bytes, HOST);
 }
 
@@ -214,13 +186,26 @@ cudaError_t cudaFreeHost(void *memory) {
     return release(memory, true);
 }
 
-cudaError_t cudaMemcpy(void *to, const void *from, size_t n_bytes, cudaMemcpyKind kind) {
-    return copy(to, from, n_bytes, kind, nullptr, true);
-}
-
+/* Outside a capture, pageable memory is read or written before the call returns. */
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t n_bytes, cudaMemcpyKind kind,
                             cudaStream_t stream) {
-    return copy(to, from, n_bytes, kind, stream, false);
+    const runtime_call call;
+    if (call.error || n_bytes == 0)
+        return call.error;
+    const span target(to, n_bytes), source(from, n_bytes);
+    const int true_kind = (target.device != HOST) + 2 * (source.device != HOST);
+    if (!target.is_valid || !source.is_valid || (kind != cudaMemcpyDefault && kind != true_kind))
+        return refuse(cudaErrorInvalidValue, "a copy of %zu bytes from %p to %p", n_bytes, from, to);
+
+    const bool is_captured = is_capturing(stream);
+    if (!source.home && target.home && !is_captured) {
+        const std::vector<uint8_t> staged((const uint8_t *)from, (const uint8_t *)from + n_bytes);
+        drain(stream);
+        return enqueue(stream, [=] { copy_now(to, target.device, staged.data(), HOST, n_bytes); });
+    }
+    const cudaError_t error =
+        enqueue(stream, [=] { copy_now(to, target.device, from, source.device, n_bytes); });
+    return error || target.home || is_captured ? error : drain(stream);
 }
 
 cudaError_t cudaMemsetAsync(void *memory, int byte, size_t n_bytes, cudaStream_t stream) {

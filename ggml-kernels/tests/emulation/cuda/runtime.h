@@ -42,9 +42,9 @@ cudaError_t refuse(cudaError_t error, const char *format, ...) __attribute__((fo
 
 /* ---- streams.cpp ---- */
 
-cudaError_t enqueue(cudaStream_t handle, std::function<void()> work);
-cudaError_t enqueue(cudaStream_t handle, const struct kernel_launch &launch);
-cudaError_t drain(cudaStream_t handle);
+cudaError_t enqueue(cudaStream_t stream, std::function<void()> work);
+cudaError_t enqueue(cudaStream_t stream, const struct kernel_launch &launch);
+cudaError_t drain(cudaStream_t stream);
 void drain_device(int ordinal);
 bool is_capturing(cudaStream_t stream);
 cudaError_t check_not_capturing(const char *call);

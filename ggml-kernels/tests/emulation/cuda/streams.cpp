@@ -1,30 +1,26 @@
-/* Streams, events and graphs. Work runs only when something waits for it, which exposes a missing wait. */
+/* Streams, events and graphs. Work runs only when something waits for it, which exposes a missing wait. There
+ * is no default stream: it would hold up the host program's own work. */
 #include <chrono>
-#include <deque>
-#include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <thread>
-#include <vector>
+#include <utility>
 
 #include "runtime.h"
 
 using work_list = std::vector<std::function<void()>>;
-using clock_time = std::chrono::steady_clock::time_point;
+using event_time = std::optional<std::chrono::steady_clock::time_point>;
 
 struct CUstream_st {
     int device;
-    bool follows_default_stream;
-    std::deque<std::function<void()>> queue;
+    work_list queue;
     std::optional<work_list> captured;
-    std::thread::id strict_capturer; /* which may not make calls that wait */
+    std::thread::id capturer;
 };
 
 struct CUevent_st {
-    unsigned flags;
-    cudaStream_t stream;
-    std::shared_ptr<std::optional<clock_time>>
-        mark; /* of the last record, with its time once it is reached */
+    std::shared_ptr<event_time> time; /* of the last record, once the stream gets there */
 };
 
 struct CUgraph_st {
@@ -38,69 +34,26 @@ struct CUgraphExec_st {
 namespace emulation {
 namespace {
 
-std::map<cudaStream_t, std::unique_ptr<CUstream_st>> streams;
-std::map<std::pair<int, std::thread::id>, cudaStream_t> implicit_streams;
+std::set<cudaStream_t> streams;
 
-cudaStream_t add_stream(bool follows_default_stream) {
-    cudaStream_t stream = new CUstream_st{current_device(), follows_default_stream};
-    streams[stream].reset(stream);
-    return stream;
+CUstream_st &checked(cudaStream_t stream) {
+    if (!streams.count(stream))
+        fault("there is no stream %p", (void *)stream);
+    return *stream;
 }
 
-CUstream_st &resolve(cudaStream_t stream) {
-    if (stream && stream != cudaStreamPerThread) {
-        if (!streams.count(stream))
-            fault("there is no stream %p", (void *)stream);
-        return *stream;
-    }
-    cudaStream_t &implicit =
-        implicit_streams[{current_device(), stream ? std::this_thread::get_id() : std::thread::id()}];
-    if (!implicit)
-        implicit = add_stream(true);
-    return *implicit;
-}
-
-void run_next(CUstream_st &stream) {
-    const std::function<void()> work = std::move(stream.queue.front());
-    stream.queue.pop_front();
-    work();
-}
-
-void run_all(CUstream_st &stream) {
-    while (!stream.queue.empty())
-        run_next(stream);
-    finish_kernel();
-}
-
-/* The default stream and those that are not cudaStreamNonBlocking wait for each other. */
-void run_predecessors(CUstream_st &stream) {
-    CUstream_st &default_stream = resolve(nullptr);
-    if (&stream == &default_stream) {
-        for (const auto &[other, owner] : streams)
-            if (other != &stream && other->device == stream.device && other->follows_default_stream)
-                run_all(*other);
-    } else if (stream.follows_default_stream) {
-        run_all(default_stream);
-    }
-}
-
-cudaError_t submit(cudaStream_t handle, std::function<void()> work) {
-    CUstream_st &stream = resolve(handle);
+cudaError_t submit(CUstream_st &stream, std::function<void()> work) {
     if (stream.device != current_device())
         return refuse(cudaErrorInvalidResourceHandle, "a stream of device %d while device %d is current",
                       stream.device, current_device());
-    if (stream.captured) {
-        stream.captured->push_back(std::move(work));
-    } else {
-        run_predecessors(stream);
-        stream.queue.push_back(std::move(work));
-    }
+    (stream.captured ? *stream.captured : stream.queue).push_back(std::move(work));
     return cudaSuccess;
 }
 
-void reach(const CUevent_st &event) {
-    while (event.mark && !*event.mark)
-        run_next(*event.stream);
+void run_queue(CUstream_st &stream) {
+    for (const auto &work : std::exchange(stream.queue, {}))
+        work();
+    finish_kernel();
 }
 
 template <class Object> cudaError_t create(Object **out, Object object) {
@@ -124,39 +77,37 @@ template <class Object> cudaError_t destroy(Object *object) {
 
 } // namespace
 
-cudaError_t enqueue(cudaStream_t handle, std::function<void()> work) {
-    return submit(handle, [work = std::move(work)] {
+cudaError_t enqueue(cudaStream_t stream, std::function<void()> work) {
+    return submit(checked(stream), [work = std::move(work)] {
         finish_kernel();
         work();
     });
 }
 
-cudaError_t enqueue(cudaStream_t handle, const kernel_launch &launch) {
-    return submit(handle, [launch] { start_kernel(launch); });
+cudaError_t enqueue(cudaStream_t stream, const kernel_launch &launch) {
+    return submit(checked(stream), [launch] { start_kernel(launch); });
 }
 
-cudaError_t drain(cudaStream_t handle) {
-    CUstream_st &stream = resolve(handle);
-    if (stream.captured)
+cudaError_t drain(cudaStream_t stream) {
+    if (is_capturing(stream))
         return refuse(cudaErrorStreamCaptureUnsupported, "to wait for a stream that is being captured");
-    run_predecessors(stream);
-    run_all(stream);
+    run_queue(*stream);
     return cudaSuccess;
 }
 
 void drain_device(int ordinal) {
-    for (const auto &[stream, owner] : streams)
+    for (cudaStream_t stream : streams)
         if (stream->device == ordinal)
-            run_all(*stream);
+            run_queue(*stream);
 }
 
 bool is_capturing(cudaStream_t stream) {
-    return resolve(stream).captured.has_value();
+    return checked(stream).captured.has_value();
 }
 
 cudaError_t check_not_capturing(const char *call) {
-    for (const auto &[stream, owner] : streams)
-        if (stream->captured && stream->strict_capturer == std::this_thread::get_id())
+    for (cudaStream_t stream : streams)
+        if (stream->captured && stream->capturer == std::this_thread::get_id())
             return refuse(cudaErrorStreamCaptureUnsupported, "%s during a capture", call);
     return cudaSuccess;
 }
@@ -165,18 +116,12 @@ cudaError_t check_not_capturing(const char *call) {
 
 using namespace emulation;
 
-cudaError_t cudaDeviceSynchronize() {
-    const runtime_call call;
-    drain_device(current_device());
-    return call.error ? call.error : check_not_capturing(__func__);
-}
-
 /* ---- Streams ---- */
 
-cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned flags) {
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned) {
     const runtime_call call;
     if (!call.error) {
-        *stream = add_stream(!(flags & cudaStreamNonBlocking));
+        streams.insert(*stream = new CUstream_st{current_device()});
         infer_emulation_counts.n_live_objects++;
     }
     return call.error;
@@ -184,30 +129,24 @@ cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned flags) {
 
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {
     const runtime_call call;
-    if (!stream)
-        return refuse(cudaErrorInvalidResourceHandle, "to destroy the default stream");
-    run_all(resolve(stream));
+    run_queue(checked(stream));
     streams.erase(stream);
+    delete stream;
     infer_emulation_counts.n_live_objects--;
     return call.error;
 }
 
-/* A device that has failed does nothing later either, so the work is done all the same. */
+/* A device that has failed does nothing later, so the work is done now even if the call fails. */
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
     const runtime_call call;
     const cudaError_t error = drain(stream);
     return call.error ? call.error : error;
 }
 
-cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
-    const runtime_call call;
-    return call.error ? call.error : enqueue(stream, [awaited = *event] { reach(awaited); });
-}
-
 /* ---- Events ---- */
 
-cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags) {
-    return create(event, {flags});
+cudaError_t cudaEventCreate(cudaEvent_t *event) {
+    return create(event, {});
 }
 
 cudaError_t cudaEventDestroy(cudaEvent_t event) {
@@ -220,61 +159,50 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
         return call.error;
     if (is_capturing(stream))
         fault("events in a capture are not emulated");
-    const auto mark = std::make_shared<std::optional<clock_time>>();
-    const cudaError_t error = enqueue(stream, [mark] { *mark = std::chrono::steady_clock::now(); });
-    if (!error)
-        *event = {event->flags, &resolve(stream), mark};
-    return error;
-}
-
-cudaError_t cudaEventSynchronize(cudaEvent_t event) {
-    const runtime_call call;
-    reach(*event);
-    return call.error;
+    event->time = std::make_shared<event_time>();
+    return enqueue(stream, [time = event->time] { *time = std::chrono::steady_clock::now(); });
 }
 
 cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t start, cudaEvent_t end) {
     const runtime_call call;
     if (call.error)
         return call.error;
-    if (!start->mark || !end->mark || (start->flags | end->flags) & cudaEventDisableTiming)
-        return refuse(cudaErrorInvalidResourceHandle, "to time an event that has no time");
-    if (!*start->mark || !*end->mark)
+    if (!start->time || !end->time)
+        return refuse(cudaErrorInvalidResourceHandle, "to time an event that was never recorded");
+    if (!*start->time || !*end->time)
         return refuse(cudaErrorNotReady, "to time an event that nothing has waited for");
-    *milliseconds = std::chrono::duration<float, std::milli>(**end->mark - **start->mark).count();
+    *milliseconds = std::chrono::duration<float, std::milli>(**end->time - **start->time).count();
     return cudaSuccess;
 }
 
 /* ---- Graphs ---- */
 
-cudaError_t cudaStreamBeginCapture(cudaStream_t handle, cudaStreamCaptureMode mode) {
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode) {
     const runtime_call call;
     if (call.error)
         return call.error;
-    CUstream_st &stream = resolve(handle);
-    if (!handle || stream.captured)
-        return refuse(cudaErrorStreamCaptureUnsupported, "to capture the default stream, or a stream twice");
-    stream.captured.emplace();
-    stream.strict_capturer =
-        mode == cudaStreamCaptureModeRelaxed ? std::thread::id() : std::this_thread::get_id();
+    if (is_capturing(stream))
+        return refuse(cudaErrorStreamCaptureUnsupported, "to capture a stream twice");
+    stream->captured.emplace();
+    stream->capturer = std::this_thread::get_id();
     return cudaSuccess;
 }
 
-cudaError_t cudaStreamEndCapture(cudaStream_t handle, cudaGraph_t *graph) {
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph) {
     const runtime_call call;
-    CUstream_st &stream = resolve(handle);
     *graph = nullptr;
-    if (!stream.captured)
+    if (!is_capturing(stream))
         return refuse(cudaErrorInvalidValue, "to end a capture that never began");
     if (!call.error) {
-        *graph = new CUgraph_st{std::move(*stream.captured)};
+        *graph = new CUgraph_st{std::move(*stream->captured)};
         infer_emulation_counts.n_live_objects++;
     }
-    stream.captured.reset();
+    stream->captured.reset();
     return call.error;
 }
 
-cudaError_t cudaGraphInstantiate(cudaGraphExec_t *executable, cudaGraph_t graph, unsigned long long) {
+cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *executable, cudaGraph_t graph,
+                                          unsigned long long) {
     return create(executable, {std::make_shared<work_list>(graph->nodes)});
 }
 

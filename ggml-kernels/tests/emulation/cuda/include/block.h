@@ -29,7 +29,6 @@ void meet(warp_operation *operation, void *operands, uint32_t mask = 0xFFFFFFFF)
 
 void synchronize_block(int line); /* every thread must come from the same line */
 void barrier(int id, int n_threads);
-void arrive(int id, int n_threads);
 
 /* Conditions are tried only when no thread can run. */
 void wait_until(const char *what, bool (*holds)(const void *context), const void *context);

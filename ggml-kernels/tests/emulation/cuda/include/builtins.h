@@ -13,7 +13,6 @@
 #define __host__
 #define __device__
 #define __global__
-#define __constant__
 #define __grid_constant__
 #define __launch_bounds__(...)
 #define __forceinline__ inline
@@ -82,8 +81,6 @@ inline void __syncwarp(uint32_t mask = 0xFFFFFFFF) {
 }
 
 inline void __threadfence() {}
-inline void __threadfence_block() {}
-inline void __threadfence_system() {}
 
 [[noreturn]] inline void __trap() {
     emulation::fault("trap");
@@ -163,10 +160,6 @@ template <class T, class U> T atomicMin(T *address, U value) {
     return atomicExch(address, *address > (T)value ? (T)value : *address);
 }
 
-inline unsigned atomicInc(unsigned *address, unsigned limit) {
-    return atomicExch(address, *address >= limit ? 0 : *address + 1);
-}
-
 /* ---- Integers ---- */
 
 inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
@@ -224,9 +217,6 @@ inline float __fmul_rn(float a, float b) {
 inline float __fmaf_rn(float a, float b, float c) {
     return fmaf(a, b, c);
 }
-inline float __frcp_rn(float x) {
-    return 1 / x;
-}
 
 inline float __fdividef(float a, float b) {
     return fabsf(b) > 0x1p126f ? a * copysignf(0, b) : a / b;
@@ -234,14 +224,7 @@ inline float __fdividef(float a, float b) {
 
 /* glibc declares the plain names for itself. */
 #define __expf    expf
-#define __logf    logf
 #define rsqrtf(x) (1 / sqrtf(x))
-#define sincospif emulated_sincospif
-
-inline void sincospif(float x, float *sine, float *cosine) {
-    *sine = (float)sin(M_PI * x);
-    *cosine = (float)cos(M_PI * x);
-}
 
 // NOLINTEND(bugprone-reserved-identifier)
 

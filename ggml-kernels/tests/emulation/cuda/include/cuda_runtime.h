@@ -27,15 +27,6 @@ cudaError_t cudaGetLastError();
 
 /* ---- Devices ---- */
 
-enum cudaDeviceAttr {
-    cudaDevAttrComputeCapabilityMajor,
-    cudaDevAttrComputeCapabilityMinor,
-    cudaDevAttrMultiProcessorCount,
-    cudaDevAttrMaxSharedMemoryPerBlockOptin,
-    cudaDevAttrMaxSharedMemoryPerMultiprocessor,
-    cudaDevAttrL2CacheSize,
-};
-
 struct cudaDeviceProp {
     char name[256];
     int major, minor, multiProcessorCount, l2CacheSize, integrated;
@@ -43,11 +34,8 @@ struct cudaDeviceProp {
 };
 
 cudaError_t cudaGetDeviceCount(int *count);
-cudaError_t cudaGetDevice(int *ordinal);
 cudaError_t cudaSetDevice(int ordinal);
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int ordinal);
-cudaError_t cudaDeviceGetAttribute(int *value, cudaDeviceAttr attribute, int ordinal);
-cudaError_t cudaDeviceSynchronize();
 
 constexpr unsigned cudaEnableDefault = 0;
 
@@ -62,45 +50,28 @@ using cudaEvent_t = struct CUevent_st *;
 using cudaGraph_t = struct CUgraph_st *;
 using cudaGraphExec_t = struct CUgraphExec_st *;
 
-#define cudaStreamPerThread ((cudaStream_t)2)
-
-constexpr unsigned cudaStreamDefault = 0, cudaStreamNonBlocking = 1;
-constexpr unsigned cudaEventDefault = 0, cudaEventBlockingSync = 1, cudaEventDisableTiming = 2;
+constexpr unsigned cudaStreamNonBlocking = 1;
 
 enum cudaStreamCaptureMode {
-    cudaStreamCaptureModeGlobal,
-    cudaStreamCaptureModeThreadLocal,
-    cudaStreamCaptureModeRelaxed
+    cudaStreamCaptureModeThreadLocal
 };
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned flags);
 cudaError_t cudaStreamDestroy(cudaStream_t stream);
 cudaError_t cudaStreamSynchronize(cudaStream_t stream);
-cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags = 0);
 
-cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags);
+cudaError_t cudaEventCreate(cudaEvent_t *event);
 cudaError_t cudaEventDestroy(cudaEvent_t event);
-cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream = nullptr);
-cudaError_t cudaEventSynchronize(cudaEvent_t event);
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream);
 cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t start, cudaEvent_t end);
 
-inline cudaError_t cudaStreamCreate(cudaStream_t *stream) {
-    return cudaStreamCreateWithFlags(stream, cudaStreamDefault);
-}
-
-inline cudaError_t cudaEventCreate(cudaEvent_t *event) {
-    return cudaEventCreateWithFlags(event, cudaEventDefault);
-}
-
-cudaError_t cudaStreamBeginCapture(cudaStream_t handle, cudaStreamCaptureMode mode);
-cudaError_t cudaStreamEndCapture(cudaStream_t handle, cudaGraph_t *graph);
-cudaError_t cudaGraphInstantiate(cudaGraphExec_t *executable, cudaGraph_t graph,
-                                 unsigned long long flags = 0);
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode);
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph);
+cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *executable, cudaGraph_t graph,
+                                          unsigned long long flags);
 cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream);
 cudaError_t cudaGraphDestroy(cudaGraph_t graph);
 cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable);
-
-#define cudaGraphInstantiateWithFlags cudaGraphInstantiate
 
 /* ---- Memory ---- */
 
@@ -112,33 +83,21 @@ enum cudaMemcpyKind {
     cudaMemcpyDefault
 };
 
-constexpr unsigned cudaHostAllocDefault = 0, cudaHostAllocPortable = 1, cudaHostAllocMapped = 2,
-                   cudaHostAllocWriteCombined = 4;
-
 cudaError_t cudaMemGetInfo(size_t *available_bytes, size_t *total_bytes);
 cudaError_t cudaMalloc(void **memory, size_t n_bytes);
 cudaError_t cudaFree(void *memory);
-cudaError_t cudaHostAlloc(void **memory, size_t n_bytes, unsigned flags);
+cudaError_t cudaMallocHost(void **memory, size_t n_bytes);
 cudaError_t cudaFreeHost(void *memory);
-cudaError_t cudaMemcpy(void *to, const void *from, size_t n_bytes, cudaMemcpyKind kind);
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t n_bytes, cudaMemcpyKind kind,
-                            cudaStream_t stream = nullptr);
-cudaError_t cudaMemsetAsync(void *memory, int byte, size_t n_bytes, cudaStream_t stream = nullptr);
-
-inline cudaError_t cudaMemset(void *memory, int byte, size_t n_bytes) {
-    return cudaMemsetAsync(memory, byte, n_bytes);
-}
+                            cudaStream_t stream);
+cudaError_t cudaMemsetAsync(void *memory, int byte, size_t n_bytes, cudaStream_t stream);
 
 template <class T> cudaError_t cudaMalloc(T **memory, size_t n_bytes) {
     return cudaMalloc((void **)memory, n_bytes);
 }
 
-template <class T> cudaError_t cudaHostAlloc(T **memory, size_t n_bytes, unsigned flags) {
-    return cudaHostAlloc((void **)memory, n_bytes, flags);
-}
-
 template <class T> cudaError_t cudaMallocHost(T **memory, size_t n_bytes) {
-    return cudaHostAlloc(memory, n_bytes, cudaHostAllocDefault);
+    return cudaMallocHost((void **)memory, n_bytes);
 }
 
 /* ---- Launches ---- */
