@@ -26,9 +26,7 @@ struct fragment_arguments {
 template <class WeightPiece, int TOKENS_AT_ONCE> struct warp_work {
     using Piece = WeightPiece;
     static constexpr int TOKENS = TOKENS_AT_ONCE, N_OCTAVES = TOKENS / MMA_TOKENS;
-    static constexpr int N_PANELS = N_OCTAVES > 1 ? 2 : 1;
-    /* Between barriers. The smallest entries take the most loads. */
-    static constexpr int STEP_GROUPS = Piece::ENTRY_BYTES == 2 ? 1 : 2;
+    static constexpr int N_PANELS = N_OCTAVES > 1 && Piece::FITS_TWICE ? 2 : 1;
     using shared_sums = float[N_PANELS][TOKENS][SUMS_STRIDE];
     static constexpr int SUMS_BYTES = BLOCK_WARPS * sizeof(shared_sums);
 
@@ -79,9 +77,8 @@ template <class WeightPiece, int TOKENS_AT_ONCE> struct warp_work {
                     x[octave] = input[octave * OCTAVE_OCTETS];
 #pragma unroll Piece::N_UNROLLED
             for (int group = 0; group < BLOCK_GROUPS; group++) {
-                /* In step, warps find each other's input in the cache, and none loads more than it can hold.
-                 */
-                if (N_OCTAVES > 1 && group % STEP_GROUPS == 0)
+                /* In step, warps find each other's input in the cache, and none loads too far ahead. */
+                if (N_OCTAVES > 1 && group % 2 == 0)
                     __syncthreads();
                 if (group == BLOCK_GROUPS / 2)
                     prefetch(a, index + (Piece::N_AHEAD << a.split_bits));

@@ -31,7 +31,7 @@ inline piece_format piece_format_of(const type_info &type, int32_t n_cols) {
 /* All of it would fill too many registers, so each group is loaded while the one before is used. */
 template <class Stored> struct float_piece {
     static constexpr tensor_type OPERANDS = Stored::TYPE == TYPE_BF16 ? TYPE_BF16 : TYPE_F16;
-    static constexpr bool NEEDS_EXPANDING = Stored::TYPE != OPERANDS;
+    static constexpr bool NEEDS_EXPANDING = Stored::TYPE != OPERANDS, FITS_TWICE = true;
     static constexpr int N_AHEAD = 1, N_UNROLLED = 2, ENTRY_BYTES = 0;
     const uint8_t *panel;
     int32_t first_octet;
@@ -113,6 +113,8 @@ DEVICE float invert_unit(float unit) {
 template <size_t INDEX> struct compact_piece {
     static constexpr tensor_type OPERANDS = TYPE_F16;
     static constexpr bool NEEDS_EXPANDING = true;
+    /* In a lane's registers, beside the sums of many tokens. That takes less than 4 bits a weight. */
+    static constexpr bool FITS_TWICE = lay_out(SHAPES[INDEX]).block_bytes() < PANEL_ROWS * BLOCK_COLS / 2;
     static constexpr int N_AHEAD = 4, N_UNROLLED = BLOCK_GROUPS, ENTRY_BYTES = SHAPES[INDEX].entry_size;
     static constexpr int MAX_WORDS = LANE_OCTETS;
     uint32_t strings[N_COMPACT_PARTS][MAX_WORDS]; /* with scales and offsets in the rows' units */
