@@ -24,6 +24,13 @@ echo "Building in $build" >&2
 cmake -S "$root" -B "$build" --log-level=WARNING >/dev/null
 cmake --build "$build" --parallel "$(nproc)" --target infer quantize >/dev/null
 
+# The plug-in takes minutes to compile, so only where it would be used.
+if nvidia-smi --list-gpus >/dev/null 2>&1; then
+    echo "Building the CUDA plug-in" >&2
+    cmake --build "$build" --parallel "$(nproc)" --target infer-cuda >/dev/null ||
+        echo "It could not be built, so infer will use the CPU. It needs the CUDA Toolkit, with nvcc on the PATH." >&2
+fi
+
 # Downloads and converts a model, unless the cache has it.
 fetch() {
     echo "Fetching $1" >&2

@@ -64,7 +64,7 @@ infer_status infer_engine_limits(engine_limits *out, const infer_model_info *inf
     return INFER_OK;
 }
 
-/* If memory is short, this lowers the limits: smaller steps are slower, but give the same results. */
+/* If memory is short, this lowers the limits: smaller steps are slower, but on the CPU give the same bits. */
 static infer_status create_executor(infer_engine *e, engine_limits *limits, infer_error *error) {
     scheduler_limits *s = &limits->scheduler;
     for (;;) {

@@ -252,8 +252,11 @@ typedef struct infer_engine_options {
 } infer_engine_options;
 
 /* On the CPU, logits depend on the model, its kernel layer and activation_bits. They do not depend on the
- * other options, on what else the engine is running, or on what it has cached. On a GPU their last bits do,
- * and the same calls give the same bits. The model must outlive the engine. */
+ * other options, on what else the engine is running, or on what it has cached. On a GPU their last bits do.
+ * The same calls then give the same bits under the same placement and step size. Both follow the free GPU
+ * memory, unless n_gpu_layers and context_length are set and one GPU has room for them.
+ *
+ * The model must outlive the engine. */
 INFER_API infer_status infer_engine_create(infer_engine **out, const infer_model *model,
                                            const infer_engine_options *options, infer_error *error);
 

@@ -155,18 +155,23 @@ class Failures(GpuTest):
             self.assertEqual(len(self.logits(TOKENS, *flags, model=PLAIN)), len(TOKENS))
 
     def test_a_lasting_fault_ends_in_one_line(self) -> None:
-        """Faults begin ever later, until the run is over before they do."""
-        command = ("logits", "-m", PLAIN, "--ids", "1,2,3,4", "-b", 1, "-o", self.scratch / "out", *GPU)
-        messages = ""
-        for call in range(1, 100000, 13):
+        """Bisects for the last call that matters, and so meets faults in opening and in the last step."""
+        out = self.scratch / "out"
+        command = ("logits", "-m", PLAIN, "--ids", "1,2,3,4", "-b", 1, "-o", out, *GPU)
+        messages, failing, passing = "", 0, 1 << 14
+        while passing - failing > 1:
+            call = (failing + passing) // 2 if failing else 2
             with emulate(fail=f"{call}+"):
                 result = infer(*command)
             if result.status == 0:
-                break
+                out.unlink()
+                passing = call
+                continue
             self.assertEqual(result.status, 1, result.stderr)
             self.assertIn("CUDA0", result.stderr.splitlines()[-1])
-            self.assertFalse((self.scratch / "out").exists())
+            self.assertFalse(out.exists())
             messages += result.stderr
+            failing = call
         self.assertIn("cannot use CUDA0", messages)
         self.assertIn("CUDA0 failed", messages)
 

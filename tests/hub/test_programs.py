@@ -108,10 +108,11 @@ class Quickstart(CheckpointTest):
     CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
     FALLBACK_MODEL = "openai-community/gpt2"
 
-    def quickstart(self, *words: str) -> Result:
-        """Uses the programs under test: the build and the package manager are stubs."""
+    def quickstart(self, *words: str, has_gpu: bool = False) -> Result:
+        """Uses the programs under test: the package manager and the build, which lacks nvcc, are stubs."""
         stubs = {
-            "cmake": "",
+            "cmake": 'case "$*" in *infer-cuda) exit 1; esac',
+            "nvidia-smi": "" if has_gpu else "exit 9",
             "apt-get": "exit 1",
             "sudo": "exit 1",
             "dpkg-query": "echo install ok installed",
@@ -130,6 +131,13 @@ class Quickstart(CheckpointTest):
         self.assertIn(f"> {prompt}\n", result.stderr)
         self.assertNotIn(self.FALLBACK_MODEL, result.stderr)
         self.assertTrue(result.raw_stdout.strip())
+
+    def test_the_plug_in_is_built_only_for_a_gpu_and_may_be_lacking(self) -> None:
+        self.serve("llama", self.CHAT_MODEL)
+        for has_gpu in (False, True):
+            result = self.quickstart(has_gpu=has_gpu)
+            self.assertEqual(result.status, 0, result.stderr)
+            self.assertEqual("nvcc" in result.stderr, has_gpu)
 
     def test_the_fallback_is_announced(self) -> None:
         self.serve("gpt2", self.FALLBACK_MODEL)
