@@ -41,7 +41,8 @@ device_fault copy(const backend *self, void *to, const void *from, size_t n_byte
 void place(const backend *, const op_weight *, const op *, int32_t, int32_t) {}
 
 size_t page_bytes(const backend *, const cache_spec *cache) {
-    return round_up(cache->kind == CACHE_RECURRENT ? state_bytes(*cache) : kv_page_bytes(*cache), LINE_BYTES);
+    return round_up(cache->kind == CACHE_RECURRENT ? state_bytes(*cache) : kv_page_bytes(*cache),
+                    CACHE_LINE_BYTES);
 }
 
 product_kernel kernel_of(const backend *self, const op_weight *matrix, const run_options *options) {

@@ -8,7 +8,6 @@
 
 namespace infer {
 
-constexpr int LINE_BYTES = 128; /* weights and pages are whole cache lines, so that neighbours stay aligned */
 constexpr device_fault NO_HOST_MEMORY = "out of host memory";
 
 /* The driver's calls for a thread's current context, which the runtime does not wrap. */

@@ -20,6 +20,7 @@ namespace infer {
 
 constexpr int WARP_LANES = 32;
 constexpr uint32_t ALL_LANES = 0xFFFFFFFF;
+constexpr int CACHE_LINE_BYTES = 128;
 constexpr int COPY_BYTES = 16;                  /* of copy_async */
 constexpr int PORTABLE_SHARED_BYTES = 99 << 10; /* what a block may have on every GPU from sm_80 */
 
@@ -48,6 +49,11 @@ DEVICE int lane_index() {
 
 DEVICE int warp_index() {
     return (int)(threadIdx.x / WARP_LANES);
+}
+
+/* Shows the compiler that all lanes have the same value, which then needs no register of theirs. */
+DEVICE int uniform(int value) {
+    return __shfl_sync(ALL_LANES, value, 0);
 }
 
 /* ---- Reductions. Every thread gets the result, whose order of operations is fixed. ---- */

@@ -36,7 +36,7 @@ size_t matrix_bytes(const op_weight &weight) {
 } // namespace
 
 size_t packed_bytes(const backend *, const op_weight *weight) {
-    return round_up((size_t)weight->rows.n_matrices * matrix_bytes(*weight), LINE_BYTES);
+    return round_up((size_t)weight->rows.n_matrices * matrix_bytes(*weight), CACHE_LINE_BYTES);
 }
 
 device_fault pack_rows(const backend *self, const op_weight *weight, int32_t matrix, int32_t first_row,

@@ -9,7 +9,6 @@
 namespace infer {
 namespace {
 
-constexpr int CACHE_LINE_BYTES = 128;
 constexpr int PREFETCHED_ROUNDS = 2;
 
 /* With half of the registers, and PORTABLE_SHARED_BYTES, a block fits beside one of a neighbouring product.

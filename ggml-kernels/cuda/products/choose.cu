@@ -3,7 +3,7 @@
 
 #include "cuda/products/blas.cuh"
 #include "cuda/products/fragments.cuh"
-#include "cuda/products/pipeline.cuh"
+#include "cuda/products/tiles.cuh"
 
 namespace infer {
 namespace {

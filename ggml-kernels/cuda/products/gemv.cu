@@ -16,7 +16,6 @@ struct gemv_arguments {
     product_job job;
     table_levels table;
     int32_t n_panels;
-    int32_t n_prefetched;
 };
 
 /* The dynamic shared memory is  table | sums | rings | input | the unit of the input for each tile. */
@@ -30,13 +29,12 @@ ANYWHERE int32_t count_spans(int32_t n_cols) {
     return divide_up(n_cols, SPAN_COLS);
 }
 
-#ifndef RING_KB
-#define RING_KB 56
-#endif
 /* Small enough to leave room for the next kernel's block, which fills its own rings while this one works. */
+constexpr int ALL_RINGS_BYTES = 56 << 10;
+
 template <class Layout>
-constexpr int N_STAGES = larger(MIN_STAGES,
-                                ((RING_KB << 10) - Layout::TABLE_BYTES) / (N_WARPS * Layout::TILE_BYTES));
+constexpr int N_STAGES = larger(MIN_RING_STAGES,
+                                (ALL_RINGS_BYTES - Layout::TABLE_BYTES) / (N_WARPS * Layout::TILE_BYTES));
 template <class Layout> constexpr int RING_BYTES = N_STAGES<Layout> *Layout::TILE_BYTES;
 
 template <class Layout> int32_t count_shared_bytes(int32_t n_cols) {
@@ -171,8 +169,6 @@ __global__ void __launch_bounds__(N_THREADS, RESIDENT_BLOCKS) gemv(const __grid_
 #pragma unroll 1
     for (int32_t stage = 0; stage < ring_bytes; stage += Layout::TILE_BYTES)
         stream.copy_next(ring + stage, job, matrix);
-    prefetch_bytes(stream.next, smaller(a.n_prefetched, smaller(stream.n_left, stream.n_left_in_panel)) *
-                                    Layout::TILE_BYTES);
     fill_table<Layout>(table, a.table);
 
     /* This thread's row in the epilogue. What that needs from memory is fetched now. */
@@ -235,11 +231,11 @@ __global__ void __launch_bounds__(N_THREADS, RESIDENT_BLOCKS) gemv(const __grid_
 template <class Layout> void launch_gemv(step &s, const product_job &job) {
     const int32_t n_panels = count_panels(job), together = job.is_gated ? 2 : 1,
                   n_shares = n_panels / together;
-    const int32_t wave = larger(1, s.device->n_multiprocessors * tune("T_WAVES", 1) / job.n_tokens);
+    const int32_t wave = larger(1, s.device->n_multiprocessors / job.n_tokens);
     const int32_t n_blocks = smaller(n_shares, round_up(divide_up(n_panels, MAX_PANELS), wave));
 
     launch(s, gemv<Layout>, {dim3(n_blocks, job.n_tokens), N_THREADS, count_shared_bytes<Layout>(job.n_cols)},
-           gemv_arguments{job, levels_of(*job.type), n_panels, tune("T_AHEAD", 0)});
+           gemv_arguments{job, levels_of(*job.type), n_panels});
 }
 
 } // namespace
@@ -247,7 +243,7 @@ template <class Layout> void launch_gemv(step &s, const product_job &job) {
 bool gemv_has_room(const gpu &device, const type_info &type, int32_t n_cols) {
     int32_t n_bytes = INT32_MAX;
     with_tile_layout(type.type, [&](auto layout) { n_bytes = count_shared_bytes<decltype(layout)>(n_cols); });
-    return n_bytes <= device.max_shared_bytes - STATIC_SHARED_BYTES;
+    return n_bytes <= device.max_shared_bytes - MAX_STATIC_BYTES;
 }
 
 void multiply_by_gemv(step &s, const product_job &job) {

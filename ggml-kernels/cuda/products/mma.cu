@@ -8,6 +8,7 @@
 #include <string.h>
 
 #include "cuda/products/pipeline.cuh"
+#include "cuda/products/rounding.cuh"
 
 namespace infer {
 namespace {
@@ -17,39 +18,30 @@ constexpr int MMA_TOKENS = 8;             /* in one instruction */
 constexpr int ROW_CHUNKS = TILE_COLS / 8; /* of 16 bytes, in a token's share of a turn */
 constexpr int MIN_STRIPE_TURNS = 2, MAX_WARPS = 8;
 
-/* ---- Activations ---- */
-
-struct half_input {
-    uint4 *halves; /* [token][tile][ROW_CHUNKS] */
-    float *units;  /* [token] */
-};
-
-struct narrowing_arguments {
-    product_job job;
-    half_input out;
-};
-
-/* A block for each token. */
-__global__ void __launch_bounds__(512) narrow_input(const __grid_constant__ narrowing_arguments a) {
-    const product_job &job = a.job;
-    const int32_t token = (int32_t)blockIdx.x, n_chunks = count_tiles(job.n_cols) * ROW_CHUNKS;
-
-    let_next_kernel_start();
-    if (job.norm.gain && warp_index() == 0)
-        prefetch_bytes(job.norm.gain, job.n_cols * (int32_t)sizeof(float));
-    wait_for_previous_kernel();
-    const scaled_input input = measure_input(input_of(job, token), whole_groups(job.n_cols), job.norm);
-#pragma unroll 2
-    for (int32_t chunk = (int32_t)threadIdx.x; chunk < n_chunks; chunk += (int32_t)blockDim.x)
-        a.out.halves[(size_t)token * n_chunks + chunk] = halves_of(input.read(job.norm, 8 * chunk));
-    if (threadIdx.x == 0)
-        a.out.units[token] = input.unit;
-}
-
 /* Neighbouring tokens are read together, so odd ones swap the halves of each 128 bytes to use the other
  * banks. */
 DEVICE int place_chunk(int token, int chunk) {
     return token * ROW_CHUNKS + (chunk ^ token % 2 * 4);
+}
+
+/* ---- The ring ---- */
+
+constexpr int MAX_STAGES = 5;
+constexpr int HALF_OF_HOPPER_BYTES = 113 << 10; /* of an SM's shared memory */
+
+/* As many as leave room for the next kernel's block, which fills its own ring while this one works. */
+int32_t count_stages(const gpu &device, int32_t stage_bytes, int32_t other_bytes) {
+    const int32_t share = smaller(device.max_shared_bytes, HALF_OF_HOPPER_BYTES);
+    return smaller(MAX_STAGES, (share - other_bytes) / stage_bytes);
+}
+
+/* Until the oldest of the stages in flight has landed. The instruction takes only a constant. */
+DEVICE void wait_for_stage(int32_t n_stages) {
+    static_assert(MAX_STAGES == 5);
+    if (n_stages > 3)
+        n_stages == 5 ? wait_for_copies<3>() : wait_for_copies<2>();
+    else
+        n_stages == 3 ? wait_for_copies<1>() : wait_for_copies<0>();
 }
 
 /* ---- Work ---- */
@@ -60,8 +52,9 @@ template <class TileLayout, int GROUP_TOKENS> struct mma_shape {
     static constexpr int TOKENS = GROUP_TOKENS, N_OCTAVES = TOKENS / MMA_TOKENS;
     static constexpr int INPUT_BYTES = TOKENS * ROW_CHUNKS * COPY_BYTES;
     static constexpr int WARP_BYTES = WARP_PANELS * Layout::TILE_BYTES;
-    static constexpr int N_WARPS = smaller(
-        MAX_WARPS, ((PORTABLE_SHARED_BYTES - Layout::TABLE_BYTES) / MIN_STAGES - INPUT_BYTES) / WARP_BYTES);
+    static constexpr int N_WARPS =
+        smaller(MAX_WARPS,
+                ((PORTABLE_SHARED_BYTES - Layout::TABLE_BYTES) / MIN_RING_STAGES - INPUT_BYTES) / WARP_BYTES);
     static constexpr int N_THREADS = N_WARPS * WARP_LANES, BAND_PANELS = N_WARPS * WARP_PANELS;
     static constexpr int STAGE_BYTES = INPUT_BYTES + N_WARPS * WARP_BYTES;
 
@@ -71,11 +64,10 @@ template <class TileLayout, int GROUP_TOKENS> struct mma_shape {
 struct mma_arguments {
     product_job job;
     table_levels table;
-    half_input input;
+    rounded_input input;
     float4 *shared_sums; /* [block][2][warp][panel][octave][lane]: for its first item and its last */
     int32_t *counters;   /* [the first block of an item][warp] */
     int32_t n_panels, n_bands, n_stages;
-    int32_t n_prefetched;
 };
 
 /* Where a block is in its stripe. */
@@ -124,7 +116,7 @@ template <class Shape> struct turn_stream {
         const int32_t row_chunks = count_tiles(a.job.n_cols) * ROW_CHUNKS,
                       chunk = (int)threadIdx.x % ROW_CHUNKS;
         const uint4 *first =
-            a.input.halves + (size_t)at.group.first_token * row_chunks + at.tile * ROW_CHUNKS;
+            (const uint4 *)a.input.values + (size_t)at.group.first_token * row_chunks + at.tile * ROW_CHUNKS;
 #pragma unroll
         for (int start = 0; start < Shape::TOKENS; start += Shape::N_THREADS / ROW_CHUNKS) {
             const int token = start + (int)threadIdx.x / ROW_CHUNKS;
@@ -207,22 +199,12 @@ DEVICE bool join_sums(typename Shape::sums &sums, const mma_arguments &a, const 
         return false;
     __syncwarp();
     *counter = 0;
-    constexpr int N_AHEAD = Shape::N_OCTAVES <= 2 ? 2 : 1;
-    for (int32_t block = first_block; block <= last_block; block += N_AHEAD) {
-        float4 others[N_AHEAD][WARP_PANELS][Shape::N_OCTAVES];
-#pragma unroll
-        for (int k = 0; k < N_AHEAD; k++)
-            for_each_part([&](int i, int octave, float(&)[4]) {
-                others[k][i][octave] =
-                    block + k <= last_block ? __ldcg(part(block + k, i, octave)) : float4{};
-            });
-#pragma unroll
-        for (int k = 0; k < N_AHEAD; k++)
-            for_each_part([&](int i, int octave, float(&sum)[4]) {
-                const float4 other = others[k][i][octave];
-                sum[0] += other.x, sum[1] += other.y, sum[2] += other.z, sum[3] += other.w;
-            });
-    }
+#pragma unroll 2
+    for (int32_t block = first_block; block <= last_block; block++)
+        for_each_part([&](int i, int octave, float(&sum)[4]) {
+            const float4 other = __ldcg(part(block, i, octave));
+            sum[0] += other.x, sum[1] += other.y, sum[2] += other.z, sum[3] += other.w;
+        });
     return true;
 }
 
@@ -324,10 +306,6 @@ __global__ void __launch_bounds__(Shape::N_THREADS, Shape::TOKENS == NARROW_GROU
 #pragma unroll 1
     for (int32_t stage = 0; stage < a.n_stages - 1 && early.n_left > 0; stage++, early.advance(a))
         early.copy_weights(ring + stage * Shape::STAGE_BYTES);
-#pragma unroll
-    for (const uint8_t *tile : early.tiles)
-        prefetch_bytes(tile, smaller(a.n_prefetched, smaller(early.n_left, n_tiles - early.at.tile)) *
-                                 Shape::Layout::TILE_BYTES);
     wait_for_previous_kernel();
 #pragma unroll 1
     for (int32_t stage = 0; stage < a.n_stages - 1; stage++) {
@@ -347,7 +325,7 @@ __global__ void __launch_bounds__(Shape::N_THREADS, Shape::TOKENS == NARROW_GROU
                 panel_data(job, find_panel(job, at.first_panel(a) + lane_index()), at.group.matrix));
         typename Shape::sums sums = {};
         for (const int32_t end = smaller(first_turn + n_mine, (at.item + 1) * n_tiles); turn < end; turn++) {
-            wait_until_pending(a.n_stages - 2);
+            wait_for_stage(a.n_stages);
             __syncthreads();
             if (stream.n_left > 0) {
                 uint8_t *spent = ring + ((stage == 0 ? a.n_stages : stage) - 1) * Shape::STAGE_BYTES;
@@ -365,13 +343,12 @@ __global__ void __launch_bounds__(Shape::N_THREADS, Shape::TOKENS == NARROW_GROU
     }
 }
 
-template <class Shape> void launch_mma(step &s, const product_job &job, half_input input) {
+template <class Shape> void launch_mma(step &s, const product_job &job, rounded_input input) {
     const int32_t n_panels = count_panels(job), n_bands = divide_up(n_panels, Shape::BAND_PANELS);
     const int32_t n_groups =
         job.routes.groups ? job.routes.max_groups : divide_up(job.n_tokens, Shape::TOKENS);
     const int64_t n_turns = (int64_t)n_groups * n_bands * count_tiles(job.n_cols);
-    const int32_t max_blocks =
-        smaller(s.device->n_multiprocessors * tune("T_BLOCKS", 1), N_COUNTERS / MAX_WARPS);
+    const int32_t max_blocks = smaller(s.device->n_multiprocessors, N_COUNTERS / MAX_WARPS);
     const int32_t n_blocks = (int32_t)smaller<int64_t>(max_blocks, divide_up(n_turns, MIN_STRIPE_TURNS));
     const int32_t table_bytes = Shape::Layout::TABLE_BYTES;
     const int32_t n_stages = count_stages(*s.device, Shape::STAGE_BYTES, table_bytes);
@@ -382,16 +359,14 @@ template <class Shape> void launch_mma(step &s, const product_job &job, half_inp
     launch(s, mma_gemm<Shape>,
            {dim3(n_blocks), Shape::N_THREADS, table_bytes + n_stages * Shape::STAGE_BYTES},
            mma_arguments{job, levels_of(*job.type), input, shared_sums, s.counters, n_panels, n_bands,
-                         n_stages, tune("T_MMA_AHEAD", 0)});
+                         n_stages});
 }
 
 } // namespace
 
 void multiply_by_mma(step &s, const product_job &job) {
-    const int32_t n_chunks = count_tiles(job.n_cols) * ROW_CHUNKS;
-    const half_input input = {s.take<uint4>((size_t)job.n_tokens * n_chunks), s.take<float>(job.n_tokens)};
-    launch(s, narrow_input, {dim3(job.n_tokens), smaller(512, round_up(n_chunks, WARP_LANES))},
-           narrowing_arguments{job, input});
+    const rounded_input input =
+        round_input(s, job, TYPE_F16, round_up(job.n_cols, TILE_COLS), input_order::BY_TOKEN);
     const bool is_narrow = (job.routes.groups ? job.routes.group_tokens : job.n_tokens) <= NARROW_GROUP;
     with_tile_layout(job.type->type, [&](auto layout) {
         if (is_narrow)

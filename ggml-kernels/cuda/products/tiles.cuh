@@ -63,7 +63,7 @@ template <class Visitor> ANYWHERE bool with_tile_layout(tensor_type type, Visito
     using form = scale_form;
     switch (type) {
     case TYPE_Q4_0: return visit(tile_layout<4, form::HALVES, false>{}), true;
-#ifndef INFER_CUDA_Q4_0_ONLY
+
     case TYPE_Q4_1: return visit(tile_layout<4, form::HALVES, true>{}), true;
     case TYPE_Q4_K: return visit(tile_layout<4, form::BYTES, true>{}), true;
     case TYPE_Q5_0: return visit(tile_layout<5, form::HALVES, false>{}), true;
@@ -74,7 +74,6 @@ template <class Visitor> ANYWHERE bool with_tile_layout(tensor_type type, Visito
     case TYPE_IQ4_NL:
     case TYPE_MXFP4: return visit(tile_layout<4, form::HALVES, false, true>{}), true;
     case TYPE_IQ4_XS: return visit(tile_layout<4, form::BYTES, false, true>{}), true;
-#endif
     default: return false;
     }
 }
