@@ -148,8 +148,9 @@ template <size_t INDEX> struct compact_piece {
 
     static DEVICE void prefetch(const piece_format &, const uint8_t *panel, int32_t index) {
         constexpr int32_t BLOCK_BYTES = layout().block_bytes();
-        if (lane_index() <= divide_up(BLOCK_BYTES, LINE_BYTES))
-            prefetch_to_l2(find_block(panel, index) + smaller(lane_index() * LINE_BYTES, BLOCK_BYTES - 1));
+        if (lane_index() <= divide_up(BLOCK_BYTES, CACHE_LINE_BYTES))
+            prefetch_to_l2(find_block(panel, index) +
+                           smaller(lane_index() * CACHE_LINE_BYTES, BLOCK_BYTES - 1));
     }
 
     template <compact_part PART> DEVICE void load_string(const uint8_t *block) {
