@@ -1,5 +1,6 @@
 #include "reference.h"
 
+#include <assert.h>
 #include <stdlib.h>
 
 enum {
@@ -221,12 +222,14 @@ void repeat_rows(const rig *r, int32_t id) {
 
 void check_linear(rig *r, const op *node, input_kind kind) {
     const int32_t input = node->inputs[0], n_cols = r->values[input].width;
-    const int32_t width = r->values[node->outputs[0]].width;
+    const int32_t width = r->values[node->outputs[0]].width, n_products = node->linear.n_products;
+    const bool is_gated = node->linear.is_gated;
+    assert(n_products >= (is_gated ? 2 : 1));
     run_op(r, node);
     estimate *x = take_memory(r, (size_t)n_cols, sizeof *x),
              *first = take_memory(r, (size_t)width, sizeof *x);
     estimate *recent[MAX_OP_VALUES] = {0}; /* [row % TOKEN_PERIOD][the product's width] */
-    for (int32_t i = 0; i < node->linear.n_products; i++)
+    for (int32_t i = 0; i < n_products; i++)
         recent[i] =
             take_memory(r, TOKEN_PERIOD * (size_t)node->linear.products[i].matrix->rows.n_rows, sizeof *x);
 
@@ -239,7 +242,7 @@ void check_linear(rig *r, const op *node, input_kind kind) {
             x[i] = exactly(row_of(r, input, row)[i]);
         if (is_new)
             normalize(x, &node->linear.norm, n_cols);
-        for (int32_t i = 0; i < node->linear.n_products; i++) {
+        for (int32_t i = 0; i < n_products; i++) {
             const product_step *step = &node->linear.products[i];
             estimate *sums = recent[i] + row % TOKEN_PERIOD * step->matrix->rows.n_rows;
             if (is_new)
@@ -247,7 +250,7 @@ void check_linear(rig *r, const op *node, input_kind kind) {
             results[i] = sums;
         }
         for (int32_t i = 0; i < width; i++) {
-            first[i] = node->linear.is_gated ? times(results[0][i], results[1][i]) : results[0][i];
+            first[i] = is_gated ? times(results[0][i], results[1][i]) : results[0][i];
             if (node->inputs[1])
                 first[i] = plus(first[i], exactly(row_of(r, node->inputs[1], row)[i]));
         }

@@ -229,7 +229,7 @@ static infer_status write_file(gguf_writer *w, const char *path, infer_error *er
     if (file.descriptor < 0)
         return FAIL(error, INFER_ERROR_IO, "%s: %s", path, strerror(errno));
     pool pools[MAX_POOLS] = {0};
-    uint8_t *batch = malloc((size_t)BATCH_RUNS * RUN_WEIGHTS * sizeof(float));
+    uint8_t *batch = malloc(BATCH_RUNS * type_row_bytes(infer_type_info(TYPE_F32), RUN_WEIGHTS));
     size_t n_tensors;
     const gguf_tensor *tensors = infer_gguf_writer_tensors(&n_tensors, w);
     infer_status status = batch ? infer_gguf_write_header(w, append, &file, error) : FAIL_MEMORY(error, path);

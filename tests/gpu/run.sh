@@ -180,6 +180,10 @@ stage_models() {
     show experts time_random_model moe-30b-a3b Q4_0 --layers 12
 }
 
+# Where no GPU can be used, infer says why.
+make_model "$scratch/probe.gguf" tiny Q4_0
+limited infer logits -m "$scratch/probe.gguf" --ids 1 --device CUDA0 -t 1 -o "$scratch/probe"
+
 for stage in logits sanitizer suites; do
     [[ $stages != *" $stage "* ]] || "stage_$stage"
 done

@@ -63,7 +63,7 @@ class Bundle(ProgramTest):
     def test_the_script_does_not_pass_on_the_cpu_alone(self) -> None:
         result = self.script(EMULATION, INFER_EMULATED_DEVICES="0")
         self.assertEqual(result.returncode, 1)
-        self.assertIn("logits: FAILED", result.stdout)
+        self.assertIn("CUDA0", result.stderr)
 
 
 if __name__ == "__main__":
