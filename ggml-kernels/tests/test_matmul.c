@@ -210,6 +210,8 @@ static void matrices_of_real_models(rig *r) {
     for (size_t i = 0; i < COUNT(shapes); i++) {
         const bool is_dense = i == 0 && !has_family(r, TILE_FAMILIES);
         const product_case c = {infer_type_info(is_dense ? TYPE_F16 : types[i]), 16};
+        if (!is_chosen("INFER_TEST_TYPE", c.type->name))
+            continue;
         op node =
             begin_product(r, c, counts[0], (matrix_spec){.n_rows = shapes[i][0], .n_cols = shapes[i][1]});
         repeat_rows(r, node.inputs[0]);

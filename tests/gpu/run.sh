@@ -58,6 +58,8 @@ record() {
     local name=$1 start=$SECONDS status=0 verdict
     shift
     "$@" >"$logs/$name.log" 2>&1 || status=$?
+    # infer goes on with plainer kernels after a failed self-check, and those are not what is to be judged.
+    ! grep -q 'failed the self-check' "$logs/$name.log" || status=1
     case $status in
     0) verdict=passed ;;
     77) verdict=skipped ;;
@@ -111,7 +113,9 @@ stage_sanitizer() {
     start memcheck-recurrent sanitize memcheck recurrent cuda_all F16 head_sizes,tap_counts
     start memcheck-rows sanitize memcheck rows cuda_all Q4_K,IQ2_XS,F16 ''
     start racecheck-linear sanitize racecheck linear cuda_all Q4_0 "$jobs"
-    start racecheck-attention sanitize racecheck attention cuda_all F16 many_sequences_decode_together
+    # Only in these do the pipelines' buffers come round again.
+    start racecheck-tiles sanitize racecheck matmul cuda_all Q4_0,IQ4_NL matrices_of_real_models
+    start racecheck-attention sanitize racecheck attention cuda_all F16 long_contexts_are_split
     start racecheck-recurrent sanitize racecheck recurrent cuda_all F16 value_heads_share_key_heads
 }
 

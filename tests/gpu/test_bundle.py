@@ -60,6 +60,12 @@ class Bundle(ProgramTest):
         self.assertEqual(result.returncode, 0, result.stdout)
         self.assertEqual(result.stdout.count("mean KL"), 3)
 
+    @unittest.skipUnless(EMULATION.exists(), "the emulated plug-in is not built")
+    def test_the_script_fails_if_a_family_yields(self) -> None:
+        result = self.script(EMULATION, INFER_EMULATED_BROKEN="gemv")
+        self.assertEqual(result.returncode, 1)
+        self.assertIn("logits: FAILED", result.stdout)
+
     def test_the_script_does_not_pass_on_the_cpu_alone(self) -> None:
         result = self.script(EMULATION, INFER_EMULATED_DEVICES="0")
         self.assertEqual(result.returncode, 1)
