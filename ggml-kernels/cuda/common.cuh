@@ -56,6 +56,14 @@ DEVICE int uniform(int value) {
     return __shfl_sync(ALL_LANES, value, 0);
 }
 
+/* To the L2 cache, by one warp. */
+DEVICE void prefetch_bytes(const void *start, int32_t n_bytes) {
+#pragma unroll 1
+    for (int32_t offset = lane_index() * CACHE_LINE_BYTES; offset < n_bytes;
+         offset += WARP_LANES * CACHE_LINE_BYTES)
+        prefetch_to_l2((const uint8_t *)start + offset);
+}
+
 /* ---- Reductions. Every thread gets the result, whose order of operations is fixed. ---- */
 
 DEVICE float warp_sum(float x) {

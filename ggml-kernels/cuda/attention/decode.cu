@@ -17,18 +17,6 @@ constexpr int max_warps(int size) {
     return size <= 128 ? 8 : 4;
 }
 
-DEVICE void prefetch_page(const flash_job &job, const uint8_t *page) {
-#pragma unroll 1
-    for (int32_t offset = lane_index() * CACHE_LINE_BYTES; offset < job.page.positions_offset();
-         offset += WARP_LANES * CACHE_LINE_BYTES)
-        prefetch_to_l2(page + offset);
-}
-
-/* With a single row, this takes no division. */
-DEVICE int32_t query_head_in_row(const flash_job &job, const work_item &work, int query) {
-    return work.head * job.group_size + work.first_query + query;
-}
-
 /* Puts the tile's queries into shared memory. With `newest_page`, the row's key and value go into the first
  * warp's copy of it, and a group's first tile also stores them. */
 template <int SIZE>
@@ -102,7 +90,7 @@ template <int SIZE> __global__ void __launch_bounds__(max_warps(SIZE) * WARP_LAN
     }
     commit_copies();
     for (int round = 1; round < smaller(walk.n_pages, 1 + PREFETCHED_ROUNDS); round++)
-        prefetch_page(job, walk.peek(round));
+        prefetch_bytes(walk.peek(round), job.page.positions_offset());
     wait_for_copies<0>();
     __syncthreads();
 

@@ -52,8 +52,8 @@ DEVICE float4 quad_of(const octet &o, int half) {
 
 /* ---- Floats, a token at a time. A block keeps the input, and each warp takes pairs of rows. ---- */
 
-constexpr int TURN_BYTES = WARP_LANES / 2 * LINE_BYTES; /* of each row; so a lane prefetches one line */
-constexpr int EARLY_BYTES = 128 << 10;                  /* of the L2 cache, for each multiprocessor */
+constexpr int TURN_BYTES = WARP_LANES / 2 * CACHE_LINE_BYTES; /* of each row; so a lane prefetches one line */
+constexpr int EARLY_BYTES = 128 << 10;                        /* of the L2 cache, for each multiprocessor */
 
 struct row_pair {
     const uint8_t *rows[2];
@@ -67,7 +67,7 @@ struct row_pair {
     }
 
     DEVICE void prefetch_turn(int32_t start, int32_t row_bytes) const {
-        const int32_t offset = start + lane_index() / 2 * LINE_BYTES;
+        const int32_t offset = start + lane_index() / 2 * CACHE_LINE_BYTES;
         if (offset < row_bytes)
             prefetch_to_l2((lane_index() % 2 ? rows[1] : rows[0]) + offset);
     }
@@ -225,7 +225,7 @@ __global__ void __launch_bounds__(BLOCK_THREADS, 2) plain_gemm(const __grid_cons
 
 bool suits_float_gemv(const product_job &job) {
     constexpr size_t MAX_REREAD_BYTES = 32 << 20; /* which the L2 cache delivers in a few microseconds */
-    if (!is_float(*job.type) || gemv_shared_bytes(job) > PORTABLE_SHARED_BYTES - STATIC_SHARED_BYTES)
+    if (!is_float(*job.type) || gemv_shared_bytes(job) > PORTABLE_SHARED_BYTES - MAX_STATIC_BYTES)
         return false;
     if (is_routed(job)) /* so few seldom share an expert */
         return job.n_tokens <= NARROW_GROUP && job.routes.max_groups == job.n_tokens;
