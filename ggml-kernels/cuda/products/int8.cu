@@ -127,7 +127,7 @@ template <class TileLayout> struct by_bytes {
             round_group(bytes, weights, group, table);
             pin_registers(bytes);
             begin_wgmmas();
-            wgmma_int8(tile_sums, bytes, describe_lines(slab, group * GROUP_COLS), group > 0);
+            wgmma_int8(tile_sums, bytes, describe_lines(slab, group * STEP_BYTES), group > 0);
             commit_wgmmas();
             wait_for_wgmmas<1>();
         }

@@ -4,7 +4,7 @@
 namespace infer {
 namespace {
 
-constexpr int LINE_COLS = LINE_BYTES / 2, STEP_BYTES = 32;
+constexpr int LINE_COLS = LINE_BYTES / 2;
 
 /* Among four lanes, word j of lane t becomes word t of lane j. */
 DEVICE uint4 transpose_words(uint4 words) {

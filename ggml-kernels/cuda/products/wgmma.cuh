@@ -17,8 +17,9 @@ namespace infer {
 constexpr int HOPPER_SHARED_BYTES = 227 << 10;
 constexpr int MIN_STAGES = 3, MAX_STAGES = 8;
 constexpr int SWIZZLE_BYTES = SWIZZLE_LINES * LINE_BYTES; /* slabs start at multiples of this */
+constexpr int STEP_BYTES = 32;                            /* the depth of one wgmma */
 
-/* The descriptor of wgmma's second operand: 32 bytes of each line, from `offset` bytes into a slab. */
+/* The descriptor of wgmma's second operand: STEP_BYTES of each line, from `offset` bytes into a slab. */
 DEVICE uint64_t describe_lines(const uint8_t *slab, int offset) {
     constexpr uint64_t SWIZZLE_128 = 1ull << 62, STRIDE = (uint64_t)(SWIZZLE_BYTES / 16) << 32;
     return SWIZZLE_128 | STRIDE | (shared_address(slab) % (1 << 18) / 16 + offset / 16);
