@@ -81,10 +81,10 @@ struct row_piece {
 
     void put_sub_factors(block_strings &out, int lane, int group, const block_codes &fields,
                          int sub_block) const {
-        const int sub_scale = (int)fields.sub_scales[sub_block], bits = shape.sub_scale_bits();
-        const int stored = shape.has_odd_sub_scales()            ? sub_scale / 2
-                           : shape.has_offset || !shape.n_scales ? sub_scale
-                                                                 : sub_scale + 128;
+        const int8_t sub_scale = fields.sub_scales[sub_block];
+        const int bits = shape.sub_scale_bits();
+        const bool is_signed = bits == 8 && shape.n_scales > 0;
+        const int stored = shape.has_odd_sub_scales() ? sub_scale / 2 : sub_scale + (is_signed ? 128 : 0);
         out.put_member(SUB_SCALES, lane, group * bits, row / 8, stored);
         if (shape.has_offset)
             out.put_member(SUB_OFFSETS, lane, group * bits, row / 8, fields.sub_offsets[sub_block]);

@@ -117,7 +117,7 @@ template <size_t INDEX> struct compact_piece {
     static constexpr bool FITS_TWICE = lay_out(SHAPES[INDEX]).block_bytes() < PANEL_ROWS * BLOCK_COLS / 2;
     static constexpr int N_AHEAD = 4, N_UNROLLED = BLOCK_GROUPS, ENTRY_BYTES = SHAPES[INDEX].entry_size;
     static constexpr int MAX_WORDS = LANE_OCTETS;
-    uint32_t strings[N_COMPACT_PARTS][MAX_WORDS]; /* with scales and offsets in the rows' units */
+    uint32_t strings[N_COMPACT_PARTS][MAX_WORDS] = {}; /* with scales and offsets in the rows' units */
 
     static ANYWHERE constexpr compact_layout layout() {
         constexpr compact_shape SHAPE = SHAPES[INDEX];

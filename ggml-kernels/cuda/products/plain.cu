@@ -141,14 +141,16 @@ int32_t gemv_shared_bytes(const product_job &job) {
     return count_octets(job.n_cols) * (int32_t)sizeof(octet);
 }
 
+/* Two blocks for each multiprocessor at most, and no more than get through the rows in as many rounds. */
 void launch_gemv(step &s, plain_arguments a) {
-    const int32_t max_blocks = larger(2 * s.device->n_multiprocessors / a.job.n_tokens, 1);
-    const int32_t n_items = a.n_rows / (2 * BLOCK_WARPS), n_rounds = divide_up(n_items, max_blocks);
-    const int32_t n_blocks = divide_up(n_items, n_rounds),
-                  n_rows_at_once = 2 * BLOCK_WARPS * n_blocks * a.job.n_tokens;
+    const int32_t n_tokens = a.job.n_tokens, n_multiprocessors = s.device->n_multiprocessors;
+    const int32_t n_items = a.n_rows / (2 * BLOCK_WARPS);
+    const int32_t n_rounds = divide_up(n_items, larger(2 * n_multiprocessors / n_tokens, 1));
+    const int32_t n_blocks = divide_up(n_items, larger(n_rounds, 1));
+
     const int32_t n_turns = divide_up((int32_t)(a.job.panel_bytes / PANEL_ROWS), TURN_BYTES);
-    const int32_t early_bytes = EARLY_BYTES * s.device->n_multiprocessors;
-    a.n_early_turns = smaller(n_turns, larger(early_bytes / TURN_BYTES / n_rows_at_once, 1));
+    const int32_t turn_bytes = 2 * BLOCK_WARPS * n_blocks * n_tokens * TURN_BYTES; /* of all warps */
+    a.n_early_turns = smaller(n_turns, larger(EARLY_BYTES * n_multiprocessors / turn_bytes, 1));
     with_float_octet(a.job.type->type, [&](auto stored) {
         launch(s, float_gemv<decltype(stored)>,
                {dim3(n_blocks, a.job.n_tokens), BLOCK_THREADS, gemv_shared_bytes(a.job)}, a);
