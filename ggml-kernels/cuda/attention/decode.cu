@@ -17,6 +17,11 @@ constexpr int max_warps(int size) {
     return size <= 128 ? 8 : 4;
 }
 
+/* With a single row, this takes no division. */
+DEVICE int32_t query_head_in_row(const flash_job &job, const work_item &work, int query) {
+    return work.head * job.group_size + work.first_query + query;
+}
+
 /* Puts the tile's queries into shared memory. With `newest_page`, the row's key and value go into the first
  * warp's copy of it, and a group's first tile also stores them. */
 template <int SIZE>
