@@ -87,11 +87,6 @@ DEVICE const uint8_t *panel_at(const patch_job &p, int32_t index) {
 
 /* ---- Epilogue ---- */
 
-/* Shows the compiler that all lanes have the same value, which then needs no register of theirs. */
-DEVICE int uniform(int value) {
-    return __shfl_sync(ALL_LANES, value, 0);
-}
-
 /* Shared memory in which a band turns its sums, some tokens at a time, so that lanes run along the rows. */
 struct band_buffer {
     static constexpr int TOKENS = 32, WARP_TOKENS = TOKENS / BAND_PANELS;
