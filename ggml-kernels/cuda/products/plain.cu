@@ -150,7 +150,7 @@ void launch_gemv(step &s, plain_arguments a) {
 
     const int32_t n_turns = divide_up((int32_t)(a.job.panel_bytes / PANEL_ROWS), TURN_BYTES);
     const int32_t turn_bytes = 2 * BLOCK_WARPS * n_blocks * n_tokens * TURN_BYTES; /* of all warps */
-    a.n_early_turns = smaller(n_turns, larger(EARLY_BYTES * n_multiprocessors / turn_bytes, 1));
+    a.n_early_turns = smaller(n_turns, larger(EARLY_BYTES * n_multiprocessors / larger(turn_bytes, 1), 1));
     with_float_octet(a.job.type->type, [&](auto stored) {
         launch(s, float_gemv<decltype(stored)>,
                {dim3(n_blocks, a.job.n_tokens), BLOCK_THREADS, gemv_shared_bytes(a.job)}, a);
