@@ -8,13 +8,13 @@
 
 enum {
     N_DISTINCT = 3, /* tokens without a cache; the rest repeat them, and spare the slower backend */
-    N_ROWS = 32,    /* of a product's matrix */
+    FEW_OUTPUTS = 32,
     N_QUERY_HEADS = 2,
     N_EXPERTS = 4,
     MAX_OPS = MAX_PROBLEM_TYPES,
     MAX_WEIGHTS = 16,
     MAX_VALUES = 16,
-    MAX_PAGES = 8,
+    MAX_PAGES = MAX_PROBLEM_LENGTH / PAGE_SLOTS,
     MAX_BLOCKS = 64
 };
 
@@ -183,15 +183,16 @@ static int32_t add_op(check *c, const char *name, op node, int32_t width) {
 /* ---- Programs ---- */
 
 static void write_products(check *c, int32_t n_cols) {
+    const int32_t n_rows = c->problem->n_outputs ? c->problem->n_outputs : FEW_OUTPUTS;
     op node = {OP_LINEAR, .inputs = {add_input(c, n_cols)}, .linear.n_products = 1};
     if (c->problem->activation_bits == 16) { /* rounding would magnify the small differences of a norm */
         node.linear.norm = add_norm(c, n_cols);
         node.linear.products[0].function = ACTIVATION_SILU;
     }
     for (size_t i = 0; i < c->problem->n_types; i++) {
-        const op_weight *matrix = add_weight(c, WEIGHT_MATRIX, c->problem->types[i], n_cols, N_ROWS, 1);
+        const op_weight *matrix = add_weight(c, WEIGHT_MATRIX, c->problem->types[i], n_cols, n_rows, 1);
         node.linear.products[0].matrix = matrix;
-        add_op(c, matrix->rows.type->name, node, N_ROWS);
+        add_op(c, matrix->rows.type->name, node, n_rows);
     }
 }
 
@@ -268,7 +269,7 @@ typedef struct attempt {
     bool is_trusted;
     program program;
     int32_t n_done; /* rows of the steps so far */
-    int32_t n_pages, page_ids[MAX_PAGES], positions[MAX_PAGES * PAGE_SLOTS];
+    int32_t n_pages, page_ids[MAX_PAGES], positions[MAX_PROBLEM_LENGTH];
     void *page_memory[MAX_PAGES];
 } attempt;
 

@@ -15,7 +15,8 @@ typedef enum problem_kind {
 
 enum {
     MAX_PROBLEM_TYPES = 12,
-    MAX_PROBLEM_STEPS = 4
+    MAX_PROBLEM_STEPS = 4,
+    MAX_PROBLEM_LENGTH = 12 * PAGE_SLOTS
 };
 
 typedef struct check_problem {
@@ -26,6 +27,7 @@ typedef struct check_problem {
     int32_t activation_bits;
     float tolerance;                      /* as a share of a token's largest output */
     int32_t step_rows[MAX_PROBLEM_STEPS]; /* up to the first 0; with a cache, they continue one sequence */
+    int32_t n_outputs;                    /* the rows of a product's matrix; 0 for a few */
 } check_problem;
 
 /* All zero if the backends agree. */

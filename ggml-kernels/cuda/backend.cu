@@ -108,11 +108,21 @@ device_fault describe(cuda_backend &self, const cuda_request &request) {
     device.n_multiprocessors = card.multiProcessorCount;
     device.max_shared_bytes = (int32_t)card.sharedMemPerBlockOptin;
     device.families = request.families & ALL_FAMILIES;
-    if (device.architecture != 90) /* later GPUs run the code for sm_80 */
-        device.families &= ~(uint32_t)(FAMILY_WGMMA | FAMILY_OVERLAP);
     self.cache_bytes = card.l2CacheSize;
     snprintf(self.name, sizeof self.name, "%s", card.name);
     return nullptr;
+}
+
+__global__ void specimen(int) {}
+
+/* Code built for sm_80 has no wgmma, and does not wait for the kernel before it. It is what later GPUs run,
+ * and an sm_90 too if the build left out 90a. */
+device_fault inspect_code(gpu &device) {
+    cudaFuncAttributes code = {};
+    const device_fault fault = fault_of(cudaFuncGetAttributes(&code, kernel_handle(specimen)));
+    if (code.ptxVersion < 90)
+        device.families &= ~(uint32_t)(FAMILY_WGMMA | FAMILY_OVERLAP);
+    return fault;
 }
 
 device_fault connect(cuda_backend &self) {
@@ -121,8 +131,8 @@ device_fault connect(cuda_backend &self) {
     if (fault)
         return fault;
     const device_scope scope(&self.table);
-    return scope.fault ? scope.fault
-                       : fault_of(cudaStreamCreateWithFlags(&self.copies, cudaStreamNonBlocking));
+    fault = scope.fault ? scope.fault : inspect_code(self.device);
+    return fault ? fault : fault_of(cudaStreamCreateWithFlags(&self.copies, cudaStreamNonBlocking));
 }
 
 device_fault open_backend(backend **out, const cuda_request *request) {

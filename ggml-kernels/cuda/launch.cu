@@ -15,7 +15,8 @@ const void **find_slot(kernel_set &set, const void *kernel) {
 }
 
 /* These settings belong to the whole process, so they never depend on a launch: two threads cannot undo each
- * other's. Kernels that divide an SM's memory alike can share it, which dependent launch needs. */
+ * other's. Kernels that divide an SM's memory alike can share it, which dependent launch needs; without that,
+ * a larger L1 cache is worth more. */
 void configure(step &s, const void *kernel) {
     const void **slot = s.configured_kernels ? find_slot(*s.configured_kernels, kernel) : nullptr;
     if (slot && *slot == kernel)
@@ -26,8 +27,9 @@ void configure(step &s, const void *kernel) {
         return;
     s.check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                  s.device->max_shared_bytes - (int)attributes.sharedSizeBytes));
-    s.check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                                 cudaSharedmemCarveoutMaxShared));
+    if (s.device->architecture == 90)
+        s.check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                     cudaSharedmemCarveoutMaxShared));
     if (slot && !s.fault)
         *slot = kernel;
 }
@@ -38,21 +40,14 @@ void launch_kernel(step &s, const void *kernel, const launch_shape &shape, void 
     configure(s, kernel);
     if (s.fault)
         return;
-    cudaLaunchAttribute attributes[2] = {};
-    cudaLaunchConfig_t config = {shape.grid, dim3(shape.n_threads), (size_t)shape.shared_bytes, s.stream,
-                                 attributes};
+    cudaLaunchAttribute overlap = {};
+    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    overlap.val.programmaticStreamSerializationAllowed = 1;
     /* A step's first kernel reads the batch before it waits, and so must start after the batch is there. A
      * kernel of cuBLAS may be overlapped like our own: waiting for it waits for its end, whatever it does. */
-    if (s.has(FAMILY_OVERLAP) && s.follows_kernel) {
-        cudaLaunchAttribute &overlap = attributes[config.numAttrs++];
-        overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-        overlap.val.programmaticStreamSerializationAllowed = 1;
-    }
-    if (shape.cluster_blocks > 1) {
-        cudaLaunchAttribute &cluster = attributes[config.numAttrs++];
-        cluster.id = cudaLaunchAttributeClusterDimension;
-        cluster.val.clusterDim = {(unsigned)shape.cluster_blocks, 1, 1};
-    }
+    const unsigned n_attributes = s.has(FAMILY_OVERLAP) && s.follows_kernel;
+    const cudaLaunchConfig_t config = {
+        shape.grid, dim3(shape.n_threads), (size_t)shape.shared_bytes, s.stream, &overlap, n_attributes};
     s.check(cudaLaunchKernelExC(&config, kernel, &arguments));
     s.follows_kernel = true;
 }

@@ -38,6 +38,11 @@ constexpr check_problem tiles(int32_t n_rows, int32_t more_rows = 0) {
     return products(TILED, 16, F16_TOLERANCE, n_rows, more_rows);
 }
 
+/* Large enough that rings of stages wrap round, and that blocks take several tasks and share sums. */
+constexpr check_problem long_product(int32_t bits, float tolerance, int32_t n_rows) {
+    return {PROBLEM_PRODUCTS, TILED, 1, 2560, bits, tolerance, {n_rows}, 300};
+}
+
 constexpr check_problem experts(int32_t n_rows, int32_t more_rows = 0) {
     return {PROBLEM_EXPERTS, TILED, 1, EXPERT_WIDTH, 16, F16_TOLERANCE, {n_rows, more_rows}};
 }
@@ -50,11 +55,13 @@ constexpr check_problem attention(int32_t head_size, int32_t n_rows) {
 constexpr check_problem DECODING[] = {{PROBLEM_LAYER, TILED, 1, 64, 16, F16_TOLERANCE, {30, 1, 1, 1}}};
 
 constexpr check_problem PLAIN[] = {products(MIXED, 16, F16_TOLERANCE, 3), experts(1), attention(16, 3)};
-constexpr check_problem GEMV[] = {tiles(1), experts(1)};
-constexpr check_problem MMA[] = {tiles(5, 39), experts(9, 39), products(UNTILED, 16, BF16_TOLERANCE, 5, 20)};
-constexpr check_problem WGMMA[] = {tiles(70)};
-constexpr check_problem INT8[] = {products(FOUR_BITS, 8, INT8_TOLERANCE, 70)};
-constexpr check_problem FLASH[] = {attention(64, 39), attention(128, 39)};
+constexpr check_problem GEMV[] = {tiles(1), long_product(16, F16_TOLERANCE, 1), experts(1)};
+constexpr check_problem MMA[] = {tiles(5, 39), long_product(16, F16_TOLERANCE, 5), experts(9, 39),
+                                 products(UNTILED, 16, BF16_TOLERANCE, 5, 20)};
+constexpr check_problem WGMMA[] = {tiles(70), long_product(16, F16_TOLERANCE, 70)};
+constexpr check_problem INT8[] = {products(FOUR_BITS, 8, INT8_TOLERANCE, 70),
+                                  long_product(8, INT8_TOLERANCE, 70)};
+constexpr check_problem FLASH[] = {attention(64, 39), attention(128, MAX_PROBLEM_LENGTH - 5)};
 constexpr check_problem BLAS[] = {products(MIXED, 16, BF16_TOLERANCE, 20)};
 
 struct family_check {
@@ -76,10 +83,12 @@ constexpr family_check FAST_CHECKS[] = {{FAMILY_GEMV, "gemv kernels", GEMV, coun
 
 /* ---- Verdicts ---- */
 
-/* The same GPU with other families. It is not to be closed. */
+/* The same GPU with other families, and so few multiprocessors that small problems keep each busy for several
+ * rounds. It is not to be closed. */
 cuda_backend variant_of(const cuda_backend &self, uint32_t families) {
     cuda_backend variant = self;
     variant.device.families = families;
+    variant.device.n_multiprocessors = 2;
     variant.blas_check = nullptr;
     return variant;
 }

@@ -106,7 +106,6 @@ struct launch_shape {
     dim3 grid;
     int32_t n_threads;
     int32_t shared_bytes = 0;
-    int32_t cluster_blocks = 1; /* along x */
 };
 
 void launch_kernel(step &s, const void *kernel, const launch_shape &shape, void *arguments);

@@ -248,6 +248,19 @@ static void programs_run_at_once_and_leave_each_threads_context(rig *r) {
         expect_no_fault(r, faults[i]);
 }
 
+static void code_for_sm_80_gets_no_families_of_sm_90(rig *r) {
+    if (is_real_gpu(r))
+        skip();
+    backend *device;
+    setenv("INFER_EMULATED_PTX", "80", true);
+    const device_fault fault = plugin_of(r)->open(&device, &(cuda_request){0, system_memory(), ALL_FAMILIES});
+    unsetenv("INFER_EMULATED_PTX");
+    expect_no_fault(r, fault);
+    const uint32_t families = plugin_of(r)->families_of(device);
+    device->close(device);
+    assert_int_equal(families, ALL_FAMILIES & ~(FAMILY_WGMMA | FAMILY_OVERLAP));
+}
+
 /* ---- Failures ---- */
 
 static void too_much_memory_and_a_missing_gpu_are_refused(rig *r) {
@@ -432,6 +445,7 @@ int main(void) {
         KERNEL_CASE_ON(ON_GPU, old_graphs_make_room_for_new_ones),
         KERNEL_CASE_ON(ON_GPU, a_profile_times_each_op_and_measures_the_limits),
         KERNEL_CASE_ON(ON_GPU, programs_run_at_once_and_leave_each_threads_context),
+        KERNEL_CASE_ON(ON_GPU, code_for_sm_80_gets_no_families_of_sm_90),
         KERNEL_CASE_ON(ON_GPU, too_much_memory_and_a_missing_gpu_are_refused),
         KERNEL_CASE_ON(ON_GPU, every_failing_call_is_a_fault_and_leaks_nothing),
         KERNEL_CASE_ON(ON_GPU, every_failing_allocation_is_a_fault_and_leaks_nothing),

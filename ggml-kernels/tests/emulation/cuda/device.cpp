@@ -258,7 +258,8 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *attributes, const void *ke
         return call.error;
     const kernel_record &record = find_kernel(kernel);
     *attributes = {0 /* static shared memory shows only as a kernel runs */,
-                   (int)dynamic_shared_limit(record), architecture(), architecture() == 90 ? 90 : 80};
+                   (int)dynamic_shared_limit(record), architecture(),
+                   (int)setting("INFER_EMULATED_PTX", architecture() == 90 ? 90 : 80)};
     return cudaSuccess;
 }
 
