@@ -117,7 +117,8 @@ template <class Layout> DEVICE void fill_table(uint8_t *table, const table_level
     for (int i = (int)threadIdx.x; Layout::HAS_TABLE && i < Layout::TABLE_BYTES / (int)sizeof(uint4);
          i += (int)blockDim.x) {
         const int codes = i / (WARP_LANES / 4);
-        const half_pair pair = pair_of((float)source.levels[codes % 16], (float)source.levels[codes / 16]);
+        const int8_t first = source.levels[codes % 16], second = source.levels[codes / 16];
+        const half_pair pair = pair_of(first, second);
         ((uint4 *)table)[i] = {pair, pair, pair, pair};
     }
 }
@@ -239,9 +240,9 @@ DEVICE octet read_tiled_octet(const uint8_t *panel, int row, int32_t col, const 
         const uint16_t half = HAS_BYTES ? ((const uint16_t *)row_start)[lane / 4 * 2 + lower]
                                         : ((const uint16_t *)start)[lane / 4 * 8 + index];
         factors[i] = floats_of(half).x * ((const panel_header *)panel)->units[row];
+        const int byte = lane / (Layout::SCALES == scale_form::BYTES ? 4 : 2) * 8 + index;
         if (HAS_BYTES)
-            factors[i] *=
-                (float)(start[lane / (Layout::SCALES == scale_form::BYTES ? 4 : 2) * 8 + index] - 128);
+            factors[i] *= (float)(start[byte] - 128);
     }
 
     const int word = index * Layout::LOW_BITS / 4;
