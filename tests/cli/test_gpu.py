@@ -147,6 +147,7 @@ class Failures(GpuTest):
     def test_an_old_gpu_yields_to_the_cpu(self) -> None:
         with emulate(architecture=75):
             self.assertRegex(self.infer("-m", PLAIN, "-p", "x", "-n", 1).stderr, "CUDA0 is not used: .*8.0")
+            self.assertIn("CUDA0 is not used", self.infer("inspect", PLAIN).stderr)
 
     def test_little_memory_takes_fewer_layers(self) -> None:
         flags = ("-b", 16, "-c", 20000)

@@ -77,8 +77,13 @@ static void show_log(void *user, infer_log_level level, const char *message) {
 }
 
 infer_model_options command_model_options(const model_flags *flags, const infer_engine_options *engine) {
+    static load_display display; /* a model may log for as long as it lives */
+    display = (load_display){.bar.label = "loading", .verbose = flags->verbose};
     return (infer_model_options){
         .size = sizeof(infer_model_options),
+        .log = show_log,
+        .progress = show_progress,
+        .user = &display,
         .isa = flags->isa,
         .overrides = flags->overrides.items,
         .n_overrides = flags->overrides.n_items,
@@ -118,17 +123,12 @@ infer_status command_locate_model(model_flags *flags, infer_error *error) {
 infer_status command_load_model(infer_model **out, model_flags *flags, uint32_t load_flags,
                                 infer_error *error) {
     TRY(command_locate_model(flags, error));
-    static load_display display; /* a model may log for as long as it lives */
-    display = (load_display){.bar.label = "loading", .verbose = flags->verbose};
-
     const infer_engine_options engine = command_engine_options(flags);
     infer_model_options options = command_model_options(flags, &engine);
     options.flags |= load_flags;
-    options.log = show_log;
-    options.progress = show_progress;
-    options.user = &display;
+
     infer_status status = infer_model_load(out, flags->path, &options, error);
-    infer_progress_end(&display.bar);
+    infer_progress_end(&((load_display *)options.user)->bar);
     TRY(status);
     const infer_model_info *info = infer_model_get_info(*out);
     flags->lacks_gpu =

@@ -45,7 +45,8 @@ infer_status command_create_engine(infer_engine **out, const infer_model *model,
 /* For the commands that look at the file itself, once it is located. */
 infer_status command_open_file(gguf_file **out, const model_flags *flags, infer_error *error);
 
-/* The options that the flags stand for. The overrides and the engine's options are borrowed. */
+/* The options that the flags stand for, with the log on stderr. The overrides and the engine's options are
+ * borrowed. */
 infer_model_options command_model_options(const model_flags *flags, const infer_engine_options *engine);
 infer_engine_options command_engine_options(const model_flags *flags);
 
