@@ -17,12 +17,14 @@ const void **find_slot(kernel_set &set, const void *kernel) {
 /* These settings belong to the whole process, so they never depend on a launch: two threads cannot undo each
  * other's. Kernels that divide an SM's memory alike can share it, which dependent launch needs; without that,
  * a larger L1 cache is worth more. */
-void configure(step &s, const void *kernel) {
+void configure(step &s, const void *kernel, int32_t min_registers) {
     const void **slot = s.configured_kernels ? find_slot(*s.configured_kernels, kernel) : nullptr;
     if (slot && *slot == kernel)
         return;
     cudaFuncAttributes attributes = {};
     s.check(cudaFuncGetAttributes(&attributes, kernel));
+    if (!s.fault && attributes.numRegs < min_registers)
+        s.fault = "a kernel was compiled with fewer registers than it needs";
     if (s.fault)
         return;
     s.check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
@@ -37,7 +39,7 @@ void configure(step &s, const void *kernel) {
 } // namespace
 
 void launch_kernel(step &s, const void *kernel, const launch_shape &shape, void *arguments) {
-    configure(s, kernel);
+    configure(s, kernel, shape.min_registers);
     if (s.fault)
         return;
     cudaLaunchAttribute overlap = {};

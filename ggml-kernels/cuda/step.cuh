@@ -106,6 +106,7 @@ struct launch_shape {
     dim3 grid;
     int32_t n_threads;
     int32_t shared_bytes = 0;
+    int32_t min_registers = 0; /* for a thread; a kernel that was compiled with fewer is refused */
 };
 
 void launch_kernel(step &s, const void *kernel, const launch_shape &shape, void *arguments);

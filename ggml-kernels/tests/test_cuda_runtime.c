@@ -372,6 +372,7 @@ static void expect_families(rig *r, uint32_t wanted, uint32_t lost, const char *
     device->close(device);
     unsetenv("INFER_EMULATED_BROKEN");
     unsetenv("INFER_EMULATED_BLAS");
+    unsetenv("INFER_EMULATED_REGISTERS");
     assert_string_equal(warnings, expected);
     assert_int_equal(families, wanted & r->gpu->families & ~lost);
     assert_true(is_right);
@@ -402,6 +403,12 @@ static void a_broken_family_is_dropped_with_a_warning(rig *r) {
             continue;
         setenv("INFER_EMULATED_BROKEN", cases[i].broken, true);
         expect_families(r, cases[i].family | FAMILY_BLAS, cases[i].family, cases[i].warning);
+    }
+    if (has_family(r, FAMILY_WGMMA)) {
+        setenv("INFER_EMULATED_REGISTERS", "64", true);
+        expect_families(r, FAMILY_WGMMA, FAMILY_WGMMA,
+                        "wgmma kernels, which failed the self-check: a kernel was compiled with fewer "
+                        "registers than it needs");
     }
     setenv("INFER_EMULATED_BLAS", "0", true);
     expect_families(r, FAMILY_BLAS, FAMILY_BLAS,

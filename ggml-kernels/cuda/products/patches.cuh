@@ -111,9 +111,7 @@ DEVICE bool join_parts(const patch_job &p, int32_t index, float (&sums)[N_SUMS],
     sync_warpgroup();
     if (thread == 0) {
         int32_t *counter = p.counters + patch * p.plan.n_bands + band;
-        __threadfence();
-        buffer.is_last = atomicAdd(counter, 1) == p.plan.n_parts - 1;
-        __threadfence();
+        buffer.is_last = count_arrival(counter) == p.plan.n_parts - 1;
         if (buffer.is_last)
             *counter = 0;
     }

@@ -131,12 +131,14 @@ template <class Method> DEVICE void multiply_stages(const patch_job &p, int band
     }
 }
 
+/* An equal share of 64 Ki, in steps of 8. With fewer, the bands would wait forever to raise theirs. */
+template <class Method> constexpr int STARTING_REGISTERS = 512 / (Method::BANDS + 1) / 8 * 8;
+
 template <class Method>
 __global__ void __launch_bounds__((Method::BANDS + 1) * BAND_THREADS, 1)
     multiply_patches(const __grid_constant__ patch_job p) {
 #if HAS_WGMMA
-    /* All threads start with an equal share of 64 Ki registers, in steps of 8. */
-    constexpr int SHARE = 512 / (Method::BANDS + 1) / 8 * 8, FOR_FEEDING = 32;
+    constexpr int SHARE = STARTING_REGISTERS<Method>, FOR_FEEDING = 32;
     constexpr int FOR_BANDS = SHARE + (SHARE - FOR_FEEDING) / Method::BANDS / 8 * 8;
 
     let_next_kernel_start();
@@ -172,7 +174,7 @@ template <class Method> void run_patches(step &s, const product_job &job, void (
     launch(s, prepare, shape_of_preparing(s, p, Method::RUN_TOKENS), p);
     launch(s, multiply_patches<Method>,
            {dim3(smaller(p.plan.n_tasks, s.device->n_multiprocessors)), (n_bands + 1) * BAND_THREADS,
-            p.n_stages * ring::stage_bytes(n_bands) + ring::other_bytes(n_bands)},
+            p.n_stages * ring::stage_bytes(n_bands) + ring::other_bytes(n_bands), STARTING_REGISTERS<Method>},
            p);
 }
 

@@ -259,7 +259,8 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *attributes, const void *ke
     const kernel_record &record = find_kernel(kernel);
     *attributes = {0 /* static shared memory shows only as a kernel runs */,
                    (int)dynamic_shared_limit(record), architecture(),
-                   (int)setting("INFER_EMULATED_PTX", architecture() == 90 ? 90 : 80)};
+                   (int)setting("INFER_EMULATED_PTX", architecture() == 90 ? 90 : 80),
+                   (int)setting("INFER_EMULATED_REGISTERS", 255)};
     return cudaSuccess;
 }
 

@@ -135,7 +135,7 @@ constexpr int cudaSharedmemCarveoutMaxShared = 100;
 
 struct cudaFuncAttributes {
     size_t sharedSizeBytes;
-    int maxDynamicSharedSizeBytes, binaryVersion, ptxVersion;
+    int maxDynamicSharedSizeBytes, binaryVersion, ptxVersion, numRegs;
 };
 
 cudaError_t cudaFuncSetAttribute(const void *kernel, cudaFuncAttribute attribute, int value);
