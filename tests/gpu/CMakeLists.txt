@@ -31,7 +31,7 @@ set(contents "$<TARGET_FILE:infer-cuda>\tlib/libinfer-cuda.so\n$<TARGET_FILE:por
 set(suites attention chains linear matmul recurrent rows)
 list(TRANSFORM suites PREPEND test_kernels_)
 foreach(program ${suites} test_cuda_runtime make_model compare_logits bench_cuda_attention bench_cuda_products
-        bench_cuda_step)
+        bench_cuda_experts bench_cuda_step)
   if(TARGET ${program})
     add_dependencies(gpu_bundle ${program})
     string(APPEND contents "$<TARGET_FILE:${program}>\tbin/${program}\n")

@@ -10,7 +10,7 @@ usage: run.sh [-m MODEL.gguf] [-o FOLDER] [-j N] [-t SECONDS] [STAGE...]
   suites      the op suites, with each set of kernel families
   sanitizer   some of their cases under compute-sanitizer's memcheck and racecheck
   logits      a model's logits against the CPU's, and against a second run
-  kernels     the benchmarks of products, of attention and of a step's other costs
+  kernels     the benchmarks of products, experts, attention and a step's other costs
   models      `infer bench` on random weights in the shapes of real models
 
   -m   the model for `logits`, instead of random ones
@@ -166,6 +166,7 @@ stage_kernels() {
     show products-int8 limited bench_cuda_products "$INFER_CUDA_PLUGIN" Q4_0 70b 512,2048 8
     show attention limited bench_cuda_attention "$INFER_CUDA_PLUGIN" \
         32,1,128,1,512,1 8,4,128,{1,32},4096,1 8,4,128,1,32768,1 32,1,128,1,0,512 8,4,128,1,{0,8192},2048
+    show expert-products limited bench_cuda_experts "$INFER_CUDA_PLUGIN" Q4_0,BF16 1,512
     show step limited bench_cuda_step "$INFER_CUDA_PLUGIN"
 }
 
