@@ -21,7 +21,7 @@ foreach(program make_model compare_logits)
   target_link_options(${program} PRIVATE -Wl,--as-needed -Wl,--gc-sections)
 endforeach()
 
-infer_add_script_test(gpu_bundle test_bundle.py)
+infer_add_script_test(gpu_bundle test_bundle.py SANITIZED never_replaced divergence_decides random_models)
 
 if(NOT TARGET infer-cuda)
   return()
