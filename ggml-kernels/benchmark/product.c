@@ -105,7 +105,7 @@ void product_create(timed_product *p, const backend *device, run_options options
     op node = {OP_LINEAR, .inputs = {1}, .linear.is_gated = shape->is_gated};
     node.linear.products[0].function = shape->is_gated ? ACTIVATION_SILU : ACTIVATION_NONE;
     op_weight matrices[MAX_OP_VALUES];
-    size_t offsets[MAX_OP_VALUES], copy_bytes = 0;
+    size_t offsets[MAX_OP_VALUES] = {0}, copy_bytes = 0;
     for (int32_t i = 0; i < MAX_OP_VALUES && shape->n_rows[i] > 0; i++, node.linear.n_products++) {
         matrices[i] =
             (op_weight){{type, rows, shape->n_cols, shape->n_rows[i], 1, N_DISTINCT_ROWS, 0}, WEIGHT_MATRIX};
