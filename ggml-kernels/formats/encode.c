@@ -58,7 +58,7 @@ static uint16_t storable_scale(float scale) {
     return (uint16_t)(half + (fabsf(f16_to_float(half)) < 0.999f * fabsf(scale)));
 }
 
-static void load_group(group *g, const float *values, int size, code_format format) {
+static void load_group(group *g, const float *values, const float *importance, int size, code_format format) {
     /* ggml's kernels negate 8-bit levels, so -128 is left unused. */
     *g = (group){.min = F16_MAX, .max = -F16_MAX, .size = size};
     g->lowest = (float)(format.bits == 8 ? -127 : -format.zero);
@@ -74,9 +74,14 @@ static void load_group(group *g, const float *values, int size, code_format form
      * them more for the same cost in plain RMS error, which is 1 to 2% with these factors. */
     float emphasis = format.bits == 4 ? 0.125f : format.bits == 5 ? 0.25f : 1;
     float per_mean = reciprocal(total / (float)size);
+    float most = 0;
+    for (int i = 0; importance && i < size; i++)
+        most = importance[i] > most ? importance[i] : most;
     for (int i = 0; i < size; i++) {
         float relative = g->values[i] * per_mean;
         g->importance[i] = 1 + emphasis * relative * relative;
+        if (most > 0)
+            g->importance[i] *= clamp(importance[i] / most * 4096, 1, 4096);
         g->total_importance += g->importance[i];
     }
 }
@@ -165,9 +170,10 @@ static void choose_codes(uint8_t *restrict codes, const group *restrict g, grid 
     }
 }
 
-static void encode_flat_block(block_codes *out, const type_info *type, const float *values) {
+static void encode_flat_block(block_codes *out, const type_info *type, const float *values,
+                              const float *importance) {
     group g;
-    load_group(&g, values, type->block_size, type->codes);
+    load_group(&g, values, importance, type->block_size, type->codes);
     grid best = type->codes.has_offset ? fit_step_and_origin(&g, g.min) : fit_step(&g);
     out->scale = storable_scale(best.step);
     out->offset = f16_from_float(clamp(best.origin, -F16_MAX, F16_MAX));
@@ -207,14 +213,16 @@ static void encode_sub_block(block_codes *out, int s, const group *g, grid ideal
 }
 
 /* Sub-scales are 6 bits wide beside sub-offsets, and else signed bytes. Origins cannot be positive. */
-static void encode_nested_block(block_codes *out, const type_info *type, const float *values) {
+static void encode_nested_block(block_codes *out, const type_info *type, const float *values,
+                                const float *importance) {
     code_format format = type->codes;
     int n_groups = type->block_size / format.sub_block_size;
     group groups[MAX_SUB_BLOCKS];
     grid ideals[MAX_SUB_BLOCKS], largest = {0, 0};
     for (int s = 0; s < n_groups; s++) {
         group *g = &groups[s];
-        load_group(g, values + s * format.sub_block_size, format.sub_block_size, format);
+        load_group(g, values + s * format.sub_block_size,
+                   importance ? importance + s * format.sub_block_size : NULL, format.sub_block_size, format);
         ideals[s] = format.has_offset ? fit_step_and_origin(g, g->min < 0 ? g->min : 0) : fit_step(g);
         if (ideals[s].origin > 0)
             ideals[s] = (grid){g->max / g->highest, 0};
@@ -230,7 +238,8 @@ static void encode_nested_block(block_codes *out, const type_info *type, const f
         encode_sub_block(out, s, &groups[s], ideals[s], unit, format);
 }
 
-void infer_encode_row(void *out, const type_info *type, const float *values, size_t n) {
+void infer_encode_weighted_row(void *out, const type_info *type, const float *values, const float *importance,
+                               size_t n) {
     uint8_t *bytes = out;
     switch (type->type) {
     case TYPE_F32: memcpy(bytes, values, n * sizeof *values); break;
@@ -245,8 +254,13 @@ void infer_encode_row(void *out, const type_info *type, const float *values, siz
     default:
         for (size_t i = 0; i < n; i += (size_t)type->block_size, bytes += type->block_bytes) {
             block_codes block;
-            (type->codes.sub_block_size ? encode_nested_block : encode_flat_block)(&block, type, values + i);
+            (type->codes.sub_block_size ? encode_nested_block : encode_flat_block)(
+                &block, type, values + i, importance ? importance + i : NULL);
             type->pack(bytes, &block);
         }
     }
+}
+
+void infer_encode_row(void *out, const type_info *type, const float *values, size_t n) {
+    infer_encode_weighted_row(out, type, values, NULL, n);
 }

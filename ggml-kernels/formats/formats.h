@@ -141,4 +141,9 @@ void infer_decode_codes(float *restrict out, const type_info *type, const block_
 void infer_decode_row(float *out, const type_info *type, const void *row, size_t n);
 void infer_encode_row(void *out, const type_info *type, const float *values, size_t n);
 
+/* The squared error of values[i] counts importance[i] times, which is finite and not negative. Only ratios
+ * matter. NULL gives infer_encode_row, and float types ignore it. */
+void infer_encode_weighted_row(void *out, const type_info *type, const float *values, const float *importance,
+                               size_t n);
+
 #endif
