@@ -14,15 +14,18 @@ float infer_decode_scale(const code_format *format, const block_codes *block, in
     }
 }
 
+float infer_decode_offset(const code_format *format, const block_codes *block, int sub_block) {
+    if (!format->has_offset)
+        return -0.0f; /* the one addend that changes nothing, not even the sign of a zero */
+    return f16_to_float(block->offset) * (float)(format->sub_block_size ? block->sub_offsets[sub_block] : 1);
+}
+
 static void apply_factors(float *restrict out, const type_info *type, const block_codes *restrict block,
                           const uint8_t *restrict codes) {
     code_format format = type->codes;
     int group_size = format.sub_block_size ? format.sub_block_size : type->block_size;
     for (int s = 0, first = 0; first < type->block_size; s++, first += group_size) {
-        float scale = infer_decode_scale(&format, block, s);
-        float offset = -0.0f; /* the one addend that changes nothing, not even the sign of a zero */
-        if (format.has_offset)
-            offset = f16_to_float(block->offset) * (float)(format.sub_block_size ? block->sub_offsets[s] : 1);
+        float scale = infer_decode_scale(&format, block, s), offset = infer_decode_offset(&format, block, s);
         for (int i = first; i < first + group_size; i++)
             out[i] =
                 scale * (float)(format.levels ? format.levels[codes[i]] : codes[i] - format.zero) + offset;

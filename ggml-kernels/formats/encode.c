@@ -1,8 +1,9 @@
-/* From floats to any supported type.
+/* From floats to any type that can be written.
  *
- * A group of weights (a block, or a sub-block) is stored as the nearest points of an evenly spaced grid, so
- * encoding means choosing the grid. Several grids near the one that spans the group are tried, each is
- * improved by least squares, and the best is rounded to what the block can store.
+ * A group of weights (a block, or a sub-block) is stored as the nearest points of a grid: the type's levels,
+ * scaled and perhaps shifted. A block is encoded in two steps. Fitting chooses its factors, and so its grids:
+ * several near the one that spans a group are tried, each is improved by least squares, and the best is made
+ * storable. Rounding then gives each weight a code, and knows only the stored factors.
  *
  * The trials run side by side, one per vector lane, and each sums in the order of the weights. The bytes
  * therefore do not depend on the compiler or the vector width. */
@@ -14,8 +15,9 @@
 #define ALWAYS_INLINE inline __attribute__((always_inline))
 
 enum {
-    N_TRIALS = 8,
-    MAX_GROUP_SIZE = 32
+    N_TRIALS = 8, /* in a round */
+    N_THOROUGH_ROUNDS = 4,
+    N_HALF_STEPS = 512 /* across the range of a table's levels */
 };
 
 /* weight = step * level + origin */
@@ -23,13 +25,29 @@ typedef struct grid {
     float step, origin;
 } grid;
 
+typedef struct fit {
+    grid grid;
+    float error;
+} fit;
+
+/* What all blocks of a row share. */
+typedef struct encoder {
+    code_format format;
+    int group_size, n_groups;
+    bool has_importance;
+    int n_rounds;
+    float lowest, highest; /* levels */
+    /* With a table of levels, the nearest to each half step from `lowest` up. Levels are whole numbers, so
+     * the nearest changes only at a half step. */
+    uint8_t nearest_codes[N_HALF_STEPS];
+    float nearest_levels[N_HALF_STEPS];
+} encoder;
+
 typedef struct group {
-    float values[MAX_GROUP_SIZE];
-    float importance[MAX_GROUP_SIZE]; /* multiplies each value's squared error */
+    const float *values;
+    const float *importance; /* multiplies each value's squared error; at least 1 */
     float total_importance;
     float min, max;
-    int size;
-    float lowest, highest; /* levels */
 } group;
 
 /* For each trial, sums weighted by importance, of the nearest level l and the residual r, both in steps. */
@@ -51,55 +69,91 @@ static inline float reciprocal(float step) {
     return fabsf(step) > 0x1p-40f ? 1 / step : 0;
 }
 
-/* Rounding away from zero keeps the largest weight in range even when the scale is subnormal. */
-static uint16_t storable_scale(float scale) {
-    scale = clamp(scale, -F16_MAX, F16_MAX);
-    uint16_t half = f16_from_float(scale);
-    return (uint16_t)(half + (fabsf(f16_to_float(half)) < 0.999f * fabsf(scale)));
+/* ---- Levels ---- */
+
+static inline int half_step_at(float position, float lowest, float highest) {
+    return (int)(2 * (clamp(position, lowest, highest) - lowest));
 }
 
-static void load_group(group *g, const float *values, const float *importance, int size, code_format format) {
-    /* ggml's kernels negate 8-bit levels, so -128 is left unused. */
-    *g = (group){.min = F16_MAX, .max = -F16_MAX, .size = size};
-    g->lowest = (float)(format.bits == 8 ? -127 : -format.zero);
-    g->highest = (float)((1 << format.bits) - 1 - format.zero);
+static ALWAYS_INLINE float nearest_level(const encoder *e, float position, bool has_table) {
+    return has_table ? e->nearest_levels[half_step_at(position, e->lowest, e->highest)]
+                     : round_to_whole(clamp(position, e->lowest, e->highest));
+}
+
+static void index_levels(encoder *e) {
+    const int8_t *levels = e->format.levels;
+    e->lowest = e->highest = 0;
+    for (int code = 0; code < 16; code++) {
+        e->lowest = fminf(e->lowest, levels[code]);
+        e->highest = fmaxf(e->highest, levels[code]);
+    }
+    for (int h = 0; h <= half_step_at(e->highest, e->lowest, e->highest); h++) {
+        float middle = e->lowest + (float)h / 2 + 0.25f;
+        int nearest = 0;
+        for (int code = 1; code < 16; code++)
+            if (fabsf((float)levels[code] - middle) < fabsf((float)levels[nearest] - middle))
+                nearest = code;
+        e->nearest_codes[h] = (uint8_t)nearest;
+        e->nearest_levels[h] = levels[nearest];
+    }
+}
+
+static void start_encoder(encoder *e, const type_info *type, bool has_importance) {
+    code_format format = e->format = type->codes;
+    e->group_size = format.sub_block_size ? format.sub_block_size : type->block_size;
+    e->n_groups = type->block_size / e->group_size;
+    e->has_importance = has_importance;
+    /* Few levels, uneven levels and uneven importance all move the best grid further from the obvious one. */
+    e->n_rounds = format.bits < 4 || format.levels || has_importance ? N_THOROUGH_ROUNDS : 1;
+    e->lowest = (float)-format.zero;
+    e->highest = (float)((1 << format.bits) - 1 - format.zero);
+    if (format.is_symmetric) {
+        e->highest = fminf(e->highest, -e->lowest);
+        e->lowest = -e->highest;
+    }
+    if (format.levels)
+        index_levels(e);
+}
+
+/* ---- Fitting a group ---- */
+
+/* Brings the values into range, and adds to the importance that their columns have. */
+static group prepare_group(const encoder *e, float *restrict values, float *restrict importance) {
+    group g = {values, importance, .min = F16_MAX, .max = -F16_MAX};
     float total = 0;
-    for (int i = 0; i < size; i++) {
-        float value = g->values[i] = clamp(values[i], -F16_MAX, F16_MAX);
-        g->min = value < g->min ? value : g->min;
-        g->max = value > g->max ? value : g->max;
+    for (int i = 0; i < e->group_size; i++) {
+        float value = values[i] = clamp(values[i], -F16_MAX, F16_MAX);
+        g.min = value < g.min ? value : g.min;
+        g.max = value > g.max ? value : g.max;
         total += fabsf(value);
     }
     /* Large weights tend to meet large activations, above all in the output matrix. Finer grids can favour
-     * them more for the same cost in plain RMS error, which is 1 to 2% with these factors. */
-    float emphasis = format.bits == 4 ? 0.125f : format.bits == 5 ? 0.25f : 1;
-    float per_mean = reciprocal(total / (float)size);
-    float most = 0;
-    for (int i = 0; importance && i < size; i++)
-        most = importance[i] > most ? importance[i] : most;
-    for (int i = 0; i < size; i++) {
-        float relative = g->values[i] * per_mean;
-        g->importance[i] = 1 + emphasis * relative * relative;
-        if (most > 0)
-            g->importance[i] *= clamp(importance[i] / most * 4096, 1, 4096);
-        g->total_importance += g->importance[i];
+     * them more for the same cost in plain RMS error, which is 1 to 2% with these factors. Measured
+     * importance leaves less to guess. */
+    float emphasis = e->has_importance || e->format.bits <= 4 ? 0.125f : e->format.bits == 5 ? 0.25f : 1;
+    float per_mean = reciprocal(total / (float)e->group_size);
+    for (int i = 0; i < e->group_size; i++) {
+        float relative = values[i] * per_mean;
+        importance[i] *= 1 + emphasis * relative * relative;
+        g.total_importance += importance[i];
     }
+    return g;
 }
 
-/* Inlined, so that each caller pays only for the sums that it uses. */
-static ALWAYS_INLINE moments measure(const group *g, const grid trials[N_TRIALS]) {
-    float per_step[N_TRIALS], origin[N_TRIALS], lowest = g->lowest, highest = g->highest;
+static ALWAYS_INLINE moments sum_moments(const encoder *e, const group *g, const grid trials[N_TRIALS],
+                                         bool has_table) {
+    float per_step[N_TRIALS], origin[N_TRIALS];
     for (int t = 0; t < N_TRIALS; t++) {
         per_step[t] = reciprocal(trials[t].step);
         origin[t] = trials[t].origin;
     }
     moments sums = {0};
-    for (int i = 0; i < g->size; i++) {
+    for (int i = 0; i < e->group_size; i++) {
         float value = g->values[i], importance = g->importance[i];
 #pragma GCC unroll 1 /* else GCC unrolls the loop before it can vectorize it */
         for (int t = 0; t < N_TRIALS; t++) {
             float position = (value - origin[t]) * per_step[t];
-            float level = round_to_whole(clamp(position, lowest, highest)), residual = position - level;
+            float level = nearest_level(e, position, has_table), residual = position - level;
             sums.l[t] += importance * level;
             sums.r[t] += importance * residual;
             sums.ll[t] += importance * level * level;
@@ -110,132 +164,284 @@ static ALWAYS_INLINE moments measure(const group *g, const grid trials[N_TRIALS]
     return sums;
 }
 
-/* Fits trial `t`'s grid to the levels that it chose, and returns the error that remains. */
-static inline float refit(grid *trial, const group *g, const moments *sums, int t, bool moves_origin) {
+/* Inlined, so that each caller pays only for the sums that it uses. */
+static ALWAYS_INLINE moments measure(const encoder *e, const group *g, const grid trials[N_TRIALS]) {
+    return e->format.levels ? sum_moments(e, g, trials, true) : sum_moments(e, g, trials, false);
+}
+
+/* Fits trial `t`'s grid to the levels that it chose. */
+static inline fit refit(grid trial, const group *g, const moments *sums, int t, bool moves_origin) {
     float mean_l = moves_origin ? sums->l[t] / g->total_importance : 0;
     float mean_r = moves_origin ? sums->r[t] / g->total_importance : 0;
     float variance = sums->ll[t] - mean_l * sums->l[t], covariance = sums->lr[t] - mean_l * sums->r[t];
-    float slope = variance > 0.25f ? covariance / variance : 0;
-    float error = (sums->rr[t] - mean_r * sums->r[t] - slope * covariance) * trial->step * trial->step;
-    trial->origin += trial->step * (mean_r - slope * mean_l);
-    trial->step += trial->step * slope;
-    return error;
+    bool levels_differ = variance > 0.25f && variance > 0x1p-18f * sums->ll[t]; /* by more than rounding */
+    float slope = levels_differ ? covariance / variance : 0;
+    float error = (sums->rr[t] - mean_r * sums->r[t] - slope * covariance) * trial.step * trial.step;
+    return (fit){{trial.step + trial.step * slope, trial.origin + trial.step * (mean_r - slope * mean_l)},
+                 error};
 }
 
-static ALWAYS_INLINE grid best_refit(const group *g, grid trials[N_TRIALS], bool moves_origin) {
-    moments sums = measure(g, trials);
-    float errors[N_TRIALS];
+static ALWAYS_INLINE void keep_best_refit(fit *best, const encoder *e, const group *g,
+                                          const grid trials[N_TRIALS], bool moves_origin) {
+    moments sums = measure(e, g, trials);
+    fit fits[N_TRIALS];
     for (int t = 0; t < N_TRIALS; t++)
-        errors[t] = refit(&trials[t], g, &sums, t, moves_origin);
-    int best = 0;
-    for (int t = 1; t < N_TRIALS; t++)
-        best = errors[t] < errors[best] ? t : best;
-    return trials[best];
+        fits[t] = refit(trials[t], g, &sums, t, moves_origin);
+    for (int t = 0; t < N_TRIALS; t++)
+        if (fits[t].error < best->error)
+            *best = fits[t];
 }
 
-/* The origin is 0. There is one more level below it than above, so the step takes the sign that puts the
- * largest weight at or near the lowest level. */
-static grid fit_step(const group *g) {
-    /* How far past that level it is tried, in steps. On a fine grid, a wider step costs next to nothing. */
-    static const float coarse[N_TRIALS] = {0, 0.25f, -0.25f, 0.5f, -0.5f, 0.8f, -0.8f, -1.15f};
-    static const float fine[N_TRIALS] = {0, -0.4f, -0.8f, -1.2f, -1.7f, -2.2f, -2.8f, -3.5f};
-    const float *reaches = g->lowest < -16 ? fine : coarse;
+/* The origin is 0. The lowest level is the furthest from it, so the step takes the sign that puts the largest
+ * weight at or near that level. The last round tries the other end. */
+static grid fit_step(const encoder *e, const group *g) {
+    /* How far past the end it is tried, in steps. On a fine grid, a wider step costs next to nothing. */
+    static const float coarse[N_THOROUGH_ROUNDS][N_TRIALS] = {
+        {0, 0.25f, -0.25f, 0.5f, -0.5f, 0.8f, -0.8f, -1.15f},
+        {0.12f, -0.12f, 0.37f, -0.37f, 0.65f, -0.65f, -1, -1.4f},
+        {1, 1.2f, 1.45f, 1.75f, 2.1f, 2.6f, 3.2f, 4},
+        {0, 0.2f, -0.2f, 0.4f, -0.4f, 0.7f, -0.7f, 1.1f}};
+    static const float fine[N_THOROUGH_ROUNDS][N_TRIALS] = {
+        {0, -0.4f, -0.8f, -1.2f, -1.7f, -2.2f, -2.8f, -3.5f},
+        {0.2f, -0.2f, -0.6f, -1, -1.45f, -1.95f, -2.5f, -3.15f},
+        {0.4f, 0.7f, 1, 1.5f, -4, -4.5f, -5, -5.5f},
+        {0.3f, -0.1f, -0.5f, -0.9f, -1.3f, -1.8f, -2.4f, -3}};
     float extreme = g->max > -g->min ? g->max : g->min;
-    grid trials[N_TRIALS];
-    for (int t = 0; t < N_TRIALS; t++)
-        trials[t] = (grid){extreme / (g->lowest - reaches[t]), 0};
-    return best_refit(g, trials, false);
+    /* Reaches count a table's mean gap, and half steps where a whole one would be most of the grid. */
+    float stride = e->format.levels ? (e->highest - e->lowest) / 15 : e->format.bits == 2 ? 0.5f : 1;
+    fit best = {.error = INFINITY};
+    for (int round = 0; round < e->n_rounds; round++) {
+        const float *reaches = e->format.bits > 5 ? fine[round] : coarse[round];
+        float end = round == N_THOROUGH_ROUNDS - 1 ? e->highest : e->lowest;
+        grid trials[N_TRIALS];
+        for (int t = 0; t < N_TRIALS; t++)
+            trials[t] = (grid){extreme / (end + copysignf(stride, end) * reaches[t]), 0};
+        keep_best_refit(&best, e, g, trials, false);
+    }
+    return best.grid;
 }
 
 /* Each end of the range from `min` up is tried some way past the grid's end, or short of it. */
-static grid fit_step_and_origin(const group *g, float min) {
-    static const float overhangs[N_TRIALS][2] = {{0, 0},     {0.35f, 0}, {0, 0.35f},     {0.35f, 0.35f},
-                                                 {-0.3f, 0}, {0, -0.3f}, {-0.3f, 0.35f}, {0.35f, -0.3f}};
-    if (reciprocal((g->max - min) / (g->highest + 1)) == 0)
+static grid fit_step_and_origin(const encoder *e, const group *g, float min) {
+    /* clang-format off */
+    static const float overhangs[N_THOROUGH_ROUNDS][N_TRIALS][2] = {
+        {{0, 0}, {.35f, 0}, {0, .35f}, {.35f, .35f}, {-.3f, 0}, {0, -.3f}, {-.3f, .35f}, {.35f, -.3f}},
+        {{-.3f, -.3f}, {.17f, .17f}, {-.15f, .17f}, {.17f, -.15f}, {.7f, 0}, {0, .7f}, {-.65f, 0}, {0, -.65f}},
+        {{.7f, .35f}, {.35f, .7f}, {.7f, -.3f}, {-.3f, .7f}, {-.65f, .35f}, {.35f, -.65f}, {-.65f, -.3f}, {-.3f, -.65f}},
+        {{.7f, .7f}, {1.1f, 0}, {0, 1.1f}, {-1, 0}, {0, -1}, {1.6f, .2f}, {.2f, 1.6f}, {-.15f, -.15f}}};
+    /* clang-format on */
+    if (reciprocal((g->max - min) / (e->highest + 1)) == 0)
         return (grid){0, min};
+    fit best = {.error = INFINITY};
+    for (int round = 0; round < e->n_rounds; round++) {
+        grid trials[N_TRIALS];
+        for (int t = 0; t < N_TRIALS; t++) {
+            float below = overhangs[round][t][0], above = overhangs[round][t][1];
+            float step = (g->max - min) / (e->highest + below + above);
+            trials[t] = (grid){step, min + below * step};
+        }
+        keep_best_refit(&best, e, g, trials, true);
+    }
+    return best.grid;
+}
+
+/* Storable grids are measured as they are. Returns the best of these multiples of `unit`. */
+static grid best_multiple(const encoder *e, const group *g, const grid multiples[N_TRIALS], grid unit) {
     grid trials[N_TRIALS];
+    for (int t = 0; t < N_TRIALS; t++)
+        trials[t] = (grid){unit.step * multiples[t].step, unit.origin * multiples[t].origin};
+    moments sums = measure(e, g, trials);
+    fit best = {multiples[0], INFINITY};
     for (int t = 0; t < N_TRIALS; t++) {
-        float below = overhangs[t][0], above = overhangs[t][1];
-        float step = (g->max - min) / (g->highest + below + above);
-        trials[t] = (grid){step, min + below * step};
+        float error = sums.rr[t] * multiples[t].step * multiples[t].step;
+        if (error < best.error)
+            best = (fit){multiples[t], error};
     }
-    return best_refit(g, trials, true);
+    return best.grid;
 }
 
-static void choose_codes(uint8_t *restrict codes, const group *restrict g, grid stored, int zero) {
-    float per_step = reciprocal(stored.step), lowest = g->lowest, highest = g->highest;
-    for (int i = 0; i < g->size; i++) {
-        float level = round_to_whole(clamp((g->values[i] - stored.origin) * per_step, lowest, highest));
-        codes[i] = (uint8_t)((int)level + zero);
-    }
+/* ---- Fitting a block ---- */
+
+/* Rounding away from zero keeps the largest weight in range even when the scale is subnormal. */
+static uint16_t storable_scale(float scale) {
+    scale = clamp(scale, -F16_MAX, F16_MAX);
+    uint16_t half = f16_from_float(scale);
+    return (uint16_t)(half + (fabsf(f16_to_float(half)) < 0.999f * fabsf(scale)));
 }
 
-static void encode_flat_block(block_codes *out, const type_info *type, const float *values,
-                              const float *importance) {
-    group g;
-    load_group(&g, values, importance, type->block_size, type->codes);
-    grid best = type->codes.has_offset ? fit_step_and_origin(&g, g.min) : fit_step(&g);
+static uint16_t nearest_half(float value) {
+    return f16_from_float(clamp(value, -F16_MAX, F16_MAX));
+}
+
+static grid stored_grid(const code_format *format, const block_codes *block, int s) {
+    return (grid){infer_decode_scale(format, block, s), infer_decode_offset(format, block, s)};
+}
+
+static void fit_flat_block(block_codes *out, const encoder *e, float *values, float *importance) {
+    group g = prepare_group(e, values, importance);
+    grid best = e->format.has_offset ? fit_step_and_origin(e, &g, g.min) : fit_step(e, &g);
     out->scale = storable_scale(best.step);
-    out->offset = f16_from_float(clamp(best.origin, -F16_MAX, F16_MAX));
-    choose_codes(out->codes, &g, (grid){f16_to_float(out->scale), f16_to_float(out->offset)},
-                 type->codes.zero);
+    out->offset = nearest_half(best.origin);
+}
+
+/* Such a scale has the whole range of a float, which the sums lack, so the largest value is first brought
+ * into [1/2, 1). */
+static void fit_power_of_2(block_codes *out, const encoder *e, float *values, float *importance) {
+    float largest = 0;
+    for (int i = 0; i < e->group_size; i++)
+        largest = fabsf(values[i]) > largest ? fabsf(values[i]) : largest;
+    int exponent;
+    frexpf(largest, &exponent);
+    for (int i = 0; i < e->group_size; i++)
+        values[i] = ldexpf(values[i], -exponent);
+    group g = prepare_group(e, values, importance);
+    const int bias = 127 + e->format.scale_shift + exponent; /* the byte for a step of 1 */
+    const float highest_byte = 252; /* with any above it, the highest level overflows a float */
+    grid steps[N_TRIALS];
+    for (int t = 0; t < N_TRIALS; t++)
+        steps[t] = (grid){ldexpf(1, (int)clamp((float)(bias - N_TRIALS + t), 0, highest_byte) - bias), 0};
+    out->scale = (uint16_t)(bias + ilogbf(best_multiple(e, &g, steps, (grid){1, 0}).step));
+}
+
+/* Sub-scales are unsigned beside sub-offsets, and else signed. This is the one furthest from 0. */
+static float extreme_sub_scale(code_format format) {
+    return (float)(format.has_offset ? (1 << format.sub_scale_bits) - 1
+                                     : -(1 << (format.sub_scale_bits - 1)));
 }
 
 /* Sub-block `s` can only have whole multiples of the block's `unit` grid: tries those around its ideal. */
-static void encode_sub_block(block_codes *out, int s, const group *g, grid ideal, grid unit,
-                             code_format format) {
-    int n_origins = format.has_offset ? 4 : 1, n_steps = N_TRIALS / n_origins;
-    float least = format.has_offset ? 0 : -128, most = format.has_offset ? 63 : 127;
+static void fit_sub_block(block_codes *out, int s, const encoder *e, const group *g, grid ideal, grid unit) {
+    bool has_offset = e->format.has_offset;
+    int n_origins = has_offset ? 4 : 1, n_steps = N_TRIALS / n_origins;
+    float extreme = extreme_sub_scale(e->format);
+    float least = has_offset ? 0 : extreme, most = has_offset ? extreme : -extreme - 1;
     float first_step = round_to_whole(ideal.step * reciprocal(unit.step) - 0.5f * (float)(n_steps - 1));
     float first_origin =
         round_to_whole(ideal.origin * reciprocal(unit.origin) - 0.5f * (float)(n_origins - 1));
-    grid multiples[N_TRIALS], trials[N_TRIALS];
+    grid multiples[N_TRIALS];
     for (int t = 0; t < N_TRIALS; t++) {
         int step_index = t / n_origins, origin_index = t % n_origins;
         float step = clamp(first_step + (float)step_index, least, most);
         /* A step of 0 has no residuals to measure. */
         multiples[t] = (grid){step == 0 ? 1 : step, clamp(first_origin + (float)origin_index, 0, most)};
-        trials[t] = (grid){unit.step * multiples[t].step, unit.origin * multiples[t].origin};
     }
-    moments sums = measure(g, trials);
-    int best = 0;
-    float least_error = INFINITY;
-    for (int t = 0; t < N_TRIALS; t++) {
-        float error = sums.rr[t] * multiples[t].step * multiples[t].step;
-        if (error < least_error) {
-            least_error = error;
-            best = t;
-        }
-    }
-    out->sub_scales[s] = (int8_t)multiples[best].step;
-    out->sub_offsets[s] = (int8_t)multiples[best].origin;
-    choose_codes(out->codes + s * g->size, g, trials[best], format.zero);
+    grid best = best_multiple(e, g, multiples, unit);
+    /* A table may have no level at 0, and then only a step of 0 keeps zeros. */
+    if (e->format.levels && fmaxf(g->max, -g->min) < fabsf(unit.step) / 2)
+        best.step = 0;
+    out->sub_scales[s] = (int8_t)best.step;
+    out->sub_offsets[s] = (int8_t)best.origin;
 }
 
-/* Sub-scales are 6 bits wide beside sub-offsets, and else signed bytes. Origins cannot be positive. */
-static void encode_nested_block(block_codes *out, const type_info *type, const float *values,
-                                const float *importance) {
-    code_format format = type->codes;
-    int n_groups = type->block_size / format.sub_block_size;
+/* Once levels and sub-block factors are chosen, a weight is scale * a + offset * b. Least squares then moves
+ * the two toward the weights that matter most. */
+static void refit_unit(block_codes *block, const encoder *e, const group *groups, grid unit) {
+    double aa = 0, ab = 0, bb = 0, ar = 0, br = 0; /* r is the residual */
+    for (int s = 0; s < e->n_groups; s++) {
+        grid stored = stored_grid(&e->format, block, s);
+        float per_step = reciprocal(stored.step);
+        for (int i = 0; i < e->group_size; i++) {
+            float above_origin = groups[s].values[i] - stored.origin;
+            double level = nearest_level(e, above_origin * per_step, e->format.levels != NULL);
+            double a = block->sub_scales[s] * level, b = e->format.has_offset ? block->sub_offsets[s] : 0;
+            double r = above_origin - stored.step * level, importance = groups[s].importance[i];
+            aa += importance * a * a;
+            ab += importance * a * b;
+            bb += importance * b * b;
+            ar += importance * a * r;
+            br += importance * b * r;
+        }
+    }
+    double determinant = aa * bb - ab * ab;
+    if (determinant > 1e-4 * aa * bb) {
+        block->scale = nearest_half(unit.step + (float)((ar * bb - br * ab) / determinant));
+        block->offset = nearest_half(unit.origin + (float)((br * aa - ar * ab) / determinant));
+    } else if (aa > 0) {
+        block->scale = nearest_half(unit.step + (float)(ar / aa));
+    }
+}
+
+/* Origins cannot be positive. */
+static void fit_nested_block(block_codes *out, const encoder *e, float *values, float *importance) {
     group groups[MAX_SUB_BLOCKS];
     grid ideals[MAX_SUB_BLOCKS], largest = {0, 0};
-    for (int s = 0; s < n_groups; s++) {
-        group *g = &groups[s];
-        load_group(g, values + s * format.sub_block_size,
-                   importance ? importance + s * format.sub_block_size : NULL, format.sub_block_size, format);
-        ideals[s] = format.has_offset ? fit_step_and_origin(g, g->min < 0 ? g->min : 0) : fit_step(g);
+    for (int s = 0; s < e->n_groups; s++) {
+        groups[s] = prepare_group(e, values + s * e->group_size, importance + s * e->group_size);
+        const group *g = &groups[s];
+        ideals[s] =
+            e->format.has_offset ? fit_step_and_origin(e, g, g->min < 0 ? g->min : 0) : fit_step(e, g);
         if (ideals[s].origin > 0)
-            ideals[s] = (grid){g->max / g->highest, 0};
+            ideals[s] = (grid){g->max / e->highest, 0};
         largest.step = fabsf(ideals[s].step) > fabsf(largest.step) ? ideals[s].step : largest.step;
         largest.origin = ideals[s].origin < largest.origin ? ideals[s].origin : largest.origin;
     }
     /* The step is never 0, so that even a block of constants is measured. */
-    float step = largest.step / (format.has_offset ? 63.0f : -128.0f);
+    float extreme = extreme_sub_scale(e->format), step = largest.step / extreme;
     out->scale = storable_scale(step == 0 ? 0x1p-24f : step);
-    out->offset = storable_scale(-fabsf(largest.origin) / 63);
+    out->offset = storable_scale(-fabsf(largest.origin / extreme));
     grid unit = {f16_to_float(out->scale), f16_to_float(out->offset)};
-    for (int s = 0; s < n_groups; s++)
-        encode_sub_block(out, s, &groups[s], ideals[s], unit, format);
+    for (int s = 0; s < e->n_groups; s++)
+        fit_sub_block(out, s, e, &groups[s], ideals[s], unit);
+    if (e->has_importance)
+        refit_unit(out, e, groups, unit);
+}
+
+/* Into [1, 2^16]. The floor keeps the sums precise, and the weights of a column that never fired in range. */
+static void normalize_importance(float *restrict out, const float *restrict importance, int n) {
+    float most = 0;
+    for (int i = 0; importance && i < n; i++)
+        most = importance[i] > most ? importance[i] : most;
+    for (int i = 0; i < n; i++)
+        out[i] = most > 0 ? clamp(importance[i] / most * 0x1p16f, 1, 0x1p16f) : 1;
+}
+
+/* Sets all of `out` but its codes. */
+static void fit_block(block_codes *out, const encoder *e, const float *weights,
+                      const float *column_importance) {
+    int size = e->n_groups * e->group_size;
+    float values[MAX_BLOCK_SIZE], importance[MAX_BLOCK_SIZE];
+    memcpy(values, weights, (size_t)size * sizeof *values);
+    normalize_importance(importance, column_importance, size);
+    if (e->format.sub_block_size)
+        fit_nested_block(out, e, values, importance);
+    else if (e->format.scales == SCALE_E8M0)
+        fit_power_of_2(out, e, values, importance);
+    else
+        fit_flat_block(out, e, values, importance);
+}
+
+/* ---- Rounding ---- */
+
+static void round_to_grid(uint8_t *restrict codes, const encoder *restrict e, const float *restrict values,
+                          int n, grid stored) {
+    float per_step = reciprocal(stored.step), lowest = e->lowest, highest = e->highest;
+    if (e->format.levels) {
+        for (int i = 0; i < n; i++) { /* a power of 2 may be too small for a reciprocal */
+            float position = stored.step == 0 ? 0 : values[i] / stored.step;
+            codes[i] = e->nearest_codes[half_step_at(position, lowest, highest)];
+        }
+        return;
+    }
+    for (int i = 0; i < n; i++) {
+        float position = (clamp(values[i], -F16_MAX, F16_MAX) - stored.origin) * per_step;
+        codes[i] = (uint8_t)((int)round_to_whole(clamp(position, lowest, highest)) + e->format.zero);
+    }
+}
+
+/* ---- Rows ---- */
+
+static void encode_blocks(uint8_t *out, const type_info *type, const float *values, const float *importance,
+                          size_t n) {
+    encoder e;
+    start_encoder(&e, type, importance != NULL);
+    for (size_t i = 0; i < n; i += (size_t)type->block_size, out += type->block_bytes) {
+        block_codes block;
+        fit_block(&block, &e, values + i, importance ? importance + i : NULL);
+        for (int s = 0, first = 0; s < e.n_groups; s++, first += e.group_size)
+            round_to_grid(block.codes + first, &e, values + i + first, e.group_size,
+                          stored_grid(&e.format, &block, s));
+        type->pack(out, &block);
+    }
 }
 
 void infer_encode_weighted_row(void *out, const type_info *type, const float *values, const float *importance,
@@ -251,13 +457,7 @@ void infer_encode_weighted_row(void *out, const type_info *type, const float *va
         for (size_t i = 0; i < n; i++)
             store_u16(bytes + 2 * i, bf16_from_float(values[i]));
         break;
-    default:
-        for (size_t i = 0; i < n; i += (size_t)type->block_size, bytes += type->block_bytes) {
-            block_codes block;
-            (type->codes.sub_block_size ? encode_nested_block : encode_flat_block)(
-                &block, type, values + i, importance ? importance + i : NULL);
-            type->pack(bytes, &block);
-        }
+    default: encode_blocks(bytes, type, values, importance, n);
     }
 }
 

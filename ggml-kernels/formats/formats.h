@@ -88,6 +88,9 @@ typedef struct code_format {
     uint8_t scale_shift;
     scale_kind scales;
     const codebook *book; /* may be NULL */
+    /* For the encoder alone. */
+    uint8_t sub_scale_bits; /* and of a sub-offset. Sub-scales are signed if there is no offset. */
+    bool is_symmetric;      /* a level whose negative has no code is left unused */
 } code_format;
 
 /* One block with its bit fields taken apart. Fields that the type lacks are left unset. */
@@ -130,8 +133,10 @@ static inline bool type_can_encode(const type_info *type) {
     return type->is_supported && !type->is_read_only;
 }
 
-/* What multiplies the levels of a sub-block, or of sub-block 0 if the type has none. */
+/* What multiplies the levels of a sub-block, or of sub-block 0 if the type has none, and what is then added.
+ */
 float infer_decode_scale(const code_format *format, const block_codes *block, int sub_block);
+float infer_decode_offset(const code_format *format, const block_codes *block, int sub_block);
 
 /* The weights of one block of a quantized type. */
 void infer_decode_codes(float *restrict out, const type_info *type, const block_codes *restrict block);

@@ -167,7 +167,7 @@ class BadInput(QuantizeTest):
             (["Q4_0", 1, 2], "unexpected"),
             (["Q4_0", "--puer"], "--pure"),
             (["Q4_0", "--tensor-type", "ffn"], "PATTERN=TYPE"),
-            (["Q4_0", "--tensor-type", "ffn=Q2_K"], "Q2_K"),
+            (["Q4_0", "--tensor-type", "ffn=IQ2_S"], "IQ2_S"),
             (["Q4_0", "--tensor-type", "ffn=F8_E4M3"], "F8_E4M3"),
             (["Q4_0", "--tensor-type", "(=F16"], "regular expression"),
         ]:

@@ -15,7 +15,7 @@
 
 enum {
     N_SUPPORTED = 29,
-    N_QUANTIZED = 8,
+    N_WRITABLE = 14, /* of the quantized types */
     N_DECODED = 512,
     N_DIGESTED = 1 << 18,
     N_ENCODED = 8192,
@@ -158,32 +158,153 @@ static void any_bytes_decode_to_ggmls_bits(void **state) {
     fclose(file);
 }
 
-static void round_trip(float *out, const type_info *type, const float *values, size_t n) {
+/* The first quantized type that can be written after `type`, which may be NULL. */
+static const type_info *next_writable(const type_info *type) {
+    for (uint32_t id = type ? type->type + 1 : 0; id <= MAX_TYPE_ID; id++) {
+        type = infer_type_info(id);
+        if (type && type->unpack && type_can_encode(type))
+            return type;
+    }
+    return NULL;
+}
+
+static void round_trip(float *out, const type_info *type, const float *values, const float *importance,
+                       size_t n) {
     uint8_t *allocation = malloc(1 + type_row_bytes(type, n));
-    infer_encode_row(allocation + 1, type, values, n);
+    infer_encode_weighted_row(allocation + 1, type, values, importance, n);
     infer_decode_row(out, type, allocation + 1, n);
     free(allocation);
 }
 
+static double rms_error(const float *found, const float *values, const float *importance, int n) {
+    double total = 0, total_importance = 0;
+    for (int i = 0; i < n; i++) {
+        double error = (double)found[i] - values[i], weight = importance ? importance[i] : 1;
+        total += weight * error * error;
+        total_importance += weight;
+    }
+    return sqrt(total / total_importance);
+}
+
+/* Leaves the file at its first type. */
+static FILE *open_encoded(float weights[N_ENCODED], float importance[N_ENCODED]) {
+    FILE *file = open_fixture(FIXTURES_DIR "/encoded.bin");
+    static uint16_t halves[2][N_ENCODED];
+    read_exactly(halves, sizeof halves, file);
+    infer_decode_row(weights, infer_type_info(TYPE_F16), halves[0], N_ENCODED);
+    infer_decode_row(importance, infer_type_info(TYPE_F16), halves[1], N_ENCODED);
+    return file;
+}
+
 static void encoding_is_closer_than_ggmls(void **state) {
     (void)state;
-    FILE *file = open_fixture(FIXTURES_DIR "/encoded.bin");
-    static uint16_t halves[N_ENCODED];
-    static float weights[N_ENCODED], found[N_ENCODED];
-    read_exactly(halves, sizeof halves, file);
-    infer_decode_row(weights, infer_type_info(TYPE_F16), halves, N_ENCODED);
-    for (int t = 0; t < N_QUANTIZED; t++) {
+    static float weights[N_ENCODED], importance[N_ENCODED], found[N_ENCODED];
+    FILE *file = open_encoded(weights, importance);
+    int n_writable = 0;
+    for (const type_info *type = next_writable(NULL); type; type = next_writable(type))
+        n_writable++;
+    assert_int_equal(n_writable, N_WRITABLE);
+    for (int t = 0; t < N_WRITABLE; t++) {
         const type_info *type = read_type(file);
-        float bound;
-        read_exactly(&bound, sizeof bound, file);
-        round_trip(found, type, weights, N_ENCODED);
-        double total = 0;
-        for (int i = 0; i < N_ENCODED; i++)
-            total += (found[i] - weights[i]) * (found[i] - weights[i]);
-        if (!(sqrt(total / N_ENCODED) <= bound))
-            fail_msg("%s: RMS error %g, and ggml's is %g", type->name, sqrt(total / N_ENCODED), bound);
+        assert_true(type_can_encode(type));
+        for (int is_weighted = 0; is_weighted < 2; is_weighted++) {
+            const float *given = is_weighted ? importance : NULL;
+            float bound;
+            read_exactly(&bound, sizeof bound, file);
+            round_trip(found, type, weights, given, N_ENCODED);
+            double error = rms_error(found, weights, given, N_ENCODED);
+            if (!(error <= bound))
+                fail_msg("%s, weighted %d: RMS error %g, and ggml's is %g", type->name, is_weighted, error,
+                         bound);
+        }
     }
     fclose(file);
+}
+
+static void importance_helps_at_any_scale(void **state) {
+    (void)state;
+    static float weights[N_ENCODED], importance[N_ENCODED], scaled[N_ENCODED];
+    static float plain[N_ENCODED], weighted[N_ENCODED], found[N_ENCODED];
+    fclose(open_encoded(weights, importance));
+    for (const type_info *type = next_writable(NULL); type; type = next_writable(type)) {
+        round_trip(plain, type, weights, NULL, N_ENCODED);
+        round_trip(weighted, type, weights, importance, N_ENCODED);
+        if (!(rms_error(weighted, weights, importance, N_ENCODED) <
+              rms_error(plain, weights, importance, N_ENCODED)))
+            fail_msg("%s gains nothing from importance", type->name);
+        for (int exponent = -125; exponent <= 115; exponent += 240) { /* the ends of a float's range */
+            for (int i = 0; i < N_ENCODED; i++)
+                scaled[i] = ldexpf(importance[i], exponent);
+            round_trip(found, type, weights, scaled, N_ENCODED);
+            assert_memory_equal(found, weighted, sizeof found);
+        }
+    }
+}
+
+typedef enum weighting {
+    NO_IMPORTANCE,
+    ALL_ZERO,
+    ALL_TINY,
+    ALL_HUGE,
+    ONE_IN_37, /* and the others are zero */
+    EVERY_SCALE,
+    N_WEIGHTINGS
+} weighting;
+
+static const float *make_importance(float out[MAX_BLOCK_SIZE], weighting w) {
+    for (int i = 0; i < MAX_BLOCK_SIZE; i++) {
+        const float choices[N_WEIGHTINGS] = {[ALL_TINY] = FLT_TRUE_MIN,
+                                             [ALL_HUGE] = FLT_MAX,
+                                             [ONE_IN_37] = i % 37 == 0,
+                                             [EVERY_SCALE] = ldexpf(1, i * 89 % 277 - 149)};
+        out[i] = choices[w];
+    }
+    return w == NO_IMPORTANCE ? NULL : out;
+}
+
+static void check_exact(const type_info *type, const float values[MAX_BLOCK_SIZE]) {
+    for (weighting w = 0; w < N_WEIGHTINGS; w++) {
+        float importance[MAX_BLOCK_SIZE], found[MAX_BLOCK_SIZE];
+        round_trip(found, type, values, make_importance(importance, w), MAX_BLOCK_SIZE);
+        for (int i = 0; i < MAX_BLOCK_SIZE; i++)
+            if (found[i] != values[i])
+                fail_msg("%s, weighting %d, weight %d: %a became %a", type->name, w, i, values[i], found[i]);
+    }
+}
+
+static uint32_t next_random(uint32_t *state) {
+    *state = *state * 1664525 + 1013904223;
+    return *state >> 16;
+}
+
+/* From dense blocks to those with a single weight, at scales across the range of F16. */
+static void ternary_weights_come_back_exactly(void **state) {
+    (void)state;
+    uint32_t seed = 1;
+    for (uint16_t scale = 1; scale < 0x7C00; scale += 1 + scale / 64) {
+        float values[MAX_BLOCK_SIZE];
+        uint32_t n_choices = 2u << scale % 9;
+        for (int i = 0; i < MAX_BLOCK_SIZE; i++) {
+            uint32_t choice = next_random(&seed) % n_choices;
+            values[i] = f16_to_float(scale) * (float)((choice == 0) - (choice == 1));
+        }
+        check_exact(infer_type_info(TYPE_TQ2_0), values);
+    }
+}
+
+/* Under every exponent that keeps them finite, and with each magnitude as a block's largest. */
+static void fp4_weights_come_back_exactly(void **state) {
+    (void)state;
+    static const float magnitudes[8] = {0, 0.5f, 1, 1.5f, 2, 3, 4, 6};
+    uint32_t seed = 1;
+    for (int exponent = -127; exponent <= 125; exponent++) {
+        float values[MAX_BLOCK_SIZE];
+        for (uint32_t i = 0; i < MAX_BLOCK_SIZE; i++) {
+            float magnitude = ldexpf(magnitudes[next_random(&seed) % (i / 32 + 1)], exponent);
+            values[i] = next_random(&seed) % 2 ? magnitude : -magnitude;
+        }
+        check_exact(infer_type_info(TYPE_MXFP4), values);
+    }
 }
 
 typedef enum pattern {
@@ -207,30 +328,49 @@ static float pattern_value(pattern p, int i) {
     }
 }
 
-/* The bound is two steps of a grid over [-1, 1], or the finest step that an F16 scale gives. */
-static void check_pattern(const type_info *type, pattern p, float magnitude) {
-    float values[MAX_BLOCK_SIZE], found[MAX_BLOCK_SIZE];
+/* The bound is two steps of a grid over [-1, 1], or four if uneven importance gives up a weight for the
+ * others. To that comes the finest step of an F16 scale, of which a table leaves up to 12 between its inner
+ * levels. */
+static void check_pattern(const type_info *type, pattern p, float magnitude, weighting w) {
+    float values[MAX_BLOCK_SIZE], importance[MAX_BLOCK_SIZE], found[MAX_BLOCK_SIZE];
     for (int i = 0; i < MAX_BLOCK_SIZE; i++)
         values[i] = magnitude * pattern_value(p, i);
-    round_trip(found, type, values, MAX_BLOCK_SIZE);
-    float bound = magnitude == 0 ? 0 : fabsf(magnitude) / (float)(1 << type->codes.bits) * 4 + 0x1p-24f;
+    round_trip(found, type, values, make_importance(importance, w), MAX_BLOCK_SIZE);
+    float step = 2 * fabsf(magnitude) / (float)(1 << type->codes.bits), n_steps = w < ONE_IN_37 ? 2 : 4;
+    float bound = magnitude == 0 ? 0 : n_steps * step + (type->codes.levels ? 6 : 1) * 0x1p-24f;
     for (int i = 0; i < MAX_BLOCK_SIZE; i++)
         if (!isfinite(found[i]) || (fabsf(magnitude) <= F16_MAX && fabsf(found[i] - values[i]) > bound))
-            fail_msg("%s, pattern %d, weight %d: %g became %g", type->name, p, i, values[i], found[i]);
+            fail_msg("%s, pattern %d, weighting %d, weight %d: %g became %g", type->name, p, w, i, values[i],
+                     found[i]);
 }
 
 static void awkward_blocks_stay_close_and_finite(void **state) {
     (void)state;
     const float magnitudes[] = {0, 1e-42f, 1e-20f, 1e-7f, 3e-6f, 1e-4f, 1, 3000, F16_MAX, FLT_MAX};
-    for (uint32_t id = 0; id <= MAX_TYPE_ID; id++) {
-        const type_info *type = infer_type_info(id);
-        for (size_t m = 0;
-             type && type->unpack && !type->is_read_only && m < sizeof magnitudes / sizeof *magnitudes; m++) {
+    for (const type_info *type = next_writable(NULL); type; type = next_writable(type)) {
+        for (size_t m = 0; m < sizeof magnitudes / sizeof *magnitudes; m++) {
             for (pattern p = 0; p < N_PATTERNS; p++) {
-                check_pattern(type, p, magnitudes[m]);
-                check_pattern(type, p, -magnitudes[m]);
+                for (weighting w = 0; w < N_WEIGHTINGS; w++) {
+                    check_pattern(type, p, magnitudes[m], w);
+                    check_pattern(type, p, -magnitudes[m], w);
+                }
             }
         }
+    }
+}
+
+/* Its fourth code would mean twice the scale, which a ternary kernel need not expect. */
+static void tq2_0_stays_ternary(void **state) {
+    (void)state;
+    static float weights[N_ENCODED], importance[N_ENCODED];
+    fclose(open_encoded(weights, importance));
+    const type_info *type = infer_type_info(TYPE_TQ2_0);
+    for (int first = 0; first < N_ENCODED; first += type->block_size) {
+        uint8_t bytes[MAX_BLOCK_SIZE];
+        block_codes block;
+        infer_encode_row(bytes, type, weights + first, (size_t)type->block_size);
+        type->unpack(&block, bytes, 1);
+        assert_null(memchr(block.codes, 3, sizeof block.codes));
     }
 }
 
@@ -293,6 +433,10 @@ int main(void) {
         cmocka_unit_test(decoding_is_exact_and_packing_undoes_unpacking),
         cmocka_unit_test(any_bytes_decode_to_ggmls_bits),
         cmocka_unit_test(encoding_is_closer_than_ggmls),
+        cmocka_unit_test(importance_helps_at_any_scale),
+        cmocka_unit_test(ternary_weights_come_back_exactly),
+        cmocka_unit_test(fp4_weights_come_back_exactly),
+        cmocka_unit_test(tq2_0_stays_ternary),
         cmocka_unit_test(awkward_blocks_stay_close_and_finite),
         cmocka_unit_test(q8_0_leaves_minus_128_unused),
         cmocka_unit_test(short_floats_follow_ieee),
