@@ -21,11 +21,7 @@ from models.variants import BY_NAME
 from support.programs import Argument, ProgramTest, Result, command, run
 
 MATRIX = "blk.0.ffn_up.weight"
-
-
-def floats(tensor: tiny.Tensor) -> tuple[float, ...]:
-    form = {"F32": "f", "F16": "e"}[tensor.kind]
-    return struct.unpack(f"<{math.prod(tensor.shape)}{form}", tensor.data)
+MIXES = json.loads(Path(__file__).with_name("mixes.json").read_text())
 
 
 class QuantizeTest(ProgramTest):
@@ -59,12 +55,22 @@ class QuantizeTest(ProgramTest):
 
 class Types(QuantizeTest):
     def test_mixes_are_llama_quantizes(self) -> None:
-        expected = json.loads(Path(__file__).with_name("mixes.json").read_text())
-        for name, model in tiny.MIX_MODELS.items():
-            model.save(self.source)
-            for mix in tiny.MIX_NAMES:
-                with self.subTest(model=name, mix=mix):
-                    self.assertEqual(tiny.describe_mix(self.quantize(mix.lower())), expected[name][mix])
+        for name, mix, inputs in tiny.mix_cases(self.scratch):
+            with self.subTest(model=name, mix=mix):
+                self.succeed("quantize", *inputs, self.out, mix.lower())
+                self.assertEqual(tiny.describe_mix(tiny.load(self.out)), MIXES[name][mix])
+
+    def test_mixes_by_number(self) -> None:
+        tiny.MIX_MODELS["tied"].save(self.source)
+        for described in set(MIXES["tied"].values()):
+            self.assertEqual(tiny.describe_mix(self.quantize(described.split()[0])), described)
+
+    def test_mxfp4(self) -> None:
+        self.assertIn("without experts at Q8_0; --pure", self.attempt("MXFP4").stderr)
+        self.assertEqual(self.quantize("MXFP4", "--pure").tensors[MATRIX].kind, "MXFP4")
+        self.model = tiny.MIX_MODELS["4 experts"]
+        self.assertNotIn("warning", self.attempt("MXFP4").stderr)
+        self.assertEqual(tiny.describe_mix(tiny.load(self.out)), MIXES["4 experts"]["MXFP4_MOE"])
 
     def test_pure(self) -> None:
         kinds = {(len(t.shape), t.kind) for t in self.quantize("15", "--pure").tensors.values()}
@@ -82,6 +88,8 @@ class Types(QuantizeTest):
         self.assertIn(
             '"ffn_donw=F16" applies to no', self.attempt("Q4_0", "--tensor-type=ffn_donw=F16").stderr
         )
+        self.assertIn("--imatrix", self.attempt("Q2_K_S").stderr)
+        self.assertIn("ternary", self.attempt("TQ2_0").stderr)
         again = ("quantize", self.out, self.scratch / "again.gguf", "Q8_0")
         self.assertIn("already quantized", self.succeed(*again).stderr)
         self.assertNotIn("warning", self.succeed(*again, "--allow-requantize").stderr)
@@ -103,19 +111,22 @@ class Contents(QuantizeTest):
     def test_floats_survive_every_batch_and_float_type(self) -> None:
         self.model.tensors[MATRIX] = tiny.Tensor((96, 4000, 3))  # more than one batch, in uneven runs
         self.model.randomize().save(self.source)
-        self.assertEqual(floats(self.quantize("F16", 1).tensors[MATRIX]), floats(self.model.tensors[MATRIX]))
+        self.assertEqual(
+            tiny.floats(self.quantize("F16", 1).tensors[MATRIX]), tiny.floats(self.model.tensors[MATRIX])
+        )
         self.succeed("quantize", self.out, self.source, "BF16", "-t", 2)
         self.assertEqual(self.quantize("F32", 1).tensors, self.model.tensors)
 
     def test_quantized_weights_are_close(self) -> None:
-        for kind, bits in [("Q4_0", 4), ("Q5_1", 5), ("Q8_0", 8), ("Q4_K", 4), ("Q6_K", 6)]:
+        for kind in ("Q4_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q6_K", "IQ4_NL", "IQ4_XS"):
+            bits = int(kind.partition("Q")[2][0])
             self.quantize(kind, "--pure")
             self.succeed("quantize", self.out, self.scratch / "back.gguf", "F32")
             for name, tensor in tiny.load(self.scratch / "back.gguf").tensors.items():
-                original = floats(self.model.tensors[name])
+                original = tiny.floats(self.model.tensors[name])
                 # Rounding to 2^bits steps over 3 standard deviations each way.
                 bound = math.hypot(*original) * 6 / 2**bits / math.sqrt(12)
-                self.assertLess(math.dist(floats(tensor), original), bound, (kind, name))
+                self.assertLess(math.dist(tiny.floats(tensor), original), bound, (kind, name))
 
     def test_threads_do_not_change_the_file(self) -> None:
         self.model.tensors[MATRIX] = tiny.Tensor((256, 1100))
@@ -143,7 +154,7 @@ class Contents(QuantizeTest):
         self.model.tensors[MATRIX] = tiny.Tensor((2, 2), "F8_E4M3", bytes([0x01, 0x38, 0xC4, 0x7E]))
         self.assertNotIn("warning", self.attempt("F16").stderr)
         written = tiny.load(self.out).tensors
-        self.assertEqual(floats(written[MATRIX]), (2**-9, 1, -3, 448))
+        self.assertEqual(tiny.floats(written[MATRIX]), (2**-9, 1, -3, 448))
         self.assertEqual({name: written[name].data for name in scales}, scales)
         self.model.tensors[MATRIX] = tiny.Tensor((256, 2), "F8_E4M3")
         self.assertIn("already quantized", self.attempt("Q8_0").stderr)
@@ -162,7 +173,7 @@ class BadInput(QuantizeTest):
     def test_usage(self) -> None:
         for arguments, part in [
             ([], "IN OUT TYPE"),
-            (["Q3_K_M"], "Q4_K_M"),
+            (["IQ3_M"], "Q2_K_S TQ2_0"),
             (["Q4_0", "many"], "threads"),
             (["Q4_0", 1, 2], "unexpected"),
             (["Q4_0", "--puer"], "--pure"),
@@ -176,7 +187,7 @@ class BadInput(QuantizeTest):
 
     def test_help_names_every_type(self) -> None:
         words = self.succeed("quantize", "--help").stdout.replace(",", " ").split()
-        self.assertLessEqual(set(tiny.MIX_NAMES), set(words))
+        self.assertLessEqual(set(tiny.MIX_NAMES.split()), set(words))
 
     def test_weights_that_cannot_be_stored(self) -> None:
         for value, kind, part in [

@@ -7,6 +7,7 @@ import math
 import random
 import string
 import struct
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Union
@@ -21,18 +22,24 @@ TYPES = {
     "Q5_0": (6, 32, 22),
     "Q5_1": (7, 32, 24),
     "Q8_0": (8, 32, 34),
+    "Q2_K": (10, 256, 84),
+    "Q3_K": (11, 256, 110),
     "Q4_K": (12, 256, 144),
     "Q5_K": (13, 256, 176),
     "Q6_K": (14, 256, 210),
+    "IQ4_NL": (20, 32, 18),
+    "IQ4_XS": (23, 256, 136),
+    "TQ2_0": (35, 256, 66),
+    "MXFP4": (39, 32, 17),
     "I8": (24, 1, 1),
     "F8_E4M3": (43, 1, 1),
 }
 TYPE_NAMES = {number: name for name, (number, _, _) in TYPES.items()}
-DIGITS = string.digits + string.ascii_lowercase
+DIGITS = string.digits + string.ascii_letters
 STRING, ARRAY = 8, 9
 FORMATS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 
-Value = Union[str, int, float]
+Value = Union[str, int, float, list[str]]
 
 
 @dataclass
@@ -89,6 +96,8 @@ def pack_string(text: str) -> bytes:
 
 
 def pack_value(value: Value) -> bytes:
+    if isinstance(value, list):
+        return struct.pack("<IIQ", ARRAY, STRING, len(value)) + b"".join(map(pack_string, value))
     if isinstance(value, str):
         return struct.pack("<I", STRING) + pack_string(value)
     return struct.pack("<If", 6, value) if isinstance(value, float) else struct.pack("<II", 4, value)
@@ -132,10 +141,15 @@ def decoder(
     n_experts: int = 0,
     tied: bool = False,
     n_rows: int = 2,
+    n_kv_heads: int = 2,
 ) -> Model:
     """The names and row lengths of a model, which decide its types. Matrices have only `n_rows` rows."""
     sizes = {"block_count": n_layers, "context_length": 64, "embedding_length": width}
-    sizes |= {"feed_forward_length": ffn_width, "attention.head_count": 4, "attention.head_count_kv": 2}
+    sizes |= {
+        "feed_forward_length": ffn_width,
+        "attention.head_count": 4,
+        "attention.head_count_kv": n_kv_heads,
+    }
     epsilons = {"attention.layer_norm_rms_epsilon": 0.5, "attention.layer_norm_epsilon": 0.5}
     outer = {"token_embd": (width, n_rows), "output_norm": (width,)}
     inner = {"attn_norm": (width,), "attn_output": (width, n_rows)}
@@ -160,6 +174,44 @@ def decoder(
     )
 
 
+@dataclass
+class Imatrix:
+    """An importance matrix. Each entry has a list of sums for each expert; one of zeros never fired."""
+
+    entries: dict[str, list[list[float]]]
+    dataset: str = "texts/calibration.txt"
+    n_chunks: int = 3
+
+    @staticmethod
+    def uniform(model: Model) -> Imatrix:
+        shapes = {name: t.shape for name, t in model.tensors.items() if name.startswith("blk.")}
+        return Imatrix(
+            {name: [[1.0] * s[0] for _ in range(math.prod(s[2:]))] for name, s in shapes.items() if s[1:]}
+        )
+
+    def as_gguf(self) -> Model:
+        keys = {"datasets": [self.dataset], "chunk_count": self.n_chunks, "chunk_size": 64}
+        file = Model({"general.type": "imatrix"} | {f"imatrix.{key}": value for key, value in keys.items()})
+        for name, sums in self.entries.items():
+            counts = [64.0 * any(expert) for expert in sums]
+            file.tensors[f"{name}.in_sum2"] = Tensor((len(sums[0]), len(sums)), data=pack_floats(*sums))
+            file.tensors[f"{name}.counts"] = Tensor((1, len(sums)), data=pack_floats(counts))
+        return file
+
+    def as_dat(self, has_trailer: bool = True) -> bytes:
+        def text(string: str) -> bytes:
+            return struct.pack("<i", len(string)) + string.encode()
+
+        data = struct.pack("<i", len(self.entries))
+        for name, sums in self.entries.items():
+            data += text(name) + struct.pack("<ii", self.n_chunks, sum(map(len, sums))) + pack_floats(*sums)
+        return data + (struct.pack("<i", self.n_chunks) + text(self.dataset)) * has_trailer
+
+
+def pack_floats(*rows: list[float]) -> bytes:
+    return b"".join(struct.pack(f"<{len(row)}f", *row) for row in rows)
+
+
 # The models on which the mixes are compared with llama-quantize's.
 MIX_MODELS = {
     "plain": decoder(n_layers=22),
@@ -170,27 +222,33 @@ MIX_MODELS = {
     "4 experts": decoder("qwen3moe", n_layers=9, n_experts=4),
     "70B": decoder(n_layers=80),
     "fused": decoder("gpt2", n_layers=12, tied=True),
+    "4 queries per key": decoder(n_layers=8, n_kv_heads=1),
+    "imatrix": decoder(n_layers=9),
 }
-MIX_NAMES = [
-    "F32",
-    "F16",
-    "BF16",
-    "Q4_0",
-    "Q4_1",
-    "Q5_0",
-    "Q5_1",
-    "Q8_0",
-    "Q4_K",
-    "Q4_K_S",
-    "Q4_K_M",
-    "Q5_K",
-    "Q5_K_S",
-    "Q5_K_M",
-    "Q6_K",
-]
+MIX_NAMES = """F32 F16 BF16 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q4_K Q4_K_S Q4_K_M Q5_K Q5_K_S Q5_K_M Q6_K
+    Q2_K Q2_K_S Q3_K Q3_K_S Q3_K_M Q3_K_L IQ4_NL IQ4_XS MXFP4_MOE TQ2_0"""
+
+
+def mix_cases(folder: Path) -> Iterator[tuple[str, str, list[Path | str]]]:
+    """Each model's name and each mix, with the flags and the input file for either program."""
+    for name, model in MIX_MODELS.items():
+        source = model.save(folder / "in.gguf")
+        imatrix = Imatrix.uniform(model).as_gguf().save(folder / "imatrix.gguf")
+        for mix in MIX_NAMES.split():
+            has_imatrix = name == "imatrix" or mix == "Q2_K_S"  # which llama-quantize refuses without
+            yield name, mix, ["--imatrix", imatrix, source] if has_imatrix else [source]
 
 
 def describe_mix(model: Model) -> str:
-    """The file type, then each tensor's type id as one digit of base 36, in the order of their names."""
+    """The file type, then each tensor's type id as one digit of base 62, in the order of their names."""
     kinds = "".join(DIGITS[TYPES[tensor.kind][0]] for _, tensor in sorted(model.tensors.items()))
     return f"{model.keys['general.file_type']} {kinds}"
+
+
+def imatrix_keys(model: Model) -> dict[str, Any]:
+    return {key: value for key, value in model.keys.items() if key.startswith("quantize.imatrix.")}
+
+
+def floats(tensor: Tensor) -> tuple[float, ...]:
+    form = {"F32": "f", "F16": "e"}[tensor.kind]
+    return struct.unpack(f"<{math.prod(tensor.shape)}{form}", tensor.data)

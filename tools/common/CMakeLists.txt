@@ -15,4 +15,4 @@ target_sources(infer_tools PRIVATE resolve.c hub_cache.c hub_checkpoint.c hub_ch
                                    hub_repo.c hub_settings.c)
 target_link_libraries(infer_tools PRIVATE PkgConfig::CURL PkgConfig::NETTLE)
 target_sources(infer_tools PRIVATE import.c import_config.c import_rope.c import_tensors.c)
-target_sources(infer_tools PRIVATE convert.c mix.c)
+target_sources(infer_tools PRIVATE convert.c imatrix.c mix.c)

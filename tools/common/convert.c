@@ -8,12 +8,14 @@
 #include <limits.h>
 #include <math.h>
 #include <omp.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <sys/stat.h>
 
 #include "base/error.h"
 #include "base/mapped_file.h"
 #include "base/memory.h"
+#include "common/imatrix.h"
 #include "common/import.h"
 #include "common/mix.h"
 #include "common/output_file.h"
@@ -24,6 +26,17 @@ enum {
     MAX_THREADS = 256,
     QUANTIZATION_VERSION = 2 /* of the block layouts */
 };
+
+void infer_convert_warn(const convert_options *options, const char *format, ...) {
+    infer_error raw, printable;
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(raw.message, sizeof raw.message, format, arguments);
+    va_end(arguments);
+    infer_error_set(&printable, INFER_OK, "%s", raw.message);
+    if (options->log)
+        options->log(options->user, INFER_LOG_WARNING, printable.message);
+}
 
 /* ---- A GGUF file as a source ---- */
 
@@ -98,13 +111,16 @@ typedef struct conversion {
     const char *in;
     const model_source *source;
     const convert_options *options;
+    imatrix *imatrix; /* or NULL */
     gguf_writer *writer;
     const gguf_tensor *written; /* one for each of the source's */
     int n_threads;
     uint64_t n_bytes, n_bytes_done; /* of tensor data */
     float *floats;                  /* [n_threads][run] */
     uint8_t *encoded;               /* [batch] */
-    size_t floats_capacity, encoded_capacity;
+    float *importance;              /* [n_matrices][n_cols] of the current tensor, if it `is_weighted` */
+    bool is_weighted;
+    size_t floats_capacity, encoded_capacity, importance_capacity;
 } conversion;
 
 /* The least magnitude that rounds to infinity. The scales of quantized types are F16 too. */
@@ -132,6 +148,16 @@ static infer_status check_weights(const float *weights, const gguf_tensor *tenso
                 tensor->name, weights[at], row, tensor->type->name, tensor->name);
 }
 
+/* A run may cross from one expert into the next. */
+static void encode_weighted_rows(uint8_t *out, const gguf_tensor *tensor, const float *floats,
+                                 const float *importance, int64_t first_row, int64_t n_rows) {
+    size_t n_cols = (size_t)tensor->shape[0], row_bytes = type_row_bytes(tensor->type, n_cols);
+    for (int64_t row = first_row; row < first_row + n_rows; row++, out += row_bytes, floats += n_cols) {
+        size_t matrix = (size_t)(row / tensor->shape[1]);
+        infer_encode_weighted_row(out, tensor->type, floats, importance + matrix * n_cols, n_cols);
+    }
+}
+
 /* Bytes that already have the right type are checked, but not encoded again. */
 static infer_status convert_run(uint8_t *out, float *floats, const conversion *c, size_t index,
                                 int64_t first_row, int64_t n_rows, infer_error *error) {
@@ -146,6 +172,8 @@ static infer_status convert_run(uint8_t *out, float *floats, const conversion *c
     if (is_copy)
         memcpy(out, (const uint8_t *)stored->data + (size_t)first_row * row_bytes,
                (size_t)n_rows * row_bytes);
+    else if (c->is_weighted)
+        encode_weighted_rows(out, written, floats, c->importance, first_row, n_rows);
     else
         infer_encode_row(out, written->type, floats, (size_t)n_rows * n_cols);
     return INFER_OK;
@@ -188,6 +216,23 @@ static infer_status report_progress(conversion *c, size_t n_bytes, infer_error *
     return INFER_OK;
 }
 
+static bool has_codes(const gguf_tensor *tensor) {
+    return tensor->type->codes.bits > 0;
+}
+
+static infer_status load_importance(conversion *c, const gguf_tensor *tensor, infer_error *error) {
+    const imatrix_entry *entry =
+        c->imatrix && has_codes(tensor) ? infer_imatrix_find(c->imatrix, tensor) : NULL;
+    c->is_weighted = entry != NULL;
+    if (!entry)
+        return INFER_OK;
+    size_t n_values = (size_t)(tensor->shape[0] * tensor->shape[2] * tensor->shape[3]);
+    if (!infer_reserve(NULL, &c->importance, &c->importance_capacity, n_values, sizeof *c->importance))
+        return FAIL_MEMORY(error, tensor->name);
+    infer_imatrix_importance(c->importance, entry, tensor);
+    return INFER_OK;
+}
+
 static infer_status write_tensor(conversion *c, size_t index, infer_error *error) {
     const gguf_tensor *tensor = &c->written[index];
     int64_t n_cols = tensor->shape[0], n_rows = tensor->shape[1] * tensor->shape[2] * tensor->shape[3];
@@ -198,6 +243,7 @@ static infer_status write_tensor(conversion *c, size_t index, infer_error *error
     if (!infer_reserve(NULL, &c->floats, &c->floats_capacity, n_floats, sizeof *c->floats) ||
         !infer_reserve(NULL, &c->encoded, &c->encoded_capacity, (size_t)batch_rows * row_bytes, 1))
         return FAIL_MEMORY(error, tensor->name);
+    TRY(load_importance(c, tensor, error));
     for (int64_t row = 0; row < n_rows; row += batch_rows) {
         int64_t n_taken = least(batch_rows, n_rows - row);
         TRY(convert_batch(c, index, row, n_taken, run_rows, error));
@@ -211,18 +257,46 @@ static infer_status write_tensor(conversion *c, size_t index, infer_error *error
 /* ---- The whole file ---- */
 
 /* The output is one file with the default alignment, which every reader accepts. */
-static void copy_entries(gguf_writer *writer, const model_source *source) {
-    for (size_t i = 0; i < source->n_entries; i++) {
-        str key = source->entries[i].key;
-        if (!str_starts_with(key, str_from("split.")) && !str_is(key, GGUF_ALIGNMENT_KEY))
-            infer_gguf_set_entry(writer, &source->entries[i]);
+static void copy_entries(const conversion *c) {
+    for (size_t i = 0; i < c->source->n_entries; i++) {
+        str key = c->source->entries[i].key;
+        bool is_stale = c->imatrix && str_starts_with(key, str_from(IMATRIX_KEY_PREFIX));
+        if (!is_stale && !str_starts_with(key, str_from("split.")) && !str_is(key, GGUF_ALIGNMENT_KEY))
+            infer_gguf_set_entry(c->writer, &c->source->entries[i]);
     }
-    infer_gguf_set_u32(writer, "general.quantization_version", QUANTIZATION_VERSION);
+    infer_gguf_set_u32(c->writer, "general.quantization_version", QUANTIZATION_VERSION);
+    if (c->imatrix)
+        infer_imatrix_record(c->writer, c->imatrix);
+}
+
+static infer_status open_imatrix(conversion *c, infer_error *error) {
+    size_t n_unused;
+    TRY(infer_imatrix_open(&c->imatrix, c->options->imatrix, error));
+    TRY(infer_imatrix_check(&n_unused, c->imatrix, c->source->tensors, c->source->n_tensors, error));
+    if (n_unused > 0)
+        infer_convert_warn(
+            c->options, "entries of the importance matrix that fit no tensor of this model: %zu", n_unused);
+    return INFER_OK;
+}
+
+/* Only the layers count: the embedding and the output matrix seldom have an entry. */
+static void warn_of_missing_importance(const conversion *c) {
+    size_t n_missing = 0;
+    const char *first = NULL;
+    for (const gguf_tensor *tensor = c->written; tensor < c->written + c->source->n_tensors; tensor++)
+        if (has_codes(tensor) && str_starts_with(str_from(tensor->name), str_from("blk.")) &&
+            !infer_imatrix_find(c->imatrix, tensor) && n_missing++ == 0)
+            first = tensor->name;
+    if (first)
+        infer_convert_warn(c->options, "matrices that the importance matrix lacks, such as %s: %zu", first,
+                           n_missing);
 }
 
 static infer_status plan(conversion *c, infer_error *error) {
+    if (c->options->imatrix)
+        TRY(open_imatrix(c, error));
     TRY(infer_gguf_writer_create(&c->writer, NULL, error));
-    copy_entries(c->writer, c->source);
+    copy_entries(c);
     infer_status status = infer_mix_declare(c->writer, c->source, c->options, error);
     if (status != INFER_OK) {
         infer_error_prefix(error, "%s", c->in);
@@ -230,6 +304,8 @@ static infer_status plan(conversion *c, infer_error *error) {
     }
     size_t n_tensors;
     c->written = infer_gguf_writer_tensors(&n_tensors, c->writer);
+    if (c->imatrix)
+        warn_of_missing_importance(c);
     for (size_t i = 0; i < n_tensors; i++) {
         c->n_bytes += c->written[i].n_bytes;
         if (c->options->on_tensor)
@@ -262,6 +338,8 @@ static infer_status convert_source(const char *out, const char *in, const model_
     infer_gguf_writer_free(c.writer);
     infer_release(NULL, c.floats);
     infer_release(NULL, c.encoded);
+    infer_release(NULL, c.importance);
+    infer_imatrix_close(c.imatrix);
     return status;
 }
 
@@ -293,6 +371,8 @@ static infer_status convert_file(const char *out, const char *in, const convert_
 infer_status infer_convert(const char *out, const char *in, const convert_options *options,
                            infer_error *error) {
     TRY(infer_convert_check(options, error));
+    if (options->imatrix && !options->dry_run && infer_same_file(out, options->imatrix))
+        return fail_same_file(out, options->imatrix, error);
     struct stat status;
     bool is_folder = stat(in, &status) == 0 && S_ISDIR(status.st_mode);
     return (is_folder ? convert_folder : convert_file)(out, in, options, error);

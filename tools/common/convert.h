@@ -29,6 +29,7 @@ typedef struct convert_options {
     const char *const *tensor_types; /* "PATTERN=TYPE", with an extended regex; the first match wins */
     size_t n_tensor_types;
     const char *embedding_type, *output_type; /* tensor types that overrule the above, or NULL */
+    const char *imatrix;                      /* the path of an importance matrix, or NULL */
     bool dry_run;                             /* choose the types and report, but write nothing */
     int32_t n_threads; /* 0: chosen from the machine; the result does not depend on it */
 
@@ -38,6 +39,9 @@ typedef struct convert_options {
     infer_progress_fn *progress;
     void *user;
 } convert_options;
+
+/* Passes a line to the options' `log`. Names taken from a file are safe to include. */
+void infer_convert_warn(const convert_options *options, const char *format, ...) PRINTF_LIKE(2);
 
 /* The usual spelling of one of llama-quantize's type names, given in any case. NULL if there is none. */
 const char *infer_convert_type_named(const char *name);

@@ -2,7 +2,6 @@
 #include "common/mix.h"
 
 #include <regex.h>
-#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <strings.h>
@@ -12,38 +11,100 @@
 #include "models/models.h"
 
 enum {
-    MAX_LAYERS = 1024
+    MAX_LAYERS = 1024,
+    MAX_EXCEPTIONS = 6
 };
 
-/* Which attention values and FFN outputs get more bits. */
-typedef enum boost {
-    BOOST_NONE,
-    BOOST_EARLY, /* Q5_K in the first few layers */
-    BOOST_SPREAD /* Q6_K in about half of the layers */
-} boost;
+/* What may be true of a matrix. Its place is counted among the layers that have its role. */
+typedef enum condition {
+    IN_FIRST_2 = 1 << 0,
+    IN_FIRST_4 = 1 << 1,
+    IN_FIRST_16TH = 1 << 2,
+    IN_FIRST_8TH = 1 << 3,
+    IN_SPREAD = 1 << 4,              /* the first and last eighth, and every third one between */
+    WITH_4_QUERIES_PER_KEY = 1 << 5, /* or more */
+    WITH_8_EXPERTS = 1 << 6,
+    WITHOUT_8_EXPERTS = 1 << 7,
+    WITH_IMATRIX = 1 << 8,
+    WITHOUT_IMATRIX = 1 << 9
+} condition;
+
+typedef struct exception {
+    tensor_role role;
+    tensor_type type;
+    unsigned conditions; /* all must hold */
+} exception;
 
 typedef struct mix {
     const char *name, *alias;
     uint32_t file_type; /* the value of general.file_type */
     tensor_type base;
-    boost boost;
+    exception exceptions[MAX_EXCEPTIONS]; /* the first that applies wins */
+    bool is_for_experts;                  /* all other matrices are Q8_0 */
+    bool wants_imatrix;                   /* llama-quantize refuses to go without */
 } mix;
 
+/* clang-format off */
 static const mix mixes[] = {
     {"F32", NULL, 0, TYPE_F32},
     {"F16", NULL, 1, TYPE_F16},
     {"BF16", NULL, 32, TYPE_BF16},
-    {"Q8_0", NULL, 7, TYPE_Q8_0},
+    {"Q8_0", NULL, 7, TYPE_Q8_0, {
+        {ROLE_OUTPUT, TYPE_Q8_0}}},
     {"Q6_K", NULL, 18, TYPE_Q6_K},
-    {"Q5_K_M", "Q5_K", 17, TYPE_Q5_K, BOOST_SPREAD},
+    {"Q5_K_M", "Q5_K", 17, TYPE_Q5_K, {
+        {ROLE_ATTENTION_VALUE, TYPE_Q6_K, IN_SPREAD},
+        {ROLE_FFN_DOWN, TYPE_Q6_K, IN_SPREAD}}},
     {"Q5_K_S", NULL, 16, TYPE_Q5_K},
     {"Q5_1", NULL, 9, TYPE_Q5_1},
-    {"Q5_0", NULL, 8, TYPE_Q5_0},
-    {"Q4_K_M", "Q4_K", 15, TYPE_Q4_K, BOOST_SPREAD},
-    {"Q4_K_S", NULL, 14, TYPE_Q4_K, BOOST_EARLY},
+    {"Q5_0", NULL, 8, TYPE_Q5_0, {
+        {ROLE_FFN_DOWN, TYPE_Q5_1, IN_FIRST_8TH | WITH_IMATRIX}}},
+    {"Q4_K_M", "Q4_K", 15, TYPE_Q4_K, {
+        {ROLE_ATTENTION_VALUE, TYPE_Q6_K, IN_SPREAD},
+        {ROLE_ATTENTION_OUTPUT, TYPE_Q5_K, WITH_8_EXPERTS},
+        {ROLE_FFN_DOWN, TYPE_Q6_K, IN_SPREAD}}},
+    {"Q4_K_S", NULL, 14, TYPE_Q4_K, {
+        {ROLE_ATTENTION_VALUE, TYPE_Q5_K, IN_FIRST_4},
+        {ROLE_ATTENTION_OUTPUT, TYPE_Q5_K, WITH_8_EXPERTS},
+        {ROLE_FFN_DOWN, TYPE_Q5_K, IN_FIRST_8TH}}},
     {"Q4_1", NULL, 3, TYPE_Q4_1},
-    {"Q4_0", NULL, 2, TYPE_Q4_0},
+    {"Q4_0", NULL, 2, TYPE_Q4_0, {
+        {ROLE_FFN_DOWN, TYPE_Q4_1, IN_FIRST_8TH | WITH_IMATRIX}}},
+    {"IQ4_NL", NULL, 25, TYPE_IQ4_NL, {
+        {ROLE_ATTENTION_VALUE, TYPE_Q5_K, WITH_4_QUERIES_PER_KEY},
+        {ROLE_ATTENTION_OUTPUT, TYPE_Q5_K, WITH_8_EXPERTS},
+        {ROLE_FFN_DOWN, TYPE_Q5_K, IN_FIRST_8TH | WITHOUT_IMATRIX}}},
+    {"IQ4_XS", NULL, 30, TYPE_IQ4_XS, {
+        {ROLE_ATTENTION_VALUE, TYPE_Q5_K, WITH_4_QUERIES_PER_KEY},
+        {ROLE_ATTENTION_OUTPUT, TYPE_Q5_K, WITH_8_EXPERTS},
+        {ROLE_FFN_DOWN, TYPE_Q5_K, IN_FIRST_8TH | WITHOUT_IMATRIX}}},
+    {"MXFP4_MOE", "MXFP4", 38, TYPE_MXFP4, .is_for_experts = true},
+    {"Q3_K_L", NULL, 13, TYPE_Q3_K, {
+        {ROLE_ATTENTION_VALUE, TYPE_Q5_K},
+        {ROLE_ATTENTION_OUTPUT, TYPE_Q5_K, WITHOUT_8_EXPERTS},
+        {ROLE_FFN_DOWN, TYPE_Q5_K}}},
+    {"Q3_K_M", "Q3_K", 12, TYPE_Q3_K, {
+        {ROLE_ATTENTION_VALUE, TYPE_Q5_K, IN_FIRST_2},
+        {ROLE_ATTENTION_VALUE, TYPE_Q4_K},
+        {ROLE_ATTENTION_OUTPUT, TYPE_Q5_K, WITH_8_EXPERTS},
+        {ROLE_ATTENTION_OUTPUT, TYPE_Q4_K},
+        {ROLE_FFN_DOWN, TYPE_Q5_K, IN_FIRST_16TH},
+        {ROLE_FFN_DOWN, TYPE_Q4_K}}},
+    {"Q3_K_S", NULL, 11, TYPE_Q3_K, {
+        {ROLE_ATTENTION_OUTPUT, TYPE_Q5_K, WITH_8_EXPERTS}}},
+    {"Q2_K", NULL, 10, TYPE_Q2_K, {
+        {ROLE_ATTENTION_VALUE, TYPE_Q4_K, WITH_4_QUERIES_PER_KEY},
+        {ROLE_ATTENTION_VALUE, TYPE_Q3_K},
+        {ROLE_ATTENTION_OUTPUT, TYPE_Q5_K, WITH_8_EXPERTS},
+        {ROLE_ATTENTION_OUTPUT, TYPE_Q3_K},
+        {ROLE_FFN_DOWN, TYPE_Q3_K}}},
+    {"Q2_K_S", NULL, 21, TYPE_Q2_K, {
+        {ROLE_ATTENTION_VALUE, TYPE_Q4_K, WITH_4_QUERIES_PER_KEY},
+        {ROLE_FFN_DOWN, TYPE_Q4_K, IN_FIRST_8TH}}, .wants_imatrix = true},
+    {"TQ2_0", NULL, 37, TYPE_TQ2_0, {
+        {ROLE_TOKEN_EMBEDDING, TYPE_Q4_K}}},
 };
+/* clang-format on */
 
 /* ---- What the user asks for ---- */
 
@@ -55,7 +116,7 @@ typedef struct type_rule {
 
 typedef struct recipe {
     const mix *mix;
-    bool is_pure;
+    bool is_pure, has_imatrix;
     const type_info *embedding_type, *output_type; /* or NULL */
     type_rule *rules;
     size_t n_rules;
@@ -113,7 +174,7 @@ static infer_status parse_rule(type_rule *rule, const char *text, infer_error *e
 
 /* Release the recipe even if this fails. */
 static infer_status parse_recipe(recipe *out, const convert_options *options, infer_error *error) {
-    *out = (recipe){find_mix(options->type), options->pure};
+    *out = (recipe){find_mix(options->type), options->pure, options->imatrix != NULL};
     if (!out->mix)
         return fail_unknown_mix(options->type, error);
     TRY(find_type(&out->embedding_type, options->embedding_type, error));
@@ -143,8 +204,7 @@ infer_status infer_convert_check(const convert_options *options, infer_error *er
 
 typedef struct model_outline {
     str architecture;
-    int32_t n_layers, n_experts;
-    bool has_grouped_queries;
+    int32_t n_layers, n_experts, n_queries_per_key;
     bool has_output;                         /* else the embedding serves as the output */
     int32_t n_values_before[MAX_LAYERS + 1]; /* attention value matrices in the layers below each */
 } model_outline;
@@ -180,8 +240,8 @@ static infer_status outline_model(model_outline *out, const model_source *source
     out->n_layers = find_count(source, out->architecture, "block_count");
     out->n_experts = find_count(source, out->architecture, "expert_count");
     int32_t n_kv_heads = find_count(source, out->architecture, "attention.head_count_kv");
-    out->has_grouped_queries =
-        n_kv_heads > 0 && n_kv_heads < find_count(source, out->architecture, "attention.head_count");
+    int32_t n_heads = find_count(source, out->architecture, "attention.head_count");
+    out->n_queries_per_key = n_kv_heads > 0 ? n_heads / n_kv_heads : 1;
 
     bool has_matrices = false;
     for (size_t i = 0; i < source->n_tensors; i++) {
@@ -198,33 +258,40 @@ static infer_status outline_model(model_outline *out, const model_source *source
 
 /* ---- Choosing ---- */
 
-/* The first and last eighth, and every third one between. */
-static bool is_in_spread(int32_t index, int32_t count) {
-    int32_t first_plain = count / 8, end_plain = 7 * count / 8;
-    return index < first_plain || index >= end_plain || (index - first_plain) % 3 == 2;
+static unsigned conditions_met(const recipe *r, const model_outline *model, tensor_role role, int32_t layer) {
+    bool is_value = role == ROLE_ATTENTION_VALUE;
+    int32_t index = is_value ? model->n_values_before[layer] : layer;
+    int32_t count = is_value ? model->n_values_before[MAX_LAYERS] : model->n_layers;
+    bool is_in_spread = index < count / 8 || index >= 7 * count / 8 || (index - count / 8) % 3 == 2;
+    unsigned met = r->has_imatrix ? WITH_IMATRIX : WITHOUT_IMATRIX;
+    met |= model->n_experts == 8 ? WITH_8_EXPERTS : WITHOUT_8_EXPERTS;
+    met |= model->n_queries_per_key >= 4 ? WITH_4_QUERIES_PER_KEY : 0;
+    met |= index < 2 ? IN_FIRST_2 : 0;
+    met |= index < 4 ? IN_FIRST_4 : 0;
+    met |= index < count / 16 ? IN_FIRST_16TH : 0;
+    met |= index < count / 8 ? IN_FIRST_8TH : 0;
+    met |= is_in_spread ? IN_SPREAD : 0;
+    return met;
 }
 
-static tensor_type boosted(const mix *m, int32_t index, int32_t count, int32_t n_early) {
-    if (m->boost == BOOST_SPREAD && is_in_spread(index, count))
-        return TYPE_Q6_K;
-    return m->boost == BOOST_EARLY && index < n_early ? TYPE_Q5_K : m->base;
+static tensor_type listed_type(const mix *m, tensor_role role, unsigned met) {
+    for (const exception *e = m->exceptions; e < m->exceptions + MAX_EXCEPTIONS; e++)
+        if (e->role == role && (e->conditions & met) == e->conditions)
+            return e->type;
+    return role == ROLE_OUTPUT ? TYPE_Q6_K : m->base;
 }
 
-static tensor_type mixed_type(const mix *m, const model_outline *model, tensor_role role, int32_t layer) {
+static tensor_type mixed_type(const recipe *r, const model_outline *model, const gguf_tensor *tensor,
+                              tensor_role role) {
+    if (r->mix->is_for_experts)
+        return tensor->shape[2] > 1 ? r->mix->base : TYPE_Q8_0;
     /* In the shapes of Mixtral and of the 70B Llamas attention is a small share, so more bits cost little. */
-    bool has_8_experts = model->n_experts == 8;
-    bool is_70b = model->n_layers == 80 && model->has_grouped_queries;
-    switch (role) {
-    case ROLE_OUTPUT: return m->base == TYPE_Q8_0 ? TYPE_Q8_0 : TYPE_Q6_K;
-    case ROLE_FFN_DOWN: return boosted(m, layer, model->n_layers, model->n_layers / 8);
-    case ROLE_ATTENTION_KEY: return has_8_experts ? TYPE_Q8_0 : m->base;
-    case ROLE_ATTENTION_OUTPUT: return has_8_experts && m->base == TYPE_Q4_K ? TYPE_Q5_K : m->base;
-    case ROLE_ATTENTION_VALUE: {
-        tensor_type type = boosted(m, model->n_values_before[layer], model->n_values_before[MAX_LAYERS], 4);
-        return has_8_experts ? TYPE_Q8_0 : is_70b && type == TYPE_Q4_K ? TYPE_Q5_K : type;
-    }
-    default: return m->base;
-    }
+    if (model->n_experts == 8 && (role == ROLE_ATTENTION_KEY || role == ROLE_ATTENTION_VALUE))
+        return TYPE_Q8_0;
+    tensor_type type = listed_type(r->mix, role, conditions_met(r, model, role, layer_of(tensor)));
+    bool is_70b = model->n_layers == 80 && model->n_queries_per_key > 1;
+    return is_70b && role == ROLE_ATTENTION_VALUE && (type == TYPE_Q3_K || type == TYPE_Q4_K) ? TYPE_Q5_K
+                                                                                              : type;
 }
 
 static const type_info *wanted_type(recipe *r, const model_outline *model, const gguf_tensor *tensor,
@@ -246,13 +313,17 @@ static const type_info *wanted_type(recipe *r, const model_outline *model, const
         return by_rule;
     if (r->is_pure || base->codes.bits == 0)
         return base;
-    return infer_type_info(mixed_type(r->mix, model, role, layer_of(tensor)));
+    return infer_type_info(mixed_type(r, model, tensor, role));
 }
 
 /* The wanted type if its blocks divide the row, or else one with smaller blocks that is no less exact. */
 static const type_info *fitting_type(const type_info *type, int64_t n_cols) {
     while (n_cols % type->block_size != 0) {
         switch (type->type) {
+        case TYPE_TQ2_0:
+        case TYPE_Q2_K:
+        case TYPE_Q3_K: type = infer_type_info(TYPE_Q4_0); break;
+        case TYPE_IQ4_XS: type = infer_type_info(TYPE_IQ4_NL); break;
         case TYPE_Q4_K: type = infer_type_info(TYPE_Q5_0); break;
         case TYPE_Q5_K: type = infer_type_info(TYPE_Q5_1); break;
         case TYPE_Q6_K: type = infer_type_info(TYPE_Q8_0); break;
@@ -262,15 +333,16 @@ static const type_info *fitting_type(const type_info *type, int64_t n_cols) {
     return type;
 }
 
-PRINTF_LIKE(2)
-static void warn(const convert_options *options, const char *format, ...) {
-    char message[256];
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(message, sizeof message, format, arguments);
-    va_end(arguments);
-    if (options->log)
-        options->log(options->user, INFER_LOG_WARNING, message);
+static void warn_of_poor_choice(const recipe *r, const model_outline *model, const convert_options *options) {
+    if (r->mix->wants_imatrix && !r->has_imatrix)
+        infer_convert_warn(options, "%s loses much without an importance matrix; give one with --imatrix",
+                           r->mix->name);
+    if (r->mix->is_for_experts && !r->is_pure && model->n_experts == 0)
+        infer_convert_warn(options, "%s leaves a model without experts at Q8_0; --pure gives every matrix %s",
+                           r->mix->name, infer_type_info(r->mix->base)->name);
+    if (r->mix->base == TYPE_TQ2_0)
+        infer_convert_warn(options, "%s ruins a model that was not trained with ternary weights",
+                           r->mix->name);
 }
 
 static infer_status declare_tensors(gguf_writer *writer, const model_source *source, recipe *r,
@@ -300,14 +372,17 @@ static infer_status declare_tensors(gguf_writer *writer, const model_source *sou
     }
     infer_gguf_set_u32(writer, "general.file_type", r->mix->file_type);
 
+    warn_of_poor_choice(r, &model, options);
     if (n_fallbacks > 0)
-        warn(options, "matrices that get a larger type because their rows are not whole blocks: %zu",
-             n_fallbacks);
+        infer_convert_warn(options,
+                           "matrices that get a larger type because their rows are not whole blocks: %zu",
+                           n_fallbacks);
     if (n_undeclared > 0)
-        warn(options, "tensors that the architecture does not use, copied as they are: %zu", n_undeclared);
+        infer_convert_warn(options, "tensors that the architecture does not use, copied as they are: %zu",
+                           n_undeclared);
     for (size_t i = 0; i < r->n_rules; i++)
         if (!r->rules[i].has_matched)
-            warn(options, "\"%s\" applies to no matrix", options->tensor_types[i]);
+            infer_convert_warn(options, "\"%s\" applies to no matrix", options->tensor_types[i]);
     return infer_gguf_writer_status(writer, error);
 }
 

@@ -24,6 +24,9 @@ typedef struct settings {
 } settings;
 
 static const flag type_flags[] = {
+    {"--imatrix", "FILE",
+     "an importance matrix from llama-imatrix, in either format, to lose less at the same size", FLAG_TEXT,
+     offsetof(settings, convert.imatrix)},
     {"--pure", NULL, "give every matrix TYPE's own tensor type, with no mix", FLAG_SWITCH,
      offsetof(settings, convert.pure)},
     {"--tensor-type", "PATTERN=TYPE",
@@ -61,8 +64,9 @@ static const char about[] =
     "\n"
     "  IN    a GGUF file, a Hugging Face checkpoint's folder, or a repository as USER/REPO[:QUANT]\n"
     "  OUT   the file to write; it appears whole or not at all\n"
-    "  TYPE  F32 F16 BF16 Q8_0 Q6_K Q5_K_M Q5_K_S Q5_1 Q5_0 Q4_K_M Q4_K_S Q4_1 Q4_0, in any case;\n"
-    "        Q4_K and Q5_K stand for the _M mixes";
+    "  TYPE  F32 F16 BF16 Q8_0 Q6_K Q5_K_M Q5_K_S Q5_1 Q5_0 Q4_K_M Q4_K_S Q4_1 Q4_0 IQ4_NL IQ4_XS\n"
+    "        MXFP4_MOE Q3_K_L Q3_K_M Q3_K_S Q2_K Q2_K_S TQ2_0, in any case;\n"
+    "        Q3_K, Q4_K and Q5_K stand for the _M mixes, and MXFP4 for MXFP4_MOE";
 
 /* ---- The report ---- */
 
@@ -128,7 +132,7 @@ static void count_tensor(void *user, const gguf_tensor *stored, const gguf_tenso
 
 static void print_summary(const report *r, const settings *s) {
     for (const tally *t = r->by_type; t->type; t++)
-        fprintf(stderr, "%-5s %5zu tensor%s %10s\n", t->type->name, t->n_tensors,
+        fprintf(stderr, "%-6s %5zu tensor%s %10s\n", t->type->name, t->n_tensors,
                 t->n_tensors == 1 ? " " : "s", infer_size_text(t->n_bytes).text);
     fprintf(stderr, "%s: %s -> %s of weights, %.2f bits each; %s%s\n",
             infer_convert_type_named(s->convert.type), infer_size_text(r->n_bytes_in).text,
