@@ -10,6 +10,7 @@ from pathlib import Path
 
 from mock_hub import HubTest
 
+from models import packed
 from support.programs import BUILD_DIR, REPOSITORY, Result, program
 
 TINY_MODELS = BUILD_DIR / "tiny-models"
@@ -47,6 +48,18 @@ class Conversion(CheckpointTest):
                 self.output_of("quantize", REPO, "direct.gguf", expected, "-t", "1")
                 self.assertEqual(converted.read_bytes(), (self.scratch / "direct.gguf").read_bytes())
 
+    def test_a_gptq_or_awq_checkpoint_keeps_its_codes(self) -> None:
+        for name, expected in [("symmetric", "Q4_0"), ("experts", "Q4_1"), ("act-order", "Q8_0")]:
+            with self.subTest(name):
+                case = packed.CASES[name]
+                folder = packed.write(self.scratch / name, case, packed.packed_tensors(case), None)
+                (folder / "quantize_config.json").write_text(json.dumps(case.settings))
+                self.hub.repo = REPO
+                self.hub.files = {path.name: path.read_bytes() for path in folder.iterdir()}
+                result = self.resolve(REPO)
+                self.assertIn(f"tiny-{expected}.gguf", result.stdout)
+                self.assertEqual("rounded again" in result.stderr, case.kind is None)
+
     def test_a_second_run_neither_downloads_nor_converts(self) -> None:
         self.serve("qwen2")  # in three shards
         for self.hub.style in ["hub", "mirror", "static"]:
@@ -58,7 +71,7 @@ class Conversion(CheckpointTest):
                 for words in [[REPO], [f"{REPO}:F16"], [REPO, "--offline"]]:
                     self.assertEqual(self.resolved(*words), converted)
                 self.assertEqual(converted.stat().st_mtime, 1)
-                self.assertNotEqual(self.resolved(f"{REPO}:Q4_0", "--offline"), converted)
+                self.assertNotEqual(self.resolved(f"{REPO}:Q8_0", "--offline"), converted)
                 self.assertEqual(self.hub.downloads(), [])
 
     def test_a_failed_conversion_is_not_cached(self) -> None:

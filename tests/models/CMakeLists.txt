@@ -13,4 +13,5 @@ infer_add_script_test(tensor_types test_tensor_types.py SLOW)
 set_tests_properties(model_files architectures tensor_types PROPERTIES FIXTURES_REQUIRED tiny_models)
 
 infer_add_script_test(import test_import.py)
+infer_add_script_test(packed test_packed.py)
 infer_add_script_test(real_weights test_real_weights.py SLOW)

@@ -16,7 +16,7 @@ from support.programs import run
 BAD_CONFIGS: list[tuple[str, Config, str]] = [
     ("qwen3", {"model_type": "mamba"}, "unsupported model_type 'mamba'; the supported ones are gemma3_text,"),
     ("qwen3", {"model_type": None}, "model_type is missing"),
-    ("qwen3", {"quantization_config": {"quant_method": "awq"}}, "already quantized"),
+    ("qwen3", {"quantization_config": {"quant_method": "fp8"}}, "already quantized"),
     ("qwen3", {"hidden_act": "relu"}, 'hidden_act is "relu", but must be silu'),
     ("qwen3", {"use_sliding_window": True}, "use_sliding_window is true"),
     ("qwen3", {"hidden_size": None}, "hidden_size|n_embd is missing"),

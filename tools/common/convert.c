@@ -162,6 +162,10 @@ static void encode_weighted_rows(uint8_t *out, const gguf_tensor *tensor, const 
 static infer_status convert_run(uint8_t *out, float *floats, const conversion *c, size_t index,
                                 int64_t first_row, int64_t n_rows, infer_error *error) {
     const gguf_tensor *stored = &c->source->tensors[index], *written = &c->written[index];
+    if (source_keeps_codes(c->source, stored, written->type)) {
+        c->source->read_blocks(out, written->type, c->source, index, first_row, n_rows);
+        return INFER_OK;
+    }
     size_t n_cols = (size_t)written->shape[0], row_bytes = type_row_bytes(written->type, n_cols);
     bool is_copy = stored->data && stored->type == written->type;
     if (stored->type->is_supported) {
@@ -306,6 +310,8 @@ static infer_status plan(conversion *c, infer_error *error) {
     c->written = infer_gguf_writer_tensors(&n_tensors, c->writer);
     if (c->imatrix)
         warn_of_missing_importance(c);
+    if (c->source->warn_of_losses)
+        c->source->warn_of_losses(c->source, c->written, c->options);
     for (size_t i = 0; i < n_tensors; i++) {
         c->n_bytes += c->written[i].n_bytes;
         if (c->options->on_tensor)

@@ -4,6 +4,8 @@
 
 #include "gguf/gguf.h"
 
+typedef struct convert_options convert_options;
+
 /* A model under its GGUF keys, tensor names and shapes. An implementation embeds this as its first field. */
 typedef struct model_source model_source;
 struct model_source {
@@ -21,9 +23,22 @@ struct model_source {
     /* Gives back the memory of what has been read so far. */
     void (*discard)(const model_source *source);
     void (*close)(model_source *source);
+
+    /* For a source with integer codes in a layout of its own; else NULL. `read_blocks` is as `read_rows`, for
+     * a type of which `keeps_codes` holds. `written` has an item for each tensor. */
+    bool (*keeps_codes)(const model_source *source, size_t tensor, const type_info *type);
+    void (*read_blocks)(uint8_t *out, const type_info *type, const model_source *source, size_t tensor,
+                        int64_t first_row, int64_t n_rows);
+    void (*warn_of_losses)(const model_source *source, const gguf_tensor *written,
+                           const convert_options *options);
 };
 
-typedef struct convert_options {
+static inline bool source_keeps_codes(const model_source *source, const gguf_tensor *tensor,
+                                      const type_info *type) {
+    return source->keeps_codes && source->keeps_codes(source, (size_t)(tensor - source->tensors), type);
+}
+
+struct convert_options {
     const char *type;                /* a name that infer_convert_type_named knows */
     bool pure;                       /* every matrix gets the type itself instead of its mix */
     const char *const *tensor_types; /* "PATTERN=TYPE", with an extended regex; the first match wins */
@@ -38,7 +53,7 @@ typedef struct convert_options {
     infer_log_fn *log;
     infer_progress_fn *progress;
     void *user;
-} convert_options;
+};
 
 /* Passes a line to the options' `log`. Names taken from a file are safe to include. */
 void infer_convert_warn(const convert_options *options, const char *format, ...) PRINTF_LIKE(2);

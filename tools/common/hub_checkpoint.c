@@ -27,7 +27,32 @@ static bool says_bfloat16(const json_t *config) {
            str_is(json_text(json_object_get(config, "torch_dtype")), "bfloat16");
 }
 
+static infer_status fetch_if_present(hub_repo *repo, const char *path, infer_error *error) {
+    bool has;
+    TRY(infer_hub_repo_has(&has, repo, path, error));
+    return has ? infer_hub_repo_fetch(repo, path, error) : INFER_OK;
+}
+
+/* A checkpoint that cannot be converted should not cost a download of its weights. */
+static infer_status fetch_supported_config(quant_scheme *scheme, hub_repo *repo, infer_error *error) {
+    TRY(infer_hub_repo_fetch(repo, CONFIG, error));
+    TRY(fetch_if_present(repo, GPTQ_SETTINGS_FILE, error));
+    TRY(fetch_if_present(repo, AWQ_SETTINGS_FILE, error));
+    import_config config = {0};
+    infer_status status = infer_import_config_load(
+        &config, infer_hub_snapshot_path(repo->cache, &repo->commit, "").text, error);
+    json_decref(config.values);
+    *scheme = config.scheme;
+    return status;
+}
+
 infer_status infer_hub_checkpoint_type(const char **type, hub_repo *repo, infer_error *error) {
+    quant_scheme scheme;
+    TRY(fetch_supported_config(&scheme, repo, error));
+    if (scheme.packing != PACKING_NONE) {
+        *type = infer_import_scheme_type(&scheme)->name;
+        return INFER_OK;
+    }
     json_t *config;
     TRY(fetch_json(&config, repo, CONFIG, error));
     *type = says_bfloat16(config) || says_bfloat16(json_object_get(config, "text_config")) ? "BF16" : "F16";
@@ -57,28 +82,16 @@ static infer_status fetch_shards(hub_repo *repo, infer_error *error) {
     return status;
 }
 
-/* An architecture that cannot be converted should not cost a download of its weights. */
-static infer_status fetch_supported_config(hub_repo *repo, infer_error *error) {
-    TRY(infer_hub_repo_fetch(repo, CONFIG, error));
-    import_config config = {0};
-    infer_status status = infer_import_config_load(
-        &config, infer_hub_snapshot_path(repo->cache, &repo->commit, "").text, error);
-    json_decref(config.values);
-    return status;
-}
-
 infer_status infer_hub_fetch_checkpoint(hub_repo *repo, infer_error *error) {
     static const char *const optional[] = {"tokenizer_config.json", "special_tokens_map.json",
                                            "generation_config.json", "chat_template.jinja",
                                            "chat_template.json"};
-    bool has;
-    TRY(fetch_supported_config(repo, error));
+    quant_scheme scheme;
+    TRY(fetch_supported_config(&scheme, repo, error));
     TRY(infer_hub_repo_fetch(repo, "tokenizer.json", error));
-    for (size_t i = 0; i < COUNT(optional); i++) {
-        TRY(infer_hub_repo_has(&has, repo, optional[i], error));
-        if (has)
-            TRY(infer_hub_repo_fetch(repo, optional[i], error));
-    }
+    for (size_t i = 0; i < COUNT(optional); i++)
+        TRY(fetch_if_present(repo, optional[i], error));
+    bool has;
     TRY(infer_hub_repo_has(&has, repo, WEIGHTS, error));
     return has ? infer_hub_repo_fetch(repo, WEIGHTS, error) : fetch_shards(repo, error);
 }

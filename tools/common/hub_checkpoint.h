@@ -7,7 +7,8 @@
 
 infer_status infer_hub_has_checkpoint(bool *has, hub_repo *repo, infer_error *error);
 
-/* "BF16" if its configuration says that the weights are stored so, else "F16". */
+/* The type that keeps the weights as its configuration says that they are stored; "F16" if it does not say.
+ */
 infer_status infer_hub_checkpoint_type(const char **type, hub_repo *repo, infer_error *error);
 
 /* Fetches what a conversion reads. The weights come last, so a snapshot that has them has the rest. */

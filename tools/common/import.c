@@ -112,6 +112,61 @@ static infer_status read_rows(float *out, const model_source *source, size_t ten
                                   error);
 }
 
+static bool keeps_codes(const model_source *source, size_t tensor, const type_info *type) {
+    uint32_t traits;
+    return infer_import_is_packed(&traits, &((const checkpoint_source *)source)->plan, tensor) &&
+           infer_packed_fits(traits, type);
+}
+
+static void read_blocks(uint8_t *out, const type_info *type, const model_source *source, size_t tensor,
+                        int64_t first_row, int64_t n_rows) {
+    infer_import_read_blocks(out, type, &((const checkpoint_source *)source)->plan, tensor, first_row,
+                             n_rows);
+}
+
+static void warn_of_losses(const model_source *source, const gguf_tensor *written,
+                           const convert_options *options) {
+    size_t n_misfits = 0, n_unfit = 0, n_fine = 0, n_wrapped = 0;
+    uint32_t misfit_traits = 0;
+    for (size_t i = 0; i < source->n_tensors; i++) {
+        uint32_t traits;
+        if (!infer_import_is_packed(&traits, &((const checkpoint_source *)source)->plan, i))
+            continue;
+        n_wrapped += (traits & PACKED_WRAPPED_ZEROS) != 0;
+        if (written[i].type->codes.bits == 0)
+            continue;
+        if (infer_packed_fits(traits, written[i].type)) {
+            n_fine += (traits & PACKED_FINE_SCALES) != 0;
+        } else if (infer_packed_type(traits)) {
+            n_misfits++;
+            misfit_traits |= traits;
+        } else {
+            n_unfit++;
+        }
+    }
+    const type_info *fitting = infer_packed_type(misfit_traits);
+    if (n_misfits > 0)
+        infer_convert_warn(
+            options, "GPTQ or AWQ matrices that are rounded again, though %s would keep their codes: %zu",
+            fitting ? fitting->name : "Q8_0", n_misfits);
+    if (n_unfit > 0)
+        infer_convert_warn(
+            options,
+            "GPTQ or AWQ matrices that are rounded again, as no type holds their codes (act-order, "
+            "small groups, or 8 bits with zero points): %zu; Q8_0 loses little",
+            n_unfit);
+    if (n_fine > 0)
+        infer_convert_warn(
+            options, "GPTQ or AWQ matrices that keep their codes, but whose scales are rounded to F16: %zu",
+            n_fine);
+    if (n_wrapped > 0)
+        infer_convert_warn(
+            options,
+            "GPTQ matrices with zero points of 0, which AutoGPTQ damages as it saves them: %zu; if the "
+            "model answers badly, use a symmetric one or the format gptq_v2",
+            n_wrapped);
+}
+
 static void discard(const model_source *source) {
     infer_safetensors_discard(((const checkpoint_source *)source)->checkpoint);
 }
@@ -130,7 +185,12 @@ infer_status infer_import_open(model_source **out, const char *folder, infer_err
     checkpoint_source *self = infer_alloc(NULL, 1, sizeof *self);
     if (!self)
         return FAIL_MEMORY(error, "the checkpoint");
-    self->source = (model_source){.read_rows = read_rows, .discard = discard, .close = close_source};
+    self->source = (model_source){.read_rows = read_rows,
+                                  .discard = discard,
+                                  .close = close_source,
+                                  .keeps_codes = keeps_codes,
+                                  .read_blocks = read_blocks,
+                                  .warn_of_losses = warn_of_losses};
     infer_status status = import(self, folder, error);
     if (status == INFER_OK)
         *out = &self->source;

@@ -129,10 +129,6 @@ static infer_status apply_rule(json_t *values, const config_rule *rule, infer_er
 
 static infer_status interpret(import_config *config, json_t *root, infer_error *error) {
     TRY(flatten(config, root, error));
-    if (infer_import_config_get(config, "quantization_config|quantization"))
-        return FAIL(error, INFER_ERROR_UNSUPPORTED,
-                    "this checkpoint is already quantized; use the original one, or a GGUF file");
-
     str model_type = json_text(infer_import_config_get(config, "model_type"));
     TRY(find_architecture(config, model_type, error));
     for (const config_rule *rule = config->arch->checkpoint.rules; rule->key; rule++)
@@ -149,8 +145,9 @@ infer_status infer_import_config_load(import_config *out, const char *folder, in
     TRY(infer_json_file_load(&root, folder, "config.json", FILE_REQUIRED, error));
     infer_status status = interpret(out, root, error);
     json_decref(root);
-    if (status != INFER_OK)
-        infer_error_prefix(error, "%s/config.json", folder);
+    if (status == INFER_OK)
+        return infer_import_scheme_load(&out->scheme, out->values, folder, error);
+    infer_error_prefix(error, "%s/config.json", folder);
     return status;
 }
 

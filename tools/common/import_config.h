@@ -4,6 +4,7 @@
 
 #include <jansson.h>
 
+#include "common/import_scheme.h"
 #include "gguf/writer.h"
 #include "models/architecture.h"
 
@@ -12,6 +13,7 @@ typedef struct import_config {
     /* One flat object, whatever the age of the file: the text model's keys and those of its RoPE, with the
      * architecture's defaults filled in. The caller frees it, even after a failure. */
     json_t *values;
+    quant_scheme scheme;
     bool is_multimodal;
     bool ties_output;
 } import_config;

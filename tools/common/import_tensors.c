@@ -15,6 +15,8 @@ struct tensor_recipe {
     const float *computed;      /* the values of a vector that has no source */
     const safetensor **sources; /* one for all matrices, or one for each */
     int64_t n_sources;
+    packed_matrix *packed;          /* NULL, or one for each source, zeroed where that is of floats */
+    uint32_t traits;                /* of all those */
     int64_t source_rows, first_row; /* within one matrix */
     regrouping rows, cols;
     uint32_t transforms;
@@ -76,8 +78,14 @@ static source_name name_source(const tensor_import *self, const source_query *qu
     return name;
 }
 
+/* A module's weights, as floats or as the codes of GPTQ or AWQ, or its bias. */
 static const safetensor *find_source(const tensor_import *self, const source_query *query, int64_t expert) {
-    return infer_safetensors_find(self->checkpoint, name_source(self, query, expert).text);
+    const safetensor *found = infer_safetensors_find(self->checkpoint, name_source(self, query, expert).text);
+    if (found || strcmp(query->suffix, ".weight") != 0)
+        return found;
+    source_query packed = *query;
+    packed.suffix = PACKED_SUFFIX;
+    return infer_safetensors_find(self->checkpoint, name_source(self, &packed, expert).text);
 }
 
 /* Tries each of the declared names. A parameter that is not a module's has no ".weight", and the output
@@ -171,6 +179,47 @@ static tensor_recipe *add_tensor(tensor_import *self, const expected_tensor *wan
     return &self->recipes[self->n_tensors++];
 }
 
+static void mark_used(tensor_import *self, const safetensor *source) {
+    if (source)
+        self->is_used[source - self->checkpoint->tensors] = true;
+}
+
+static infer_status plan_packed(tensor_import *self, tensor_recipe *recipe, int64_t index,
+                                const expected_tensor *wanted, infer_error *error) {
+    const safetensor *codes = recipe->sources[index];
+    if (wanted->n_dims == 1 || wanted->shape[2] != recipe->n_sources)
+        return FAIL(error, INFER_ERROR_UNSUPPORTED,
+                    "%s: only single matrices are read as GPTQ or AWQ; use the original checkpoint",
+                    codes->name);
+    if (!recipe->packed)
+        recipe->packed = infer_arena_alloc(self->memory, (size_t)recipe->n_sources, sizeof *recipe->packed);
+    if (!recipe->packed)
+        return FAIL_MEMORY(error, "the list of tensors");
+    packed_matrix *matrix = &recipe->packed[index];
+    TRY(infer_packed_open(matrix, self->checkpoint, codes, &self->config->scheme, recipe->source_rows,
+                          wanted->shape[0], error));
+    mark_used(self, matrix->zeros);
+    mark_used(self, matrix->scales);
+    mark_used(self, matrix->groups);
+    mark_used(self, matrix->zero_bias);
+    recipe->traits |= matrix->traits;
+    recipe->transforms &= ~(uint32_t)TRANSPOSE; /* GPT-2's matrices are turned before they are packed */
+    return INFER_OK;
+}
+
+/* Codes are kept only if each matrix has them, and its blocks move whole. */
+static const type_info *settle_packed_type(tensor_recipe *recipe) {
+    bool is_whole = recipe->cols.first % PACKED_BLOCK_SIZE == 0 &&
+                    recipe->cols.run % PACKED_BLOCK_SIZE == 0 &&
+                    !(recipe->transforms & (ADD_ONE | NEGATE_EXP));
+    for (int64_t i = 0; i < recipe->n_sources; i++)
+        is_whole &= recipe->packed[i].codes != NULL;
+    if (!is_whole)
+        recipe->traits |= PACKED_SPLITS_BLOCKS;
+    const type_info *type = infer_packed_type(recipe->traits);
+    return type ? type : infer_type_info(TYPE_F16);
+}
+
 static infer_status plan_tensor(tensor_import *self, const expected_tensor *wanted, const source_query *query,
                                 uint32_t transforms, const hparams *hp, infer_error *error) {
     bool is_per_expert = memchr(query->pattern.data, '*', query->pattern.length) != NULL;
@@ -190,14 +239,21 @@ static infer_status plan_tensor(tensor_import *self, const expected_tensor *want
         if (!source)
             return FAIL(error, INFER_ERROR_FORMAT, "%s: this tensor is missing",
                         name_source(self, query, i).text);
-        TRY(check_source(source, &recipe, wanted, error));
-        self->is_used[source - self->checkpoint->tensors] = true;
+        if (str_ends_with(str_from(source->name), str_from(PACKED_SUFFIX)))
+            TRY(plan_packed(self, &recipe, i, wanted, error));
+        else
+            TRY(check_source(source, &recipe, wanted, error));
+        mark_used(self, source);
         type = source->type;
     }
     TRY(plan_order(&recipe, wanted, hp, error));
+    if (recipe.packed) {
+        type = settle_packed_type(&recipe);
+        infer_safetensors_discard(self->checkpoint); /* the scales and zero points have been read */
+    }
 
     *add_tensor(self, wanted, type) = recipe;
-    if (!is_per_expert && !recipe.transforms) {
+    if (!is_per_expert && !recipe.transforms && !recipe.packed) {
         self->tensors[self->n_tensors - 1].data = recipe.sources[0]->data;
         self->tensors[self->n_tensors - 1].n_bytes = recipe.sources[0]->n_bytes;
     }
@@ -211,8 +267,7 @@ static bool is_copy(const safetensor *a, const safetensor *b) {
 /* A tied output matrix is left out if the architecture allows it, even where the checkpoint repeats it. */
 static infer_status plan_tied_output(tensor_import *self, const expected_tensor *wanted,
                                      const safetensor *copy, const hparams *hp, infer_error *error) {
-    if (copy)
-        self->is_used[copy - self->checkpoint->tensors] = true;
+    mark_used(self, copy);
     const source_query embedding = {self->prefix, str_from(self->embedding->name + self->prefix.length),
                                     NO_LAYER, ""};
     return wanted->is_required ? plan_tensor(self, wanted, &embedding, 0, hp, error) : INFER_OK;
@@ -297,16 +352,29 @@ static int64_t source_index(const regrouping *order, int64_t index) {
     return index + (source_run - run) * order->run;
 }
 
+typedef struct row_origin {
+    int64_t source, row;
+} row_origin;
+
+static row_origin trace_row(const gguf_tensor *tensor, const tensor_recipe *recipe, int64_t row) {
+    int64_t matrix = row / tensor->shape[1];
+    int64_t in_matrix = recipe->first_row + source_index(&recipe->rows, row % tensor->shape[1]);
+    return recipe->n_sources > 1 ? (row_origin){matrix, in_matrix}
+                                 : (row_origin){0, matrix * recipe->source_rows + in_matrix};
+}
+
 static infer_status read_row(float *out, const gguf_tensor *tensor, const tensor_recipe *recipe, int64_t row,
                              infer_error *error) {
-    int64_t n_cols = tensor->shape[0], matrix = row / tensor->shape[1];
-    const safetensor *source = recipe->sources[recipe->n_sources > 1 ? matrix : 0];
-    int64_t source_row = (recipe->n_sources > 1 ? 0 : matrix * recipe->source_rows) + recipe->first_row +
-                         source_index(&recipe->rows, row % tensor->shape[1]);
+    int64_t n_cols = tensor->shape[0];
+    row_origin from = trace_row(tensor, recipe, row);
     for (int64_t col = 0, count; col < n_cols; col += count) {
         count = !recipe->cols.run ? n_cols : col < recipe->cols.first ? recipe->cols.first : recipe->cols.run;
-        TRY(infer_safetensors_read(out + col, source, source_row * n_cols + source_index(&recipe->cols, col),
-                                   count, error));
+        int64_t source_col = source_index(&recipe->cols, col);
+        if (recipe->packed && recipe->packed[from.source].codes)
+            infer_packed_read(out + col, &recipe->packed[from.source], from.row, source_col, count);
+        else
+            TRY(infer_safetensors_read(out + col, recipe->sources[from.source],
+                                       from.row * n_cols + source_col, count, error));
     }
     if (recipe->transforms & (ADD_ONE | NEGATE_EXP))
         for (int64_t col = 0; col < n_cols; col++)
@@ -347,4 +415,25 @@ infer_status infer_import_read_rows(float *out, const tensor_import *self, size_
     for (int64_t i = 0; i < n_rows; i++)
         TRY(read_row(out + i * wanted->shape[0], wanted, recipe, first_row + i, error));
     return INFER_OK;
+}
+
+bool infer_import_is_packed(uint32_t *traits, const tensor_import *self, size_t tensor) {
+    *traits = self->recipes[tensor].traits;
+    return self->recipes[tensor].packed != NULL;
+}
+
+/* Neighbouring rows share the source's cache lines, so the inner loop is over rows. */
+void infer_import_read_blocks(uint8_t *out, const type_info *type, const tensor_import *self, size_t tensor,
+                              int64_t first_row, int64_t n_rows) {
+    const gguf_tensor *wanted = &self->tensors[tensor];
+    const tensor_recipe *recipe = &self->recipes[tensor];
+    size_t row_bytes = type_row_bytes(type, (size_t)wanted->shape[0]);
+    for (int64_t col = 0; col < wanted->shape[0]; col += PACKED_BLOCK_SIZE, out += type->block_bytes) {
+        int64_t source_col = source_index(&recipe->cols, col);
+        for (int64_t i = 0; i < n_rows; i++) {
+            row_origin from = trace_row(wanted, recipe, first_row + i);
+            infer_packed_read_block(out + (size_t)i * row_bytes, type, &recipe->packed[from.source], from.row,
+                                    source_col);
+        }
+    }
 }

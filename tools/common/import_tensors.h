@@ -2,8 +2,8 @@
 #ifndef INFER_TOOLS_IMPORT_TENSORS_H
 #define INFER_TOOLS_IMPORT_TENSORS_H
 
+#include "common/import_packed.h"
 #include "common/import_rope.h"
-#include "common/safetensors.h"
 
 typedef struct tensor_recipe tensor_recipe;
 
@@ -32,5 +32,12 @@ infer_status infer_import_plan_tensors(tensor_import *self, const model_hparams 
 /* As model_source's read_rows. */
 infer_status infer_import_read_rows(float *out, const tensor_import *self, size_t tensor, int64_t first_row,
                                     int64_t n_rows, infer_error *error);
+
+/* Whether a tensor comes from GPTQ or AWQ matrices, and if so their packed_traits. */
+bool infer_import_is_packed(uint32_t *traits, const tensor_import *self, size_t tensor);
+
+/* As model_source's read_blocks, for a type that fits those traits. */
+void infer_import_read_blocks(uint8_t *out, const type_info *type, const tensor_import *self, size_t tensor,
+                              int64_t first_row, int64_t n_rows);
 
 #endif

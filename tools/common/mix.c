@@ -294,8 +294,8 @@ static tensor_type mixed_type(const recipe *r, const model_outline *model, const
                                                                                               : type;
 }
 
-static const type_info *wanted_type(recipe *r, const model_outline *model, const gguf_tensor *tensor,
-                                    tensor_role role) {
+static const type_info *wanted_type(recipe *r, const model_source *source, const model_outline *model,
+                                    const gguf_tensor *tensor, tensor_role role) {
     const type_info *by_rule = NULL, *base = infer_type_info(r->mix->base);
     for (type_rule *rule = r->rules; !by_rule && rule < r->rules + r->n_rules; rule++) {
         if (regexec(&rule->pattern, tensor->name, 0, NULL, 0) == 0) {
@@ -311,7 +311,7 @@ static const type_info *wanted_type(recipe *r, const model_outline *model, const
         return r->output_type;
     if (by_rule)
         return by_rule;
-    if (r->is_pure || base->codes.bits == 0)
+    if (r->is_pure || base->codes.bits == 0 || source_keeps_codes(source, tensor, base))
         return base;
     return infer_type_info(mixed_type(r, model, tensor, role));
 }
@@ -360,7 +360,7 @@ static infer_status declare_tensors(gguf_writer *writer, const model_source *sou
             type = tensor->data ? tensor->type : type;
             n_undeclared++;
         } else if (role != ROLE_FLOAT && !is_vector) {
-            const type_info *wanted = wanted_type(r, &model, tensor, role);
+            const type_info *wanted = wanted_type(r, source, &model, tensor, role);
             type = fitting_type(wanted, tensor->shape[0]);
             n_fallbacks += type != wanted;
         }

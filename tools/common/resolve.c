@@ -165,6 +165,11 @@ static infer_status search(model *m, const request *r, infer_error *error) {
     return INFER_OK;
 }
 
+static void print_warning(void *user, infer_log_level level, const char *message) {
+    (void)user, (void)level;
+    fprintf(stderr, "warning: quantize: %s\n", message);
+}
+
 static infer_status convert_once(const request *r, const model *m, infer_error *error) {
     hub_location out = local_path(r, m);
     if (infer_hub_file_bytes(out.text) > 0)
@@ -179,6 +184,7 @@ static infer_status convert_once(const request *r, const model *m, infer_error *
         progress_bar bar = {.label = label.text};
         convert_options options = {.type = m->type,
                                    .n_threads = r->options->n_threads,
+                                   .log = print_warning,
                                    .progress = infer_progress_callback,
                                    .user = &bar};
         status =

@@ -3,6 +3,8 @@
  *     {"NAME": {"dtype": "BF16", "shape": [ROWS, COLUMNS], "data_offsets": [BEGIN, END]}, ...} */
 #include "common/safetensors.h"
 
+#include <dirent.h>
+#include <fnmatch.h>
 #include <inttypes.h>
 #include <limits.h>
 #include <stdio.h>
@@ -16,6 +18,7 @@
 
 #define SINGLE_NAME "model.safetensors"
 #define INDEX_NAME  "model.safetensors.index.json"
+#define GPTQ_NAMES  "gptq_model-*.safetensors"
 
 enum {
     LENGTH_BYTES = 8,
@@ -31,6 +34,7 @@ typedef struct shard {
 typedef struct open_checkpoint {
     safetensors view; /* first, so that the caller's pointer is ours too */
     json_t *index;
+    char gptq_name[NAME_MAX + 1];
     shard *shards;
     size_t n_shards, shards_capacity;
     safetensor *tensors;
@@ -145,6 +149,22 @@ static bool folder_has(const char *folder, const char *name) {
     return join_path(path, folder, name) && access(path, F_OK) == 0;
 }
 
+/* AutoGPTQ names its file after the settings, as in gptq_model-4bit-128g. False unless there is just one. */
+static bool find_gptq_file(char name[NAME_MAX + 1], const char *folder) {
+    DIR *listing = opendir(folder);
+    if (!listing)
+        return false;
+    int n_found = 0;
+    for (const struct dirent *entry; (entry = readdir(listing));) {
+        if (fnmatch(GPTQ_NAMES, entry->d_name, 0) == 0) {
+            snprintf(name, NAME_MAX + 1, "%s", entry->d_name);
+            n_found++;
+        }
+    }
+    closedir(listing);
+    return n_found == 1;
+}
+
 static infer_status add_shard(open_checkpoint *self, const char *folder, const char *name,
                               infer_error *error) {
     for (size_t i = self->n_shards; i-- > 0;)
@@ -189,6 +209,8 @@ static infer_status load(open_checkpoint *self, const char *folder, infer_error 
         TRY(add_shard(self, folder, SINGLE_NAME, error));
     else if (folder_has(folder, INDEX_NAME))
         TRY(add_indexed_shards(self, folder, error));
+    else if (find_gptq_file(self->gptq_name, folder))
+        TRY(add_shard(self, folder, self->gptq_name, error));
     else
         return FAIL(error, INFER_ERROR_IO, "%s: has neither " SINGLE_NAME " nor " INDEX_NAME "%s", folder,
                     folder_has(folder, "pytorch_model.bin") ||

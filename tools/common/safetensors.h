@@ -25,7 +25,8 @@ typedef struct safetensors {
     size_t n_tensors;
 } safetensors;
 
-/* Opens `folder`'s model.safetensors, or else the shards that model.safetensors.index.json names. */
+/* Opens `folder`'s model.safetensors, or else the shards that model.safetensors.index.json names, or else its
+ * only gptq_model-*.safetensors. */
 infer_status infer_safetensors_open(safetensors **out, const char *folder, infer_error *error);
 void infer_safetensors_close(safetensors *checkpoint);
 

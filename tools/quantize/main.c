@@ -120,8 +120,9 @@ static void count_tensor(void *user, const gguf_tensor *stored, const gguf_tenso
         t++;
     *t = (tally){written->type, t->n_tensors + 1, t->n_bytes + written->n_bytes};
 
-    if (r->may_warn_of_requantizing && is_quantized(stored->type) && is_quantized(written->type) &&
-        stored->type != written->type) {
+    /* A checkpoint, whose codes are not `data`, has warnings of its own. */
+    if (r->may_warn_of_requantizing && stored->data && is_quantized(stored->type) &&
+        is_quantized(written->type) && stored->type != written->type) {
         print_warning(r, INFER_LOG_WARNING,
                       "the input is already quantized; starting from F16 or BF16 gives a better model");
         r->may_warn_of_requantizing = false;

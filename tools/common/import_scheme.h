@@ -1,0 +1,38 @@
+/* How a checkpoint says that its matrices are quantized: the settings of GPTQ and AWQ. */
+#ifndef INFER_TOOLS_IMPORT_SCHEME_H
+#define INFER_TOOLS_IMPORT_SCHEME_H
+
+#include <jansson.h>
+
+#include "formats/formats.h"
+#include "infer.h"
+
+/* Where AutoGPTQ and the first versions of AutoAWQ keep the settings that config.json may lack. */
+#define GPTQ_SETTINGS_FILE "quantize_config.json"
+#define AWQ_SETTINGS_FILE  "quant_config.json"
+
+typedef enum packing {
+    PACKING_NONE,
+    PACKING_GPTQ_V1,          /* each zero point is stored less 1 */
+    PACKING_GPTQ_V1_BORROWED, /* GPTQModel subtracts from whole words, so a 0 borrows from its neighbour */
+    PACKING_GPTQ_V2,
+    PACKING_AWQ_GEMM
+} packing;
+
+typedef struct quant_scheme {
+    packing packing;
+    int32_t bits;
+    int64_t group_size; /* -1: whole rows */
+    bool is_symmetric;  /* every zero point is said to be the middle code */
+    bool is_act_order;  /* groups are said to be scattered over the row */
+    bool varies;        /* some matrices have other bits, groups or symmetry */
+} quant_scheme;
+
+/* `config` is the contents of `folder`'s config.json. Fails on a scheme that cannot be read. */
+infer_status infer_import_scheme_load(quant_scheme *out, const json_t *config, const char *folder,
+                                      infer_error *error);
+
+/* The smallest type that loses next to nothing of such a checkpoint. NULL if it is not quantized. */
+const type_info *infer_import_scheme_type(const quant_scheme *scheme);
+
+#endif
