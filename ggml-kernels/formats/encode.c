@@ -37,11 +37,21 @@ typedef struct encoder {
     bool has_importance;
     int n_rounds;
     float lowest, highest; /* levels */
+    float gap;             /* between levels, on average */
+    float max_stretch;     /* the share by which least squares may change a step */
     /* With a table of levels, the nearest to each half step from `lowest` up. Levels are whole numbers, so
      * the nearest changes only at a half step. */
     uint8_t nearest_codes[N_HALF_STEPS];
     float nearest_levels[N_HALF_STEPS];
 } encoder;
+
+/* The block that is being fitted. */
+typedef struct source {
+    const float *weights;
+    const float *column_importance; /* NULL if none is known */
+    float most_important;
+    float values[MAX_BLOCK_SIZE], importance[MAX_BLOCK_SIZE]; /* hold the groups */
+} source;
 
 typedef struct group {
     const float *values;
@@ -67,6 +77,13 @@ static inline float round_to_whole(float value) {
 
 static inline float reciprocal(float step) {
     return fabsf(step) > 0x1p-40f ? 1 / step : 0;
+}
+
+static float largest_magnitude(const float *values, int n) {
+    float largest = 0;
+    for (int i = 0; i < n; i++)
+        largest = fabsf(values[i]) > largest ? fabsf(values[i]) : largest;
+    return largest;
 }
 
 /* ---- Levels ---- */
@@ -113,16 +130,21 @@ static void start_encoder(encoder *e, const type_info *type, bool has_importance
     }
     if (format.levels)
         index_levels(e);
+    e->gap = format.levels ? (e->highest - e->lowest) / 15 : 1;
+    /* Else one important weight could drag the grid's end far from those that calibration never saw used.
+     * Trials with an offset stray less far, which leaves more room. */
+    float n_gaps = format.has_offset ? 3 : 1;
+    e->max_stretch = has_importance ? n_gaps * e->gap / fmaxf(-e->lowest, e->highest) : INFINITY;
 }
 
 /* ---- Fitting a group ---- */
 
-/* Brings the values into range, and adds to the importance that their columns have. */
-static group prepare_group(const encoder *e, float *restrict values, float *restrict importance) {
+static group load_group(source *block, const encoder *e, int first) {
+    float *values = block->values + first, *importance = block->importance + first;
     group g = {values, importance, .min = F16_MAX, .max = -F16_MAX};
     float total = 0;
     for (int i = 0; i < e->group_size; i++) {
-        float value = values[i] = clamp(values[i], -F16_MAX, F16_MAX);
+        float value = values[i] = clamp(block->weights[first + i], -F16_MAX, F16_MAX);
         g.min = value < g.min ? value : g.min;
         g.max = value > g.max ? value : g.max;
         total += fabsf(value);
@@ -134,7 +156,11 @@ static group prepare_group(const encoder *e, float *restrict values, float *rest
     float per_mean = reciprocal(total / (float)e->group_size);
     for (int i = 0; i < e->group_size; i++) {
         float relative = values[i] * per_mean;
-        importance[i] *= 1 + emphasis * relative * relative;
+        importance[i] = 1 + emphasis * relative * relative;
+        /* The floor keeps the sums precise, and lets a column that never fired count for something. */
+        if (block->column_importance)
+            importance[i] *=
+                clamp(block->column_importance[first + i] / block->most_important * 0x1p16f, 1, 0x1p16f);
         g.total_importance += importance[i];
     }
     return g;
@@ -170,12 +196,14 @@ static ALWAYS_INLINE moments measure(const encoder *e, const group *g, const gri
 }
 
 /* Fits trial `t`'s grid to the levels that it chose. */
-static inline fit refit(grid trial, const group *g, const moments *sums, int t, bool moves_origin) {
+static inline fit refit(grid trial, const encoder *e, const group *g, const moments *sums, int t,
+                        bool moves_origin) {
     float mean_l = moves_origin ? sums->l[t] / g->total_importance : 0;
     float mean_r = moves_origin ? sums->r[t] / g->total_importance : 0;
     float variance = sums->ll[t] - mean_l * sums->l[t], covariance = sums->lr[t] - mean_l * sums->r[t];
     bool levels_differ = variance > 0.25f && variance > 0x1p-18f * sums->ll[t]; /* by more than rounding */
     float slope = levels_differ ? covariance / variance : 0;
+    slope = fabsf(slope) <= e->max_stretch ? slope : 0;
     float error = (sums->rr[t] - mean_r * sums->r[t] - slope * covariance) * trial.step * trial.step;
     return (fit){{trial.step + trial.step * slope, trial.origin + trial.step * (mean_r - slope * mean_l)},
                  error};
@@ -186,7 +214,7 @@ static ALWAYS_INLINE void keep_best_refit(fit *best, const encoder *e, const gro
     moments sums = measure(e, g, trials);
     fit fits[N_TRIALS];
     for (int t = 0; t < N_TRIALS; t++)
-        fits[t] = refit(trials[t], g, &sums, t, moves_origin);
+        fits[t] = refit(trials[t], e, g, &sums, t, moves_origin);
     for (int t = 0; t < N_TRIALS; t++)
         if (fits[t].error < best->error)
             *best = fits[t];
@@ -195,7 +223,7 @@ static ALWAYS_INLINE void keep_best_refit(fit *best, const encoder *e, const gro
 /* The origin is 0. The lowest level is the furthest from it, so the step takes the sign that puts the largest
  * weight at or near that level. The last round tries the other end. */
 static grid fit_step(const encoder *e, const group *g) {
-    /* How far past the end it is tried, in steps. On a fine grid, a wider step costs next to nothing. */
+    /* How far past the end it is tried, in strides. On a fine grid, a wider step costs next to nothing. */
     static const float coarse[N_THOROUGH_ROUNDS][N_TRIALS] = {
         {0, 0.25f, -0.25f, 0.5f, -0.5f, 0.8f, -0.8f, -1.15f},
         {0.12f, -0.12f, 0.37f, -0.37f, 0.65f, -0.65f, -1, -1.4f},
@@ -207,8 +235,7 @@ static grid fit_step(const encoder *e, const group *g) {
         {0.4f, 0.7f, 1, 1.5f, -4, -4.5f, -5, -5.5f},
         {0.3f, -0.1f, -0.5f, -0.9f, -1.3f, -1.8f, -2.4f, -3}};
     float extreme = g->max > -g->min ? g->max : g->min;
-    /* Reaches count a table's mean gap, and half steps where a whole one would be most of the grid. */
-    float stride = e->format.levels ? (e->highest - e->lowest) / 15 : e->format.bits == 2 ? 0.5f : 1;
+    float stride = e->format.bits == 2 ? 0.5f : e->gap; /* a whole step would be half of that grid */
     fit best = {.error = INFINITY};
     for (int round = 0; round < e->n_rounds; round++) {
         const float *reaches = e->format.bits > 5 ? fine[round] : coarse[round];
@@ -224,11 +251,15 @@ static grid fit_step(const encoder *e, const group *g) {
 /* Each end of the range from `min` up is tried some way past the grid's end, or short of it. */
 static grid fit_step_and_origin(const encoder *e, const group *g, float min) {
     /* clang-format off */
-    static const float overhangs[N_THOROUGH_ROUNDS][N_TRIALS][2] = {
-        {{0, 0}, {.35f, 0}, {0, .35f}, {.35f, .35f}, {-.3f, 0}, {0, -.3f}, {-.3f, .35f}, {.35f, -.3f}},
-        {{-.3f, -.3f}, {.17f, .17f}, {-.15f, .17f}, {.17f, -.15f}, {.7f, 0}, {0, .7f}, {-.65f, 0}, {0, -.65f}},
-        {{.7f, .35f}, {.35f, .7f}, {.7f, -.3f}, {-.3f, .7f}, {-.65f, .35f}, {.35f, -.65f}, {-.65f, -.3f}, {-.3f, -.65f}},
-        {{.7f, .7f}, {1.1f, 0}, {0, 1.1f}, {-1, 0}, {0, -1}, {1.6f, .2f}, {.2f, 1.6f}, {-.15f, -.15f}}};
+    static const float overhangs[N_THOROUGH_ROUNDS][N_TRIALS][2] = { /* below and above, in steps */
+        {{0, 0},          {0.35f, 0},      {0, 0.35f},      {0.35f, 0.35f},
+         {-0.3f, 0},      {0, -0.3f},      {-0.3f, 0.35f},  {0.35f, -0.3f}},
+        {{-0.3f, -0.3f},  {0.17f, 0.17f},  {-0.15f, 0.17f}, {0.17f, -0.15f},
+         {0.7f, 0},       {0, 0.7f},       {-0.65f, 0},     {0, -0.65f}},
+        {{0.7f, 0.35f},   {0.35f, 0.7f},   {0.7f, -0.3f},   {-0.3f, 0.7f},
+         {-0.65f, 0.35f}, {0.35f, -0.65f}, {-0.65f, -0.3f}, {-0.3f, -0.65f}},
+        {{0.7f, 0.7f},    {1.1f, 0},       {0, 1.1f},       {-1, 0},
+         {0, -1},         {1.6f, 0.2f},    {0.2f, 1.6f},    {-0.15f, -0.15f}}};
     /* clang-format on */
     if (reciprocal((g->max - min) / (e->highest + 1)) == 0)
         return (grid){0, min};
@@ -277,8 +308,8 @@ static grid stored_grid(const code_format *format, const block_codes *block, int
     return (grid){infer_decode_scale(format, block, s), infer_decode_offset(format, block, s)};
 }
 
-static void fit_flat_block(block_codes *out, const encoder *e, float *values, float *importance) {
-    group g = prepare_group(e, values, importance);
+static void fit_flat_block(block_codes *out, const encoder *e, source *block) {
+    group g = load_group(block, e, 0);
     grid best = e->format.has_offset ? fit_step_and_origin(e, &g, g.min) : fit_step(e, &g);
     out->scale = storable_scale(best.step);
     out->offset = nearest_half(best.origin);
@@ -286,20 +317,18 @@ static void fit_flat_block(block_codes *out, const encoder *e, float *values, fl
 
 /* Such a scale has the whole range of a float, which the sums lack, so the largest value is first brought
  * into [1/2, 1). */
-static void fit_power_of_2(block_codes *out, const encoder *e, float *values, float *importance) {
-    float largest = 0;
-    for (int i = 0; i < e->group_size; i++)
-        largest = fabsf(values[i]) > largest ? fabsf(values[i]) : largest;
+static void fit_power_of_2(block_codes *out, const encoder *e, source *block) {
     int exponent;
-    frexpf(largest, &exponent);
+    frexpf(largest_magnitude(block->weights, e->group_size), &exponent);
     for (int i = 0; i < e->group_size; i++)
-        values[i] = ldexpf(values[i], -exponent);
-    group g = prepare_group(e, values, importance);
+        block->values[i] = ldexpf(block->weights[i], -exponent);
+    block->weights = block->values;
+    group g = load_group(block, e, 0);
     const int bias = 127 + e->format.scale_shift + exponent; /* the byte for a step of 1 */
     const float highest_byte = 252; /* with any above it, the highest level overflows a float */
-    grid steps[N_TRIALS];
+    grid steps[N_TRIALS]; /* from that which puts it between 8 and 16, around the highest level of 12 */
     for (int t = 0; t < N_TRIALS; t++)
-        steps[t] = (grid){ldexpf(1, (int)clamp((float)(bias - N_TRIALS + t), 0, highest_byte) - bias), 0};
+        steps[t] = (grid){ldexpf(1, (int)clamp((float)(bias - 4 + t), 0, highest_byte) - bias), 0};
     out->scale = (uint16_t)(bias + ilogbf(best_multiple(e, &g, steps, (grid){1, 0}).step));
 }
 
@@ -353,20 +382,24 @@ static void refit_unit(block_codes *block, const encoder *e, const group *groups
         }
     }
     double determinant = aa * bb - ab * ab;
-    if (determinant > 1e-4 * aa * bb) {
-        block->scale = nearest_half(unit.step + (float)((ar * bb - br * ab) / determinant));
-        block->offset = nearest_half(unit.origin + (float)((br * aa - ar * ab) / determinant));
-    } else if (aa > 0) {
-        block->scale = nearest_half(unit.step + (float)(ar / aa));
+    grid change = {0, 0};
+    if (determinant > 1e-4 * aa * bb)
+        change =
+            (grid){(float)((ar * bb - br * ab) / determinant), (float)((br * aa - ar * ab) / determinant)};
+    else if (aa > 0)
+        change.step = (float)(ar / aa);
+    if (fabsf(change.step) <= e->max_stretch * fabsf(unit.step) && fabsf(change.origin) <= fabsf(unit.step)) {
+        block->scale = nearest_half(unit.step + change.step);
+        block->offset = nearest_half(unit.origin + change.origin);
     }
 }
 
 /* Origins cannot be positive. */
-static void fit_nested_block(block_codes *out, const encoder *e, float *values, float *importance) {
+static void fit_nested_block(block_codes *out, const encoder *e, source *block) {
     group groups[MAX_SUB_BLOCKS];
     grid ideals[MAX_SUB_BLOCKS], largest = {0, 0};
     for (int s = 0; s < e->n_groups; s++) {
-        groups[s] = prepare_group(e, values + s * e->group_size, importance + s * e->group_size);
+        groups[s] = load_group(block, e, s * e->group_size);
         const group *g = &groups[s];
         ideals[s] =
             e->format.has_offset ? fit_step_and_origin(e, g, g->min < 0 ? g->min : 0) : fit_step(e, g);
@@ -386,28 +419,18 @@ static void fit_nested_block(block_codes *out, const encoder *e, float *values, 
         refit_unit(out, e, groups, unit);
 }
 
-/* Into [1, 2^16]. The floor keeps the sums precise, and the weights of a column that never fired in range. */
-static void normalize_importance(float *restrict out, const float *restrict importance, int n) {
-    float most = 0;
-    for (int i = 0; importance && i < n; i++)
-        most = importance[i] > most ? importance[i] : most;
-    for (int i = 0; i < n; i++)
-        out[i] = most > 0 ? clamp(importance[i] / most * 0x1p16f, 1, 0x1p16f) : 1;
-}
-
 /* Sets all of `out` but its codes. */
-static void fit_block(block_codes *out, const encoder *e, const float *weights,
-                      const float *column_importance) {
-    int size = e->n_groups * e->group_size;
-    float values[MAX_BLOCK_SIZE], importance[MAX_BLOCK_SIZE];
-    memcpy(values, weights, (size_t)size * sizeof *values);
-    normalize_importance(importance, column_importance, size);
+static void fit_block(block_codes *out, const encoder *e, const float *weights, const float *importance) {
+    source block;
+    block.weights = weights;
+    block.most_important = importance ? largest_magnitude(importance, e->n_groups * e->group_size) : 0;
+    block.column_importance = block.most_important > 0 ? importance : NULL;
     if (e->format.sub_block_size)
-        fit_nested_block(out, e, values, importance);
+        fit_nested_block(out, e, &block);
     else if (e->format.scales == SCALE_E8M0)
-        fit_power_of_2(out, e, values, importance);
+        fit_power_of_2(out, e, &block);
     else
-        fit_flat_block(out, e, values, importance);
+        fit_flat_block(out, e, &block);
 }
 
 /* ---- Rounding ---- */

@@ -359,6 +359,28 @@ static void awkward_blocks_stay_close_and_finite(void **state) {
     }
 }
 
+/* A column that calibration never saw used may yet be. The bound is that of check_pattern. */
+static void unimportant_weights_stay_close(void **state) {
+    (void)state;
+    static float weights[N_ENCODED], importance[N_ENCODED], found[N_ENCODED];
+    fclose(open_encoded(weights, importance));
+    for (int i = 0; i < N_ENCODED; i++)
+        importance[i] = (float)(i % 37 == 0);
+    for (const type_info *type = next_writable(NULL); type; type = next_writable(type)) {
+        round_trip(found, type, weights, importance, N_ENCODED);
+        for (int first = 0; first < N_ENCODED; first += type->block_size) {
+            float largest = 0, worst = 0;
+            for (int i = first; i < first + type->block_size; i++) {
+                largest = fmaxf(largest, fabsf(weights[i]));
+                worst = fmaxf(worst, fabsf(found[i] - weights[i]));
+            }
+            if (worst > 4 * 2 * largest / (float)(1 << type->codes.bits))
+                fail_msg("%s, from weight %d: an error of %g in weights up to %g", type->name, first, worst,
+                         largest);
+        }
+    }
+}
+
 /* Its fourth code would mean twice the scale, which a ternary kernel need not expect. */
 static void tq2_0_stays_ternary(void **state) {
     (void)state;
@@ -438,6 +460,7 @@ int main(void) {
         cmocka_unit_test(fp4_weights_come_back_exactly),
         cmocka_unit_test(tq2_0_stays_ternary),
         cmocka_unit_test(awkward_blocks_stay_close_and_finite),
+        cmocka_unit_test(unimportant_weights_stay_close),
         cmocka_unit_test(q8_0_leaves_minus_128_unused),
         cmocka_unit_test(short_floats_follow_ieee),
     };
