@@ -195,29 +195,38 @@ static ALWAYS_INLINE moments measure(const encoder *e, const group *g, const gri
     return e->format.levels ? sum_moments(e, g, trials, true) : sum_moments(e, g, trials, false);
 }
 
-/* Fits trial `t`'s grid to the levels that it chose. */
-static inline fit refit(grid trial, const encoder *e, const group *g, const moments *sums, int t,
-                        bool moves_origin) {
+static inline int index_of_least(const float errors[N_TRIALS]) {
+    int best = 0;
+    for (int t = 1; t < N_TRIALS; t++)
+        best = errors[t] < errors[best] ? t : best;
+    return best;
+}
+
+/* Fits trial `t`'s grid to the levels that it chose, and returns the error that remains. */
+static inline float refit(grid *trial, const encoder *e, const group *g, const moments *sums, int t,
+                          bool moves_origin) {
     float mean_l = moves_origin ? sums->l[t] / g->total_importance : 0;
     float mean_r = moves_origin ? sums->r[t] / g->total_importance : 0;
     float variance = sums->ll[t] - mean_l * sums->l[t], covariance = sums->lr[t] - mean_l * sums->r[t];
-    bool levels_differ = variance > 0.25f && variance > 0x1p-18f * sums->ll[t]; /* by more than rounding */
-    float slope = levels_differ ? covariance / variance : 0;
+    float noise =
+        clamp(0x1p-18f * sums->ll[t], 0.25f, INFINITY); /* left by rounding if all levels are equal */
+    float slope = variance > noise ? covariance / variance : 0;
     slope = fabsf(slope) <= e->max_stretch ? slope : 0;
-    float error = (sums->rr[t] - mean_r * sums->r[t] - slope * covariance) * trial.step * trial.step;
-    return (fit){{trial.step + trial.step * slope, trial.origin + trial.step * (mean_r - slope * mean_l)},
-                 error};
+    float error = (sums->rr[t] - mean_r * sums->r[t] - slope * covariance) * trial->step * trial->step;
+    trial->origin += trial->step * (mean_r - slope * mean_l);
+    trial->step += trial->step * slope;
+    return error;
 }
 
-static ALWAYS_INLINE void keep_best_refit(fit *best, const encoder *e, const group *g,
-                                          const grid trials[N_TRIALS], bool moves_origin) {
+static ALWAYS_INLINE void keep_best_refit(fit *best, const encoder *e, const group *g, grid trials[N_TRIALS],
+                                          bool moves_origin) {
     moments sums = measure(e, g, trials);
-    fit fits[N_TRIALS];
+    float errors[N_TRIALS];
     for (int t = 0; t < N_TRIALS; t++)
-        fits[t] = refit(trials[t], e, g, &sums, t, moves_origin);
-    for (int t = 0; t < N_TRIALS; t++)
-        if (fits[t].error < best->error)
-            *best = fits[t];
+        errors[t] = refit(&trials[t], e, g, &sums, t, moves_origin);
+    int t = index_of_least(errors);
+    if (errors[t] < best->error)
+        *best = (fit){trials[t], errors[t]};
 }
 
 /* The origin is 0. The lowest level is the furthest from it, so the step takes the sign that puts the largest
@@ -239,10 +248,10 @@ static grid fit_step(const encoder *e, const group *g) {
     fit best = {.error = INFINITY};
     for (int round = 0; round < e->n_rounds; round++) {
         const float *reaches = e->format.bits > 5 ? fine[round] : coarse[round];
-        float end = round == N_THOROUGH_ROUNDS - 1 ? e->highest : e->lowest;
+        float end = round == N_THOROUGH_ROUNDS - 1 ? e->highest : e->lowest, outward = copysignf(stride, end);
         grid trials[N_TRIALS];
         for (int t = 0; t < N_TRIALS; t++)
-            trials[t] = (grid){extreme / (end + copysignf(stride, end) * reaches[t]), 0};
+            trials[t] = (grid){extreme / (end + outward * reaches[t]), 0};
         keep_best_refit(&best, e, g, trials, false);
     }
     return best.grid;
@@ -277,18 +286,16 @@ static grid fit_step_and_origin(const encoder *e, const group *g, float min) {
 }
 
 /* Storable grids are measured as they are. Returns the best of these multiples of `unit`. */
-static grid best_multiple(const encoder *e, const group *g, const grid multiples[N_TRIALS], grid unit) {
+static ALWAYS_INLINE grid best_multiple(const encoder *e, const group *g, const grid multiples[N_TRIALS],
+                                        grid unit) {
     grid trials[N_TRIALS];
     for (int t = 0; t < N_TRIALS; t++)
         trials[t] = (grid){unit.step * multiples[t].step, unit.origin * multiples[t].origin};
     moments sums = measure(e, g, trials);
-    fit best = {multiples[0], INFINITY};
-    for (int t = 0; t < N_TRIALS; t++) {
-        float error = sums.rr[t] * multiples[t].step * multiples[t].step;
-        if (error < best.error)
-            best = (fit){multiples[t], error};
-    }
-    return best.grid;
+    float errors[N_TRIALS];
+    for (int t = 0; t < N_TRIALS; t++)
+        errors[t] = sums.rr[t] * multiples[t].step * multiples[t].step;
+    return multiples[index_of_least(errors)];
 }
 
 /* ---- Fitting a block ---- */
