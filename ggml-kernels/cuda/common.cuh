@@ -66,10 +66,15 @@ DEVICE void prefetch_bytes(const void *start, int32_t n_bytes) {
 
 /* ---- Reductions. Every thread gets the result, whose order of operations is fixed. ---- */
 
-DEVICE float warp_sum(float x) {
-    for (int distance = WARP_LANES / 2; distance > 0; distance /= 2)
+/* Over a team, which is an aligned run of lanes. All teams of a warp must call it together. */
+template <int TEAM_LANES, class T> DEVICE T team_sum(T x) {
+    for (int distance = TEAM_LANES / 2; distance > 0; distance /= 2)
         x += __shfl_xor_sync(ALL_LANES, x, distance);
     return x;
+}
+
+template <class T> DEVICE T warp_sum(T x) {
+    return team_sum<WARP_LANES>(x);
 }
 
 DEVICE float warp_max(float x) {

@@ -129,13 +129,6 @@ struct raw_head {
     }
 };
 
-/* Over a team, which is an aligned run of lanes. All teams of a warp must call it together. */
-template <int TEAM_LANES> DEVICE float team_sum(float x) {
-    for (int distance = TEAM_LANES / 2; distance > 0; distance /= 2)
-        x += __shfl_xor_sync(ALL_LANES, x, distance);
-    return x;
-}
-
 /* Finds what a team's head needs for its norm. */
 template <int TEAM_LANES> DEVICE raw_head measured(raw_head head) {
     const int32_t first = lane_index() % TEAM_LANES, end = head.norm.gain ? head.size : 0;

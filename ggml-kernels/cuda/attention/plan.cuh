@@ -108,8 +108,7 @@ DEVICE work_item find_work(const flash_job &job) {
         const segment_load load = load_of(job, segment);
         all_reading += (int64_t)load.n_tiles * load.n_pages;
     }
-    for (int distance = WARP_LANES / 2; distance > 0; distance /= 2)
-        all_reading += __shfl_xor_sync(ALL_LANES, all_reading, distance);
+    all_reading = warp_sum(all_reading);
 
     work_item work = {(int32_t)blockIdx.x % job.n_heads};
     int32_t index = (int32_t)blockIdx.x / job.n_heads, n_taken_shares = 0;

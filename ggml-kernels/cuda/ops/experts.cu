@@ -93,12 +93,6 @@ __global__ void __launch_bounds__(N_THREADS) choose_experts(const __grid_constan
 
 /* ---- Sorting ---- */
 
-DEVICE int32_t warp_total(int32_t x) {
-    for (int distance = WARP_LANES / 2; distance > 0; distance /= 2)
-        x += __shfl_xor_sync(ALL_LANES, x, distance);
-    return x;
-}
-
 /* A warp for each expert. Each block counts for itself, which is quicker than another kernel. */
 __global__ void __launch_bounds__(N_THREADS) sort_uses(const __grid_constant__ routing_arguments a) {
     int32_t *const counts = (int32_t *)shared_memory(); /* by expert */
@@ -119,7 +113,7 @@ __global__ void __launch_bounds__(N_THREADS) sort_uses(const __grid_constant__ r
     int32_t place = 0, first_group = 0;
     for (int32_t lower = lane; lower < expert; lower += WARP_LANES)
         place += counts[lower], first_group += divide_up(counts[lower], a.group_tokens);
-    place = warp_total(place), first_group = warp_total(first_group);
+    place = warp_sum(place), first_group = warp_sum(first_group);
     const int32_t count = counts[expert], n_groups = divide_up(count, a.group_tokens), end = place + count;
     for (int32_t i = lane; i < n_groups; i += WARP_LANES)
         a.groups[first_group + i] = {expert, place + i * a.group_tokens,

@@ -126,11 +126,7 @@ template <int N_LINES> struct key_vector {
 #pragma unroll
         for (int i = 0; i < 4 * N_LINES; i++)
             sums[i % 4] += values[i] * other.values[i];
-        float sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
-#pragma unroll
-        for (int distance = TEAM_LANES / 2; distance > 0; distance /= 2)
-            sum += __shfl_xor_sync(ALL_LANES, sum, distance);
-        return sum;
+        return team_sum<TEAM_LANES>((sums[0] + sums[1]) + (sums[2] + sums[3]));
     }
 };
 

@@ -190,7 +190,7 @@ template <class Function> bool find_function(Function &out, void *library, const
 } // namespace
 
 void multiply_by_blas(step &s, const product_job &job) {
-    const size_t scratch_start = s.scratch_used;
+
     const tensor_type stored = job.type->type;
     blas_job work = {job, stored == TYPE_F32 || stored == TYPE_BF16 ? stored : TYPE_F16,
                      8 * count_octets(job.n_cols)};
@@ -205,12 +205,6 @@ void multiply_by_blas(step &s, const product_job &job) {
         smaller(round_up(most_rows(job), SLICE_ROW_MULTIPLE) * row_bytes,
                 larger(SLICE_BYTES * s.device->n_multiprocessors, SLICE_ROW_MULTIPLE * row_bytes));
     uint8_t *memory = s.take<uint8_t>(room);
-    if (s.is_measuring) { /* cuBLAS may yet turn out to be missing */
-        step without = s;
-        without.scratch_used = scratch_start;
-        (suits_fragments(*s.device, job) ? multiply_by_fragments : multiply_plainly)(without, job);
-        s.scratch_used = larger(s.scratch_used, without.scratch_used);
-    }
     if (!s.launches())
         return;
     if (s.blas->set_workspace(s.blas->handle, workspace, blas_workspace_bytes(*s.device)) != blas::SUCCESS)

@@ -20,15 +20,14 @@ struct family_choice {
 family_choice choose_family(const gpu &device, bool has_blas, const product_job &job,
                             int32_t activation_bits) {
     const auto has = [&](kernel_family family) { return (device.families & family) != 0; };
-    const bool is_routed = job.routes.matrices != nullptr || job.routes.max_groups > 0;
-    if (tiled_panel_bytes(*job.type, job.n_cols) > 0) {
-        if (has(FAMILY_GEMV) && job.n_tokens <= (is_routed ? MAX_ROUTED_GEMV_TOKENS : 1) &&
+    if (is_tiled(*job.type)) {
+        if (has(FAMILY_GEMV) && job.n_tokens <= (is_routed(job) ? MAX_ROUTED_GEMV_TOKENS : 1) &&
             gemv_has_room(device, *job.type, job.n_cols))
             return {multiply_by_gemv, {"gemv", ARITHMETIC_FLOAT}};
-        if (has(FAMILY_INT8) && !is_routed && activation_bits == 8 && job.type->codes.bits == 4 &&
+        if (has(FAMILY_INT8) && !is_routed(job) && activation_bits == 8 && job.type->codes.bits == 4 &&
             job.n_tokens >= MIN_INT8_TOKENS)
             return {multiply_by_int8, {"int8", ARITHMETIC_INTEGER}};
-        if (has(FAMILY_WGMMA) && !is_routed && job.n_tokens >= MIN_WGMMA_TOKENS)
+        if (has(FAMILY_WGMMA) && !is_routed(job) && job.n_tokens >= MIN_WGMMA_TOKENS)
             return {multiply_by_wgmma, {"wgmma", ARITHMETIC_FLOAT}};
         if (has(FAMILY_MMA))
             return {multiply_by_mma, {"mma", ARITHMETIC_FLOAT}};
