@@ -75,11 +75,31 @@ typedef struct rope_step {
     int32_t head_size, n_pairs;
 } rope_step;
 
-/* function(x · matrixᵀ * scale + bias) */
+/* A matrix may store its columns in another order, and scaled. Its map is WEIGHT_FLOATS of two rows as long
+ * as its own: stored column c meets x[sources[c]] * factors[c], before any rotation. The sources are a
+ * permutation, and floats hold them exactly. */
+typedef struct column_map {
+    const float *sources, *factors;
+} column_map;
+
+/* In the backend's memory. Zeroed for NULL. */
+static inline column_map packed_column_map(const op_weight *map) {
+    column_map rows = {NULL, NULL};
+    if (map) {
+        rows.sources = (const float *)map->packed;
+        rows.factors = rows.sources + map->rows.n_cols;
+    }
+    return rows;
+}
+
+/* function(map(x) · matrixᵀ * scale + bias) */
 typedef struct product_step {
     const op_weight *matrix, *bias;
     activation function;
     const op_weight *scales; /* one for each of the weight's matrices; NULL stands for 1 */
+    /* NULL, or one column_map for all of the weight's matrices. Equal maps of a graph are one weight, so
+     * products can share a prepared input if these pointers are equal. */
+    const op_weight *map;
 } product_step;
 
 /* Values are named by id, and 0 is none. In the comments, in0 is inputs[0] and out is outputs[0]. */

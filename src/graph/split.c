@@ -19,6 +19,7 @@ static void add_product(field_list *list, product_step *product) {
     add_field(list, &product->matrix);
     add_field(list, &product->bias);
     add_field(list, &product->scales);
+    add_field(list, &product->map);
 }
 
 int32_t infer_op_weight_fields(const op_weight **fields[MAX_OP_WEIGHTS], op *node) {

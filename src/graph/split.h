@@ -47,7 +47,7 @@ infer_status infer_graph_split(split_graph *out, const graph *g, const compute_d
 void infer_split_release(split_graph *split);
 
 enum {
-    MAX_OP_WEIGHTS = 2 + 3 * MAX_OP_VALUES
+    MAX_OP_WEIGHTS = 2 + 4 * MAX_OP_VALUES
 };
 
 /* Lists the fields of an op that point to a weight, and returns how many. */
