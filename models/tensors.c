@@ -106,15 +106,9 @@ shape_text infer_models_shape_text(const int64_t *shape, int32_t n_dims) {
 /* ---- Binding ---- */
 
 static infer_status fail_type(const gguf_tensor *tensor, infer_error *error) {
-    enum {
-        MAINLINE_TYPE_IDS = 256
-    };
     name_list supported = {0};
-    for (uint32_t id = 0; id < MAINLINE_TYPE_IDS; id++) {
-        const type_info *type = infer_type_info(id);
-        if (type && type->is_supported)
-            infer_models_list_name(&supported, str_from(type->name));
-    }
+    for (const type_info *type = infer_type_next(NULL); type; type = infer_type_next(type))
+        infer_models_list_name(&supported, str_from(type->name));
     return FAIL(error, INFER_ERROR_UNSUPPORTED, "%s: unsupported tensor type %s; the supported ones are %s",
                 tensor->name, tensor->type->name, supported.text);
 }

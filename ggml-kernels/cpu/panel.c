@@ -12,7 +12,7 @@ enum {
 
 static shape_id shape_of(tensor_type type) {
     switch (type) {
-    case TYPE_F32: break;
+    default: break;
     case TYPE_F16: return FLOAT_16;
     case TYPE_BF16: return FLOAT_B16;
     case TYPE_F8_E4M3: return FLOAT_8;
@@ -201,6 +201,7 @@ static ALWAYS_INLINE void write_sub_factors(uint8_t *restrict lane, const block_
 static ALWAYS_INLINE void write_header(uint8_t *out, const block_codes *block, int32_t row, int n_sub_blocks,
                                        const block_shape *shape) {
     switch (shape->scales) {
+    case SCALE_ROW: break;
     case SCALE_E8M0: out[row] = (uint8_t)block->scale; break;
     case SCALE_E4M3:
         unrolled_for (int run = 0; run < shape->block_cols / shape->run_cols; run++)

@@ -8,18 +8,6 @@
 
 /* ---- Fields that several types share ---- */
 
-static inline void unpack_nibbles(uint8_t *restrict codes, const uint8_t *restrict low, int n_bytes) {
-    for (int i = 0; i < n_bytes; i++) {
-        codes[i] = low[i] & 15;
-        codes[n_bytes + i] = low[i] >> 4;
-    }
-}
-
-static void pack_nibbles(uint8_t *restrict low, const uint8_t *restrict codes, int n_bytes) {
-    for (int i = 0; i < n_bytes; i++)
-        low[i] = (uint8_t)((codes[i] & 15) | codes[n_bytes + i] << 4);
-}
-
 #define LANES UINT64_C(0x0101010101010101)
 
 /* Treats a word as eight lanes of a byte: lane i picks bit i, and a carry moves it to the top of the lane. */

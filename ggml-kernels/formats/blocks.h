@@ -186,6 +186,18 @@ pack_fn infer_pack_q4_0, infer_pack_q4_1, infer_pack_q5_0, infer_pack_q5_1, infe
     infer_pack_q3_k, infer_pack_q4_k, infer_pack_q5_k, infer_pack_q6_k, infer_pack_iq4_xs, infer_pack_q1_0,
     infer_pack_q2_0, infer_pack_tq2_0, infer_pack_mxfp4, infer_pack_nvfp4;
 
+static inline void unpack_nibbles(uint8_t *restrict codes, const uint8_t *restrict low, int n_bytes) {
+    for (int i = 0; i < n_bytes; i++) {
+        codes[i] = low[i] & 15;
+        codes[n_bytes + i] = low[i] >> 4;
+    }
+}
+
+static inline void pack_nibbles(uint8_t *restrict low, const uint8_t *restrict codes, int n_bytes) {
+    for (int i = 0; i < n_bytes; i++)
+        low[i] = (uint8_t)((codes[i] & 15) | codes[n_bytes + i] << 4);
+}
+
 static inline uint16_t load_u16(const uint8_t *bytes) {
     return (uint16_t)(bytes[0] | bytes[1] << 8);
 }

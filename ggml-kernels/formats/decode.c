@@ -3,6 +3,7 @@
 
 #include "formats/blocks.h"
 #include "formats/half.h"
+#include "formats/rotation.h"
 
 float infer_decode_scale(const code_format *format, const block_codes *block, int sub_block) {
     const int8_t sub_scale = format->sub_block_size ? block->sub_scales[sub_block] : (int8_t)1;
@@ -10,6 +11,7 @@ float infer_decode_scale(const code_format *format, const block_codes *block, in
     switch (format->scales) {
     case SCALE_E8M0: return ldexpf(unit * (float)sub_scale, block->scale - 127);
     case SCALE_E4M3: return unit * e4m3_magnitude((uint8_t)sub_scale);
+    case SCALE_ROW: return (float)sub_scale;
     default: return unit * f16_to_float(block->scale) * (float)sub_scale;
     }
 }
@@ -17,7 +19,8 @@ float infer_decode_scale(const code_format *format, const block_codes *block, in
 float infer_decode_offset(const code_format *format, const block_codes *block, int sub_block) {
     if (!format->has_offset)
         return -0.0f; /* the one addend that changes nothing, not even the sign of a zero */
-    return f16_to_float(block->offset) * (float)(format->sub_block_size ? block->sub_offsets[sub_block] : 1);
+    const float unit = format->scales == SCALE_ROW ? 1 : f16_to_float(block->offset);
+    return unit * (float)(format->sub_block_size ? block->sub_offsets[sub_block] : 1);
 }
 
 static void apply_factors(float *restrict out, const type_info *type, const block_codes *restrict block,
@@ -47,6 +50,22 @@ void infer_decode_codes(float *restrict out, const type_info *type, const block_
     apply_factors(out, type, block, codes);
 }
 
+static void decode_blocks(float *out, const type_info *type, const uint8_t *row, size_t n) {
+    const uint8_t *bytes = row + type_header_bytes(type);
+    for (size_t i = 0; i < n; i += (size_t)type->block_size, bytes += type->block_bytes) {
+        block_codes block;
+        type->unpack(&block, bytes, 1);
+        infer_decode_codes(out + i, type, &block);
+    }
+    if (type->is_rotated) /* while they are whole numbers, whose sums are exact */
+        infer_rotation_undo(out, n);
+    if (type->codes.scales == SCALE_ROW) {
+        const float scale = type_row_scale(type, row);
+        for (size_t i = 0; i < n; i++)
+            out[i] *= scale;
+    }
+}
+
 void infer_decode_row(float *out, const type_info *type, const void *row, size_t n) {
     const uint8_t *bytes = row;
     switch (type->type) {
@@ -63,11 +82,6 @@ void infer_decode_row(float *out, const type_info *type, const void *row, size_t
         for (size_t i = 0; i < n; i++)
             out[i] = e4m3_to_float(bytes[i]);
         break;
-    default:
-        for (size_t i = 0; i < n; i += (size_t)type->block_size, bytes += type->block_bytes) {
-            block_codes block;
-            type->unpack(&block, bytes, 1);
-            infer_decode_codes(out + i, type, &block);
-        }
+    default: decode_blocks(out, type, bytes, n);
     }
 }

@@ -7,43 +7,14 @@
  *
  * The trials run side by side, one per vector lane, and each sums in the order of the weights. The bytes
  * therefore do not depend on the compiler or the vector width. */
-#include <math.h>
-
 #include "formats/blocks.h"
-#include "formats/half.h"
-
-#define ALWAYS_INLINE inline __attribute__((always_inline))
+#include "formats/fit.h"
+#include "formats/rotation.h"
 
 enum {
     N_TRIALS = 8, /* in a round */
-    N_THOROUGH_ROUNDS = 4,
-    N_HALF_STEPS = 512 /* across the range of a table's levels */
+    N_THOROUGH_ROUNDS = 4
 };
-
-/* weight = step * level + origin */
-typedef struct grid {
-    float step, origin;
-} grid;
-
-typedef struct fit {
-    grid grid;
-    float error;
-} fit;
-
-/* What all blocks of a row share. */
-typedef struct encoder {
-    code_format format;
-    int group_size, n_groups;
-    bool has_importance;
-    int n_rounds;
-    float lowest, highest; /* levels */
-    float gap;             /* between levels, on average */
-    float max_stretch;     /* the share by which least squares may change a step */
-    /* With a table of levels, the nearest to each half step from `lowest` up. Levels are whole numbers, so
-     * the nearest changes only at a half step. */
-    uint8_t nearest_codes[N_HALF_STEPS];
-    float nearest_levels[N_HALF_STEPS];
-} encoder;
 
 /* The block that is being fitted. */
 typedef struct source {
@@ -65,37 +36,7 @@ typedef struct moments {
     float l[N_TRIALS], r[N_TRIALS], ll[N_TRIALS], lr[N_TRIALS], rr[N_TRIALS];
 } moments;
 
-static inline float clamp(float value, float low, float high) {
-    value = value > low ? value : low;
-    return value < high ? value : high;
-}
-
-/* Exact below 2^22, and larger values stay large. Unlike rintf, it vectorizes everywhere. */
-static inline float round_to_whole(float value) {
-    return (value + 0x1.8p23f) - 0x1.8p23f;
-}
-
-static inline float reciprocal(float step) {
-    return fabsf(step) > 0x1p-40f ? 1 / step : 0;
-}
-
-static float largest_magnitude(const float *values, int n) {
-    float largest = 0;
-    for (int i = 0; i < n; i++)
-        largest = fabsf(values[i]) > largest ? fabsf(values[i]) : largest;
-    return largest;
-}
-
 /* ---- Levels ---- */
-
-static inline int half_step_at(float position, float lowest, float highest) {
-    return (int)(2 * (clamp(position, lowest, highest) - lowest));
-}
-
-static ALWAYS_INLINE float nearest_level(const encoder *e, float position, bool has_table) {
-    return has_table ? e->nearest_levels[half_step_at(position, e->lowest, e->highest)]
-                     : round_to_whole(clamp(position, e->lowest, e->highest));
-}
 
 static void index_levels(encoder *e) {
     const int8_t *levels = e->format.levels;
@@ -115,7 +56,7 @@ static void index_levels(encoder *e) {
     }
 }
 
-static void start_encoder(encoder *e, const type_info *type, bool has_importance) {
+void infer_fit_start(encoder *e, const type_info *type, bool has_importance) {
     code_format format = e->format = type->codes;
     e->group_size = format.sub_block_size ? format.sub_block_size : type->block_size;
     e->n_groups = type->block_size / e->group_size;
@@ -311,10 +252,6 @@ static uint16_t nearest_half(float value) {
     return f16_from_float(clamp(value, -F16_MAX, F16_MAX));
 }
 
-static grid stored_grid(const code_format *format, const block_codes *block, int s) {
-    return (grid){infer_decode_scale(format, block, s), infer_decode_offset(format, block, s)};
-}
-
 static void fit_flat_block(block_codes *out, const encoder *e, source *block) {
     group g = load_group(block, e, 0);
     grid best = e->format.has_offset ? fit_step_and_origin(e, &g, g.min) : fit_step(e, &g);
@@ -426,13 +363,14 @@ static void fit_nested_block(block_codes *out, const encoder *e, source *block) 
         refit_unit(out, e, groups, unit);
 }
 
-/* Sets all of `out` but its codes. */
-static void fit_block(block_codes *out, const encoder *e, const float *weights, const float *importance) {
+void infer_fit_block(block_codes *out, const encoder *e, const float *weights, const float *importance) {
     source block;
     block.weights = weights;
     block.most_important = importance ? largest_magnitude(importance, e->n_groups * e->group_size) : 0;
     block.column_importance = block.most_important > 0 ? importance : NULL;
-    if (e->format.sub_block_size)
+    if (e->format.scales == SCALE_ROW)
+        infer_fit_steps(out, e, weights);
+    else if (e->format.sub_block_size)
         fit_nested_block(out, e, &block);
     else if (e->format.scales == SCALE_E8M0)
         fit_power_of_2(out, e, &block);
@@ -440,38 +378,53 @@ static void fit_block(block_codes *out, const encoder *e, const float *weights, 
         fit_flat_block(out, e, &block);
 }
 
-/* ---- Rounding ---- */
+/* ---- Rows ---- */
 
-static void round_to_grid(uint8_t *restrict codes, const encoder *restrict e, const float *restrict values,
-                          int n, grid stored) {
-    float per_step = reciprocal(stored.step), lowest = e->lowest, highest = e->highest;
-    if (e->format.levels) {
-        for (int i = 0; i < n; i++) { /* a power of 2 may be too small for a reciprocal */
-            float position = stored.step == 0 ? 0 : values[i] / stored.step;
-            codes[i] = e->nearest_codes[half_step_at(position, lowest, highest)];
-        }
-        return;
-    }
-    for (int i = 0; i < n; i++) {
-        float position = (clamp(values[i], -F16_MAX, F16_MAX) - stored.origin) * per_step;
-        codes[i] = (uint8_t)((int)round_to_whole(clamp(position, lowest, highest)) + e->format.zero);
+static void encode_blocks(uint8_t *out, const type_info *type, const encoder *e, const float *values,
+                          const float *importance, size_t n) {
+    for (size_t i = 0; i < n; i += (size_t)type->block_size, out += type->block_bytes) {
+        block_codes block;
+        infer_fit_block(&block, e, values + i, importance ? importance + i : NULL);
+        for (int s = 0, first = 0; s < e->n_groups; s++, first += e->group_size)
+            round_to_grid(block.codes + first, e, values + i + first, e->group_size,
+                          stored_grid(&e->format, &block, s));
+        type->pack(out, &block);
     }
 }
 
-/* ---- Rows ---- */
+/* Rotates as much of the `n_left` values as fits, and returns how many that is. */
+static size_t rotate_piece(float out[MAX_ROTATION_SPAN], const float *values, size_t n_left) {
+    const size_t n = n_left < MAX_ROTATION_SPAN ? n_left : MAX_ROTATION_SPAN;
+    for (size_t i = 0; i < n; i++)
+        out[i] = clamp(values[i], -F16_MAX, F16_MAX);
+    rotate_row(out, out, n);
+    return n;
+}
 
-static void encode_blocks(uint8_t *out, const type_info *type, const float *values, const float *importance,
-                          size_t n) {
-    encoder e;
-    start_encoder(&e, type, importance != NULL);
-    for (size_t i = 0; i < n; i += (size_t)type->block_size, out += type->block_bytes) {
-        block_codes block;
-        fit_block(&block, &e, values + i, importance ? importance + i : NULL);
-        for (int s = 0, first = 0; s < e.n_groups; s++, first += e.group_size)
-            round_to_grid(block.codes + first, &e, values + i + first, e.group_size,
-                          stored_grid(&e.format, &block, s));
-        type->pack(out, &block);
+/* Rotating twice is cheap beside the fitting, and saves a buffer as long as the row. */
+static void encode_rotated_row(uint8_t *out, const type_info *type, const encoder *e, const float *values,
+                               size_t n) {
+    float piece[MAX_ROTATION_SPAN], scale = 0;
+    for (size_t first = 0; first < n; first += MAX_ROTATION_SPAN)
+        scale = fmaxf(scale, infer_fit_row_scale(e, piece, rotate_piece(piece, values + first, n - first)));
+    memcpy(out, &scale, sizeof scale);
+    const float per_scale = scale > 0 ? 1 / scale : 0;
+    for (size_t first = 0; first < n; first += MAX_ROTATION_SPAN) {
+        const size_t n_rotated = rotate_piece(piece, values + first, n - first);
+        for (size_t i = 0; i < n_rotated; i++)
+            piece[i] *= per_scale;
+        encode_blocks(out + type_row_bytes(type, first), type, e, piece, NULL, n_rotated);
     }
+}
+
+static void encode_quantized_row(uint8_t *out, const type_info *type, const float *values,
+                                 const float *importance, size_t n) {
+    encoder e;
+    infer_fit_start(&e, type, importance != NULL);
+    if (type->is_rotated)
+        encode_rotated_row(out, type, &e, values, n);
+    else
+        encode_blocks(out, type, &e, values, importance, n);
 }
 
 void infer_encode_weighted_row(void *out, const type_info *type, const float *values, const float *importance,
@@ -487,7 +440,7 @@ void infer_encode_weighted_row(void *out, const type_info *type, const float *va
         for (size_t i = 0; i < n; i++)
             store_u16(bytes + 2 * i, bf16_from_float(values[i]));
         break;
-    default: encode_blocks(bytes, type, values, importance, n);
+    default: encode_quantized_row(bytes, type, values, importance, n);
     }
 }
 

@@ -5,6 +5,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <string.h>
 
 /* The values are the ids in the file. */
 typedef enum tensor_type {
@@ -36,7 +37,11 @@ typedef enum tensor_type {
     TYPE_NVFP4 = 40,
     TYPE_Q1_0 = 41,
     TYPE_Q2_0 = 42,
-    TYPE_F8_E4M3 = 43
+    TYPE_F8_E4M3 = 43,
+    /* infer's own, which llama.cpp does not know */
+    TYPE_W4A8 = 65536,
+    TYPE_W4A4 = 65537,
+    TYPE_NF4 = 65538
 } tensor_type;
 
 enum {
@@ -48,7 +53,8 @@ enum {
 typedef enum scale_kind {
     SCALE_F16,
     SCALE_E8M0, /* `scale` is a byte that stands for 2^(scale - 127) */
-    SCALE_E4M3  /* no `scale`; each sub-scale is a float of 7 bits, without a sign or a NaN */
+    SCALE_E4M3, /* no `scale`; each sub-scale is a float of 7 bits, without a sign or a NaN */
+    SCALE_ROW   /* `scale` and `offset` count as 1, and the float that starts the row multiplies all of it */
 } scale_kind;
 
 typedef enum sign_kind {
@@ -119,14 +125,36 @@ typedef struct type_info {
     void (*unpack)(block_codes *restrict out, const uint8_t *restrict blocks, size_t n_blocks);
     /* The inverse, for one block whose fields are all in range. */
     void (*pack)(uint8_t *restrict block, const block_codes *restrict fields);
+    bool is_rotated; /* the blocks hold the row as rotation.h turns it */
 } type_info;
 
-/* Every type of mainline llama.cpp is known. NULL for any other id or name; names match in any case. */
+/* Every type of mainline llama.cpp is known, and infer's own. NULL for any other id or name; names match in
+ * any case. */
 const type_info *infer_type_info(uint32_t id);
 const type_info *infer_type_named(const char *name);
 
+/* The supported types in turn: the first after NULL, and NULL after the last. */
+const type_info *infer_type_next(const type_info *type);
+
+static inline bool type_is_own(const type_info *type) {
+    return type->type >= TYPE_W4A8;
+}
+
+/* What a row holds before its blocks. */
+static inline size_t type_header_bytes(const type_info *type) {
+    return type->codes.scales == SCALE_ROW ? sizeof(float) : 0;
+}
+
+/* The size of one row, and so also where in a longer row the block of column `n_cols` starts. */
 static inline size_t type_row_bytes(const type_info *type, size_t n_cols) {
-    return n_cols / (size_t)type->block_size * (size_t)type->block_bytes;
+    return type_header_bytes(type) + n_cols / (size_t)type->block_size * (size_t)type->block_bytes;
+}
+
+/* 1 for a type without a header. A damaged file may hold any float here. */
+static inline float type_row_scale(const type_info *type, const void *row) {
+    float scale = 1;
+    memcpy(&scale, row, type_header_bytes(type));
+    return scale;
 }
 
 static inline bool type_can_encode(const type_info *type) {
@@ -138,16 +166,17 @@ static inline bool type_can_encode(const type_info *type) {
 float infer_decode_scale(const code_format *format, const block_codes *block, int sub_block);
 float infer_decode_offset(const code_format *format, const block_codes *block, int sub_block);
 
-/* The weights of one block of a quantized type. */
+/* The weights of one block of a quantized type, as stored: still rotated, and without the row's scale. */
 void infer_decode_codes(float *restrict out, const type_info *type, const block_codes *restrict block);
 
-/* For supported types; `n` is a multiple of the block size. Encoding needs finite values, and
- * type_can_encode. */
+/* For supported types; `n` is a multiple of the block size. The floats are the true weights, never rotated
+ * ones. A type with a header or a rotation takes exactly one whole row; other types' rows may be joined or
+ * cut. Encoding needs finite values, and type_can_encode. */
 void infer_decode_row(float *out, const type_info *type, const void *row, size_t n);
 void infer_encode_row(void *out, const type_info *type, const float *values, size_t n);
 
 /* The squared error of values[i] counts importance[i] times, which is finite and not negative. Only ratios
- * matter. NULL gives infer_encode_row, and float types ignore it. */
+ * matter. NULL gives infer_encode_row, and float types and rotated ones ignore it. */
 void infer_encode_weighted_row(void *out, const type_info *type, const float *values, const float *importance,
                                size_t n);
 

@@ -1,5 +1,6 @@
 /* The table of tensor types. */
 #include "formats/book_blocks.h"
+#include "formats/own_blocks.h"
 
 #if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
 #error "Files are read in place, which needs a little-endian host"
@@ -15,6 +16,7 @@ static const int8_t iq2_levels[16] = {8, 25, 43, [8] = -8, -25, -43};
 static const int8_t iq3_xxs_levels[16] = {2, 6, 10, 14, 18, 22, 26, 31, -2, -6, -10, -14, -18, -22, -26, -31};
 static const int8_t iq3_s_levels[16] = {1, 3, 5, 7, 9, 11, 13, 15, -1, -3, -5, -7, -9, -11, -13, -15};
 static const int8_t ternary_levels[16] = {-1, 0, 1};
+static const int8_t nf4_levels[16] = {-127, -88, -67, -50, -36, -23, -12, 0, 10, 20, 31, 43, 56, 71, 92, 127};
 static const int8_t binary_levels[16] = {-1, 1};
 
 /* clang-format off */
@@ -89,6 +91,14 @@ static const type_info types[] = {
     {"TQ1_0",   TYPE_TQ1_0,   256, sizeof(block_tq1_0),   true, true,
      {4, 0, 0, false, ternary_levels, 0, SCALE_F16, &tq1_0_book}, infer_unpack_tq1_0, infer_pack_tq1_0},
 
+    /* infer's own */
+    {"W4A8", TYPE_W4A8, 64, sizeof(block_w4a8), true, false, {4, 8, 64, true, .scales = SCALE_ROW},
+     infer_unpack_w4a8, infer_pack_w4a8, .is_rotated = true},
+    {"W4A4", TYPE_W4A4, 64, sizeof(block_w4a4), true, false, {4, 8, 64, false, .scales = SCALE_ROW},
+     infer_unpack_w4a4, infer_pack_w4a4, .is_rotated = true},
+    {"NF4",  TYPE_NF4,  64, sizeof(block_nf4),  true, false, {4, 0, 0, false, nf4_levels},
+     infer_unpack_nf4, infer_pack_nf4},
+
     /* Known by name and size alone. No model has weights of these types. */
     {"Q8_1", 9,  32,  36},
     {"Q8_K", 15, 256, 292},
@@ -106,6 +116,11 @@ const type_info *infer_type_info(uint32_t id) {
         if ((uint32_t)type->type == id)
             return type;
     return NULL;
+}
+
+const type_info *infer_type_next(const type_info *type) {
+    type = type ? type + 1 : types;
+    return type->is_supported ? type : NULL; /* the others come last */
 }
 
 /* Unlike strcasecmp, this does not depend on the locale. */

@@ -174,7 +174,8 @@ infer_status infer_gguf_measure(gguf_tensor *tensor, infer_error *error) {
         return FAIL(error, INFER_ERROR_FORMAT,
                     "%s: rows of %" PRId64 " weights cannot be %s, whose blocks hold %" PRId32, tensor->name,
                     tensor->shape[0], type->name, type->block_size);
-    tensor->n_bytes = type_row_bytes(type, n_weights);
+    const uint64_t n_cols = (uint64_t)tensor->shape[0];
+    tensor->n_bytes = n_weights / n_cols * type_row_bytes(type, n_cols);
     return INFER_OK;
 }
 

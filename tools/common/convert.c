@@ -49,9 +49,9 @@ static infer_status read_gguf_rows(float *out, const model_source *source, size_
                                    int64_t n_rows, infer_error *error) {
     (void)error;
     const gguf_tensor *tensor = &source->tensors[index];
-    size_t n_cols = (size_t)tensor->shape[0],
-           n_skipped = type_row_bytes(tensor->type, n_cols * (size_t)first_row);
-    infer_decode_row(out, tensor->type, (const uint8_t *)tensor->data + n_skipped, n_cols * (size_t)n_rows);
+    size_t n_cols = (size_t)tensor->shape[0], row_bytes = type_row_bytes(tensor->type, n_cols);
+    for (int64_t row = first_row; row < first_row + n_rows; row++, out += n_cols)
+        infer_decode_row(out, tensor->type, (const uint8_t *)tensor->data + (size_t)row * row_bytes, n_cols);
     return INFER_OK;
 }
 
@@ -148,13 +148,14 @@ static infer_status check_weights(const float *weights, const gguf_tensor *tenso
                 tensor->name, weights[at], row, tensor->type->name, tensor->name);
 }
 
-/* A run may cross from one expert into the next. */
-static void encode_weighted_rows(uint8_t *out, const gguf_tensor *tensor, const float *floats,
-                                 const float *importance, int64_t first_row, int64_t n_rows) {
+/* A run may cross from one expert into the next. `importance` may be NULL. */
+static void encode_rows(uint8_t *out, const gguf_tensor *tensor, const float *floats, const float *importance,
+                        int64_t first_row, int64_t n_rows) {
     size_t n_cols = (size_t)tensor->shape[0], row_bytes = type_row_bytes(tensor->type, n_cols);
     for (int64_t row = first_row; row < first_row + n_rows; row++, out += row_bytes, floats += n_cols) {
         size_t matrix = (size_t)(row / tensor->shape[1]);
-        infer_encode_weighted_row(out, tensor->type, floats, importance + matrix * n_cols, n_cols);
+        infer_encode_weighted_row(out, tensor->type, floats, importance ? importance + matrix * n_cols : NULL,
+                                  n_cols);
     }
 }
 
@@ -176,10 +177,8 @@ static infer_status convert_run(uint8_t *out, float *floats, const conversion *c
     if (is_copy)
         memcpy(out, (const uint8_t *)stored->data + (size_t)first_row * row_bytes,
                (size_t)n_rows * row_bytes);
-    else if (c->is_weighted)
-        encode_weighted_rows(out, written, floats, c->importance, first_row, n_rows);
     else
-        infer_encode_row(out, written->type, floats, (size_t)n_rows * n_cols);
+        encode_rows(out, written, floats, c->is_weighted ? c->importance : NULL, first_row, n_rows);
     return INFER_OK;
 }
 

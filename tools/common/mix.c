@@ -103,6 +103,11 @@ static const mix mixes[] = {
         {ROLE_FFN_DOWN, TYPE_Q4_K, IN_FIRST_8TH}}, .wants_imatrix = true},
     {"TQ2_0", NULL, 37, TYPE_TQ2_0, {
         {ROLE_TOKEN_EMBEDDING, TYPE_Q4_K}}},
+    /* infer's own, numbered like their types */
+    {"W4A8", NULL, TYPE_W4A8, TYPE_W4A8},
+    {"W4A4", NULL, TYPE_W4A4, TYPE_W4A4, {
+        {ROLE_TOKEN_EMBEDDING, TYPE_W4A8}}},
+    {"NF4", NULL, TYPE_NF4, TYPE_NF4},
 };
 /* clang-format on */
 
@@ -322,7 +327,10 @@ static const type_info *fitting_type(const type_info *type, int64_t n_cols) {
         switch (type->type) {
         case TYPE_TQ2_0:
         case TYPE_Q2_K:
+        case TYPE_W4A8:
+        case TYPE_W4A4:
         case TYPE_Q3_K: type = infer_type_info(TYPE_Q4_0); break;
+        case TYPE_NF4:
         case TYPE_IQ4_XS: type = infer_type_info(TYPE_IQ4_NL); break;
         case TYPE_Q4_K: type = infer_type_info(TYPE_Q5_0); break;
         case TYPE_Q5_K: type = infer_type_info(TYPE_Q5_1); break;
@@ -350,6 +358,7 @@ static infer_status declare_tensors(gguf_writer *writer, const model_source *sou
     model_outline model;
     TRY(outline_model(&model, source, error));
     size_t n_fallbacks = 0, n_undeclared = 0;
+    const type_info *own_type = NULL;
     for (const gguf_tensor *tensor = source->tensors; tensor < source->tensors + source->n_tensors;
          tensor++) {
         tensor_role role;
@@ -368,11 +377,15 @@ static infer_status declare_tensors(gguf_writer *writer, const model_source *sou
             return FAIL(error, INFER_ERROR_UNSUPPORTED,
                         "%s has the type %s, which cannot be read; start from the model's F16 or BF16 file",
                         tensor->name, tensor->type->name);
+        own_type = type_is_own(type) ? type : own_type;
         infer_gguf_add_tensor(writer, tensor->name, type, tensor->n_dims, tensor->shape);
     }
     infer_gguf_set_u32(writer, "general.file_type", r->mix->file_type);
 
     warn_of_poor_choice(r, &model, options);
+    if (own_type)
+        infer_convert_warn(options, "%s is one of infer's own types, so llama.cpp cannot run this file",
+                           own_type->name);
     if (n_fallbacks > 0)
         infer_convert_warn(options,
                            "matrices that get a larger type because their rows are not whole blocks: %zu",

@@ -44,7 +44,7 @@ static const flag inspect_flags[] = {
 static void add_tensor(totals *sum, const gguf_tensor *tensor) {
     sum->n_tensors++;
     sum->n_parameters +=
-        tensor->n_bytes / (size_t)tensor->type->block_bytes * (size_t)tensor->type->block_size;
+        (uint64_t)(tensor->shape[0] * tensor->shape[1] * tensor->shape[2] * tensor->shape[3]);
     sum->n_bytes += tensor->n_bytes;
 }
 

@@ -66,6 +66,7 @@ static const char about[] =
     "  OUT   the file to write; it appears whole or not at all\n"
     "  TYPE  F32 F16 BF16 Q8_0 Q6_K Q5_K_M Q5_K_S Q5_1 Q5_0 Q4_K_M Q4_K_S Q4_1 Q4_0 IQ4_NL IQ4_XS\n"
     "        MXFP4_MOE Q3_K_L Q3_K_M Q3_K_S Q2_K Q2_K_S TQ2_0, in any case;\n"
+    "        or W4A8 W4A4 NF4 HIGGS4 HIGGS3 HIGGS2, which llama.cpp cannot run;\n"
     "        Q3_K, Q4_K and Q5_K stand for the _M mixes, and MXFP4 for MXFP4_MOE";
 
 /* ---- The report ---- */
@@ -113,7 +114,8 @@ static void count_tensor(void *user, const gguf_tensor *stored, const gguf_tenso
     size_t n_weights =
         (size_t)(written->shape[0] * written->shape[1] * written->shape[2] * written->shape[3]);
     r->n_weights += n_weights;
-    r->n_bytes_in += type_row_bytes(stored->type, n_weights);
+    r->n_bytes_in +=
+        n_weights / (size_t)written->shape[0] * type_row_bytes(stored->type, (size_t)written->shape[0]);
     r->n_bytes_out += written->n_bytes;
     tally *t = r->by_type;
     while (t->type && t->type != written->type)
