@@ -82,6 +82,10 @@ typedef struct column_map {
     const float *sources, *factors;
 } column_map;
 
+enum {
+    COLUMN_MAP_ROWS = 2
+};
+
 /* In the backend's memory. Zeroed for NULL. */
 static inline column_map packed_column_map(const op_weight *map) {
     column_map rows = {NULL, NULL};

@@ -33,6 +33,11 @@ typedef enum tensor_role {
     ROLE_FFN_DOWN
 } tensor_role;
 
+/* A matrix that is only ever multiplied. It alone may have a scale or a column map beside it. */
+static inline bool role_is_product(tensor_role role) {
+    return role != ROLE_UNDECLARED && role != ROLE_FLOAT && role != ROLE_TOKEN_EMBEDDING;
+}
+
 /* Fails only if the architecture is unknown. */
 infer_status infer_models_tensor_role(tensor_role *out, str architecture_name, const char *tensor_name,
                                       infer_error *error);

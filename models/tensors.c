@@ -2,6 +2,8 @@
 
 #include <stdio.h>
 
+#include "models/column_map.h"
+
 /* Converters may store several matrices that share an input as one, with the parts' rows in this order. */
 typedef struct fusion {
     const char *name;
@@ -134,10 +136,9 @@ static infer_status bind_whole(weight *out, const tensor_binder *binder, const g
 }
 
 /* NAME.scale, if the file has it, multiplies each matrix of NAME.weight by a number. */
-static infer_status bind_scales(weight *matrices, const tensor_binder *binder, tensor_role role,
-                                infer_error *error) {
+static infer_status bind_scales(weight *matrices, const tensor_binder *binder, infer_error *error) {
     str stem = str_from(matrices->name);
-    if (role == ROLE_FLOAT || role == ROLE_TOKEN_EMBEDDING || !take_suffix(&stem, ".weight"))
+    if (!take_suffix(&stem, ".weight"))
         return INFER_OK;
     expected_tensor expected = {.n_dims = 1, .shape = {matrices->rows.n_matrices, 1, 1, 1}};
     snprintf(expected.name, sizeof expected.name, "%.*s.scale", STR_ARGS(stem));
@@ -146,6 +147,20 @@ static infer_status bind_scales(weight *matrices, const tensor_binder *binder, t
     if (tensor)
         TRY(bind_whole(&scales, binder, tensor, &expected, true, error));
     matrices->scales = scales.rows;
+    return INFER_OK;
+}
+
+static infer_status bind_map(weight *matrices, const tensor_binder *binder, infer_error *error) {
+    char name[GGUF_MAX_NAME];
+    const gguf_tensor *map = infer_models_name_column_map(name, matrices->name)
+                                 ? infer_gguf_find_tensor(binder->file, name)
+                                 : NULL;
+    if (!map)
+        return INFER_OK;
+    const int32_t n_cols = matrices->rows.n_cols;
+    TRY(infer_models_check_column_map(map, n_cols, binder->memory->allocator, error));
+    matrices->map = infer_weight_whole(map->name, map->type, map->data, n_cols, COLUMN_MAP_ROWS, 1).rows;
+    binder->is_bound[map - binder->file->tensors] = true;
     return INFER_OK;
 }
 
@@ -212,8 +227,10 @@ infer_status infer_models_bind(tensor_set *out, const tensor_binder *binder, con
         parameter *bound = &out->parameters[i];
         TRY(bind_tensor(&bound->weight, binder, &scope, &decls[i], false, error));
         TRY(bind_tensor(&bound->bias, binder, &scope, &decls[i], true, error));
-        if (weight_present(bound->weight))
-            TRY(bind_scales(&bound->weight, binder, decls[i].role, error));
+        if (weight_present(bound->weight) && role_is_product(decls[i].role)) {
+            TRY(bind_scales(&bound->weight, binder, error));
+            TRY(bind_map(&bound->weight, binder, error));
+        }
     }
     return INFER_OK;
 }
@@ -237,7 +254,8 @@ infer_status infer_models_check_all_bound(const tensor_binder *binder, const arc
 
 static tensor_role role_of(const architecture *arch, str name) {
     const tensor_decl *decls = take_layer(&name) == NO_LAYER ? arch->tensors : arch->layer_tensors;
-    if (take_suffix(&name, ".bias") || take_suffix(&name, ".scale") || is_calibration(name))
+    if (take_suffix(&name, ".bias") || take_suffix(&name, ".scale") ||
+        take_suffix(&name, COLUMN_MAP_SUFFIX) || is_calibration(name))
         return ROLE_FLOAT;
     take_suffix(&name, ".weight");
     const tensor_decl *decl = infer_models_find_tensor_decl(decls, name);

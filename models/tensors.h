@@ -49,7 +49,7 @@ typedef struct tensor_binder {
 } tensor_binder;
 
 /* Finds every tensor of `decls`, alone or inside a fused one, and checks its type and shape. A matrix
- * that is multiplied gets its NAME.scale too. */
+ * that is multiplied gets its NAME.scale and NAME.column_map too. */
 infer_status infer_models_bind(tensor_set *out, const tensor_binder *binder, const tensor_decl *decls,
                                const hparams *hp, int32_t layer, infer_error *error);
 

@@ -94,10 +94,27 @@ static const op_weight *use_bias(graph *g, weight w, int32_t length) {
     return weight_present(w) ? use_vector(g, w, length) : NULL;
 }
 
+/* A file repeats a map for each matrix that reads one input. Backends know equal maps by their address. */
+static const op_weight *use_map(graph *g, weight map, int32_t n_cols) {
+    const size_t n_bytes = COLUMN_MAP_ROWS * (size_t)n_cols * sizeof(float);
+    for (size_t i = 0; i < g->n_weights && map.rows.n_cols == n_cols; i++) {
+        const tensor_rows *known = &g->weights[i]->rows;
+        tensor_rows moved = map.rows;
+        moved.data = known->data;
+        if (same_rows(known, &moved) && memcmp(known->data, map.rows.data, n_bytes) == 0) {
+            map.rows = moved;
+            break;
+        }
+    }
+    return use_weight(g, map, WEIGHT_FLOATS, n_cols, COLUMN_MAP_ROWS, 1);
+}
+
 static product_step use_product(graph *g, weight w, int32_t n_cols, int32_t n_rows, int32_t n_matrices) {
     product_step step = {use_weight(g, w, WEIGHT_MATRIX, n_cols, n_rows, n_matrices)};
     if (w.scales.data)
         step.scales = use_vector(g, (weight){w.name, w.scales}, n_matrices);
+    if (w.map.data)
+        step.map = use_map(g, (weight){w.name, w.map}, n_cols);
     return step;
 }
 

@@ -22,7 +22,9 @@ typedef struct value {
 typedef struct weight {
     const char *name;
     tensor_rows rows;
-    tensor_rows scales; /* a vector with a factor for each matrix, or zeroed; only products apply it */
+    /* Only products apply these, and each may be zeroed. */
+    tensor_rows scales; /* a vector with a factor for each matrix */
+    tensor_rows map;    /* a column_map in F32, whose values the caller has checked */
 } weight;
 
 #define NO_WEIGHT ((weight){0})

@@ -5,6 +5,8 @@
 #include "base/memory.h"
 #include "formats/half.h"
 #include "gguf/writer.h"
+#include "graph/compiled.h"
+#include "models/column_map.h"
 #include "models/models.h"
 #include "support/support.h"
 
@@ -126,6 +128,16 @@ static void add_scales(draft *d) {
         }
     }
     assert_true(d->n_tensors > n_before);
+}
+
+/* Rotates the columns by `shift`. Returns the map's data. */
+static float *add_map(draft *d, const char *name, int64_t n_cols, int64_t shift) {
+    float *map = add_tensor(d, name, "F32", n_cols, 2, 1);
+    for (int64_t c = 0; c < n_cols; c++) {
+        map[c] = (float)((c + shift) % n_cols);
+        map[n_cols + c] = (c % 2 ? -1.0f : 1.0f) / (float)(1 << c % 3);
+    }
+    return map;
 }
 
 /* `override` may be NULL. */
@@ -358,6 +370,11 @@ static void bad_tensors_are_named(void **state) {
         {"qwen3", "blk.0.ffn_up.k_scale", ADDED, 1, 0, INFER_ERROR_UNSUPPORTED, "F32", "no such tensor"},
         {"qwen2", "token_embd.scale", ADDED, 1, 0, INFER_ERROR_UNSUPPORTED, "F32", "no such tensor"},
         {"qwen2", "output.scale", ADDED, 1, 0, INFER_ERROR_UNSUPPORTED, "F32", "output.scale: a qwen2"},
+        {"qwen3", "blk.0.ffn_up.column_map", ADDED, 96, 2, INFER_ERROR_FORMAT, "F32",
+         "blk.0.ffn_up.column_map: expected [64, 2], found [96, 2]"},
+        {"qwen3", "blk.0.ffn_up.column_map", ADDED, 64, 2, INFER_ERROR_FORMAT, "F16",
+         "expected the type F32, found F16"},
+        {"qwen2", "token_embd.column_map", ADDED, 64, 2, INFER_ERROR_UNSUPPORTED, "F32", "no such tensor"},
         {"qwen3", "blk.0.attn_norm.bias", ADDED, 64, 0, INFER_ERROR_UNSUPPORTED, "F32", "no such tensor"},
         {"qwen3", "blk.0.attn_qkv.weight", ADDED, 64, 256, INFER_ERROR_UNSUPPORTED, "F16", "no such tensor"},
         {"qwen35", "blk.0.ssm_dt", ADDED, 6, 0, INFER_ERROR_UNSUPPORTED, "F32", "Ollama's own layout"},
@@ -372,6 +389,60 @@ static void bad_tensors_are_named(void **state) {
         add_tensor(&d, cases[i].name, cases[i].type, cases[i].n_cols, cases[i].n_rows, 1);
         assert_refused(&d, cases[i].status, cases[i].message);
     }
+}
+
+static void bad_column_maps_are_named(void **state) {
+    (void)state;
+    static const struct {
+        int index;
+        float value;
+        const char *message;
+    } cases[] = {
+        {5, 64, "blk.0.ffn_up.column_map: the source of column 5 is not a whole number from 0 to 63"},
+        {0, -1, "the source of column 0"},
+        {63, 63.5f, "the source of column 63"},
+        {5, NAN, "the source of column 5"},
+        {5, INFINITY, "the source of column 5"},
+        {5, 9, "two columns have the source 9"},
+        {64, 0, "the factor of column 0"},
+        {65, 1e-40f, "the factor of column 1"},
+        {66, NAN, "the factor of column 2"},
+        {127, -INFINITY, "the factor of column 63"},
+    };
+    for (size_t i = 0; i < COUNT(cases); i++) {
+        draft d;
+        begin(&d, "qwen3", NULL);
+        add_map(&d, "blk.0.ffn_up.column_map", 64, 0)[cases[i].index] = cases[i].value;
+        assert_refused(&d, INFER_ERROR_FORMAT, cases[i].message);
+    }
+}
+
+static void equal_column_maps_become_one_weight(void **state) {
+    (void)state;
+    draft d;
+    begin(&d, "qwen2", NULL);
+    add_map(&d, "blk.0.attn_q.column_map", 64, 1);
+    add_map(&d, "blk.0.attn_k.column_map", 64, 1)[127] = 3;
+    add_map(&d, "blk.0.attn_v.column_map", 64, 1);
+    infer_error error;
+    gguf_file *file;
+    model_graph model;
+    assert_ok(infer_gguf_open(&file, finish(&d).text, NULL, &error), error);
+    assert_ok(infer_models_build(&model, file, 0, NULL, &error), error);
+
+    op *node = model.graph->ops;
+    while (node->kind != OP_LINEAR)
+        node++;
+    const product_step *qkv = node->linear.products;
+    assert_int_equal(node->linear.n_products, 3);
+    int n_equal = 0;
+    for (int i = 0; i < 3; i++) {
+        assert_non_null(qkv[i].map);
+        n_equal += qkv[i].map == qkv[(i + 1) % 3].map;
+    }
+    assert_int_equal(n_equal, 1);
+    infer_graph_free(model.graph);
+    infer_gguf_close(file);
 }
 
 static void missing_tensors_are_named(void **state) {
@@ -419,15 +490,18 @@ static void extreme_keys_are_survived(void **state) {
     }
 }
 
-static infer_status build_with(const infer_allocator *allocator, void *model) {
+static infer_status build_with(const infer_allocator *allocator, void *path) {
     infer_error error;
-    return build(tiny_model(model).text, NULL, 0, allocator, &error);
+    return build(path, NULL, 0, allocator, &error);
 }
 
 static void allocations_may_fail(void **state) {
     (void)state;
-    sweep_allocation_failures(build_with, "qwen35");
-    sweep_allocation_failures(build_with, "qwen3moe");
+    sweep_allocation_failures(build_with, tiny_model("qwen35").text);
+    draft d;
+    begin(&d, "qwen3moe", NULL);
+    add_map(&d, "blk.0.ffn_up_exps.column_map", 64, 1);
+    sweep_allocation_failures(build_with, finish(&d).text);
 }
 
 static void roles_follow_the_declarations(void **state) {
@@ -440,6 +514,7 @@ static void roles_follow_the_declarations(void **state) {
         {"llama", "blk.12.attn_v.weight", ROLE_ATTENTION_VALUE},
         {"llama", "blk.12.attn_v.bias", ROLE_FLOAT},
         {"llama", "blk.12.attn_v.scale", ROLE_FLOAT},
+        {"llama", "blk.12.attn_v.column_map", ROLE_FLOAT},
         {"llama", "output.input_scale", ROLE_FLOAT},
         {"llama", "blk.0.attn_qkv.weight", ROLE_ATTENTION_VALUE},
         {"llama", "blk.0.ffn_gate_inp.weight", ROLE_FLOAT},
@@ -474,6 +549,8 @@ int main(void) {
         cmocka_unit_test(bad_keys_are_named),
         cmocka_unit_test(absent_and_misshapen_keys_are_named),
         cmocka_unit_test(bad_tensors_are_named),
+        cmocka_unit_test(bad_column_maps_are_named),
+        cmocka_unit_test(equal_column_maps_become_one_weight),
         cmocka_unit_test(missing_tensors_are_named),
         cmocka_unit_test(only_learned_positions_limit_the_context),
         cmocka_unit_test(extreme_keys_are_survived),
