@@ -74,6 +74,10 @@ infer_status infer_gguf_open(gguf_file **out, const char *path, const gguf_optio
                              infer_error *error);
 void infer_gguf_close(gguf_file *file);
 
+/* A file of no parts, made of entries and tensors that it borrows. */
+infer_status infer_gguf_assemble(gguf_file **out, const gguf_entry *entries, size_t n_entries,
+                                 const gguf_tensor *tensors, size_t n_tensors, infer_error *error);
+
 /* NULL if absent. */
 const gguf_entry *infer_gguf_find(const gguf_file *file, const char *key);
 const gguf_tensor *infer_gguf_find_tensor(const gguf_file *file, const char *name);

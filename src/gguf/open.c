@@ -171,6 +171,23 @@ infer_status infer_gguf_open(gguf_file **out, const char *path, const gguf_optio
     return status;
 }
 
+infer_status infer_gguf_assemble(gguf_file **out, const gguf_entry *entries, size_t n_entries,
+                                 const gguf_tensor *tensors, size_t n_tensors, infer_error *error) {
+    open_file *self = infer_alloc(NULL, 1, sizeof *self);
+    *out = NULL;
+    if (!self)
+        return FAIL_MEMORY(error, "the file");
+    self->view = (gguf_file){entries, n_entries, tensors, n_tensors};
+    infer_status status = infer_gguf_index_entries(&self->by_key, entries, n_entries, &self->memory, error);
+    if (status == INFER_OK)
+        status = infer_gguf_index_tensors(&self->by_name, tensors, n_tensors, &self->memory, error);
+    if (status == INFER_OK)
+        *out = &self->view;
+    else
+        infer_gguf_close(&self->view);
+    return status;
+}
+
 void infer_gguf_close(gguf_file *file) {
     open_file *self = (open_file *)file;
     if (!self)

@@ -38,6 +38,13 @@ static inline bool source_keeps_codes(const model_source *source, const gguf_ten
     return source->keeps_codes && source->keeps_codes(source, (size_t)(tensor - source->tensors), type);
 }
 
+/* A whole tensor in the file's layout, to stand in for the source's. */
+typedef struct encoded_tensor {
+    const type_info *type; /* NULL: the source's own serves */
+    const void *data;
+    const float *column_map; /* [2][n_cols], as in ops.h, or NULL */
+} encoded_tensor;
+
 struct convert_options {
     const char *type;                /* a name that infer_convert_type_named knows */
     bool pure;                       /* every matrix gets the type itself instead of its mix */

@@ -6,8 +6,8 @@
 #include "base/memory.h"
 #include "command.h"
 #include "common/progress.h"
+#include "common/series.h"
 #include "input.h"
-#include "measure.h"
 #include "output.h"
 #include "peer.h"
 

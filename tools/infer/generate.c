@@ -1,12 +1,13 @@
 /* infer -m MODEL -p PROMPT: gathers the prompt and the settings, then answers once or starts the chat. */
+#include <math.h>
 #include <poll.h>
 #include <stdio.h>
 #include <sys/random.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "command.h"
 #include "input.h"
-#include "measure.h"
 #include "output.h"
 #include "session.h"
 #include "template.h"
@@ -98,7 +99,7 @@ static str text_of(const str_buffer *buffer) {
 static infer_status gather_text(str_buffer *out, const generation *g, const char *path, const char *argument,
                                 infer_error *error) {
     if (path) {
-        TRY(input_read_prompt(out, path, error));
+        TRY(infer_input_read_prompt(out, path, error));
         if (g->escapes_files && !g->no_escape)
             out->length = input_expand_escapes(out->data, out->length);
     }
@@ -128,7 +129,7 @@ static infer_status gather_prompt(bool *gave_up_on_stdin, generation *g, infer_e
     if (g->prompt_text || g->prompt.length > 0)
         return INFER_OK;
     if (g->prompt_path)
-        return FAIL(error, INFER_ERROR_FORMAT, "%s is empty, so there is no prompt", input_name(path));
+        return FAIL(error, INFER_ERROR_FORMAT, "%s is empty, so there is no prompt", infer_input_name(path));
     if (path || g->is_raw || g->json)
         return FAIL(error, INFER_ERROR_ARGUMENT, "no prompt: give -p TEXT or -f FILE, or pipe one in");
     return INFER_OK; /* the chat will ask for one */

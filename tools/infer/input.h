@@ -1,30 +1,11 @@
-/* Reading what the user hands over. The path "-" is stdin. On success the buffer's data is not NULL, even for
- * an empty file; release it with infer_str_release, after a failure too. */
+/* Text and numbers from the command line. */
 #ifndef INFER_TOOL_INPUT_H
 #define INFER_TOOL_INPUT_H
 
-#include <stdio.h>
-
-#include "base/str.h"
-
-/* What messages call the path. */
-const char *input_name(const char *path);
+#include "common/text_file.h"
 
 /* Turns a NULL path into "-". If stdin is a terminal that is wrong usage instead, and not a silent wait. */
 infer_status input_default_to_stdin(const char **path, const char *complaint, infer_error *error);
-
-/* The rest of an open file. `name` is for messages. */
-infer_status input_read_stream(str_buffer *out, FILE *file, const char *name, infer_error *error);
-
-/* The file as it is. */
-infer_status input_read_bytes(str_buffer *out, const char *path, infer_error *error);
-
-/* The text that an editor shows: without a byte-order mark, converted if the mark says UTF-16, and with LF
- * for CRLF. Invalid UTF-8 is kept. */
-infer_status input_read_text(str_buffer *out, const char *path, infer_error *error);
-
-/* The same without the newline that ends the last line, which is how llama.cpp reads its -f. */
-infer_status input_read_prompt(str_buffer *out, const char *path, infer_error *error);
 
 /* Replaces \n, \r, \t, \', \", \\ and \xHH in place, and returns the new length. Any other backslash stays.
  * `text` is followed by a NUL, before and after. */

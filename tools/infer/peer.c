@@ -46,7 +46,7 @@ static int spawn_and_wait(int *wait_status, const char *const *argv, FILE *out, 
 
 static infer_status read_back(str_buffer *text, FILE *file, infer_error *error) {
     rewind(file);
-    return input_read_stream(text, file, "the peer's output", error);
+    return infer_input_read_stream(text, file, "the peer's output", error);
 }
 
 static infer_status capture(outcome *outcome, const char *const *argv, FILE *out, FILE *err,

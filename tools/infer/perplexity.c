@@ -8,14 +8,9 @@
 #include "base/memory.h"
 #include "command.h"
 #include "common/progress.h"
+#include "common/scores.h"
 #include "input.h"
-#include "measure.h"
 #include "output.h"
-
-enum {
-    DEFAULT_CHUNK_TOKENS = 512,
-    MIN_CHUNK_TOKENS = 4
-};
 
 typedef struct predictor {
     infer_model *model;
@@ -33,7 +28,7 @@ typedef struct scoring {
     infer_token *chunk;      /* [chunk_tokens] */
     int32_t chunk_tokens;
 
-    series loss, divergence, agreement; /* one value for each scored token */
+    scores scores;
     uint64_t kv_bytes;
 } scoring;
 
@@ -48,58 +43,19 @@ static const flag perplexity_flags[] = {
     {NULL},
 };
 
-/* ---- One position ---- */
-
-/* A row of logits as a distribution: log p(i) = logits[i] - log_sum. */
-typedef struct prediction {
-    const float *logits;
-    double log_sum;
-    int32_t best;
-} prediction;
-
-static infer_status next_prediction(prediction *out, const predictor *p, infer_error *error) {
-    const infer_event *event;
-    TRY(command_next_event(&event, p->engine, error));
-    const float *logits = event->logits;
-    int32_t n_vocab = infer_model_get_info(p->model)->n_vocab, best = 0;
-    for (int32_t i = 1; i < n_vocab; i++)
-        if (logits[i] > logits[best])
-            best = i;
-    double sum = 0;
-    for (int32_t i = 0; i < n_vocab; i++)
-        sum += expf(logits[i] - logits[best]);
-    *out = (prediction){logits, logits[best] + log(sum), best};
-    if (!isfinite(out->log_sum))
-        return FAIL(error, INFER_ERROR_FORMAT, "the logits are not finite: a model's weights may be damaged");
-    return INFER_OK;
-}
-
-/* KL(p || q), in nats. */
-static double kl_divergence(const prediction *p, const prediction *q, int32_t n_vocab) {
-    double sum = 0;
-    for (int32_t i = 0; i < n_vocab; i++) {
-        double log_p = p->logits[i] - p->log_sum, log_q = q->logits[i] - q->log_sum;
-        double probability = expf((float)log_p);
-        if (probability > 0)
-            sum += probability * (log_p - log_q);
-    }
-    return fmax(sum, 0); /* rounding can leave it a hair below */
-}
+/* ---- One chunk ---- */
 
 /* An engine steps only when its rows have run out, so no more than one step's logits are ever held. */
 static infer_status score_position(scoring *s, infer_token next_token, infer_error *error) {
-    prediction subject, base;
-    TRY(next_prediction(&subject, &s->subject, error));
-    series_add(&s->loss, subject.log_sum - subject.logits[next_token]);
-    if (!s->base.model)
-        return INFER_OK;
-    TRY(next_prediction(&base, &s->base, error));
-    series_add(&s->divergence, kl_divergence(&base, &subject, infer_model_get_info(s->base.model)->n_vocab));
-    series_add(&s->agreement, base.best == subject.best);
-    return INFER_OK;
+    const infer_event *subject, *base = NULL;
+    TRY(command_next_event(&subject, s->subject.engine, error));
+    if (s->base.engine)
+        TRY(command_next_event(&base, s->base.engine, error));
+    int32_t n_vocab = infer_model_get_info(s->subject.model)->n_vocab;
+    return infer_scores_add(
+        &s->scores, infer_score_token(subject->logits, base ? base->logits : NULL, n_vocab, next_token),
+        error);
 }
-
-/* ---- One chunk ---- */
 
 /* The first half is a request of its own, whose cache the second then extends. Between the two, the engine
  * holds exactly the pages that the scored predictions start from. */
@@ -107,7 +63,7 @@ static infer_status begin_chunk(uint64_t *kv_bytes, const scoring *s, infer_engi
                                 infer_error *error) {
     infer_request request = {.size = sizeof request,
                              .tokens = s->chunk,
-                             .n_tokens = (size_t)s->chunk_tokens / 2,
+                             .n_tokens = (size_t)first_scored_position(s->chunk_tokens),
                              .flags = INFER_REQUEST_PROMPT_ONLY | INFER_REQUEST_NO_REUSE};
     TRY(command_run_request(engine, &request, error));
     uint64_t held = infer_engine_get_stats(engine)->cache_bytes;
@@ -116,7 +72,7 @@ static infer_status begin_chunk(uint64_t *kv_bytes, const scoring *s, infer_engi
 
     request.n_tokens = (size_t)s->chunk_tokens - 1;
     request.flags = INFER_REQUEST_PROMPT_ONLY | INFER_REQUEST_PROMPT_LOGITS;
-    request.first_prompt_event = s->chunk_tokens / 2;
+    request.first_prompt_event = first_scored_position(s->chunk_tokens);
     return infer_engine_submit(NULL, engine, &request, error);
 }
 
@@ -129,7 +85,8 @@ static infer_status score_chunk(scoring *s, const infer_token *tokens, infer_err
     TRY(begin_chunk(&s->kv_bytes, s, s->subject.engine, error));
     if (s->base.engine)
         TRY(begin_chunk(NULL, s, s->base.engine, error));
-    for (int32_t position = s->chunk_tokens / 2; position < s->chunk_tokens - 1; position++)
+    for (int32_t position = first_scored_position(s->chunk_tokens); position < s->chunk_tokens - 1;
+         position++)
         TRY(score_position(s, s->chunk[position + 1], error));
 
     const infer_event *finished;
@@ -147,7 +104,7 @@ static infer_status score_chunks(scoring *s, const infer_token *tokens, size_t n
     for (size_t i = 0; i < n_chunks && status == INFER_OK; i++) {
         infer_progress_update(&bar, i, n_chunks);
         status = score_chunk(s, tokens + i * (size_t)s->chunk_tokens, error);
-        snprintf(label, sizeof label, "ppl %.6g", exp(s->loss.mean));
+        snprintf(label, sizeof label, "ppl %.6g", exp(s->scores.loss.mean));
     }
     infer_progress_end(&bar);
     return status;
@@ -179,20 +136,20 @@ static infer_status check_vocabularies(const scoring *s, const infer_token *toke
 }
 
 static infer_status report(const scoring *s, size_t n_chunks, infer_error *error) {
-    double ppl = exp(s->loss.mean);
+    double ppl = exp(s->scores.loss.mean);
     const struct {
         const char *name;
         double value;
         bool is_count, needs_base;
     } figures[] = {
         {"ppl", ppl},
-        {"ppl_stderr", ppl * series_stderr(&s->loss)},
-        {"tokens", (double)s->loss.count, .is_count = true},
+        {"ppl_stderr", ppl * series_stderr(&s->scores.loss)},
+        {"tokens", (double)s->scores.loss.count, .is_count = true},
         {"chunks", (double)n_chunks, .is_count = true},
         {"kv_bytes", (double)s->kv_bytes, .is_count = true},
-        {"kld", s->divergence.mean, .needs_base = true},
-        {"kld_stderr", series_stderr(&s->divergence), .needs_base = true},
-        {"top1", s->agreement.mean, .needs_base = true},
+        {"kld", s->scores.divergence.mean, .needs_base = true},
+        {"kld_stderr", series_stderr(&s->scores.divergence), .needs_base = true},
+        {"top1", s->scores.agreement.mean, .needs_base = true},
     };
     json_t *object = s->json ? json_object() : NULL;
     for (size_t i = 0; i < COUNT(figures); i++) {
@@ -219,7 +176,7 @@ static infer_status score_text(void *state, model_flags *model, infer_error *err
     if (s->max_chunks == 0)
         return FAIL(error, INFER_ERROR_ARGUMENT, "--chunks must be at least 1, or -1 for all");
     TRY(input_default_to_stdin(&s->text_path, "no text: give -f FILE", error));
-    TRY(input_read_prompt(&s->text, s->text_path, error));
+    TRY(infer_input_read_prompt(&s->text, s->text_path, error));
     TRY(load_predictor(&s->subject, model, error));
     TRY(infer_prompt_from_text(&s->prompt, s->subject.model, s->text.data, s->text.length, 0, error));
 
@@ -229,7 +186,7 @@ static infer_status score_text(void *state, model_flags *model, infer_error *err
     if (n_chunks == 0)
         return FAIL(error, INFER_ERROR_FORMAT,
                     "%s has %zu tokens, and a chunk takes %d; give a longer text or a lower -c",
-                    input_name(s->text_path), n_tokens, s->chunk_tokens);
+                    infer_input_name(s->text_path), n_tokens, s->chunk_tokens);
     if (s->max_chunks > 0 && n_chunks > (size_t)s->max_chunks)
         n_chunks = (size_t)s->max_chunks;
 

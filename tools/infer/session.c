@@ -4,7 +4,7 @@
 
 #include "base/memory.h"
 #include "command.h"
-#include "measure.h"
+#include "common/clock.h"
 #include "output.h"
 
 infer_status session_render(infer_prompt **out, const session *session, const infer_message *messages,

@@ -46,7 +46,7 @@ infer_status template_prepare(infer_chat *chat, str_buffer *source, const templa
         chat->variables_json_length = strlen(flags->variables_json);
     }
     if (flags->path) {
-        TRY(input_read_text(source, flags->path, error));
+        TRY(infer_input_read_text(source, flags->path, error));
         if (source->length == 0)
             return FAIL(error, INFER_ERROR_TEMPLATE, "the chat template %s is empty", flags->path);
         chat->template_source = source->data;
@@ -75,14 +75,14 @@ static infer_status render(void *state, model_flags *model, infer_error *error) 
     TRY(input_default_to_stdin(&r->request_path, "no request: give -f FILE", error));
     infer_chat chat;
     TRY(template_prepare(&chat, &r->source, &r->template, error));
-    TRY(input_read_text(&r->request, r->request_path, error));
+    TRY(infer_input_read_text(&r->request, r->request_path, error));
     chat.request_json = r->request.data;
     chat.request_json_length = r->request.length;
     TRY(command_load_model(&r->model, model, INFER_MODEL_VOCABULARY_ONLY, error));
 
     infer_status status = infer_prompt_from_chat(&r->prompt, r->model, &chat, error);
     if (status == INFER_ERROR_ARGUMENT) { /* the file is at fault, and not the command line */
-        infer_error_prefix(error, "%s", input_name(r->request_path));
+        infer_error_prefix(error, "%s", infer_input_name(r->request_path));
         return INFER_ERROR_FORMAT;
     }
     TRY(status);

@@ -36,7 +36,7 @@ static infer_status read_input(tokenizing *t, infer_error *error) {
     if (t->reads_stdin)
         t->path = "-";
     TRY(input_default_to_stdin(&t->path, "no text: give -f FILE or -p TEXT", error));
-    return input_read_bytes(&t->input, t->path, error);
+    return infer_input_read_bytes(&t->input, t->path, error);
 }
 
 static void print_ids(const infer_token *tokens, size_t n_tokens) {

@@ -2,7 +2,7 @@
 
 #include "base/memory.h"
 #include "command.h"
-#include "measure.h"
+#include "common/clock.h"
 
 typedef struct run {
     workload work;

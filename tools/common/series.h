@@ -1,11 +1,9 @@
-/* Time, and the mean and spread of a series. */
-#ifndef INFER_TOOL_MEASURE_H
-#define INFER_TOOL_MEASURE_H
+/* The mean and spread of a series. */
+#ifndef INFER_TOOLS_SERIES_H
+#define INFER_TOOLS_SERIES_H
 
 #include <math.h>
 #include <stdint.h>
-
-#include "common/clock.h"
 
 /* Welford's running form, which loses no digits when the spread is small. Start from zero. */
 typedef struct series {

@@ -1,0 +1,140 @@
+#include "quantize/inputs.h"
+
+#include <math.h>
+
+/* ---- Routing ---- */
+
+typedef struct choice {
+    int32_t expert;
+    float share;
+} choice;
+
+/* As a backend does: the highest logits win, and the lower index on a tie. */
+static void choose_experts(choice *chosen, const op *node, const float *logits, int32_t n_experts) {
+    const int32_t n_used = node->experts.n_used;
+    bool is_taken[MAX_EXPERTS];
+    memset(is_taken, 0, (size_t)n_experts * sizeof *is_taken);
+    for (int32_t i = 0; i < n_used; i++) {
+        int32_t best = -1;
+        for (int32_t expert = 0; expert < n_experts; expert++)
+            if (!is_taken[expert] && (best < 0 || logits[expert] > logits[best]))
+                best = expert;
+        is_taken[chosen[i].expert = best] = true;
+    }
+    float largest = logits[chosen[0].expert], total = 0;
+    for (int32_t expert = 0; expert < n_experts; expert++)
+        if (is_taken[expert] || !node->experts.renormalizes)
+            total += expf(logits[expert] - largest);
+    for (int32_t i = 0; i < n_used; i++)
+        chosen[i].share = expf(logits[chosen[i].expert] - largest) / total;
+}
+
+static void sort_by_expert(routing *out, const choice *choices, int64_t n_choices, int32_t n_used,
+                           int32_t n_experts) {
+    for (int64_t i = 0; i < n_choices; i++)
+        out->starts[choices[i].expert]++;
+    for (int32_t expert = 1; expert <= n_experts; expert++)
+        out->starts[expert] += out->starts[expert - 1];
+    for (int64_t i = n_choices; i-- > 0;) { /* each start moves down from its expert's end */
+        const int64_t at = --out->starts[choices[i].expert];
+        out->rows[at] = i / n_used;
+        out->shares[at] = choices[i].share;
+    }
+}
+
+infer_status infer_inputs_route(routing *out, const staged_model *model, const op *node, const stream *s,
+                                infer_error *error) {
+    *out = (routing){0};
+    if (node->kind != OP_EXPERTS)
+        return INFER_OK;
+    const int32_t n_experts = model->graph->widths[node->inputs[2]], n_used = node->experts.n_used;
+    const int64_t n_choices = count_tokens(s->text) * n_used;
+    out->starts = infer_alloc(NULL, (size_t)n_experts + 1, sizeof *out->starts);
+    out->rows = infer_alloc(NULL, (size_t)n_choices, sizeof *out->rows);
+    out->shares = infer_alloc(NULL, (size_t)n_choices, sizeof *out->shares);
+    choice *choices = infer_alloc(NULL, (size_t)n_choices, sizeof *choices);
+    const bool has_memory = out->starts && out->rows && out->shares && choices;
+    if (has_memory) {
+        for (int64_t row = 0; row < count_tokens(s->text); row++)
+            choose_experts(choices + row * n_used, node, s->values[node->inputs[2]] + row * n_experts,
+                           n_experts);
+        sort_by_expert(out, choices, n_choices, n_used, n_experts);
+    }
+    infer_release(NULL, choices);
+    return has_memory ? INFER_OK : FAIL_MEMORY(error, "the routing");
+}
+
+void infer_inputs_release_routing(routing *routes) {
+    infer_release(NULL, routes->starts);
+    infer_release(NULL, routes->rows);
+    infer_release(NULL, routes->shares);
+    *routes = (routing){0};
+}
+
+/* ---- Rows ---- */
+
+static infer_status allocate_rows(input_rows *out, int64_t n_rows, int32_t n_cols, infer_error *error) {
+    float *data = infer_alloc(NULL, (size_t)n_rows * (size_t)n_cols, sizeof *data);
+    *out = (input_rows){data, n_rows, n_cols, data};
+    return data ? INFER_OK : FAIL_MEMORY(error, "the inputs of a matrix");
+}
+
+/* Replaces the rows by what an op with one input and one output makes of them. */
+static infer_status pass_through(input_rows *rows, const op *node, int32_t n_cols, const input_query *query,
+                                 infer_error *error) {
+    input_rows result;
+    bound_op *bound = NULL;
+    infer_status status = allocate_rows(&result, rows->n_rows, n_cols, error);
+    if (status == INFER_OK && rows->n_rows > 0)
+        status =
+            infer_stage_bind(&bound, query->model, node, query->stand_ins, query->rounds_activations, error);
+    if (bound)
+        infer_stage_apply((float *[MAX_OP_VALUES]){result.owned}, bound,
+                          (const float *[MAX_OP_VALUES]){rows->data}, rows->n_rows);
+    infer_stage_unbind(bound);
+    infer_inputs_release(rows);
+    *rows = result;
+    return status;
+}
+
+static infer_status pass_through_gate(input_rows *rows, const input_query *query, infer_error *error) {
+    op gated = {OP_LINEAR, .inputs = {1}, .outputs = {1},
+                .linear = {.products = {query->node->experts.gate, query->node->experts.up},
+                           .n_products = 2,
+                           .is_gated = true}};
+    op_weight matrices[2], scales[2];
+    for (int i = 0; i < 2; i++) {
+        product_step *product = &gated.linear.products[i];
+        matrices[i] = infer_stage_expert(product->matrix, query->expert);
+        product->matrix = &matrices[i];
+        if (product->scales) {
+            scales[i] = *product->scales;
+            scales[i].rows.data = tensor_row(&scales[i].rows, (size_t)query->expert);
+            scales[i].rows.n_rows = 1;
+            product->scales = &scales[i];
+        }
+    }
+    return pass_through(rows, &gated, matrices[0].rows.n_rows, query, error);
+}
+
+infer_status infer_inputs_gather(input_rows *out, const input_query *query, const stream *s,
+                                 infer_error *error) {
+    const op *node = query->node;
+    const float *all = s->values[node->inputs[0]];
+    const int32_t width = query->model->graph->widths[node->inputs[0]];
+    if (node->kind == OP_LINEAR) {
+        const op norm = {OP_NORM, .inputs = {node->inputs[0]}, .outputs = {1}, .norm = node->linear.norm};
+        *out = (input_rows){all, count_tokens(s->text), width};
+        return norm.norm.gain ? pass_through(out, &norm, width, query, error) : INFER_OK;
+    }
+    const int64_t *start = &query->routes->starts[query->expert], *rows = query->routes->rows + start[0];
+    TRY(allocate_rows(out, start[1] - start[0], width, error));
+    for (int64_t i = 0; i < out->n_rows; i++)
+        memcpy(out->owned + i * width, all + rows[i] * width, (size_t)width * sizeof *all);
+    return query->product == EXPERT_DOWN ? pass_through_gate(out, query, error) : INFER_OK;
+}
+
+void infer_inputs_release(input_rows *rows) {
+    infer_release(NULL, rows->owned);
+    *rows = (input_rows){0};
+}
