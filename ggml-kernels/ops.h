@@ -96,6 +96,17 @@ static inline column_map packed_column_map(const op_weight *map) {
     return rows;
 }
 
+/* W4A4 rounds rotated activations in groups of 128 columns, or 64 at a row's end, with a float scale each.
+ * Those of the leading columns keep 8 bits, and a map puts the outliers there. In the other groups the scale
+ * is -1/8 of the value of largest magnitude, sign included, and the codes are clamped to -8..7. */
+enum {
+    W4A4_GROUP_COLUMNS = 128
+};
+
+static inline int32_t w4a4_wide_columns(int32_t n_cols) {
+    return n_cols / 4 / W4A4_GROUP_COLUMNS * W4A4_GROUP_COLUMNS;
+}
+
 /* function(map(x) · matrixᵀ * scale + bias) */
 typedef struct product_step {
     const op_weight *matrix, *bias;
