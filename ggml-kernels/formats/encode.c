@@ -13,7 +13,8 @@
 
 enum {
     N_TRIALS = 8, /* in a round */
-    N_THOROUGH_ROUNDS = 4
+    N_THOROUGH_ROUNDS = 4,
+    HIGHEST_E8M0 = 252 /* with any scale above it, the highest level overflows a float */
 };
 
 /* The block that is being fitted. */
@@ -56,6 +57,18 @@ static void index_levels(encoder *e) {
     }
 }
 
+/* Sub-scales are unsigned beside sub-offsets, and else signed. */
+static void find_factor_range(encoder *e) {
+    const float n_values = (float)(1 << e->format.sub_scale_bits);
+    if (e->format.scales == SCALE_ROW) {
+        e->least = (grid){e->format.has_offset ? 1 : -15, 0};
+        e->most = (grid){16, e->format.has_offset ? 15 : 0};
+    } else {
+        e->least = (grid){e->format.has_offset ? 0 : -n_values / 2, 0};
+        e->most = (grid){e->least.step + n_values - 1, e->format.has_offset ? n_values - 1 : 0};
+    }
+}
+
 void infer_fit_start(encoder *e, const type_info *type, bool has_importance) {
     code_format format = e->format = type->codes;
     e->group_size = format.sub_block_size ? format.sub_block_size : type->block_size;
@@ -71,6 +84,7 @@ void infer_fit_start(encoder *e, const type_info *type, bool has_importance) {
     }
     if (format.levels)
         index_levels(e);
+    find_factor_range(e);
     e->gap = format.levels ? (e->highest - e->lowest) / 15 : 1;
     /* Else one important weight could drag the grid's end far from those that calibration never saw used.
      * Trials with an offset stray less far, which leaves more room. */
@@ -248,10 +262,6 @@ static uint16_t storable_scale(float scale) {
     return (uint16_t)(half + (fabsf(f16_to_float(half)) < 0.999f * fabsf(scale)));
 }
 
-static uint16_t nearest_half(float value) {
-    return f16_from_float(clamp(value, -F16_MAX, F16_MAX));
-}
-
 static void fit_flat_block(block_codes *out, const encoder *e, source *block) {
     group g = load_group(block, e, 0);
     grid best = e->format.has_offset ? fit_step_and_origin(e, &g, g.min) : fit_step(e, &g);
@@ -269,25 +279,19 @@ static void fit_power_of_2(block_codes *out, const encoder *e, source *block) {
     block->weights = block->values;
     group g = load_group(block, e, 0);
     const int bias = 127 + e->format.scale_shift + exponent; /* the byte for a step of 1 */
-    const float highest_byte = 252; /* with any above it, the highest level overflows a float */
+
     grid steps[N_TRIALS]; /* from that which puts it between 8 and 16, around the highest level of 12 */
     for (int t = 0; t < N_TRIALS; t++)
-        steps[t] = (grid){ldexpf(1, (int)clamp((float)(bias - 4 + t), 0, highest_byte) - bias), 0};
+        steps[t] = (grid){ldexpf(1, (int)clamp((float)(bias - 4 + t), 0, HIGHEST_E8M0) - bias), 0};
     out->scale = (uint16_t)(bias + ilogbf(best_multiple(e, &g, steps, (grid){1, 0}).step));
-}
-
-/* Sub-scales are unsigned beside sub-offsets, and else signed. This is the one furthest from 0. */
-static float extreme_sub_scale(code_format format) {
-    return (float)(format.has_offset ? (1 << format.sub_scale_bits) - 1
-                                     : -(1 << (format.sub_scale_bits - 1)));
 }
 
 /* Sub-block `s` can only have whole multiples of the block's `unit` grid: tries those around its ideal. */
 static void fit_sub_block(block_codes *out, int s, const encoder *e, const group *g, grid ideal, grid unit) {
     bool has_offset = e->format.has_offset;
     int n_origins = has_offset ? 4 : 1, n_steps = N_TRIALS / n_origins;
-    float extreme = extreme_sub_scale(e->format);
-    float least = has_offset ? 0 : extreme, most = has_offset ? extreme : -extreme - 1;
+    float least = e->least.step, most = e->most.step;
+
     float first_step = round_to_whole(ideal.step * reciprocal(unit.step) - 0.5f * (float)(n_steps - 1));
     float first_origin =
         round_to_whole(ideal.origin * reciprocal(unit.origin) - 0.5f * (float)(n_origins - 1));
@@ -353,7 +357,7 @@ static void fit_nested_block(block_codes *out, const encoder *e, source *block) 
         largest.origin = ideals[s].origin < largest.origin ? ideals[s].origin : largest.origin;
     }
     /* The step is never 0, so that even a block of constants is measured. */
-    float extreme = extreme_sub_scale(e->format), step = largest.step / extreme;
+    float extreme = e->format.has_offset ? e->most.step : e->least.step, step = largest.step / extreme;
     out->scale = storable_scale(step == 0 ? 0x1p-24f : step);
     out->offset = storable_scale(-fabsf(largest.origin / extreme));
     grid unit = {f16_to_float(out->scale), f16_to_float(out->offset)};
@@ -376,6 +380,32 @@ void infer_fit_block(block_codes *out, const encoder *e, const float *weights, c
         fit_power_of_2(out, e, &block);
     else
         fit_flat_block(out, e, &block);
+}
+
+grid infer_fit_unit(const encoder *e, const block_codes *block) {
+    if (!e->format.sub_block_size)
+        return (grid){0, 0};
+    if (e->format.scales == SCALE_ROW)
+        return (grid){1, 1};
+    return (grid){f16_to_float(block->scale), e->format.has_offset ? f16_to_float(block->offset) : 0};
+}
+
+grid infer_fit_store(block_codes *block, int s, const encoder *e, grid wanted) {
+    if (e->format.sub_block_size) {
+        const grid unit = infer_fit_unit(e, block);
+        block->sub_scales[s] =
+            (int8_t)round_to_whole(clamp(wanted.step * reciprocal(unit.step), e->least.step, e->most.step));
+        block->sub_offsets[s] = (int8_t)round_to_whole(
+            clamp(wanted.origin * reciprocal(unit.origin), e->least.origin, e->most.origin));
+    } else if (e->format.scales == SCALE_E8M0) {
+        int exponent;
+        frexpf(wanted.step * 0.70710678f, &exponent);
+        block->scale = (uint16_t)clamp((float)(127 + e->format.scale_shift + exponent), 0, HIGHEST_E8M0);
+    } else {
+        block->scale = nearest_half(wanted.step);
+        block->offset = nearest_half(wanted.origin);
+    }
+    return stored_grid(&e->format, block, s);
 }
 
 /* ---- Rows ---- */

@@ -39,6 +39,7 @@ typedef struct encoder {
     float lowest, highest; /* levels */
     float gap;             /* between levels, on average */
     float max_stretch;     /* the share by which least squares may change a step */
+    grid least, most;      /* the range of a sub-block's factors */
     /* With a table of levels, the nearest to each half step from `lowest` up. Levels are whole numbers, so
      * the nearest changes only at a half step. */
     uint8_t nearest_codes[N_HALF_STEPS];
@@ -53,6 +54,13 @@ float infer_fit_row_scale(const encoder *e, const float *rotated, size_t n);
 
 /* Sets all of `out` but its codes. `importance` may be NULL. */
 void infer_fit_block(block_codes *out, const encoder *e, const float *weights, const float *importance);
+
+/* The grid of which a sub-block's are whole multiples. Zero for a type without sub-blocks. */
+grid infer_fit_unit(const encoder *e, const block_codes *block);
+
+/* Gives a fitted block's sub-block `s`, or a block without any, the storable grid nearest to `wanted`, and
+ * returns that. */
+grid infer_fit_store(block_codes *block, int s, const encoder *e, grid wanted);
 
 /* What infer_fit_block does for SCALE_ROW. */
 void infer_fit_steps(block_codes *out, const encoder *e, const float *values);
@@ -76,6 +84,10 @@ static inline float largest_magnitude(const float *values, int n) {
     for (int i = 0; i < n; i++)
         largest = fabsf(values[i]) > largest ? fabsf(values[i]) : largest;
     return largest;
+}
+
+static inline uint16_t nearest_half(float value) {
+    return f16_from_float(clamp(value, -F16_MAX, F16_MAX));
 }
 
 /* ---- Rounding ---- */
