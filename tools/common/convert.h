@@ -2,7 +2,9 @@
 #ifndef INFER_TOOLS_CONVERT_H
 #define INFER_TOOLS_CONVERT_H
 
-#include "gguf/gguf.h"
+#include "base/mapped_file.h"
+#include "common/imatrix.h"
+#include "common/output_file.h"
 
 typedef struct convert_options convert_options;
 
@@ -25,13 +27,26 @@ struct model_source {
     void (*close)(model_source *source);
 
     /* For a source with integer codes in a layout of its own; else NULL. `read_blocks` is as `read_rows`, for
-     * a type of which `keeps_codes` holds. `written` has an item for each tensor. */
+     * a type of which `keeps_codes` holds. `types` has an item for each tensor. */
     bool (*keeps_codes)(const model_source *source, size_t tensor, const type_info *type);
     void (*read_blocks)(uint8_t *out, const type_info *type, const model_source *source, size_t tensor,
                         int64_t first_row, int64_t n_rows);
-    void (*warn_of_losses)(const model_source *source, const gguf_tensor *written,
+    void (*warn_of_losses)(const model_source *source, const type_info *const *types,
                            const convert_options *options);
+
+    gguf_file *file; /* NULL for a checkpoint */
 };
+
+/* `path` is a GGUF file or a checkpoint's folder. */
+infer_status infer_source_open(model_source **out, const char *path, infer_error *error);
+
+static inline int64_t count_tensor_rows(const gguf_tensor *tensor) {
+    return tensor->shape[1] * tensor->shape[2] * tensor->shape[3];
+}
+
+static inline size_t tensor_bytes_as(const gguf_tensor *tensor, const type_info *type) {
+    return type_row_bytes(type, (size_t)tensor->shape[0]) * (size_t)count_tensor_rows(tensor);
+}
 
 static inline bool source_keeps_codes(const model_source *source, const gguf_tensor *tensor,
                                       const type_info *type) {
@@ -42,7 +57,8 @@ static inline bool source_keeps_codes(const model_source *source, const gguf_ten
 typedef struct encoded_tensor {
     const type_info *type; /* NULL: the source's own serves */
     const void *data;
-    const float *column_map; /* [2][n_cols], as in ops.h, or NULL */
+    const float *column_map;    /* [2][n_cols], as in ops.h, or NULL */
+    const mapped_file *mapping; /* NULL, or the one that holds `data`; its pages are given back once read */
 } encoded_tensor;
 
 struct convert_options {
@@ -52,11 +68,11 @@ struct convert_options {
     size_t n_tensor_types;
     const char *embedding_type, *output_type; /* tensor types that overrule the above, or NULL */
     const char *imatrix;                      /* the path of an importance matrix, or NULL */
-    bool dry_run;                             /* choose the types and report, but write nothing */
-    int32_t n_threads; /* 0: chosen from the machine; the result does not depend on it */
+    const char *calibration_text,
+        *evaluation_text; /* paths, or NULL; the first counts as an imatrix in a mix */
+    int32_t n_threads;    /* 0: chosen from the machine; the result does not depend on it */
 
-    /* Each may be NULL. `on_tensor` is called for each tensor once its type is chosen. */
-    void (*on_tensor)(void *user, const gguf_tensor *stored, const gguf_tensor *written);
+    /* Each may be NULL. The progress is that of writing. */
     infer_log_fn *log;
     infer_progress_fn *progress;
     void *user;
@@ -75,5 +91,52 @@ infer_status infer_convert_check(const convert_options *options, infer_error *er
  * appears whole or not at all, and may not be one of the files that are read. */
 infer_status infer_convert(const char *out, const char *in, const convert_options *options,
                            infer_error *error);
+
+/* ---- The same in steps, in this order ---- */
+
+typedef struct conversion {
+    const char *in; /* names the source in messages */
+    const convert_options *options;
+    model_source *source;
+
+    /* From infer_convert_choose_types on. The arrays have an item for each of the source's tensors. */
+    imatrix *imatrix; /* or NULL */
+    const type_info **types;
+    bool *is_free; /* a matrix whose type no flag has set */
+} conversion;
+
+/* Borrows `in` and the options. Close the conversion even if this fails. */
+infer_status infer_convert_open(conversion *out, const char *in, const convert_options *options,
+                                infer_error *error);
+void infer_convert_close(conversion *c);
+
+/* Refuses a path that leads to any file that is read. */
+infer_status infer_convert_open_output(output_file **out, const conversion *c, const char *path,
+                                       infer_error *error);
+
+/* The caller may then change the types of free matrices. With the type "auto" it has to: they are Q8_0. */
+infer_status infer_convert_choose_types(conversion *c, infer_error *error);
+
+/* Once the types are final. */
+void infer_convert_warn_of_losses(const conversion *c);
+
+/* Writes the file and commits it. `finished` is NULL or has an item for each tensor, which is copied if it
+ * has a type. The other tensors are encoded. */
+infer_status infer_convert_write(output_file *file, const conversion *c, const encoded_tensor *finished,
+                                 infer_error *error);
+
+/* ---- For what comes between choosing and writing ---- */
+
+/* Finds the NaNs and overflows that would stop the writing; before types are chosen, only the former. */
+infer_status infer_convert_check_weights(const conversion *c, infer_error *error);
+
+/* The file's size is this, whatever the types, plus each tensor's, padded to GGUF_DEFAULT_ALIGNMENT. */
+infer_status infer_convert_header_bytes(uint64_t *out, const conversion *c, infer_error *error);
+
+/* The bytes that writing would give a tensor in this type: piece by piece, or all at once. */
+infer_status infer_convert_stream(const conversion *c, size_t index, const type_info *type,
+                                  gguf_sink_fn *sink, void *user, infer_error *error);
+infer_status infer_convert_encode(void *out, const conversion *c, size_t index, const type_info *type,
+                                  infer_error *error);
 
 #endif

@@ -19,8 +19,10 @@
 #include "base/mapped_file.h"
 #include "base/memory.h"
 
-#define SUMS_SUFFIX   ".in_sum2"
-#define COUNTS_SUFFIX ".counts"
+#define SUMS_SUFFIX     ".in_sum2"
+#define COUNTS_SUFFIX   ".counts"
+#define DATASETS_KEY    "imatrix.datasets"
+#define CHUNK_COUNT_KEY "imatrix.chunk_count"
 
 #define FAIL_DAMAGED(error, ...)                                                                             \
     FAIL(error, INFER_ERROR_FORMAT, "the importance matrix is damaged: " __VA_ARGS__)
@@ -161,11 +163,11 @@ static infer_status read_gguf(imatrix *self, infer_error *error) {
     if (self->n_entries == 0)
         return FAIL(error, INFER_ERROR_FORMAT,
                     "is not an importance matrix: it has no " SUMS_SUFFIX
-                    " tensors; make one with llama-imatrix");
-    const gguf_entry *datasets = infer_gguf_find(file, "imatrix.datasets");
+                    " tensors; make one with --save-imatrix or llama-imatrix");
+    const gguf_entry *datasets = infer_gguf_find(file, DATASETS_KEY);
     if (datasets && datasets->type == GGUF_STRING && datasets->n_items > 0)
         self->dataset = datasets->strings[0];
-    return infer_gguf_get_int(&self->n_chunks, file, "imatrix.chunk_count", 0, INT32_MAX, error);
+    return infer_gguf_get_int(&self->n_chunks, file, CHUNK_COUNT_KEY, 0, INT32_MAX, error);
 }
 
 /* ---- Opening ---- */
@@ -289,6 +291,8 @@ void infer_imatrix_importance(float *out, const imatrix_entry *entry, const gguf
     }
 }
 
+/* ---- Writing ---- */
+
 /* A model is passed around, and the folders of whoever made it are nobody else's business. */
 static str without_folders(str path) {
     size_t start = path.length;
@@ -304,4 +308,23 @@ void infer_imatrix_record(gguf_writer *writer, const imatrix *self) {
     infer_gguf_set_u32(writer, IMATRIX_KEY_PREFIX "entries_count", (uint32_t)self->n_entries);
     if (self->n_chunks > 0)
         infer_gguf_set_u32(writer, IMATRIX_KEY_PREFIX "chunks_count", (uint32_t)self->n_chunks);
+}
+
+void infer_imatrix_describe(gguf_writer *writer, const char *text_path, int32_t n_chunks,
+                            int32_t chunk_tokens) {
+    const str dataset = without_folders(str_from(text_path));
+    infer_gguf_set_string(writer, "general.type", str_from("imatrix"));
+    infer_gguf_set_array(writer, DATASETS_KEY, GGUF_STRING, &dataset, 1);
+    infer_gguf_set_u32(writer, CHUNK_COUNT_KEY, (uint32_t)n_chunks);
+    infer_gguf_set_u32(writer, "imatrix.chunk_size", (uint32_t)chunk_tokens);
+}
+
+void infer_imatrix_declare(gguf_writer *writer, const gguf_tensor *tensor) {
+    const type_info *f32 = infer_type_info(TYPE_F32);
+    const int64_t n_matrices = (int64_t)count_matrices(tensor);
+    char name[2 * GGUF_MAX_NAME];
+    snprintf(name, sizeof name, "%s" SUMS_SUFFIX, tensor->name);
+    infer_gguf_add_tensor(writer, name, f32, 2, (int64_t[]){tensor->shape[0], n_matrices});
+    snprintf(name, sizeof name, "%s" COUNTS_SUFFIX, tensor->name);
+    infer_gguf_add_tensor(writer, name, f32, 2, (int64_t[]){1, n_matrices});
 }

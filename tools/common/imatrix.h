@@ -29,4 +29,10 @@ void infer_imatrix_importance(float *out, const imatrix_entry *entry, const gguf
 /* Sets the keys that tell which file a model was quantized with. */
 void infer_imatrix_record(gguf_writer *writer, const imatrix *self);
 
+/* For a file of its own: sets the keys, and declares a tensor's entry. The entry's data is floats: the sums
+ * as [n_matrices][n_cols], then the number of inputs that each matrix met. */
+void infer_imatrix_describe(gguf_writer *writer, const char *text_path, int32_t n_chunks,
+                            int32_t chunk_tokens);
+void infer_imatrix_declare(gguf_writer *writer, const gguf_tensor *tensor);
+
 #endif

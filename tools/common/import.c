@@ -124,7 +124,7 @@ static void read_blocks(uint8_t *out, const type_info *type, const model_source 
                              n_rows);
 }
 
-static void warn_of_losses(const model_source *source, const gguf_tensor *written,
+static void warn_of_losses(const model_source *source, const type_info *const *types,
                            const convert_options *options) {
     size_t n_misfits = 0, n_unfit = 0, n_fine = 0, n_wrapped = 0;
     uint32_t misfit_traits = 0;
@@ -133,9 +133,9 @@ static void warn_of_losses(const model_source *source, const gguf_tensor *writte
         if (!infer_import_is_packed(&traits, &((const checkpoint_source *)source)->plan, i))
             continue;
         n_wrapped += (traits & PACKED_WRAPPED_ZEROS) != 0;
-        if (written[i].type->codes.bits == 0)
+        if (types[i]->codes.bits == 0)
             continue;
-        if (infer_packed_fits(traits, written[i].type)) {
+        if (infer_packed_fits(traits, types[i])) {
             n_fine += (traits & PACKED_FINE_SCALES) != 0;
         } else if (infer_packed_type(traits)) {
             n_misfits++;

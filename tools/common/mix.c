@@ -108,6 +108,7 @@ static const mix mixes[] = {
     {"W4A4", NULL, TYPE_W4A4, TYPE_W4A4, {
         {ROLE_TOKEN_EMBEDDING, TYPE_W4A8}}},
     {"NF4", NULL, TYPE_NF4, TYPE_NF4},
+    {AUTOMATIC_MIX, NULL, UINT32_MAX, TYPE_Q8_0}, /* where the search starts */
 };
 /* clang-format on */
 
@@ -130,7 +131,7 @@ typedef struct recipe {
 /* llama-quantize also takes a file type's number. */
 static const mix *find_mix(const char *name) {
     int64_t number = -1;
-    infer_parse_int(&number, name, 0, UINT32_MAX);
+    infer_parse_int(&number, name, 0, INT32_MAX);
     for (const mix *m = mixes; m < mixes + COUNT(mixes); m++)
         if (strcasecmp(name, m->name) == 0 || (m->alias && strcasecmp(name, m->alias) == 0) ||
             number == m->file_type)
@@ -179,7 +180,7 @@ static infer_status parse_rule(type_rule *rule, const char *text, infer_error *e
 
 /* Release the recipe even if this fails. */
 static infer_status parse_recipe(recipe *out, const convert_options *options, infer_error *error) {
-    *out = (recipe){find_mix(options->type), options->pure, options->imatrix != NULL};
+    *out = (recipe){find_mix(options->type), options->pure, options->imatrix || options->calibration_text};
     if (!out->mix)
         return fail_unknown_mix(options->type, error);
     TRY(find_type(&out->embedding_type, options->embedding_type, error));
@@ -299,9 +300,14 @@ static tensor_type mixed_type(const recipe *r, const model_outline *model, const
                                                                                               : type;
 }
 
-static const type_info *wanted_type(recipe *r, const model_source *source, const model_outline *model,
-                                    const gguf_tensor *tensor, tensor_role role) {
-    const type_info *by_rule = NULL, *base = infer_type_info(r->mix->base);
+static tensor_role role_in_mix(const model_outline *model, tensor_role role) {
+    return role == ROLE_TOKEN_EMBEDDING && !model->has_output ? ROLE_OUTPUT : role;
+}
+
+/* The type that a flag gives a matrix, or NULL. */
+static const type_info *pinned_type(recipe *r, const model_outline *model, const gguf_tensor *tensor,
+                                    tensor_role role) {
+    const type_info *by_rule = NULL;
     for (type_rule *rule = r->rules; !by_rule && rule < r->rules + r->n_rules; rule++) {
         if (regexec(&rule->pattern, tensor->name, 0, NULL, 0) == 0) {
             rule->has_matched = true;
@@ -310,15 +316,15 @@ static const type_info *wanted_type(recipe *r, const model_source *source, const
     }
     if (role == ROLE_TOKEN_EMBEDDING && r->embedding_type)
         return r->embedding_type;
-    if (role == ROLE_TOKEN_EMBEDDING && !model->has_output)
-        role = ROLE_OUTPUT;
-    if (role == ROLE_OUTPUT && r->output_type)
-        return r->output_type;
-    if (by_rule)
-        return by_rule;
+    return role_in_mix(model, role) == ROLE_OUTPUT && r->output_type ? r->output_type : by_rule;
+}
+
+static const type_info *wanted_type(const recipe *r, const model_source *source, const model_outline *model,
+                                    const gguf_tensor *tensor, tensor_role role) {
+    const type_info *base = infer_type_info(r->mix->base);
     if (r->is_pure || base->codes.bits == 0 || source_keeps_codes(source, tensor, base))
         return base;
-    return infer_type_info(mixed_type(r, model, tensor, role));
+    return infer_type_info(mixed_type(r, model, tensor, role_in_mix(model, role)));
 }
 
 /* The wanted type if its blocks divide the row, or else one with smaller blocks that is no less exact. */
@@ -343,7 +349,7 @@ static const type_info *fitting_type(const type_info *type, int64_t n_cols) {
 
 static void warn_of_poor_choice(const recipe *r, const model_outline *model, const convert_options *options) {
     if (r->mix->wants_imatrix && !r->has_imatrix)
-        infer_convert_warn(options, "%s loses much without an importance matrix; give one with --imatrix",
+        infer_convert_warn(options, "%s loses much without an importance matrix; give --calib or --imatrix",
                            r->mix->name);
     if (r->mix->is_for_experts && !r->is_pure && model->n_experts == 0)
         infer_convert_warn(options, "%s leaves a model without experts at Q8_0; --pure gives every matrix %s",
@@ -353,23 +359,24 @@ static void warn_of_poor_choice(const recipe *r, const model_outline *model, con
                            r->mix->name);
 }
 
-static infer_status declare_tensors(gguf_writer *writer, const model_source *source, recipe *r,
-                                    const convert_options *options, infer_error *error) {
+static infer_status choose_types(conversion *c, recipe *r, infer_error *error) {
+    const model_source *source = c->source;
+    const convert_options *options = c->options;
     model_outline model;
     TRY(outline_model(&model, source, error));
     size_t n_fallbacks = 0, n_undeclared = 0;
-    const type_info *own_type = NULL;
-    for (const gguf_tensor *tensor = source->tensors; tensor < source->tensors + source->n_tensors;
-         tensor++) {
+    for (size_t i = 0; i < source->n_tensors; i++) {
+        const gguf_tensor *tensor = &source->tensors[i];
         tensor_role role;
         TRY(infer_models_tensor_role(&role, model.architecture, tensor->name, error));
         const type_info *type = infer_type_info(TYPE_F32);
-        bool is_vector = tensor->shape[1] == 1 && tensor->shape[2] == 1 && tensor->shape[3] == 1;
         if (role == ROLE_UNDECLARED) {
             type = tensor->data ? tensor->type : type;
             n_undeclared++;
-        } else if (role != ROLE_FLOAT && !is_vector) {
-            const type_info *wanted = wanted_type(r, source, &model, tensor, role);
+        } else if (role != ROLE_FLOAT && count_tensor_rows(tensor) > 1) {
+            const type_info *pinned = pinned_type(r, &model, tensor, role);
+            const type_info *wanted = pinned ? pinned : wanted_type(r, source, &model, tensor, role);
+            c->is_free[i] = !pinned;
             type = fitting_type(wanted, tensor->shape[0]);
             n_fallbacks += type != wanted;
         }
@@ -377,15 +384,10 @@ static infer_status declare_tensors(gguf_writer *writer, const model_source *sou
             return FAIL(error, INFER_ERROR_UNSUPPORTED,
                         "%s has the type %s, which cannot be read; start from the model's F16 or BF16 file",
                         tensor->name, tensor->type->name);
-        own_type = type_is_own(type) ? type : own_type;
-        infer_gguf_add_tensor(writer, tensor->name, type, tensor->n_dims, tensor->shape);
+        c->types[i] = type;
     }
-    infer_gguf_set_u32(writer, "general.file_type", r->mix->file_type);
 
     warn_of_poor_choice(r, &model, options);
-    if (own_type)
-        infer_convert_warn(options, "%s is one of infer's own types, so llama.cpp cannot run this file",
-                           own_type->name);
     if (n_fallbacks > 0)
         infer_convert_warn(options,
                            "matrices that get a larger type because their rows are not whole blocks: %zu",
@@ -396,15 +398,32 @@ static infer_status declare_tensors(gguf_writer *writer, const model_source *sou
     for (size_t i = 0; i < r->n_rules; i++)
         if (!r->rules[i].has_matched)
             infer_convert_warn(options, "\"%s\" applies to no matrix", options->tensor_types[i]);
-    return infer_gguf_writer_status(writer, error);
+    return INFER_OK;
 }
 
-infer_status infer_mix_declare(gguf_writer *writer, const model_source *source,
-                               const convert_options *options, infer_error *error) {
+infer_status infer_mix_choose(conversion *c, infer_error *error) {
     recipe r;
-    infer_status status = parse_recipe(&r, options, error);
+    infer_status status = parse_recipe(&r, c->options, error);
     if (status == INFER_OK)
-        status = declare_tensors(writer, source, &r, options, error);
+        status = choose_types(c, &r, error);
     release_recipe(&r);
     return status;
+}
+
+uint32_t infer_mix_file_type(const conversion *c) {
+    const mix *chosen = find_mix(c->options->type);
+    if (strcmp(chosen->name, AUTOMATIC_MIX) != 0)
+        return chosen->file_type;
+    int64_t most_weights = -1;
+    for (const mix *m = mixes; m < mixes + COUNT(mixes); m++) {
+        int64_t n_weights = 0;
+        for (size_t i = 0; i < c->source->n_tensors; i++)
+            if (c->types[i]->type == m->base)
+                n_weights += c->source->tensors[i].shape[0] * count_tensor_rows(&c->source->tensors[i]);
+        if (n_weights > most_weights) {
+            most_weights = n_weights;
+            chosen = m;
+        }
+    }
+    return chosen->file_type;
 }

@@ -3,10 +3,14 @@
 #define INFER_TOOLS_MIX_H
 
 #include "common/convert.h"
-#include "gguf/writer.h"
 
-/* Declares each of the source's tensors in `writer`, in the same order, and sets general.file_type. */
-infer_status infer_mix_declare(gguf_writer *writer, const model_source *source,
-                               const convert_options *options, infer_error *error);
+#define AUTOMATIC_MIX "auto"
+
+/* Fills in the conversion's `types` and `is_free`. */
+infer_status infer_mix_choose(conversion *c, infer_error *error);
+
+/* The value of general.file_type. For AUTOMATIC_MIX it is that of the mix whose own type holds the most
+ * weights. */
+uint32_t infer_mix_file_type(const conversion *c);
 
 #endif

@@ -219,6 +219,17 @@ void infer_output_close(output_file *file) {
     infer_release(NULL, file);
 }
 
+bool infer_output_same_target(const output_file *a, const output_file *b) {
+    const output_file *files[] = {a, b};
+    char folders[2][PATH_MAX + 1];
+    for (int i = 0; i < 2; i++)
+        snprintf(folders[i], sizeof folders[i], "%.*s.", folder_length(files[i]->target), files[i]->target);
+    return infer_same_file(a->path, b->path) ||
+           (a->temporary[0] &&
+            strcmp(a->target + folder_length(a->target), b->target + folder_length(b->target)) == 0 &&
+            infer_same_file(folders[0], folders[1]));
+}
+
 bool infer_same_file(const char *a, const char *b) {
     struct stat first, second;
     return stat(a, &first) == 0 && stat(b, &second) == 0 && first.st_dev == second.st_dev &&

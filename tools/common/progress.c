@@ -11,11 +11,12 @@
 #define ERASE_TO_END "\x1b[K"
 
 enum {
+    FIGURES_BYTES = 96,
     BAR_COLUMNS = 24,
     MIN_LABEL_COLUMNS = 20 /* on a narrow terminal the bar gives way before the label does */
 };
 
-static const double REDRAW_SECONDS = 0.1;
+static const double REDRAW_SECONDS = 0.1, LOG_SECONDS = 60;
 
 size_text infer_size_text(uint64_t n_bytes) {
     static const char *const units[] = {"B", "kB", "MB", "GB", "TB", "PB", "EB"};
@@ -40,25 +41,29 @@ static int terminal_columns(void) {
 /* " 37%  99.6 MB of 269.1 MB  24.9 MB/s  0:07 left", less whatever is unknown. Returns the length. */
 static int format_figures(char *out, size_t size, const progress_bar *bar, uint64_t done, uint64_t total) {
     int length = total ? snprintf(out, size, " %3d%%", (int)(100.0 * (double)done / (double)total)) : 0;
-    if (!bar->counts_bytes)
-        return length;
-    length += snprintf(out + length, size - length, "  %s", infer_size_text(done).text);
-    if (total)
+    if (bar->counts_bytes)
+        length += snprintf(out + length, size - length, "  %s", infer_size_text(done).text);
+    if (bar->counts_bytes && total)
         length += snprintf(out + length, size - length, " of %s", infer_size_text(total).text);
 
     double elapsed = bar->updated_at - bar->started_at;
     if (elapsed < 1 || done <= bar->first_done)
         return length;
     double rate = (double)(done - bar->first_done) / elapsed;
-    length += snprintf(out + length, size - length, "  %s/s", infer_size_text((uint64_t)rate).text);
+    if (bar->counts_bytes)
+        length += snprintf(out + length, size - length, "  %s/s", infer_size_text((uint64_t)rate).text);
     double left = total ? (double)(total - done) / rate : 0;
-    if (left >= 1 && left < 1e6)
-        length += snprintf(out + length, size - length, "  %d:%02d left", (int)left / 60, (int)left % 60);
+    int seconds = left < 1e6 ? (int)left : 0;
+    if (seconds >= 3600)
+        length += snprintf(out + length, size - length, "  %d:%02d:%02d left", seconds / 3600,
+                           seconds / 60 % 60, seconds % 60);
+    else if (seconds > 0)
+        length += snprintf(out + length, size - length, "  %d:%02d left", seconds / 60, seconds % 60);
     return length;
 }
 
 static void draw(const progress_bar *bar, uint64_t done, uint64_t total, int n_columns) {
-    char figures[96] = "";
+    char figures[FIGURES_BYTES] = "";
     int room = n_columns - 1; /* a line that wraps cannot be redrawn */
     int figures_length = format_figures(figures, sizeof figures, bar, done, total);
     if (figures_length > room)
@@ -89,19 +94,25 @@ void infer_progress_update(progress_bar *bar, uint64_t done, uint64_t total) {
     if (!bar->is_started || done < bar->first_done) {
         bar->is_started = true;
         bar->first_done = done;
-        bar->started_at = now;
+        bar->started_at = bar->logged_at = now;
     }
     bar->updated_at = now;
     int n_columns = terminal_columns();
-    if (n_columns == 0)
-        return;
-    draw(bar, total && done > total ? total : done, total, n_columns);
-    bar->is_drawn = true;
+    done = total && done > total ? total : done;
+    if (n_columns > 0) {
+        draw(bar, done, total, n_columns);
+        bar->is_drawn = true;
+    } else if (bar->logs && now - bar->logged_at >= LOG_SECONDS) {
+        char figures[FIGURES_BYTES] = "";
+        format_figures(figures, sizeof figures, bar, done, total);
+        fprintf(stderr, "%s%s\n", bar->label, figures);
+        bar->logged_at = now;
+    }
 }
 
 int infer_progress_callback(void *bar, float fraction) {
     enum {
-        N_STEPS = 1000
+        N_STEPS = 1000000
     };
     infer_progress_update(bar, fraction > 0 ? (uint64_t)(fraction * N_STEPS) : 0, N_STEPS);
     return 0;

@@ -1,4 +1,4 @@
-/* One line of progress on stderr. Nothing is written unless stderr is a terminal. */
+/* One line of progress on stderr, with the time left. A bar is drawn only on a terminal. */
 #ifndef INFER_TOOLS_PROGRESS_H
 #define INFER_TOOLS_PROGRESS_H
 
@@ -8,11 +8,12 @@
 /* Start from {.label = ...}, and finish with infer_progress_end. */
 typedef struct progress_bar {
     const char *label; /* borrowed; may change between updates */
-    bool counts_bytes; /* also show the amounts, the rate and the time left */
+    bool counts_bytes; /* also show the amounts and the rate */
+    bool logs;         /* without a terminal, print a plain line once a minute */
 
     bool is_started, is_drawn;
     uint64_t first_done; /* the rate leaves out what was done before the first update */
-    double started_at, updated_at;
+    double started_at, updated_at, logged_at;
 } progress_bar;
 
 /* Cheap to call often: it redraws ten times a second at most. `total` is 0 when unknown. */

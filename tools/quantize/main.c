@@ -1,31 +1,17 @@
-/* quantize IN OUT TYPE: the command line and the report. common/convert.c does the work. */
-#include <inttypes.h>
+/* quantize IN OUT TYPE: the command line. */
 #include <stdio.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 #include "base/memory.h"
-#include "common/convert.h"
-#include "common/flags.h"
-#include "common/progress.h"
-#include "common/resolve.h"
+#include "quantize/steps.h"
 
 enum {
-    MAX_THREADS = 1024,
-    MAX_TYPES = 64
+    MAX_THREADS = 1024
 };
-
-typedef struct settings {
-    const char *in, *out;
-    convert_options convert;
-    hub_options hub;
-    flag_list tensor_types;
-    bool allow_requantize;
-} settings;
 
 static const flag type_flags[] = {
     {"--imatrix", "FILE",
-     "an importance matrix from llama-imatrix, in either format, to lose less at the same size", FLAG_TEXT,
+     "an importance matrix, in either of llama-imatrix's formats, to lose less at the same size", FLAG_TEXT,
      offsetof(settings, convert.imatrix)},
     {"--pure", NULL, "give every matrix TYPE's own tensor type, with no mix", FLAG_SWITCH,
      offsetof(settings, convert.pure)},
@@ -42,9 +28,24 @@ static const flag type_flags[] = {
     {NULL},
 };
 
+static const flag text_flags[] = {
+    {"--calib", "TEXT", "a text file to run the model on, so that rounding errors cancel where they matter",
+     FLAG_TEXT, offsetof(settings, convert.calibration_text)},
+    {"--calib-tokens", "N", "how many of its tokens to use (default: 32768)", FLAG_INT,
+     offsetof(settings, calibration_tokens), 1, INT32_MAX},
+    {"--eval", "TEXT", "a text file on which to compare OUT with IN (default: the rest of --calib's)",
+     FLAG_TEXT, offsetof(settings, convert.evaluation_text)},
+    {"--eval-tokens", "N", "how many of its tokens to use (default: 8192); 0 skips the comparison", FLAG_INT,
+     offsetof(settings, evaluation_tokens), 0, INT32_MAX},
+    {"--save-imatrix", "FILE",
+     "write the importance matrix of --calib's tokens for llama-quantize; OUT and TYPE may be left out",
+     FLAG_TEXT, offsetof(settings, imatrix_out)},
+    {NULL},
+};
+
 static const flag run_flags[] = {
     {"--dry-run", NULL, "list each tensor's type and size, and write nothing; OUT may be left out",
-     FLAG_SWITCH, offsetof(settings, convert.dry_run)},
+     FLAG_SWITCH, offsetof(settings, dry_run)},
     {"-t --threads", "N", "threads to use (default: all cores); the file does not depend on it", FLAG_INT,
      offsetof(settings, convert.n_threads), -1, MAX_THREADS},
     {NULL},
@@ -69,103 +70,34 @@ static const char about[] =
     "        or W4A8 W4A4 NF4 HIGGS4 HIGGS3 HIGGS2, which llama.cpp cannot run;\n"
     "        Q3_K, Q4_K and Q5_K stand for the _M mixes, and MXFP4 for MXFP4_MOE";
 
-/* ---- The report ---- */
-
-typedef struct tally {
-    const type_info *type;
-    size_t n_tensors;
-    uint64_t n_bytes;
-} tally;
-
-typedef struct report {
-    bool lists_tensors;
-    bool may_warn_of_requantizing;
-    progress_bar bar;
-    uint64_t n_weights, n_bytes_in, n_bytes_out;
-    tally by_type[MAX_TYPES]; /* in the order of their first use */
-} report;
-
-static void print_warning(void *user, infer_log_level level, const char *message) {
-    (void)user, (void)level;
-    fprintf(stderr, "quantize: warning: %s\n", message);
-}
-
-static int show_progress(void *user, float fraction) {
-    return infer_progress_callback(&((report *)user)->bar, fraction);
-}
-
-static void list_tensor(const gguf_tensor *stored, const gguf_tensor *written) {
-    infer_error name; /* made printable, since it comes from the file */
-    infer_error_set(&name, INFER_OK, "%s", written->name);
-    char shape[GGUF_MAX_DIMS * 24] = "";
-    for (int i = 0, at = 0; i < written->n_dims; i++)
-        at += sprintf(shape + at, "%s%" PRId64, i > 0 ? " x " : "", written->shape[i]);
-    printf("%-36s %-22s %-7s -> %-7s %10s\n", name.message, shape, stored->type->name, written->type->name,
-           infer_size_text(written->n_bytes).text);
-}
-
-/* To fewer than 16 bits. */
-static bool is_quantized(const type_info *type) {
-    return type->block_bytes < 2 * type->block_size;
-}
-
-static void count_tensor(void *user, const gguf_tensor *stored, const gguf_tensor *written) {
-    report *r = user;
-    size_t n_weights =
-        (size_t)(written->shape[0] * written->shape[1] * written->shape[2] * written->shape[3]);
-    r->n_weights += n_weights;
-    r->n_bytes_in +=
-        n_weights / (size_t)written->shape[0] * type_row_bytes(stored->type, (size_t)written->shape[0]);
-    r->n_bytes_out += written->n_bytes;
-    tally *t = r->by_type;
-    while (t->type && t->type != written->type)
-        t++;
-    *t = (tally){written->type, t->n_tensors + 1, t->n_bytes + written->n_bytes};
-
-    /* A checkpoint, whose codes are not `data`, has warnings of its own. */
-    if (r->may_warn_of_requantizing && stored->data && is_quantized(stored->type) &&
-        is_quantized(written->type) && stored->type != written->type) {
-        print_warning(r, INFER_LOG_WARNING,
-                      "the input is already quantized; starting from F16 or BF16 gives a better model");
-        r->may_warn_of_requantizing = false;
-    }
-    if (r->lists_tensors)
-        list_tensor(stored, written);
-}
-
-static void print_summary(const report *r, const settings *s) {
-    for (const tally *t = r->by_type; t->type; t++)
-        fprintf(stderr, "%-6s %5zu tensor%s %10s\n", t->type->name, t->n_tensors,
-                t->n_tensors == 1 ? " " : "s", infer_size_text(t->n_bytes).text);
-    fprintf(stderr, "%s: %s -> %s of weights, %.2f bits each; %s%s\n",
-            infer_convert_type_named(s->convert.type), infer_size_text(r->n_bytes_in).text,
-            infer_size_text(r->n_bytes_out).text, 8.0 * (double)r->n_bytes_out / (double)r->n_weights,
-            s->convert.dry_run ? "nothing written" : "wrote ", s->convert.dry_run ? "" : s->out);
-}
-
-/* ---- The command ---- */
-
-/* USER/REPO, unless it is on the disk or looks like a mistyped path, which must not start a download. */
-static bool names_repository(const char *in) {
-    const char *slash = strchr(in, '/');
-    if (!slash || slash == in || in[0] == '.' || in[0] == '~' || slash[1] == '\0' || strchr(slash + 1, '/') ||
-        str_ends_with(str_from(in), str_from(".gguf")) ||
-        str_ends_with(str_from(in), str_from(".safetensors")))
-        return false;
-    char user[256];
-    snprintf(user, sizeof user, "%.*s", (int)(slash - in), in);
-    return access(user, F_OK) != 0;
+static int check_text_flags(const settings *s, const flag_command *command) {
+    const char *calibration = s->convert.calibration_text, *evaluation = s->convert.evaluation_text;
+    if (!calibration && (s->imatrix_out || s->calibration_tokens != NOT_GIVEN))
+        return infer_usage_error(command, "%s needs --calib TEXT",
+                                 s->imatrix_out ? "--save-imatrix" : "--calib-tokens");
+    if (!calibration && !evaluation && s->evaluation_tokens > 0)
+        return infer_usage_error(command, "--eval-tokens needs --eval TEXT or --calib TEXT");
+    if (calibration && evaluation && strcmp(calibration, "-") == 0 && strcmp(evaluation, "-") == 0)
+        return infer_usage_error(command, "only one of --calib and --eval can read stdin");
+    if (s->imatrix_out && s->dry_run)
+        return infer_usage_error(command, "--dry-run writes nothing, so it cannot go with --save-imatrix");
+    return FLAGS_PARSED;
 }
 
 static int read_arguments(settings *s, const flag_command *command) {
     const char *const *arguments = command->positionals.items;
     size_t n_arguments = command->positionals.n_items;
-    bool omits_out = s->convert.dry_run && n_arguments == 2;
+    if (s->imatrix_out && n_arguments == 1) {
+        s->in = arguments[0];
+        return s->convert.evaluation_text ? infer_usage_error(command, "--eval needs OUT and TYPE")
+                                          : FLAGS_PARSED;
+    }
+    bool omits_out = s->dry_run && n_arguments == 2;
     if (n_arguments < 3 && !omits_out)
         return infer_usage_error(command,
                                  "expected IN OUT TYPE, as in: quantize model.gguf small.gguf Q4_K_M");
     s->in = arguments[0];
-    s->out = omits_out ? NULL : arguments[1];
+    s->out = s->dry_run ? NULL : arguments[1];
     s->convert.type = arguments[omits_out ? 1 : 2];
     s->convert.tensor_types = s->tensor_types.items;
     s->convert.n_tensor_types = s->tensor_types.n_items;
@@ -181,35 +113,19 @@ static int read_arguments(settings *s, const flag_command *command) {
 }
 
 static int run(const settings *s) {
-    report r = {s->convert.dry_run, !s->allow_requantize, {.label = "quantizing"}};
-    convert_options options = s->convert;
-    options.on_tensor = count_tensor;
-    options.log = print_warning;
-    options.progress = show_progress;
-    options.user = &r;
-
     infer_error error;
-    char *downloaded = NULL;
-    infer_status status =
-        names_repository(s->in) ? infer_resolve_source(&downloaded, s->in, &s->hub, &error) : INFER_OK;
-    if (status == INFER_OK)
-        status = infer_convert(s->out, downloaded ? downloaded : s->in, &options, &error);
-    free(downloaded);
-    infer_progress_end(&r.bar);
-    if (status == INFER_OK && (fflush(stdout) != 0 || ferror(stdout)))
-        status = FAIL(&error, INFER_ERROR_IO, "cannot write to standard output");
-    if (status != INFER_OK) {
-        fprintf(stderr, "quantize: %s\n", error.message);
-        return EXIT_FAILURE;
-    }
-    print_summary(&r, s);
-    return EXIT_SUCCESS;
+    if (infer_quantize(s, &error) == INFER_OK)
+        return EXIT_SUCCESS;
+    fprintf(stderr, "quantize: %s\n", error.message);
+    return EXIT_FAILURE;
 }
 
 int main(int argc, char **argv) {
-    settings s = {0};
-    const flag_group groups[] = {
-        {"Types", type_flags, &s}, {"Running", run_flags, &s}, {"Downloading", hub_flags, &s.hub}};
+    settings s = {.calibration_tokens = NOT_GIVEN, .evaluation_tokens = NOT_GIVEN};
+    const flag_group groups[] = {{"Types", type_flags, &s},
+                                 {"Texts", text_flags, &s},
+                                 {"Running", run_flags, &s},
+                                 {"Downloading", hub_flags, &s.hub}};
     flag_command command = {
         .name = "quantize",
         .synopsis = "[FLAGS] IN OUT TYPE [THREADS]",
@@ -219,6 +135,8 @@ int main(int argc, char **argv) {
         .max_positionals = 4,
     };
     int status = infer_flags_parse(&command, argc, argv);
+    if (status == FLAGS_PARSED)
+        status = check_text_flags(&s, &command);
     if (status == FLAGS_PARSED)
         status = read_arguments(&s, &command);
     if (status == FLAGS_PARSED)

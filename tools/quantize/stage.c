@@ -28,13 +28,9 @@ static const stage *stage_of(const staged_model *model) {
 
 /* ---- Opening ---- */
 
-static int64_t count_rows(const gguf_tensor *tensor) {
-    return tensor->shape[1] * tensor->shape[2] * tensor->shape[3];
-}
-
-/* Building a graph reads some of these. A column map has two rows. */
+/* Building a graph reads some of these. */
 static bool is_vector(const gguf_tensor *tensor) {
-    return count_rows(tensor) <= 2 && tensor->type->is_supported;
+    return count_tensor_rows(tensor) <= COLUMN_MAP_ROWS && tensor->type->is_supported;
 }
 
 static infer_status load_vector(stage *self, size_t index, infer_error *error) {
@@ -44,7 +40,7 @@ static infer_status load_vector(stage *self, size_t index, infer_error *error) {
     if (!values)
         return FAIL_MEMORY(error, tensor->name);
     tensor->data = values;
-    infer_status status = source->read_rows(values, source, index, 0, count_rows(tensor), error);
+    infer_status status = source->read_rows(values, source, index, 0, count_tensor_rows(tensor), error);
     source->discard(source);
     return status;
 }
@@ -59,7 +55,7 @@ static infer_status place_tensors(stage *self, infer_error *error) {
         *tensor = source->tensors[i];
         if (is_vector(tensor))
             tensor->type = infer_type_info(TYPE_F32);
-        tensor->n_bytes = type_row_bytes(tensor->type, (size_t)tensor->shape[0]) * (size_t)count_rows(tensor);
+        tensor->n_bytes = tensor_bytes_as(tensor, tensor->type);
         n_bytes += tensor->n_bytes;
     }
     uint8_t *next = mmap(NULL, n_bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);

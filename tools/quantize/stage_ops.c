@@ -118,7 +118,10 @@ static infer_status pack_weight(op_weight *out, const bound_op *b, const op_weig
     out->rows.type = whole.type;
     out->rows.data =
         (const uint8_t *)whole.data + first_row * type_row_bytes(whole.type, (size_t)weight->rows.n_cols);
-    return pack_pieces(out, b, NULL, error);
+    infer_status status = pack_pieces(out, b, NULL, error);
+    if (whole.mapping)
+        infer_file_discard(whole.mapping, whole.data, tensor_bytes_as(stored, whole.type));
+    return status;
 }
 
 /* Products that are given equal maps share one, as in a graph. */
@@ -130,11 +133,12 @@ static void take_column_map(bound_op *b, product_step *product, const encoded_te
     op_weight *map = b->given_maps, *end = map + b->n_given_maps;
     while (map < end &&
            (map->rows.n_cols != n_cols || memcmp(map->rows.data, (const uint8_t *)stand_in.column_map,
-                                                 2 * (size_t)n_cols * sizeof(float)) != 0))
+                                                 COLUMN_MAP_ROWS * (size_t)n_cols * sizeof(float)) != 0))
         map++;
     if (map == end)
         b->given_maps[b->n_given_maps++] =
-            (op_weight){{infer_type_info(TYPE_F32), (const uint8_t *)stand_in.column_map, n_cols, 2, 1, 2, 2},
+            (op_weight){{infer_type_info(TYPE_F32), (const uint8_t *)stand_in.column_map, n_cols,
+                         COLUMN_MAP_ROWS, 1, COLUMN_MAP_ROWS, COLUMN_MAP_ROWS},
                         WEIGHT_FLOATS};
     product->map = map;
 }

@@ -1,0 +1,92 @@
+#include "quantize/report.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+
+#include "base/error.h"
+#include "common/progress.h"
+#include "ops.h"
+
+enum {
+    MAX_TYPES = 64
+};
+
+/* To fewer than 16 bits. */
+static bool is_quantized(const type_info *type) {
+    return type->block_bytes < 2 * type->block_size;
+}
+
+/* A checkpoint, whose codes are not `data`, has warnings of its own. */
+void infer_report_requantizing(const conversion *c) {
+    bool is_requantized = false;
+    for (size_t i = 0; i < c->source->n_tensors; i++) {
+        const gguf_tensor *stored = &c->source->tensors[i];
+        is_requantized |= stored->data && is_quantized(stored->type) && is_quantized(c->types[i]) &&
+                          stored->type != c->types[i];
+    }
+    if (is_requantized)
+        infer_convert_warn(c->options,
+                           "the input is already quantized; starting from F16 or BF16 gives a better model");
+}
+
+static void list_tensor(const gguf_tensor *tensor, const type_info *type) {
+    infer_error name; /* made printable, since it comes from the file */
+    infer_error_set(&name, INFER_OK, "%s", tensor->name);
+    char shape[GGUF_MAX_DIMS * 24] = "";
+    for (int i = 0, at = 0; i < tensor->n_dims; i++)
+        at += sprintf(shape + at, "%s%" PRId64, i > 0 ? " x " : "", tensor->shape[i]);
+    printf("%-36s %-22s %-7s -> %-7s %10s\n", name.message, shape, tensor->type->name, type->name,
+           infer_size_text(tensor_bytes_as(tensor, type)).text);
+}
+
+void infer_report_tensors(const conversion *c) {
+    for (size_t i = 0; i < c->source->n_tensors; i++)
+        list_tensor(&c->source->tensors[i], c->types[i]);
+}
+
+typedef struct tally {
+    const type_info *type;
+    size_t n_tensors;
+    uint64_t n_bytes;
+} tally;
+
+/* Types are listed in the order of their first use. */
+static void count_tensor(tally by_type[MAX_TYPES], const type_info *type, uint64_t n_bytes) {
+    tally *t = by_type;
+    while (t->type && t->type != type)
+        t++;
+    *t = (tally){type, t->n_tensors + 1, t->n_bytes + n_bytes};
+}
+
+void infer_report_sizes(const conversion *c, const encoded_tensor *finished, const char *out) {
+    tally by_type[MAX_TYPES] = {0};
+    uint64_t n_weights = 0, n_bytes_in = 0, n_bytes_out = 0;
+    for (size_t i = 0; i < c->source->n_tensors; i++) {
+        const gguf_tensor *tensor = &c->source->tensors[i];
+        const bool is_finished = finished && finished[i].type;
+        const type_info *type = is_finished ? finished[i].type : c->types[i];
+        n_weights += (uint64_t)(tensor->shape[0] * count_tensor_rows(tensor));
+        n_bytes_in += tensor_bytes_as(tensor, tensor->type);
+        count_tensor(by_type, type, tensor_bytes_as(tensor, type));
+        if (is_finished && finished[i].column_map)
+            count_tensor(by_type, infer_type_info(TYPE_F32),
+                         COLUMN_MAP_ROWS * (size_t)tensor->shape[0] * sizeof(float));
+    }
+    for (const tally *t = by_type; t->type; t++) {
+        fprintf(stderr, "%-6s %5zu tensor%s %10s\n", t->type->name, t->n_tensors,
+                t->n_tensors == 1 ? " " : "s", infer_size_text(t->n_bytes).text);
+        n_bytes_out += t->n_bytes;
+    }
+    fprintf(stderr, "%s: %s -> %s of weights, %.2f bits each; %s%s\n",
+            infer_convert_type_named(c->options->type), infer_size_text(n_bytes_in).text,
+            infer_size_text(n_bytes_out).text, 8.0 * (double)n_bytes_out / (double)n_weights,
+            out ? "wrote " : "nothing written", out ? out : "");
+}
+
+void infer_report_scores(const scores *found, const char *text_name, const char *remark) {
+    fprintf(stderr, "KL divergence %.6g +/- %.3g, top-1 agreement %.2f%%, perplexity %.6g\n",
+            found->divergence.mean, series_stderr(&found->divergence), 100 * found->agreement.mean,
+            exp(found->loss.mean));
+    fprintf(stderr, "scored against the input on %" PRId64 " tokens of %s%s\n", found->divergence.count,
+            text_name, remark);
+}

@@ -1,0 +1,26 @@
+/* All that quantize does once its command line is read. */
+#ifndef INFER_QUANTIZE_STEPS_H
+#define INFER_QUANTIZE_STEPS_H
+
+#include "common/convert.h"
+#include "common/flags.h"
+#include "common/resolve.h"
+
+enum {
+    NOT_GIVEN = -1
+};
+
+typedef struct settings {
+    const char *in;
+    const char *out, *imatrix_out; /* each may be NULL */
+    convert_options convert;       /* without a type if only the importance matrix is wanted */
+    hub_options hub;
+    flag_list tensor_types;
+    int32_t calibration_tokens, evaluation_tokens; /* or NOT_GIVEN */
+    bool allow_requantize, dry_run;
+} settings;
+
+/* Prints progress, warnings and the report, but not the error. */
+infer_status infer_quantize(const settings *s, infer_error *error);
+
+#endif
