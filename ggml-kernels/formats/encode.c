@@ -42,14 +42,14 @@ typedef struct moments {
 static void index_levels(encoder *e) {
     const int8_t *levels = e->format.levels;
     e->lowest = e->highest = 0;
-    for (int code = 0; code < 16; code++) {
+    for (int code = 0; code < 1 << e->format.bits; code++) {
         e->lowest = fminf(e->lowest, levels[code]);
         e->highest = fmaxf(e->highest, levels[code]);
     }
     for (int h = 0; h <= half_step_at(e->highest, e->lowest, e->highest); h++) {
         float middle = e->lowest + (float)h / 2 + 0.25f;
         int nearest = 0;
-        for (int code = 1; code < 16; code++)
+        for (int code = 1; code < 1 << e->format.bits; code++)
             if (fabsf((float)levels[code] - middle) < fabsf((float)levels[nearest] - middle))
                 nearest = code;
         e->nearest_codes[h] = (uint8_t)nearest;
@@ -60,7 +60,10 @@ static void index_levels(encoder *e) {
 /* Sub-scales are unsigned beside sub-offsets, and else signed. */
 static void find_factor_range(encoder *e) {
     const float n_values = (float)(1 << e->format.sub_scale_bits);
-    if (e->format.scales == SCALE_ROW) {
+    if (e->format.shares_step) {
+        e->least = (grid){-127, 0};
+        e->most = (grid){127, 0};
+    } else if (e->format.scales == SCALE_ROW) {
         e->least = (grid){e->format.has_offset ? 1 : -15, 0};
         e->most = (grid){16, e->format.has_offset ? 15 : 0};
     } else {
@@ -84,8 +87,10 @@ void infer_fit_start(encoder *e, const type_info *type, bool has_importance) {
     }
     if (format.levels)
         index_levels(e);
+    if (format.shares_step)
+        infer_fit_tabulate_errors(e);
     find_factor_range(e);
-    e->gap = format.levels ? (e->highest - e->lowest) / 15 : 1;
+    e->gap = format.levels ? (e->highest - e->lowest) / (float)((1 << format.bits) - 1) : 1;
     /* Else one important weight could drag the grid's end far from those that calibration never saw used.
      * Trials with an offset stray less far, which leaves more room. */
     float n_gaps = format.has_offset ? 3 : 1;
@@ -391,7 +396,9 @@ grid infer_fit_unit(const encoder *e, const block_codes *block) {
 }
 
 grid infer_fit_store(block_codes *block, int s, const encoder *e, grid wanted) {
-    if (e->format.sub_block_size) {
+    if (e->format.shares_step) {
+        block->sub_scales[s] = (int8_t)copysignf(block->sub_scales[s], wanted.step);
+    } else if (e->format.sub_block_size) {
         const grid unit = infer_fit_unit(e, block);
         block->sub_scales[s] =
             (int8_t)round_to_whole(clamp(wanted.step * reciprocal(unit.step), e->least.step, e->most.step));

@@ -17,7 +17,10 @@
 #endif
 
 enum {
-    N_HALF_STEPS = 512 /* across the range of a table's levels */
+    N_HALF_STEPS = 512, /* across the range of a table's levels */
+    MAX_POSITION = 64,  /* in levels */
+    POSITIONS_PER_LEVEL = 4,
+    N_POSITIONS = 2 * MAX_POSITION * POSITIONS_PER_LEVEL
 };
 
 /* weight = step * level + origin */
@@ -44,12 +47,14 @@ typedef struct encoder {
      * the nearest changes only at a half step. */
     uint8_t nearest_codes[N_HALF_STEPS];
     float nearest_levels[N_HALF_STEPS];
+    /* With a shared step, the squared error at positions from -MAX_POSITION up, under either sign. */
+    float errors[N_POSITIONS][2];
 } encoder;
 
 void infer_fit_start(encoder *e, const type_info *type, bool has_importance);
 
 /* 0 for a row that is all but zero, whose weights then count as zeros. The scale of a row is the largest of
- * those of its pieces, cut at multiples of 256. */
+ * those of its pieces, cut between blocks. */
 float infer_fit_row_scale(const encoder *e, const float *rotated, size_t n);
 
 /* Sets all of `out` but its codes. `importance` may be NULL. */
@@ -59,10 +64,11 @@ void infer_fit_block(block_codes *out, const encoder *e, const float *weights, c
 grid infer_fit_unit(const encoder *e, const block_codes *block);
 
 /* Gives a fitted block's sub-block `s`, or a block without any, the storable grid nearest to `wanted`, and
- * returns that. */
+ * returns that. Of a shared step, only the sign changes. */
 grid infer_fit_store(block_codes *block, int s, const encoder *e, grid wanted);
 
-/* What infer_fit_block does for SCALE_ROW. */
+/* What infer_fit_start does for a shared step, and infer_fit_block for SCALE_ROW. */
+void infer_fit_tabulate_errors(encoder *e);
 void infer_fit_steps(block_codes *out, const encoder *e, const float *values);
 
 static inline float clamp(float value, float low, float high) {

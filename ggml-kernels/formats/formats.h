@@ -41,7 +41,10 @@ typedef enum tensor_type {
     /* infer's own, which llama.cpp does not know */
     TYPE_W4A8 = 65536,
     TYPE_W4A4 = 65537,
-    TYPE_NF4 = 65538
+    TYPE_NF4 = 65538,
+    TYPE_HIGGS4 = 65539,
+    TYPE_HIGGS3 = 65540,
+    TYPE_HIGGS2 = 65541
 } tensor_type;
 
 enum {
@@ -94,6 +97,7 @@ typedef struct code_format {
     uint8_t scale_shift;
     scale_kind scales;
     const codebook *book; /* may be NULL */
+    bool shares_step;     /* sub-blocks are of 8, and their sub-scales differ in sign alone */
     /* For the encoder alone. */
     uint8_t sub_scale_bits; /* and of a sub-offset. Sub-scales are signed if there is no offset. */
     bool is_symmetric;      /* a level whose negative has no code is left unused */

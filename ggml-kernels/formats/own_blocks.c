@@ -1,6 +1,8 @@
 /* Moves bits between the layouts of own_blocks.h and block_codes. */
 #include "formats/own_blocks.h"
 
+#include <stdlib.h>
+
 void infer_unpack_w4a8(block_codes *restrict out, const uint8_t *restrict blocks, size_t n_blocks) {
     const block_w4a8 *in = (const block_w4a8 *)blocks;
     for (size_t b = 0; b < n_blocks; b++) {
@@ -42,4 +44,81 @@ void infer_pack_nf4(uint8_t *restrict block, const block_codes *restrict fields)
     block_nf4 *out = (block_nf4 *)block;
     store_u16(out->scale, fields->scale);
     pack_nibbles(out->low, fields->codes, 32);
+}
+
+/* ---- HIGGS ---- */
+
+static inline void unpack_signed_step(block_codes *out, higgs_factors factors) {
+    const int step = factors.step & 127;
+    for (int o = 0; o < 8; o++)
+        out->sub_scales[o] = (int8_t)(factors.signs >> o & 1 ? -step : step);
+}
+
+static higgs_factors pack_signed_step(const block_codes *fields) {
+    higgs_factors out = {(uint8_t)abs(fields->sub_scales[0]), 0};
+    for (int o = 0; o < 8; o++)
+        out.signs |= (uint8_t)((fields->sub_scales[o] < 0) << o);
+    return out;
+}
+
+static inline void unpack_2_bits(uint8_t *restrict codes, const uint8_t *restrict low) {
+    for (int j = 0; j < 4; j++)
+        for (int i = 0; i < 16; i++)
+            codes[16 * j + i] = low[i] >> 2 * j & 3;
+}
+
+static void pack_2_bits(uint8_t *restrict low, const uint8_t *restrict codes) {
+    memset(low, 0, 16);
+    for (int j = 0; j < 4; j++)
+        for (int i = 0; i < 16; i++)
+            low[i] |= (uint8_t)((codes[16 * j + i] & 3) << 2 * j);
+}
+
+void infer_unpack_higgs4(block_codes *restrict out, const uint8_t *restrict blocks, size_t n_blocks) {
+    const block_higgs4 *in = (const block_higgs4 *)blocks;
+    for (size_t b = 0; b < n_blocks; b++) {
+        unpack_signed_step(&out[b], in[b].factors);
+        unpack_nibbles(out[b].codes, in[b].low, 32);
+    }
+}
+
+void infer_pack_higgs4(uint8_t *restrict block, const block_codes *restrict fields) {
+    block_higgs4 *out = (block_higgs4 *)block;
+    out->factors = pack_signed_step(fields);
+    pack_nibbles(out->low, fields->codes, 32);
+}
+
+void infer_unpack_higgs3(block_codes *restrict out, const uint8_t *restrict blocks, size_t n_blocks) {
+    const block_higgs3 *in = (const block_higgs3 *)blocks;
+    for (size_t b = 0; b < n_blocks; b++) {
+        unpack_signed_step(&out[b], in[b].factors);
+        unpack_2_bits(out[b].codes, in[b].low);
+        for (int j = 0; j < 8; j++)
+            for (int i = 0; i < 8; i++)
+                out[b].codes[8 * j + i] |= (uint8_t)((in[b].high[i] >> j & 1) << 2);
+    }
+}
+
+void infer_pack_higgs3(uint8_t *restrict block, const block_codes *restrict fields) {
+    block_higgs3 *out = (block_higgs3 *)block;
+    out->factors = pack_signed_step(fields);
+    pack_2_bits(out->low, fields->codes);
+    memset(out->high, 0, sizeof out->high);
+    for (int j = 0; j < 8; j++)
+        for (int i = 0; i < 8; i++)
+            out->high[i] |= (uint8_t)(fields->codes[8 * j + i] >> 2 << j);
+}
+
+void infer_unpack_higgs2(block_codes *restrict out, const uint8_t *restrict blocks, size_t n_blocks) {
+    const block_higgs2 *in = (const block_higgs2 *)blocks;
+    for (size_t b = 0; b < n_blocks; b++) {
+        unpack_signed_step(&out[b], in[b].factors);
+        unpack_2_bits(out[b].codes, in[b].low);
+    }
+}
+
+void infer_pack_higgs2(uint8_t *restrict block, const block_codes *restrict fields) {
+    block_higgs2 *out = (block_higgs2 *)block;
+    out->factors = pack_signed_step(fields);
+    pack_2_bits(out->low, fields->codes);
 }

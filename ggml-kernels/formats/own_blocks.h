@@ -31,7 +31,41 @@ typedef struct block_nf4 {
 } block_nf4;
 static_assert(sizeof(block_nf4) == 34, "64 weights at 4.25 bits");
 
-unpack_fn infer_unpack_w4a8, infer_unpack_w4a4, infer_unpack_nf4;
-pack_fn infer_pack_w4a8, infer_pack_w4a4, infer_pack_nf4;
+/* In the HIGGS types, w = scale * s * levels[q], negated in the 8 weights from 8j on if n(j) is set. The
+ * levels are not symmetric, so the sign chooses between two tables that interleave.
+ *
+ *     step   | ignored : 1 |     s : 7      |
+ *     signs  |  n(7) : 1  | ... | n(0) : 1  |  */
+typedef struct higgs_factors {
+    uint8_t step, signs;
+} higgs_factors;
+
+/* `low` as in W4A8 */
+typedef struct block_higgs4 {
+    higgs_factors factors;
+    uint8_t low[32];
+} block_higgs4;
+static_assert(sizeof(block_higgs4) == 34, "64 weights at 4.25 bits");
+
+/*     low[i]   | q(i+48) : 2 | q(i+32) : 2 | q(i+16) : 2 | q(i) : 2 |   bits 0-1
+ *     high[i]  | q(i+56) : 1 |     ...     |  q(i+8) : 1 | q(i) : 1 |   bit 2 */
+typedef struct block_higgs3 {
+    higgs_factors factors;
+    uint8_t low[16];
+    uint8_t high[8];
+} block_higgs3;
+static_assert(sizeof(block_higgs3) == 26, "64 weights at 3.25 bits");
+
+/* `low` as in HIGGS3 */
+typedef struct block_higgs2 {
+    higgs_factors factors;
+    uint8_t low[16];
+} block_higgs2;
+static_assert(sizeof(block_higgs2) == 18, "64 weights at 2.25 bits");
+
+unpack_fn infer_unpack_w4a8, infer_unpack_w4a4, infer_unpack_nf4, infer_unpack_higgs4, infer_unpack_higgs3,
+    infer_unpack_higgs2;
+pack_fn infer_pack_w4a8, infer_pack_w4a4, infer_pack_nf4, infer_pack_higgs4, infer_pack_higgs3,
+    infer_pack_higgs2;
 
 #endif

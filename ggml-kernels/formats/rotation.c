@@ -11,8 +11,8 @@ void infer_rotation_undo(float *values, size_t n) {
     for (size_t first = 0, span; first < n; first += span) {
         span = rotation_span(n - first);
         hadamard_transform(values + first, span);
-        const float *signs = infer_rotation_signs + first % MAX_ROTATION_SPAN, gain = rotation_gain(span);
+        const float gain = rotation_gain(span);
         for (size_t i = 0; i < span; i++)
-            values[first + i] *= signs[i] * gain;
+            values[first + i] *= infer_rotation_signs[i] * gain;
     }
 }

@@ -108,6 +108,9 @@ static const mix mixes[] = {
     {"W4A4", NULL, TYPE_W4A4, TYPE_W4A4, {
         {ROLE_TOKEN_EMBEDDING, TYPE_W4A8}}},
     {"NF4", NULL, TYPE_NF4, TYPE_NF4},
+    {"HIGGS4", NULL, TYPE_HIGGS4, TYPE_HIGGS4},
+    {"HIGGS3", NULL, TYPE_HIGGS3, TYPE_HIGGS3},
+    {"HIGGS2", NULL, TYPE_HIGGS2, TYPE_HIGGS2},
     {AUTOMATIC_MIX, NULL, UINT32_MAX, TYPE_Q8_0}, /* where the search starts */
 };
 /* clang-format on */
@@ -333,9 +336,12 @@ static const type_info *fitting_type(const type_info *type, int64_t n_cols) {
         switch (type->type) {
         case TYPE_TQ2_0:
         case TYPE_Q2_K:
+        case TYPE_HIGGS2:
+        case TYPE_HIGGS3:
         case TYPE_W4A8:
         case TYPE_W4A4:
         case TYPE_Q3_K: type = infer_type_info(TYPE_Q4_0); break;
+        case TYPE_HIGGS4:
         case TYPE_NF4:
         case TYPE_IQ4_XS: type = infer_type_info(TYPE_IQ4_NL); break;
         case TYPE_Q4_K: type = infer_type_info(TYPE_Q5_0); break;
