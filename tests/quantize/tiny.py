@@ -33,7 +33,11 @@ TYPES = {
     "MXFP4": (39, 32, 17),
     "I8": (24, 1, 1),
     "F8_E4M3": (43, 1, 1),
+    "W4A8": (65536, 64, 33),
+    "W4A4": (65537, 64, 33),
+    "NF4": (65538, 64, 34),
 }
+ROW_HEADER_BYTES = {"W4A8": 4, "W4A4": 4}
 TYPE_NAMES = {number: name for name, (number, _, _) in TYPES.items()}
 DIGITS = string.digits + string.ascii_letters
 STRING, ARRAY = 8, 9
@@ -51,7 +55,8 @@ class Tensor:
     @property
     def n_bytes(self) -> int:
         _, block_size, block_bytes = TYPES[self.kind]
-        return math.prod(self.shape) // block_size * block_bytes
+        header_bytes = math.prod(self.shape[1:]) * ROW_HEADER_BYTES.get(self.kind, 0)
+        return header_bytes + math.prod(self.shape) // block_size * block_bytes
 
 
 @dataclass

@@ -10,8 +10,9 @@
 #include "ops.h"
 
 enum {
-    QUANTIZATION_VERSION = 2, /* of the block layouts */
-    COPY_BYTES = 4 << 20      /* between two reports of progress */
+    QUANTIZATION_VERSION = 2,             /* of the block layouts */
+    MAP_ENTRY_BYTES = GGUF_MAX_NAME + 40, /* at most, in the header: a name, a shape, a type and an offset */
+    COPY_BYTES = 4 << 20                  /* between two reports of progress */
 };
 
 void infer_convert_warn(const convert_options *options, const char *format, ...) {
@@ -41,6 +42,11 @@ infer_status infer_convert_open(conversion *out, const char *in, const convert_o
                                 infer_error *error) {
     *out = (conversion){in, options};
     TRY(infer_source_open(&out->source, in, error));
+    infer_status status = infer_source_undo_maps(&out->source, error);
+    if (status != INFER_OK) {
+        infer_error_prefix(error, "%s", in);
+        return status;
+    }
     out->types = infer_alloc(NULL, out->source->n_tensors, sizeof(type_info *));
     out->is_free = infer_alloc(NULL, out->source->n_tensors, sizeof *out->is_free);
     return out->types && out->is_free ? INFER_OK : FAIL_MEMORY(error, "the list of types");
@@ -57,20 +63,7 @@ void infer_convert_close(conversion *c) {
 
 /* ---- Types ---- */
 
-/* What is known of a matrix's inputs would not fit the order in which its columns are stored. */
-static infer_status refuse_column_maps(const conversion *c, infer_error *error) {
-    for (size_t i = 0; i < c->source->n_tensors; i++)
-        if (str_ends_with(str_from(c->source->tensors[i].name), str_from(COLUMN_MAP_SUFFIX)))
-            return FAIL(
-                error, INFER_ERROR_UNSUPPORTED,
-                "%s: has been calibrated already (it has %s); start from the model's F16 or BF16 file", c->in,
-                c->source->tensors[i].name);
-    return INFER_OK;
-}
-
 infer_status infer_convert_choose_types(conversion *c, infer_error *error) {
-    if (c->options->imatrix || c->options->calibration_text)
-        TRY(refuse_column_maps(c, error));
     if (c->options->imatrix)
         TRY(open_imatrix(c, error));
     infer_status status = infer_mix_choose(c, error);
@@ -103,10 +96,25 @@ static void warn_of_own_types(const conversion *c) {
                            own_type->name);
 }
 
+static void warn_of_unknown_outliers(const conversion *c) {
+    size_t n_unmapped = 0;
+    for (size_t i = 0; i < c->source->n_tensors; i++)
+        n_unmapped += c->types[i]->type == TYPE_W4A4 &&
+                      str_starts_with(str_from(c->source->tensors[i].name), str_from("blk.")) &&
+                      !infer_convert_has_map(c, i, c->types[i]);
+    if (n_unmapped > 0)
+        infer_convert_warn(
+            c->options,
+            "W4A4 matrices whose outliers are unknown, which about doubles what they lose: %zu; "
+            "quantize the F16 or BF16 model with --calib or --imatrix",
+            n_unmapped);
+}
+
 void infer_convert_warn_of_losses(const conversion *c) {
     warn_of_own_types(c);
     if (c->imatrix)
         warn_of_missing_importance(c);
+    warn_of_unknown_outliers(c);
     if (c->source->warn_of_losses)
         c->source->warn_of_losses(c->source, c->types, c->options);
 }
@@ -141,7 +149,7 @@ static infer_status declare_file(gguf_writer **out, const conversion *c, const e
         const encoded_tensor given = finished_tensor(finished, i);
         infer_gguf_add_tensor(*out, tensor->name, given.type ? given.type : c->types[i], tensor->n_dims,
                               tensor->shape);
-        if (!given.column_map)
+        if (given.type ? !given.column_map : !infer_convert_has_map(c, i, c->types[i]))
             continue;
         char name[GGUF_MAX_NAME];
         if (!infer_models_name_column_map(name, tensor->name))
@@ -166,6 +174,17 @@ infer_status infer_convert_header_bytes(uint64_t *out, const conversion *c, infe
         status = infer_gguf_write_header(writer, count_bytes, out, error);
     infer_gguf_writer_free(writer);
     return status;
+}
+
+static uint64_t padded(uint64_t n_bytes) {
+    return (n_bytes + GGUF_DEFAULT_ALIGNMENT - 1) / GGUF_DEFAULT_ALIGNMENT * GGUF_DEFAULT_ALIGNMENT;
+}
+
+uint64_t infer_convert_tensor_bytes(const conversion *c, size_t index, const type_info *type) {
+    const gguf_tensor *tensor = &c->source->tensors[index];
+    const bool has_map = infer_convert_has_map(c, index, type);
+    return padded(tensor_bytes_as(tensor, type)) +
+           (has_map ? padded(MAP_ENTRY_BYTES) + padded(column_map_bytes(tensor)) : 0);
 }
 
 /* ---- The data ---- */
@@ -196,8 +215,7 @@ static infer_status copy_tensor(data_sink *sink, const gguf_tensor *tensor, enco
         if (given.mapping)
             infer_file_discard(given.mapping, piece, piece_bytes);
     }
-    const size_t map_bytes = COLUMN_MAP_ROWS * (size_t)tensor->shape[0] * sizeof *given.column_map;
-    return given.column_map ? write_data(sink, given.column_map, map_bytes, error) : INFER_OK;
+    return given.column_map ? write_data(sink, given.column_map, column_map_bytes(tensor), error) : INFER_OK;
 }
 
 static infer_status write_file(output_file *file, data_sink *sink, const conversion *c,

@@ -3,10 +3,20 @@
 #define INFER_TOOLS_CONVERT_H
 
 #include "base/mapped_file.h"
+#include "base/memory.h"
 #include "common/imatrix.h"
 #include "common/output_file.h"
+#include "ops.h"
 
 typedef struct convert_options convert_options;
+
+/* A whole tensor in the file's layout, to stand in for the source's. */
+typedef struct encoded_tensor {
+    const type_info *type; /* NULL: the source's own serves */
+    const void *data;
+    const float *column_map;    /* [2][n_cols], as in ops.h, or NULL */
+    const mapped_file *mapping; /* NULL, or the one that holds `data`; its pages are given back once read */
+} encoded_tensor;
 
 /* A model under its GGUF keys, tensor names and shapes. An implementation embeds this as its first field. */
 typedef struct model_source model_source;
@@ -35,10 +45,16 @@ struct model_source {
                            const convert_options *options);
 
     gguf_file *file; /* NULL for a checkpoint */
+    /* NULL, or by tensor: how the file stores a matrix whose column map `read_rows` undoes, else zeroed. */
+    const encoded_tensor *mapped;
 };
 
 /* `path` is a GGUF file or a checkpoint's folder. */
 infer_status infer_source_open(model_source **out, const char *path, infer_error *error);
+
+/* Replaces a file that has column maps by a source of its true weights, which has none. Close the source even
+ * if this fails. */
+infer_status infer_source_undo_maps(model_source **source, infer_error *error);
 
 static inline int64_t count_tensor_rows(const gguf_tensor *tensor) {
     return tensor->shape[1] * tensor->shape[2] * tensor->shape[3];
@@ -48,18 +64,14 @@ static inline size_t tensor_bytes_as(const gguf_tensor *tensor, const type_info 
     return type_row_bytes(type, (size_t)tensor->shape[0]) * (size_t)count_tensor_rows(tensor);
 }
 
+static inline size_t column_map_bytes(const gguf_tensor *matrix) {
+    return COLUMN_MAP_ROWS * (size_t)matrix->shape[0] * sizeof(float);
+}
+
 static inline bool source_keeps_codes(const model_source *source, const gguf_tensor *tensor,
                                       const type_info *type) {
     return source->keeps_codes && source->keeps_codes(source, (size_t)(tensor - source->tensors), type);
 }
-
-/* A whole tensor in the file's layout, to stand in for the source's. */
-typedef struct encoded_tensor {
-    const type_info *type; /* NULL: the source's own serves */
-    const void *data;
-    const float *column_map;    /* [2][n_cols], as in ops.h, or NULL */
-    const mapped_file *mapping; /* NULL, or the one that holds `data`; its pages are given back once read */
-} encoded_tensor;
 
 struct convert_options {
     const char *type;                /* a name that infer_convert_type_named knows */
@@ -130,13 +142,24 @@ infer_status infer_convert_write(output_file *file, const conversion *c, const e
 /* Finds the NaNs and overflows that would stop the writing; before types are chosen, only the former. */
 infer_status infer_convert_check_weights(const conversion *c, infer_error *error);
 
-/* The file's size is this, whatever the types, plus each tensor's, padded to GGUF_DEFAULT_ALIGNMENT. */
+/* The file's size is at most the header's plus each tensor's, whatever the types. A tensor's counts its
+ * padding and its column map. */
 infer_status infer_convert_header_bytes(uint64_t *out, const conversion *c, infer_error *error);
+uint64_t infer_convert_tensor_bytes(const conversion *c, size_t index, const type_info *type);
 
-/* The bytes that writing would give a tensor in this type: piece by piece, or all at once. */
+/* The source's own bytes, if writing would copy them for this type; else zeroed. */
+encoded_tensor infer_convert_unchanged(const conversion *c, size_t index, const type_info *type);
+
+/* A rotated matrix gets a column map if anything is known of its inputs, or keeps the one that it has. */
+bool infer_convert_has_map(const conversion *c, size_t index, const type_info *type);
+infer_status infer_convert_choose_map(float *map, const conversion *c, size_t index, const type_info *type,
+                                      infer_error *error);
+
+/* The bytes that writing would give a tensor in this type, and then its map: piece by piece, or all at once.
+ */
 infer_status infer_convert_stream(const conversion *c, size_t index, const type_info *type,
                                   gguf_sink_fn *sink, void *user, infer_error *error);
-infer_status infer_convert_encode(void *out, const conversion *c, size_t index, const type_info *type,
-                                  infer_error *error);
+infer_status infer_convert_encode(encoded_tensor *out, arena *memory, const conversion *c, size_t index,
+                                  const type_info *type, infer_error *error);
 
 #endif

@@ -6,6 +6,7 @@
 
 #include "base/memory.h"
 #include "common/convert.h"
+#include "common/outliers.h"
 
 enum {
     RUN_WEIGHTS = 1 << 16, /* its floats stay in the L2 cache between reading and encoding */
@@ -19,9 +20,11 @@ typedef struct tensor_job {
     size_t index;
     gguf_tensor written;
     int n_threads;
-    float *floats;     /* [n_threads][run] */
-    uint8_t *encoded;  /* [batch] */
-    float *importance; /* [n_matrices][n_cols], or NULL */
+    const uint8_t *unchanged; /* the bytes to copy, or NULL */
+    const float *map;         /* or NULL */
+    float *floats;            /* [n_threads][run] */
+    uint8_t *encoded;         /* [batch] */
+    float *importance;        /* [n_matrices][n_cols], or NULL */
 } tensor_job;
 
 /* The least magnitude that rounds to infinity. The scales of quantized types are F16 too. */
@@ -69,17 +72,19 @@ static infer_status convert_run(uint8_t *out, float *floats, const tensor_job *j
         return INFER_OK;
     }
     size_t n_cols = (size_t)written->shape[0], row_bytes = type_row_bytes(written->type, n_cols);
-    bool is_copy = stored->data && stored->type == written->type;
+    const bool is_copy = job->unchanged;
     if (stored->type->is_supported) {
         TRY(job->source->read_rows(floats, job->source, job->index, first_row, n_rows, error));
         TRY(check_weights(floats, written, first_row, n_rows,
                           is_copy ? INFINITY : overflow_limit(written->type), error));
     }
-    if (is_copy)
-        memcpy(out, (const uint8_t *)stored->data + (size_t)first_row * row_bytes,
-               (size_t)n_rows * row_bytes);
-    else
-        encode_rows(out, written, floats, job->importance, first_row, n_rows);
+    if (is_copy) {
+        memcpy(out, job->unchanged + (size_t)first_row * row_bytes, (size_t)n_rows * row_bytes);
+        return INFER_OK;
+    }
+    if (job->map)
+        TRY(infer_outliers_map_rows(floats, (size_t)n_rows, n_cols, job->map, error));
+    encode_rows(out, written, floats, job->importance, first_row, n_rows);
     return INFER_OK;
 }
 
@@ -144,18 +149,36 @@ static infer_status convert_tensor(tensor_job *job, gguf_sink_fn *sink, void *us
     return INFER_OK;
 }
 
-infer_status infer_convert_stream(const conversion *c, size_t index, const type_info *type,
+/* `map` has room for the tensor's, or is NULL if it has none. */
+static infer_status encode_tensor(float *map, const conversion *c, size_t index, const type_info *type,
                                   gguf_sink_fn *sink, void *user, infer_error *error) {
     const int32_t n_threads = c->options->n_threads;
     tensor_job job = {c->in, c->source, index, c->source->tensors[index],
                       (int)least(n_threads > 0 ? n_threads : omp_get_max_threads(), MAX_THREADS)};
     job.written.type = type;
-    infer_status status = load_importance(&job, c->imatrix, error);
+    job.unchanged = infer_convert_unchanged(c, index, type).data;
+    job.map = map;
+    infer_status status =
+        map ? infer_convert_choose_map(map, c, index, type, error) : load_importance(&job, c->imatrix, error);
     if (status == INFER_OK)
         status = convert_tensor(&job, sink, user, error);
     infer_release(NULL, job.floats);
     infer_release(NULL, job.encoded);
     infer_release(NULL, job.importance);
+    return status;
+}
+
+infer_status infer_convert_stream(const conversion *c, size_t index, const type_info *type,
+                                  gguf_sink_fn *sink, void *user, infer_error *error) {
+    if (!infer_convert_has_map(c, index, type))
+        return encode_tensor(NULL, c, index, type, sink, user, error);
+    const size_t map_bytes = column_map_bytes(&c->source->tensors[index]);
+    float *map = infer_alloc(NULL, map_bytes, 1);
+    infer_status status =
+        map ? encode_tensor(map, c, index, type, sink, user, error) : FAIL_MEMORY(error, "a column map");
+    if (status == INFER_OK)
+        status = sink(user, map, map_bytes, error);
+    infer_release(NULL, map);
     return status;
 }
 
@@ -166,16 +189,22 @@ static infer_status append(void *end, const void *bytes, size_t n_bytes, infer_e
     return INFER_OK;
 }
 
-infer_status infer_convert_encode(void *out, const conversion *c, size_t index, const type_info *type,
-                                  infer_error *error) {
-    uint8_t *end = out;
-    return infer_convert_stream(c, index, type, append, &end, error);
+infer_status infer_convert_encode(encoded_tensor *out, arena *memory, const conversion *c, size_t index,
+                                  const type_info *type, infer_error *error) {
+    const gguf_tensor *tensor = &c->source->tensors[index];
+    const bool has_map = infer_convert_has_map(c, index, type);
+    uint8_t *end = infer_arena_alloc(memory, tensor_bytes_as(tensor, type), 1);
+    float *map = has_map ? infer_arena_alloc(memory, column_map_bytes(tensor), 1) : NULL;
+    if (!end || (has_map && !map))
+        return FAIL_MEMORY(error, tensor->name);
+    *out = (encoded_tensor){type, end, map};
+    return encode_tensor(map, c, index, type, append, &end, error);
 }
 
 static infer_status check_tensor(const conversion *c, size_t index, float *floats, int64_t run_rows,
                                  infer_error *error) {
     gguf_tensor written = c->source->tensors[index];
-    const bool is_copy = !c->types[index] || (written.data && written.type == c->types[index]);
+    const bool is_copy = !c->types[index] || infer_convert_unchanged(c, index, c->types[index]).data;
     written.type = is_copy ? written.type : c->types[index];
     for (int64_t row = 0, n_rows = count_tensor_rows(&written); row < n_rows; row += run_rows) {
         TRY(c->source->read_rows(floats, c->source, index, row, least(run_rows, n_rows - row), error));

@@ -5,7 +5,6 @@
 
 #include "base/error.h"
 #include "common/progress.h"
-#include "ops.h"
 
 enum {
     MAX_TYPES = 64
@@ -16,12 +15,12 @@ static bool is_quantized(const type_info *type) {
     return type->block_bytes < 2 * type->block_size;
 }
 
-/* A checkpoint, whose codes are not `data`, has warnings of its own. */
+/* A checkpoint has warnings of its own. */
 void infer_report_requantizing(const conversion *c) {
     bool is_requantized = false;
     for (size_t i = 0; i < c->source->n_tensors; i++) {
         const gguf_tensor *stored = &c->source->tensors[i];
-        is_requantized |= stored->data && is_quantized(stored->type) && is_quantized(c->types[i]) &&
+        is_requantized |= c->source->file && is_quantized(stored->type) && is_quantized(c->types[i]) &&
                           stored->type != c->types[i];
     }
     if (is_requantized)
@@ -68,9 +67,8 @@ void infer_report_sizes(const conversion *c, const encoded_tensor *finished, con
         n_weights += (uint64_t)(tensor->shape[0] * count_tensor_rows(tensor));
         n_bytes_in += tensor_bytes_as(tensor, tensor->type);
         count_tensor(by_type, type, tensor_bytes_as(tensor, type));
-        if (is_finished && finished[i].column_map)
-            count_tensor(by_type, infer_type_info(TYPE_F32),
-                         COLUMN_MAP_ROWS * (size_t)tensor->shape[0] * sizeof(float));
+        if (is_finished ? finished[i].column_map != NULL : infer_convert_has_map(c, i, type))
+            count_tensor(by_type, infer_type_info(TYPE_F32), column_map_bytes(tensor));
     }
     for (const tally *t = by_type; t->type; t++) {
         fprintf(stderr, "%-6s %5zu tensor%s %10s\n", t->type->name, t->n_tensors,
