@@ -63,8 +63,16 @@ typedef struct value_buffer {
 typedef struct run_options {
     int32_t max_rows, max_selected;
     int32_t n_threads;
-    int32_t activation_bits; /* in products with quantized weights: 8 or 16 */
+    int32_t activation_bits; /* in products with quantized weights: 4, 8, 16, or 0 for each type's own */
 } run_options;
+
+/* The fewest bits that activations may be rounded to as they meet a type. `usual` is the device's choice for
+ * the types that name no width. */
+static inline int32_t product_bits(const type_info *type, int32_t activation_bits, int32_t usual) {
+    if (activation_bits == 0)
+        return type->type == TYPE_W4A4 ? 4 : type->type == TYPE_W4A8 ? 8 : usual;
+    return activation_bits == 4 && type->type != TYPE_W4A4 && type->type != TYPE_Q4_0 ? 8 : activation_bits;
+}
 
 /* Ops bound to memory, with their weights already packed. No op's output overlaps one of its inputs. */
 typedef struct program {

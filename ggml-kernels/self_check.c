@@ -100,7 +100,10 @@ static void write_coded_row(check *c, uint8_t *bytes, const type_info *type, int
     const size_t row_bytes = type_row_bytes(type, (size_t)n_cols);
     for (size_t i = 0; i < row_bytes; i++)
         bytes[i] = row < sizeof extremes ? extremes[row] : (uint8_t)next_random(c);
-    for (uint8_t *block = bytes; block < bytes + row_bytes; block += type->block_bytes) {
+    if (type_header_bytes(type) > 0)
+        memcpy(bytes, &(float){random_fraction(c)}, sizeof(float));
+    for (uint8_t *block = bytes + type_header_bytes(type); block < bytes + row_bytes;
+         block += type->block_bytes) {
         block_codes fields;
         type->unpack(&fields, block, 1);
         fields.scale =

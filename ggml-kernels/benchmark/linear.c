@@ -108,7 +108,7 @@ static int sweep(const char *const *names, int n_names) {
     }
 
     backend *device = open_device(layer);
-    const run_options options = {.n_threads = infer_cpu_default_threads(), .activation_bits = 8};
+    const run_options options = {.n_threads = infer_cpu_default_threads()};
     device_limits limits;
     device->measure_limits(device, &limits, options.n_threads);
     print_head(device, options.n_threads, &limits);
@@ -129,7 +129,7 @@ static int time_one_shape(int argc, char **argv) {
     const int32_t n_rows = number_at(2, argc, argv, 0), n_cols = number_at(3, argc, argv, 0);
     const cpu_layer *layer = cpu_best_layer(argc > 7 ? argv[7] : NULL);
     const run_options options = {.n_threads = number_at(5, argc, argv, infer_cpu_default_threads()),
-                                 .activation_bits = number_at(6, argc, argv, 8)};
+                                 .activation_bits = number_at(6, argc, argv, 0)};
     if (!type || n_cols < 1 || n_cols % type->block_size != 0 || !layer || options.n_threads < 1)
         return EXIT_USAGE;
 

@@ -70,6 +70,17 @@ static uint8_t *random_blocks(const type_info *type, size_t n_bytes) {
     return blocks;
 }
 
+static uint8_t *random_rows(const type_info *type, int32_t n_cols) {
+    const size_t row_bytes = type_row_bytes(type, (size_t)n_cols), header_bytes = type_header_bytes(type);
+    uint8_t *rows = required(malloc(N_DISTINCT_ROWS * row_bytes));
+    for (uint8_t *row = rows; row < rows + N_DISTINCT_ROWS * row_bytes; row += row_bytes) {
+        memcpy(row, &(float){random_float() / 2048}, header_bytes);
+        for (size_t at = header_bytes; at < row_bytes; at += (size_t)type->block_bytes)
+            write_random_block(row + at, type);
+    }
+    return rows;
+}
+
 static void repeat_start(const backend *device, char *memory, size_t n_filled, size_t n_bytes) {
     for (; n_filled < n_bytes; n_filled *= 2)
         require_success(device->copy(device, memory + n_filled, memory,
@@ -88,7 +99,7 @@ void *random_array(const backend *device, const type_info *type, size_t n) {
 
 op_weight random_matrices(const backend *device, const type_info *type, int32_t n_cols, int32_t n_rows,
                           int32_t n_matrices) {
-    uint8_t *rows = random_blocks(type, N_DISTINCT_ROWS * type_row_bytes(type, (size_t)n_cols));
+    uint8_t *rows = random_rows(type, n_cols);
     op_weight weight = {{type, rows, n_cols, n_rows, n_matrices, N_DISTINCT_ROWS, 0}, WEIGHT_MATRIX};
     const size_t n_bytes = device->packed_bytes(device, &weight);
     weight.packed = required(device->allocate(device, n_bytes, true));
@@ -101,7 +112,7 @@ op_weight random_matrices(const backend *device, const type_info *type, int32_t 
 
 void product_create(timed_product *p, const backend *device, run_options options, const type_info *type,
                     const product_shape *shape) {
-    uint8_t *rows = random_blocks(type, N_DISTINCT_ROWS * type_row_bytes(type, (size_t)shape->n_cols));
+    uint8_t *rows = random_rows(type, shape->n_cols);
     op node = {OP_LINEAR, .inputs = {1}, .linear.is_gated = shape->is_gated};
     node.linear.products[0].function = shape->is_gated ? ACTIVATION_SILU : ACTIVATION_NONE;
     op_weight matrices[MAX_OP_VALUES];

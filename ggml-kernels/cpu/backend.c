@@ -90,9 +90,12 @@ static device_fault pack(const backend *self, const op_weight *weight, int32_t m
     const int32_t end = count_panels(first_row + n_rows), n_blocks = count_blocks(&layout, rows->n_cols);
     const bool is_large = panel_bytes(&layout, rows->n_cols) * (size_t)count_panels(n_rows) > 256 << 10;
 #pragma omp parallel for num_threads(n_threads) schedule(static) if (is_large)
-    for (int32_t panel = first_row / PANEL_ROWS; panel < end; panel++)
-        infer_panel_pack((uint8_t *)weight->packed + panel_offset(&layout, rows, matrix, panel), &layout,
-                         rows, matrix, panel, 0, n_blocks);
+    for (int32_t panel = first_row / PANEL_ROWS; panel < end; panel++) {
+        uint8_t *out = (uint8_t *)weight->packed + panel_offset(&layout, rows, matrix, panel);
+        if (has_row_scales(&layout))
+            infer_panel_pack_scales((float *)out, rows, matrix, panel);
+        infer_panel_pack(out + block_offset(&layout, 0), &layout, rows, matrix, panel, 0, n_blocks);
+    }
     return NULL;
 }
 
@@ -186,10 +189,9 @@ static device_fault run(const backend *self, const program *p, const step_batch 
 /* ---- Profiles ---- */
 
 static product_kernel kernel_of(const backend *self, const op_weight *matrix, const run_options *options) {
-    const cpu_kernels *table = &cpu_of(self)->kernels;
-    const shape_id id = infer_panel_layout(matrix->rows.type).id;
-    return (product_kernel){matmul_name(table, id, options->activation_bits),
-                            choose_matmul(table, id, options->activation_bits)->arithmetic};
+    const panel_layout layout = infer_panel_layout(matrix->rows.type);
+    const matmul_choice choice = choose_matmul(&cpu_of(self)->kernels, &layout, options->activation_bits);
+    return (product_kernel){matmul_name(choice), choice.kernel->arithmetic};
 }
 
 static bool measure_limits(const backend *self, device_limits *out, int32_t n_threads) {

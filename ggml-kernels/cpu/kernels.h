@@ -75,8 +75,8 @@ typedef struct matmul_kernel {
     gemv_fn *paired_gemv;
 
     /* Unpacks some blocks of a panel into a form that is cheap to multiply. For the exact kernels that is
-     * float[columns][16], with the very values of infer_decode_row; the others keep theirs private. If it is
-     * NULL, `gemm` reads the packed blocks. */
+     * float[columns][16], with the very values of infer_decode_codes; the others keep theirs private. If it
+     * is NULL, `gemm` reads the packed blocks. */
     void (*expand)(void *expanded, const panel_layout *layout, const uint8_t *blocks, int32_t n_blocks);
 
     /* sums[token * SUMS_STRIDE + row] += the expanded blocks times the same blocks of each input. */
@@ -142,6 +142,8 @@ typedef struct cpu_kernels {
     const matmul_kernel *exact_matmul[N_SHAPES]; /* activations stay floats */
     /* They become bytes or BF16. NULL where that gains nothing. */
     const matmul_kernel *rounded_matmul[N_SHAPES];
+    /* The same kernels, with activations rounded to 4 bits. Only for the types that product_bits allows. */
+    const matmul_kernel *four_bit_matmul[N_SHAPES];
     /* May take over from a rounded kernel at `min_tokens`, with the same inputs and the same bits. */
     const matmul_kernel *batch_matmul[N_SHAPES];
 
@@ -161,24 +163,27 @@ typedef struct cpu_kernels {
     void (*activate)(float *out, const float *x, activation function, int32_t n);
     float (*sum_squares)(const float *x, int32_t n);
     void (*normalize)(float *out, const float *x, const norm_step *norm, int32_t n);
+    void (*map_columns)(float *restrict out, const float *restrict x, column_map map, int32_t n);
+    void (*rotate)(float *out, const float *x, int32_t n);       /* as formats/rotation.h has it */
     void (*to_halves)(uint16_t *out, const float *x, int32_t n); /* saturates instead of overflowing */
 } cpu_kernels;
 
-static inline const matmul_kernel *choose_matmul(const cpu_kernels *table, shape_id id,
-                                                 int32_t activation_bits) {
-    return activation_bits == 8 && table->rounded_matmul[id] ? table->rounded_matmul[id]
-                                                             : table->exact_matmul[id];
-}
+typedef struct matmul_choice {
+    const matmul_kernel *kernel, *batch_kernel; /* the second may be NULL */
+} matmul_choice;
 
-static inline const matmul_kernel *choose_batch_matmul(const cpu_kernels *table, shape_id id,
-                                                       int32_t activation_bits) {
-    return activation_bits == 8 ? table->batch_matmul[id] : NULL;
+static inline matmul_choice choose_matmul(const cpu_kernels *table, const panel_layout *layout,
+                                          int32_t activation_bits) {
+    const int32_t bits = product_bits(layout->type, activation_bits, 8);
+    const matmul_kernel *rounded = (bits == 4 ? table->four_bit_matmul : table->rounded_matmul)[layout->id];
+    if (bits == 16 || !rounded)
+        return (matmul_choice){table->exact_matmul[layout->id]};
+    return (matmul_choice){rounded, table->batch_matmul[layout->id]};
 }
 
 /* A kernel and the one that takes over its batches go by the name of the second. */
-static inline const char *matmul_name(const cpu_kernels *table, shape_id id, int32_t activation_bits) {
-    const matmul_kernel *batch = choose_batch_matmul(table, id, activation_bits);
-    return (batch ? batch : choose_matmul(table, id, activation_bits))->name;
+static inline const char *matmul_name(matmul_choice choice) {
+    return (choice.batch_kernel ? choice.batch_kernel : choice.kernel)->name;
 }
 
 #endif

@@ -52,6 +52,7 @@ check_verdict infer_cpu_compare_backends(const backend *tested, const backend *t
     static const tensor_type rounded[] = {TYPE_Q4_0,  TYPE_Q4_1, TYPE_Q8_0, TYPE_IQ4_NL,
                                           TYPE_NVFP4, TYPE_Q2_K, TYPE_Q4_K, TYPE_Q6_K,
                                           TYPE_IQ2_S, TYPE_F16,  TYPE_BF16};
+    static const tensor_type own[] = {TYPE_W4A8, TYPE_W4A4, TYPE_HIGGS4, TYPE_HIGGS3};
     static const tensor_type exact = TYPE_Q5_K;
     const int32_t n_tokens = 32 + 4 + 2 + 1; /* the largest tile of tokens, and the smaller ones after it */
     const float tolerance = 1e-4f;           /* layers round differently, by a hundredth of this */
@@ -63,6 +64,7 @@ check_verdict infer_cpu_compare_backends(const backend *tested, const backend *t
          8,
          tolerance,
          {1, n_tokens}},
+        {PROBLEM_PRODUCTS, own, sizeof own / sizeof *own, 128 + 64, 0, tolerance, {1, n_tokens}},
         {PROBLEM_PRODUCTS, &exact, 1, MAX_BLOCK_SIZE, 16, tolerance, {1, n_tokens}},
         {PROBLEM_ATTENTION, NULL, 0, 16, 8, tolerance, {n_tokens}}};
     return infer_compare_backends(tested, trusted, problems, sizeof problems / sizeof *problems, memory);
@@ -103,5 +105,6 @@ backend *infer_cpu_open_checked(const layer_request *request, host_memory memory
 const char *infer_cpu_kernel_name(const cpu_layer *layer, const type_info *type, int32_t activation_bits) {
     cpu_kernels table = {0};
     layer->install(&table);
-    return matmul_name(&table, infer_panel_layout(type).id, activation_bits);
+    const panel_layout layout = infer_panel_layout(type);
+    return matmul_name(choose_matmul(&table, &layout, activation_bits));
 }

@@ -9,10 +9,9 @@ enum {
 };
 
 product infer_cpu_product(const worker *w, const product_step *step) {
-    product p = {step, &step->matrix->rows, infer_panel_layout(step->matrix->rows.type)};
-    p.kernel = choose_matmul(w->kernels, p.layout.id, w->program->options.activation_bits);
-    p.batch_kernel = choose_batch_matmul(w->kernels, p.layout.id, w->program->options.activation_bits);
-    return p;
+    const panel_layout layout = infer_panel_layout(step->matrix->rows.type);
+    const matmul_choice choice = choose_matmul(w->kernels, &layout, w->program->options.activation_bits);
+    return (product){step, &step->matrix->rows, layout, choice.kernel, choice.batch_kernel};
 }
 
 static const matmul_kernel *kernel_for(const product *p, int32_t n_tokens) {
@@ -32,26 +31,53 @@ static size_t input_bytes(const product *p) {
     return input_stride(p->kernel, p->rows->n_cols);
 }
 
-input_set infer_cpu_take_inputs(scratch *memory, const product *products, int32_t n_products, size_t n_rows) {
+/* Whether two products see their input through the same map and rotation. */
+static bool see_alike(const product *a, const product *b) {
+    return a->step->map == b->step->map && a->rows->type->is_rotated == b->rows->type->is_rotated;
+}
+
+static bool sees_input_as_it_is(const product *p) {
+    return !p->step->map && !p->rows->type->is_rotated;
+}
+
+input_set infer_cpu_take_inputs(worker *w, scratch *memory, const product *products, int32_t n_products,
+                                size_t n_rows) {
     input_set inputs = {products, n_products};
+    size_t n_seen = 0;
     for (int32_t i = 0; i < n_products; i++) {
+        const product *p = &products[i];
         int32_t first = 0;
-        while (products[first].layout.id != products[i].layout.id)
+        while (products[first].layout.id != p->layout.id || !see_alike(&products[first], p))
             first++;
         inputs.rows[i] = first < i ? inputs.rows[first] : scratch_take(memory, n_rows, sizeof(input_row));
-        inputs.blocks[i] = first < i ? NULL : scratch_take(memory, n_rows, input_bytes(&products[i]));
+        inputs.blocks[i] = first < i ? NULL : scratch_take(memory, n_rows, input_bytes(p));
+        n_seen = sees_input_as_it_is(p) ? n_seen : (size_t)p->rows->n_cols;
     }
+    inputs.seen = scratch_take(&w->own, n_seen, sizeof(float));
     return inputs;
 }
 
-void infer_cpu_prepare_input(const input_set *inputs, int64_t row, const float *x) {
+static void map_and_rotate(float *out, const cpu_kernels *kernels, const product *p, const float *x) {
+    if (p->step->map)
+        kernels->map_columns(out, x, packed_column_map(p->step->map), p->rows->n_cols);
+    if (p->rows->type->is_rotated)
+        kernels->rotate(out, p->step->map ? out : x, p->rows->n_cols);
+}
+
+void infer_cpu_prepare_input(const worker *w, const input_set *inputs, int64_t row, const float *x) {
+    const product *viewer = NULL; /* for which inputs->seen was last written */
     for (int32_t i = 0; i < inputs->n_products; i++) {
         if (!inputs->blocks[i])
             continue;
         const product *p = &inputs->products[i];
+        if (!sees_input_as_it_is(p) && !(viewer && see_alike(viewer, p))) {
+            map_and_rotate(inputs->seen, w->kernels, p, x);
+            viewer = p;
+        }
         void *blocks = inputs->blocks[i] + (size_t)row * input_bytes(p);
+        const float *seen = sees_input_as_it_is(p) ? x : inputs->seen;
         inputs->rows[i][row] =
-            (input_row){blocks, p->kernel->prepare(blocks, &p->layout, x, p->rows->n_cols)};
+            (input_row){blocks, p->kernel->prepare(blocks, &p->layout, seen, p->rows->n_cols)};
     }
 }
 
@@ -60,14 +86,14 @@ static void prepare_row(const worker *w, const input_set *inputs, int64_t row, i
     const float *x = value_row(w, id, row);
     if (norm->gain)
         w->kernels->normalize(normalized, x, norm, value_width(w, id));
-    infer_cpu_prepare_input(inputs, row, norm->gain ? normalized : x);
+    infer_cpu_prepare_input(w, inputs, row, norm->gain ? normalized : x);
 }
 
 input_set infer_cpu_prepare_value(worker *w, const product *products, int32_t n_products, int32_t id,
                                   const norm_step *norm) {
     float *normalized = scratch_take(&w->own, norm->gain ? (size_t)value_width(w, id) : 0, sizeof(float));
-    input_set own = infer_cpu_take_inputs(&w->own, products, n_products, MAX_PRIVATE_ROWS);
-    input_set shared = infer_cpu_take_inputs(&w->shared, products, n_products, (size_t)w->n_rows);
+    input_set own = infer_cpu_take_inputs(w, &w->own, products, n_products, MAX_PRIVATE_ROWS);
+    input_set shared = infer_cpu_take_inputs(w, &w->shared, products, n_products, (size_t)w->n_rows);
     if (is_measuring(w))
         return shared;
     if (w->n_rows <= MAX_PRIVATE_ROWS) {
@@ -111,7 +137,7 @@ static const uint8_t *fetch_blocks(const tile_scratch *memory, const product *p,
     const uint8_t *packed = p->step->matrix->packed;
     if (packed)
         return packed + panel_offset(&p->layout, p->rows, range->matrix, panel) +
-               (size_t)first_block * (size_t)p->layout.block_bytes;
+               block_offset(&p->layout, first_block);
     infer_panel_pack(memory->panel, &p->layout, p->rows, range->matrix, panel, first_block, n_blocks);
     return memory->panel;
 }
@@ -146,6 +172,13 @@ static void gather_inputs(input_row *out, char *room, const matmul_kernel *kerne
         out[t] = (input_row){memcpy(room, (const char *)range->inputs[t].blocks + offset, n_bytes)};
 }
 
+/* Chunks are about equal, and hold whole blocks of both weights and inputs. */
+static int32_t count_chunk_blocks(const product *p, const matmul_kernel *kernel) {
+    const int32_t unit = max_i32(p->layout.block_cols, kernel->input_cols),
+                  n_units = divide_up(p->rows->n_cols, unit);
+    return divide_up(n_units, divide_up(n_units, kernel->chunk_cols / unit)) * (unit / p->layout.block_cols);
+}
+
 /* A chunk of one panel is expanded into the first cache and meets every token. The next panel then meets the
  * same chunk of the activations, which is still in the second. Sums are carried forward, never split. */
 static void multiply_by_gemm(const tile_scratch *memory, const product *p, const tile_range *range) {
@@ -155,8 +188,8 @@ static void multiply_by_gemm(const tile_scratch *memory, const product *p, const
     for (int32_t t = 0; t < range->n_tokens; t++)
         memset(memory->sums + t * SUMS_STRIDE, 0,
                align_up((size_t)range->n_rows, PANEL_ROWS) * sizeof(float));
-    int32_t end = count_blocks(&p->layout, p->rows->n_cols);
-    int32_t chunk_blocks = divide_up(end, divide_up(end, kernel->chunk_cols / p->layout.block_cols));
+    const int32_t end = count_blocks(&p->layout, p->rows->n_cols),
+                  chunk_blocks = count_chunk_blocks(p, kernel);
     for (int32_t first = 0; first < end; first += chunk_blocks) {
         int32_t n_blocks = min_i32(chunk_blocks, end - first);
         if (gathers)
@@ -169,6 +202,18 @@ static void multiply_by_gemm(const tile_scratch *memory, const product *p, const
             kernel->gemm(memory->sums + row, &p->layout, kernel->expand ? memory->expanded : blocks,
                          gathers ? gathered : range->inputs, range->n_tokens, gathers ? 0 : first, n_blocks);
         }
+    }
+}
+
+static void fetch_row_scales(float *out, const product *p, const tile_range *range) {
+    const uint8_t *packed = p->step->matrix->packed;
+    for (int32_t row = 0; row < range->n_rows; row += PANEL_ROWS) {
+        const int32_t panel = (range->first_row + row) / PANEL_ROWS;
+        if (packed)
+            memcpy(out + row, packed + panel_offset(&p->layout, p->rows, range->matrix, panel),
+                   PANEL_ROWS * sizeof *out);
+        else
+            infer_panel_pack_scales(out + row, p->rows, range->matrix, panel);
     }
 }
 
@@ -188,8 +233,13 @@ void infer_cpu_multiply_tile(const worker *w, const tile_scratch *memory, const 
 
     const float *bias = p->step->bias ? (const float *)p->step->bias->packed + range->first_row : NULL;
     const float scale = p->step->scales ? ((const float *)p->step->scales->packed)[range->matrix] : 1;
+    float row_scales[MAX_TILE_PANELS * PANEL_ROWS];
+    if (has_row_scales(&p->layout))
+        fetch_row_scales(row_scales, p, range);
     for (int32_t t = 0; t < range->n_tokens; t++) {
         float *sums = memory->sums + t * SUMS_STRIDE;
+        if (has_row_scales(&p->layout))
+            w->kernels->multiply(sums, sums, row_scales, range->n_rows);
         w->kernels->scale(sums, sums, range->inputs[t].scale * scale, bias, range->n_rows);
         if (p->step->function != ACTIVATION_NONE)
             w->kernels->activate(sums, sums, p->step->function, range->n_rows);

@@ -19,16 +19,18 @@ typedef struct product {
 
 product infer_cpu_product(const worker *w, const product_step *step);
 
-/* Rows of activations, prepared for each of some products. Those of one shape share theirs. */
+/* Rows of activations, prepared for each of some products. Those of one shape and map share theirs. */
 typedef struct input_set {
     const product *products;
     int32_t n_products;
     input_row *rows[MAX_OP_VALUES];
     char *blocks[MAX_OP_VALUES]; /* NULL for a product that reads an earlier one's */
+    float *seen;                 /* the thread's room for a row after its map and rotation */
 } input_set;
 
-input_set infer_cpu_take_inputs(scratch *memory, const product *products, int32_t n_products, size_t n_rows);
-void infer_cpu_prepare_input(const input_set *inputs, int64_t row, const float *x);
+input_set infer_cpu_take_inputs(worker *w, scratch *memory, const product *products, int32_t n_products,
+                                size_t n_rows);
+void infer_cpu_prepare_input(const worker *w, const input_set *inputs, int64_t row, const float *x);
 
 /* Prepares every row of a value, normalized first if `norm` has a gain. All threads call it, and it may end
  * the phase. */

@@ -1,5 +1,6 @@
 #include "cpu/panel.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 enum {
@@ -12,7 +13,7 @@ enum {
 
 static shape_id shape_of(tensor_type type) {
     switch (type) {
-    default: break;
+    case TYPE_F32: break;
     case TYPE_F16: return FLOAT_16;
     case TYPE_BF16: return FLOAT_B16;
     case TYPE_F8_E4M3: return FLOAT_8;
@@ -24,6 +25,7 @@ static shape_id shape_of(tensor_type type) {
     case TYPE_Q5_1: return PLAIN_5_OFFSET;
     case TYPE_Q8_0: return PLAIN_8;
     case TYPE_IQ4_NL: return PLAIN_TABLE;
+    case TYPE_NF4: return PLAIN_TABLE_64;
     case TYPE_MXFP4: return PLAIN_MX;
     case TYPE_NVFP4: return PLAIN_NV;
     case TYPE_TQ2_0: return SUPER_TERNARY;
@@ -41,6 +43,11 @@ static shape_id shape_of(tensor_type type) {
     case TYPE_IQ2_XXS:
     case TYPE_IQ2_XS:
     case TYPE_IQ2_S: return SUPER_BOOK_7;
+    case TYPE_W4A4: return STEPPED_4;
+    case TYPE_W4A8: return STEPPED_4_OFFSET;
+    case TYPE_HIGGS2: return STEPPED_TABLE_2;
+    case TYPE_HIGGS3: return STEPPED_TABLE_3;
+    case TYPE_HIGGS4: return STEPPED_TABLE_4;
     }
     return FLOAT_32;
 }
@@ -52,6 +59,8 @@ static ALWAYS_INLINE bool has_six_bit_factors(const block_shape *shape) {
 /* In arrays of a byte per row. */
 static int count_header_arrays(const type_info *type, const block_shape *shape) {
     const code_format *format = &type->codes;
+    if (shape->family == PANEL_STEPPED)
+        return 1 + has_octet_signs(shape);
     if (format->scales != SCALE_F16)
         return format->sub_block_size ? type->block_size / format->sub_block_size : 1;
     const int n_factors = format->book                 ? count_sub_blocks(format) / 2
@@ -198,10 +207,24 @@ static ALWAYS_INLINE void write_sub_factors(uint8_t *restrict lane, const block_
     }
 }
 
+static ALWAYS_INLINE void write_step(uint8_t *restrict lane, const block_codes *restrict block,
+                                     const block_shape *shape) {
+    const int8_t step = block->sub_scales[0];
+    if (!has_octet_signs(shape)) {
+        lane[0] = (uint8_t)(shape->has_offset ? step - 1 + 16 * block->sub_offsets[0] : step);
+        return;
+    }
+    int signs = 0;
+    unrolled_for (int octet = 0; octet < STEPPED_COLS / OCTET_COLS; octet++)
+        signs |= (block->sub_scales[octet] < 0) << octet;
+    lane[0] = (uint8_t)abs(step);
+    lane[PANEL_ROWS] = (uint8_t)signs;
+}
+
 static ALWAYS_INLINE void write_header(uint8_t *out, const block_codes *block, int32_t row, int n_sub_blocks,
                                        const block_shape *shape) {
     switch (shape->scales) {
-    case SCALE_ROW: break;
+    case SCALE_ROW: write_step(out + row, block, shape); break;
     case SCALE_E8M0: out[row] = (uint8_t)block->scale; break;
     case SCALE_E4M3:
         unrolled_for (int run = 0; run < shape->block_cols / shape->run_cols; run++)
@@ -273,6 +296,7 @@ static void pack_blocks(uint8_t *out, const panel_layout *layout, const panel_so
         }
         WITH_PLAIN_SHAPE(layout->id, write_band, out, layout, &blocks, n_blocks, row)
         WITH_SUPER_SHAPE(layout->id, write_band, out, layout, &blocks, n_blocks, row)
+        WITH_STEPPED_SHAPE(layout->id, write_band, out, layout, &blocks, n_blocks, row)
     }
 }
 
@@ -297,7 +321,7 @@ void infer_panel_pack(uint8_t *out, const panel_layout *layout, const tensor_row
     const size_t first_row = (size_t)matrix * (size_t)rows->n_rows + (size_t)panel * PANEL_ROWS;
     const int32_t first_col = first_block * layout->block_cols, step = BLOCKS_AT_ONCE * layout->block_cols;
     const int32_t end_col = min_i32(first_col + n_blocks * layout->block_cols, rows->n_cols);
-    const size_t step_bytes = type_row_bytes(layout->type, (size_t)step);
+    const size_t step_bytes = type_row_bytes(layout->type, (size_t)step) - type_header_bytes(layout->type);
     for (int32_t r = 0; r < source.n_rows; r++)
         source.rows[r] =
             tensor_row(rows, first_row + (size_t)r) + type_row_bytes(layout->type, (size_t)first_col);
@@ -311,4 +335,12 @@ void infer_panel_pack(uint8_t *out, const panel_layout *layout, const tensor_row
         else
             pack_blocks(out, layout, &source, count_blocks(layout, min_i32(step, end_col - col)));
     }
+}
+
+void infer_panel_pack_scales(float out[PANEL_ROWS], const tensor_rows *rows, int32_t matrix, int32_t panel) {
+    const size_t first_row = (size_t)matrix * (size_t)rows->n_rows + (size_t)panel * PANEL_ROWS;
+    for (int32_t r = 0; r < PANEL_ROWS; r++)
+        out[r] = panel * PANEL_ROWS + r < rows->n_rows
+                     ? type_row_scale(rows->type, tensor_row(rows, first_row + (size_t)r))
+                     : 0;
 }

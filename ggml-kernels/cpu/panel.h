@@ -7,6 +7,11 @@
  *   FLOAT   32 columns         weights [32][16] in the file's type; BF16 in pairs of columns, [16][16][2]
  *   PLAIN   as in the file     scales [runs][16] | offsets f16[16], if any | groups
  *   SUPER  256 columns         scales f16[16] | offsets f16[16], if any | sub-block factors | 8 groups
+ *   STEPPED 64 columns         steps [16] | signs [16], with a table | 2 groups
+ *
+ * A STEPPED panel starts with the scales of its rows, f32[16], and holds rotated weights as the file does. A
+ * step is a signed byte, or with offsets  | offset : 4 | step - 1 : 4 |.  Bit i of a row's signs negates
+ * octet i.
  *
  * A group holds the codes of 32 columns, which make eight quads of 4 columns, in one 64-byte line per bit of
  * code. Byte 4r + c of any line belongs to row r and to column c of some quads. A code is cut into planes of
@@ -87,8 +92,18 @@ static inline int32_t count_blocks(const panel_layout *layout, int32_t n_cols) {
     return divide_up(n_cols, layout->block_cols);
 }
 
+static inline bool has_row_scales(const panel_layout *layout) {
+    return layout->type->codes.scales == SCALE_ROW;
+}
+
+/* In its panel. */
+static inline size_t block_offset(const panel_layout *layout, int32_t block) {
+    return (has_row_scales(layout) ? PANEL_ROWS * sizeof(float) : 0) +
+           (size_t)block * (size_t)layout->block_bytes;
+}
+
 static inline size_t panel_bytes(const panel_layout *layout, int32_t n_cols) {
-    return (size_t)count_blocks(layout, n_cols) * (size_t)layout->block_bytes;
+    return block_offset(layout, count_blocks(layout, n_cols));
 }
 
 /* Panels follow each other, matrix by matrix. */
@@ -101,5 +116,8 @@ static inline size_t panel_offset(const panel_layout *layout, const tensor_rows 
 /* Packs `n_blocks` of one panel, from `first_block` on. */
 void infer_panel_pack(uint8_t *out, const panel_layout *layout, const tensor_rows *rows, int32_t matrix,
                       int32_t panel, int32_t first_block, int32_t n_blocks);
+
+/* What a panel with row scales starts with. */
+void infer_panel_pack_scales(float out[PANEL_ROWS], const tensor_rows *rows, int32_t matrix, int32_t panel);
 
 #endif

@@ -12,13 +12,17 @@ enum {
     GROUP_QUADS = GROUP_COLS / 4,
     SUPER_COLS = 256,
     SUPER_GROUPS = SUPER_COLS / GROUP_COLS,
+    STEPPED_COLS = 64,
+    OCTET_COLS = 8,
+    STEPPED_GROUPS = STEPPED_COLS / GROUP_COLS,
     LINE_BYTES = PANEL_ROWS * 4
 };
 
 typedef enum panel_family {
     PANEL_FLOAT,
     PANEL_PLAIN,
-    PANEL_SUPER
+    PANEL_SUPER,
+    PANEL_STEPPED
 } panel_family;
 
 /* What a kernel needs to know of a layout at compile time. Kernels multiply unsigned values: the codes
@@ -28,7 +32,7 @@ typedef struct block_shape {
     int block_cols;
     int bits;     /* of a code or a float */
     int zero;     /* the middle of the values, which means 0; or 0 if they count up from an offset */
-    int run_cols; /* that share a scale, or 32 if more do */
+    int run_cols; /* that share a scale; outside STEPPED blocks, 32 if more do */
     bool has_offset, has_table, has_book;
     scale_kind scales;
 } block_shape;
@@ -46,6 +50,7 @@ typedef enum shape_id {
     PLAIN_5_OFFSET,
     PLAIN_8,
     PLAIN_TABLE,
+    PLAIN_TABLE_64,
     PLAIN_MX,
     PLAIN_NV,
     SUPER_TERNARY,
@@ -58,6 +63,11 @@ typedef enum shape_id {
     SUPER_BOOK_5, /* values of 5 bits */
     SUPER_BOOK_6,
     SUPER_BOOK_7,
+    STEPPED_4,
+    STEPPED_4_OFFSET,
+    STEPPED_TABLE_2,
+    STEPPED_TABLE_3,
+    STEPPED_TABLE_4,
     N_SHAPES
 } shape_id;
 
@@ -76,6 +86,7 @@ static const block_shape block_shapes[N_SHAPES] = {
     [PLAIN_5_OFFSET] = {PANEL_PLAIN,  32,    5,   16, 32, .has_offset = true},
     [PLAIN_8]        = {PANEL_PLAIN,  32,    8,  128, 32},
     [PLAIN_TABLE]    = {PANEL_PLAIN,  32,    4,  128, 32, .has_table = true},
+    [PLAIN_TABLE_64] = {PANEL_PLAIN,  64,    4,  128, 32, .has_table = true},
     [PLAIN_MX]       = {PANEL_PLAIN,  32,    4,   16, 32, .has_table = true, .scales = SCALE_E8M0},
     [PLAIN_NV]       = {PANEL_PLAIN,  64,    4,   16, 16, .has_table = true, .scales = SCALE_E4M3},
     [SUPER_TERNARY]  = {PANEL_SUPER, 256,    2,    1, 32},
@@ -88,6 +99,11 @@ static const block_shape block_shapes[N_SHAPES] = {
     [SUPER_BOOK_5]   = {PANEL_SUPER, 256,    4,   16, 32, .has_table = true, .has_book = true},
     [SUPER_BOOK_6]   = {PANEL_SUPER, 256,    4,   32, 16, .has_table = true, .has_book = true},
     [SUPER_BOOK_7]   = {PANEL_SUPER, 256,    4,   64, 16, .has_table = true, .has_book = true},
+    [STEPPED_4]        = {PANEL_STEPPED, 64, 4,    8, 64, .scales = SCALE_ROW},
+    [STEPPED_4_OFFSET] = {PANEL_STEPPED, 64, 4,    8, 64, .scales = SCALE_ROW, .has_offset = true},
+    [STEPPED_TABLE_2]  = {PANEL_STEPPED, 64, 2,   32, 64, .scales = SCALE_ROW, .has_table = true},
+    [STEPPED_TABLE_3]  = {PANEL_STEPPED, 64, 3,   32, 64, .scales = SCALE_ROW, .has_table = true},
+    [STEPPED_TABLE_4]  = {PANEL_STEPPED, 64, 4,   32, 64, .scales = SCALE_ROW, .has_table = true},
 };
 /* clang-format on */
 
@@ -107,6 +123,7 @@ static const block_shape block_shapes[N_SHAPES] = {
         SHAPE_CASE(PLAIN_5_OFFSET, __VA_ARGS__);                                                             \
         SHAPE_CASE(PLAIN_8, __VA_ARGS__);                                                                    \
         SHAPE_CASE(PLAIN_TABLE, __VA_ARGS__);                                                                \
+        SHAPE_CASE(PLAIN_TABLE_64, __VA_ARGS__);                                                             \
         SHAPE_CASE(PLAIN_MX, __VA_ARGS__);                                                                   \
         SHAPE_CASE(PLAIN_NV, __VA_ARGS__);                                                                   \
     default: break;                                                                                          \
@@ -127,8 +144,23 @@ static const block_shape block_shapes[N_SHAPES] = {
     default: break;                                                                                          \
     }
 
+#define WITH_STEPPED_SHAPE(id, ...)                                                                          \
+    switch (id) {                                                                                            \
+        SHAPE_CASE(STEPPED_4, __VA_ARGS__);                                                                  \
+        SHAPE_CASE(STEPPED_4_OFFSET, __VA_ARGS__);                                                           \
+        SHAPE_CASE(STEPPED_TABLE_2, __VA_ARGS__);                                                            \
+        SHAPE_CASE(STEPPED_TABLE_3, __VA_ARGS__);                                                            \
+        SHAPE_CASE(STEPPED_TABLE_4, __VA_ARGS__);                                                            \
+    default: break;                                                                                          \
+    }
+
 static ALWAYS_INLINE int count_groups(const block_shape *shape) {
     return shape->block_cols / GROUP_COLS;
+}
+
+/* One for each 8 columns, which negates their levels. */
+static ALWAYS_INLINE bool has_octet_signs(const block_shape *shape) {
+    return shape->family == PANEL_STEPPED && shape->has_table;
 }
 
 /* In one group. */

@@ -3,6 +3,8 @@
 #include <assert.h>
 #include <stdlib.h>
 
+#include "formats/rotation.h"
+
 enum {
     INT8_BLOCK = 128,
     MIN_INT8_TOKENS = 65 /* smaller batches keep their F16 activations on a GPU */
@@ -92,6 +94,34 @@ static double largest_magnitude(const estimate *x, int32_t n) {
     return largest;
 }
 
+/* The entry of a Hadamard matrix is -1 if its row and column have an odd number of bits in common. A term is
+ * rounded in its gain, by it, and in each pass. */
+static void rotate_span(estimate *x, int32_t span) {
+    estimate terms[MAX_ROTATION_SPAN];
+    double error = 0;
+    for (int32_t j = 0; j < span; j++) {
+        terms[j] = rounded(times(x[j], exactly(infer_rotation_signs[j] / sqrt(span))), 1 + log2(span));
+        error += terms[j].error;
+    }
+    for (int32_t i = 0; i < span; i++) {
+        x[i] = (estimate){0, error};
+        for (int32_t j = 0; j < span; j++)
+            x[i].value += __builtin_parity((unsigned)(i & j)) ? -terms[j].value : terms[j].value;
+    }
+}
+
+/* The activations that meet the stored weights. */
+static void map_and_rotate(estimate *out, const product_step *step, const estimate *x) {
+    const int32_t n = step->matrix->rows.n_cols;
+    const float *map = step->map ? weight_of(step->map)->floats : NULL;
+    for (int32_t i = 0; i < n; i++)
+        out[i] = map ? times(x[(int32_t)map[i]], exactly(map[n + i])) : x[i];
+    for (int32_t first = 0, span; first < n && step->matrix->rows.type->is_rotated; first += span) {
+        span = (int32_t)rotation_span((size_t)(n - first));
+        rotate_span(out + first, span);
+    }
+}
+
 /* How far a device may move the operands of a product before it multiplies them, and how it adds. */
 typedef struct product_arithmetic {
     double of_input, of_largest_input; /* shares of an activation's size, and of the token's largest */
@@ -100,15 +130,26 @@ typedef struct product_arithmetic {
     double of_largest_reach;           /* in its row */
     double n_roundings;                /* of each term's reach */
     double n_tensor_roundings;         /* of each term's size */
+    int32_t n_four_bit_cols;           /* at the row's end, whose codes have 4 bits instead */
+    bool always_rounds; /* to those very codes, so the reference does too, and needs no bound for that */
 } product_arithmetic;
 
 static product_arithmetic arithmetic_on_cpu(const rig *r, const tensor_rows *rows) {
     /* A term is rounded once per column of its group of 32, twice per group, and in 8 steps of scaling. */
     product_arithmetic a = {.n_roundings = fmin(rows->n_cols, 32) + rows->n_cols / 16.0 + 8};
-    if (r->options.activation_bits == 8 && rows->type->unpack)
-        a.code_block = rows->type->block_size;
+    const int32_t asked = r->options.activation_bits;
+    const tensor_type type = rows->type->type;
+    if (asked == 16)
+        return a;
+    if (rows->type->unpack)
+        a.code_block = rows->type->is_rotated ? W4A4_GROUP_COLUMNS : rows->type->block_size;
+    if (type == TYPE_W4A4 && asked != 8)
+        a.n_four_bit_cols = rows->n_cols - w4a4_wide_columns(rows->n_cols);
+    if (type == TYPE_Q4_0 && asked == 4)
+        a.n_four_bit_cols = rows->n_cols;
+    a.always_rounds = rows->type->is_rotated || a.n_four_bit_cols > 0;
     /* Some layers round to the 8 significant bits of BF16, which moves a value by half a step at most. */
-    if (r->options.activation_bits == 8 && rows->type->type == TYPE_BF16)
+    if (type == TYPE_BF16)
         a.of_input = 0x1p-8;
     return a;
 }
@@ -160,10 +201,55 @@ static void find_input_shifts(double *shifts, const estimate *x, int32_t n, cons
     const double slack = a->code_block < MAX_BLOCK_SIZE ? largest / INT16_MAX : 0;
     for (int32_t first = 0; a->code_block && first < n; first += a->code_block) {
         const int32_t end = first + a->code_block < n ? first + a->code_block : n;
-        const double step = (largest_magnitude(x + first, end - first) + slack) / INT8_MAX;
+        const double n_steps = first < n - a->n_four_bit_cols ? INT8_MAX : 4; /* W4A4 may clamp one of 8 */
+        const double step = (largest_magnitude(x + first, end - first) + slack) / n_steps;
         for (int32_t i = first; i < end; i++)
             shifts[i] += step / 2;
     }
+}
+
+/* Each value becomes a code times the step. Where its error leaves the code in doubt, it spans the choices.
+ */
+static void round_to_codes(estimate *x, int32_t n, estimate step, double lowest, double highest) {
+    const double doubt = step.error / (fabs(step.value) - step.error) + 4 * ROUNDOFF;
+    for (int32_t i = 0; i < n; i++) {
+        const double ratio = x[i].value / step.value;
+        const double margin = fabs(ratio) * doubt + x[i].error / fabs(step.value) * (1 + doubt);
+        const double low = fmax(lowest, ceil(ratio - margin - 0.5)),
+                     high = fmin(highest, floor(ratio + margin + 0.5));
+        x[i] = times((estimate){(fmin(low, highest) + high) / 2, fmax(0, high - low) / 2}, step);
+    }
+}
+
+/* `slack` is what rounding the scale up may add to the largest magnitude. */
+static void round_block(estimate *x, int32_t n, double slack, double extreme_code) {
+    double above = 0, below = 0, error = 0;
+    for (int32_t i = 0; i < n; i++) {
+        above = fmax(above, x[i].value);
+        below = fmax(below, -x[i].value);
+        error = fmax(error, x[i].error);
+    }
+    const double largest = fmax(above, below), top = fabs(extreme_code);
+    const bool is_signed = extreme_code < 0;
+    if (largest <= 2 * error + slack || (is_signed && fabs(above - below) <= 2 * error)) {
+        for (int32_t i = 0; i < n; i++) /* the scale or its sign is in doubt */
+            x[i].error += (largest + error + slack) / top;
+        return;
+    }
+    const double sign = is_signed && above > below ? -1 : 1;
+    const estimate step = {sign * (largest + slack / 2) / top, (error + slack / 2) / top};
+    round_to_codes(x, n, rounded(step, 4), -top, top - is_signed);
+}
+
+static void round_inputs(estimate *x, const tensor_rows *rows, const product_arithmetic *a) {
+    const int32_t n = rows->n_cols;
+    const bool is_plain = rows->type->type == TYPE_Q4_0;
+    const double slack = is_plain ? largest_magnitude(x, n) / INT16_MAX : 0;
+    for (int32_t first = 0; first < n; first += a->code_block)
+        round_block(x + first, n - first < a->code_block ? n - first : a->code_block, slack,
+                    first < n - a->n_four_bit_cols ? INT8_MAX
+                    : is_plain                     ? 7
+                                                   : -8);
 }
 
 /* Moving the operands changes each term by a bounded amount. With random weights these changes are
@@ -172,7 +258,7 @@ static void find_input_shifts(double *shifts, const estimate *x, int32_t n, cons
 static estimate multiply_row(const weight *matrix, size_t row, const estimate *x, const double *shifts,
                              const product_arithmetic *a) {
     const size_t n = (size_t)matrix->base.rows.n_cols;
-    const float *w = matrix->floats + row * n, *reach = matrix->reach + row * n;
+    const float *w = matrix->stored + row * n, *reach = matrix->reach + row * n;
     const double row_shift = a->of_largest_reach * matrix->largest_reach[row];
     double sum = 0, inherited = 0, moved = 0, squared_moves = 0, total_size = 0, total_reach = 0;
     for (size_t i = 0; i < n; i++) {
@@ -198,17 +284,23 @@ void multiply(estimate *out, const rig *r, const product_step *step, int32_t mat
     const product_arithmetic a = r->gpu ? arithmetic_on_gpu(r, rows) : arithmetic_on_cpu(r, rows);
     double *shifts = calloc((size_t)rows->n_cols, sizeof *shifts);
     assert_non_null(shifts);
-    if (kind == INPUT_ANY)
-        find_input_shifts(shifts, x, rows->n_cols, &a);
+    estimate *seen = calloc((size_t)rows->n_cols, sizeof *seen);
+    assert_non_null(seen);
+    map_and_rotate(seen, step, x);
+    if (a.always_rounds)
+        round_inputs(seen, rows, &a);
+    else if (kind == INPUT_ANY || step->map || rows->type->is_rotated || a.n_four_bit_cols > 0)
+        find_input_shifts(shifts, seen, rows->n_cols, &a);
     for (int32_t row = 0; row < rows->n_rows; row++) {
         estimate sum = multiply_row(weight_of(step->matrix),
-                                    (size_t)matrix * (size_t)rows->n_rows + (size_t)row, x, shifts, &a);
+                                    (size_t)matrix * (size_t)rows->n_rows + (size_t)row, seen, shifts, &a);
         if (step->scales)
             sum = times(sum, exactly(weight_of(step->scales)->floats[matrix]));
         if (step->bias)
             sum = plus(sum, exactly(weight_of(step->bias)->floats[row]));
         out[row] = activated(sum, step->function);
     }
+    free(seen);
     free(shifts);
 }
 

@@ -161,23 +161,27 @@ static struct {
     shape_id shape;
 } broken;
 
+static const matmul_kernel *sound_kernel(void) {
+    const matmul_kernel *rounded = broken.sound.rounded_matmul[broken.shape];
+    return rounded ? rounded : broken.sound.exact_matmul[broken.shape];
+}
+
 static void gemv_with_a_row_astray(float *sums, const panel_layout *layout, const uint8_t *panel,
                                    const void *input, int32_t n_blocks) {
-    choose_matmul(&broken.sound, broken.shape, 8)->gemv(sums, layout, panel, input, n_blocks);
+    sound_kernel()->gemv(sums, layout, panel, input, n_blocks);
     sums[PANEL_ROWS - 1] = sums[0];
 }
 
 static void gemm_without_the_last_of_many(float *sums, const panel_layout *layout, const void *expanded,
                                           const input_row *inputs, int32_t n_tokens, int32_t first_block,
                                           int32_t n_blocks) {
-    choose_matmul(&broken.sound, broken.shape, 8)
-        ->gemm(sums, layout, expanded, inputs, n_tokens - (n_tokens > 32), first_block, n_blocks);
+    sound_kernel()->gemm(sums, layout, expanded, inputs, n_tokens - (n_tokens > 32), first_block, n_blocks);
 }
 
 /* The codes lead a block of activations. */
 static float prepare_with_a_code_off_by_one(void *out, const panel_layout *layout, const float *x,
                                             int32_t n) {
-    const float scale = choose_matmul(&broken.sound, broken.shape, 8)->prepare(out, layout, x, n);
+    const float scale = sound_kernel()->prepare(out, layout, x, n);
     *(int8_t *)out ^= 1;
     return scale;
 }
@@ -214,13 +218,14 @@ static void expect_to_yield(const char *type_name) {
 
 static void a_broken_layer_yields_to_the_next_with_a_warning(void **state) {
     (void)state;
-    static const char *const names[] = {"Q4_0", "Q8_0", "IQ4_NL", "Q4_K", "Q6_K", "IQ2_S", "F16", "BF16"};
+    static const char *const names[] = {"Q4_0",  "Q8_0", "IQ4_NL", "Q4_K", "Q6_K",
+                                        "IQ2_S", "F16",  "BF16",   "W4A4", "HIGGS4"};
     infer_cpu_layers()->install(&broken.sound);
     for (size_t i = 0; i < COUNT(names); i++) {
         const type_info *type = infer_type_named(names[i]);
         broken.shape = infer_panel_layout(type).id;
         for (int fault = 0; fault < (type->unpack ? 3 : 2); fault++) {
-            broken.faulty = *choose_matmul(&broken.sound, broken.shape, 8);
+            broken.faulty = *sound_kernel();
             if (fault == 0)
                 broken.faulty.gemv = gemv_with_a_row_astray;
             else if (fault == 1)
@@ -254,7 +259,8 @@ static void a_check_without_memory_fails_cleanly_and_blames_no_layer(void **stat
 static const float *multiply_on(rig *r, backend *device, const type_info *type, int32_t n_tokens) {
     r->device = device;
     begin_scenario(r, n_tokens, "%s", type->name);
-    const int32_t n_rows = 40, n_cols = 768;
+    r->options.activation_bits = 0;
+    const int32_t n_rows = 40, n_cols = type->is_rotated ? 704 : 768;
     op node = {OP_LINEAR, .linear = {.products = {{add_matrix(r, (matrix_spec){type, n_rows, n_cols})}},
                                      .n_products = 1}};
     node.inputs[0] = add_random_value(r, n_cols, 3);

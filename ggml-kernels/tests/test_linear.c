@@ -62,6 +62,36 @@ static void several_outputs_of_mixed_types(rig *r) {
     }
 }
 
+/* Of four products, the first and last see their input alike, though their types may differ. The second has
+ * another map and the third none. */
+static void products_see_their_input_through_their_maps(rig *r) {
+    static const int32_t widths[] = {0, 4, 8, 16};
+    int32_t mix = 0;
+    for (const type_info *type = next_type(NULL); type; type = next_type(type)) {
+        for (int n = type_is_own(type) ? 8 : 1; n > 0; n--, mix++) {
+            const type_info *other = type;
+            if (mix % 3)
+                cycle(&other);
+            const int32_t block = type->block_size > other->block_size ? type->block_size : other->block_size;
+            const int32_t n_cols = (int32_t)align_up(547, (size_t)block);
+            begin_scenario(r, mix / 4 % 2 ? 2 : 5, "maps, %s, mix %d", type->name, mix);
+            r->options.activation_bits = widths[mix % 4];
+            const op_weight *shared = add_map(r, n_cols),
+                            *maps[] = {shared, add_map(r, n_cols), NULL, shared};
+            op node = {OP_LINEAR, .inputs = {add_random_value(r, n_cols, 1)}, .linear.n_products = 4};
+            if (mix % 5 < 2)
+                node.linear.norm = add_norm(r, n_cols, false);
+            for (int32_t i = 0; i < 4; i++) {
+                const op_weight *matrix = add_matrix(r, (matrix_spec){i == 3 ? other : type, 9, n_cols});
+                node.linear.products[i] = (product_step){matrix, .map = maps[i]};
+                node.outputs[i] = add_value(r, 9);
+            }
+            check_linear(r, &node, INPUT_ANY);
+            expect_reproducible(r, &node);
+        }
+    }
+}
+
 static void gate_bias_and_residual_across_large_tiles(rig *r) {
     const int32_t n_rows = 17 * 128 + 5, n_cols = 32;
     for (int32_t n_tokens = 3; n_tokens <= 300; n_tokens *= 100) {
@@ -220,6 +250,22 @@ static void experts_of_every_type(rig *r) {
     }
 }
 
+/* With floats for `down` the hidden values are not rounded, and at 16 bits none are. */
+static void experts_see_their_inputs_through_maps(rig *r) {
+    for (const type_info *type = next_type(NULL); type; type = next_type(type)) {
+        for (int mix = 0; mix < 3 && (type_is_own(type) || type->type == TYPE_Q4_0); mix++) {
+            begin_scenario(r, 7, "mapped %s experts, mix %d", type->name, mix);
+            r->options.activation_bits = mix == 1 ? 16 : 0;
+            op node = add_experts(
+                r, (experts_case){type, type, mix ? type : infer_type_info(TYPE_F32), 192, 64, 3, 2});
+            node.experts.gate.map = add_map(r, 192);
+            node.experts.up.map = mix == 1 ? add_map(r, 192) : node.experts.gate.map;
+            node.experts.down.map = add_map(r, 64);
+            check_experts(r, &node);
+        }
+    }
+}
+
 /* Few tokens go one by one, and more in narrow or wide groups, some of which stay empty. */
 static void experts_in_groups_of_any_size(rig *r) {
     static const int32_t shapes[][3] = {{1, 16, 4}, {3, 8, 2},  {9, 16, 4},
@@ -303,10 +349,12 @@ int main(void) {
     const kernel_case cases[] = {
         KERNEL_CASE(every_mix_of_steps),
         KERNEL_CASE(several_outputs_of_mixed_types),
+        KERNEL_CASE_ON(ON_CPU, products_see_their_input_through_their_maps),
         KERNEL_CASE(gate_bias_and_residual_across_large_tiles),
         KERNEL_CASE_ON(ON_GPU, products_of_one_type_share_a_job),
         KERNEL_CASE_ON(ON_GPU, a_large_product_is_cut_into_slices),
         KERNEL_CASE(experts_of_every_type),
+        KERNEL_CASE_ON(ON_CPU, experts_see_their_inputs_through_maps),
         KERNEL_CASE_ON(ON_GPU, experts_in_groups_of_any_size),
         KERNEL_CASE(each_expert_has_its_own_scales),
         KERNEL_CASE(experts_share_by_softmax),

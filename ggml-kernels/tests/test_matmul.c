@@ -1,4 +1,5 @@
-/* One matrix times a batch, for every type and both widths of activations. */
+/* One matrix times a batch, for every type and every width of activations. */
+#include "formats/rotation.h"
 #include "reference.h"
 
 /* Batches that take different kernels on some layer. The second is two tiles of AMX, which overlap. */
@@ -19,15 +20,20 @@ static bool has_two_widths(const rig *r, const type_info *type) {
                   : type->unpack || type->type == TYPE_BF16;
 }
 
+static bool has_four_bits(const rig *r, const type_info *type) {
+    return !r->gpu && (type->type == TYPE_Q4_0 || type->type == TYPE_W4A4);
+}
+
 /* Steps through the cases, starting from zeros. The families of sm_90 add nothing for types without tiles. */
 static bool next_case(const rig *r, product_case *c) {
-    if (c->bits == 8 && has_two_widths(r, c->type)) {
-        c->bits = 16;
+    if (c->bits == 4 || (c->bits == 8 && has_two_widths(r, c->type))) {
+        c->bits *= 2;
         return true;
     }
     do
         *c = (product_case){next_type(c->type), 8};
     while (c->type && has_family(r, FAMILY_WGMMA) && !is_tiled(c->type));
+    c->bits = c->type && has_four_bits(r, c->type) ? 4 : 8;
     return c->type;
 }
 
@@ -96,13 +102,13 @@ static void tokens_around_tiles(rig *r) {
 static void tokens_around_matrix_tiles(rig *r) {
     static const int32_t counts[] = {15, 16, 17, 31, 32, 33, 47, 48, 49};
     for (product_case c = {0}; next_case(r, &c);)
-        for (size_t i = 0; i < COUNT(counts) && c.bits == 8; i++)
+        for (size_t i = 0; i < COUNT(counts) && c.bits <= 8; i++)
             check_shape(r, c, counts[i], (matrix_spec){.n_rows = 9, .n_cols = 96});
 }
 
 static void many_tokens_across_panels_and_chunks(rig *r) {
     for (product_case c = {0}; next_case(r, &c);)
-        if (c.bits == 8)
+        if (c.bits <= 8)
             check_shape(r, c, 33, (matrix_spec){.n_rows = 17, .n_cols = 531});
 }
 
@@ -110,7 +116,8 @@ static void many_tokens_across_panels_and_chunks(rig *r) {
  * token must get the bits that it gets alone; test_linear.c checks that those are right. */
 static void check_scattered_tokens(rig *r, product_case c, int32_t period) {
     const int32_t n_tokens = 34, width = whole_blocks(c, 531), n_hidden = 16;
-    begin_scenario(r, n_tokens, "%s experts, period %d", c.type->name, period);
+    begin_scenario(r, n_tokens, "%s experts, %d bits, period %d", c.type->name, c.bits, period);
+    r->options.activation_bits = c.bits;
     op node = {OP_EXPERTS, .experts.n_used = 1};
     node.experts.gate.matrix = node.experts.up.matrix =
         add_matrix(r, (matrix_spec){c.type, n_hidden, width, 2});
@@ -138,7 +145,7 @@ static void check_scattered_tokens(rig *r, product_case c, int32_t period) {
 
 static void an_experts_tokens_may_lie_anywhere(rig *r) {
     for (product_case c = {0}; next_case(r, &c);)
-        for (int32_t period = 2; period <= 3 && c.bits == 8; period++)
+        for (int32_t period = 2; period <= 3 && c.bits <= 8; period++)
             check_scattered_tokens(r, c, period);
 }
 
@@ -228,7 +235,7 @@ static void matrices_of_real_models(rig *r) {
 static int32_t count_tokens(const rig *r, int32_t bits, size_t turn) {
     if (has_family(r, FAMILY_WGMMA) && turn < 2)
         return WGMMA_TOKENS;
-    return bits == 8 ? MANY_TOKENS : FEW_TOKENS;
+    return bits <= 8 ? MANY_TOKENS : FEW_TOKENS;
 }
 
 /* With one term in each sum, the bound is far below one step of a code. */
@@ -240,6 +247,31 @@ static void each_weight_alone(rig *r) {
             for (int32_t i = 0; i < n; i++)
                 row_of(r, node.inputs[0], token)[i] = i == token ? -3 : 0;
         check_linear(r, &node, INPUT_LOSSLESS);
+    }
+}
+
+/* The reference rotates the activations, as kernels do. This holds both to the weights that the file means.
+ */
+static void a_rotated_type_multiplies_its_decoded_rows(rig *r) {
+    const int32_t n_rows = 16, n_cols = 448;
+    for (product_case c = {0}; next_case(r, &c);) {
+        if (!c.type->is_rotated || c.bits != 16)
+            continue;
+        op node = begin_product(r, c, 1, (matrix_spec){.n_rows = n_rows, .n_cols = n_cols});
+        const product_step *step = node.linear.products;
+        const estimate *x = read_value(r, node.inputs[0]);
+        estimate *expected = take_memory(r, (size_t)n_rows, sizeof *expected);
+        multiply(expected, r, step, 0, x, INPUT_ANY);
+        for (int32_t row = 0; row < n_rows; row++) {
+            expected[row].value = 0;
+            for (int32_t i = 0; i < n_cols; i++) {
+                const double term = weight_of(step->matrix)->floats[row * n_cols + i] * x[i].value;
+                expected[row].value += term;
+                expected[row].error += 3 * ROUNDOFF * fabs(term); /* of decoding */
+            }
+        }
+        run_op(r, &node);
+        expect_row(r, node.outputs[0], 0, expected);
     }
 }
 
@@ -292,6 +324,8 @@ static void extreme_codes_do_not_overflow(rig *r) {
                 for (int32_t col = 0; col < 512; col++)
                     row_of(r, node.inputs[0], token)[col] =
                         ((col & sign_bits[i]) != 0) == (token + i) % 2 ? 127 : -127;
+            for (int32_t token = 0; token < n_tokens && c.type->is_rotated; token++)
+                infer_rotation_undo(row_of(r, node.inputs[0], token), 512);
             check_linear(r, &node, INPUT_LOSSLESS);
             expect_reproducible(r, &node);
         }
@@ -303,7 +337,7 @@ static void activations_of_any_size(rig *r) {
     const int32_t n_cols = 768, n_kinds = COUNT(magnitudes);
     for (product_case c = {0}; next_case(r, &c);) {
         const int32_t n_tokens = has_family(r, FAMILY_WGMMA) ? 9 * n_kinds
-                                 : c.bits == 8               ? 2 * n_kinds
+                                 : c.bits <= 8               ? 2 * n_kinds
                                                              : n_kinds;
         op node = begin_product(r, c, n_tokens, (matrix_spec){.n_rows = 33, .n_cols = n_cols});
         const int32_t x = node.inputs[0];
@@ -374,6 +408,7 @@ int main(void) {
         KERNEL_CASE_ON(ON_GPU, more_rows_than_a_gpu_takes_at_once),
         KERNEL_CASE_ON(ON_REAL_GPU, matrices_of_real_models),
         KERNEL_CASE(each_weight_alone),
+        KERNEL_CASE(a_rotated_type_multiplies_its_decoded_rows),
         KERNEL_CASE(each_activation_alone),
         KERNEL_CASE_ON(ON_GPU, tiles_take_activations_rounded_to_nearest),
         KERNEL_CASE(extreme_codes_do_not_overflow),

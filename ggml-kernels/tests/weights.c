@@ -3,17 +3,16 @@
 #include <stdlib.h>
 
 enum {
-    MAX_TYPE_ID = 255,
     MAX_BLOCK_BYTES = 2 * MAX_BLOCK_SIZE,
     N_SMALL_E4M3 = 32 /* those below 1/8 */
 };
 
 const type_info *next_type(const type_info *type) {
-    for (uint32_t id = type ? type->type + 1 : 0; id <= MAX_TYPE_ID; id++)
-        if (infer_type_info(id) && infer_type_info(id)->is_supported &&
-            is_chosen("INFER_TEST_TYPE", infer_type_info(id)->name))
-            return infer_type_info(id);
-    return NULL;
+    do
+        type = infer_type_next(type);
+    while (type &&
+           (!is_chosen("INFER_TEST_TYPE", type->name) || (type_is_own(type) && getenv("INFER_CUDA_PLUGIN"))));
+    return type;
 }
 
 /* ---- Rows in the file's layout ---- */
@@ -88,8 +87,9 @@ static void write_extreme_row(uint8_t *out, const type_info *type, int32_t n_col
     if (type->codes.scales == SCALE_E4M3 && row >= 8) /* without a scale to vary, show every exponent */
         for (size_t s = 0; s < MAX_SUB_BLOCKS; s++)
             fields.sub_scales[s] = (int8_t)(row % 16 * 8 + (row + s) % 8);
-    for (int32_t col = 0; col < n_cols; col += type->block_size, out += type->block_bytes)
-        type->pack(out, &fields);
+    memcpy(out, &scales[row / 8 % 3], type_header_bytes(type));
+    for (int32_t col = 0; col < n_cols; col += type->block_size)
+        type->pack(out + type_row_bytes(type, (size_t)col), &fields);
 }
 
 /* The span of a type's levels, as a power of 2. */
@@ -117,6 +117,16 @@ static void write_random_block(rig *r, uint8_t *out, const type_info *type, floa
     type->pack(out, &fields);
 }
 
+static void write_random_row(rig *r, uint8_t *out, const type_info *type, int32_t n_cols, float magnitude) {
+    if (type_header_bytes(type) > 0) {
+        const float largest_step = type->codes.levels ? 127 : 16;
+        const float scale = random_between(r, -4, 4) * magnitude / count_levels(type) / largest_step;
+        memcpy(out, &scale, sizeof scale);
+    }
+    for (int32_t col = 0; col < n_cols; col += type->block_size)
+        write_random_block(r, out + type_row_bytes(type, (size_t)col), type, magnitude);
+}
+
 static void write_random_floats(rig *r, uint8_t *out, const type_info *type, size_t n, float low,
                                 float high) {
     for (size_t i = 0; i < n; i++)
@@ -135,25 +145,30 @@ static void write_row(rig *r, uint8_t *out, const matrix_spec *spec, size_t row)
     else if (spec->is_extreme)
         write_extreme_row(out, type, spec->n_cols, row);
     else
-        for (int32_t col = 0; col < spec->n_cols; col += type->block_size, out += type->block_bytes)
-            write_random_block(r, out, type, magnitude);
+        write_random_row(r, out, type, spec->n_cols, magnitude);
 }
 
 /* ---- Weights ---- */
 
-static void find_reach(float *out, const type_info *type, const uint8_t *block) {
+/* One block, as it is stored. */
+static void decode_block(float *values, float *reaches, const type_info *type, const uint8_t *block,
+                         float row_scale) {
     const code_format format = type->codes;
     block_codes fields = {.sub_scales = {1}, .sub_offsets = {1}};
     type->unpack(&fields, block, 1);
-    const float offset = format.has_offset ? f16_to_float(fields.offset) : 0;
     const int32_t run = format.sub_block_size ? format.sub_block_size : type->block_size;
     const float n_levels = count_levels(type);
     for (int32_t s = 0; s < type->block_size / run; s++) {
         const float reach = fabsf(infer_decode_scale(&format, &fields, s)) * n_levels +
-                            fabsf(offset * (float)fields.sub_offsets[s]);
+                            fabsf(infer_decode_offset(&format, &fields, s));
         for (int32_t i = 0; i < run; i++)
-            *out++ = reach;
+            *reaches++ = reach * fabsf(row_scale);
     }
+    if (!type->is_rotated)
+        return;
+    infer_decode_codes(values, type, &fields);
+    for (int32_t i = 0; i < type->block_size; i++)
+        values[i] *= row_scale;
 }
 
 static void decode_row(weight *w, size_t row, const uint8_t *bytes) {
@@ -162,10 +177,10 @@ static void decode_row(weight *w, size_t row, const uint8_t *bytes) {
     infer_decode_row(w->floats + row * n_cols, type, bytes, n_cols);
     for (size_t i = row * n_cols; i < (row + 1) * n_cols; i += (size_t)type->block_size) {
         if (type->unpack)
-            find_reach(w->reach + i, type, bytes);
+            decode_block(w->stored + i, w->reach + i, type, bytes + type_row_bytes(type, i - row * n_cols),
+                         type_row_scale(type, bytes));
         else
             w->reach[i] = fabsf(w->floats[i]);
-        bytes += type->block_bytes;
     }
     float largest = 0;
     for (size_t i = row * n_cols; i < (row + 1) * n_cols; i++)
@@ -198,6 +213,7 @@ static weight *add_weight(rig *r, tensor_rows rows, weight_use use) {
                   take_memory(r, n, sizeof(float)),
                   take_memory(r, n / (size_t)rows.n_cols, sizeof(float)),
                   .next = r->weights};
+    w->stored = rows.type->is_rotated ? take_memory(r, n, sizeof(float)) : w->floats;
     return r->weights = w;
 }
 
@@ -220,7 +236,8 @@ const op_weight *add_matrix(rig *r, matrix_spec spec) {
     for (size_t row = 0; row < n_rows; row++) {
         uint8_t *bytes = data + (row + row / run * gap) * row_bytes;
         write_row(r, bytes, &spec, row);
-        memset(bytes, 0, type_row_bytes(spec.type, (size_t)spec.n_zero_cols));
+        if (!spec.type->is_rotated)
+            memset(bytes, 0, type_row_bytes(spec.type, (size_t)spec.n_zero_cols));
         decode_row(w, row, bytes);
     }
     pack_weight(r, w);
@@ -235,6 +252,21 @@ const op_weight *add_floats(rig *r, int32_t n_rows, int32_t n_cols, float low, f
     write_random_floats(r, data, type, n, low, high);
     weight *w = add_weight(r, (tensor_rows){type, data, n_cols, n_rows, 1, n_rows, n_rows}, WEIGHT_FLOATS);
     infer_decode_row(w->floats, type, data, n);
+    pack_weight(r, w);
+    return &w->base;
+}
+
+const op_weight *add_map(rig *r, int32_t n_cols) {
+    float *data = take_memory(r, 2 * (size_t)n_cols, sizeof *data);
+    for (int32_t col = 0; col < n_cols; col++) {
+        const uint32_t other = random_below(r, (uint32_t)col + 1);
+        data[col] = data[other];
+        data[other] = (float)col;
+        data[n_cols + col] = random_between(r, 0.25f, 2) * (random_below(r, 2) ? 1.0f : -1.0f);
+    }
+    const tensor_rows rows = {infer_type_info(TYPE_F32), (const uint8_t *)data, n_cols, 2, 1, 2, 2};
+    weight *w = add_weight(r, rows, WEIGHT_FLOATS);
+    memcpy(w->floats, data, 2 * (size_t)n_cols * sizeof *data);
     pack_weight(r, w);
     return &w->base;
 }

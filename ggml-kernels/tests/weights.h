@@ -13,6 +13,7 @@ typedef struct weight {
      */
     float *reach;
     float *largest_reach; /* by row */
+    float *stored; /* `floats`, or if the type is rotated, the weights that it stores. `reach` is of these */
     void *packed;
     struct weight *next;
     bool is_extreme;
@@ -35,7 +36,7 @@ typedef struct matrix_spec {
      * largest, zero or the smallest. */
     bool is_extreme;
     bool is_table;
-    int32_t n_zero_cols; /* at the start of each row; whole blocks */
+    int32_t n_zero_cols; /* at the start of each row, unless it is rotated; whole blocks */
 } matrix_spec;
 
 /* The supported types that $INFER_TEST_TYPE allows, in turn, from and to NULL. */
@@ -46,6 +47,9 @@ const op_weight *add_matrix(rig *r, matrix_spec spec);
 
 /* WEIGHT_FLOATS */
 const op_weight *add_floats(rig *r, int32_t n_rows, int32_t n_cols, float low, float high);
+
+/* A random column_map. */
+const op_weight *add_map(rig *r, int32_t n_cols);
 
 /* An RMS norm, or a layer norm with a bias. */
 norm_step add_norm(rig *r, int32_t length, bool is_layer_norm);

@@ -13,20 +13,13 @@ enum {
 
 typedef struct compute_device {
     backend *backend;
-    char name[16];           /* "CPU", "CUDA0" */
-    int32_t activation_bits; /* its default */
-    uint64_t spare_bytes;    /* of its own memory, kept for what its driver and libraries take later */
+    char name[16];        /* "CPU", "CUDA0" */
+    uint64_t spare_bytes; /* of its own memory, kept for what its driver and libraries take later */
 } compute_device;
 
 /* Rounds the size of a buffer that is cut from a larger one. */
 static inline size_t device_align(const compute_device *device, size_t n_bytes) {
     return align_up(n_bytes, device->backend->has_own_memory ? GPU_ALIGNMENT : BACKEND_ALIGNMENT);
-}
-
-/* Fills in the device's defaults. */
-static inline run_options device_run_options(const compute_device *device, run_options options) {
-    options.activation_bits = options.activation_bits ? options.activation_bits : device->activation_bits;
-    return options;
 }
 
 static inline infer_status device_status(const compute_device *device, device_fault fault,

@@ -57,7 +57,7 @@ infer_status infer_devices_open_cpu(device_set *devices, const infer_model_optio
     backend *cpu = infer_cpu_open_checked(&request, devices->memory);
     if (!cpu)
         return FAIL_MEMORY(error, "the CPU backend");
-    devices->all[devices->count++] = (compute_device){cpu, "CPU", CPU_ACTIVATION_BITS};
+    devices->all[devices->count++] = (compute_device){cpu, "CPU"};
     return INFER_OK;
 }
 
@@ -156,8 +156,7 @@ static device_fault open_gpu(device_set *devices, const cuda_plugin *plugin, int
         return fault;
     const uint64_t eighth = gpu->free_bytes(gpu) / 8;
     compute_device *added = &devices->all[devices->count++];
-    *added = (compute_device){gpu, .activation_bits = GPU_ACTIVATION_BITS,
-                              .spare_bytes = eighth < MAX_SPARE_BYTES ? eighth : MAX_SPARE_BYTES};
+    *added = (compute_device){gpu, .spare_bytes = eighth < MAX_SPARE_BYTES ? eighth : MAX_SPARE_BYTES};
     snprintf(added->name, sizeof added->name, "CUDA%d", ordinal);
     return NULL;
 }

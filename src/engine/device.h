@@ -4,11 +4,6 @@
 
 #include "base/device.h"
 
-enum {
-    CPU_ACTIVATION_BITS = 8,
-    GPU_ACTIVATION_BITS = 16
-};
-
 /* Start from zero. It must not move while it is open. */
 typedef struct device_set {
     compute_device all[MAX_DEVICES]; /* the CPU, then the GPUs in the order that they take layers */

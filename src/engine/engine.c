@@ -49,8 +49,8 @@ infer_status infer_engine_limits(engine_limits *out, const infer_model_info *inf
     TRY(infer_options_check_range("the number of threads", o.n_threads, 0, MAX_THREADS, error));
     TRY(infer_options_check_range("max_step_tokens", o.max_step_tokens, 0, INT32_MAX, error));
     TRY(infer_options_check_range("max_running", o.max_running, 0, INT32_MAX, error));
-    if (o.activation_bits != 0 && o.activation_bits != 8 && o.activation_bits != 16)
-        return FAIL(error, INFER_ERROR_ARGUMENT, "activations can have 8 or 16 bits, not %d",
+    if (o.activation_bits != 0 && o.activation_bits != 4 && o.activation_bits != 8 && o.activation_bits != 16)
+        return FAIL(error, INFER_ERROR_ARGUMENT, "activations can have 4, 8 or 16 bits, not %d",
                     o.activation_bits);
 
     int32_t n_tokens = at_most(o.max_step_tokens ? o.max_step_tokens : DEFAULT_STEP_TOKENS, MAX_STEP_TOKENS);

@@ -1,5 +1,6 @@
 #include "engine/plan.h"
 
+#include "cost.h"
 #include "cpu/cpu.h"
 #include "engine/engine.h"
 #include "engine/model.h"
@@ -18,6 +19,25 @@ static void measure_caches(memory_plan *out, const split_graph *split, const com
     out->cache_bytes_per_token /= PAGE_SLOTS;
 }
 
+static double find_four_bit_share(const graph *g, int32_t activation_bits) {
+    double all = 0, narrow = 0;
+    const op *output = g->ops + g->n_ops - 1; /* the last product, which belongs to no layer */
+    while (output > g->ops && output->kind != OP_LINEAR)
+        output--;
+    for (const op *node = g->ops; node < output; node++) {
+        const op_weight *matrices[MAX_OP_VALUES];
+        for (int32_t i = 0, n = infer_op_matrices(matrices, node); i < n; i++) {
+            const tensor_rows *m = &matrices[i]->rows;
+            const double n_rows = (double)m->n_rows * (node->kind == OP_EXPERTS ? node->experts.n_used : 1);
+            all += n_rows * m->n_cols;
+            if (product_bits(m->type, activation_bits, 8) == 4)
+                narrow +=
+                    n_rows * (m->n_cols - (m->type->type == TYPE_W4A4 ? w4a4_wide_columns(m->n_cols) : 0));
+        }
+    }
+    return all > 0 ? narrow / all : 0;
+}
+
 static infer_status measure(model_plan *plan, const infer_model_options *options, infer_error *error) {
     const split_graph *split = &plan->placement.split;
     engine_limits limits;
@@ -25,6 +45,7 @@ static infer_status measure(model_plan *plan, const infer_model_options *options
     TRY(infer_engine_limits(&limits, &plan->info, options->engine_options, error));
     TRY(infer_executor_measure(step_bytes, split, &limits.run, error));
     plan->run = limits.run;
+    plan->four_bit_share = find_four_bit_share(plan->graph, plan->run.activation_bits);
 
     const bool packs_matrices = !(options->flags & INFER_MODEL_NO_REPACK);
     for (int32_t part = 0; part < split->n_parts; part++) {
@@ -62,17 +83,16 @@ const char *infer_plan_kernel(const type_info *type, const char *isa, int32_t ac
     const cpu_layer *layer = cpu_best_layer(isa);
     if (!type->is_supported || !layer)
         return NULL;
-    return infer_cpu_kernel_name(layer, type, activation_bits ? activation_bits : CPU_ACTIVATION_BITS);
+    return infer_cpu_kernel_name(layer, type, activation_bits);
 }
 
 const char *infer_plan_gpu_kernel(const model_plan *plan, const type_info *type) {
     const split_graph *split = &plan->placement.split;
     for (const graph_part *part = split->parts + 1; part < split->parts + split->n_parts; part++) {
         const backend *gpu = part->device->backend;
-        const run_options options = device_run_options(part->device, plan->run);
         for (const op_weight *w = part->weights; w < part->weights + plan->graph->n_weights; w++)
             if (w->rows.type == type && w->use == WEIGHT_MATRIX)
-                return gpu->product_kernel(gpu, w, &options).name;
+                return gpu->product_kernel(gpu, w, &plan->run).name;
     }
     return NULL;
 }

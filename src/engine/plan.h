@@ -19,6 +19,7 @@ typedef struct model_plan {
     graph *graph;
     placement placement;
     run_options run;
+    double four_bit_share; /* of the multiply-adds with the layers' weights: those of 4-bit activations */
     memory_plan total, memory[MAX_DEVICES];
 } model_plan;
 

@@ -7,7 +7,7 @@
 
 typedef struct executor executor;
 
-/* The split must outlive the executor. An activation_bits of 0 gives each device its default. */
+/* The split must outlive the executor. */
 infer_status infer_executor_create(executor **out, const split_graph *split, const run_options *options,
                                    infer_error *error);
 void infer_executor_free(executor *e);

@@ -247,7 +247,8 @@ typedef struct infer_engine_options {
     int32_t max_step_tokens;  /* bounds the work of one step, and is lowered if memory is short; 0: 512 */
     int32_t max_running;      /* requests that advance together, while the rest wait; 0: 32 */
     /* 8 may round the inputs of quantized and BF16 weights to that width. 16 rounds none on the CPU, and to
-     * half floats on a GPU. 0: 8 on the CPU and 16 on a GPU. */
+     * half floats on a GPU. 4 applies to W4A4 and Q4_0 weights, and is 8 for the rest. 0: 4 for W4A4 and 8
+     * for W4A8; for the rest, 8 on the CPU and 16 on a GPU. */
     int32_t activation_bits;
 } infer_engine_options;
 

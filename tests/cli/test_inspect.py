@@ -64,6 +64,21 @@ class InspectTest(InferTest):
         ]:
             self.assertRegex(text, pattern)
 
+    def test_the_share_of_four_bit_activations(self) -> None:
+        for name, flags, share in [("Q4_0", (), 0), ("Q4_0", ("--act", 4), 1), ("Q8_0", ("--act", 4), 0)]:
+            report = self.json("inspect", self.quantized(name), "--json", *flags)
+            self.assertEqual(report["four_bit_share"], share)
+
+        # A quarter of a row keeps 8 bits, in whole groups of 128.
+        model = self.quantized("W4A4")
+        report = self.json("inspect", model, "--json")
+        layers = [t for t in report["tensors"] if t["name"].startswith("blk.") and len(t["shape"]) == 2]
+        narrow = [t["shape"] for t in layers if t["type"] == "W4A4"]
+        share = sum((n - n // 512 * 128) * rows for n, rows in narrow) / sum(math.prod(t["shape"]) for t in layers)
+        self.assertAlmostEqual(report["four_bit_share"], share, 6)
+        self.assertIn(f"4 bits in {100 * share:.1f}%", self.infer("inspect", model).stdout)
+        self.assertNotIn("4 bits in", self.infer("inspect", model, "--act", 8).stdout)
+
     def test_the_flags_shape_the_plan(self) -> None:
         short, long = (self.json("inspect", LLAMA, "--json", "-c", n)["memory"] for n in (256, 1024))
         self.assertEqual(long["cache_bytes"] - short["cache_bytes"], 768 * long["cache_bytes_per_token"])

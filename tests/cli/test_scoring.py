@@ -45,6 +45,12 @@ class LogitsTest(InferTest):
         self.assertEqual(default, bits8)
         self.assertNotEqual(bits8, bits16)
 
+    def test_four_bits_apply_to_q4_0_and_mean_eight_for_other_types(self) -> None:
+        for name, applies in [("Q4_0", True), ("Q4_1", False)]:
+            model = self.quantized(name)
+            bits4, bits8 = (self.logits([1, 2, 3], "--act", bits, model=model) for bits in (4, 8))
+            self.assertEqual(bits4 != bits8, applies, name)
+
     def test_a_failure_loses_nothing(self) -> None:
         out = self.write("out", "kept")
         self.assert_error(infer("logits", "-m", LLAMA, "--ids", f"1,{N_VOCAB}", "-o", out), str(N_VOCAB))

@@ -167,13 +167,13 @@ static void gpus_without_work_are_closed(void **state) {
     infer_model_free(model);
 }
 
-static void activations_have_16_bits_on_a_gpu_unless_chosen(void **state) {
+static void activation_bits_reach_a_gpu_as_given(void **state) {
     (void)state;
     fake_gpus_reset(1, PLENTY);
     infer_model *model = load("qwen3", (infer_model_options){0});
     for (int32_t bits = 0; bits <= 16; bits += 8) {
         infer_engine_free(create_engine(model, (infer_engine_options){.activation_bits = bits}));
-        assert_int_equal(fake_gpus.activation_bits, bits ? bits : 16);
+        assert_int_equal(fake_gpus.activation_bits, bits);
     }
     infer_model_free(model);
 }
@@ -483,7 +483,7 @@ int main(void) {
         cmocka_unit_test(shared_pages_are_copied_on_their_own_device),
         cmocka_unit_test(the_model_says_where_it_runs),
         cmocka_unit_test(gpus_without_work_are_closed),
-        cmocka_unit_test(activations_have_16_bits_on_a_gpu_unless_chosen),
+        cmocka_unit_test(activation_bits_reach_a_gpu_as_given),
         cmocka_unit_test(a_plan_matches_the_load_and_skips_the_self_check),
         cmocka_unit_test(names_are_checked),
         cmocka_unit_test(without_a_usable_gpu_only_a_named_one_is_an_error),

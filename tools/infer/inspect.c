@@ -204,6 +204,9 @@ static void print_summary(const inspection *s) {
     const model_plan *plan = &s->plan;
     print_fact("kernel layer", str_from(plan->info.kernel_layer));
     print_fact("runs on", str_from(plan->info.placement));
+    if (plan->four_bit_share > 0)
+        printf("  activations      4 bits in %.1f%% of the layers' multiply-adds\n",
+               100 * plan->four_bit_share);
     for (int32_t d = 0; d < plan->placement.devices.count; d++) {
         const infer_device_info *device = &plan->placement.infos[d];
         if (!*device->work)
@@ -314,7 +317,7 @@ static json_t *devices_json(const model_plan *plan) {
 
 static json_t *inspection_json(const inspection *s) {
     bool runs = s->obstacle.status == INFER_OK;
-    return json_pack("{so so so sI si sI sI sI sf ss? ss? si so so so so so}",
+    return json_pack("{so so so sI si sI sI sI sf ss? ss? si sf so so so so so}",
                      "file", output_json_string(str_from(s->flags->path)),
                      "name", output_json_string(string_or_empty(s->file, "general.name")),
                      "architecture", output_json_string(string_or_empty(s->file, "general.architecture")),
@@ -327,6 +330,7 @@ static json_t *inspection_json(const inspection *s) {
                      "cannot_run", runs ? NULL : s->obstacle.message,
                      "kernel_layer", runs ? s->plan.info.kernel_layer : NULL,
                      "n_gpu_layers", s->plan.info.n_gpu_layers,
+                     "four_bit_share", s->plan.four_bit_share,
                      "devices", runs ? devices_json(&s->plan) : json_null(),
                      "memory", runs ? memory_json(&s->plan.total, s->plan.info.context_length) : json_null(),
                      "types", types_json(s),

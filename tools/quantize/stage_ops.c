@@ -248,8 +248,7 @@ static infer_status prepare_program(bound_op *b, bool rounds_activations, infer_
     const run_options options = {.max_rows = model->context_length,
                                  .n_threads = model->n_threads,
                                  .activation_bits = rounds_activations ? 0 : 16};
-    b->program =
-        (program){&b->node, 1, b->values, model->graph->caches, device_run_options(model->cpu, options)};
+    b->program = (program){&b->node, 1, b->values, model->graph->caches, options};
     b->program.workspace = b->cpu->allocate(b->cpu, b->cpu->workspace_bytes(b->cpu, &b->program), false);
     b->positions = infer_arena_alloc(&b->memory, (size_t)model->context_length, sizeof *b->positions);
     if (!b->program.workspace || !b->positions)

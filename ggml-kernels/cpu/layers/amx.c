@@ -8,15 +8,17 @@
 #include "cpu/layers/amx/bf16.h"
 #include "cpu/layers/amx/peak.h"
 #include "cpu/layers/amx/plain.h"
+#include "cpu/layers/amx/stepped.h"
 #include "cpu/layers/amx/super.h"
 
 void infer_cpu_layer_amx(cpu_kernels *table) {
     infer_cpu_layer_avx512vnni(table);
     for (shape_id id = 0; id < N_SHAPES; id++) {
         const panel_family family = block_shapes[id].family;
-        table->batch_matmul[id] = family == PANEL_PLAIN   ? &plain_tiles
-                                  : family == PANEL_SUPER ? &super_tiles
-                                                          : NULL;
+        table->batch_matmul[id] = family == PANEL_PLAIN     ? &plain_tiles
+                                  : family == PANEL_SUPER   ? &super_tiles
+                                  : family == PANEL_STEPPED ? &stepped_tiles
+                                                            : NULL;
     }
     table->rounded_matmul[FLOAT_B16] = &bf16_tiles;
     table->peak_integer = peak_integer_tiles;

@@ -72,7 +72,7 @@ __attribute__((noinline)) static uvec look_up_bytes(uvec table, uvec indexes) {
     return indexes;
 }
 
-static inline uvec gather_words(const uint32_t *table, const uint32_t *indexes) {
+static inline uvec gather_words(const any_word *table, const uint32_t *indexes) {
     return (uvec){table[indexes[0]], table[indexes[1]], table[indexes[2]], table[indexes[3]]};
 }
 

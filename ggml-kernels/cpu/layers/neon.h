@@ -57,7 +57,7 @@ static inline uvec look_up_bytes(uvec table, uvec indexes) {
     return (uvec)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)indexes);
 }
 
-static inline uvec gather_words(const uint32_t *table, const uint32_t *indexes) {
+static inline uvec gather_words(const any_word *table, const uint32_t *indexes) {
     return (uvec){table[indexes[0]], table[indexes[1]], table[indexes[2]], table[indexes[3]]};
 }
 

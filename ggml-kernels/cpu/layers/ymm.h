@@ -55,7 +55,7 @@ static inline uvec look_up_bytes(uvec table, uvec indexes) {
 }
 
 /* vpgatherdd is slow on AMD, and on Intel since the Downfall patches. */
-static ALWAYS_INLINE uvec gather_words(const uint32_t *table, const uint32_t *indexes) {
+static ALWAYS_INLINE uvec gather_words(const any_word *table, const uint32_t *indexes) {
     __m256i pairs[LANES / 2];
     unrolled_for (int i = 0; i < LANES / 2; i++) {
         uint64_t both;

@@ -50,7 +50,7 @@ static inline uvec look_up_bytes(uvec table, uvec indexes) {
     return (uvec)_mm512_shuffle_epi8((__m512i)table, (__m512i)indexes);
 }
 
-static inline uvec gather_words(const uint32_t *table, const uint32_t *indexes) {
+static inline uvec gather_words(const any_word *table, const uint32_t *indexes) {
     return (uvec)_mm512_i32gather_epi32(_mm512_loadu_si512(indexes), table, sizeof *table);
 }
 

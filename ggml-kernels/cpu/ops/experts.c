@@ -132,8 +132,8 @@ void infer_cpu_experts(worker *w, const op *node) {
                                       infer_cpu_product(w, &node->experts.up),
                                       infer_cpu_product(w, &node->experts.down)}};
     work.tile = infer_cpu_take_tile(w, work.products, N_PRODUCTS);
-    work.inputs = infer_cpu_take_inputs(&w->shared, work.products, DOWN, (size_t)w->n_rows);
-    work.hidden_inputs = infer_cpu_take_inputs(&w->shared, &work.products[DOWN], 1, n_jobs);
+    work.inputs = infer_cpu_take_inputs(w, &w->shared, work.products, DOWN, (size_t)w->n_rows);
+    work.hidden_inputs = infer_cpu_take_inputs(w, &w->shared, &work.products[DOWN], 1, n_jobs);
     work.hidden = scratch_take(&w->shared, n_jobs * width, sizeof(float));
     work.chosen = scratch_take(&w->shared, n_jobs, sizeof(job));
     work.jobs = scratch_take(&w->own, n_jobs, sizeof(job));
@@ -145,14 +145,14 @@ void infer_cpu_experts(worker *w, const op *node) {
     for (int64_t token; infer_team_next(&w->team, &token, w->n_rows);) {
         route(work.chosen + token * n_used, node, value_row(w, node->inputs[2], token), n_experts,
               (int32_t)token);
-        infer_cpu_prepare_input(&work.inputs, token, value_row(w, node->inputs[0], token));
+        infer_cpu_prepare_input(w, &work.inputs, token, value_row(w, node->inputs[0], token));
     }
     infer_team_barrier(&w->team);
     sort_jobs(&work, (int32_t)n_jobs, n_experts);
     compute_hidden(w, &work);
     infer_team_barrier(&w->team);
     for (int64_t i; infer_team_next(&w->team, &i, (int64_t)n_jobs);)
-        infer_cpu_prepare_input(&work.hidden_inputs, i, work.hidden + (size_t)i * width);
+        infer_cpu_prepare_input(w, &work.hidden_inputs, i, work.hidden + (size_t)i * width);
     infer_team_barrier(&w->team);
     compute_outputs(w, node, &work);
 }

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "cpu/worker.h"
+#include "formats/rotation.h"
 
 void infer_cpu_rotate_head(float *head, const rope_step *rope, const float *angles) {
     const int32_t n_pairs = rope->n_pairs;
@@ -23,13 +24,18 @@ static void look_up(const worker *w, float *out, const op_weight *table, int32_t
         return;
     }
     const panel_layout layout = infer_panel_layout(rows->type);
-    const uint8_t *block = (const uint8_t *)table->packed + panel_offset(&layout, rows, 0, row / PANEL_ROWS);
+    const uint8_t *panel = (const uint8_t *)table->packed + panel_offset(&layout, rows, 0, row / PANEL_ROWS);
+    const uint8_t *block = panel + block_offset(&layout, 0);
     for (int32_t first = 0; first < rows->n_cols; first += layout.block_cols, block += layout.block_bytes) {
         _Alignas(BACKEND_ALIGNMENT) float columns[MAX_BLOCK_SIZE][PANEL_ROWS];
         w->kernels->exact_matmul[layout.id]->expand(columns, &layout, block, 1);
         for (int32_t col = 0; col < min_i32(layout.block_cols, rows->n_cols - first); col++)
             out[first + col] = columns[col][row % PANEL_ROWS];
     }
+    if (rows->type->is_rotated)
+        infer_rotation_undo(out, (size_t)rows->n_cols);
+    if (has_row_scales(&layout))
+        w->kernels->scale(out, out, ((const float *)panel)[row % PANEL_ROWS], NULL, rows->n_cols);
 }
 
 static void compute_angles(float *out, const op *node, int32_t position) {

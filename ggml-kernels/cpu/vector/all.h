@@ -1,20 +1,27 @@
 /* Every kernel of this folder, for a layer to install. */
 #include "cpu/vector/attention.h"
+#include "cpu/vector/columns.h"
 #include "cpu/vector/delta_rule.h"
 #include "cpu/vector/float_matmul.h"
 #include "cpu/vector/peak.h"
 #include "cpu/vector/plain.h"
 #include "cpu/vector/rows.h"
+#include "cpu/vector/stepped.h"
 #include "cpu/vector/super.h"
 
 static void install_vector_kernels(cpu_kernels *table) {
     for (shape_id id = 0; id < N_SHAPES; id++) {
         const panel_family family = block_shapes[id].family;
         table->exact_matmul[id] = family == PANEL_FLOAT ? &float_matmul : &dequantized_matmul;
-        table->rounded_matmul[id] = family == PANEL_PLAIN   ? &plain_q8
-                                    : family == PANEL_SUPER ? &super_q8
-                                                            : NULL;
+        table->rounded_matmul[id] = family == PANEL_PLAIN     ? &plain_q8
+                                    : family == PANEL_SUPER   ? &super_q8
+                                    : family == PANEL_STEPPED ? &stepped_q8
+                                                              : NULL;
     }
+    table->four_bit_matmul[PLAIN_4] = &plain_q4;
+    table->four_bit_matmul[STEPPED_4] = &stepped_q4;
+    table->map_columns = map_columns;
+    table->rotate = rotate_columns;
     table->peak_float = peak_float;
     table->peak_integer = peak_integer;
     table->attend = attend_split;

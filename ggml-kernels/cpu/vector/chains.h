@@ -6,8 +6,8 @@
  * in 16 bits before one multiply_pairs widens them, and that is what makes these kernels fast. The additions
  * wrap, so only a chain's final value has to fit:
  *
- *   values within   ±16   ±32   ±64   ±128
- *   quads             8     4     2   8, as two digits of 4 bits. The first is centred and weighs 16.
+ *   values within   ±8   ±16   ±32   ±64   ±128
+ *   quads           16     8     4     2   8, as two digits of 4 bits. The first is centred and weighs 16.
  *
  * Either way a chain starts from its centre, -zero * the sum of its activations, and so ends as the sum of
  * (value - zero) * activation. That is exact, so how a layer got there leaves no trace. */
@@ -70,20 +70,46 @@ typedef struct expanded_group {
     uvec quads[GROUP_QUADS][STRIP_VECS];
 } expanded_group;
 
-/* Where a group's operands come from. A lone token decodes them as it goes; many share an expanded copy. */
+/* Where a group's operands come from. A lone token decodes them as it goes; many share an expanded copy. A
+ * chain of one digit may run on into the next group. */
 typedef struct group_source {
     bool is_expanded; /* a constant */
     const void *data;
     const operand_tables *tables;
+    const uint8_t *block; /* with octet signs: the group's block, and its first octet there */
+    intptr_t first_octet;
 } group_source;
+
+/* Short tables leave room for their negatives, which bit 3 of a code then selects. */
+static ALWAYS_INLINE uvec look_up_signed(uvec table, uvec codes, uvec negation, const block_shape *shape) {
+    if (shape->bits < 4)
+        return look_up_bytes(table, codes | (negation & 8 * EVERY_BYTE));
+    /* 2 * zero - value, as the complement plus 2 * zero + 1 */
+    const uvec addends = negation & (2 * (uint32_t)shape->zero + 1) * EVERY_BYTE;
+    return (uvec)((bvec)(look_up_bytes(table, codes) ^ negation) + (bvec)addends);
+}
 
 static ALWAYS_INLINE uvec load_operand(group_source group, int quad, int part, int digit,
                                        const block_shape *shape) {
+    const int g = quad / GROUP_QUADS;
     if (group.is_expanded)
-        return ((const expanded_group *)group.data)[digit].quads[quad][part];
-    const uvec codes = load_codes(group.data, quad, part, shape->bits);
+        return ((const expanded_group *)group.data)[g + digit].quads[quad % GROUP_QUADS][part];
+    const uvec codes = load_codes((const uint8_t *)group.data + g * group_bytes(shape), quad % GROUP_QUADS,
+                                  part, shape->bits);
+    if (has_octet_signs(shape))
+        return look_up_signed(group.tables->of_digit[0], codes,
+                              (uvec)load_negation(group.block, group.first_octet + quad / 2, part), shape);
     return shape->has_table ? look_up_bytes(group.tables->of_digit[digit], codes)
                             : operand_of(codes, digit, shape);
+}
+
+/* Quads are to come in order. */
+static ALWAYS_INLINE void store_operand(expanded_group *out, int quad, int part, uvec operand) {
+    out->quads[quad][part] = operand;
+#ifdef HAS_TILE_PRODUCT
+    if (quad % 2)
+        arrange_for_tiles(&out->quads[quad - 1][part], &out->quads[quad][part]);
+#endif
 }
 
 static ALWAYS_INLINE void expand_group(expanded_group *out, group_source group, const block_shape *shape) {
@@ -93,11 +119,7 @@ static ALWAYS_INLINE void expand_group(expanded_group *out, group_source group, 
             unrolled_for (int digit = 0; digit < count_digits(shape); digit++)
                 operands[digit] = load_operand(group, quad, part, digit, shape);
             unrolled_for (int digit = 0; digit < count_digits(shape); digit++)
-                out[digit].quads[quad][part] = operands[digit];
-#ifdef HAS_TILE_PRODUCT
-            if (quad % 2)
-                arrange_for_tiles(&out->quads[quad - 1][part], &out->quads[quad][part]);
-#endif
+                store_operand(out + digit, quad, part, operands[digit]);
         }
     }
 }
@@ -135,6 +157,10 @@ typedef struct chain_tile {
     uvec of[MAX_DIGITS][TILE_TOKENS][STRIP_VECS];
 } chain_tile;
 
+static inline uvec in_both_halves(ivec lanes) {
+    return ((uvec)lanes & 0xFFFF) | (uvec)lanes << 16;
+}
+
 #if HAS_DOT_PRODUCT
 
 static ALWAYS_INLINE void extend_chains(uvec chains[STRIP_VECS], const uvec operands[STRIP_VECS],
@@ -165,9 +191,8 @@ static ALWAYS_INLINE void extend_chains(uvec chains[STRIP_VECS], const uvec oper
         chains[part] = pinned((uvec)((usvec)chains[part] + (usvec)products[part]));
 }
 
-/* In both halves of each lane. */
 static inline uvec as_multiplier(ivec factors) {
-    return ((uvec)factors & 0xFFFF) | (uvec)factors << 16;
+    return in_both_halves(factors);
 }
 
 static ALWAYS_INLINE uvec widen_chain(const chain_tile *chains, int token, int part, uvec multiplier,

@@ -29,8 +29,12 @@ static ALWAYS_INLINE uvec load_codes(const uint8_t *group, int quad, int part, i
 /* The levels that codes index, as signed bytes, for look_up_bytes. */
 static ALWAYS_INLINE uvec load_levels(const panel_layout *layout, const block_shape *shape) {
     uint8_t entries[sizeof(uvec)] = {0};
-    for (size_t i = 0; shape->has_table && i < sizeof entries; i += 16)
-        memcpy(entries + i, layout->type->codes.levels, 16);
+    const int8_t *levels = layout->type->codes.levels;
+    for (size_t i = 0; shape->has_table && i < sizeof entries; i += 16) {
+        memcpy(entries + i, levels, 16);
+        for (size_t code = 0; has_octet_signs(shape) && shape->bits < 4 && code < 8; code++)
+            entries[i + 8 + code] = (uint8_t)-levels[code];
+    }
     return load_bytes(entries);
 }
 
@@ -54,6 +58,22 @@ static ALWAYS_INLINE vec load_scales(const uint8_t *block, intptr_t run, int par
 
 static inline vec load_offsets(const uint8_t *block, int part) {
     return vec_load_f16((const uint16_t *)(block + SCALES_BYTES) + part * LANES);
+}
+
+/* ---- The integer factors of a STEPPED block ---- */
+
+static ALWAYS_INLINE ivec load_steps(const uint8_t *block, int part, const block_shape *shape) {
+    const ivec bytes = vec_load_i8((const int8_t *)block + part * LANES);
+    return shape->has_offset ? (bytes & 15) + 1 : bytes;
+}
+
+static ALWAYS_INLINE ivec load_step_offsets(const uint8_t *block, int part, const block_shape *shape) {
+    return shape->has_offset ? vec_load_i8((const int8_t *)block + part * LANES) >> 4 & 15 : (ivec){0};
+}
+
+/* All bits of a row's lane are set if this octet of the block is negated. */
+static inline ivec load_negation(const uint8_t *block, intptr_t octet, int part) {
+    return (ivec)((uvec)vec_load_i8((const int8_t *)block + PANEL_ROWS + part * LANES) << (31 - octet)) >> 31;
 }
 
 #endif

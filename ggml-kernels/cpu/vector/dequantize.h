@@ -69,8 +69,42 @@ static ALWAYS_INLINE void dequantize_super(float *out, const panel_layout *layou
     }
 }
 
+/* Without the row's scale. */
+static ALWAYS_INLINE void dequantize_stepped_group(float *out, const uint8_t *group, const uint8_t *block,
+                                                   intptr_t g, uvec table, const block_shape *shape) {
+    const block_shape octets = {
+        .bits = shape->bits, .zero = shape->zero, .run_cols = OCTET_COLS, .has_table = shape->has_table};
+#pragma GCC unroll 1
+    for (int part = 0; part < STRIP_VECS; part++) {
+        const ivec steps = load_steps(block, part, shape);
+        const vec offsets =
+            shape->has_offset ? vec_from_ints(load_step_offsets(block, part, shape)) : no_offsets();
+        unrolled_for (int octet = 0; octet < count_runs(&octets); octet++) {
+            const ivec negation = has_octet_signs(shape)
+                                      ? load_negation(block, g * count_runs(&octets) + octet, part)
+                                      : (ivec){0};
+            dequantize_run(out, group, octet, part, vec_from_ints((steps ^ negation) - negation), offsets,
+                           table, &octets);
+        }
+    }
+}
+
+static ALWAYS_INLINE void dequantize_stepped(float *out, const panel_layout *layout, const uint8_t *block,
+                                             int32_t n_blocks, const block_shape *shape) {
+    const uvec table = load_levels(layout, shape);
+    for (; n_blocks > 0; n_blocks--, block += layout->block_bytes) {
+#pragma GCC unroll 1
+        for (intptr_t g = 0; g < STEPPED_GROUPS; g++, out += GROUP_COLS * PANEL_ROWS) {
+            const uint8_t *group = block + layout->header_bytes + g * group_bytes(shape);
+            prefetch_ahead(group, group_bytes(shape) + LINE_BYTES);
+            dequantize_stepped_group(out, group, block, g, table, shape);
+        }
+    }
+}
+
 static void dequantize_blocks(void *expanded, const panel_layout *layout, const uint8_t *blocks,
                               int32_t n_blocks) {
     WITH_PLAIN_SHAPE(layout->id, dequantize_plain, expanded, layout, blocks, n_blocks)
     WITH_SUPER_SHAPE(layout->id, dequantize_super, expanded, layout, blocks, n_blocks)
+    WITH_STEPPED_SHAPE(layout->id, dequantize_stepped, expanded, layout, blocks, n_blocks)
 }

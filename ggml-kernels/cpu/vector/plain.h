@@ -164,7 +164,18 @@ static const matmul_kernel plain_q8 = {.name = "plain_q8_" LAYER_NAME,
                                        .input_cols = GROUP_COLS,
                                        .input_bytes = sizeof(plain_input),
                                        .chunk_cols = INTEGER_CHUNK_COLS,
-                                       .prepare = prepare_plain,
+                                       .prepare = prepare_plain_q8,
+                                       .gemv = gemv_plain_q8,
+                                       .expand = expand_plain_q8,
+                                       .gemm = gemm_plain_q8};
+
+/* No processor multiplies nibbles, so they are held in bytes. */
+static const matmul_kernel plain_q4 = {.name = "plain_q4_" LAYER_NAME,
+                                       .arithmetic = ARITHMETIC_INTEGER,
+                                       .input_cols = GROUP_COLS,
+                                       .input_bytes = sizeof(plain_input),
+                                       .chunk_cols = INTEGER_CHUNK_COLS,
+                                       .prepare = prepare_plain_q4,
                                        .gemv = gemv_plain_q8,
                                        .expand = expand_plain_q8,
                                        .gemm = gemm_plain_q8};

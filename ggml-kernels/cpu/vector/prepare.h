@@ -39,6 +39,7 @@ static ALWAYS_INLINE bool has_integer_steps(const block_shape *shape) {
 
 enum {
     MAX_CODE = 127,
+    MAX_FOUR_BIT_CODE = 7,
     MAX_STEP = INT16_MAX
 };
 
@@ -94,7 +95,7 @@ static ALWAYS_INLINE void describe_plain(plain_input *block, int32_t step, const
     }
 }
 
-static float prepare_plain(void *out, const panel_layout *layout, const float *x, int32_t n) {
+static float prepare_plain(void *out, const panel_layout *layout, const float *x, int32_t n, float max_code) {
     const block_shape shape = block_shapes[layout->id];
     const float largest = largest_magnitude(x, n);
     if (largest < SMALLEST_MAGNITUDE || !isfinite(largest)) {
@@ -106,10 +107,18 @@ static float prepare_plain(void *out, const panel_layout *layout, const float *x
         /* Rounding the step up keeps every code within range. */
         int32_t step = (int32_t)(largest_magnitude(x, GROUP_COLS) * steps_per_unit) + 1;
         step = step < MAX_STEP ? step : MAX_STEP;
-        round_group(block->codes, x, steps_per_unit * (MAX_CODE / (float)step));
+        round_group(block->codes, x, steps_per_unit * (max_code / (float)step));
         describe_plain(block, step, &shape);
     }
-    return largest / (MAX_STEP * MAX_CODE);
+    return largest / (MAX_STEP * max_code);
+}
+
+static float prepare_plain_q8(void *out, const panel_layout *layout, const float *x, int32_t n) {
+    return prepare_plain(out, layout, x, n, MAX_CODE);
+}
+
+static float prepare_plain_q4(void *out, const panel_layout *layout, const float *x, int32_t n) {
+    return prepare_plain(out, layout, x, n, MAX_FOUR_BIT_CODE);
 }
 
 static ALWAYS_INLINE void describe_super(super_input *block, const block_shape *shape) {

@@ -46,6 +46,7 @@ typedef uint32_t uvec __attribute__((vector_size(LANES * 4)));
 typedef int16_t svec __attribute__((vector_size(LANES * 4)));
 typedef uint16_t usvec __attribute__((vector_size(LANES * 4)));
 typedef uint8_t bvec __attribute__((vector_size(LANES * 4)));
+typedef uint32_t any_word __attribute__((may_alias));
 
 enum {
     STRIP_VECS = 16 / LANES /* vectors across a panel, or a strip of a page */

@@ -27,11 +27,6 @@ enum {
     FOLDED_CHUNK_COLS = 2 * SUPER_COLS
 };
 
-static void begin_super_tiles(host_registers *saved, const panel_layout *layout, int32_t n_tokens) {
-    (void)layout, (void)n_tokens;
-    borrow_full_tiles(saved);
-}
-
 /* ---- Folding sub-scales into weights ---- */
 
 typedef struct folded_super {
@@ -59,7 +54,7 @@ static void expand_super_tiles(void *expanded, const panel_layout *layout, const
         super_q8.expand(&w, layout, block, 1);
         for (int run = 0; run < count_block_runs(&shape); run++) {
             const uvec multiplier = w.multipliers[run][0];
-            const svec sub_scales = (svec)((multiplier & 0xFFFF) | multiplier << 16);
+            const svec sub_scales = (svec)in_both_halves((ivec)multiplier);
             for (size_t i = (size_t)run * run_quads; i < (size_t)(run + 1) * run_quads; i++)
                 fold_quad(&out->low[i], &out->high[i], w.digits[i / GROUP_QUADS].quads[i % GROUP_QUADS][0],
                           (int16_t)shape.zero, sub_scales);
@@ -161,5 +156,5 @@ static const matmul_kernel super_tiles = {.name = "super_q8_amx",
                                           .needs_even_inputs = true,
                                           .expand = expand_super_tiles,
                                           .gemm = gemm_super_tiles,
-                                          .begin = begin_super_tiles,
+                                          .begin = begin_full_tiles,
                                           .end = return_tiles};

@@ -53,6 +53,11 @@ static inline void borrow_full_tiles(host_registers *saved) {
     borrow_tiles(saved, &config);
 }
 
+static void begin_full_tiles(host_registers *saved, const panel_layout *layout, int32_t n_tokens) {
+    (void)layout, (void)n_tokens;
+    borrow_full_tiles(saved);
+}
+
 /* If the host had none, this releases them, and the system no longer has to save 8 KB for the thread. */
 static void return_tiles(const host_registers *saved) {
     load_config(saved);
