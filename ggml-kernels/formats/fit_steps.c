@@ -5,7 +5,7 @@
 enum {
     N_TRIALS = 8, /* side by side, as in encode.c */
     N_SHARED_TRIALS = 16,
-    OCTET = 8
+    QUAD = 4
 };
 
 /* ---- Even levels: W4A8 and W4A4 ---- */
@@ -58,10 +58,10 @@ static void fit_even_step(block_codes *out, const encoder *e, const float *value
     out->sub_offsets[0] = (int8_t)best.grid.origin;
 }
 
-/* ---- A table, and a sign for each octet: HIGGS ---- */
+/* ---- A table, and a sign for each quad: HIGGS ---- */
 
 /* The trials reach this far to either side of the likely step. */
-static const float trial_reach = 0.15f;
+static const float trial_reach = 0.12f;
 
 void infer_fit_tabulate_errors(encoder *e) {
     for (int i = 0; i < N_POSITIONS; i++) {
@@ -74,8 +74,8 @@ void infer_fit_tabulate_errors(encoder *e) {
 /* A table suits weights of a certain RMS, but a lone large one must stay within the tabulated errors. Squares
  * are taken in doubles, where those of tiny weights do not vanish. */
 static float likely_shared_step(const encoder *e, const float *values) {
-    static const float rms_of_levels[] = {[2] = 13.46f, [3] = 11.12f, [4] = 11.06f}; /* by bits */
-    const int n = e->n_groups * OCTET;
+    static const float rms_of_levels[] = {[2] = 13.76f, [3] = 12.09f, [4] = 11.16f}; /* by bits */
+    const int n = e->n_groups * QUAD;
     double squares = 0;
     for (int i = 0; i < n; i++)
         squares += (double)values[i] * values[i];
@@ -83,21 +83,21 @@ static float likely_shared_step(const encoder *e, const float *values) {
                  largest_magnitude(values, n) / (MAX_POSITION * (1 - trial_reach)));
 }
 
-/* The error of a block under one step, if each octet takes the better sign. Bit o of `signs` is octet o's. */
+/* The error of a block under one step, if each quad takes the better sign. Bit s of `signs` is quad s's. */
 static float measure_shared_step(unsigned *signs, const encoder *e, const float *values, float step) {
     const float per_step = POSITIONS_PER_LEVEL / step;
     int32_t places[MAX_BLOCK_SIZE];
-    for (int i = 0; i < e->n_groups * OCTET; i++)
+    for (int i = 0; i < e->n_groups * QUAD; i++)
         places[i] = (int32_t)clamp(values[i] * per_step + 0.5f * N_POSITIONS, 0, N_POSITIONS - 1);
     float total = 0;
     *signs = 0;
-    for (int o = 0; o < e->n_groups; o++) {
+    for (int s = 0; s < e->n_groups; s++) {
         float sums[2] = {0, 0};
-        for (int i = 0; i < OCTET; i++)
+        for (int i = 0; i < QUAD; i++)
             for (int sign = 0; sign < 2; sign++)
-                sums[sign] += e->errors[places[o * OCTET + i]][sign];
+                sums[sign] += e->errors[places[s * QUAD + i]][sign];
         total += sums[1] < sums[0] ? sums[1] : sums[0];
-        *signs |= (unsigned)(sums[1] < sums[0]) << o;
+        *signs |= (unsigned)(sums[1] < sums[0]) << s;
     }
     return total * step * step;
 }
@@ -107,7 +107,7 @@ static void fit_shared_step(block_codes *out, const encoder *e, const float *val
     /* No level is 0, so only a step of 0 keeps zeros. */
     float best_step = 0, least_error = 0;
     unsigned best_signs = 0;
-    for (int i = 0; i < e->n_groups * OCTET; i++)
+    for (int i = 0; i < e->n_groups * QUAD; i++)
         least_error += values[i] * values[i];
     for (int t = 0; t < N_SHARED_TRIALS; t++) {
         const float stretch = 1 + trial_reach * (2 * (float)t / (N_SHARED_TRIALS - 1) - 1);
@@ -120,8 +120,8 @@ static void fit_shared_step(block_codes *out, const encoder *e, const float *val
             best_signs = signs;
         }
     }
-    for (int o = 0; o < e->n_groups; o++)
-        out->sub_scales[o] = (int8_t)(best_signs >> o & 1 ? -best_step : best_step);
+    for (int s = 0; s < e->n_groups; s++)
+        out->sub_scales[s] = (int8_t)(best_signs >> s & 1 ? -best_step : best_step);
 }
 
 /* ---- Both ---- */

@@ -97,7 +97,7 @@ typedef struct code_format {
     uint8_t scale_shift;
     scale_kind scales;
     const codebook *book; /* may be NULL */
-    bool shares_step;     /* sub-blocks are of 8, and their sub-scales differ in sign alone */
+    bool shares_step;     /* sub-blocks are of 4, and their sub-scales differ in sign alone */
     /* For the encoder alone. */
     uint8_t sub_scale_bits; /* and of a sub-offset. Sub-scales are signed if there is no offset. */
     bool is_symmetric;      /* a level whose negative has no code is left unused */

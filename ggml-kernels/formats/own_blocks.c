@@ -49,15 +49,17 @@ void infer_pack_nf4(uint8_t *restrict block, const block_codes *restrict fields)
 /* ---- HIGGS ---- */
 
 static inline void unpack_signed_step(block_codes *out, higgs_factors factors) {
-    const int step = factors.step & 127;
-    for (int o = 0; o < 8; o++)
-        out->sub_scales[o] = (int8_t)(factors.signs >> o & 1 ? -step : step);
+    const int step = factors.step & 127, signs = load_u16(factors.signs);
+    for (int s = 0; s < 16; s++) {
+        const int negation = -(signs >> s & 1); /* without a branch, which would be a coin toss */
+        out->sub_scales[s] = (int8_t)((step ^ negation) - negation);
+    }
 }
 
 static higgs_factors pack_signed_step(const block_codes *fields) {
-    higgs_factors out = {(uint8_t)abs(fields->sub_scales[0]), 0};
-    for (int o = 0; o < 8; o++)
-        out.signs |= (uint8_t)((fields->sub_scales[o] < 0) << o);
+    higgs_factors out = {(uint8_t)abs(fields->sub_scales[0])};
+    for (int s = 0; s < 16; s++)
+        out.signs[s / 8] |= (uint8_t)((fields->sub_scales[s] < 0) << s % 8);
     return out;
 }
 

@@ -31,13 +31,13 @@ typedef struct block_nf4 {
 } block_nf4;
 static_assert(sizeof(block_nf4) == 34, "64 weights at 4.25 bits");
 
-/* In the HIGGS types, w = scale * s * levels[q], negated in the 8 weights from 8j on if n(j) is set. The
+/* In the HIGGS types, w = scale * s * levels[q], negated in the 4 weights from 4j on if n(j) is set. The
  * levels are not symmetric, so the sign chooses between two tables that interleave.
  *
- *     step   | ignored : 1 |     s : 7      |
- *     signs  |  n(7) : 1  | ... | n(0) : 1  |  */
+ *     step      | ignored : 1 |      s : 7       |
+ *     signs[i]  | n(8i+7) : 1 | ... | n(8i) : 1  |  */
 typedef struct higgs_factors {
-    uint8_t step, signs;
+    uint8_t step, signs[2];
 } higgs_factors;
 
 /* `low` as in W4A8 */
@@ -45,7 +45,7 @@ typedef struct block_higgs4 {
     higgs_factors factors;
     uint8_t low[32];
 } block_higgs4;
-static_assert(sizeof(block_higgs4) == 34, "64 weights at 4.25 bits");
+static_assert(sizeof(block_higgs4) == 35, "64 weights at 4.375 bits");
 
 /*     low[i]   | q(i+48) : 2 | q(i+32) : 2 | q(i+16) : 2 | q(i) : 2 |   bits 0-1
  *     high[i]  | q(i+56) : 1 |     ...     |  q(i+8) : 1 | q(i) : 1 |   bit 2 */
@@ -54,14 +54,14 @@ typedef struct block_higgs3 {
     uint8_t low[16];
     uint8_t high[8];
 } block_higgs3;
-static_assert(sizeof(block_higgs3) == 26, "64 weights at 3.25 bits");
+static_assert(sizeof(block_higgs3) == 27, "64 weights at 3.375 bits");
 
 /* `low` as in HIGGS3 */
 typedef struct block_higgs2 {
     higgs_factors factors;
     uint8_t low[16];
 } block_higgs2;
-static_assert(sizeof(block_higgs2) == 18, "64 weights at 2.25 bits");
+static_assert(sizeof(block_higgs2) == 19, "64 weights at 2.375 bits");
 
 unpack_fn infer_unpack_w4a8, infer_unpack_w4a4, infer_unpack_nf4, infer_unpack_higgs4, infer_unpack_higgs3,
     infer_unpack_higgs2;

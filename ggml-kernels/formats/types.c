@@ -20,9 +20,9 @@ static const int8_t nf4_levels[16] = {-127, -88, -67, -50, -36, -23, -12, 0, 10,
 static const int8_t binary_levels[16] = {-1, 1};
 
 /* From make_higgs_levels.py. */
-static const int8_t higgs4_levels[16] = {-31, -22, -18, -14, -11, -8, -5, -2, 1, 3, 6, 9, 12, 16, 20, 26};
-static const int8_t higgs3_levels[16] = {-27, -16, -9, -4, 1, 6, 12, 20};
-static const int8_t higgs2_levels[16] = {-26, -9, 3, 16};
+static const int8_t higgs4_levels[16] = {-31, -23, -18, -14, -11, -8, -5, -2, 1, 3, 6, 9, 12, 16, 20, 26};
+static const int8_t higgs3_levels[16] = {-30, -17, -10, -4, 1, 7, 13, 22};
+static const int8_t higgs2_levels[16] = {-27, -9, 3, 16};
 
 /* clang-format off */
 /* entries and their number, bits of an index, codes in an entry, signs */
@@ -104,13 +104,13 @@ static const type_info types[] = {
     {"NF4",  TYPE_NF4,  64, sizeof(block_nf4),  true, false, {4, 0, 0, false, nf4_levels},
      infer_unpack_nf4, infer_pack_nf4},
     {"HIGGS4", TYPE_HIGGS4, 64, sizeof(block_higgs4), true, false,
-     {4, 0, 8, false, higgs4_levels, 0, SCALE_ROW, .shares_step = true},
+     {4, 0, 4, false, higgs4_levels, 0, SCALE_ROW, .shares_step = true},
      infer_unpack_higgs4, infer_pack_higgs4, .is_rotated = true},
     {"HIGGS3", TYPE_HIGGS3, 64, sizeof(block_higgs3), true, false,
-     {3, 0, 8, false, higgs3_levels, 0, SCALE_ROW, .shares_step = true},
+     {3, 0, 4, false, higgs3_levels, 0, SCALE_ROW, .shares_step = true},
      infer_unpack_higgs3, infer_pack_higgs3, .is_rotated = true},
     {"HIGGS2", TYPE_HIGGS2, 64, sizeof(block_higgs2), true, false,
-     {2, 0, 8, false, higgs2_levels, 0, SCALE_ROW, .shares_step = true},
+     {2, 0, 4, false, higgs2_levels, 0, SCALE_ROW, .shares_step = true},
      infer_unpack_higgs2, infer_pack_higgs2, .is_rotated = true},
 
     /* Known by name and size alone. No model has weights of these types. */
