@@ -1,4 +1,4 @@
-"""Records what llama-imatrix writes for a tiny Mixtral, and the keys that llama-quantize derives from it.
+"""Records what llama-imatrix writes for tiny models, and the keys that llama-quantize derives from it.
 
 Usage: PYTHONPATH=tests make_imatrices.py PATH/TO/quantize PATH/TO/llama-imatrix PATH/TO/llama-quantize
 """
@@ -26,14 +26,15 @@ def main() -> None:
         def run(*command: Path | str) -> None:
             subprocess.run(command, check=True, capture_output=True, cwd=folder)
 
-        run(quantize, write_checkpoint(Path(folder, "in"), BY_NAME["mixtral"]), "in.gguf", "F32")
-        Path(folder, "pangram.txt").write_text("The quick brown fox jumps over the lazy dog. " * 8)
-        for form in ("gguf", "dat"):
-            file = recorded / f"mixtral.{form}"
+        Path(folder, "pangram.txt").write_text(tiny.PANGRAMS)
+        for name, form in [("mixtral", "gguf"), ("mixtral", "dat"), ("gpt2", "gguf"), ("qwen35", "gguf")]:
+            run(quantize, write_checkpoint(Path(folder, name), BY_NAME[name]), "in.gguf", "F32")
+            file = recorded / f"{name}.{form}"
             flags = ["-c", "64", "--chunks", "2", "-t", "1", "--output-format", form]
             run(llama_imatrix, "-m", "in.gguf", "-f", "./pangram.txt", "-o", file, *flags)
-            run(llama_quantize, "--imatrix", file, "in.gguf", "out.gguf", "Q4_0", "1")
-            keys[file.name] = tiny.imatrix_keys(tiny.load(Path(folder, "out.gguf")))
+            if name == "mixtral":
+                run(llama_quantize, "--imatrix", file, "in.gguf", "out.gguf", "Q4_0", "1")
+                keys[file.name] = tiny.imatrix_keys(tiny.load(Path(folder, "out.gguf")))
     (recorded / "keys.json").write_text(json.dumps(keys, indent=1) + "\n")
 
 

@@ -245,10 +245,10 @@ class NothingIsLost(QuantizeTest):
         self.assert_refused_by_any_name(parts[0], parts[2])
 
     def test_output_is_a_file_of_the_checkpoint(self) -> None:
-        folder = self.scratch / "checkpoint"
-        folder.mkdir()
-        (folder / "config.json").symlink_to(self.write("blob", "{}"))  # as in the hub's cache
-        self.assert_refused_by_any_name(folder, self.scratch / "blob")
+        folder = write_checkpoint(self.scratch / "checkpoint", BY_NAME["llama"])
+        blob = (folder / "config.json").rename(self.scratch / "blob")
+        (folder / "config.json").symlink_to(blob)  # as in the hub's cache
+        self.assert_refused_by_any_name(folder, blob)
 
     def test_output_beside_the_checkpoint_can_be_written_again(self) -> None:
         folder = self.scratch / "checkpoint"

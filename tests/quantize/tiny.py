@@ -41,6 +41,7 @@ ROW_HEADER_BYTES = {"W4A8": 4, "W4A4": 4}
 TYPE_NAMES = {number: name for name, (number, _, _) in TYPES.items()}
 DIGITS = string.digits + string.ascii_letters
 STRING, ARRAY = 8, 9
+PANGRAMS = "The quick brown fox jumps over the lazy dog. " * 8  # the text of the recorded importance matrices
 FORMATS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 
 Value = Union[str, int, float, list[str]]

@@ -209,9 +209,9 @@ static infer_status score_model(job *j, infer_error *error) {
 static infer_status run_steps(job *j, infer_error *error) {
     conversion *c = &j->conversion;
     TRY(open_files(j, error));
+    TRY(read_texts(j, error));
     if (j->options.type)
         TRY(infer_convert_choose_types(c, error));
-    TRY(read_texts(j, error));
     if (j->options.calibration_text && !j->settings->dry_run)
         TRY(infer_convert_check_weights(c, error));
 
