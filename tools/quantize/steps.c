@@ -10,6 +10,7 @@
 
 #include "common/progress.h"
 #include "common/text_file.h"
+#include "quantize/calibrate.h"
 #include "quantize/importance.h"
 #include "quantize/report.h"
 #include "quantize/score.h"
@@ -31,13 +32,12 @@ typedef struct job {
     token_set calibration, evaluation; /* either may be empty */
     int32_t *evaluation_tokens;        /* NULL if they are borrowed from the calibration's text */
     const char *evaluation_remark;
-    const encoded_tensor *finished; /* by tensor, or NULL */
+    calibration calibrated;
 } job;
 
 static void print_warning(void *bar, infer_log_level level, const char *message) {
-    (void)level;
     infer_progress_end(bar);
-    fprintf(stderr, "quantize: warning: %s\n", message);
+    fprintf(stderr, "quantize: %s%s\n", level == INFER_LOG_INFO ? "" : "warning: ", message);
 }
 
 static void begin_phase(job *j, const char *label) {
@@ -171,11 +171,18 @@ static infer_status list_types(const job *j, infer_error *error) {
     return INFER_OK;
 }
 
+static infer_status calibrate(job *j, infer_error *error) {
+    const calibration_request request = {&j->conversion, j->model, j->calibration, j->settings->out};
+    begin_phase(j, "calibrating");
+    return infer_calibrate(&j->calibrated, &request, error);
+}
+
 static infer_status write_model(job *j, infer_error *error) {
     begin_phase(j, "writing");
-    TRY(infer_convert_write(j->out, &j->conversion, j->finished, error));
+    TRY(infer_convert_write(j->out, &j->conversion, j->calibrated.tensors, error));
     infer_progress_end(&j->bar);
-    infer_report_sizes(&j->conversion, j->finished, j->settings->out);
+    infer_report_sizes(&j->conversion, j->calibrated.tensors, j->settings->out);
+    infer_calibration_close(&j->calibrated, true);
     return INFER_OK;
 }
 
@@ -224,6 +231,8 @@ static infer_status run_steps(job *j, infer_error *error) {
         infer_report_requantizing(c);
     if (j->settings->dry_run)
         return list_types(j, error);
+    if (j->options.calibration_text)
+        TRY(calibrate(j, error));
     TRY(write_model(j, error));
     return j->evaluation.n_sequences > 0 ? score_model(j, error) : INFER_OK;
 }
@@ -235,6 +244,7 @@ infer_status infer_quantize(const settings *s, infer_error *error) {
     j.options.user = &j.bar;
     infer_status status = run_steps(&j, error);
     infer_progress_end(&j.bar);
+    infer_calibration_close(&j.calibrated, false);
     infer_release(NULL, j.calibration.tokens);
     infer_release(NULL, j.evaluation_tokens);
     infer_stage_close(j.model);

@@ -1,0 +1,236 @@
+#include "quantize/calibrate_op.h"
+
+#include <math.h>
+
+#include "common/outliers.h"
+#include "quantize/gptq.h"
+
+/* The time of each part, in multiply-adds of a float product. */
+static const double rounding_work = 8000; /* per weight */
+static const double running_work = 1.5;   /* of both streams, per weight and token */
+
+/* The tensors that meet the same rows, and have yet to be encoded. */
+typedef struct matrix_group {
+    size_t tensors[MAX_OP_VALUES];
+    int32_t n_tensors;
+    moment_goal goal;
+    input_query query;
+} matrix_group;
+
+/* ---- What there is to do ---- */
+
+static const gguf_tensor *tensor_at(const calibrator *c, size_t tensor) {
+    return &c->request->model->source->tensors[tensor];
+}
+
+/* Codes that can be kept as they are lose nothing. */
+static bool gains_by_calibration(const calibrator *c, size_t index) {
+    const gguf_tensor *tensor = tensor_at(c, index);
+    const type_info *type = c->request->conversion->types[index];
+    return type->codes.bits > 0 && type_can_encode(type) && !(tensor->data && tensor->type == type) &&
+           !source_keeps_codes(c->request->model->source, tensor, type);
+}
+
+static bool is_looked_up(const staged_model *model, size_t tensor) {
+    for (const op *node = model->graph->ops; node < model->graph->ops + model->graph->n_ops; node++)
+        if (node->kind == OP_EMBED && infer_stage_tensor_of(model, node->embed.table) == tensor)
+            return true;
+    return false;
+}
+
+/* An output matrix that is the embedding too must stay near its own weights. */
+static moment_goal choose_goal(const calibrator *c, const op *node, size_t tensor) {
+    if (is_looked_up(c->request->model, tensor))
+        return GOAL_NONE;
+    if (node->kind != OP_LINEAR || !node->inputs[1] || node->linear.n_products != 1)
+        return GOAL_INPUTS;
+    const product_step *product = &node->linear.products[0];
+    const bool is_whole = product->matrix->rows.n_rows == count_tensor_rows(tensor_at(c, tensor));
+    return is_whole && product->function == ACTIVATION_NONE && !product->scales ? GOAL_OUTPUTS : GOAL_INPUTS;
+}
+
+/* Returns the number of groups. The experts' down matrices meet other rows than their gate and up. */
+static int32_t find_groups(matrix_group groups[2], const calibrator *c, const op *node) {
+    const product_step *products[MAX_OP_VALUES];
+    const int32_t n_products = infer_stage_products(products, node);
+    int32_t n_groups = 0;
+    for (int32_t p = 0; p < n_products; p++) {
+        const size_t tensor = infer_stage_tensor_of(c->request->model, products[p]->matrix);
+        bool is_new = gains_by_calibration(c, tensor);
+        for (int32_t earlier = 0; earlier < p; earlier++)
+            is_new &= infer_stage_tensor_of(c->request->model, products[earlier]->matrix) != tensor;
+        if (!is_new)
+            continue;
+        if (n_groups == 0 || (node->kind == OP_EXPERTS && p == EXPERT_DOWN))
+            groups[n_groups++] = (matrix_group){
+                .goal = choose_goal(c, node, tensor),
+                .query = {c->request->model, node, p, .stand_ins = c->stand_ins, .rounds_activations = true}};
+        groups[n_groups - 1].tensors[groups[n_groups - 1].n_tensors++] = tensor;
+    }
+    return n_groups;
+}
+
+static int32_t count_matrices(const calibrator *c, const matrix_group *group) {
+    const gguf_tensor *tensor = tensor_at(c, group->tensors[0]);
+    return (int32_t)(tensor->shape[2] * tensor->shape[3]);
+}
+
+/* ---- Progress ---- */
+
+/* Of all the group's matrices together. */
+static double work_of_moments(const calibrator *c, const matrix_group *group) {
+    const op *node = group->query.node;
+    const int64_t *shape = tensor_at(c, group->tensors[0])->shape;
+    const int64_t goal_cols = group->goal == GOAL_NONE ? 0 : shape[group->goal == GOAL_OUTPUTS];
+    const int64_t n_rows =
+        count_tokens(c->request->text) * (node->kind == OP_EXPERTS ? node->experts.n_used : 1);
+    return (double)n_rows * (double)shape[0] * ((double)shape[0] / 2 + (double)goal_cols);
+}
+
+static double work_of_running(const calibrator *c, size_t index) {
+    const staged_model *model = c->request->model;
+    if (index == infer_stage_output_op(model))
+        return 0;
+    return running_work * (double)count_tokens(c->request->text) * infer_stage_work(model, index, index + 1);
+}
+
+double infer_calibrate_op_work(const calibrator *c, size_t index) {
+    matrix_group groups[2];
+    double work = work_of_running(c, index);
+    for (int32_t g = find_groups(groups, c, &c->request->model->graph->ops[index]); g-- > 0;) {
+        work += work_of_moments(c, &groups[g]);
+        for (int32_t i = 0; i < groups[g].n_tensors; i++) {
+            const gguf_tensor *tensor = tensor_at(c, groups[g].tensors[i]);
+            work += rounding_work * (double)(tensor->shape[0] * count_tensor_rows(tensor));
+        }
+    }
+    return work;
+}
+
+static infer_status advance(calibrator *c, double work, infer_error *error) {
+    const convert_options *options = c->request->conversion->options;
+    c->work_done += work;
+    if (options->progress && options->progress(options->user, (float)fmin(c->work_done / c->work, 1)) != 0)
+        return FAIL(error, INFER_ERROR_CANCELLED, "the calibration was cancelled");
+    return INFER_OK;
+}
+
+static infer_status advance_by_weights(void *c, int64_t n_weights, infer_error *error) {
+    return advance(c, rounding_work * (double)n_weights, error);
+}
+
+/* ---- Encoding ---- */
+
+static infer_status add_squares(float *squares, const calibrator *c, const input_query *query,
+                                infer_error *error) {
+    input_rows rows;
+    const infer_status status = infer_inputs_gather(&rows, query, &c->streams[QUANTIZED], error);
+    for (int64_t row = 0; status == INFER_OK && row < rows.n_rows; row++)
+        for (int32_t col = 0; col < rows.n_cols; col++)
+            squares[col] += rows.data[row * rows.n_cols + col] * rows.data[row * rows.n_cols + col];
+    infer_inputs_release(&rows);
+    return status;
+}
+
+/* The experts of a stack share a map, so it takes a pass of its own. */
+static infer_status choose_map(float **map, arena *memory, const calibrator *c, const matrix_group *group,
+                               infer_error *error) {
+    const size_t n_cols = (size_t)tensor_at(c, group->tensors[0])->shape[0];
+    const int32_t n_matrices = count_matrices(c, group);
+    float *squares = infer_arena_alloc(memory, (size_t)n_matrices * n_cols, sizeof *squares);
+    *map = infer_arena_alloc(memory, COLUMN_MAP_ROWS * n_cols, sizeof **map);
+    if (!squares || !*map)
+        return FAIL_MEMORY(error, "calibration");
+    for (input_query query = group->query; query.expert < n_matrices; query.expert++)
+        TRY(add_squares(squares + (size_t)query.expert * n_cols, c, &query, error));
+    return infer_outliers_choose_map(*map, squares, n_cols, (size_t)n_matrices, error);
+}
+
+static infer_status encode_matrix(calibrator *c, size_t index, int32_t matrix, const input_moments *moments,
+                                  infer_error *error) {
+    const gguf_tensor *tensor = tensor_at(c, index);
+    const encoded_tensor *out = &c->stand_ins[index];
+    const gptq_job job = {
+        c->request->model->source, index,   matrix * tensor->shape[1],    tensor->shape[1],   out->type,
+        out->column_map,           moments, c->request->model->n_threads, advance_by_weights, c};
+    return infer_gptq_encode((uint8_t *)out->data +
+                                 (size_t)job.first_row * type_row_bytes(out->type, (size_t)tensor->shape[0]),
+                             &job, error);
+}
+
+static infer_status make_room(arena *memory, calibrator *c, const matrix_group *group, infer_error *error) {
+    float *map = NULL;
+    for (const size_t *index = group->tensors; index < group->tensors + group->n_tensors; index++) {
+        const type_info *type = c->request->conversion->types[*index];
+        const bool has_map = type_wants_map(type) && !is_looked_up(c->request->model, *index);
+        if (has_map && !map)
+            TRY(choose_map(&map, memory, c, group, error));
+        c->stand_ins[*index] =
+            (encoded_tensor){type, infer_arena_alloc(memory, tensor_bytes_as(tensor_at(c, *index), type), 1),
+                             has_map ? map : NULL};
+        if (!c->stand_ins[*index].data)
+            return FAIL_MEMORY(error, tensor_at(c, *index)->name);
+    }
+    return INFER_OK;
+}
+
+static infer_status encode_group(arena *memory, calibrator *c, const matrix_group *group,
+                                 infer_error *error) {
+    const int32_t n_matrices = count_matrices(c, group);
+    infer_status status = make_room(memory, c, group, error);
+    for (input_query query = group->query; status == INFER_OK && query.expert < n_matrices; query.expert++) {
+        input_moments moments;
+        status = infer_moments_gather(&moments, group->goal, &query, &c->streams[QUANTIZED],
+                                      &c->streams[EXACT], error);
+        if (status == INFER_OK)
+            status = advance(c, work_of_moments(c, group) / n_matrices, error);
+        for (int32_t i = 0; status == INFER_OK && i < group->n_tensors; i++)
+            status = encode_matrix(c, group->tensors[i], query.expert, &moments, error);
+        infer_moments_release(&moments);
+    }
+    for (int32_t i = 0; status == INFER_OK && i < group->n_tensors; i++)
+        status = infer_journal_add(c->journal, group->tensors[i], &c->stand_ins[group->tensors[i]], error);
+    return status;
+}
+
+/* ---- The op ---- */
+
+/* Leaves the op's inputs in the stream. */
+static infer_status run_exactly(calibrator *c, const op *node, infer_error *error) {
+    bound_op *bound;
+    TRY(infer_stage_bind(&bound, c->request->model, node, NULL, false, error));
+    const infer_status status = infer_stage_run(bound, &c->streams[EXACT], error);
+    infer_stage_unbind(bound);
+    return status;
+}
+
+static infer_status encode_and_run(arena *memory, routing *routes, calibrator *c, size_t index,
+                                   infer_error *error) {
+    const staged_model *model = c->request->model;
+    const op *node = &model->graph->ops[index];
+    const bool is_last = index == infer_stage_output_op(model);
+    if (!is_last)
+        TRY(run_exactly(c, node, error));
+    TRY(infer_inputs_route(routes, model, node, &c->streams[QUANTIZED], error));
+    matrix_group groups[2];
+    for (int32_t g = 0, n_groups = find_groups(groups, c, node); g < n_groups; g++) {
+        groups[g].query.routes = routes;
+        TRY(encode_group(memory, c, &groups[g], error));
+    }
+    infer_stream_drop_dead(&c->streams[EXACT], model, index + 1);
+    if (is_last)
+        infer_stream_drop_dead(&c->streams[QUANTIZED], model, index + 1);
+    else
+        TRY(infer_stage_step(&c->streams[QUANTIZED], model, index, c->stand_ins, true, error));
+    return advance(c, work_of_running(c, index), error);
+}
+
+infer_status infer_calibrate_op(calibrator *c, size_t index, infer_error *error) {
+    arena memory = {0};
+    routing routes = {0};
+    const infer_status status = encode_and_run(&memory, &routes, c, index, error);
+    memset(c->stand_ins, 0, c->request->model->source->n_tensors * sizeof *c->stand_ins);
+    infer_inputs_release_routing(&routes);
+    infer_arena_release(&memory);
+    return status;
+}
