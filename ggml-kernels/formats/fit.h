@@ -19,7 +19,7 @@
 enum {
     N_HALF_STEPS = 512, /* across the range of a table's levels */
     MAX_POSITION = 64,  /* in levels */
-    POSITIONS_PER_LEVEL = 4,
+    POSITIONS_PER_LEVEL = 8,
     N_POSITIONS = 2 * MAX_POSITION * POSITIONS_PER_LEVEL
 };
 

@@ -5,7 +5,8 @@
 enum {
     N_TRIALS = 8, /* side by side, as in encode.c */
     N_SHARED_TRIALS = 16,
-    QUAD = 4
+    BLOCK_SIZE = 64,
+    N_QUADS = BLOCK_SIZE / 4
 };
 
 /* ---- Even levels: W4A8 and W4A4 ---- */
@@ -17,7 +18,7 @@ static void keep_best(fit *best, const encoder *e, const float *values, const gr
         per_step[t] = 1 / trials[t].step;
         origin[t] = trials[t].origin;
     }
-    for (int i = 0; i < e->group_size; i++) {
+    for (int i = 0; i < BLOCK_SIZE; i++) {
 #pragma GCC unroll 1
         for (int t = 0; t < N_TRIALS; t++) {
             float position = (values[i] - origin[t]) * per_step[t];
@@ -33,7 +34,7 @@ static void keep_best(fit *best, const encoder *e, const float *values, const gr
 }
 
 static float likely_even_step(const encoder *e, const float *values) {
-    return largest_magnitude(values, e->group_size) / -e->lowest;
+    return largest_magnitude(values, BLOCK_SIZE) / -e->lowest;
 }
 
 /* Tries the four steps around the likely one, with every other offset, or with both signs. */
@@ -61,7 +62,7 @@ static void fit_even_step(block_codes *out, const encoder *e, const float *value
 /* ---- A table, and a sign for each quad: HIGGS ---- */
 
 /* The trials reach this far to either side of the likely step. */
-static const float trial_reach = 0.12f;
+static const float trial_reach = 0.25f;
 
 void infer_fit_tabulate_errors(encoder *e) {
     for (int i = 0; i < N_POSITIONS; i++) {
@@ -71,64 +72,61 @@ void infer_fit_tabulate_errors(encoder *e) {
     }
 }
 
-/* A table suits weights of a certain RMS, but a lone large one must stay within the tabulated errors. Squares
- * are taken in doubles, where those of tiny weights do not vanish. */
-static float likely_shared_step(const encoder *e, const float *values) {
-    static const float rms_of_levels[] = {[2] = 13.76f, [3] = 12.09f, [4] = 11.16f}; /* by bits */
-    const int n = e->n_groups * QUAD;
-    double squares = 0;
-    for (int i = 0; i < n; i++)
-        squares += (double)values[i] * values[i];
-    return fmaxf((float)sqrt(squares / n) / rms_of_levels[e->format.bits],
-                 largest_magnitude(values, n) / (MAX_POSITION * (1 - trial_reach)));
+/* In doubles, where the squares of tiny weights do not vanish. */
+static double sum_of_squares(const float *values) {
+    double total = 0;
+    for (int i = 0; i < BLOCK_SIZE; i++)
+        total += (double)values[i] * values[i];
+    return total;
 }
 
-/* The error of a block under one step, if each quad takes the better sign. Bit s of `signs` is quad s's. */
-static float measure_shared_step(unsigned *signs, const encoder *e, const float *values, float step) {
+/* A table suits weights of a certain RMS, but a lone large one must stay within the tabulated errors. */
+static float likely_shared_step(const encoder *e, const float *values) {
+    static const float rms_of_levels[] = {[2] = 13.76f, [3] = 12.09f, [4] = 11.16f}; /* by bits */
+    return fmaxf((float)sqrt(sum_of_squares(values) / BLOCK_SIZE) / rms_of_levels[e->format.bits],
+                 largest_magnitude(values, BLOCK_SIZE) / (MAX_POSITION * (1 - trial_reach)));
+}
+
+/* The squared error of each quad under either sign, in steps. */
+static ALWAYS_INLINE void measure_quads(float errors[N_QUADS][2], const encoder *e, const float *values,
+                                        float step) {
     const float per_step = POSITIONS_PER_LEVEL / step;
-    int32_t places[MAX_BLOCK_SIZE];
-    for (int i = 0; i < e->n_groups * QUAD; i++)
+    int32_t places[BLOCK_SIZE];
+    for (int i = 0; i < BLOCK_SIZE; i++)
         places[i] = (int32_t)clamp(values[i] * per_step + 0.5f * N_POSITIONS, 0, N_POSITIONS - 1);
-    float total = 0;
-    *signs = 0;
-    for (int s = 0; s < e->n_groups; s++) {
-        float sums[2] = {0, 0};
-        for (int i = 0; i < QUAD; i++)
-            for (int sign = 0; sign < 2; sign++)
-                sums[sign] += e->errors[places[s * QUAD + i]][sign];
-        total += sums[1] < sums[0] ? sums[1] : sums[0];
-        *signs |= (unsigned)(sums[1] < sums[0]) << s;
+    for (int s = 0, i = 0; s < N_QUADS; s++, i += 4) {
+        const float *a = e->errors[places[i]], *b = e->errors[places[i + 1]];
+        const float *c = e->errors[places[i + 2]], *d = e->errors[places[i + 3]];
+        errors[s][0] = (a[0] + b[0]) + (c[0] + d[0]);
+        errors[s][1] = (a[1] + b[1]) + (c[1] + d[1]);
     }
-    return total * step * step;
 }
 
 static void fit_shared_step(block_codes *out, const encoder *e, const float *values) {
     const float likely = likely_shared_step(e, values);
-    /* No level is 0, so only a step of 0 keeps zeros. */
-    float best_step = 0, least_error = 0;
-    unsigned best_signs = 0;
-    for (int i = 0; i < e->n_groups * QUAD; i++)
-        least_error += values[i] * values[i];
+    float errors[N_QUADS][2];
+    fit best = {{0, 0}, (float)sum_of_squares(values)}; /* no level is 0, so only a step of 0 keeps zeros */
     for (int t = 0; t < N_SHARED_TRIALS; t++) {
         const float stretch = 1 + trial_reach * (2 * (float)t / (N_SHARED_TRIALS - 1) - 1);
         const float step = round_to_whole(clamp(likely * stretch, 1, e->most.step));
-        unsigned signs;
-        const float error = measure_shared_step(&signs, e, values, step);
-        if (error < least_error) {
-            least_error = error;
-            best_step = step;
-            best_signs = signs;
-        }
+        measure_quads(errors, e, values, step);
+        float total = 0;
+        for (int s = 0; s < N_QUADS; s++)
+            total += errors[s][0] < errors[s][1] ? errors[s][0] : errors[s][1];
+        if (total * step * step < best.error)
+            best = (fit){{step, 0}, total * step * step};
     }
-    for (int s = 0; s < e->n_groups; s++)
-        out->sub_scales[s] = (int8_t)(best_signs >> s & 1 ? -best_step : best_step);
+    const float step = best.grid.step;
+    measure_quads(errors, e, values, step > 0 ? step : 1);
+    for (int s = 0; s < N_QUADS; s++)
+        out->sub_scales[s] = (int8_t)copysignf(step, errors[s][1] - errors[s][0]);
 }
 
 /* ---- Both ---- */
 
 float infer_fit_row_scale(const encoder *e, const float *rotated, size_t n) {
     float largest = 0;
-    for (size_t i = 0; i < n; i += (size_t)e->n_groups * (size_t)e->group_size)
+    for (size_t i = 0; i < n; i += BLOCK_SIZE)
         largest =
             fmaxf(largest, e->format.shares_step ? (1 + trial_reach) * likely_shared_step(e, rotated + i)
                                                  : likely_even_step(e, rotated + i));
