@@ -137,7 +137,7 @@ static void checkpoints_run_exactly(void **state) {
 static void quantized_files_run_with_either_activations(void **state) {
     (void)state;
     for (size_t i = 0; i < COUNT(models); i++) {
-        const test_path path = convert(models[i], "Q4_0");
+        const test_path path = convert(models[i], i % 4 < 2 ? "Q4_0" : "W4A4");
         const bool rounds = i % 2 == 0;
         run_engine(&expected, path.text, rounds ? 0 : 16);
         run_staged(&found, path.text, i % 3 == 0 ? 3 : 1, NULL, rounds);
