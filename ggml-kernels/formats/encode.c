@@ -441,7 +441,7 @@ static size_t rotate_piece(float out[MAX_ROTATION_SPAN], const float *values, si
 /* Rotating twice is cheap beside the fitting, and saves a buffer as long as the row. */
 static void encode_rotated_row(uint8_t *out, const type_info *type, const encoder *e, const float *values,
                                size_t n) {
-    float piece[MAX_ROTATION_SPAN], scale = 0;
+    float piece[MAX_ROTATION_SPAN] = {0}, scale = 0;
     for (size_t first = 0; first < n; first += MAX_ROTATION_SPAN)
         scale = fmaxf(scale, infer_fit_row_scale(e, piece, rotate_piece(piece, values + first, n - first)));
     memcpy(out, &scale, sizeof scale);

@@ -124,12 +124,12 @@ typedef struct type_info {
     int32_t block_bytes;
     bool is_supported; /* else only its name and size are known, and the rest is zero */
     bool is_read_only; /* there is no encoder */
+    bool is_rotated;   /* the blocks hold the row as rotation.h turns it */
     code_format codes;
     /* Takes `n_blocks` consecutive blocks apart. NULL for a float type. */
     void (*unpack)(block_codes *restrict out, const uint8_t *restrict blocks, size_t n_blocks);
     /* The inverse, for one block whose fields are all in range. */
     void (*pack)(uint8_t *restrict block, const block_codes *restrict fields);
-    bool is_rotated; /* the blocks hold the row as rotation.h turns it */
 } type_info;
 
 /* Every type of mainline llama.cpp is known, and infer's own. NULL for any other id or name; names match in

@@ -154,8 +154,8 @@ static infer_status fail_type(const char *name, uint32_t id, infer_error *error)
                     id);
     return FAIL(error, INFER_ERROR_UNSUPPORTED,
                 "%s has the unknown tensor type %" PRIu32
-                "; the file is corrupt, or made for a fork or a newer version of llama.cpp",
-                name, id);
+                "; the file is corrupt, or made for a fork or a newer version of %s",
+                name, id, id >= TYPE_W4A8 ? "infer" : "llama.cpp");
 }
 
 infer_status infer_gguf_measure(gguf_tensor *tensor, infer_error *error) {

@@ -36,8 +36,11 @@ TYPES = {
     "W4A8": (65536, 64, 33),
     "W4A4": (65537, 64, 33),
     "NF4": (65538, 64, 34),
+    "HIGGS4": (65539, 64, 35),
+    "HIGGS3": (65540, 64, 27),
+    "HIGGS2": (65541, 64, 19),
 }
-ROW_HEADER_BYTES = {"W4A8": 4, "W4A4": 4}
+ROW_HEADER_BYTES = {"W4A8": 4, "W4A4": 4, "HIGGS4": 4, "HIGGS3": 4, "HIGGS2": 4}
 TYPE_NAMES = {number: name for name, (number, _, _) in TYPES.items()}
 DIGITS = string.digits + string.ascii_letters
 STRING, ARRAY = 8, 9

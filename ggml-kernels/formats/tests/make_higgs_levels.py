@@ -1,8 +1,9 @@
 """Prints the levels of HIGGS4, HIGGS3 and HIGGS2 for types.c, with their errors on Gaussian weights.
 
-A block of 64 picks its step, and each 4 weights their sign, so the best table is not Lloyd's symmetric one: its
-negative should fall between its own levels. Lloyd's iteration runs with that search inside it, and the result
-is then made whole numbers. Released tables never change; this records where they came from. Needs numpy.
+A block of 64 picks its step, and each 4 weights their sign, so the best table is not Lloyd's symmetric one:
+its negative should fall between its own levels. Lloyd's iteration runs with that search inside it, and the
+result is then made whole numbers. Released tables never change; this records where they came from. Needs
+numpy.
 """
 
 import numpy as np
