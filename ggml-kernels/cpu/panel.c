@@ -60,7 +60,7 @@ static ALWAYS_INLINE bool has_six_bit_factors(const block_shape *shape) {
 static int count_header_arrays(const type_info *type, const block_shape *shape) {
     const code_format *format = &type->codes;
     if (shape->family == PANEL_STEPPED)
-        return 1 + has_octet_signs(shape);
+        return 1 + STEPPED_GROUPS * has_quad_signs(shape);
     if (format->scales != SCALE_F16)
         return format->sub_block_size ? type->block_size / format->sub_block_size : 1;
     const int n_factors = format->book                 ? count_sub_blocks(format) / 2
@@ -210,15 +210,17 @@ static ALWAYS_INLINE void write_sub_factors(uint8_t *restrict lane, const block_
 static ALWAYS_INLINE void write_step(uint8_t *restrict lane, const block_codes *restrict block,
                                      const block_shape *shape) {
     const int8_t step = block->sub_scales[0];
-    if (!has_octet_signs(shape)) {
+    if (!has_quad_signs(shape)) {
         lane[0] = (uint8_t)(shape->has_offset ? step - 1 + 16 * block->sub_offsets[0] : step);
         return;
     }
-    int signs = 0;
-    unrolled_for (int octet = 0; octet < STEPPED_COLS / OCTET_COLS; octet++)
-        signs |= (block->sub_scales[octet] < 0) << octet;
     lane[0] = (uint8_t)abs(step);
-    lane[PANEL_ROWS] = (uint8_t)signs;
+    unrolled_for (int g = 0; g < STEPPED_GROUPS; g++) {
+        int signs = 0;
+        unrolled_for (int quad = 0; quad < GROUP_QUADS; quad++)
+            signs |= (block->sub_scales[g * GROUP_QUADS + quad] < 0) << quad;
+        lane[(1 + g) * PANEL_ROWS] = (uint8_t)signs;
+    }
 }
 
 static ALWAYS_INLINE void write_header(uint8_t *out, const block_codes *block, int32_t row, int n_sub_blocks,

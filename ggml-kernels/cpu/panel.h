@@ -7,11 +7,11 @@
  *   FLOAT   32 columns         weights [32][16] in the file's type; BF16 in pairs of columns, [16][16][2]
  *   PLAIN   as in the file     scales [runs][16] | offsets f16[16], if any | groups
  *   SUPER  256 columns         scales f16[16] | offsets f16[16], if any | sub-block factors | 8 groups
- *   STEPPED 64 columns         steps [16] | signs [16], with a table | 2 groups
+ *   STEPPED 64 columns         steps [16] | signs [2][16], with a table | 2 groups
  *
  * A STEPPED panel starts with the scales of its rows, f32[16], and holds rotated weights as the file does. A
- * step is a signed byte, or with offsets  | offset : 4 | step - 1 : 4 |.  Bit i of a row's signs negates
- * octet i.
+ * step is a signed byte, or with offsets  | offset : 4 | step - 1 : 4 |.  A row has a byte of signs for
+ * each group, in which bit i negates quad i.
  *
  * A group holds the codes of 32 columns, which make eight quads of 4 columns, in one 64-byte line per bit of
  * code. Byte 4r + c of any line belongs to row r and to column c of some quads. A code is cut into planes of

@@ -13,7 +13,6 @@ enum {
     SUPER_COLS = 256,
     SUPER_GROUPS = SUPER_COLS / GROUP_COLS,
     STEPPED_COLS = 64,
-    OCTET_COLS = 8,
     STEPPED_GROUPS = STEPPED_COLS / GROUP_COLS,
     LINE_BYTES = PANEL_ROWS * 4
 };
@@ -158,8 +157,8 @@ static ALWAYS_INLINE int count_groups(const block_shape *shape) {
     return shape->block_cols / GROUP_COLS;
 }
 
-/* One for each 8 columns, which negates their levels. */
-static ALWAYS_INLINE bool has_octet_signs(const block_shape *shape) {
+/* One for each 4 columns, which negates their levels. */
+static ALWAYS_INLINE bool has_quad_signs(const block_shape *shape) {
     return shape->family == PANEL_STEPPED && shape->has_table;
 }
 

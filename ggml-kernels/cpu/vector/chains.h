@@ -76,8 +76,7 @@ typedef struct group_source {
     bool is_expanded; /* a constant */
     const void *data;
     const operand_tables *tables;
-    const uint8_t *block; /* with octet signs: the group's block, and its first octet there */
-    intptr_t first_octet;
+    const uint8_t *signs; /* if it has_quad_signs */
 } group_source;
 
 /* Short tables leave room for their negatives, which bit 3 of a code then selects. */
@@ -96,9 +95,10 @@ static ALWAYS_INLINE uvec load_operand(group_source group, int quad, int part, i
         return ((const expanded_group *)group.data)[g + digit].quads[quad % GROUP_QUADS][part];
     const uvec codes = load_codes((const uint8_t *)group.data + g * group_bytes(shape), quad % GROUP_QUADS,
                                   part, shape->bits);
-    if (has_octet_signs(shape))
+    if (has_quad_signs(shape))
         return look_up_signed(group.tables->of_digit[0], codes,
-                              (uvec)load_negation(group.block, group.first_octet + quad / 2, part), shape);
+                              (uvec)load_negation(group.signs + g * PANEL_ROWS, quad % GROUP_QUADS, part),
+                              shape);
     return shape->has_table ? look_up_bytes(group.tables->of_digit[digit], codes)
                             : operand_of(codes, digit, shape);
 }

@@ -32,7 +32,7 @@ static ALWAYS_INLINE uvec load_levels(const panel_layout *layout, const block_sh
     const int8_t *levels = layout->type->codes.levels;
     for (size_t i = 0; shape->has_table && i < sizeof entries; i += 16) {
         memcpy(entries + i, levels, 16);
-        for (size_t code = 0; has_octet_signs(shape) && shape->bits < 4 && code < 8; code++)
+        for (size_t code = 0; has_quad_signs(shape) && shape->bits < 4 && code < 8; code++)
             entries[i + 8 + code] = (uint8_t)-levels[code];
     }
     return load_bytes(entries);
@@ -71,9 +71,13 @@ static ALWAYS_INLINE ivec load_step_offsets(const uint8_t *block, int part, cons
     return shape->has_offset ? vec_load_i8((const int8_t *)block + part * LANES) >> 4 & 15 : (ivec){0};
 }
 
-/* All bits of a row's lane are set if this octet of the block is negated. */
-static inline ivec load_negation(const uint8_t *block, intptr_t octet, int part) {
-    return (ivec)((uvec)vec_load_i8((const int8_t *)block + PANEL_ROWS + part * LANES) << (31 - octet)) >> 31;
+static inline const uint8_t *find_signs(const uint8_t *block, intptr_t g) {
+    return block + (1 + g) * PANEL_ROWS;
+}
+
+/* All bits of a row's lane are set if this quad of the group is negated. */
+static inline ivec load_negation(const uint8_t *signs, int quad, int part) {
+    return (ivec)((uvec)vec_load_i8((const int8_t *)signs + part * LANES) << (31 - quad)) >> 31;
 }
 
 #endif

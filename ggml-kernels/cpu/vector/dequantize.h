@@ -72,19 +72,18 @@ static ALWAYS_INLINE void dequantize_super(float *out, const panel_layout *layou
 /* Without the row's scale. */
 static ALWAYS_INLINE void dequantize_stepped_group(float *out, const uint8_t *group, const uint8_t *block,
                                                    intptr_t g, uvec table, const block_shape *shape) {
-    const block_shape octets = {
-        .bits = shape->bits, .zero = shape->zero, .run_cols = OCTET_COLS, .has_table = shape->has_table};
+    const block_shape quads = {
+        .bits = shape->bits, .zero = shape->zero, .run_cols = 4, .has_table = shape->has_table};
 #pragma GCC unroll 1
     for (int part = 0; part < STRIP_VECS; part++) {
         const ivec steps = load_steps(block, part, shape);
         const vec offsets =
             shape->has_offset ? vec_from_ints(load_step_offsets(block, part, shape)) : no_offsets();
-        unrolled_for (int octet = 0; octet < count_runs(&octets); octet++) {
-            const ivec negation = has_octet_signs(shape)
-                                      ? load_negation(block, g * count_runs(&octets) + octet, part)
-                                      : (ivec){0};
-            dequantize_run(out, group, octet, part, vec_from_ints((steps ^ negation) - negation), offsets,
-                           table, &octets);
+        unrolled_for (int quad = 0; quad < GROUP_QUADS; quad++) {
+            const ivec negation =
+                has_quad_signs(shape) ? load_negation(find_signs(block, g), quad, part) : (ivec){0};
+            dequantize_run(out, group, quad, part, vec_from_ints((steps ^ negation) - negation), offsets,
+                           table, &quads);
         }
     }
 }

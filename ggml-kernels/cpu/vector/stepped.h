@@ -144,7 +144,8 @@ static ALWAYS_INLINE void stepped_gemv(float *sums, const panel_layout *layout, 
             unrolled_for (int part = 0; part < STRIP_VECS; part++)
                 multipliers[part] = as_multiplier(load_steps(block, part, shape));
             add_block_offsets(&offsets, block, b, shape);
-            multiply_stepped_block(totals, (group_source){false, block + header_bytes, &tables, block},
+            multiply_stepped_block(totals,
+                                   (group_source){false, block + header_bytes, &tables, find_signs(block, 0)},
                                    multipliers, &input, b, 1, shape);
         }
         finish_span(sums, totals[0], &offsets, (const stepped_input *)input, shape);
@@ -207,9 +208,7 @@ static ALWAYS_INLINE void stepped_expand(expanded_span *out, const panel_layout 
 #pragma GCC unroll 1
             for (intptr_t g = 0; g < STEPPED_GROUPS; g++) {
                 const uint8_t *group = block + header_bytes + g * group_bytes(shape);
-                expand_group(groups + g,
-                             (group_source){false, group, &tables, block, g * GROUP_COLS / OCTET_COLS},
-                             shape);
+                expand_group(groups + g, (group_source){false, group, &tables, find_signs(block, g)}, shape);
             }
             unrolled_for (int part = 0; part < STRIP_VECS; part++)
                 out->multipliers[b][part] = as_multiplier(load_steps(block, part, shape));
