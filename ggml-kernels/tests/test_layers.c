@@ -158,12 +158,11 @@ static void permission_is_asked_only_for_the_chosen_layer(void **state) {
 static struct {
     cpu_kernels sound;
     matmul_kernel faulty;
-    shape_id shape;
+    panel_layout layout;
 } broken;
 
 static const matmul_kernel *sound_kernel(void) {
-    const matmul_kernel *rounded = broken.sound.rounded_matmul[broken.shape];
-    return rounded ? rounded : broken.sound.exact_matmul[broken.shape];
+    return choose_matmul(&broken.sound, &broken.layout, 0).kernel;
 }
 
 static void gemv_with_a_row_astray(float *sums, const panel_layout *layout, const uint8_t *panel,
@@ -193,7 +192,7 @@ static void attend_to_nan(const attention_split *split) {
 
 static void install_faulty_product(cpu_kernels *table) {
     *table = broken.sound;
-    table->rounded_matmul[broken.shape] = &broken.faulty;
+    table->rounded_matmul[broken.layout.id] = table->four_bit_matmul[broken.layout.id] = &broken.faulty;
 }
 
 static void install_faulty_attention(cpu_kernels *table) {
@@ -223,7 +222,7 @@ static void a_broken_layer_yields_to_the_next_with_a_warning(void **state) {
     infer_cpu_layers()->install(&broken.sound);
     for (size_t i = 0; i < COUNT(names); i++) {
         const type_info *type = infer_type_named(names[i]);
-        broken.shape = infer_panel_layout(type).id;
+        broken.layout = infer_panel_layout(type);
         for (int fault = 0; fault < (type->unpack ? 3 : 2); fault++) {
             broken.faulty = *sound_kernel();
             if (fault == 0)
