@@ -1,5 +1,7 @@
 add_executable(bench_linear linear.c product.c)
 target_link_libraries(bench_linear PRIVATE infer_kernels)
+add_executable(bench_compare compare.c product.c)
+target_link_libraries(bench_compare PRIVATE infer_kernels)
 
 if(TARGET infer-cuda)
   add_executable(bench_cuda_step cuda_step.c gpu.c product.c)

@@ -24,23 +24,9 @@ enum {
     EXIT_USAGE = 2
 };
 
-static void warn(const void *user, const char *message) {
-    (void)user;
-    fprintf(stderr, "%s\n", message);
-}
-
-static backend *open_device(const cpu_layer *layer) {
-    const layer_request request = {infer_cpu_layers(), infer_cpu_features(), layer, warn};
-    return infer_cpu_open_checked(&request, heap_memory());
-}
-
 static const type_info *supported_type(const char *name) {
     const type_info *type = infer_type_named(name);
     return type && type->is_supported ? type : NULL;
-}
-
-static double giga_macs(const op_cost *cost) {
-    return 1e-9 * (cost->macs[ARITHMETIC_FLOAT] + cost->macs[ARITHMETIC_INTEGER]);
 }
 
 /* ---- The sweep ---- */
@@ -107,7 +93,7 @@ static int sweep(const char *const *names, int n_names) {
         n_names = sizeof usual / sizeof usual[0];
     }
 
-    backend *device = open_device(layer);
+    backend *device = open_cpu(layer);
     const run_options options = {.n_threads = infer_cpu_default_threads()};
     device_limits limits;
     device->measure_limits(device, &limits, options.n_threads);
@@ -133,7 +119,7 @@ static int time_one_shape(int argc, char **argv) {
     if (!type || n_cols < 1 || n_cols % type->block_size != 0 || !layer || options.n_threads < 1)
         return EXIT_USAGE;
 
-    backend *device = open_device(layer);
+    backend *device = open_cpu(layer);
     timed_product p;
     product_create(&p, device, options, type, &(product_shape){NULL, n_cols, {n_rows}});
     for (char *next = argv[4]; *next; next += *next != '\0') {

@@ -43,6 +43,16 @@ host_memory heap_memory(void) {
     return (host_memory){allocate, release};
 }
 
+static void warn(const void *user, const char *message) {
+    (void)user;
+    fprintf(stderr, "%s\n", message);
+}
+
+backend *open_cpu(const cpu_layer *layer) {
+    const layer_request request = {infer_cpu_layers(), infer_cpu_features(), layer, warn};
+    return required(infer_cpu_open_checked(&request, heap_memory()));
+}
+
 static float random_float(void) {
     return (float)(drand48() - 0.5);
 }
@@ -153,13 +163,38 @@ void product_release(timed_product *p) {
     free(p->ops);
 }
 
-/* Returns the time of one op. */
-static double time_run(timed_product *p, const program *bound, step_batch batch) {
+void product_bind(bound_product *b, timed_product *p, int32_t n_tokens) {
+    const backend *device = p->device;
+    *b = (bound_product){p, .values[1].width = p->matrices[0][0].rows.n_cols};
+    for (int i = 0; i < MAX_OP_VALUES && p->ops->outputs[i]; i++)
+        b->values[p->ops->outputs[i]].width = p->matrices[0][i].rows.n_rows;
+    for (int id = 1; id < 2 + MAX_OP_VALUES && b->values[id].width > 0; id++)
+        b->values[id].data =
+            random_array(device, infer_type_info(TYPE_F32), (size_t)n_tokens * (size_t)b->values[id].width);
+    p->options.max_rows = n_tokens;
+    b->program = (program){p->ops, p->n_ops, b->values, NULL, p->options};
+    b->program.workspace =
+        required(device->allocate(device, device->workspace_bytes(device, &b->program), false));
+    require_success(device->prepare(device, &b->program));
+    b->cost = infer_op_cost(device, &b->program, p->ops, &(step_batch){.n_rows = n_tokens});
+}
+
+void product_unbind(bound_product *b) {
+    const backend *device = b->product->device;
+    device->finish(device, &b->program);
+    device->release(device, b->program.workspace);
+    for (int id = 1; id < 2 + MAX_OP_VALUES; id++)
+        device->release(device, b->values[id].data);
+}
+
+double product_run(bound_product *b) {
+    timed_product *p = b->product;
+    step_batch batch = {.n_rows = b->program.options.max_rows};
     batch.n_ops = !p->device->has_own_memory ? 1 : batch.n_rows <= LONG_CHAIN ? p->n_ops : SHORT_CHAIN;
     batch.first_op = p->next_op + batch.n_ops <= p->n_ops ? p->next_op : 0;
     p->next_op = batch.first_op + batch.n_ops;
     const double start = omp_get_wtime();
-    require_success(p->device->run(p->device, bound, &batch));
+    require_success(p->device->run(p->device, &b->program, &batch));
     return (omp_get_wtime() - start) / batch.n_ops;
 }
 
@@ -173,30 +208,15 @@ double median(double *values, size_t n) {
 }
 
 product_timing product_time(timed_product *p, int32_t n_tokens, double seconds) {
-    const backend *device = p->device;
-    value_buffer values[2 + MAX_OP_VALUES] = {[1].width = p->matrices[0][0].rows.n_cols};
-    for (int i = 0; i < MAX_OP_VALUES && p->ops->outputs[i]; i++)
-        values[p->ops->outputs[i]].width = p->matrices[0][i].rows.n_rows;
-    for (int id = 1; id < 2 + MAX_OP_VALUES && values[id].width > 0; id++)
-        values[id].data =
-            random_array(device, infer_type_info(TYPE_F32), (size_t)n_tokens * (size_t)values[id].width);
-    p->options.max_rows = n_tokens;
-    program bound = {p->ops, p->n_ops, values, NULL, p->options};
-    bound.workspace = required(device->allocate(device, device->workspace_bytes(device, &bound), false));
-    require_success(device->prepare(device, &bound));
-
-    const step_batch batch = {.n_rows = n_tokens};
+    bound_product bound;
+    product_bind(&bound, p, n_tokens);
     const double deadline = omp_get_wtime() + seconds;
     double times[MAX_RUNS];
     size_t n_runs = 0;
     for (; n_runs < 3 || (n_runs < MAX_RUNS && omp_get_wtime() < deadline); n_runs++)
-        times[n_runs] = time_run(p, &bound, batch);
-    product_timing timing = {infer_op_cost(device, &bound, p->ops, &batch), median(times, n_runs)};
+        times[n_runs] = product_run(&bound);
+    product_timing timing = {bound.cost, median(times, n_runs)};
     timing.best_seconds = times[0];
-
-    device->finish(device, &bound);
-    device->release(device, bound.workspace);
-    for (int id = 1; id < 2 + MAX_OP_VALUES; id++)
-        device->release(device, values[id].data);
+    product_unbind(&bound);
     return timing;
 }

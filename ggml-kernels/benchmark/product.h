@@ -3,6 +3,7 @@
 #define INFER_BENCHMARK_PRODUCT_H
 
 #include "cost.h"
+#include "cpu/cpu.h"
 
 enum {
     ROTATED_BYTES = 256 << 20
@@ -25,6 +26,14 @@ typedef struct timed_product {
     char *copies;
 } timed_product;
 
+/* Ready to run on a fixed number of tokens. It points into itself, so it must not be moved. */
+typedef struct bound_product {
+    timed_product *product;
+    value_buffer values[2 + MAX_OP_VALUES];
+    program program;
+    op_cost cost;
+} bound_product;
+
 typedef struct product_timing {
     op_cost cost;
     double median_seconds, best_seconds;
@@ -34,8 +43,14 @@ void product_create(timed_product *p, const backend *device, run_options options
                     const product_shape *shape);
 void product_release(timed_product *p);
 
-/* Runs it for that long, and at least three times. A GPU runs a chain of ops each time, as in a step, since
- * the launch of a lone one would take longer than its work. */
+void product_bind(bound_product *b, timed_product *p, int32_t n_tokens);
+void product_unbind(bound_product *b);
+
+/* Returns the time of one op. A GPU runs a chain of them, as in a step, since the launch of a lone one would
+ * take longer than its work. */
+double product_run(bound_product *b);
+
+/* Runs it for that long, and at least three times. */
 product_timing product_time(timed_product *p, int32_t n_tokens, double seconds);
 
 /* Memory of the device, full of random numbers of a float type. */
@@ -47,6 +62,13 @@ op_weight random_matrices(const backend *device, const type_info *type, int32_t 
 
 /* It ends the program if memory runs out. */
 host_memory heap_memory(void);
+
+/* That layer, or the next one down if it fails its check. */
+backend *open_cpu(const cpu_layer *layer);
+
+static inline double giga_macs(const op_cost *cost) {
+    return 1e-9 * (cost->macs[ARITHMETIC_FLOAT] + cost->macs[ARITHMETIC_INTEGER]);
+}
 
 /* Sorts the values. */
 double median(double *values, size_t n);
