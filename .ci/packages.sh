@@ -13,7 +13,7 @@ BUILD_PACKAGES=(
     "libcurl4-openssl-dev module libcurl"
     "libedit-dev module libedit"
     "libjansson-dev module jansson"
-        "liblapacke-dev module lapacke"
+    "liblapacke-dev module lapacke"
     "libopenblas-dev module openblas"
     "libpcre2-dev module libpcre2-8"
     "libutf8proc-dev module libutf8proc"

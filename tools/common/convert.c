@@ -15,15 +15,27 @@ enum {
     COPY_BYTES = 4 << 20                  /* between two reports of progress */
 };
 
-void infer_convert_warn(const convert_options *options, const char *format, ...) {
+static void log_line(const convert_options *options, infer_log_level level, const char *format,
+                     va_list arguments) {
     infer_error raw, printable;
-    va_list arguments;
-    va_start(arguments, format);
     vsnprintf(raw.message, sizeof raw.message, format, arguments);
-    va_end(arguments);
     infer_error_set(&printable, INFER_OK, "%s", raw.message);
     if (options->log)
-        options->log(options->user, INFER_LOG_WARNING, printable.message);
+        options->log(options->user, level, printable.message);
+}
+
+void infer_convert_warn(const convert_options *options, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    log_line(options, INFER_LOG_WARNING, format, arguments);
+    va_end(arguments);
+}
+
+void infer_convert_inform(const convert_options *options, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    log_line(options, INFER_LOG_INFO, format, arguments);
+    va_end(arguments);
 }
 
 /* ---- Opening ---- */

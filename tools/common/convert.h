@@ -73,6 +73,17 @@ static inline bool source_keeps_codes(const model_source *source, const gguf_ten
     return source->keeps_codes && source->keeps_codes(source, (size_t)(tensor - source->tensors), type);
 }
 
+/* As `read_rows`, for rows that are `step` apart. */
+static inline infer_status source_read_spaced_rows(float *out, const model_source *source, size_t tensor,
+                                                   int64_t first_row, int64_t n_rows, int64_t step,
+                                                   infer_error *error) {
+    if (step == 1)
+        return source->read_rows(out, source, tensor, first_row, n_rows, error);
+    for (int64_t i = 0; i < n_rows; i++, out += source->tensors[tensor].shape[0])
+        TRY(source->read_rows(out, source, tensor, first_row + i * step, 1, error));
+    return INFER_OK;
+}
+
 struct convert_options {
     const char *type;                /* a name that infer_convert_type_named knows */
     bool pure;                       /* every matrix gets the type itself instead of its mix */
@@ -92,6 +103,7 @@ struct convert_options {
 
 /* Passes a line to the options' `log`. Names taken from a file are safe to include. */
 void infer_convert_warn(const convert_options *options, const char *format, ...) PRINTF_LIKE(2);
+void infer_convert_inform(const convert_options *options, const char *format, ...) PRINTF_LIKE(2);
 
 /* The usual spelling of one of llama-quantize's type names, given in any case. NULL if there is none. */
 const char *infer_convert_type_named(const char *name);
@@ -149,6 +161,9 @@ uint64_t infer_convert_tensor_bytes(const conversion *c, size_t index, const typ
 
 /* The source's own bytes, if writing would copy them for this type; else zeroed. */
 encoded_tensor infer_convert_unchanged(const conversion *c, size_t index, const type_info *type);
+
+/* Whether writing would lose nothing, as it keeps the source's bytes or codes. */
+bool infer_convert_keeps_values(const conversion *c, size_t index, const type_info *type);
 
 /* A rotated matrix gets a column map if anything is known of its inputs, or keeps the one that it has. */
 bool infer_convert_has_map(const conversion *c, size_t index, const type_info *type);

@@ -105,6 +105,11 @@ encoded_tensor infer_convert_unchanged(const conversion *c, size_t index, const 
     return stored->data && stored->type == type ? (encoded_tensor){type, stored->data} : (encoded_tensor){0};
 }
 
+bool infer_convert_keeps_values(const conversion *c, size_t index, const type_info *type) {
+    return infer_convert_unchanged(c, index, type).data ||
+           source_keeps_codes(c->source, &c->source->tensors[index], type);
+}
+
 static bool can_have_map(const model_source *source, const gguf_tensor *tensor) {
     const gguf_entry *architecture =
         infer_gguf_scan(source->entries, source->n_entries, str_from("general.architecture"));

@@ -147,6 +147,10 @@ const char *infer_convert_type_named(const char *name) {
     return found ? found->name : NULL;
 }
 
+bool infer_mix_is_automatic(const char *name) {
+    return name && strcasecmp(name, AUTOMATIC_MIX) == 0;
+}
+
 static infer_status fail_unknown_mix(const char *name, infer_error *error) {
     char list[sizeof error->message] = "";
     for (size_t i = 0, at = 0; i < COUNT(mixes); i++)
@@ -418,7 +422,7 @@ infer_status infer_mix_choose(conversion *c, infer_error *error) {
 
 uint32_t infer_mix_file_type(const conversion *c) {
     const mix *chosen = find_mix(c->options->type);
-    if (strcmp(chosen->name, AUTOMATIC_MIX) != 0)
+    if (!infer_mix_is_automatic(chosen->name))
         return chosen->file_type;
     int64_t most_weights = -1;
     for (const mix *m = mixes; m < mixes + COUNT(mixes); m++) {

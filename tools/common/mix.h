@@ -6,6 +6,9 @@
 
 #define AUTOMATIC_MIX "auto"
 
+/* Accepts NULL. */
+bool infer_mix_is_automatic(const char *name);
+
 /* Fills in the conversion's `types` and `is_free`. */
 infer_status infer_mix_choose(conversion *c, infer_error *error);
 

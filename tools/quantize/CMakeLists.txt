@@ -3,10 +3,14 @@ add_library(infer_quantize STATIC)
 target_link_libraries(infer_quantize PUBLIC infer_tools)
 target_sources(infer_quantize PRIVATE importance.c inputs.c report.c score.c stage.c stage_ops.c steps.c stream.c)
 
-# Calibration.
-pkg_check_modules(ALGEBRA REQUIRED IMPORTED_TARGET openblas lapacke)
+# Calibration. algebra.c loads the libraries itself.
+pkg_check_modules(ALGEBRA REQUIRED openblas lapacke)
 target_sources(infer_quantize PRIVATE algebra.c calibrate.c calibrate_op.c feedback.c gptq.c journal.c moments.c)
-target_link_libraries(infer_quantize PRIVATE PkgConfig::ALGEBRA)
+target_include_directories(infer_quantize SYSTEM PRIVATE ${ALGEBRA_INCLUDE_DIRS})
+target_link_libraries(infer_quantize PRIVATE ${CMAKE_DL_LIBS})
+
+# Choosing types by measuring.
+target_sources(infer_quantize PRIVATE budget.c choose.c knapsack.c sample_text.c sensitivity.c survey.c trial.c)
 
 add_executable(quantize main.c)
 target_link_libraries(quantize PRIVATE infer_quantize)

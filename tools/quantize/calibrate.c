@@ -4,7 +4,6 @@
 #include <stdio.h>
 #include <sys/stat.h>
 
-#include "quantize/algebra.h"
 #include "quantize/calibrate_op.h"
 
 enum {
@@ -74,8 +73,8 @@ static infer_status resume(size_t *next_op, calibration *out, calibrator *c, inf
     TRY(infer_journal_open(&out->journal, folder, fingerprint, request->model, c->streams, N_STREAMS, error));
     c->journal = out->journal;
     TRY(infer_journal_resume(&finding, next_op, c->journal, error));
-    if (finding == JOURNAL_RESUMED && options->log)
-        options->log(options->user, INFER_LOG_INFO, "resuming the interrupted calibration");
+    if (finding == JOURNAL_RESUMED)
+        infer_convert_inform(options, "resuming the interrupted calibration");
     else if (finding == JOURNAL_FOREIGN)
         infer_convert_warn(options, "%s was for another model, text or type; starting again", folder);
     else if (finding == JOURNAL_DAMAGED)
@@ -109,17 +108,11 @@ static infer_status walk(calibration *out, calibrator *c, infer_error *error) {
 }
 
 infer_status infer_calibrate(calibration *out, const calibration_request *request, infer_error *error) {
-    conversion *conversion = request->conversion;
-    const size_t n_tensors = conversion->source->n_tensors;
-
-    infer_algebra_start();
+    const size_t n_tensors = request->conversion->source->n_tensors;
     calibrator c = {request, .stand_ins = infer_alloc(NULL, n_tensors, sizeof(encoded_tensor))};
     out->tensors = infer_alloc(NULL, n_tensors, sizeof *out->tensors);
     const infer_status status =
         c.stand_ins && out->tensors ? walk(out, &c, error) : FAIL_MEMORY(error, "calibration");
-    for (size_t i = 0; status == INFER_OK && i < n_tensors; i++)
-        if (out->tensors[i].type)
-            conversion->types[i] = out->tensors[i].type;
     for (int i = 0; i < N_STREAMS; i++)
         infer_stream_release(&c.streams[i], request->model);
     infer_release(NULL, c.stand_ins);

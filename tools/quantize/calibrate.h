@@ -13,11 +13,10 @@ typedef struct calibration {
 } calibration;
 
 typedef struct calibration_request {
-    conversion *conversion; /* with its types chosen; that of the output matrix may change */
+    const conversion *conversion; /* with its types chosen */
     const staged_model *model;
     token_set text;
     const char *out; /* the work is kept beside it */
-
 } calibration_request;
 
 /* The weights have been checked. Goes on from an interrupted calibration of the same kind, to the same bytes.

@@ -23,12 +23,10 @@ static const gguf_tensor *tensor_at(const calibrator *c, size_t tensor) {
     return &c->request->model->source->tensors[tensor];
 }
 
-/* Codes that can be kept as they are lose nothing. */
 static bool gains_by_calibration(const calibrator *c, size_t index) {
-    const gguf_tensor *tensor = tensor_at(c, index);
     const type_info *type = c->request->conversion->types[index];
-    return type->codes.bits > 0 && type_can_encode(type) && !(tensor->data && tensor->type == type) &&
-           !source_keeps_codes(c->request->model->source, tensor, type);
+    return type->codes.bits > 0 && type_can_encode(type) &&
+           !infer_convert_keeps_values(c->request->conversion, index, type);
 }
 
 static bool is_looked_up(const staged_model *model, size_t tensor) {
@@ -121,13 +119,13 @@ static infer_status advance_by_weights(void *c, int64_t n_weights, infer_error *
 
 /* ---- Encoding ---- */
 
-static infer_status add_squares(float *squares, const calibrator *c, const input_query *query,
+static infer_status sum_squares(float *squares, const calibrator *c, size_t tensor, const input_query *query,
                                 infer_error *error) {
     input_rows rows;
-    const infer_status status = infer_inputs_gather(&rows, query, &c->streams[QUANTIZED], error);
-    for (int64_t row = 0; status == INFER_OK && row < rows.n_rows; row++)
-        for (int32_t col = 0; col < rows.n_cols; col++)
-            squares[col] += rows.data[row * rows.n_cols + col] * rows.data[row * rows.n_cols + col];
+    infer_status status = infer_inputs_gather(&rows, query, &c->streams[QUANTIZED], error);
+    if (status == INFER_OK)
+        status =
+            infer_inputs_sum_squares(squares, &rows, tensor_at(c, tensor), query->model->n_threads, error);
     infer_inputs_release(&rows);
     return status;
 }
@@ -142,7 +140,7 @@ static infer_status choose_map(float **map, arena *memory, const calibrator *c, 
     if (!squares || !*map)
         return FAIL_MEMORY(error, "calibration");
     for (input_query query = group->query; query.expert < n_matrices; query.expert++)
-        TRY(add_squares(squares + (size_t)query.expert * n_cols, c, &query, error));
+        TRY(sum_squares(squares + (size_t)query.expert * n_cols, c, group->tensors[0], &query, error));
     return infer_outliers_choose_map(*map, squares, n_cols, (size_t)n_matrices, error);
 }
 
@@ -150,9 +148,17 @@ static infer_status encode_matrix(calibrator *c, size_t index, int32_t matrix, c
                                   infer_error *error) {
     const gguf_tensor *tensor = tensor_at(c, index);
     const encoded_tensor *out = &c->stand_ins[index];
-    const gptq_job job = {
-        c->request->model->source, index,   matrix * tensor->shape[1],    tensor->shape[1],   out->type,
-        out->column_map,           moments, c->request->model->n_threads, advance_by_weights, c};
+    const gptq_job job = {.source = c->request->model->source,
+                          .tensor = index,
+                          .first_row = matrix * tensor->shape[1],
+                          .n_rows = tensor->shape[1],
+                          .row_step = 1,
+                          .type = out->type,
+                          .map = out->column_map,
+                          .inputs = moments,
+                          .n_threads = c->request->model->n_threads,
+                          .on_progress = advance_by_weights,
+                          .user = c};
     return infer_gptq_encode((uint8_t *)out->data +
                                  (size_t)job.first_row * type_row_bytes(out->type, (size_t)tensor->shape[0]),
                              &job, error);

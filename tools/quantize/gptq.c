@@ -2,7 +2,6 @@
  * triangle, makes that the loss of feedback.h: L holds the pulls and D the costs. No inverse is needed. */
 #include "quantize/gptq.h"
 
-#include <cblas.h>
 #include <omp.h>
 #include <stdlib.h>
 
@@ -122,9 +121,10 @@ static void choose_damping(row_loss *loss, float *sorted, const float *diagonal,
     qsort(sorted, n, sizeof *sorted, compare_floats);
     const float typical = fmaxf(sorted[n / 2], 0x1p-24f * sorted[n - 1]);
     loss->unit = typical > 0x1p-100f ? 1 / typical : 0;
-    const float share = 0.02f + 0.3f * (float)n / (float)(job->inputs->n_tokens + 1);
+    const float least = 0.02f, per_column_and_token = 0.3f, of_own_column = 0.002f;
+    const float share = least + per_column_and_token * (float)n / (float)(job->inputs->n_tokens + 1);
     for (size_t j = 0; j < n; j++)
-        loss->damping[j] = share + 0.002f * diagonal[loss->columns[j]] * loss->unit;
+        loss->damping[j] = share + of_own_column * diagonal[loss->columns[j]] * loss->unit;
 }
 
 /* Moves row columns[n - 1 - r] to row r, and likewise the columns. Cholesky then starts from the column that
@@ -214,12 +214,13 @@ static size_t run_floats(size_t n) {
 static void load_goals(const run *r) {
     const input_moments *m = r->job->inputs;
     const int32_t n = m->n_cols;
-    if (m->goal == GOAL_INPUTS)
-        cblas_sgemm(CblasRowMajor, CblasNoTrans, CblasTrans, r->n_rows, n, n, 1, r->weights, n, m->with_goal,
-                    n, 0, r->goals, n);
-    else
-        cblas_somatcopy(CblasRowMajor, CblasTrans, n, r->n_rows, 1, m->with_goal + r->first_row, m->goal_cols,
-                        r->goals, n);
+    if (m->goal == GOAL_INPUTS) {
+        infer_algebra_multiply(r->goals, r->weights, r->n_rows, m->with_goal, n, n, n);
+        return;
+    }
+    for (int64_t col = 0; col < n; col++)
+        for (int64_t row = 0; row < r->n_rows; row++)
+            r->goals[row * n + col] = m->with_goal[col * m->goal_cols + r->first_row + row];
 }
 
 /* weights = (goals + damping * weights) H⁻¹ */
@@ -229,13 +230,11 @@ static void solve_for_goals(const run *r) {
     for (size_t i = 0; i < (size_t)r->n_rows * (size_t)n; i += (size_t)n)
         for (int32_t j = 0; j < n; j++)
             r->weights[i + j] = r->goals[i + j] * loss->unit + loss->damping[j] * r->weights[i + j];
-    cblas_strsm(CblasRowMajor, CblasRight, CblasLower, CblasNoTrans, CblasUnit, r->n_rows, n, 1, loss->pulls,
-                n, r->weights, n);
+    infer_algebra_divide(r->weights, r->n_rows, loss->pulls, n, false);
     for (size_t i = 0; i < (size_t)r->n_rows * (size_t)n; i += (size_t)n)
         for (int32_t j = 0; j < n; j++)
             r->weights[i + j] /= loss->costs[j];
-    cblas_strsm(CblasRowMajor, CblasRight, CblasLower, CblasTrans, CblasUnit, r->n_rows, n, 1, loss->pulls, n,
-                r->weights, n);
+    infer_algebra_divide(r->weights, r->n_rows, loss->pulls, n, true);
 }
 
 static void write_header(uint8_t *out, float *weights, const run *r) {
@@ -257,8 +256,7 @@ static void round_run(uint8_t *out, const run *r) {
         write_header(out + row * row_bytes, r->weights + row * (size_t)n, r);
     for (int32_t first = 0; first < n; first += size) {
         const float *pulls = r->loss->pulls + (size_t)first * (size_t)n;
-        cblas_sgemm(CblasRowMajor, CblasNoTrans, CblasTrans, r->n_rows, size, first, 1, r->weights, n, pulls,
-                    n, 0, r->carried, size);
+        infer_algebra_multiply(r->carried, r->weights, r->n_rows, pulls, size, first, n);
         const block_loss part = {r->loss->columns + first, r->loss->costs + first, pulls + first, (size_t)n};
         uint8_t *blocks = out + type_row_bytes(type, (size_t)(part.columns[0] / size * size));
         for (size_t row = 0; row < (size_t)r->n_rows; row++)
@@ -271,8 +269,9 @@ static infer_status encode_run(uint8_t *out, const run *r, infer_error *error) {
     const gptq_job *job = r->job;
     const size_t n = (size_t)r->loss->n;
     const bool has_goal = job->inputs->goal != GOAL_NONE;
-    TRY(job->source->read_rows(r->weights, job->source, job->tensor, job->first_row + r->first_row, r->n_rows,
-                               error));
+    TRY(source_read_spaced_rows(r->weights, job->source, job->tensor,
+                                job->first_row + r->first_row * job->row_step, r->n_rows, job->row_step,
+                                error));
     if (has_goal)
         load_goals(r);
     for (size_t i = 0; i < (size_t)r->n_rows * n; i += n) {
@@ -328,12 +327,14 @@ static infer_status encode_rows(uint8_t *out, arena *memory, const gptq_job *job
         end = job->n_rows - row < batch_rows ? job->n_rows : row + batch_rows;
         TRY(encode_batch(out, &common, scratch, row, end, error));
         job->source->discard(job->source);
-        TRY(job->on_progress(job->user, (end - row) * loss.n, error));
+        if (job->on_progress)
+            TRY(job->on_progress(job->user, (end - row) * loss.n, error));
     }
     return INFER_OK;
 }
 
 infer_status infer_gptq_encode(uint8_t *out, const gptq_job *job, infer_error *error) {
+    TRY(infer_algebra_start(error));
     arena memory = {0};
     const infer_status status = encode_rows(out, &memory, job, error);
     infer_arena_release(&memory);

@@ -13,11 +13,12 @@ typedef struct gptq_job {
     const model_source *source;
     size_t tensor;
     int64_t first_row, n_rows;
+    int64_t row_step; /* 1, or more for a sample; GOAL_OUTPUTS needs all of a matrix */
     const type_info *type;
     const float *map; /* a column map, or NULL */
     const input_moments *inputs;
     int32_t n_threads;
-    infer_status (*on_progress)(void *user, int64_t n_weights, infer_error *error);
+    infer_status (*on_progress)(void *user, int64_t n_weights, infer_error *error); /* or NULL */
     void *user;
 } gptq_job;
 

@@ -2,11 +2,9 @@
  * it is known. */
 #include "quantize/importance.h"
 
-#include <math.h>
-
 #include "quantize/inputs.h"
 
-typedef struct survey {
+typedef struct recording {
     const staged_model *model;
     size_t n_ops;
     const product_step **owners; /* by tensor: the product that its entry is measured at, or NULL */
@@ -15,10 +13,10 @@ typedef struct survey {
     routing routes;
     float *entry;
     size_t entry_capacity;
-} survey;
+} recording;
 
 /* The parts of a fused tensor meet the same inputs, so the first speaks for all. */
-static void declare_entries(survey *s) {
+static void declare_entries(recording *s) {
     for (const op *node = s->model->graph->ops; node < s->model->graph->ops + s->n_ops; node++) {
         const product_step *products[MAX_OP_VALUES];
         for (int32_t i = 0, n_products = infer_stage_products(products, node); i < n_products; i++) {
@@ -31,25 +29,7 @@ static void declare_entries(survey *s) {
     }
 }
 
-static void sum_squares(float *out, const input_rows *rows, int32_t n_threads) {
-    enum {
-        N_COLS = 64
-    };
-#pragma omp parallel for num_threads(n_threads)
-    for (int32_t first = 0; first < rows->n_cols; first += N_COLS) {
-        const int32_t n_cols = rows->n_cols - first < N_COLS ? rows->n_cols - first : N_COLS;
-        double sums[N_COLS] = {0};
-        for (int64_t row = 0; row < rows->n_rows; row++) {
-            const float *x = rows->data + row * rows->n_cols + first;
-            for (int32_t col = 0; col < n_cols; col++)
-                sums[col] += (double)x[col] * x[col];
-        }
-        for (int32_t col = 0; col < n_cols; col++)
-            out[first + col] = (float)sums[col];
-    }
-}
-
-static infer_status write_entry(survey *s, const op *node, int32_t product, const gguf_tensor *tensor,
+static infer_status write_entry(recording *s, const op *node, int32_t product, const gguf_tensor *tensor,
                                 infer_error *error) {
     const size_t n_cols = (size_t)tensor->shape[0], n_matrices = (size_t)tensor->shape[2],
                  n_sums = n_matrices * n_cols;
@@ -60,19 +40,16 @@ static infer_status write_entry(survey *s, const op *node, int32_t product, cons
         infer_status status = infer_inputs_gather(
             &rows, &(input_query){s->model, node, product, &s->routes, (int32_t)matrix}, &s->stream, error);
         if (status == INFER_OK)
-            sum_squares(s->entry + matrix * n_cols, &rows, s->model->n_threads);
+            status = infer_inputs_sum_squares(s->entry + matrix * n_cols, &rows, tensor, s->model->n_threads,
+                                              error);
         s->entry[n_sums + matrix] = (float)rows.n_rows;
         infer_inputs_release(&rows);
         TRY(status);
     }
-    for (size_t i = 0; i < n_sums; i++)
-        if (!isfinite(s->entry[i]))
-            return FAIL(error, INFER_ERROR_FORMAT,
-                        "the inputs of %s overflow: the model's weights may be damaged", tensor->name);
     return infer_gguf_write_data(s->writer, s->entry, (n_sums + n_matrices) * sizeof *s->entry, error);
 }
 
-static infer_status write_entries(survey *s, const op *node, infer_error *error) {
+static infer_status write_entries(recording *s, const op *node, infer_error *error) {
     infer_inputs_release_routing(&s->routes);
     TRY(infer_inputs_route(&s->routes, s->model, node, &s->stream, error));
     const product_step *products[MAX_OP_VALUES];
@@ -84,8 +61,8 @@ static infer_status write_entries(survey *s, const op *node, infer_error *error)
     return INFER_OK;
 }
 
-static infer_status run_survey(survey *s, output_file *file, token_set text, const convert_options *options,
-                               infer_error *error) {
+static infer_status run_recording(recording *s, output_file *file, token_set text,
+                                  const convert_options *options, infer_error *error) {
     if (!(s->owners = infer_alloc(NULL, s->model->source->n_tensors, sizeof(product_step *))))
         return FAIL_MEMORY(error, "the importance matrix");
     TRY(infer_gguf_writer_create(&s->writer, NULL, error));
@@ -107,8 +84,8 @@ static infer_status run_survey(survey *s, output_file *file, token_set text, con
 
 infer_status infer_importance_write(output_file *file, const staged_model *model, token_set text,
                                     const convert_options *options, infer_error *error) {
-    survey s = {model, infer_stage_output_op(model)};
-    infer_status status = run_survey(&s, file, text, options, error);
+    recording s = {model, infer_stage_output_op(model)};
+    infer_status status = run_recording(&s, file, text, options, error);
     infer_release(NULL, s.entry);
     infer_inputs_release_routing(&s.routes);
     infer_stream_release(&s.stream, model);

@@ -134,6 +134,30 @@ infer_status infer_inputs_gather(input_rows *out, const input_query *query, cons
     return query->product == EXPERT_DOWN ? pass_through_gate(out, query, error) : INFER_OK;
 }
 
+infer_status infer_inputs_sum_squares(float *out, const input_rows *rows, const gguf_tensor *matrix,
+                                      int32_t n_threads, infer_error *error) {
+    enum {
+        N_COLS = 64
+    };
+#pragma omp parallel for num_threads(n_threads)
+    for (int32_t first = 0; first < rows->n_cols; first += N_COLS) {
+        const int32_t n_cols = rows->n_cols - first < N_COLS ? rows->n_cols - first : N_COLS;
+        double sums[N_COLS] = {0};
+        for (int64_t row = 0; row < rows->n_rows; row++) {
+            const float *x = rows->data + row * rows->n_cols + first;
+            for (int32_t col = 0; col < n_cols; col++)
+                sums[col] += (double)x[col] * x[col];
+        }
+        for (int32_t col = 0; col < n_cols; col++)
+            out[first + col] = (float)sums[col];
+    }
+    for (int32_t col = 0; col < rows->n_cols; col++)
+        if (!isfinite(out[col]))
+            return FAIL(error, INFER_ERROR_FORMAT,
+                        "the inputs of %s overflow: the model's weights may be damaged", matrix->name);
+    return INFER_OK;
+}
+
 void infer_inputs_release(input_rows *rows) {
     infer_release(NULL, rows->owned);
     *rows = (input_rows){0};

@@ -43,4 +43,8 @@ infer_status infer_inputs_gather(input_rows *out, const input_query *query, cons
                                  infer_error *error);
 void infer_inputs_release(input_rows *rows);
 
+/* Of each column. Fails, naming the matrix, unless they are finite. */
+infer_status infer_inputs_sum_squares(float *out, const input_rows *rows, const gguf_tensor *matrix,
+                                      int32_t n_threads, infer_error *error);
+
 #endif

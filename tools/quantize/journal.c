@@ -100,10 +100,6 @@ static infer_status transfer_state(channel *c, journal *j, infer_error *error) {
 
 /* ---- Tensors ---- */
 
-static size_t map_bytes(const gguf_tensor *tensor) {
-    return COLUMN_MAP_ROWS * (size_t)tensor->shape[0] * sizeof(float);
-}
-
 /* Padded, so that the hash of the file is the same however it is cut at multiples of the alignment. */
 static void append(channel *c, journal *j, const void *bytes, size_t n_bytes) {
     const size_t n_whole = n_bytes / TENSOR_ALIGNMENT * TENSOR_ALIGNMENT;
@@ -120,7 +116,7 @@ infer_status infer_journal_add(journal *j, size_t tensor, const encoded_tensor *
     j->records[tensor] =
         (record){j->header.tensors_bytes, encoded->type->type, true, encoded->column_map != NULL};
     if (encoded->column_map)
-        append(&c, j, encoded->column_map, map_bytes(shape));
+        append(&c, j, encoded->column_map, column_map_bytes(shape));
     append(&c, j, encoded->data, tensor_bytes_as(shape, encoded->type));
     j->header.tensors_hash = c.hash;
     return c.has_failed ? fail_system(j, "write the calibrated tensors", error) : INFER_OK;
@@ -141,7 +137,8 @@ infer_status infer_journal_map(encoded_tensor *tensors, mapped_file *file, const
             continue;
         const gguf_tensor *shape = &j->model->source->tensors[i];
         const type_info *type = infer_type_info(r->type);
-        const uint64_t start = r->offset + (r->has_map ? align_up(map_bytes(shape), TENSOR_ALIGNMENT) : 0);
+        const uint64_t start =
+            r->offset + (r->has_map ? align_up(column_map_bytes(shape), TENSOR_ALIGNMENT) : 0);
         if (!type || r->offset > file->n_bytes || start + tensor_bytes_as(shape, type) > file->n_bytes)
             return FAIL(error, INFER_ERROR_FORMAT, "%s: is damaged; remove its folder", path);
         tensors[i] = (encoded_tensor){type, file->data + start,

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/memory.h"
+#include "common/mix.h"
 #include "quantize/steps.h"
 
 enum {
@@ -25,6 +26,16 @@ static const flag type_flags[] = {
      offsetof(settings, convert.output_type)},
     {"--allow-requantize", NULL, "do not warn when IN is already quantized", FLAG_SWITCH,
      offsetof(settings, allow_requantize)},
+    {NULL},
+};
+
+static const flag budget_flags[] = {
+    {"--size", "SIZE", "the largest size of OUT, as in 4GB, 700MB or 7.5GiB", FLAG_TEXT,
+     offsetof(settings, size)},
+    {"--bpw", "BITS", "or else the most bits per weight, on average", FLAG_FLOAT,
+     offsetof(settings, budget.bits_per_weight), 1, 32},
+    {"--own-types", NULL, "also choose among infer's own types, which llama.cpp cannot run", FLAG_SWITCH,
+     offsetof(settings, budget.allows_own_types)},
     {NULL},
 };
 
@@ -68,6 +79,7 @@ static const char about[] =
     "  TYPE  F32 F16 BF16 Q8_0 Q6_K Q5_K_M Q5_K_S Q5_1 Q5_0 Q4_K_M Q4_K_S Q4_1 Q4_0 IQ4_NL IQ4_XS\n"
     "        MXFP4_MOE Q3_K_L Q3_K_M Q3_K_S Q2_K Q2_K_S TQ2_0, in any case;\n"
     "        or W4A8 W4A4 NF4 HIGGS4 HIGGS3 HIGGS2, which llama.cpp cannot run;\n"
+    "        or auto, the best mix for --size or --bpw;\n"
     "        Q3_K, Q4_K and Q5_K stand for the _M mixes, and MXFP4 for MXFP4_MOE";
 
 static int check_text_flags(const settings *s, const flag_command *command) {
@@ -112,6 +124,25 @@ static int read_arguments(settings *s, const flag_command *command) {
     return FLAGS_PARSED;
 }
 
+static int read_budget(settings *s, const flag_command *command) {
+    const bool has_bits = s->budget.bits_per_weight > 0;
+    if (!infer_mix_is_automatic(s->convert.type)) {
+        const char *given = s->size                      ? "--size"
+                            : has_bits                   ? "--bpw"
+                            : s->budget.allows_own_types ? "--own-types"
+                                                         : NULL;
+        return given ? infer_usage_error(command, "%s needs the type auto", given) : FLAGS_PARSED;
+    }
+    if (has_bits == (s->size != NULL))
+        return infer_usage_error(command, "auto needs either --size or --bpw, as in --size 4GB or --bpw 3.5");
+    if (s->convert.pure)
+        return infer_usage_error(command, "auto chooses a mix, so it cannot go with --pure");
+    if (s->size && !infer_budget_parse_size(&s->budget.file_bytes, s->size))
+        return infer_usage_error(command, "--size expects a size such as 4GB, 700MB or 7.5GiB, not \"%s\"",
+                                 s->size);
+    return FLAGS_PARSED;
+}
+
 static int run(const settings *s) {
     infer_error error;
     if (infer_quantize(s, &error) == INFER_OK)
@@ -123,6 +154,7 @@ static int run(const settings *s) {
 int main(int argc, char **argv) {
     settings s = {.calibration_tokens = NOT_GIVEN, .evaluation_tokens = NOT_GIVEN};
     const flag_group groups[] = {{"Types", type_flags, &s},
+                                 {"The type auto", budget_flags, &s},
                                  {"Texts", text_flags, &s},
                                  {"Running", run_flags, &s},
                                  {"Downloading", hub_flags, &s.hub}};
@@ -139,6 +171,8 @@ int main(int argc, char **argv) {
         status = check_text_flags(&s, &command);
     if (status == FLAGS_PARSED)
         status = read_arguments(&s, &command);
+    if (status == FLAGS_PARSED)
+        status = read_budget(&s, &command);
     if (status == FLAGS_PARSED)
         status = run(&s);
     infer_flags_release(&command);

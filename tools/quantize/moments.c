@@ -1,6 +1,5 @@
 #include "quantize/moments.h"
 
-#include <cblas.h>
 #include <math.h>
 
 #include "quantize/algebra.h"
@@ -27,8 +26,11 @@ static float weight_of_token(const gathering *g, int64_t token) {
     if (g->moments->goal != GOAL_OUTPUTS)
         return 1;
     const int32_t width = g->moments->goal_cols;
-    const float size = cblas_snrm2(width, g->exact->values[node->outputs[0]] + token * width, 1);
-    return size > 0x1p-40f ? 1 / size : 0;
+    const float *output = g->exact->values[node->outputs[0]] + token * width;
+    double squares = 0;
+    for (int32_t i = 0; i < width; i++)
+        squares += (double)output[i] * output[i];
+    return squares > 0x1p-80 ? (float)(1 / sqrt(squares)) : 0;
 }
 
 static void load_goal(float *out, const gathering *g, int64_t token, float weight) {
@@ -101,6 +103,7 @@ static infer_status gather(gathering *g, infer_error *error) {
 infer_status infer_moments_gather(input_moments *out, moment_goal goal, const input_query *query,
                                   const stream *quantized, const stream *exact, infer_error *error) {
     *out = (input_moments){.goal = goal};
+    TRY(infer_algebra_start(error));
     gathering g = {out, query, quantized, exact};
     const infer_status status = gather(&g, error);
     infer_inputs_release(&g.inputs);

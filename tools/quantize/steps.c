@@ -8,11 +8,14 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "common/mix.h"
 #include "common/progress.h"
 #include "common/text_file.h"
 #include "quantize/calibrate.h"
+#include "quantize/choose.h"
 #include "quantize/importance.h"
 #include "quantize/report.h"
+#include "quantize/sample_text.h"
 #include "quantize/score.h"
 
 enum {
@@ -28,10 +31,11 @@ typedef struct job {
     conversion conversion;
     output_file *out, *imatrix_out;
 
-    staged_model *model;               /* NULL unless there is a text */
+    staged_model *model;               /* NULL unless something runs it */
     token_set calibration, evaluation; /* either may be empty */
     int32_t *evaluation_tokens;        /* NULL if they are borrowed from the calibration's text */
     const char *evaluation_remark;
+    token_set sample; /* for "auto" without calibration */
     calibration calibrated;
 } job;
 
@@ -136,11 +140,14 @@ static bool can_be_read_back(const char *out) {
 }
 
 static infer_status read_texts(job *j, infer_error *error) {
-    if (!j->options.calibration_text && !j->options.evaluation_text)
+    const bool is_automatic = infer_mix_is_automatic(j->options.type);
+    if (!j->options.calibration_text && !j->options.evaluation_text && !is_automatic)
         return INFER_OK;
     TRY(open_model(&j->model, j->conversion.source, j->conversion.in, j, error));
     if (j->options.calibration_text)
         TRY(read_calibration_text(j, error));
+    else if (is_automatic)
+        TRY(infer_sample_text(&j->sample, j->model, error));
     if (j->options.evaluation_text)
         TRY(read_evaluation_text(j, error));
     if (!j->out || j->evaluation.n_sequences == 0 || can_be_read_back(j->settings->out))
@@ -161,6 +168,18 @@ static infer_status save_imatrix(job *j, infer_error *error) {
     fprintf(stderr, "importance matrix of %" PRId64 " tokens; wrote %s\n", count_tokens(j->calibration),
             j->settings->imatrix_out);
     return INFER_OK;
+}
+
+static infer_status choose_by_measuring(job *j, infer_error *error) {
+    if (infer_mix_is_automatic(j->options.type)) {
+        begin_phase(j, "measuring sensitivity");
+        return infer_choose_mix(&j->conversion, j->model, j->sample.tokens ? j->sample : j->calibration,
+                                &j->settings->budget, error);
+    }
+    if (!j->options.calibration_text)
+        return INFER_OK;
+    begin_phase(j, "trying output types");
+    return infer_choose_output_type(&j->conversion, j->model, j->calibration, error);
 }
 
 static infer_status list_types(const job *j, infer_error *error) {
@@ -213,19 +232,26 @@ static infer_status score_model(job *j, infer_error *error) {
 
 /* ---- The whole ---- */
 
-static infer_status run_steps(job *j, infer_error *error) {
+static infer_status prepare(job *j, infer_error *error) {
     conversion *c = &j->conversion;
     TRY(open_files(j, error));
     TRY(read_texts(j, error));
     if (j->options.type)
         TRY(infer_convert_choose_types(c, error));
-    if (j->options.calibration_text && !j->settings->dry_run)
-        TRY(infer_convert_check_weights(c, error));
+    if (infer_mix_is_automatic(j->options.type))
+        TRY(infer_budget_check(&j->settings->budget, c, error));
+    return j->calibration.tokens || j->sample.tokens ? infer_convert_check_weights(c, error) : INFER_OK;
+}
 
+static infer_status run_steps(job *j, infer_error *error) {
+    conversion *c = &j->conversion;
+    TRY(prepare(j, error));
     if (j->imatrix_out)
         TRY(save_imatrix(j, error));
     if (!j->options.type)
         return INFER_OK;
+    TRY(choose_by_measuring(j, error));
+    infer_progress_end(&j->bar);
     infer_convert_warn_of_losses(c);
     if (!j->settings->allow_requantize)
         infer_report_requantizing(c);
@@ -247,6 +273,7 @@ infer_status infer_quantize(const settings *s, infer_error *error) {
     infer_calibration_close(&j.calibrated, false);
     infer_release(NULL, j.calibration.tokens);
     infer_release(NULL, j.evaluation_tokens);
+    infer_release(NULL, j.sample.tokens);
     infer_stage_close(j.model);
     infer_output_close(j.out);
     infer_output_close(j.imatrix_out);

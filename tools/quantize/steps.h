@@ -5,6 +5,7 @@
 #include "common/convert.h"
 #include "common/flags.h"
 #include "common/resolve.h"
+#include "quantize/budget.h"
 
 enum {
     NOT_GIVEN = -1
@@ -14,8 +15,10 @@ typedef struct settings {
     const char *in;
     const char *out, *imatrix_out; /* each may be NULL */
     convert_options convert;       /* without a type if only the importance matrix is wanted */
+    budget budget;                 /* for the type "auto" */
     hub_options hub;
     flag_list tensor_types;
+    const char *size;
     int32_t calibration_tokens, evaluation_tokens; /* or NOT_GIVEN */
     bool allow_requantize, dry_run;
 } settings;
