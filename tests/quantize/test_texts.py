@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import json
 import math
 import os
 import pty
-import random
 import re
 import subprocess
 import unittest
@@ -16,64 +14,13 @@ from pathlib import Path
 import tiny
 from models.checkpoints import stored_shapes, write_checkpoint
 from models.variants import BY_NAME
+from running import CHUNK, TextTest, digits
 
-from support.programs import BUILD_DIR, Argument, ProgramTest, Result, command, run
+from support.programs import BUILD_DIR, Argument, command, run
 
 RECORDED = Path(__file__).with_name("imatrices")
 IS_SANITIZED = "INFER_SANITIZE:STRING=\n" not in (BUILD_DIR / "CMakeCache.txt").read_text()
-CHUNK = 64
 SCORED = CHUNK // 2 - 1  # tokens of a chunk
-REPORT = re.compile(
-    r"KL divergence (\S+) \+/- (\S+), top-1 agreement (\S+)%, perplexity (\S+)\n"
-    r"scored against the input on (\d+) tokens of "
-)
-
-
-def digits(n_chunks: int, seed: int) -> str:
-    """A text of one token a character."""
-    return "".join(random.Random(seed).choices("0123456789", k=n_chunks * CHUNK))
-
-
-class TextTest(ProgramTest):
-    def setUp(self) -> None:
-        super().setUp()
-        self.source = self.checkpoint("llama-rope-freqs")
-        self.out = self.scratch / "out.gguf"
-        self.text = self.write("text.txt", digits(4, seed=1))
-
-    def checkpoint(self, name: str, context: int = CHUNK) -> Path:
-        key = "n_positions" if name == "gpt2" else "max_position_embeddings"
-        shapes = stored_shapes(BY_NAME[name])
-        for tensor in (tensor for tensor in shapes if "wpe" in tensor):
-            shapes[tensor][0] = context
-        return write_checkpoint(self.scratch / name, BY_NAME[name], {key: context}, shapes)
-
-    def as_gguf(self, checkpoint: Path) -> Path:
-        path = self.scratch / f"{checkpoint.name}.gguf"
-        self.succeed("quantize", checkpoint, path, "F32", "-t", 1)
-        return path
-
-    def attempt(self, *flags: Argument) -> Result:
-        return run("quantize", self.source, self.out, "Q4_0", "-t", 1, *flags)
-
-    def figures(self, result: Result) -> tuple[str, ...]:
-        self.assertEqual(result.status, 0, result.stderr)
-        found = REPORT.search(result.stderr)
-        assert found, result.stderr
-        return found.groups()
-
-    def perplexity(self, base: Path, text: Path, *flags: Argument) -> tuple[str, ...]:
-        """The figures of `infer perplexity`, as the report would print them."""
-        arguments: list[Argument] = ["-m", self.out, "--base", base, "-f", text, "-t", 1, "--json", *flags]
-        s = json.loads(self.succeed("infer", "perplexity", *arguments).stdout)
-        self.assertGreater(s["kld"], 0)
-        return (
-            f"{s['kld']:.6g}",
-            f"{s['kld_stderr']:.3g}",
-            f"{100 * s['top1']:.2f}",
-            f"{s['ppl']:.6g}",
-            str(s["tokens"]),
-        )
 
 
 class Report(TextTest):
@@ -139,8 +86,7 @@ class Report(TextTest):
         )
 
     def test_a_failure_while_scoring_keeps_the_output(self) -> None:
-        model = tiny.load(self.as_gguf(self.source))
-        del model.keys["tokenizer.ggml.token_type"]  # which tiny cannot write
+        model = self.editable()
         gain = model.tensors["output_norm.weight"]
         gain.data = tiny.pack_floats([3e38] * gain.shape[0])
         self.source = model.save(self.scratch / "overflows.gguf")
@@ -296,8 +242,7 @@ class SavedImatrix(TextTest):
         self.assertEqual(other.read_bytes(), self.out.read_bytes())
 
     def test_damaged_weights_are_refused(self) -> None:
-        model = tiny.load(self.as_gguf(self.source))
-        del model.keys["tokenizer.ggml.token_type"]
+        model = self.editable()
         model.tensors["blk.1.ffn_up.weight"].data = tiny.pack_floats([math.nan])
         source = model.save(self.scratch / "damaged.gguf")
         result = run("quantize", source, "--calib", self.text, "--save-imatrix", self.out)

@@ -116,6 +116,10 @@ infer_status infer_calibrate(calibration *out, const calibration_request *reques
     for (int i = 0; i < N_STREAMS; i++)
         infer_stream_release(&c.streams[i], request->model);
     infer_release(NULL, c.stand_ins);
+    if (status == INFER_ERROR_FORMAT) { /* going on would only meet the same fault */
+        infer_journal_close(out->journal, true);
+        out->journal = NULL;
+    }
     return status;
 }
 

@@ -140,7 +140,7 @@ infer_status infer_journal_map(encoded_tensor *tensors, mapped_file *file, const
         const uint64_t start =
             r->offset + (r->has_map ? align_up(column_map_bytes(shape), TENSOR_ALIGNMENT) : 0);
         if (!type || r->offset > file->n_bytes || start + tensor_bytes_as(shape, type) > file->n_bytes)
-            return FAIL(error, INFER_ERROR_FORMAT, "%s: is damaged; remove its folder", path);
+            return FAIL(error, INFER_ERROR_FORMAT, "%s: was damaged while in use; calibrate again", path);
         tensors[i] = (encoded_tensor){type, file->data + start,
                                       r->has_map ? (const float *)(file->data + r->offset) : NULL, file};
     }

@@ -1,0 +1,156 @@
+"""`quantize --calib`: what it gains, and how it survives."""
+
+from __future__ import annotations
+
+import fcntl
+import math
+import os
+import resource
+import signal
+import unittest
+from pathlib import Path
+
+import tiny
+from running import TextTest, digits
+
+from support.programs import Argument, Result, run
+
+
+class Quality(TextTest):
+    def setUp(self) -> None:
+        super().setUp()
+        self.text = self.write("text.txt", digits(16, seed=1))
+
+    def test_it_beats_an_imatrix_of_the_same_tokens(self) -> None:
+        imatrix = self.scratch / "imatrix.gguf"
+        cases = [("llama", "Q3_K_M"), ("gpt2", "Q4_0"), ("mixtral", "Q2_K"), ("qwen35", "IQ4_NL")]
+        for name, kind in [*cases, ("llama", "HIGGS3"), ("qwen3", "W4A4")]:
+            with self.subTest(name=name, kind=kind):
+                self.source = self.checkpoint(name)
+                calibrated = self.divergence(kind, "--calib", self.text, "--save-imatrix", imatrix)
+                size = self.out.stat().st_size
+                self.assertLess(calibrated, 0.75 * self.divergence(kind, "--imatrix", imatrix))
+                self.assertLessEqual(size, self.out.stat().st_size)
+
+    def test_the_output_matrix_avoids_q6_k_beside_a_huge_activation(self) -> None:
+        self.source = self.checkpoint("llama")
+        self.divergence("Q4_K_M", "--calib", self.text)
+        self.assertEqual(self.kinds()["output.weight"], "Q6_K")
+
+        model = self.editable()  # the same function, through a larger activation and smaller weights
+        for name, factor in (("output_norm.weight", 256), ("output.weight", 1 / 256)):
+            values = tiny.floats(model.tensors[name])
+            scaled = [value * factor if i % 256 == 0 else value for i, value in enumerate(values)]
+            model.tensors[name].data = tiny.pack_floats(scaled)
+        self.source = model.save(self.scratch / "outlier.gguf")
+        chosen = self.divergence("Q6_K", "--calib", self.text)
+        self.assertEqual(self.kinds()["output.weight"], "Q5_1")
+        self.assertLess(chosen, self.divergence("Q6_K", "--calib", self.text, "--output-tensor-type", "Q6_K"))
+        self.assertEqual(self.kinds()["output.weight"], "Q6_K")
+
+    def test_the_file_does_not_depend_on_the_threads(self) -> None:
+        self.source = self.checkpoint("mixtral")
+        files = set()
+        for n_threads in (1, 3):
+            flags: list[Argument] = ["--calib", self.text, "--calib-tokens", 256, "-t", n_threads]
+            self.succeed("quantize", self.source, self.out, "Q4_K_M", *flags, env={"OMP_DYNAMIC": "false"})
+            files.add(self.out.read_bytes())
+        self.assertEqual(len(files), 1)
+
+
+class OddModels(TextTest):
+    def test_experts_that_never_fire(self) -> None:
+        self.source = self.checkpoint("qwen3moe")
+        imatrix, monotone = self.scratch / "imatrix.gguf", self.write("monotone.txt", "1" * 64)
+        calibrated = self.divergence("Q8_0", "--calib", monotone, "--save-imatrix", imatrix)
+        self.assertIn(0, tiny.floats(tiny.load(imatrix).tensors["blk.0.ffn_down_exps.weight.counts"]))
+        self.assertLess(calibrated, self.divergence("Q5_0"))
+
+    def test_matrices_of_zeros(self) -> None:
+        model = self.editable()
+        for name in ("blk.0.attn_v.weight", "blk.1.ffn_up.weight"):  # so the next ones meet only zeros
+            model.tensors[name].data = b""
+        self.source = model.save(self.scratch / "zeros.gguf")
+        self.assertLess(self.divergence("Q4_0", "--calib", self.text), self.divergence("Q4_0"))
+
+    def test_damage_and_overflow_are_named_and_leave_nothing(self) -> None:
+        for name, value, cause in (("ffn_up", math.nan, "has a NaN"), ("ffn_norm", 1e30, "overflow")):
+            model = self.editable()
+            model.tensors[f"blk.1.{name}.weight"].data = tiny.pack_floats([value])
+            source = model.save(self.scratch / "damaged.gguf")
+            self.assert_error(
+                run("quantize", source, self.out, "Q8_0", "--calib", self.text, "--calib-tokens", 64), cause
+            )
+            self.assertEqual(list(self.scratch.glob("out*")), [])
+
+
+class Resuming(TextTest):
+    def setUp(self) -> None:
+        super().setUp()
+        self.source = self.checkpoint("qwen35")
+        self.folder = Path(f"{self.out}.calibration")
+
+    def calibrate(self, kind: str = "W4A8", file_limit: int | None = None) -> Result:
+        def limit_files() -> None:
+            if file_limit:
+                signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+                resource.setrlimit(resource.RLIMIT_FSIZE, (file_limit, file_limit))
+
+        flags: list[Argument] = ["--calib", self.text, "--calib-tokens", 64, "--eval-tokens", 0, "-t", 1]
+        return run("quantize", self.source, self.out, kind, *flags, preexec_fn=limit_files)
+
+    def whole_file(self) -> bytes:
+        self.assertEqual(self.calibrate().status, 0)
+        content = self.out.read_bytes()
+        self.out.unlink()
+        self.assertFalse(self.folder.exists())
+        return content
+
+    def interrupt(self, file_limit: int, kind: str = "W4A8") -> None:
+        """As a full disk would."""
+        result = self.calibrate(kind, file_limit)
+        self.assertEqual(result.status, 1)
+        self.assertIn("File too large", result.stderr)
+        self.assertTrue((self.folder / "state").exists(), result.stderr)
+        self.assertFalse(self.out.exists())
+
+    def assert_finishes(self, expected: bytes, message: str) -> None:
+        self.assertIn(message, self.calibrate().stderr)
+        self.assertEqual(self.out.read_bytes(), expected)
+        self.assertFalse(self.folder.exists())
+        self.out.unlink()
+
+    def test_it_resumes_to_the_same_bytes(self) -> None:
+        expected = self.whole_file()
+        for file_limit in (len(expected) // 2, len(expected) - 1):  # in the layers, and while writing
+            self.interrupt(file_limit)
+            self.assert_finishes(expected, "resuming")
+
+    def test_the_work_of_another_calibration_is_not_used(self) -> None:
+        expected = self.whole_file()
+        self.interrupt(len(expected) // 2, "Q4_0")
+        self.assert_finishes(expected, "for another model, text or type")
+        ours, self.text = self.text, self.write("other.txt", digits(1, seed=5))
+        self.interrupt(len(expected) // 2)
+        self.text = ours
+        self.assert_finishes(expected, "for another model, text or type")
+
+    def test_damaged_work_is_not_used(self) -> None:
+        expected = self.whole_file()
+        for name in ("state", "tensors"):
+            self.interrupt(len(expected) // 2)
+            content = bytearray((self.folder / name).read_bytes())
+            content[5000] ^= 1
+            (self.folder / name).write_bytes(content)
+            self.assert_finishes(expected, "is damaged; starting again")
+
+    def test_two_runs_cannot_share_an_output(self) -> None:
+        self.folder.mkdir()
+        held = os.open(self.folder, os.O_RDONLY)
+        self.addCleanup(os.close, held)
+        fcntl.flock(held, fcntl.LOCK_EX)
+        self.assert_error(self.calibrate("Q8_0"), "another quantize")
+
+
+if __name__ == "__main__":
+    unittest.main()
