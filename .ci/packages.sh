@@ -22,6 +22,7 @@ BUILD_PACKAGES=(
 TEST_PACKAGES=(
     "g++ command c++"
     "libcmocka-dev module cmocka"
+    "libopenblas0-openmp"
     "openssl command openssl"
     "python3 command python3"
 )

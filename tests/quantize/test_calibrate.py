@@ -7,13 +7,16 @@ import math
 import os
 import resource
 import signal
+import subprocess
+import tempfile
+import time
 import unittest
 from pathlib import Path
 
 import tiny
 from running import TextTest, digits
 
-from support.programs import Argument, Result, run
+from support.programs import Argument, Result, command, run
 
 
 class Quality(TextTest):
@@ -57,6 +60,28 @@ class Quality(TextTest):
             files.add(self.out.read_bytes())
         self.assertEqual(len(files), 1)
 
+    def test_nor_on_those_of_the_openmp_build_of_openblas(self) -> None:
+        folder = next(Path("/usr/lib").glob("*/openblas-openmp"), None)
+        if not folder:
+            self.skipTest("that build is not installed")
+        self.source = self.checkpoint("llama")
+        files = set()
+        for n_threads in "13":
+            env = {"LD_LIBRARY_PATH": str(folder), "OMP_NUM_THREADS": n_threads, "OMP_DYNAMIC": "false"}
+            self.succeed("quantize", self.source, self.out, "Q8_0", "--calib", self.text, "-t", 1, env=env)
+            files.add(self.out.read_bytes())
+        self.assertEqual(len(files), 1)
+
+
+class Messages(TextTest):
+    def test_a_text_shorter_than_the_default(self) -> None:
+        self.assertIn("has only 256 tokens", self.attempt("--calib", self.text).stderr)
+
+    def test_nothing_to_calibrate(self) -> None:
+        result = self.succeed("quantize", self.source, self.out, "F16", "--calib", self.text, "-t", 1)
+        self.assertIn("nothing to calibrate", result.stderr)
+        self.assertEqual(list(self.scratch.glob("out*")), [self.out])
+
 
 class OddModels(TextTest):
     def test_experts_that_never_fire(self) -> None:
@@ -72,6 +97,19 @@ class OddModels(TextTest):
             model.tensors[name].data = b""
         self.source = model.save(self.scratch / "zeros.gguf")
         self.assertLess(self.divergence("Q4_0", "--calib", self.text), self.divergence("Q4_0"))
+
+    def test_scale_tensors(self) -> None:
+        model = self.editable()
+        for name in ("attn_q", "attn_output", "ffn_up", "ffn_down"):
+            model.tensors[f"blk.0.{name}.scale"] = tiny.Tensor((1,), data=tiny.pack_floats([0.5]))
+        self.source = model.save(self.scratch / "scaled.gguf")
+        self.assertLess(self.divergence("Q4_0", "--calib", self.text), 0.75 * self.divergence("Q4_0"))
+
+    def test_an_input_with_column_maps(self) -> None:
+        self.source = self.checkpoint("llama")
+        self.divergence("HIGGS4", "--calib", self.text)
+        self.source = self.out.rename(self.scratch / "mapped.gguf")
+        self.assertLess(self.divergence("Q3_K_S", "--calib", self.text), 0.75 * self.divergence("Q3_K_S"))
 
     def test_damage_and_overflow_are_named_and_leave_nothing(self) -> None:
         for name, value, cause in (("ffn_up", math.nan, "has a NaN"), ("ffn_norm", 1e30, "overflow")):
@@ -126,6 +164,26 @@ class Resuming(TextTest):
             self.interrupt(file_limit)
             self.assert_finishes(expected, "resuming")
 
+    def test_experts_resume_after_a_kill(self) -> None:
+        source = self.checkpoint("mixtral")
+        arguments: list[Argument] = [source, self.out, "Q4_K_M", "--calib", self.text, "-t", 1]
+        self.succeed("quantize", *arguments)
+        expected = self.out.read_bytes()
+        with subprocess.Popen(command("quantize", *arguments), stderr=subprocess.DEVNULL) as process:
+            while process.poll() is None and not (self.folder / "state").exists():
+                time.sleep(0.001)
+            process.kill()
+        if not (self.folder / "state").exists():
+            self.skipTest("it finished before it could be killed")
+        self.assertIn("resuming", self.succeed("quantize", *arguments).stderr)
+        self.assertEqual(self.out.read_bytes(), expected)
+
+    @unittest.skipUnless(os.access("/dev/shm", os.W_OK), "there is no /dev/shm")
+    def test_a_file_under_dev_is_no_device(self) -> None:
+        with tempfile.TemporaryDirectory(dir="/dev/shm") as parent:
+            self.out, self.folder = Path(parent, "out.gguf"), Path(parent, "out.gguf.calibration")
+            self.interrupt(len(self.whole_file()) // 2)
+
     def test_the_work_of_another_calibration_is_not_used(self) -> None:
         expected = self.whole_file()
         self.interrupt(len(expected) // 2, "Q4_0")
@@ -149,7 +207,10 @@ class Resuming(TextTest):
         held = os.open(self.folder, os.O_RDONLY)
         self.addCleanup(os.close, held)
         fcntl.flock(held, fcntl.LOCK_EX)
-        self.assert_error(self.calibrate("Q8_0"), "another quantize")
+        imatrix = self.scratch / "imatrix.gguf"
+        flags: list[Argument] = ["--calib", self.text, "--calib-tokens", 64, "--save-imatrix", imatrix]
+        self.assert_error(run("quantize", self.source, self.out, "Q8_0", *flags), "another quantize")
+        self.assertFalse(imatrix.exists(), "it should be refused before any long work")
 
 
 if __name__ == "__main__":

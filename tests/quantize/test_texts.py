@@ -6,6 +6,7 @@ import math
 import os
 import pty
 import re
+import resource
 import subprocess
 import unittest
 from contextlib import suppress
@@ -107,10 +108,12 @@ class Report(TextTest):
                     shown += block
         self.assertRegex(shown.decode(), r"(?s)\rwriting \[.*wrote.*\rscoring \[.*\r\x1b\[KKL divergence")
 
-    @unittest.skipIf(IS_SANITIZED, "sanitizers hold on to freed memory")
-    def test_memory_is_that_of_an_op(self) -> None:
+
+@unittest.skipIf(IS_SANITIZED, "sanitizers hold on to freed memory")
+class Memory(TextTest):
+    def large_model(self, n_layers: int, width: int) -> Path:
+        """Zeros, in a sparse file."""
         keys = tiny.load(self.as_gguf(self.source)).keys
-        width, n_layers = 1024, 10  # 290 MB, in a sparse file
         model = tiny.decoder(
             n_layers=n_layers, width=width, ffn_width=width, n_rows=width, n_kv_heads=4, tied=True
         )
@@ -122,10 +125,10 @@ class Report(TextTest):
         for layer in range(n_layers):
             model.tensors[f"blk.{layer}.ffn_norm.weight"] = tiny.Tensor((width,))
             model.tensors[f"blk.{layer}.ffn_gate.weight"] = tiny.Tensor((width, width))
-        source = model.save(self.scratch / "large.gguf")
-        arguments = command(
-            "quantize", source, self.out, "F16", "-t", 1, "--eval", self.text, "--eval-tokens", 8
-        )
+        return model.save(self.scratch / "large.gguf")
+
+    def peak_bytes(self, source: Path, *flags: Argument) -> int:
+        arguments = command("quantize", source, self.out, *flags, "-t", 1, "--eval-tokens", 8)
         with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:
             assert process.stderr
             peak_kb = 0
@@ -136,7 +139,29 @@ class Report(TextTest):
                 with suppress(subprocess.TimeoutExpired):
                     process.wait(0.005)
             self.assertIn("KL divergence", process.stderr.read())
-        self.assertTrue(0 < peak_kb * 1000 < source.stat().st_size / 5, peak_kb)
+        self.assertGreater(peak_kb, 0)
+        return peak_kb * 1000
+
+    def test_it_is_that_of_an_op(self) -> None:
+        source = self.large_model(n_layers=10, width=1024)  # 290 MB
+        self.assertLess(self.peak_bytes(source, "F16", "--eval", self.text), source.stat().st_size / 5)
+
+    def test_measuring_and_calibrating_do_not_take_more_with_more_layers(self) -> None:
+        flags: list[Argument] = ["auto", "--bpw", 16, "--calib", self.text, "--calib-tokens", 8]
+        flags += ["--tensor-type", "ffn_down=Q8_0", "--tensor-type", "ffn|attn_[qkv]=F16"]
+        shallow, deep = (self.peak_bytes(self.large_model(n, 512), *flags) for n in (2, 10))
+        self.assertLess(deep - shallow, 4e6)  # of 59 MB more weights
+
+    def test_too_many_tokens_for_it_get_a_warning(self) -> None:
+        def limit_memory() -> None:
+            resource.setrlimit(resource.RLIMIT_AS, (1 << 30, 1 << 30))
+
+        text = self.write("long.txt", digits(4096, seed=1))
+        flags: list[Argument] = ["--calib", text, "--calib-tokens", 1 << 18, "-t", 1]
+        source = self.large_model(n_layers=1, width=1024)
+        result = run("quantize", source, self.out, "Q4_0", *flags, preexec_fn=limit_memory)
+        self.assertRegex(result.stderr, r"\A.*needs about [\d.]+ GB of memory.*try --calib-tokens \d{4,5}\n")
+        self.assertRegex(result.stderr, r"out of memory.*\n\Z")
 
 
 class Texts(TextTest):
@@ -245,7 +270,9 @@ class SavedImatrix(TextTest):
         model = self.editable()
         model.tensors["blk.1.ffn_up.weight"].data = tiny.pack_floats([math.nan])
         source = model.save(self.scratch / "damaged.gguf")
-        result = run("quantize", source, "--calib", self.text, "--save-imatrix", self.out)
+        result = run(
+            "quantize", source, "--calib", self.text, "--calib-tokens", 64, "--save-imatrix", self.out
+        )
         self.assert_error(result, "blk.1.ffn_up.weight has a NaN in row 0")
         self.assertFalse(self.out.exists())
 

@@ -219,6 +219,10 @@ void infer_output_close(output_file *file) {
     infer_release(NULL, file);
 }
 
+const char *infer_output_target(const output_file *file) {
+    return file->target[0] ? file->target : NULL;
+}
+
 bool infer_output_same_target(const output_file *a, const output_file *b) {
     const output_file *files[] = {a, b};
     char folders[2][PATH_MAX + 1];

@@ -23,6 +23,9 @@ infer_status infer_output_commit(output_file *file, infer_error *error);
 /* Without a successful commit, this leaves the path as it was. Accepts NULL. */
 void infer_output_close(output_file *file);
 
+/* Where the file will be put, with links followed. NULL if it is written directly. */
+const char *infer_output_target(const output_file *file);
+
 /* Whether two open files would be put in one place, which need not exist yet. */
 bool infer_output_same_target(const output_file *a, const output_file *b);
 

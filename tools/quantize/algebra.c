@@ -39,6 +39,9 @@ infer_status infer_algebra_start(infer_error *error) {
     const uint32_t features = infer_cpu_features();
     if (features & CPU_AVX2)
         setenv("OPENBLAS_CORETYPE", features & CPU_AVX512 ? "SkylakeX" : "Haswell", false);
+    void (*set_threads)(int); /* its OpenMP build ignores the variable */
+    TRY(load((void *)&set_threads, "libopenblas.so.0", "openblas_set_num_threads", error));
+    set_threads(1);
     TRY(load((void *)&blas.sgemm, "libopenblas.so.0", "cblas_sgemm", error));
     TRY(load((void *)&blas.ssyrk, "libopenblas.so.0", "cblas_ssyrk", error));
     TRY(load((void *)&blas.strsm, "libopenblas.so.0", "cblas_strsm", error));
@@ -113,10 +116,11 @@ bool infer_algebra_cholesky(float *matrix, int32_t n, int32_t n_threads) {
     return true;
 }
 
-void infer_algebra_transpose(float *matrix, int32_t n) {
+void infer_algebra_transpose(float *matrix, int32_t n, int32_t n_threads) {
     enum {
         BAND = 16 /* rows; a cache line of each column */
     };
+#pragma omp parallel for schedule(dynamic) num_threads(n_threads)
     for (int32_t first = 0; first < n; first += BAND) {
         for (int32_t col = first; col < n; col++) {
             for (int32_t row = first; row < first + BAND && row < col; row++) {

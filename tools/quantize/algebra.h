@@ -8,7 +8,8 @@
 
 #include "base/error.h"
 
-/* Loads the libraries, unless that is done. Call it from one thread, before any other function here. */
+/* Loads the libraries, unless that is done. Call it from one thread, before any other function here. It may
+ * lower OpenMP's default number of threads to 1. */
 infer_status infer_algebra_start(infer_error *error);
 
 /* out[n_rows][n_cols] = a bᵀ over the first `depth` columns of both, whose rows are `stride` apart. */
@@ -26,6 +27,6 @@ void infer_algebra_add_products(float *sums, const float *a, int32_t a_cols, con
  * spoilt, unless it is positive definite. */
 bool infer_algebra_cholesky(float *matrix, int32_t n, int32_t n_threads);
 
-void infer_algebra_transpose(float *matrix, int32_t n);
+void infer_algebra_transpose(float *matrix, int32_t n, int32_t n_threads);
 
 #endif

@@ -1,9 +1,12 @@
 #include "quantize/calibrate.h"
 
 #include <limits.h>
+#include <math.h>
 #include <stdio.h>
-#include <sys/stat.h>
 
+#include "common/progress.h"
+#include "cpu/machine.h"
+#include "quantize/algebra.h"
 #include "quantize/calibrate_op.h"
 
 enum {
@@ -35,11 +38,10 @@ static infer_status hash_bytes(void *hash, const void *bytes, size_t n_bytes, in
 }
 
 /* Weights are read as F32, whose pieces have the same hash however they are cut. */
-static infer_status take_fingerprint(uint64_t *hash, const calibration_request *request, infer_error *error) {
-    const conversion *c = request->conversion;
+static infer_status take_fingerprint(uint64_t *hash, const conversion *c, token_set text,
+                                     infer_error *error) {
     *hash = hash_entries(METHOD_VERSION, c->source);
-    *hash = infer_journal_hash(*hash, request->text.tokens,
-                               (size_t)count_tokens(request->text) * sizeof(int32_t));
+    *hash = infer_journal_hash(*hash, text.tokens, (size_t)count_tokens(text) * sizeof(int32_t));
     for (size_t i = 0; i < c->source->n_tensors; i++) {
         const gguf_tensor *tensor = &c->source->tensors[i];
         const uint32_t choice[] = {tensor->type->type, c->types[i]->type, c->is_free[i]};
@@ -52,27 +54,51 @@ static infer_status take_fingerprint(uint64_t *hash, const calibration_request *
     return INFER_OK;
 }
 
-/* ---- The walk ---- */
+/* ---- Opening ---- */
 
-/* A pipe or a device has no folder of its own to work in, so the current one serves. */
-static void name_folder(char *folder, size_t size, const char *out) {
-    struct stat status;
-    const bool is_special =
-        strncmp(out, "/dev/", 5) == 0 || (stat(out, &status) == 0 && !S_ISREG(status.st_mode));
-    snprintf(folder, size, "%s.calibration", is_special ? "quantize" : out);
+/* Roughly: both streams' inputs of an op, one's outputs, and a square matrix as wide as the first input. */
+static void check_memory(const calibration *c) {
+    const graph *g = c->model->graph;
+    const machine here = infer_machine_here();
+    const double room = (double)infer_machine_free_bytes(&here), n_tokens = (double)count_tokens(c->text);
+    double need = 0, n_fitting = n_tokens;
+    for (const op *node = g->ops; node < g->ops + infer_stage_output_op(c->model); node++) {
+        double per_token = 0, width = node->inputs[0] ? g->widths[node->inputs[0]] : 0;
+        for (int i = 0; i < MAX_OP_VALUES; i++) {
+            per_token += node->inputs[i] ? N_STREAMS * g->widths[node->inputs[i]] : 0;
+            per_token += node->outputs[i] ? g->widths[node->outputs[i]] : 0;
+        }
+        need = fmax(need, sizeof(float) * (n_tokens * per_token + width * width));
+        n_fitting = fmin(n_fitting, (room / sizeof(float) - width * width) / per_token);
+    }
+    if (need > room)
+        infer_convert_warn(c->conversion->options,
+                           "calibration needs about %s of memory, and %s is free; try --calib-tokens %.0f",
+                           infer_size_text((uint64_t)need).text, infer_size_text((uint64_t)room).text,
+                           c->text.length * fmax(1, floor(n_fitting / 2 / c->text.length)));
 }
 
-static infer_status resume(size_t *next_op, calibration *out, calibrator *c, infer_error *error) {
-    const calibration_request *request = c->request;
-    const convert_options *options = request->conversion->options;
+infer_status infer_calibration_open(calibration *out, const conversion *c, const staged_model *model,
+                                    token_set text, const output_file *output, infer_error *error) {
+    *out = (calibration){c, model, text};
+    TRY(infer_algebra_start(error));
+    check_memory(out);
+    /* A pipe or a device has no folder of its own to work in, so the current one serves. */
+    const char *target = infer_output_target(output);
     char folder[PATH_MAX + 16];
+    snprintf(folder, sizeof folder, "%s.calibration", target ? target : "quantize");
+    return infer_journal_open(&out->journal, folder, model, error);
+}
+
+/* ---- The walk ---- */
+
+static infer_status resume(size_t *next_op, calibrator *c, infer_error *error) {
+    const convert_options *options = c->conversion->options;
+    const char *folder = infer_journal_folder(c->journal);
     uint64_t fingerprint;
     journal_finding finding;
-    name_folder(folder, sizeof folder, request->out);
-    TRY(take_fingerprint(&fingerprint, request, error));
-    TRY(infer_journal_open(&out->journal, folder, fingerprint, request->model, c->streams, N_STREAMS, error));
-    c->journal = out->journal;
-    TRY(infer_journal_resume(&finding, next_op, c->journal, error));
+    TRY(take_fingerprint(&fingerprint, c->conversion, c->text, error));
+    TRY(infer_journal_resume(&finding, next_op, c->journal, fingerprint, c->streams, N_STREAMS, error));
     if (finding == JOURNAL_RESUMED)
         infer_convert_inform(options, "resuming the interrupted calibration");
     else if (finding == JOURNAL_FOREIGN)
@@ -88,37 +114,46 @@ static bool is_worth_saving(const staged_model *model, size_t next_op) {
     return next_op >= infer_stage_output_op(model) || (next->layer != next[-1].layer && next->layer > 0);
 }
 
+static bool encodes_anything(const calibrator *c) {
+    for (size_t i = 0; i <= infer_stage_output_op(c->model); i++)
+        if (infer_calibrate_op_encodes(c, i))
+            return true;
+    return false;
+}
+
 static infer_status walk(calibration *out, calibrator *c, infer_error *error) {
-    const staged_model *model = c->request->model;
-    const size_t end_op = infer_stage_output_op(model) + 1;
+    const size_t end_op = infer_stage_output_op(c->model) + 1;
     size_t first_op;
     for (int i = 0; i < N_STREAMS; i++)
-        TRY(infer_stream_create(&c->streams[i], model, c->request->text, error));
-    TRY(resume(&first_op, out, c, error));
-    for (size_t i = 0; i < end_op; i++) {
+        TRY(infer_stream_create(&c->streams[i], c->model, c->text, error));
+    TRY(resume(&first_op, c, error));
+    for (size_t i = first_op; i < end_op; i++)
         c->work += infer_calibrate_op_work(c, i);
-        c->work_done = i < first_op ? c->work : c->work_done;
-    }
     for (size_t i = first_op; i < end_op; i++) {
         TRY(infer_calibrate_op(c, i, error));
-        if (is_worth_saving(model, i + 1))
+        if (is_worth_saving(c->model, i + 1))
             TRY(infer_journal_save(c->journal, i + 1, error));
     }
     return infer_journal_map(out->tensors, &out->file, c->journal, error);
 }
 
-infer_status infer_calibrate(calibration *out, const calibration_request *request, infer_error *error) {
-    const size_t n_tensors = request->conversion->source->n_tensors;
-    calibrator c = {request, .stand_ins = infer_alloc(NULL, n_tensors, sizeof(encoded_tensor))};
-    out->tensors = infer_alloc(NULL, n_tensors, sizeof *out->tensors);
+infer_status infer_calibrate(calibration *c, infer_error *error) {
+    calibrator walker = {c->conversion, c->model, c->text, c->journal};
+    if (!encodes_anything(&walker)) {
+        infer_convert_warn(c->conversion->options, "no matrix is rounded, so there is nothing to calibrate");
+        return INFER_OK;
+    }
+    const size_t n_tensors = c->conversion->source->n_tensors;
+    walker.stand_ins = infer_alloc(NULL, n_tensors, sizeof *walker.stand_ins);
+    c->tensors = infer_alloc(NULL, n_tensors, sizeof *c->tensors);
     const infer_status status =
-        c.stand_ins && out->tensors ? walk(out, &c, error) : FAIL_MEMORY(error, "calibration");
+        walker.stand_ins && c->tensors ? walk(c, &walker, error) : FAIL_MEMORY(error, "calibration");
     for (int i = 0; i < N_STREAMS; i++)
-        infer_stream_release(&c.streams[i], request->model);
-    infer_release(NULL, c.stand_ins);
+        infer_stream_release(&walker.streams[i], c->model);
+    infer_release(NULL, walker.stand_ins);
     if (status == INFER_ERROR_FORMAT) { /* going on would only meet the same fault */
-        infer_journal_close(out->journal, true);
-        out->journal = NULL;
+        infer_journal_close(c->journal, true);
+        c->journal = NULL;
     }
     return status;
 }

@@ -20,25 +20,18 @@ typedef struct matrix_group {
 /* ---- What there is to do ---- */
 
 static const gguf_tensor *tensor_at(const calibrator *c, size_t tensor) {
-    return &c->request->model->source->tensors[tensor];
+    return &c->model->source->tensors[tensor];
 }
 
 static bool gains_by_calibration(const calibrator *c, size_t index) {
-    const type_info *type = c->request->conversion->types[index];
+    const type_info *type = c->conversion->types[index];
     return type->codes.bits > 0 && type_can_encode(type) &&
-           !infer_convert_keeps_values(c->request->conversion, index, type);
-}
-
-static bool is_looked_up(const staged_model *model, size_t tensor) {
-    for (const op *node = model->graph->ops; node < model->graph->ops + model->graph->n_ops; node++)
-        if (node->kind == OP_EMBED && infer_stage_tensor_of(model, node->embed.table) == tensor)
-            return true;
-    return false;
+           !infer_convert_keeps_values(c->conversion, index, type);
 }
 
 /* An output matrix that is the embedding too must stay near its own weights. */
 static moment_goal choose_goal(const calibrator *c, const op *node, size_t tensor) {
-    if (is_looked_up(c->request->model, tensor))
+    if (infer_stage_is_tied(c->model, tensor))
         return GOAL_NONE;
     if (node->kind != OP_LINEAR || !node->inputs[1] || node->linear.n_products != 1)
         return GOAL_INPUTS;
@@ -53,19 +46,24 @@ static int32_t find_groups(matrix_group groups[2], const calibrator *c, const op
     const int32_t n_products = infer_stage_products(products, node);
     int32_t n_groups = 0;
     for (int32_t p = 0; p < n_products; p++) {
-        const size_t tensor = infer_stage_tensor_of(c->request->model, products[p]->matrix);
+        const size_t tensor = infer_stage_tensor_of(c->model, products[p]->matrix);
         bool is_new = gains_by_calibration(c, tensor);
         for (int32_t earlier = 0; earlier < p; earlier++)
-            is_new &= infer_stage_tensor_of(c->request->model, products[earlier]->matrix) != tensor;
+            is_new &= infer_stage_tensor_of(c->model, products[earlier]->matrix) != tensor;
         if (!is_new)
             continue;
         if (n_groups == 0 || (node->kind == OP_EXPERTS && p == EXPERT_DOWN))
             groups[n_groups++] = (matrix_group){
                 .goal = choose_goal(c, node, tensor),
-                .query = {c->request->model, node, p, .stand_ins = c->stand_ins, .rounds_activations = true}};
+                .query = {c->model, node, p, .stand_ins = c->stand_ins, .rounds_activations = true}};
         groups[n_groups - 1].tensors[groups[n_groups - 1].n_tensors++] = tensor;
     }
     return n_groups;
+}
+
+bool infer_calibrate_op_encodes(const calibrator *c, size_t index) {
+    matrix_group groups[2];
+    return find_groups(groups, c, &c->model->graph->ops[index]) > 0;
 }
 
 static int32_t count_matrices(const calibrator *c, const matrix_group *group) {
@@ -80,22 +78,21 @@ static double work_of_moments(const calibrator *c, const matrix_group *group) {
     const op *node = group->query.node;
     const int64_t *shape = tensor_at(c, group->tensors[0])->shape;
     const int64_t goal_cols = group->goal == GOAL_NONE ? 0 : shape[group->goal == GOAL_OUTPUTS];
-    const int64_t n_rows =
-        count_tokens(c->request->text) * (node->kind == OP_EXPERTS ? node->experts.n_used : 1);
+    const int64_t n_rows = count_tokens(c->text) * (node->kind == OP_EXPERTS ? node->experts.n_used : 1);
     return (double)n_rows * (double)shape[0] * ((double)shape[0] / 2 + (double)goal_cols);
 }
 
 static double work_of_running(const calibrator *c, size_t index) {
-    const staged_model *model = c->request->model;
+    const staged_model *model = c->model;
     if (index == infer_stage_output_op(model))
         return 0;
-    return running_work * (double)count_tokens(c->request->text) * infer_stage_work(model, index, index + 1);
+    return running_work * (double)count_tokens(c->text) * infer_stage_work(model, index, index + 1);
 }
 
 double infer_calibrate_op_work(const calibrator *c, size_t index) {
     matrix_group groups[2];
     double work = work_of_running(c, index);
-    for (int32_t g = find_groups(groups, c, &c->request->model->graph->ops[index]); g-- > 0;) {
+    for (int32_t g = find_groups(groups, c, &c->model->graph->ops[index]); g-- > 0;) {
         work += work_of_moments(c, &groups[g]);
         for (int32_t i = 0; i < groups[g].n_tensors; i++) {
             const gguf_tensor *tensor = tensor_at(c, groups[g].tensors[i]);
@@ -106,7 +103,7 @@ double infer_calibrate_op_work(const calibrator *c, size_t index) {
 }
 
 static infer_status advance(calibrator *c, double work, infer_error *error) {
-    const convert_options *options = c->request->conversion->options;
+    const convert_options *options = c->conversion->options;
     c->work_done += work;
     if (options->progress && options->progress(options->user, (float)fmin(c->work_done / c->work, 1)) != 0)
         return FAIL(error, INFER_ERROR_CANCELLED, "the calibration was cancelled");
@@ -148,7 +145,7 @@ static infer_status encode_matrix(calibrator *c, size_t index, int32_t matrix, c
                                   infer_error *error) {
     const gguf_tensor *tensor = tensor_at(c, index);
     const encoded_tensor *out = &c->stand_ins[index];
-    const gptq_job job = {.source = c->request->model->source,
+    const gptq_job job = {.source = c->model->source,
                           .tensor = index,
                           .first_row = matrix * tensor->shape[1],
                           .n_rows = tensor->shape[1],
@@ -156,7 +153,7 @@ static infer_status encode_matrix(calibrator *c, size_t index, int32_t matrix, c
                           .type = out->type,
                           .map = out->column_map,
                           .inputs = moments,
-                          .n_threads = c->request->model->n_threads,
+                          .n_threads = c->model->n_threads,
                           .on_progress = advance_by_weights,
                           .user = c};
     return infer_gptq_encode((uint8_t *)out->data +
@@ -167,8 +164,8 @@ static infer_status encode_matrix(calibrator *c, size_t index, int32_t matrix, c
 static infer_status make_room(arena *memory, calibrator *c, const matrix_group *group, infer_error *error) {
     float *map = NULL;
     for (const size_t *index = group->tensors; index < group->tensors + group->n_tensors; index++) {
-        const type_info *type = c->request->conversion->types[*index];
-        const bool has_map = type_wants_map(type) && !is_looked_up(c->request->model, *index);
+        const type_info *type = c->conversion->types[*index];
+        const bool has_map = type_wants_map(type) && !infer_stage_is_tied(c->model, *index);
         if (has_map && !map)
             TRY(choose_map(&map, memory, c, group, error));
         c->stand_ins[*index] =
@@ -204,7 +201,7 @@ static infer_status encode_group(arena *memory, calibrator *c, const matrix_grou
 /* Leaves the op's inputs in the stream. */
 static infer_status run_exactly(calibrator *c, const op *node, infer_error *error) {
     bound_op *bound;
-    TRY(infer_stage_bind(&bound, c->request->model, node, NULL, false, error));
+    TRY(infer_stage_bind(&bound, c->model, node, NULL, false, error));
     const infer_status status = infer_stage_run(bound, &c->streams[EXACT], error);
     infer_stage_unbind(bound);
     return status;
@@ -212,14 +209,17 @@ static infer_status run_exactly(calibrator *c, const op *node, infer_error *erro
 
 static infer_status encode_and_run(arena *memory, routing *routes, calibrator *c, size_t index,
                                    infer_error *error) {
-    const staged_model *model = c->request->model;
+    const staged_model *model = c->model;
     const op *node = &model->graph->ops[index];
     const bool is_last = index == infer_stage_output_op(model);
     if (!is_last)
         TRY(run_exactly(c, node, error));
     TRY(infer_inputs_route(routes, model, node, &c->streams[QUANTIZED], error));
     matrix_group groups[2];
-    for (int32_t g = 0, n_groups = find_groups(groups, c, node); g < n_groups; g++) {
+    const int32_t n_groups = find_groups(groups, c, node);
+    if (n_groups > 0 && groups[0].goal == GOAL_OUTPUTS) /* the exact inputs are the widest, and of no use */
+        infer_stream_drop_dead(&c->streams[EXACT], model, index + 1);
+    for (int32_t g = 0; g < n_groups; g++) {
         groups[g].query.routes = routes;
         TRY(encode_group(memory, c, &groups[g], error));
     }
@@ -235,7 +235,7 @@ infer_status infer_calibrate_op(calibrator *c, size_t index, infer_error *error)
     arena memory = {0};
     routing routes = {0};
     const infer_status status = encode_and_run(&memory, &routes, c, index, error);
-    memset(c->stand_ins, 0, c->request->model->source->n_tensors * sizeof *c->stand_ins);
+    memset(c->stand_ins, 0, c->model->source->n_tensors * sizeof *c->stand_ins);
     infer_inputs_release_routing(&routes);
     infer_arena_release(&memory);
     return status;

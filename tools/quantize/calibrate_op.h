@@ -11,12 +11,16 @@ enum {
 };
 
 typedef struct calibrator {
-    const calibration_request *request;
+    const conversion *conversion;
+    const staged_model *model;
+    token_set text;
     journal *journal;
     stream streams[N_STREAMS];
     encoded_tensor *stand_ins; /* by tensor; only those of the current op are in memory */
     double work, work_done;    /* in multiply-adds, roughly */
 } calibrator;
+
+bool infer_calibrate_op_encodes(const calibrator *c, size_t index);
 
 /* About what infer_calibrate_op adds to `work_done`. */
 double infer_calibrate_op_work(const calibrator *c, size_t index);

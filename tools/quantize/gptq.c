@@ -57,17 +57,23 @@ static void put_in_order(float *row, float *spare, const row_loss *loss) {
         row[j] = spare[loss->columns[j]];
 }
 
+/* Of `spares`, which has a row for each thread. */
+static float *own_spare(float *spares, size_t n) {
+    return spares + (size_t)omp_get_thread_num() * n;
+}
+
 /* All of xᵀx, for the inputs as the stored columns meet them. */
-static void load_squares(float *matrix, float *spare, const gptq_job *job) {
+static void load_squares(float *matrix, float *spares, const gptq_job *job) {
     const size_t n = (size_t)job->inputs->n_cols;
     memcpy(matrix, job->inputs->squares, n * n * sizeof *matrix);
-    infer_algebra_transpose(matrix, (int32_t)n);
+    infer_algebra_transpose(matrix, (int32_t)n, job->n_threads);
     for (size_t row = 0; row < n; row++)
         memcpy(matrix + row * n, job->inputs->squares + row * n, row * sizeof *matrix);
     for (int side = 0; side < 2 && is_transformed(job); side++) {
+#pragma omp parallel for num_threads(job->n_threads)
         for (size_t row = 0; row < n; row++)
-            transform(matrix + row * n, spare, ROW_OF_INPUTS, job);
-        infer_algebra_transpose(matrix, (int32_t)n);
+            transform(matrix + row * n, own_spare(spares, n), ROW_OF_INPUTS, job);
+        infer_algebra_transpose(matrix, (int32_t)n, job->n_threads);
     }
 }
 
@@ -129,29 +135,31 @@ static void choose_damping(row_loss *loss, float *sorted, const float *diagonal,
 
 /* Moves row columns[n - 1 - r] to row r, and likewise the columns. Cholesky then starts from the column that
  * is rounded last, as Lᵀ D L requires. */
-static void arrange_backwards(float *matrix, float *spare, const row_loss *loss) {
+static void arrange_backwards(float *matrix, float *spares, const row_loss *loss, int32_t n_threads) {
     const size_t n = (size_t)loss->n;
     for (int side = 0; side < 2; side++) {
-        for (float *row = matrix; row < matrix + n * n; row += n) {
+#pragma omp parallel for num_threads(n_threads)
+        for (size_t r = 0; r < n; r++) {
+            float *row = matrix + r * n, *spare = own_spare(spares, n);
             memcpy(spare, row, n * sizeof *row);
             for (size_t j = 0; j < n; j++)
                 row[n - 1 - j] = spare[loss->columns[j]] * (side == 0 ? loss->unit : 1);
         }
-        infer_algebra_transpose(matrix, loss->n);
+        infer_algebra_transpose(matrix, loss->n, n_threads);
     }
     for (size_t j = 0; j < n; j++)
         matrix[(n - 1 - j) * (n + 1)] += loss->damping[j];
 }
 
 /* From the Cholesky factor of the backward matrix. */
-static void extract_pulls(row_loss *loss) {
+static void extract_pulls(row_loss *loss, int32_t n_threads) {
     const size_t n = (size_t)loss->n;
     for (float *low = loss->pulls, *high = low + n * n - 1; low < high; low++, high--) {
         const float swapped = *low;
         *low = *high;
         *high = swapped;
     }
-    infer_algebra_transpose(loss->pulls, loss->n);
+    infer_algebra_transpose(loss->pulls, loss->n, n_threads);
     for (size_t j = 0; j < n; j++) {
         float *row = loss->pulls + j * n;
         const float root = row[j];
@@ -168,24 +176,25 @@ static infer_status factor_loss(row_loss *loss, arena *memory, const gptq_job *j
         (row_loss){(int32_t)n, infer_arena_alloc(memory, n, sizeof(int32_t)),
                    infer_arena_alloc(memory, n, sizeof(float)), infer_arena_alloc(memory, n, sizeof(float)),
                    infer_arena_alloc(memory, n * n, sizeof(float))};
-    float *spare = infer_arena_alloc(memory, n, sizeof *spare), *diagonal = loss->costs;
+    float *spares = infer_arena_alloc(memory, (size_t)job->n_threads * n, sizeof *spares),
+          *diagonal = loss->costs;
     rank *ranks = infer_arena_alloc(memory, n, sizeof *ranks);
-    if (!loss->columns || !loss->damping || !loss->costs || !loss->pulls || !spare || !ranks)
+    if (!loss->columns || !loss->damping || !loss->costs || !loss->pulls || !spares || !ranks)
         return FAIL_MEMORY(error, "calibration");
-    load_squares(loss->pulls, spare, job);
+    load_squares(loss->pulls, spares, job);
     for (size_t c = 0; c < n; c++)
         diagonal[c] = loss->pulls[c * (n + 1)];
     choose_order(loss, ranks, diagonal, (int32_t[]){job->type->block_size, e->group_size, 1});
-    choose_damping(loss, spare, diagonal, job);
+    choose_damping(loss, spares, diagonal, job);
 
     /* Rounding may leave a matrix of nearly equal columns short of positive definite. */
     for (int try = 0; try < MAX_DAMPING_TRIES; try++) {
-        arrange_backwards(loss->pulls, spare, loss);
+        arrange_backwards(loss->pulls, spares, loss, job->n_threads);
         if (infer_algebra_cholesky(loss->pulls, loss->n, job->n_threads)) {
-            extract_pulls(loss);
+            extract_pulls(loss, job->n_threads);
             return INFER_OK;
         }
-        load_squares(loss->pulls, spare, job);
+        load_squares(loss->pulls, spares, job);
         for (size_t j = 0; j < n; j++)
             loss->damping[j] *= 10;
     }

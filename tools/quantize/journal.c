@@ -207,8 +207,11 @@ static void start_anew(journal *j, uint64_t fingerprint) {
     }
 }
 
-infer_status infer_journal_resume(journal_finding *finding, size_t *next_op, journal *j, infer_error *error) {
-    const uint64_t fingerprint = j->header.fingerprint;
+infer_status infer_journal_resume(journal_finding *finding, size_t *next_op, journal *j, uint64_t fingerprint,
+                                  stream *streams, size_t n_streams, infer_error *error) {
+    j->header.fingerprint = fingerprint;
+    j->streams = streams;
+    j->n_streams = n_streams;
     const int fd = openat(j->folder_fd, "state", O_RDONLY | O_CLOEXEC);
     *finding = JOURNAL_EMPTY;
     if (fd >= 0) {
@@ -242,18 +245,21 @@ static infer_status take_folder(journal *j, const char *folder, infer_error *err
     return j->tensors_fd < 0 ? fail_system(j, "write the calibrated tensors", error) : INFER_OK;
 }
 
-infer_status infer_journal_open(journal **out, const char *folder, uint64_t fingerprint,
-                                const staged_model *model, stream *streams, size_t n_streams,
+infer_status infer_journal_open(journal **out, const char *folder, const staged_model *model,
                                 infer_error *error) {
     journal *j = infer_alloc(NULL, 1, sizeof *j + model->source->n_tensors * sizeof(record));
     if (!j)
         return FAIL_MEMORY(error, "calibration");
-    *j = (journal){"", -1, -1, model, streams, n_streams, {fingerprint}};
+    *j = (journal){"", -1, -1, model};
     const infer_status status = take_folder(j, folder, error);
     if (status != INFER_OK)
         infer_journal_close(j, false);
     *out = status == INFER_OK ? j : NULL;
     return status;
+}
+
+const char *infer_journal_folder(const journal *j) {
+    return j->folder;
 }
 
 void infer_journal_close(journal *j, bool is_used_up) {

@@ -14,11 +14,10 @@ typedef struct journal journal;
 /* A checksum against accidents, not against attacks. Start from any seed. */
 uint64_t infer_journal_hash(uint64_t seed, const void *bytes, size_t n_bytes);
 
-/* Makes the folder if need be, and keeps other processes out of it. `fingerprint` stands for all that the
- * result depends on. The model and the streams are borrowed. */
-infer_status infer_journal_open(journal **out, const char *folder, uint64_t fingerprint,
-                                const staged_model *model, stream *streams, size_t n_streams,
+/* Makes the folder if need be, and keeps other processes out of it. The model is borrowed. */
+infer_status infer_journal_open(journal **out, const char *folder, const staged_model *model,
                                 infer_error *error);
+const char *infer_journal_folder(const journal *j);
 
 typedef enum journal_finding {
     JOURNAL_EMPTY,
@@ -28,8 +27,9 @@ typedef enum journal_finding {
 } journal_finding;
 
 /* Fills the empty streams and sets `next_op` if the finding is JOURNAL_RESUMED. Else the journal starts anew.
- */
-infer_status infer_journal_resume(journal_finding *finding, size_t *next_op, journal *j, infer_error *error);
+ * `fingerprint` stands for all that the result depends on. The streams are borrowed for later saves. */
+infer_status infer_journal_resume(journal_finding *finding, size_t *next_op, journal *j, uint64_t fingerprint,
+                                  stream *streams, size_t n_streams, infer_error *error);
 
 infer_status infer_journal_add(journal *j, size_t tensor, const encoded_tensor *encoded, infer_error *error);
 infer_status infer_journal_save(journal *j, size_t next_op, infer_error *error);

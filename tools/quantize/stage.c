@@ -174,6 +174,14 @@ size_t infer_stage_output_op(const staged_model *model) {
     return index;
 }
 
+bool infer_stage_is_tied(const staged_model *model, size_t tensor) {
+    const op *ops = model->graph->ops, *output = ops + infer_stage_output_op(model);
+    for (const op *node = ops; node < output; node++)
+        if (node->kind == OP_EMBED && infer_stage_tensor_of(model, node->embed.table) == tensor)
+            return infer_stage_tensor_of(model, output->linear.products[0].matrix) == tensor;
+    return false;
+}
+
 /* ---- Text ---- */
 
 static infer_status encode_text(token_list *out, const tokenizer *vocabulary, const staged_model *model,
@@ -214,7 +222,7 @@ infer_status infer_stage_tokenize(token_set *out, const staged_model *model, str
 }
 
 infer_status infer_stage_read_text(token_set *out, const staged_model *model, const char *path,
-                                   int64_t max_tokens, infer_error *error) {
+                                   infer_error *error) {
     const char *name = infer_input_name(path);
     str_buffer text;
     *out = (token_set){0};
@@ -224,7 +232,7 @@ infer_status infer_stage_read_text(token_set *out, const staged_model *model, co
                       "%s is not plain text, as it has NUL bytes; save the text as UTF-8", name);
     if (status == INFER_OK)
         status = infer_stage_tokenize(out, model, (str){text.data, text.length}, name, model->context_length,
-                                      max_tokens, error);
+                                      INT64_MAX, error);
     infer_str_release(&text);
     return status;
 }

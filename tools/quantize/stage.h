@@ -40,6 +40,9 @@ op_weight infer_stage_expert(const op_weight *stack, int32_t expert);
  * run on a few rows at a time: see score.h. */
 size_t infer_stage_output_op(const staged_model *model);
 
+/* Whether a tensor is both the embedding and the output matrix. */
+bool infer_stage_is_tied(const staged_model *model, size_t tensor);
+
 /* ---- Text (stage.c) ---- */
 
 /* Sequences of one length, at most the model's context, each from position 0. */
@@ -62,9 +65,9 @@ static inline token_set some_sequences(token_set text, int32_t first, int32_t co
 infer_status infer_stage_tokenize(token_set *out, const staged_model *model, str text, const char *name,
                                   int32_t length, int64_t max_tokens, infer_error *error);
 
-/* The same for a file, in sequences as long as the context. */
+/* The same for all of a file, in sequences as long as the context. */
 infer_status infer_stage_read_text(token_set *out, const staged_model *model, const char *path,
-                                   int64_t max_tokens, infer_error *error);
+                                   infer_error *error);
 
 /* ---- Streams (stream.c) ---- */
 

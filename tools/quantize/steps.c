@@ -91,27 +91,28 @@ static infer_status open_model(staged_model **out, const model_source *source, c
 /* ---- Texts ---- */
 
 /* How many of the text's sequences to use for a number of tokens. */
-static int32_t count_sequences(token_set text, int32_t given, int32_t by_default) {
-    const int32_t n_tokens = given == NOT_GIVEN ? by_default : given;
+static int32_t count_sequences(token_set text, int32_t n_tokens) {
     const int32_t count = n_tokens > text.length ? n_tokens / text.length : n_tokens > 0;
     return count < text.n_sequences ? count : text.n_sequences;
 }
 
 static token_set evaluated_part(const job *j, token_set text) {
+    const int32_t given = j->settings->evaluation_tokens;
     return some_sequences(text, 0,
-                          count_sequences(text, j->settings->evaluation_tokens, DEFAULT_EVALUATION_TOKENS));
+                          count_sequences(text, given == NOT_GIVEN ? DEFAULT_EVALUATION_TOKENS : given));
 }
 
 /* Calibration takes the start of its text, and leaves the rest for scoring. */
 static infer_status read_calibration_text(job *j, infer_error *error) {
-    const int32_t n_wanted = j->settings->calibration_tokens;
+    const int32_t given = j->settings->calibration_tokens,
+                  n_wanted = given == NOT_GIVEN ? DEFAULT_CALIBRATION_TOKENS : given;
     token_set all;
-    TRY(infer_stage_read_text(&all, j->model, j->options.calibration_text, INT64_MAX, error));
+    TRY(infer_stage_read_text(&all, j->model, j->options.calibration_text, error));
     if (n_wanted - count_tokens(all) >= all.length)
-        infer_convert_warn(&j->options, "%s has only %" PRId64 " tokens in whole chunks, of the %d asked for",
-                           infer_input_name(j->options.calibration_text), count_tokens(all), n_wanted);
-    const int32_t n_used = count_sequences(all, n_wanted, DEFAULT_CALIBRATION_TOKENS),
-                  n_left = all.n_sequences - n_used;
+        infer_convert_warn(&j->options, "%s has only %" PRId64 " tokens in whole chunks, of the %d %s",
+                           infer_input_name(j->options.calibration_text), count_tokens(all), n_wanted,
+                           given == NOT_GIVEN ? "that calibration should have" : "asked for");
+    const int32_t n_used = count_sequences(all, n_wanted), n_left = all.n_sequences - n_used;
     j->calibration = some_sequences(all, 0, n_used);
     j->evaluation = evaluated_part(j, n_left > 0 ? some_sequences(all, n_used, n_left) : all);
     j->evaluation_remark =
@@ -126,7 +127,7 @@ static bool starts_alike(token_set a, token_set b) {
 
 static infer_status read_evaluation_text(job *j, infer_error *error) {
     token_set all;
-    TRY(infer_stage_read_text(&all, j->model, j->options.evaluation_text, INT64_MAX, error));
+    TRY(infer_stage_read_text(&all, j->model, j->options.evaluation_text, error));
     j->evaluation_tokens = all.tokens;
     j->evaluation = evaluated_part(j, all);
     j->evaluation_remark =
@@ -144,6 +145,7 @@ static infer_status read_texts(job *j, infer_error *error) {
     if (!j->options.calibration_text && !j->options.evaluation_text && !is_automatic)
         return INFER_OK;
     TRY(open_model(&j->model, j->conversion.source, j->conversion.in, j, error));
+    j->options.n_threads = j->model->n_threads; /* loading OpenBLAS may change OpenMP's default */
     if (j->options.calibration_text)
         TRY(read_calibration_text(j, error));
     else if (is_automatic)
@@ -191,9 +193,8 @@ static infer_status list_types(const job *j, infer_error *error) {
 }
 
 static infer_status calibrate(job *j, infer_error *error) {
-    const calibration_request request = {&j->conversion, j->model, j->calibration, j->settings->out};
     begin_phase(j, "calibrating");
-    return infer_calibrate(&j->calibrated, &request, error);
+    return infer_calibrate(&j->calibrated, error);
 }
 
 static infer_status write_model(job *j, infer_error *error) {
@@ -240,6 +241,8 @@ static infer_status prepare(job *j, infer_error *error) {
         TRY(infer_convert_choose_types(c, error));
     if (infer_mix_is_automatic(j->options.type))
         TRY(infer_budget_check(&j->settings->budget, c, error));
+    if (j->out && j->options.calibration_text)
+        TRY(infer_calibration_open(&j->calibrated, c, j->model, j->calibration, j->out, error));
     return j->calibration.tokens || j->sample.tokens ? infer_convert_check_weights(c, error) : INFER_OK;
 }
 

@@ -13,6 +13,8 @@ enum {
 /* About what GPTQ leaves of a layer matrix's error. To try it on each would take longer than calibrating. The
  * output matrix does get it, as its gain varies far more. */
 static const double share_after_feedback = 0.5;
+/* And about what it makes of an embedding's, when it serves the same rows as the output matrix. */
+static const double lookup_after_feedback = 1.5;
 
 /* All that is known of one use's inputs. */
 typedef struct evidence {
@@ -85,7 +87,10 @@ static infer_status try_candidate(double *out, evidence *e, const survey *s, con
                                  infer_convert_has_map(s->conversion, use->tensor, type) ? e->map : NULL,
                                  e->moments.squares ? &e->moments : NULL, .rounds_activations = true};
     TRY(infer_trial_error(out, &e->trial, &method, error));
-    *out *= gets_feedback && !method.moments ? share_after_feedback : 1;
+    if (gets_feedback && !method.moments)
+        *out *= share_after_feedback;
+    else if (!gets_feedback && is_calibrated(s) && infer_stage_is_tied(s->model, use->tensor))
+        *out *= lookup_after_feedback;
     return INFER_OK;
 }
 
