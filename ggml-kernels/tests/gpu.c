@@ -62,5 +62,9 @@ bool is_tiled(const type_info *type) {
     for (size_t i = 0; i < sizeof tiled / sizeof *tiled; i++)
         if (type->type == tiled[i])
             return true;
-    return false;
+    return type_is_own(type);
+}
+
+bool has_integer_kernel(const type_info *type) {
+    return is_tiled(type) && type->codes.bits == 4 && !type->is_rotated;
 }

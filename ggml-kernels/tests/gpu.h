@@ -29,4 +29,7 @@ bool open_test_gpu(test_gpu *out, const gpu_variant *variant, host_memory memory
 /* Whether the tile families serve a type. */
 bool is_tiled(const type_info *type);
 
+/* Whether FAMILY_INT8 does. */
+bool has_integer_kernel(const type_info *type);
+
 #endif

@@ -162,6 +162,11 @@ static product_arithmetic arithmetic_on_gpu(const rig *r, const tensor_rows *row
     const bool is_decoded_in_f16 =
         type->type != TYPE_F32 && has_family(r, is_tiled(type) ? TILE_FAMILIES : FAMILY_MMA);
     product_arithmetic a = {.n_roundings = fmin(rows->n_cols, 32) + rows->n_cols / 16.0 + 8};
+    if (type->type == TYPE_Q4_0 && r->options.activation_bits == 4) {
+        a.code_block = type->block_size;
+        a.n_four_bit_cols = rows->n_cols;
+        a.always_rounds = true;
+    }
     if (!is_decoded_in_f16 && (is_routed || !has_family(r, FAMILY_BLAS)))
         return a;
     a.n_tensor_roundings = tensor_roundings(rows->n_cols);
@@ -180,8 +185,8 @@ static product_arithmetic arithmetic_on_gpu(const rig *r, const tensor_rows *row
     a.of_weight = F16_ROUNDOFF;
     a.of_reach = is_decoded_in_f16 && type->codes.sub_block_size ? F16_ROUNDOFF : 0;
     a.of_largest_reach = F16_UNDERFLOW * 0x1p-14 * (1 + 128 * 128);
-    if (is_routed || !is_tiled(type) || type->codes.bits != 4 || !has_family(r, FAMILY_INT8) ||
-        r->options.activation_bits != 8 || r->options.max_rows < MIN_INT8_TOKENS)
+    if (is_routed || !has_integer_kernel(type) || !has_family(r, FAMILY_INT8) ||
+        product_bits(type, r->options.activation_bits, 16) != 8 || r->options.max_rows < MIN_INT8_TOKENS)
         return a;
 
     /* A row's weights become bytes that count up to 127 of its largest, by way of one more F16 factor. Levels
@@ -199,7 +204,7 @@ static void find_input_shifts(double *shifts, const estimate *x, int32_t n, cons
     for (int32_t i = 0; i < n; i++)
         shifts[i] = a->of_input * (fabs(x[i].value) + x[i].error) + a->of_largest_input * largest;
     const double slack = a->code_block < MAX_BLOCK_SIZE ? largest / INT16_MAX : 0;
-    for (int32_t first = 0; a->code_block && first < n; first += a->code_block) {
+    for (int32_t first = 0; a->code_block && !a->always_rounds && first < n; first += a->code_block) {
         const int32_t end = first + a->code_block < n ? first + a->code_block : n;
         const double n_steps = first < n - a->n_four_bit_cols ? INT8_MAX : 4; /* W4A4 may clamp one of 8 */
         const double step = (largest_magnitude(x + first, end - first) + slack) / n_steps;
@@ -289,7 +294,7 @@ void multiply(estimate *out, const rig *r, const product_step *step, int32_t mat
     map_and_rotate(seen, step, x);
     if (a.always_rounds)
         round_inputs(seen, rows, &a);
-    else if (kind == INPUT_ANY || step->map || rows->type->is_rotated || a.n_four_bit_cols > 0)
+    if (kind == INPUT_ANY || step->map || rows->type->is_rotated || a.n_four_bit_cols > 0)
         find_input_shifts(shifts, seen, rows->n_cols, &a);
     for (int32_t row = 0; row < rows->n_rows; row++) {
         estimate sum = multiply_row(weight_of(step->matrix),

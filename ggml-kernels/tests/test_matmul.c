@@ -16,12 +16,12 @@ typedef struct product_case {
 
 /* BF16 is the only float type that may round activations. */
 static bool has_two_widths(const rig *r, const type_info *type) {
-    return r->gpu ? is_tiled(type) && type->codes.bits == 4 && has_family(r, FAMILY_INT8)
+    return r->gpu ? has_integer_kernel(type) && has_family(r, FAMILY_INT8)
                   : type->unpack || type->type == TYPE_BF16;
 }
 
 static bool has_four_bits(const rig *r, const type_info *type) {
-    return !r->gpu && (type->type == TYPE_Q4_0 || type->type == TYPE_W4A4);
+    return type->type == TYPE_Q4_0 || (type->type == TYPE_W4A4 && has_two_widths(r, type));
 }
 
 /* Steps through the cases, starting from zeros. The families of sm_90 add nothing for types without tiles. */
@@ -255,7 +255,7 @@ static void each_weight_alone(rig *r) {
 static void a_rotated_type_multiplies_its_decoded_rows(rig *r) {
     const int32_t n_rows = 16, n_cols = 448;
     for (product_case c = {0}; next_case(r, &c);) {
-        if (!c.type->is_rotated || c.bits != 16)
+        if (!c.type->is_rotated || (c.bits != 16 && has_two_widths(r, c.type)))
             continue;
         op node = begin_product(r, c, 1, (matrix_spec){.n_rows = n_rows, .n_cols = n_cols});
         const product_step *step = node.linear.products;
@@ -296,7 +296,8 @@ static void each_activation_alone(rig *r) {
 static void tiles_take_activations_rounded_to_nearest(rig *r) {
     static const int32_t counts[] = {1, MANY_TOKENS, WGMMA_TOKENS};
     for (product_case c = {0}; next_case(r, &c);) {
-        for (size_t i = 0; i < COUNT(counts) && is_tiled(c.type) && has_family(r, FAMILY_MMA); i++) {
+        const bool can_be_lossless = is_tiled(c.type) && !c.type->is_rotated && c.bits > 4;
+        for (size_t i = 0; i < COUNT(counts) && can_be_lossless && has_family(r, FAMILY_MMA); i++) {
             op node = begin_product(r, c, counts[i], (matrix_spec){.n_rows = 16, .n_cols = 256});
             run_op(r, &node);
             const int32_t lossless = node.outputs[0];

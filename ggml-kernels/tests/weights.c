@@ -10,8 +10,7 @@ enum {
 const type_info *next_type(const type_info *type) {
     do
         type = infer_type_next(type);
-    while (type &&
-           (!is_chosen("INFER_TEST_TYPE", type->name) || (type_is_own(type) && getenv("INFER_CUDA_PLUGIN"))));
+    while (type && !is_chosen("INFER_TEST_TYPE", type->name));
     return type;
 }
 

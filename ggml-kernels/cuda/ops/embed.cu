@@ -1,5 +1,6 @@
 /* OP_EMBED. A table is stored like any matrix, so one that is tied to the output needs no second copy. */
 #include "cuda/products/reading.cuh"
+#include "cuda/products/rotation.cuh"
 
 namespace infer {
 namespace {
@@ -20,12 +21,13 @@ __global__ void __launch_bounds__(N_THREADS) look_up_rows(const __grid_constant_
     const int32_t row = a.rows[blockIdx.x], n_cols = a.format.n_cols;
     const int32_t col = 8 * (int32_t)(blockIdx.y * N_THREADS + threadIdx.x);
     const uint8_t *panel = a.panels + row / PANEL_ROWS * a.panel_bytes;
-    const octet weights = col < n_cols ? read_octet(a.format, panel, row % PANEL_ROWS, col) : octet{};
+    octet weights = col < n_cols ? read_octet(a.format, panel, row % PANEL_ROWS, col) : octet{};
+    if (a.format.is_rotated) {
+        undo_rotation(weights, col, n_cols);
+        apply_row_scale(weights, a.format, panel, row % PANEL_ROWS);
+    }
     wait_for_previous_kernel();
-#pragma unroll
-    for (int i = 0; i < 8; i++)
-        if (col + i < n_cols)
-            a.out[(size_t)blockIdx.x * n_cols + col + i] = weights.values[i];
+    store_octet(a.out + (size_t)blockIdx.x * n_cols, col, n_cols, weights);
 }
 
 } // namespace

@@ -58,8 +58,8 @@ struct expand_arguments {
     stored_format format;
     const uint8_t *panels;
     size_t panel_bytes;
-    bool has_units;
-    uint4 *halves; /* [row][octet], in the rows' units */
+    bool divides_by_units; /* which floats lack, and in which rotated types are read */
+    uint4 *halves;         /* [row][octet], in the rows' units */
 };
 
 /* A block for 128 columns of a panel, of which each warp reads what a warp on tensor cores would. */
@@ -70,7 +70,7 @@ __global__ void __launch_bounds__(BLOCK_THREADS) expand_weights(const __grid_con
     const int32_t col =
         (int32_t)blockIdx.x * TILE_COLS + warp_index() / 2 * GROUP_COLS + lane_index() % 4 * 8;
     octet weights = col < a.format.n_cols ? read_octet(a.format, panel, row, col) : octet{};
-    const float inverse_unit = a.has_units ? 1 / ((const panel_header *)panel)->units[row] : 1;
+    const float inverse_unit = a.divides_by_units ? 1 / ((const panel_header *)panel)->units[row] : 1;
 #pragma unroll
     for (float &weight : weights.values)
         weight *= inverse_unit;
@@ -145,7 +145,7 @@ struct blas_job {
         else
             launch(s, expand_weights, {dim3(count_tiles(n_cols), n_panels), BLOCK_THREADS},
                    expand_arguments{stored_format_of(*job.type, job.n_cols), panels, job.panel_bytes,
-                                    !is_float(*job.type), expanded});
+                                    !is_float(*job.type) && !job.type->is_rotated, expanded});
         return expanded;
     }
 

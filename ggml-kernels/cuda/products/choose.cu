@@ -1,6 +1,8 @@
-/* Cuts an op's products into jobs of one type, and gives each to the best kernel family that the device has.
+/* Cuts an op's products into jobs of one type and map, and gives each to the best kernel family that the
+ * device has.
  */
 
+#include "cuda/products/arranging.cuh"
 #include "cuda/products/blas.cuh"
 #include "cuda/products/fragments.cuh"
 #include "cuda/products/tiles.cuh"
@@ -15,17 +17,19 @@ constexpr int32_t MAX_ROUTED_GEMV_TOKENS = 16; /* so few seldom share an expert 
 struct family_choice {
     void (*multiply)(step &, const product_job &);
     product_kernel kernel;
+    bool arranges_input;
 };
 
 family_choice choose_family(const gpu &device, bool has_blas, const product_job &job,
                             int32_t activation_bits) {
+    const int32_t bits = product_bits(job.type, activation_bits, 16);
     const auto has = [&](kernel_family family) { return (device.families & family) != 0; };
     if (is_tiled(*job.type)) {
         if (has(FAMILY_GEMV) && job.n_tokens <= (is_routed(job) ? MAX_ROUTED_GEMV_TOKENS : 1) &&
             gemv_has_room(device, *job.type, job.n_cols))
-            return {multiply_by_gemv, {"gemv", ARITHMETIC_FLOAT}};
-        if (has(FAMILY_INT8) && !is_routed(job) && activation_bits == 8 && job.type->codes.bits == 4 &&
-            job.n_tokens >= MIN_INT8_TOKENS)
+            return {multiply_by_gemv, {"gemv", ARITHMETIC_FLOAT}, job.type->is_rotated};
+        if (has(FAMILY_INT8) && !is_routed(job) && bits == 8 && job.type->codes.bits == 4 &&
+            !job.type->is_rotated && job.n_tokens >= MIN_INT8_TOKENS)
             return {multiply_by_int8, {"int8", ARITHMETIC_INTEGER}};
         if (has(FAMILY_WGMMA) && !is_routed(job) && job.n_tokens >= MIN_WGMMA_TOKENS)
             return {multiply_by_wgmma, {"wgmma", ARITHMETIC_FLOAT}};
@@ -48,6 +52,20 @@ product product_of(const product_step &source, float *out) {
             out};
 }
 
+void run_job(step &s, const product_job &job) {
+    const int32_t activation_bits = s.program->options.activation_bits;
+    const bool has_blas = s.is_measuring ? s.has(FAMILY_BLAS) : s.blas != nullptr;
+    const family_choice family = choose_family(*s.device, has_blas, job, activation_bits);
+    /* This is a baseline for quality, so it holds at any batch size, and in any family. */
+    const bool has_four_bits = job.type->type == TYPE_Q4_0 && activation_bits == 4;
+    const bool needs_arranging = (job.map.sources || job.is_rotated) && !family.arranges_input;
+    family.multiply(s, has_four_bits || needs_arranging ? arrange_input(s, job, has_four_bits) : job);
+}
+
+bool share_a_job(const product_step &a, const product_step &b) {
+    return a.matrix->rows.type == b.matrix->rows.type && a.map == b.map;
+}
+
 } // namespace
 
 void run_products(step &s, product_job common, const product_step *steps, float *const *outputs,
@@ -58,20 +76,21 @@ void run_products(step &s, product_job common, const product_step *steps, float 
         product_job job = common;
         job.type = steps[first].matrix->rows.type;
         job.panel_bytes = panel_bytes(*job.type, job.n_cols);
-        for (; end < n_products && steps[end].matrix->rows.type == job.type; end++)
+        job.map = packed_column_map(steps[first].map);
+        job.is_rotated = job.type->is_rotated;
+        for (; end < n_products && share_a_job(steps[first], steps[end]); end++)
             job.products[end - first] = product_of(steps[end], outputs[common.is_gated ? 0 : end]);
         job.n_products = end - first;
 
         if (common.is_gated && job.n_products == 2) {
             job.products[1].out = nullptr;
-        } else if (common.is_gated) { /* the gate waits in `out` for a partner of another type */
+        } else if (common.is_gated) { /* the gate waits in `out` for a partner in another job */
             job.is_gated = false;
             job.factors = first == 0 ? nullptr : outputs[0];
             job.residual = first == 0 ? nullptr : common.residual;
         }
         s.scratch_used = scratch_start;
-        const bool has_blas = s.is_measuring ? s.has(FAMILY_BLAS) : s.blas != nullptr;
-        choose_family(*s.device, has_blas, job, s.program->options.activation_bits).multiply(s, job);
+        run_job(s, job);
         scratch_end = larger(scratch_end, s.scratch_used);
     }
     s.scratch_used = scratch_end;

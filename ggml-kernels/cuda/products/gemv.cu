@@ -1,8 +1,10 @@
-/* Tiles times one token, with the norm before and the whole epilogue after: the kernel of decoding.
+/* Tiles times one token, with the norm before and the whole epilogue after: the kernel of decoding. For the
+ * rotated types it also arranges its input.
  *
  * A block takes whole panels, so no sum leaves it. Its tiles, panel after panel, are dealt to its warps in
  * equal runs. Each warp streams its run through a ring of its own, without a barrier, and fills that ring
  * while the kernel before is still at work. */
+#include "cuda/products/arranging.cuh"
 #include "cuda/products/pipeline.cuh"
 
 namespace infer {
@@ -10,7 +12,7 @@ namespace {
 
 constexpr int N_WARPS = 16, N_THREADS = N_WARPS * WARP_LANES;
 constexpr int MAX_PANELS = N_THREADS / PANEL_ROWS; /* of a block: the epilogue has a thread for each row */
-constexpr int SPAN_COLS = 8 * WARP_LANES;          /* of the input, which share a unit */
+constexpr int SPAN_COLS = WARP_COLS;               /* of the input, which share a unit */
 
 struct gemv_arguments {
     product_job job;
@@ -102,6 +104,21 @@ DEVICE float stage_input(uint4 *halves, float *units, const product_job &job, co
     return 0;
 }
 
+/* The same for a job with a rotation, and perhaps a map. */
+DEVICE float stage_arranged(uint4 *halves, float *units, const product_job &job, const float *row) {
+    const int32_t n_cols = whole_groups(job.n_cols);
+    const scaled_input input = normalized_input(row, n_cols, defers_norm(job.norm) ? row_norm{} : job.norm);
+    float squares = 0;
+    for_each_arranged(job, input, n_cols, [&](const octet &arranged, int32_t col) {
+        const octet x = job.norm.gain ? load_octet(row, col, n_cols) : octet{};
+        store_span(halves, units, col / SPAN_COLS, arranged, 1);
+#pragma unroll
+        for (const float value : x.values)
+            squares += value * value;
+    });
+    return squares;
+}
+
 /* ---- The weights ---- */
 
 /* Copies a warp's run of tiles, one with each call. */
@@ -183,10 +200,16 @@ __global__ void __launch_bounds__(N_THREADS, RESIDENT_BLOCKS) gemv(const __grid_
         job.norm.gain ? load_octet(job.norm.gain, 8 * (int32_t)threadIdx.x, whole_groups(job.n_cols))
                       : octet{};
 
+    if (Layout::HAS_STEPS && job.norm.gain && warp == 0)
+        prefetch_bytes(job.norm.gain, job.n_cols * (int32_t)sizeof(float));
+    if (Layout::HAS_STEPS && job.map.sources && warp < COLUMN_MAP_ROWS)
+        prefetch_bytes(warp ? job.map.factors : job.map.sources, job.n_cols * (int32_t)sizeof(float));
     sums.row_units[threadIdx.x] = unit_of_row(job, place, matrix, row_in_panel);
 
     wait_for_previous_kernel();
-    const float squares = stage_input(input, input_units, job, input_of(job, token), first_gain);
+    const float squares = Layout::HAS_STEPS
+                              ? stage_arranged(input, input_units, job, input_of(job, token))
+                              : stage_input(input, input_units, job, input_of(job, token), first_gain);
     __syncthreads();
     const result_terms terms = fetch_terms(job, p, token, row);
     sums.squares[warp] = warp_sum(squares);

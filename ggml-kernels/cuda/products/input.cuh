@@ -26,6 +26,20 @@ DEVICE octet load_octet(const float *row, int32_t col, int32_t n_cols) {
     return o;
 }
 
+/* Nothing past the row's end. */
+DEVICE void store_octet(float *row, int32_t col, int32_t n_cols, const octet &o) {
+    const float *v = o.values;
+    if (n_cols % 8 != 0) {
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            if (col + i < n_cols)
+                row[col + i] = v[i];
+    } else if (col < n_cols) {
+        *(float4 *)(row + col) = {v[0], v[1], v[2], v[3]};
+        *(float4 *)(row + col + 4) = {v[4], v[5], v[6], v[7]};
+    }
+}
+
 DEVICE uint4 halves_of(const octet &o) {
     const float *v = o.values;
     return {pair_of(v[0], v[1]), pair_of(v[2], v[3]), pair_of(v[4], v[5]), pair_of(v[6], v[7])};
@@ -47,6 +61,10 @@ struct scaled_input {
     float mean, inverse_deviation;
     float unit, inverse_unit; /* the normalized values are below 2^15 units */
 
+    DEVICE float normalize(float value, float gain, float bias) const {
+        return (value - mean) * inverse_deviation * gain + bias;
+    }
+
     /* Normalized, in units. */
     DEVICE octet read(const row_norm &norm, int32_t col) const {
         octet o = load_octet(row, col, n_cols);
@@ -55,7 +73,7 @@ struct scaled_input {
             const octet bias = norm.bias ? load_octet(norm.bias, col, n_cols) : octet{};
 #pragma unroll
             for (int i = 0; i < 8; i++)
-                o.values[i] = (o.values[i] - mean) * inverse_deviation * gain.values[i] + bias.values[i];
+                o.values[i] = normalize(o.values[i], gain.values[i], bias.values[i]);
         }
 #pragma unroll
         for (int i = 0; i < 8; i++)

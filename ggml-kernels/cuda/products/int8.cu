@@ -234,7 +234,7 @@ template <class Layout> void run_by_mma(step &s, const product_job &job) {
 void multiply_by_int8(step &s, const product_job &job) {
     with_tile_layout(job.type->type, [&](auto layout) {
         using Layout = decltype(layout);
-        if constexpr (Layout::BITS == 4) {
+        if constexpr (Layout::BITS == 4 && !Layout::HAS_STEPS) {
             if (s.has(FAMILY_WGMMA))
                 run_patches<by_bytes<Layout>>(s, job, prepare_bytes);
             else

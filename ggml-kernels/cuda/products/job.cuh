@@ -1,4 +1,5 @@
-/* A product as kernels see it: matrices of one type that read one input, and what becomes of their sums. */
+/* A product as kernels see it: matrices of one type and one map that read one input, and what becomes of
+ * their sums. */
 #ifndef INFER_CUDA_PRODUCTS_JOB_CUH
 #define INFER_CUDA_PRODUCTS_JOB_CUH
 
@@ -35,14 +36,16 @@ struct routing {
 
 constexpr int NARROW_GROUP = 16, WIDE_GROUP = 64;
 
-/* out = function(norm(input) · matrixᵀ * scale + bias) * factors + residual, for each product. If gated, the
- * first is multiplied by the second instead, which has no `out`. */
+/* out = function(rotate(map(norm(input))) · matrixᵀ * scale + bias) * factors + residual, for each product.
+ * If gated, the first is multiplied by the second instead, which has no `out`. */
 struct product_job {
     const type_info *type; /* for the host only */
     size_t panel_bytes;
     const float *input;
     int32_t n_cols, n_tokens;
     row_norm norm;
+    column_map map;  /* zeroed for none */
+    bool is_rotated; /* like a map, this is gone once arrange_input has done it */
     product products[MAX_OP_VALUES];
     int32_t n_products;
     bool is_gated;
@@ -117,7 +120,7 @@ DEVICE void store_result(const product_job &job, const product &p, int32_t token
 
 /* ---- Launching ---- */
 
-/* Runs products of any types: `common` has all but `type`, `panel_bytes`, `products` and `n_products`. */
+/* Runs products of any types: `common` has all that does not come from `steps`. */
 void run_products(step &s, product_job common, const product_step *steps, float *const *outputs,
                   int32_t n_products);
 

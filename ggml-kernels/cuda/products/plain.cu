@@ -203,7 +203,8 @@ __global__ void __launch_bounds__(BLOCK_THREADS, 2) plain_gemm(const __grid_cons
     for (int32_t first = 0; first < n_cols + 8 * SIDE; first += 8 * SIDE) { /* it reads a turn ahead */
         const int32_t col = first + 8 * place;
         const octet x = load_octet(input, col, n_cols);
-        const octet w = col < n_cols ? read_octet(a.format, panel, source.row, col) : octet{};
+        octet w = col < n_cols ? read_octet(a.format, panel, source.row, col) : octet{};
+        apply_row_scale(w, a.format, panel, source.row);
         if (first > 0)
             multiply_squares(sums, weights, inputs);
         __syncthreads();

@@ -149,7 +149,7 @@ DEVICE octet read_compact_octet(const compact_format &format, const uint8_t *pan
     return out;
 }
 
-/* The weights of a panel's row from `col`, a multiple of 8, exactly as infer_decode_row gives them. Those
+/* The weights of a panel's row from `col`, a multiple of 8, exactly as infer_decode_codes gives them. Those
  * past the row's end are zeros. It is long, so a kernel should have it only once. */
 DEVICE octet read_octet(const stored_format &format, const uint8_t *panel, int row, int32_t col) {
     octet out;
@@ -162,6 +162,14 @@ DEVICE octet read_octet(const stored_format &format, const uint8_t *panel, int r
     if (!with_float_octet(format.type, from_floats) && !with_tile_layout(format.type, from_tiles))
         out = read_compact_octet(format.compact, panel, row, col);
     return out;
+}
+
+/* What those lack. */
+DEVICE void apply_row_scale(octet &weights, const stored_format &format, const uint8_t *panel, int row) {
+    const float scale = format.is_rotated ? ((const panel_header *)panel)->units[row] : 1;
+#pragma unroll
+    for (float &weight : weights.values)
+        weight *= scale;
 }
 
 } // namespace infer

@@ -40,7 +40,8 @@ void pack_panel(uint8_t *out, const tensor_rows &rows, int32_t matrix, int32_t p
 
 stored_format stored_format_of(const type_info &type, int32_t n_cols) {
     const bool is_compact = !is_float(type) && !is_tiled(type);
-    return {type.type, n_cols, levels_of(type), is_compact ? compact_format_of(type) : compact_format{}};
+    return {type.type, n_cols, type.is_rotated, levels_of(type),
+            is_compact ? compact_format_of(type) : compact_format{}};
 }
 
 } // namespace infer

@@ -25,6 +25,7 @@ inline bool is_tiled(const type_info &type) {
 struct stored_format {
     tensor_type type;
     int32_t n_cols;
+    bool is_rotated;
     table_levels table;     /* for tiles */
     compact_format compact; /* for compact blocks */
 };

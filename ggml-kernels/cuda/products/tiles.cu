@@ -76,20 +76,30 @@ template <class Layout> void pack_octet(uint8_t *tile, int lane, int octet, cons
     }
     uint32_t low_bits = 0, high_bits = 0;
     for (int i = 0; i < 8; i++) {
-        low_bits |= (codes[i] & 15u) << nibble_shift<Layout>(i);
-        high_bits |= (uint32_t)(codes[i] >> 4) << nibble_shift<Layout>(i);
+        low_bits |= (codes[i] & ((1u << Layout::LOW_BITS) - 1)) << nibble_shift<Layout>(i);
+        high_bits |= (uint32_t)(codes[i] >> Layout::LOW_BITS) << nibble_shift<Layout>(i);
     }
-    *low = low_bits;
+    *low |= low_bits << octet * Layout::LOW_BITS % 4;
     if (Layout::HIGH_BITS > 0)
         *high |= high_bits << high_bit % 4;
 }
 
 template <class Layout>
-void pack_group(uint8_t *tile, int row, int group, const row_reader &reader, int place, float inverse_unit) {
-    const int g = row % 8, lower = row / 8, octet = 2 * group + lower;
-    for (int t = 0; t < 4; t++)
-        pack_octet<Layout>(tile, 4 * g + t, octet, reader.block.codes + place + 8 * t);
+void pack_steps(uint8_t *tile, int row, int group, const row_reader &reader, int place) {
+    const int g = row % 8, lower = row / 8, step = reader.sub_factor(0, place);
+    uint8_t *stored = tile + Layout::FACTOR_START + 4 * g + group / 2 * 2 + lower;
+    stored[0] = (uint8_t)((Layout::HAS_SIGNS ? abs(step) : step) + 128);
+    if (Layout::HAS_OFFSET)
+        stored[Layout::FACTOR_BYTES] =
+            (uint8_t)((reader.type.codes.has_offset ? reader.sub_factor(1, place) : 0) + 128);
+    for (int quad = 0; Layout::HAS_SIGNS && quad < GROUP_COLS / 4; quad++)
+        tile[Layout::SIGN_START + 2 * (4 * g + quad / 2) + lower] |=
+            (uint8_t)((reader.sub_factor(0, place + 4 * quad) < 0) << (2 * group + quad % 2));
+}
 
+template <class Layout>
+void pack_scales(uint8_t *tile, int row, int group, const row_reader &reader, int place, float inverse_unit) {
+    const int g = row % 8, lower = row / 8, octet = 2 * group + lower;
     for (int i = 0; i < Layout::N_FACTORS; i++) {
         uint8_t *factors = tile + Layout::FACTOR_START + i * Layout::FACTOR_BYTES;
         const uint16_t factor = f16_from_float(reader.factor(i) * inverse_unit);
@@ -105,21 +115,33 @@ void pack_group(uint8_t *tile, int row, int group, const row_reader &reader, int
     }
 }
 
-template <class Layout> void pack_row(uint8_t *panel, int row, row_reader reader, int32_t n_cols) {
+template <class Layout> void choose_unit(panel_header *header, int row, row_reader &reader, int32_t n_cols) {
     const double peak = find_peak<Layout>(reader, n_cols);
     int exponent = 0;
     if (isfinite(peak))
         frexp(peak, &exponent);
     exponent = larger(smaller(exponent - 15, MAX_UNIT_EXPONENT), -MAX_UNIT_EXPONENT);
-    panel_header *header = (panel_header *)panel;
     header->units[row] = ldexpf(1, exponent);
     header->peaks[row] = (float)ldexp(peak, -exponent);
+}
 
-    const float inverse_unit = ldexpf(1, -exponent);
+template <class Layout> void pack_row(uint8_t *panel, int row, row_reader reader, int32_t n_cols) {
+    panel_header *header = (panel_header *)panel;
+    if constexpr (Layout::HAS_STEPS)
+        header->units[row] = type_row_scale(&reader.type, reader.row);
+    else
+        choose_unit<Layout>(header, row, reader, n_cols);
+
     for (int32_t col = 0; col < n_cols; col += GROUP_COLS) {
         uint8_t *tile = panel + sizeof *header + (size_t)(col / TILE_COLS) * Layout::TILE_BYTES;
-        const int place = reader.seek(col);
-        pack_group<Layout>(tile, row, col % TILE_COLS / GROUP_COLS, reader, place, inverse_unit);
+        const int place = reader.seek(col), group = col % TILE_COLS / GROUP_COLS;
+        for (int t = 0; t < 4; t++)
+            pack_octet<Layout>(tile, row % 8 * 4 + t, 2 * group + row / 8,
+                               reader.block.codes + place + 8 * t);
+        if constexpr (Layout::HAS_STEPS)
+            pack_steps<Layout>(tile, row, group, reader, place);
+        else
+            pack_scales<Layout>(tile, row, group, reader, place, 1 / header->units[row]);
     }
 }
 

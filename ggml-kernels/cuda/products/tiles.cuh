@@ -14,49 +14,61 @@
 namespace infer {
 
 constexpr int GROUP_COLS = 32, TILE_GROUPS = 4, TILE_COLS = TILE_GROUPS * GROUP_COLS;
+constexpr int TILE_STEPS = 2; /* in a row, if its scales are steps */
 
 /* Each row's scales are stored in a unit of its own, a power of 2 that keeps its weights in the range of F16.
- */
+ * With steps, the unit is instead the row's scale from the file, which may be any float, and there is no
+ * peak. */
 struct panel_header {
     float units[PANEL_ROWS];
     float peaks[PANEL_ROWS]; /* in units, and at most 2^15: no weight of the row is larger */
 };
 
 enum class scale_form {
-    HALVES,      /* an F16 for each row and group */
-    BYTES,       /* an F16 for each row, times a byte for each group */
-    NARROW_BYTES /* the same, with a byte for each 16 columns */
+    HALVES,       /* an F16 for each row and group */
+    BYTES,        /* an F16 for each row, times a byte for each group */
+    NARROW_BYTES, /* the same, with a byte for each 16 columns */
+    STEPS /* only a byte for each two groups, so weights are whole units. These are the rotated types */
 };
 
-/* A tile is  codes | scales | offsets | row factors, where
+/* A tile is  codes | scales | offsets | row factors | signs, where
  *
  * - codes are [chunk][lane] of 16 bytes, in which a lane's octet 2 * group + (row >= 8) takes one word, or
- * two at 8 bits. Pair j is nibbles j and j + 4; for a table it is byte j, and at 8 bits the bytes are in
- * order.
- * - fifth and sixth bits follow as [lane] of 8 or 16 bytes. In a word, they sit in the nibbles of their low
+ *   two at 8 bits. Pair j is nibbles j and j + 4; for a table it is byte j, and at 8 bits the bytes are in
+ *   order. Below 4 bits, the two low bits of a group's two octets share the nibbles of one word.
+ * - higher bits follow as [lane] of 8 or 16 bytes. In a word, they sit in the nibbles of their low
  *   bits, with those of 4 or 2 octets side by side.
- * - scales and offsets are [g][group] of pairs, for rows g and g + 8. Bytes count from -128, and narrow ones
- *   are [g][t / 2][group].
- * - row factors, for bytes only, are a pair of F16 for each g; then the same for the offsets. */
+ * - scales and offsets are [g][group] of pairs, for rows g and g + 8. Bytes count from -128. Narrow ones
+ *   are [g][t / 2][group], and steps [g][group / 2].
+ * - row factors, for bytes only, are a pair of F16 for each g; then the same for the offsets.
+ * - signs, for a table with steps, are [lane][row >= 8] of bytes. Bit 2 * group + h negates half h of an
+ * octet. */
 template <int CODE_BITS, scale_form FORM, bool OFFSET, bool TABLE = false> struct tile_layout {
     static constexpr int BITS = CODE_BITS;
     static constexpr scale_form SCALES = FORM;
     static constexpr bool HAS_OFFSET = OFFSET, HAS_TABLE = TABLE;
-    static constexpr int ZERO = OFFSET || TABLE ? 0 : 1 << (BITS - 1);
-    static constexpr int LOW_BITS = BITS == 8 ? 8 : 4, HIGH_BITS = BITS - LOW_BITS;
+    static constexpr bool HAS_STEPS = FORM == scale_form::STEPS, HAS_SIGNS = HAS_STEPS && TABLE;
+    static constexpr int ZERO = (OFFSET && !HAS_STEPS) || TABLE ? 0 : 1 << (BITS - 1);
+    static constexpr int LOW_BITS = BITS == 8 ? 8 : BITS < 4 ? 2 : 4, HIGH_BITS = BITS - LOW_BITS;
 
     static constexpr int PLANE_BYTES = PANEL_ROWS * TILE_COLS / 8; /* for one bit of every code */
     static constexpr int N_FACTORS = OFFSET ? 2 : 1;
-    static constexpr int FACTOR_BYTES = PANEL_ROWS * TILE_GROUPS * (FORM == scale_form::BYTES ? 1 : 2);
-    static constexpr int ROW_FACTOR_BYTES = FORM == scale_form::HALVES ? 0 : PANEL_ROWS * 2;
+    static constexpr int FACTOR_BYTES =
+        PANEL_ROWS * (HAS_STEPS ? TILE_STEPS : TILE_GROUPS * (FORM == scale_form::BYTES ? 1 : 2));
+    static constexpr int ROW_FACTOR_BYTES = FORM == scale_form::HALVES || HAS_STEPS ? 0 : PANEL_ROWS * 2;
     static constexpr int HIGH_START = LOW_BITS * PLANE_BYTES, FACTOR_START = BITS * PLANE_BYTES;
     static constexpr int ROW_FACTOR_START = FACTOR_START + N_FACTORS * FACTOR_BYTES;
-    static constexpr int TILE_BYTES = ROW_FACTOR_START + N_FACTORS * ROW_FACTOR_BYTES;
+    static constexpr int SIGN_START = ROW_FACTOR_START + N_FACTORS * ROW_FACTOR_BYTES;
+    static constexpr int TILE_BYTES = SIGN_START + (HAS_SIGNS ? 2 * WARP_LANES : 0);
 
     /* In shared memory: both levels for every byte of codes, once for each lane, so that no two share a bank.
      */
-    static constexpr int TABLE_BYTES = TABLE ? 256 * WARP_LANES * (int)sizeof(half_pair) : 0;
+    static constexpr int TABLE_ENTRIES = TABLE ? ((1 << BITS) - 1) * 0x11 + 1 : 0;
+    static constexpr int TABLE_BYTES = TABLE_ENTRIES * WARP_LANES * (int)sizeof(half_pair);
 };
+
+/* Of W4A8, and of W4A4, whose offsets are 0. */
+using stepped_layout = tile_layout<4, scale_form::STEPS, true>;
 
 /* Calls visit(layout) if the type is stored as tiles, and returns whether it is. */
 template <class Visitor> ANYWHERE bool with_tile_layout(tensor_type type, Visitor &&visit) {
@@ -72,8 +84,14 @@ template <class Visitor> ANYWHERE bool with_tile_layout(tensor_type type, Visito
     case TYPE_Q6_K: return visit(tile_layout<6, form::NARROW_BYTES, false>{}), true;
     case TYPE_Q8_0: return visit(tile_layout<8, form::HALVES, false>{}), true;
     case TYPE_IQ4_NL:
+    case TYPE_NF4:
     case TYPE_MXFP4: return visit(tile_layout<4, form::HALVES, false, true>{}), true;
     case TYPE_IQ4_XS: return visit(tile_layout<4, form::BYTES, false, true>{}), true;
+    case TYPE_W4A8:
+    case TYPE_W4A4: return visit(stepped_layout{}), true;
+    case TYPE_HIGGS4: return visit(tile_layout<4, form::STEPS, false, true>{}), true;
+    case TYPE_HIGGS3: return visit(tile_layout<3, form::STEPS, false, true>{}), true;
+    case TYPE_HIGGS2: return visit(tile_layout<2, form::STEPS, false, true>{}), true;
     default: return false;
     }
 }
@@ -142,6 +160,8 @@ DEVICE half_pair widen_bytes(uint32_t word, int i) {
 template <class Layout> struct lane_tile {
     alignas(16) uint32_t codes[2 * Layout::BITS];      /* the low bits, then the high */
     half_pair factors[Layout::N_FACTORS][TILE_GROUPS]; /* scales, then offsets, for rows g and g + 8 */
+    uint32_t step_bytes[Layout::N_FACTORS] = {};       /* with steps: the same, as they are stored */
+    uint32_t signs = 0;                                /* a byte in each half */
 
     DEVICE lane_tile(const uint8_t *tile, int lane) {
 #pragma unroll
@@ -149,14 +169,15 @@ template <class Layout> struct lane_tile {
             set_words(codes + 4 * chunk, ((const uint4 *)tile)[chunk * WARP_LANES + lane]);
         if constexpr (Layout::HIGH_BITS == 1) {
             const uint2 high = ((const uint2 *)(tile + Layout::HIGH_START))[lane];
-            codes[8] = high.x, codes[9] = high.y;
+            codes[2 * Layout::LOW_BITS] = high.x, codes[2 * Layout::LOW_BITS + 1] = high.y;
         } else if constexpr (Layout::HIGH_BITS == 2) {
             set_words(codes + 8, ((const uint4 *)(tile + Layout::HIGH_START))[lane]);
         }
 #pragma unroll
         for (int i = 0; i < Layout::N_FACTORS; i++)
-            read_factors(factors[i], tile + Layout::FACTOR_START + i * Layout::FACTOR_BYTES,
-                         tile + Layout::ROW_FACTOR_START + i * Layout::ROW_FACTOR_BYTES, lane);
+            read_factors(i, tile, lane);
+        if constexpr (Layout::HAS_SIGNS)
+            signs = __byte_perm(((const uint16_t *)(tile + Layout::SIGN_START))[lane], 0, 0x4140);
     }
 
     /* The integers that the codes of an octet stand for. `table` points at this lane's first entry. */
@@ -164,7 +185,7 @@ template <class Layout> struct lane_tile {
 #pragma unroll
         for (int j = 0; j < 4; j++) {
             if constexpr (Layout::HAS_TABLE)
-                out[j] = ((const half_pair *)table)[__byte_perm(codes[octet], 0, 0x4440 + j) * WARP_LANES];
+                out[j] = ((const half_pair *)table)[__byte_perm(nibbles(octet), 0, 0x4440 + j) * WARP_LANES];
             else if constexpr (Layout::BITS == 8)
                 out[j] = widen_bytes(codes[2 * octet + j / 2], j % 2);
             else
@@ -176,15 +197,17 @@ template <class Layout> struct lane_tile {
     DEVICE void decode(half_pair (&steps)[2][4], int group, const uint8_t *table) const {
 #pragma unroll
         for (int lower = 0; lower < 2; lower++) {
-            const half_pair scale = spread_half(factors[0][group], lower);
             const half_pair offset = spread_half(factors[Layout::N_FACTORS - 1][group], lower);
             half_pair pairs[4];
             levels(pairs, 2 * group + lower, table);
 #pragma unroll
-            for (int j = 0; j < 4; j++)
+            for (int j = 0; j < 4; j++) {
+                const half_pair negation = signs << (15 - 2 * group - j / 2) & 0x80008000;
+                const half_pair scale = spread_half(factors[0][group] ^ negation, lower);
                 steps[j / 2][j % 2 * 2 + lower] = Layout::HAS_OFFSET
                                                       ? pair_multiply_add(pairs[j], scale, offset)
                                                       : pair_multiply(pairs[j], scale);
+            }
         }
     }
 
@@ -193,18 +216,33 @@ template <class Layout> struct lane_tile {
         out[0] = words.x, out[1] = words.y, out[2] = words.z, out[3] = words.w;
     }
 
-    static DEVICE void read_factors(half_pair *out, const uint8_t *factors, const uint8_t *row_factors,
-                                    int lane) {
+    DEVICE void read_factors(int i, const uint8_t *tile, int lane) {
+        const uint8_t *stored = tile + Layout::FACTOR_START + i * Layout::FACTOR_BYTES;
+        half_pair *out = factors[i];
         if constexpr (Layout::SCALES == scale_form::HALVES) {
-            set_words(out, ((const uint4 *)factors)[lane / 4]);
+            set_words(out, ((const uint4 *)stored)[lane / 4]);
+        } else if constexpr (Layout::HAS_STEPS) {
+            step_bytes[i] = ((const uint32_t *)stored)[lane / 4];
+            out[0] = out[1] = widen_bytes(step_bytes[i], 0);
+            out[2] = out[3] = widen_bytes(step_bytes[i], 1);
         } else {
-            const uint2 bytes =
-                ((const uint2 *)factors)[lane / (Layout::SCALES == scale_form::BYTES ? 4 : 2)];
+            const uint8_t *row_factors = tile + Layout::ROW_FACTOR_START + i * Layout::ROW_FACTOR_BYTES;
+            const uint2 bytes = ((const uint2 *)stored)[lane / (Layout::SCALES == scale_form::BYTES ? 4 : 2)];
             const half_pair row_factor = ((const half_pair *)row_factors)[lane / 4];
 #pragma unroll
             for (int group = 0; group < TILE_GROUPS; group++)
                 out[group] = pair_multiply(widen_bytes(group < 2 ? bytes.x : bytes.y, group % 2), row_factor);
         }
+    }
+
+    /* The codes of an octet, if they have 4 bits or fewer. */
+    DEVICE uint32_t nibbles(int octet) const {
+        if constexpr (Layout::BITS == 4)
+            return codes[octet];
+        const uint32_t low = codes[octet / 2] >> octet % 2 * 2 & 0x33333333;
+        if constexpr (Layout::BITS == 3)
+            return mask_or(codes[4 + octet / 4] >> octet % 4 << 2, 0x44444444, low);
+        return low;
     }
 
     /* Odd pairs are not shifted down: they become 1024 + 16 * code, which one FMA puts right. */
@@ -224,7 +262,8 @@ template <class Layout> struct lane_tile {
     }
 };
 
-/* Eight weights of one row, exactly as the file has them, for kernels that do not work in fragments. */
+/* Eight weights of one row, exactly as the file has them, for kernels that do not work in fragments. With
+ * steps, they lack the row's scale. */
 template <class Layout>
 DEVICE octet read_tiled_octet(const uint8_t *panel, int row, int32_t col, const table_levels &table) {
     const uint8_t *tile = panel + sizeof(panel_header) + col / TILE_COLS * Layout::TILE_BYTES;
@@ -235,6 +274,12 @@ DEVICE octet read_tiled_octet(const uint8_t *panel, int row, int32_t col, const 
     float factors[2] = {0, -0.0f};
     for (int i = 0; i < Layout::N_FACTORS; i++) {
         const uint8_t *start = tile + Layout::FACTOR_START + i * Layout::FACTOR_BYTES;
+        if constexpr (Layout::HAS_STEPS) { /* an offset of 0 becomes -0, which changes not even a zero's sign
+                                            */
+            const int stored = start[lane / 4 * 4 + group / 2 * 2 + lower];
+            factors[i] = i == 0 ? (float)(stored - 128) : -(float)(128 - stored);
+            continue;
+        }
         const uint8_t *row_start = tile + Layout::ROW_FACTOR_START + i * Layout::ROW_FACTOR_BYTES;
         constexpr bool HAS_BYTES = Layout::SCALES != scale_form::HALVES;
         const uint16_t half = HAS_BYTES ? ((const uint16_t *)row_start)[lane / 4 * 2 + lower]
@@ -249,15 +294,19 @@ DEVICE octet read_tiled_octet(const uint8_t *panel, int row, int32_t col, const 
     const uint32_t *low = (const uint32_t *)tile + (word / 4 * WARP_LANES + lane) * 4 + word % 4;
     const int high_bit = index * Layout::HIGH_BITS;
     const uint32_t *high = (const uint32_t *)(tile + Layout::HIGH_START) + lane * 2 * Layout::HIGH_BITS;
+    const uint32_t signs = Layout::HAS_SIGNS ? tile[Layout::SIGN_START + 2 * lane + lower] >> 2 * group : 0;
     octet out;
 #pragma unroll
     for (int i = 0; i < 8; i++) {
         const int shift = nibble_shift<Layout>(i);
-        uint32_t code = Layout::BITS == 8 ? low[i / 4] >> i % 4 * 8 & 255 : low[0] >> shift & 15;
+        uint32_t code =
+            Layout::BITS == 8 ? low[i / 4] >> i % 4 * 8 : low[0] >> (shift + index * Layout::LOW_BITS % 4);
+        code &= (1u << Layout::LOW_BITS) - 1;
         if constexpr (Layout::HIGH_BITS > 0)
-            code |= (high[high_bit / 4] >> (shift + high_bit % 4) & ((1u << Layout::HIGH_BITS) - 1)) << 4;
+            code |= (high[high_bit / 4] >> (shift + high_bit % 4) & ((1u << Layout::HIGH_BITS) - 1))
+                    << Layout::LOW_BITS;
         const int level = Layout::HAS_TABLE ? table.levels[code] : (int)code - Layout::ZERO;
-        out.values[i] = factors[0] * (float)level + factors[1];
+        out.values[i] = (signs >> i / 4 & 1 ? -factors[0] : factors[0]) * (float)level + factors[1];
     }
     return out;
 }
