@@ -136,6 +136,15 @@ static const op_weight *add_floats(check *c, int32_t n) {
     return add_weight(c, WEIGHT_FLOATS, TYPE_F32, 1, n, 1);
 }
 
+/* It takes the even columns backwards, and then the odd ones. */
+static const op_weight *add_map(check *c, int32_t n_cols) {
+    const op_weight *map = add_weight(c, WEIGHT_FLOATS, TYPE_F32, n_cols, COLUMN_MAP_ROWS, 1);
+    float *sources = (float *)map->rows.data;
+    for (int32_t col = 0; sources && col < n_cols; col++)
+        sources[col] = (float)(2 * col < n_cols ? n_cols - 2 - 2 * col : 2 * col - n_cols + 1);
+    return map;
+}
+
 static product_step add_product(check *c, int32_t n_cols, int32_t n_rows, int32_t n_matrices,
                                 activation function) {
     return (product_step){add_weight(c, WEIGHT_MATRIX, c->problem->types[0], n_cols, n_rows, n_matrices),
@@ -192,6 +201,8 @@ static void write_products(check *c, int32_t n_cols) {
         node.linear.norm = add_norm(c, n_cols);
         node.linear.products[0].function = ACTIVATION_SILU;
     }
+    if (c->problem->has_map)
+        node.linear.products[0].map = add_map(c, n_cols);
     for (size_t i = 0; i < c->problem->n_types; i++) {
         const op_weight *matrix = add_weight(c, WEIGHT_MATRIX, c->problem->types[i], n_cols, n_rows, 1);
         node.linear.products[0].matrix = matrix;

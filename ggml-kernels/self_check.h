@@ -28,6 +28,7 @@ typedef struct check_problem {
     float tolerance;                      /* as a share of a token's largest output */
     int32_t step_rows[MAX_PROBLEM_STEPS]; /* up to the first 0; with a cache, they continue one sequence */
     int32_t n_outputs;                    /* the rows of a product's matrix; 0 for a few */
+    bool has_map;                         /* products see their input through a column map */
 } check_problem;
 
 /* All zero if the backends agree. */

@@ -15,7 +15,7 @@
 
 static const char usage[] =
     "usage: bench_cuda_products PLUGIN TYPE,... 70b|8b|7b TOKENS,... [ACTIVATION_BITS [PAIRS]]\n"
-    "With 0 pairs, cuBLAS is left out.\n";
+    "The bits are 16 by default, and 0 is each type's own. With 0 pairs, cuBLAS is left out.\n";
 
 enum {
     N_SHAPES = 4,

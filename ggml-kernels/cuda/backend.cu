@@ -108,6 +108,8 @@ device_fault describe(cuda_backend &self, const cuda_request &request) {
     device.n_multiprocessors = card.multiProcessorCount;
     device.max_shared_bytes = (int32_t)card.sharedMemPerBlockOptin;
     device.families = request.families & ALL_FAMILIES;
+    if (card.major >= 9) /* these only imitate int4 tensor cores */
+        device.families &= ~(uint32_t)FAMILY_INT4;
     self.cache_bytes = card.l2CacheSize;
     snprintf(self.name, sizeof self.name, "%s", card.name);
     return nullptr;

@@ -20,7 +20,8 @@ typedef enum kernel_family {
     FAMILY_FLASH = 1 << 5,   /* attention on tensor cores */
     FAMILY_GRAPHS = 1 << 6,  /* small steps are replayed as a CUDA graph */
     FAMILY_OVERLAP = 1 << 7, /* dependent launch, on sm_90 */
-    ALL_FAMILIES = (1 << 8) - 1
+    FAMILY_INT4 = 1 << 8,    /* W4A4 on int4 tensor cores, before sm_90 */
+    ALL_FAMILIES = (1 << 9) - 1
 } kernel_family;
 
 typedef struct cuda_request {

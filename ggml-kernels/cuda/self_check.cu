@@ -20,7 +20,9 @@ constexpr int32_t N_COLS = 512, EXPERT_WIDTH = 128;
 /* One for each tile layout. */
 constexpr tensor_type TILED[] = {TYPE_Q4_0, TYPE_Q4_1, TYPE_Q4_K, TYPE_Q5_0,   TYPE_Q5_1,
                                  TYPE_Q5_K, TYPE_Q6_K, TYPE_Q8_0, TYPE_IQ4_NL, TYPE_IQ4_XS};
-constexpr tensor_type FOUR_BITS[] = {TYPE_Q4_0, TYPE_Q4_1, TYPE_Q4_K, TYPE_IQ4_NL, TYPE_IQ4_XS};
+constexpr tensor_type ROTATED[] = {TYPE_W4A8, TYPE_HIGGS4, TYPE_HIGGS3, TYPE_HIGGS2};
+constexpr tensor_type FOUR_BITS[] = {TYPE_Q4_0, TYPE_Q4_1, TYPE_Q4_K, TYPE_IQ4_NL, TYPE_IQ4_XS, TYPE_W4A8};
+constexpr tensor_type W4A4[] = {TYPE_W4A4};
 constexpr tensor_type UNTILED[] = {TYPE_Q3_K, TYPE_IQ2_XS, TYPE_F16, TYPE_BF16};
 constexpr tensor_type MIXED[] = {TYPE_Q4_0, TYPE_Q6_K, TYPE_Q2_K, TYPE_IQ2_S, TYPE_F16, TYPE_BF16, TYPE_F32};
 
@@ -38,6 +40,16 @@ constexpr check_problem tiles(int32_t n_rows, int32_t more_rows = 0) {
     return products(TILED, 16, F16_TOLERANCE, n_rows, more_rows);
 }
 
+/* Through column maps. */
+constexpr check_problem rotated_tiles(int32_t n_rows, int32_t more_rows = 0) {
+    check_problem problem = products(ROTATED, 16, F16_TOLERANCE, n_rows, more_rows);
+    problem.has_map = true;
+    return problem;
+}
+
+/* Both sides round to the same codes, unless a value is halfway between two. */
+constexpr check_problem W4A4_PRODUCT = {PROBLEM_PRODUCTS, W4A4, 1, 1024, 4, INT8_TOLERANCE, {70}, 0, true};
+
 /* Large enough that rings of stages wrap round, and that blocks take several tasks and share sums. */
 constexpr check_problem long_product(int32_t bits, float tolerance, int32_t n_rows) {
     return {PROBLEM_PRODUCTS, TILED, 1, 2560, bits, tolerance, {n_rows}, 300};
@@ -54,13 +66,15 @@ constexpr check_problem attention(int32_t head_size, int32_t n_rows) {
 /* The second step of one row is captured, and the third is replayed on a new page. */
 constexpr check_problem DECODING[] = {{PROBLEM_LAYER, TILED, 1, 64, 16, F16_TOLERANCE, {30, 1, 1, 1}}};
 
-constexpr check_problem PLAIN[] = {products(MIXED, 16, F16_TOLERANCE, 3), experts(1), attention(16, 3)};
-constexpr check_problem GEMV[] = {tiles(1), long_product(16, F16_TOLERANCE, 1), experts(1)};
-constexpr check_problem MMA[] = {tiles(5, 39), long_product(16, F16_TOLERANCE, 5), experts(9, 39),
-                                 products(UNTILED, 16, BF16_TOLERANCE, 5, 20)};
-constexpr check_problem WGMMA[] = {tiles(70), long_product(16, F16_TOLERANCE, 70)};
+constexpr check_problem PLAIN[] = {products(MIXED, 16, F16_TOLERANCE, 3), rotated_tiles(3), experts(1),
+                                   attention(16, 3)};
+constexpr check_problem GEMV[] = {tiles(1), rotated_tiles(1), long_product(16, F16_TOLERANCE, 1), experts(1)};
+constexpr check_problem MMA[] = {tiles(5, 39), rotated_tiles(5, 39), long_product(16, F16_TOLERANCE, 5),
+                                 experts(9, 39), products(UNTILED, 16, BF16_TOLERANCE, 5, 20)};
+constexpr check_problem WGMMA[] = {tiles(70), rotated_tiles(70), long_product(16, F16_TOLERANCE, 70)};
 constexpr check_problem INT8[] = {products(FOUR_BITS, 8, INT8_TOLERANCE, 70),
-                                  long_product(8, INT8_TOLERANCE, 70)};
+                                  long_product(8, INT8_TOLERANCE, 70), W4A4_PRODUCT};
+constexpr check_problem INT4[] = {W4A4_PRODUCT};
 constexpr check_problem FLASH[] = {attention(64, 39), attention(128, MAX_PROBLEM_LENGTH - 5)};
 constexpr check_problem BLAS[] = {products(MIXED, 16, BF16_TOLERANCE, 20)};
 
@@ -77,6 +91,7 @@ constexpr family_check FAST_CHECKS[] = {{FAMILY_GEMV, "gemv kernels", GEMV, coun
                                         {FAMILY_MMA, "mma kernels", MMA, count_of(MMA)},
                                         {FAMILY_WGMMA, "wgmma kernels", WGMMA, count_of(WGMMA)},
                                         {FAMILY_INT8, "int8 kernels", INT8, count_of(INT8)},
+                                        {FAMILY_INT4, "int4 kernels", INT4, count_of(INT4)},
                                         {FAMILY_FLASH, "flash attention", FLASH, count_of(FLASH)},
                                         {FAMILY_GRAPHS, "graphs", DECODING, count_of(DECODING)},
                                         {FAMILY_OVERLAP, "dependent launch", DECODING, count_of(DECODING)}};

@@ -33,7 +33,7 @@ endfunction()
 # The emulated GPUs differ, so that work is split in several ways. An sm_89 has the least shared memory.
 set(cuda_sm80_emulation INFER_EMULATED_ARCHITECTURE=89 INFER_EMULATED_MULTIPROCESSORS=14)
 if(INFER_SANITIZE) # which slows the emulation several times
-  set(cuda_all_emulation INFER_TEST_EXACT=1 INFER_TEST_TYPE=Q4_0,Q6_K,IQ4_XS,Q2_K,BF16)
+  set(cuda_all_emulation INFER_TEST_EXACT=1 INFER_TEST_TYPE=Q4_0,Q6_K,HIGGS3,W4A4,Q2_K,BF16)
 endif()
 foreach(suite attention chains linear matmul recurrent rows)
   foreach(variant cuda_plain cuda_blas cuda_sm80 cuda_all)

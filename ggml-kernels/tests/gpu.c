@@ -8,7 +8,7 @@
 const gpu_variant gpu_variants[] = {
     {"cuda_plain", 0},
     {"cuda_blas", FAMILY_BLAS},
-    {"cuda_sm80", FAMILY_GEMV | FAMILY_MMA | FAMILY_FLASH | FAMILY_GRAPHS},
+    {"cuda_sm80", FAMILY_GEMV | FAMILY_MMA | FAMILY_INT8 | FAMILY_INT4 | FAMILY_FLASH | FAMILY_GRAPHS},
     {"cuda_all", ALL_FAMILIES},
     {NULL},
 };
@@ -66,5 +66,5 @@ bool is_tiled(const type_info *type) {
 }
 
 bool has_integer_kernel(const type_info *type) {
-    return is_tiled(type) && type->codes.bits == 4 && !type->is_rotated;
+    return is_tiled(type) && type->codes.bits == 4 && type->type != TYPE_HIGGS4;
 }

@@ -5,7 +5,8 @@
 #include "cuda/plugin.h"
 
 enum {
-    TILE_FAMILIES = FAMILY_GEMV | FAMILY_MMA | FAMILY_WGMMA | FAMILY_INT8
+    TILE_FAMILIES = FAMILY_GEMV | FAMILY_MMA | FAMILY_WGMMA | FAMILY_INT8 | FAMILY_INT4,
+    MIN_INT8_TOKENS = 65 /* smaller batches keep their F16 activations */
 };
 
 typedef struct gpu_variant {

@@ -6,8 +6,7 @@
 #include "formats/rotation.h"
 
 enum {
-    INT8_BLOCK = 128,
-    MIN_INT8_TOKENS = 65 /* smaller batches keep their F16 activations on a GPU */
+    INT8_BLOCK = 128
 };
 
 estimate dot(const estimate *a, const estimate *b, int32_t b_stride, int32_t n) {
@@ -154,14 +153,21 @@ static product_arithmetic arithmetic_on_cpu(const rig *r, const tensor_rows *row
     return a;
 }
 
-/* The worst of the families that may get the product, in this batch or a smaller one. The plainest kernels
- * work in floats. */
+/* The worst of the families that may get the product, in this batch or a smaller one that rounds alike. The
+ * plainest kernels work in floats. */
 static product_arithmetic arithmetic_on_gpu(const rig *r, const tensor_rows *rows) {
     const type_info *type = rows->type;
     const bool is_routed = rows->n_matrices > 1;
     const bool is_decoded_in_f16 =
         type->type != TYPE_F32 && has_family(r, is_tiled(type) ? TILE_FAMILIES : FAMILY_MMA);
     product_arithmetic a = {.n_roundings = fmin(rows->n_cols, 32) + rows->n_cols / 16.0 + 8};
+    if (takes_exact_integers(r, rows)) {
+        const bool has_four_bits = product_bits(type, r->options.activation_bits, 16) == 4;
+        a.code_block = has_four_bits ? W4A4_GROUP_COLUMNS : rows->n_cols;
+        a.n_four_bit_cols = has_four_bits ? rows->n_cols - w4a4_wide_columns(rows->n_cols) : 0;
+        a.always_rounds = true;
+        return a;
+    }
     if (type->type == TYPE_Q4_0 && r->options.activation_bits == 4) {
         a.code_block = type->block_size;
         a.n_four_bit_cols = rows->n_cols;

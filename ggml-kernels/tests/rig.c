@@ -230,6 +230,18 @@ void expect_same_bits(const rig *r, const char *way, const float *found, const f
             fail_msg("%s, %s: float %zu is %a, but was %a", r->label, way, i, found[i], expected[i]);
 }
 
+bool takes_exact_integers(const rig *r, const tensor_rows *rows) {
+    return has_family(r, FAMILY_INT8) && r->options.max_rows >= MIN_INT8_TOKENS && rows->n_matrices == 1 &&
+           rows->type->is_rotated && has_integer_kernel(rows->type) && r->options.activation_bits != 16;
+}
+
+static bool rounds_alike(const rig *r, const op *node, int32_t n_rows) {
+    for (int32_t i = 0; node->kind == OP_LINEAR && i < node->linear.n_products; i++)
+        if (takes_exact_integers(r, &node->linear.products[i].matrix->rows))
+            return n_rows >= MIN_INT8_TOKENS;
+    return true;
+}
+
 /* Runs the op again, in the buffers of a fork, on its last `n_rows`. */
 static void expect_same_rows(const rig *r, const char *way, rig *again, const program *p, int32_t n_rows) {
     const int32_t first_row = r->options.max_rows - n_rows;
@@ -264,7 +276,8 @@ static void expect_same_on_threads(rig *r, const op *node, int32_t n_threads, co
         char way[80];
         snprintf(way, sizeof way, "again for %d tokens on %d threads%s", sizes[i], n_threads,
                  r->is_unpacked ? ", unpacked" : "");
-        expect_same_rows(r, way, &again, &p, sizes[i]);
+        if (rounds_alike(r, node, sizes[i]))
+            expect_same_rows(r, way, &again, &p, sizes[i]);
     }
     end_scenario(&again);
 }

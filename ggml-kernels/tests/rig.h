@@ -148,6 +148,10 @@ void expect_row(rig *r, int32_t id, int32_t row, const estimate *expected);
  * what expect_row was given for it, if anything. */
 void expect_row_again(const rig *r, const char *way, int32_t id, int32_t row, const float *found);
 
+/* Whether a GPU multiplies this matrix's own integers by rounded activations, as W4A8 and W4A4 mean it.
+ * Batches too small for that get other results. */
+bool takes_exact_integers(const rig *r, const tensor_rows *rows);
+
 /* After run_op: other thread counts, unpacked matrices and smaller batches must give the same bits. On a GPU,
  * the same batch must, and smaller ones must keep within the bounds. */
 void expect_reproducible(rig *r, const op *node);

@@ -258,7 +258,7 @@ static void code_for_sm_80_gets_no_families_of_sm_90(rig *r) {
     expect_no_fault(r, fault);
     const uint32_t families = plugin_of(r)->families_of(device);
     device->close(device);
-    assert_int_equal(families, ALL_FAMILIES & ~(FAMILY_WGMMA | FAMILY_OVERLAP));
+    assert_int_equal(families, ALL_FAMILIES & ~(FAMILY_WGMMA | FAMILY_OVERLAP | FAMILY_INT4));
 }
 
 /* ---- Failures ---- */
@@ -415,6 +415,22 @@ static void a_broken_family_is_dropped_with_a_warning(rig *r) {
                     "cuBLAS, which could not be loaded; long prompts will be slower");
 }
 
+static void only_gpus_before_sm_90_have_int4(rig *r) {
+    if (is_real_gpu(r))
+        skip();
+    assert_false(has_family(r, FAMILY_INT4));
+    test_gpu older = *r->gpu;
+    older.families = FAMILY_INT8 | FAMILY_INT4 | FAMILY_BLAS;
+    rig on_older = *r;
+    on_older.gpu = &older;
+    setenv("INFER_EMULATED_ARCHITECTURE", "89", true);
+    expect_families(&on_older, older.families, 0, NULL);
+    setenv("INFER_EMULATED_BROKEN", "patch_", true);
+    expect_families(&on_older, FAMILY_INT4 | FAMILY_BLAS, FAMILY_INT4,
+                    "int4 kernels, which failed the self-check on W4A4");
+    unsetenv("INFER_EMULATED_ARCHITECTURE");
+}
+
 static device_fault run_to_zeros(const backend *self, const program *p, const step_batch *batch) {
     (void)self;
     const value_buffer *out = &p->values[p->ops->outputs[0]];
@@ -458,6 +474,7 @@ int main(void) {
         KERNEL_CASE_ON(ON_GPU, every_failing_allocation_is_a_fault_and_leaks_nothing),
         KERNEL_CASE_ON(ON_GPU, sound_families_pass_the_self_check),
         KERNEL_CASE_ON(ON_GPU, a_broken_family_is_dropped_with_a_warning),
+        KERNEL_CASE_ON(ON_GPU, only_gpus_before_sm_90_have_int4),
         KERNEL_CASE_ON(ON_GPU, a_gpu_whose_plainest_kernels_disagree_is_refused),
         KERNEL_CASE_ON(ON_GPU, a_self_check_without_memory_blames_no_family),
     };

@@ -68,19 +68,22 @@ static void products_see_their_input_through_their_maps(rig *r) {
     static const int32_t widths[] = {0, 4, 8, 16};
     int32_t mix = 0;
     for (const type_info *type = next_type(NULL); type; type = next_type(type)) {
-        for (int n = type_is_own(type) ? 8 : 1; n > 0; n--, mix++) {
+        for (int n = type_is_own(type) ? (r->gpu ? 12 : 8) : 1; n > 0; n--, mix++) {
             const type_info *other = type;
             if (mix % 3)
                 cycle(&other);
             const int32_t block = type->block_size > other->block_size ? type->block_size : other->block_size;
             const int32_t n_cols = (int32_t)align_up(547, (size_t)block);
-            begin_scenario(r, mix / 4 % 2 ? 2 : 5, "maps, %s, mix %d", type->name, mix);
+            static const int32_t gpu_counts[] = {1, 5, 66};
+            const int32_t n_tokens = r->gpu ? gpu_counts[mix / 4 % 3] : mix / 4 % 2 ? 2 : 5;
+            begin_scenario(r, n_tokens, "maps, %s, mix %d", type->name, mix);
             r->options.activation_bits = widths[mix % 4];
             const op_weight *shared = add_map(r, n_cols),
                             *maps[] = {shared, add_map(r, n_cols), NULL, shared};
             op node = {OP_LINEAR, .inputs = {add_random_value(r, n_cols, 1)}, .linear.n_products = 4};
-            if (mix % 5 < 2)
-                node.linear.norm = add_norm(r, n_cols, false);
+            repeat_rows(r, node.inputs[0]);
+            if (mix % 5 < 3)
+                node.linear.norm = add_norm(r, n_cols, mix % 5 == 2);
             for (int32_t i = 0; i < 4; i++) {
                 const op_weight *matrix = add_matrix(r, (matrix_spec){i == 3 ? other : type, 9, n_cols});
                 node.linear.products[i] = (product_step){matrix, .map = maps[i]};
@@ -254,7 +257,7 @@ static void experts_of_every_type(rig *r) {
 static void experts_see_their_inputs_through_maps(rig *r) {
     for (const type_info *type = next_type(NULL); type; type = next_type(type)) {
         for (int mix = 0; mix < 3 && (type_is_own(type) || type->type == TYPE_Q4_0); mix++) {
-            begin_scenario(r, 7, "mapped %s experts, mix %d", type->name, mix);
+            begin_scenario(r, r->gpu && mix == 2 ? 20 : 7, "mapped %s experts, mix %d", type->name, mix);
             r->options.activation_bits = mix == 1 ? 16 : 0;
             op node = add_experts(
                 r, (experts_case){type, type, mix ? type : infer_type_info(TYPE_F32), 192, 64, 3, 2});

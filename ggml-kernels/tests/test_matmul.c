@@ -169,7 +169,8 @@ static void check_large_shape(rig *r, product_case c, int32_t n_tokens, int32_t 
 static bool is_in_sample(const rig *r, product_case c, size_t shape, size_t period) {
     if (is_real_gpu(r) && is_tiled(c.type) && has_family(r, TILE_FAMILIES))
         return true;
-    return c.type->type == TYPE_Q4_0 || (c.type->type + shape) % period == 0;
+    return c.type->type == TYPE_Q4_0 || (c.type->type == TYPE_W4A4 && c.bits <= 8) ||
+           (c.type->type + shape) % period == 0;
 }
 
 static void tokens_around_the_tiles_of_a_gpu(rig *r) {
@@ -233,7 +234,7 @@ static void matrices_of_real_models(rig *r) {
 /* ---- Numbers ---- */
 
 static int32_t count_tokens(const rig *r, int32_t bits, size_t turn) {
-    if (has_family(r, FAMILY_WGMMA) && turn < 2)
+    if ((has_family(r, FAMILY_WGMMA) || (has_family(r, FAMILY_INT8) && bits <= 8)) && turn < 2)
         return WGMMA_TOKENS;
     return bits <= 8 ? MANY_TOKENS : FEW_TOKENS;
 }
@@ -318,7 +319,7 @@ static void extreme_codes_do_not_overflow(rig *r) {
     static const int32_t sign_bits[] = {0, 1, 2, 4, 16, 32};
     for (product_case c = {0}; next_case(r, &c);) {
         for (size_t i = 0; i < COUNT(sign_bits); i++) {
-            const int32_t n_tokens = count_tokens(r, i == 0 ? c.bits : 16, i);
+            const int32_t n_tokens = count_tokens(r, i == 0 || r->gpu ? c.bits : 16, i);
             op node = begin_product(
                 r, c, n_tokens, (matrix_spec){.n_rows = N_EXTREME_ROWS, .n_cols = 512, .is_extreme = true});
             for (int32_t token = 0; token < n_tokens; token++)
@@ -337,9 +338,9 @@ static void activations_of_any_size(rig *r) {
     static const float magnitudes[] = {1, 0, 1e-20f, 1e20f, 1, 1, 1, 1};
     const int32_t n_cols = 768, n_kinds = COUNT(magnitudes);
     for (product_case c = {0}; next_case(r, &c);) {
-        const int32_t n_tokens = has_family(r, FAMILY_WGMMA) ? 9 * n_kinds
-                                 : c.bits <= 8               ? 2 * n_kinds
-                                                             : n_kinds;
+        const int32_t n_tokens = count_tokens(r, c.bits, 0) == WGMMA_TOKENS ? 9 * n_kinds
+                                 : c.bits <= 8                              ? 2 * n_kinds
+                                                                            : n_kinds;
         op node = begin_product(r, c, n_tokens, (matrix_spec){.n_rows = 33, .n_cols = n_cols});
         const int32_t x = node.inputs[0];
         for (int32_t token = 0; token < n_tokens; token++)

@@ -28,9 +28,14 @@ family_choice choose_family(const gpu &device, bool has_blas, const product_job 
         if (has(FAMILY_GEMV) && job.n_tokens <= (is_routed(job) ? MAX_ROUTED_GEMV_TOKENS : 1) &&
             gemv_has_room(device, *job.type, job.n_cols))
             return {multiply_by_gemv, {"gemv", ARITHMETIC_FLOAT}, job.type->is_rotated};
-        if (has(FAMILY_INT8) && !is_routed(job) && bits == 8 && job.type->codes.bits == 4 &&
-            !job.type->is_rotated && job.n_tokens >= MIN_INT8_TOKENS)
-            return {multiply_by_int8, {"int8", ARITHMETIC_INTEGER}};
+        if (!is_routed(job) && job.n_tokens >= MIN_INT8_TOKENS && suits_int8(job)) {
+            const bool is_w4a4 = bits == 4 && job.type->type == TYPE_W4A4;
+            if (has(FAMILY_INT4) && is_w4a4)
+                return {multiply_w4a4_by_int4, {"int4", ARITHMETIC_INTEGER}, true};
+            if (has(FAMILY_INT8) && (is_w4a4 || bits == 8))
+                return {
+                    is_w4a4 ? multiply_w4a4_by_int8 : multiply_by_int8, {"int8", ARITHMETIC_INTEGER}, true};
+        }
         if (has(FAMILY_WGMMA) && !is_routed(job) && job.n_tokens >= MIN_WGMMA_TOKENS)
             return {multiply_by_wgmma, {"wgmma", ARITHMETIC_FLOAT}};
         if (has(FAMILY_MMA))

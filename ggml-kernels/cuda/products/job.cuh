@@ -126,12 +126,15 @@ void run_products(step &s, product_job common, const product_step *steps, float 
 
 /* The families. All but the first take only what products/choose.cu gives them. */
 void multiply_plainly(step &s, const product_job &job);
-void multiply_by_blas(step &s, const product_job &job);  /* not routed */
-void multiply_by_gemv(step &s, const product_job &job);  /* tiles; each token on its own */
-void multiply_by_mma(step &s, const product_job &job);   /* tiles */
-void multiply_by_wgmma(step &s, const product_job &job); /* tiles, not routed */
-void multiply_by_int8(step &s, const product_job &job);  /* tiles, not routed */
+void multiply_by_blas(step &s, const product_job &job);      /* not routed */
+void multiply_by_gemv(step &s, const product_job &job);      /* tiles; each token on its own */
+void multiply_by_mma(step &s, const product_job &job);       /* tiles */
+void multiply_by_wgmma(step &s, const product_job &job);     /* tiles, not routed */
+void multiply_by_int8(step &s, const product_job &job);      /* tiles, not routed */
+void multiply_w4a4_by_int8(step &s, const product_job &job); /* not routed; inputs have 4 bits in either */
+void multiply_w4a4_by_int4(step &s, const product_job &job);
 
+bool suits_int8(const product_job &job);
 bool gemv_has_room(const gpu &device, const type_info &type, int32_t n_cols);
 
 product_kernel describe_products(const gpu &device, const type_info &type, const run_options &options);

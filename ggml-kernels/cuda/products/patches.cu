@@ -36,7 +36,8 @@ int64_t estimate_cycles(const patch_plan &plan, const patch_kernel &kernel, int3
 
 patch_job plan_patches(step &s, const product_job &job, const patch_kernel &kernel) {
     const int32_t n_blocks = smaller(s.device->n_multiprocessors, N_COUNTERS / MAX_BANDS);
-    patch_job p = {job, make_plan(job, kernel, n_blocks, kernel.max_bands, 1), levels_of(*job.type)};
+    patch_job p = {job, make_plan(job, kernel, n_blocks, kernel.max_bands, 1), levels_of(*job.type),
+                   w4a4_wide_columns(job.n_cols) / TILE_COLS};
     for (int32_t n_bands = kernel.min_bands; n_bands <= kernel.max_bands; n_bands++)
         for (int32_t n_parts = 1; n_parts <= MAX_PARTS; n_parts++) {
             const patch_plan plan = make_plan(job, kernel, n_blocks, n_bands, n_parts);

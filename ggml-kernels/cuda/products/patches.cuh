@@ -35,6 +35,7 @@ struct patch_job {
     product_job job;
     patch_plan plan;
     table_levels table;
+    int32_t n_wide_tiles; /* if it is W4A4 */
     int32_t n_stages;
     uint8_t *slabs;
     float *token_units;
@@ -258,6 +259,16 @@ DEVICE void finish_task(const patch_job &p, int32_t index, float (&sums)[N_SUMS]
         upper.store(values, job, token);
         lower.store(lower_values, job, token);
     }
+}
+
+template <int N_SUMS>
+DEVICE void finish_task(const patch_job &p, int32_t index, const int32_t (&sums)[N_SUMS],
+                        band_buffer &buffer) {
+    float floats[N_SUMS];
+#pragma unroll
+    for (int i = 0; i < N_SUMS; i++)
+        floats[i] = (float)sums[i];
+    finish_task(p, index, floats, buffer);
 }
 
 /* Fetches what finish_task needs, best before the products, which hide the time that it takes. `row_unit` is

@@ -42,6 +42,7 @@ template <int RUN_TOKENS> __global__ void __launch_bounds__(1024) prepare_halves
 
 template <class TileLayout, int TOKENS> struct by_halves {
     using Layout = TileLayout;
+    using Sum = float;
     static constexpr int RUN_TOKENS = TOKENS, SLAB_BYTES = TOKENS * TILE_COLS * 2;
     static constexpr int BANDS = MAX_BANDS, BAND_CYCLES = TOKENS == 128 ? 512 : 300;
 

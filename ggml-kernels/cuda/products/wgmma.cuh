@@ -1,7 +1,7 @@
 /* The pipeline of the kernels for sm_90. Blocks stay for the whole product. In each, a last warpgroup copies
  * slabs and tiles into a ring of stages, running ahead into the next task while the bands finish theirs.
  *
- * A Method says how a band multiplies. It has a Layout, RUN_TOKENS, SLAB_BYTES, BANDS (the most),
+ * A Method says how a band multiplies. It has a Layout, a Sum, RUN_TOKENS, SLAB_BYTES, BANDS (the most),
  * BAND_CYCLES (see patch_kernel), and:
  *
  *     Method(header)                        for one panel
@@ -118,7 +118,7 @@ template <class Method> DEVICE void multiply_stages(const patch_job &p, int band
         prepare_finish(buffer, p, task, Method::RUN_TOKENS,
                        Method::row_unit(header, lane_index() % PANEL_ROWS));
 
-        float sums[Method::RUN_TOKENS / 2] = {};
+        typename Method::Sum sums[Method::RUN_TOKENS / 2] = {};
 #pragma unroll 1
         for (int32_t n_tiles = task.end_tile - task.first_tile; n_tiles > 0; n_tiles--, ring.advance()) {
             wait_for_phase(ring.filled(), ring.parity);

@@ -83,6 +83,32 @@ template <auto WIDEN> void mma_16_bits(void *const operands[N_LANES]) {
     }
 }
 
+/* m16n8k32 for bytes and m16n8k64 for nibbles, of which a word has n, the first lowest. Word i of a is at row
+ * g + 8 * (i % 2), from column n * (t + 4 * (i / 2)). Word i of b is at column g, from row n * (t + 4i). */
+template <int BITS> void mma_integers(void *const operands[N_LANES]) {
+    constexpr int N = 32 / BITS, DEPTH = 8 * N;
+    const auto spread = [](int8_t *out, uint32_t word) {
+        for (int i = 0; i < N; i++)
+            out[i] = (int8_t)((int32_t)(word << (32 - BITS * (i + 1))) >> (32 - BITS));
+    };
+    int8_t a[16][DEPTH], b[8][DEPTH];
+    for (int lane = 0; lane < N_LANES; lane++) {
+        const mma_operands &mine = of_lane<mma_operands>(operands, lane);
+        for (int i = 0; i < 4; i++)
+            spread(&a[lane / 4 + i % 2 * 8][N * (lane % 4 + i / 2 * 4)], mine.a[i]);
+        for (int i = 0; i < 2; i++)
+            spread(&b[lane / 4][N * (lane % 4 + i * 4)], mine.b[i]);
+    }
+    for (int lane = 0; lane < N_LANES; lane++) {
+        for (int i = 0; i < 4; i++) {
+            int32_t sum = 0;
+            for (int k = 0; k < DEPTH; k++)
+                sum += a[lane / 4 + i / 2 * 8][k] * b[lane % 4 * 2 + i % 2][k];
+            static_cast<uint32_t *>(of_lane<mma_operands>(operands, lane).sums)[i] += (uint32_t)sum;
+        }
+    }
+}
+
 void read_matrices(uint16_t (&matrices)[4][8][8], void *const operands[N_LANES]) {
     for (int lane = 0; lane < N_LANES; lane++) {
         const void *row = of_lane<ldmatrix_operands>(operands, lane).row;
@@ -182,25 +208,12 @@ void mma_bf16(void *const operands[N_LANES]) {
     mma_16_bits<widen_bf16>(operands);
 }
 
-/* m16n8k32. Word i of a is at row g + 8 * (i % 2), from column 4t + 16 * (i / 2). Word i of b is at column g,
- * from row 4t + 16i. */
 void mma_int8(void *const operands[N_LANES]) {
-    int8_t a[16][32], b[8][32];
-    for (int lane = 0; lane < N_LANES; lane++) {
-        const mma_operands &mine = of_lane<mma_operands>(operands, lane);
-        for (int i = 0; i < 4; i++)
-            memcpy(&a[lane / 4 + i % 2 * 8][lane % 4 * 4 + i / 2 * 16], mine.a + i, 4);
-        for (int i = 0; i < 2; i++)
-            memcpy(&b[lane / 4][lane % 4 * 4 + i * 16], mine.b + i, 4);
-    }
-    for (int lane = 0; lane < N_LANES; lane++) {
-        for (int i = 0; i < 4; i++) {
-            int32_t sum = 0;
-            for (int k = 0; k < 32; k++)
-                sum += a[lane / 4 + i / 2 * 8][k] * b[lane % 4 * 2 + i % 2][k];
-            static_cast<uint32_t *>(of_lane<mma_operands>(operands, lane).sums)[i] += (uint32_t)sum;
-        }
-    }
+    mma_integers<8>(operands);
+}
+
+void mma_int4(void *const operands[N_LANES]) {
+    mma_integers<4>(operands);
 }
 
 void ldmatrix(void *const operands[N_LANES]) {

@@ -72,7 +72,8 @@ struct ldmatrix_operands {
     const void *row;
 };
 
-warp_operation synchronize_warp, shuffle, ballot, mma_f16, mma_bf16, mma_int8, ldmatrix, ldmatrix_transposed;
+warp_operation synchronize_warp, shuffle, ballot, mma_f16, mma_bf16, mma_int8, mma_int4, ldmatrix,
+    ldmatrix_transposed;
 
 void widen_halves(float *out, const void *halves, size_t count);
 [[gnu::const]] float widen_half(uint16_t half);

@@ -55,6 +55,11 @@ DEVICE void mma_int8(int32_t (&sums)[4], const uint32_t (&a)[4], uint32_t b0, ui
     emulation::meet(emulation::mma_int8, &operands);
 }
 
+DEVICE void mma_int4(int32_t (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+    emulation::mma_operands operands = {sums, a, {b0, b1}};
+    emulation::meet(emulation::mma_int4, &operands);
+}
+
 /* ---- Shared memory ---- */
 
 DEVICE uint8_t *shared_memory() {
