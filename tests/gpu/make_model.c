@@ -108,6 +108,26 @@ static void declare_tensors(gguf_writer *w, const model_shape *s) {
 }
 
 /* The tensors get the types that `quantize` would give them. */
+static infer_status declare_as_mixed(gguf_writer *out, model_source *source, const convert_options *options,
+                                     infer_error *error) {
+    conversion c = {.options = options,
+                    .source = source,
+                    .types = calloc(source->n_tensors, sizeof(const type_info *)),
+                    .is_free = calloc(source->n_tensors, sizeof(bool))};
+    const infer_status status =
+        c.types && c.is_free ? infer_mix_choose(&c, error) : FAIL_MEMORY(error, "the types");
+    if (status == INFER_OK) {
+        infer_gguf_set_u32(out, "general.file_type", infer_mix_file_type(&c));
+        for (size_t i = 0; i < source->n_tensors; i++) {
+            const gguf_tensor *tensor = &source->tensors[i];
+            infer_gguf_add_tensor(out, tensor->name, c.types[i], tensor->n_dims, tensor->shape);
+        }
+    }
+    free(c.types);
+    free(c.is_free);
+    return status;
+}
+
 static infer_status plan_file(gguf_writer *out, const model_shape *shape, const convert_options *options,
                               infer_error *error) {
     TRY(set_vocabulary(out, shape->n_vocab, error));
@@ -121,7 +141,7 @@ static infer_status plan_file(gguf_writer *out, const model_shape *shape, const 
     set_keys(out, shape);
     infer_status status = infer_gguf_writer_status(floats, error);
     if (status == INFER_OK)
-        status = infer_mix_declare(out, &source, options, error);
+        status = declare_as_mixed(out, &source, options, error);
     infer_gguf_writer_free(floats);
     return status;
 }
@@ -179,18 +199,30 @@ static const uint8_t *find_runs(pool *pools, pool wanted) {
     return p->runs;
 }
 
+/* Where rows have a header, the first run's stands for all. */
+static void join_runs(uint8_t *row, const type_info *type, const uint8_t *runs, size_t n_runs,
+                      uint64_t seed) {
+    const size_t run_bytes = type_row_bytes(type, RUN_WEIGHTS);
+    for (size_t i = 0; i < n_runs; i++) {
+        const size_t skipped = i > 0 ? type_header_bytes(type) : 0;
+        memcpy(row, runs + hash(seed + i) % POOL_RUNS * run_bytes + skipped, run_bytes - skipped);
+        row += run_bytes - skipped;
+    }
+}
+
 static infer_status write_tensor(gguf_writer *w, const gguf_tensor *tensor, uint64_t seed, pool *pools,
                                  uint8_t *batch, infer_error *error) {
     const uint8_t *runs = find_runs(pools, pool_for(tensor));
     if (!runs)
         return FAIL_MEMORY(error, tensor->name);
-    const size_t run_bytes = type_row_bytes(tensor->type, RUN_WEIGHTS), n_runs = tensor->n_bytes / run_bytes;
-    for (size_t first = 0; first < n_runs; first += BATCH_RUNS) {
-        const size_t n_taken = n_runs - first < BATCH_RUNS ? n_runs - first : BATCH_RUNS;
+    const size_t n_cols = (size_t)tensor->shape[0], row_runs = n_cols / RUN_WEIGHTS;
+    const size_t row_bytes = type_row_bytes(tensor->type, n_cols), n_rows = tensor->n_bytes / row_bytes;
+    for (size_t first = 0, n_taken; first < n_rows; first += n_taken) {
+        n_taken = n_rows - first < BATCH_RUNS / row_runs ? n_rows - first : BATCH_RUNS / row_runs;
 #pragma omp parallel for
         for (size_t i = 0; i < n_taken; i++)
-            memcpy(batch + i * run_bytes, runs + hash(seed + first + i) % POOL_RUNS * run_bytes, run_bytes);
-        TRY(infer_gguf_write_data(w, batch, n_taken * run_bytes, error));
+            join_runs(batch + i * row_bytes, tensor->type, runs, row_runs, seed + (first + i) * row_runs);
+        TRY(infer_gguf_write_data(w, batch, n_taken * row_bytes, error));
     }
     return INFER_OK;
 }

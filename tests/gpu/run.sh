@@ -105,14 +105,17 @@ sanitize() {
 stage_sanitizer() {
     local shapes=tokens_around_the_tiles_of_a_gpu,rows_around_the_bands_of_a_gpu,long_rows_are_split_among_blocks
     local jobs=products_of_one_type_share_a_job,experts_in_groups_of_any_size
+    local maps=products_see_their_input_through_their_maps,experts_see_their_inputs_through_maps
     local heads=head_sizes,real_heads_are_normalized_then_turned
     start memcheck-tiles sanitize memcheck matmul cuda_all Q4_0,Q6_K,IQ4_XS "$shapes"
+    start memcheck-own sanitize memcheck linear cuda_all,cuda_sm80 W4A8,W4A4,HIGGS3 "$maps"
     start memcheck-others sanitize memcheck matmul cuda_blas F16,Q2_K "$shapes,float_rows_of_any_length"
     start memcheck-linear sanitize memcheck linear cuda_all Q4_K,Q5_0,BF16 "$jobs,experts_share_by_softmax"
     start memcheck-attention sanitize memcheck attention cuda_all F16 "$heads,long_contexts_are_split"
     start memcheck-recurrent sanitize memcheck recurrent cuda_all F16 head_sizes,tap_counts
-    start memcheck-rows sanitize memcheck rows cuda_all Q4_K,IQ2_XS,F16 ''
+    start memcheck-rows sanitize memcheck rows cuda_all Q4_K,IQ2_XS,HIGGS2,F16 ''
     start racecheck-linear sanitize racecheck linear cuda_all Q4_0 "$jobs"
+    start racecheck-own sanitize racecheck matmul cuda_all W4A8,W4A4 long_rows_are_split_among_blocks
     # Only in these do the pipelines' buffers come round again.
     start racecheck-tiles sanitize racecheck matmul cuda_all Q4_0,IQ4_NL matrices_of_real_models
     start racecheck-attention sanitize racecheck attention cuda_all F16 long_contexts_are_split
@@ -150,6 +153,8 @@ stage_logits() {
     else
         start logits-q4_0 compare_random_model llama-2-7b Q4_0 4
         start logits-q4_k_m compare_random_model llama-3-8b Q4_K_M 4
+        start logits-w4a4 compare_random_model llama-2-7b W4A4 2
+        start logits-higgs3 compare_random_model llama-2-7b HIGGS3 2
         start logits-experts compare_random_model moe-30b-a3b Q4_K_M 2
     fi
 }
@@ -164,9 +169,11 @@ show() {
 stage_kernels() {
     show products limited bench_cuda_products "$INFER_CUDA_PLUGIN" Q4_0,Q4_K 70b 1,4,16,64,512,2048
     show products-int8 limited bench_cuda_products "$INFER_CUDA_PLUGIN" Q4_0 70b 512,2048 8
+    show products-tables limited bench_cuda_products "$INFER_CUDA_PLUGIN" NF4,HIGGS4,HIGGS3,HIGGS2 70b 1,512 16 0
+    show products-integers limited bench_cuda_products "$INFER_CUDA_PLUGIN" W4A8,W4A4 70b 1,512,2048 0
     show attention limited bench_cuda_attention "$INFER_CUDA_PLUGIN" \
         32,1,128,1,512,1 8,4,128,{1,32},4096,1 8,4,128,1,32768,1 32,1,128,1,0,512 8,4,128,1,{0,8192},2048
-    show expert-products limited bench_cuda_experts "$INFER_CUDA_PLUGIN" Q4_0,BF16 1,512
+    show expert-products limited bench_cuda_experts "$INFER_CUDA_PLUGIN" Q4_0,W4A8,BF16 1,512
     show step limited bench_cuda_step "$INFER_CUDA_PLUGIN"
 }
 
@@ -182,6 +189,7 @@ time_random_model() {
 stage_models() {
     show llama-2-7b time_random_model llama-2-7b Q4_0
     show llama-3-8b time_random_model llama-3-8b Q4_K_M
+    show llama-3-8b-w4a4 time_random_model llama-3-8b W4A4
     show experts time_random_model moe-30b-a3b Q4_0 --layers 12
 }
 

@@ -17,16 +17,17 @@ EMULATION = BUILD_DIR / "lib" / "libinfer-cuda-emulated.so"
 
 
 class Bundle(ProgramTest):
-    def model(self, name: str = "tiny.gguf") -> Path:
-        self.succeed("make_model", self.scratch / name, "tiny", "Q4_K_M")
+    def model(self, name: str = "tiny.gguf", type_name: str = "Q4_K_M") -> Path:
+        self.succeed("make_model", self.scratch / name, "tiny", type_name)
         return self.scratch / name
 
     def test_random_models_repeat_and_keep_their_logits_in_range(self) -> None:
-        model, out = self.model(), self.scratch / "logits"
-        self.assertEqual(model.read_bytes(), self.model("again.gguf").read_bytes())
-        self.succeed("infer", "logits", "-m", model, "--ids", "1,2,3,4", "-t", 1, "-o", out)
-        logits = array.array("f", out.read_bytes())
-        self.assertAlmostEqual(math.sqrt(sum(x * x for x in logits) / len(logits)), 3, delta=0.3)
+        for name in ("Q4_K_M", "W4A4"):
+            model, out = self.model(f"{name}.gguf", name), self.scratch / f"{name}.logits"
+            self.assertEqual(model.read_bytes(), self.model(f"{name}-again.gguf", name).read_bytes())
+            self.succeed("infer", "logits", "-m", model, "--ids", "1,2,3,4", "-t", 1, "-o", out)
+            logits = array.array("f", out.read_bytes())
+            self.assertAlmostEqual(math.sqrt(sum(x * x for x in logits) / len(logits)), 3, delta=0.3)
 
     def test_a_file_is_never_replaced(self) -> None:
         path = self.write("mine.gguf", b"mine")
