@@ -319,7 +319,7 @@ static void extreme_codes_do_not_overflow(rig *r) {
     static const int32_t sign_bits[] = {0, 1, 2, 4, 16, 32};
     for (product_case c = {0}; next_case(r, &c);) {
         for (size_t i = 0; i < COUNT(sign_bits); i++) {
-            const int32_t n_tokens = count_tokens(r, i == 0 || r->gpu ? c.bits : 16, i);
+            const int32_t n_tokens = count_tokens(r, i == 0 ? c.bits : 16, i);
             op node = begin_product(
                 r, c, n_tokens, (matrix_spec){.n_rows = N_EXTREME_ROWS, .n_cols = 512, .is_extreme = true});
             for (int32_t token = 0; token < n_tokens; token++)

@@ -62,6 +62,21 @@ class Results(GpuTest):
                     found = self.logits(TOKENS, *GPU, "-b", step, model=model)
                     self.assertLess(mean_kl(expected, found), MAX_MEAN_KL)
 
+    def test_own_types_decode_with_unrounded_activations(self) -> None:
+        for type_name in ("W4A4", "HIGGS3"):
+            with self.subTest(type_name):
+                model = self.quantized(type_name)
+                expected = self.logits(TOKENS[:4], "-ngl", 0, "--act", 16, model=model)
+                found = self.logits(TOKENS[:4], *GPU, "-b", 1, model=model)
+                self.assertLess(mean_kl(expected, found), MAX_MEAN_KL)
+
+    def test_w4a4_rounds_a_prompt_as_the_cpu_does(self) -> None:
+        """Not to the same codes throughout: one that tips the other way changes every later layer."""
+        model, tokens = self.quantized("W4A4"), TOKENS * 4
+        exact, rounded = (self.logits(tokens, "-ngl", 0, "--act", bits, model=model) for bits in (16, 4))
+        found = self.logits(tokens, *GPU, model=model)
+        self.assertLess(mean_kl(rounded, found), mean_kl(rounded, exact) / 2)
+
     def test_a_second_run_gives_the_same_bits(self) -> None:
         for name in ("qwen3moe", "qwen35"):
             first = self.logits(TOKENS, *GPU, "-b", 4, model=tiny_model(name))
