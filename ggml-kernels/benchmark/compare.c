@@ -7,7 +7,7 @@
 #include "cpu/cpu.h"
 #include "product.h"
 
-static const char usage[] = "usage: bench_compare ROWS COLUMNS TOKENS ROUNDS TYPE[:LAYER]...\n";
+static const char usage[] = "usage: bench_compare ROWS COLUMNS TOKENS ROUNDS TYPE[+map][:LAYER]...\n";
 
 enum {
     FIRST_ENTRANT = 5, /* among the arguments */
@@ -20,6 +20,8 @@ enum {
 typedef struct entrant {
     const type_info *type;
     const cpu_layer *layer;
+    bool has_map;
+    op_weight map;
     backend *device;
     timed_product product;
     bound_product bound;
@@ -30,6 +32,10 @@ static bool parse_entrant(entrant *e, char *text) {
     char *colon = strchr(text, ':');
     if (colon)
         *colon = '\0';
+    char *plus = strstr(text, "+map");
+    e->has_map = plus;
+    if (plus)
+        *plus = '\0';
     e->type = infer_type_named(text);
     e->layer = cpu_best_layer(colon ? colon + 1 : NULL);
     return e->type && e->type->is_supported && e->layer;
@@ -38,12 +44,17 @@ static bool parse_entrant(entrant *e, char *text) {
 static void open_entrant(entrant *e, const product_shape *shape, int32_t n_tokens) {
     e->device = open_cpu(e->layer);
     product_create(&e->product, e->device, (run_options){.n_threads = 1}, e->type, shape);
+    if (e->has_map)
+        e->map = random_column_map(e->device, shape->n_cols);
+    for (int32_t i = 0; e->has_map && i < e->product.n_ops; i++)
+        e->product.ops[i].linear.products[0].map = &e->map;
     product_bind(&e->bound, &e->product, n_tokens);
 }
 
 static void close_entrant(entrant *e) {
     product_unbind(&e->bound);
     product_release(&e->product);
+    e->device->release(e->device, e->map.packed);
     e->device->close(e->device);
 }
 
@@ -61,9 +72,9 @@ static void print_entrant(const entrant *e, const entrant *first, int32_t n_roun
     }
     const double typical = median(seconds, (size_t)n_rounds), ratio = median(ratios, (size_t)n_rounds);
     const op_cost *cost = &e->bound.cost;
-    printf("%-7s %-10s %7.1f GMAC/s %5.1f GB/s   ratio %.3f (quartiles %.3f, %.3f)\n", e->type->name,
-           e->device->name, giga_macs(cost) / typical, 1e-9 * cost->bytes / typical, ratio,
-           ratios[n_rounds / 4], ratios[3 * n_rounds / 4]);
+    printf("%-6s %-4s %-10s %7.1f GMAC/s %5.1f GB/s   ratio %.3f (quartiles %.3f, %.3f)\n", e->type->name,
+           e->has_map ? "+map" : "", e->device->name, giga_macs(cost) / typical, 1e-9 * cost->bytes / typical,
+           ratio, ratios[n_rounds / 4], ratios[3 * n_rounds / 4]);
 }
 
 static int32_t number_up_to(const char *text, int32_t most) {

@@ -120,6 +120,22 @@ op_weight random_matrices(const backend *device, const type_info *type, int32_t 
     return weight;
 }
 
+op_weight random_column_map(const backend *device, int32_t n_cols) {
+    const size_t n_bytes = COLUMN_MAP_ROWS * (size_t)n_cols * sizeof(float);
+    float *sources = required(calloc(1, n_bytes)), *factors = sources + n_cols;
+    for (int32_t col = 0; col < n_cols; col++) {
+        const long other = lrand48() % (col + 1);
+        sources[col] = sources[other];
+        sources[other] = (float)col;
+        factors[col] = 1 + random_float();
+    }
+    op_weight map = {{infer_type_info(TYPE_F32), NULL, n_cols, COLUMN_MAP_ROWS, 1}, WEIGHT_FLOATS};
+    map.packed = required(device->allocate(device, n_bytes, false));
+    require_success(device->copy(device, map.packed, sources, n_bytes));
+    free(sources);
+    return map;
+}
+
 void product_create(timed_product *p, const backend *device, run_options options, const type_info *type,
                     const product_shape *shape) {
     uint8_t *rows = random_rows(type, shape->n_cols);

@@ -60,6 +60,9 @@ void *random_array(const backend *device, const type_info *type, size_t n);
 op_weight random_matrices(const backend *device, const type_info *type, int32_t n_cols, int32_t n_rows,
                           int32_t n_matrices);
 
+/* A random permutation, in memory of the device. */
+op_weight random_column_map(const backend *device, int32_t n_cols);
+
 /* It ends the program if memory runs out. */
 host_memory heap_memory(void);
 

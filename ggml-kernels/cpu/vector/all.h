@@ -3,6 +3,7 @@
 #include "cpu/vector/columns.h"
 #include "cpu/vector/delta_rule.h"
 #include "cpu/vector/float_matmul.h"
+#include "cpu/vector/four_bit.h"
 #include "cpu/vector/peak.h"
 #include "cpu/vector/plain.h"
 #include "cpu/vector/rows.h"

@@ -144,6 +144,13 @@ static ALWAYS_INLINE tile_inputs find_inputs(const float *sums, const input_row 
     return x;
 }
 
+static ALWAYS_INLINE void advance_inputs(tile_inputs *x, intptr_t n_bytes, int n_tokens) {
+    unrolled_for (int t = 0; t < n_tokens; t++) {
+        x->rows[t] = opaque(x->rows[t] + n_bytes);
+        x->next[t] += n_bytes;
+    }
+}
+
 /* Larger tiles have no registers left for the pointers. */
 static ALWAYS_INLINE void prefetch_inputs(const tile_inputs *x, intptr_t offset, int n_tokens) {
     unrolled_for (int t = 0; t < n_tokens; t++)
@@ -181,6 +188,10 @@ static ALWAYS_INLINE uvec widen_chain(const chain_tile *chains, int token, int p
 
 #else
 
+static inline uvec add_halves(uvec a, uvec b) {
+    return (uvec)((usvec)a + (usvec)b);
+}
+
 /* Keeping the products ahead of the additions is faster on Zen 3. */
 static ALWAYS_INLINE void extend_chains(uvec chains[STRIP_VECS], const uvec operands[STRIP_VECS],
                                         const int8_t *activations, int quad) {
@@ -188,7 +199,7 @@ static ALWAYS_INLINE void extend_chains(uvec chains[STRIP_VECS], const uvec oper
     unrolled_for (int part = 0; part < STRIP_VECS; part++)
         products[part] = pinned(multiply_bytes(operands[part], broadcast_word(activations + 4 * quad)));
     unrolled_for (int part = 0; part < STRIP_VECS; part++)
-        chains[part] = pinned((uvec)((usvec)chains[part] + (usvec)products[part]));
+        chains[part] = pinned(add_halves(chains[part], products[part]));
 }
 
 static inline uvec as_multiplier(ivec factors) {

@@ -1,4 +1,4 @@
-/* Two hints that keep gcc from spoiling a loop that needs every register. They emit no instruction. Clang
+/* Hints that keep gcc from spoiling a loop that needs every register. They emit no instruction. Clang
  * does better without them, and an emulated layer has no registers of its width. */
 #ifndef INFER_CPU_VECTOR_REGISTERS_H
 #define INFER_CPU_VECTOR_REGISTERS_H
@@ -25,6 +25,14 @@ static ALWAYS_INLINE uvec held(uvec v) {
         __asm__("" : "+" VECTOR_REGISTER(v));
 #endif
     return v;
+}
+
+/* Hides where a pointer came from. Otherwise each offset from it gets a counter, and those are spilled. */
+static ALWAYS_INLINE const int8_t *opaque(const int8_t *pointer) {
+#ifdef VECTOR_REGISTER
+    __asm__("" : "+r"(pointer));
+#endif
+    return pointer;
 }
 
 #endif

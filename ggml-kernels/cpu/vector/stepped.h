@@ -5,6 +5,9 @@
  *
  * Widening a chain multiplies it by its block's step. With a dot product that is not free, so an expanded
  * block has its step and offset folded into its bytes, unless a table's levels leave no room for that. */
+#ifndef INFER_CPU_VECTOR_STEPPED_H
+#define INFER_CPU_VECTOR_STEPPED_H
+
 #include "cpu/vector/prepare.h"
 
 enum {
@@ -23,7 +26,13 @@ typedef struct stepped_input {
     uint32_t centres[SPAN_COLS / 16]; /* of each chain */
     int32_t folded_centre;            /* of the whole span */
     int16_t sums[SPAN_BLOCKS];
+    bool has_four_bits;
 } stepped_input;
+
+/* In a prepared row, of the span that starts with this block. */
+static inline size_t span_offset(int32_t block) {
+    return (size_t)block / SPAN_BLOCKS * sizeof(stepped_input);
+}
 
 static ALWAYS_INLINE int count_stepped_chains(const block_shape *shape) {
     return STEPPED_QUADS / chain_quads(shape);
@@ -31,12 +40,17 @@ static ALWAYS_INLINE int count_stepped_chains(const block_shape *shape) {
 
 static ALWAYS_INLINE void describe_stepped(stepped_input *span, const block_shape *shape) {
     const int n_chains = count_stepped_chains(shape);
-    for (int c = 0; c < SPAN_BLOCKS * n_chains; c++) {
+    int32_t block_sums[SPAN_BLOCKS] = {0}, total = 0;
+    unrolled_for (int c = 0; c < SPAN_BLOCKS * n_chains; c++) {
         const pair_sums sums = sum_quads(span->codes + 4 * chain_quads(shape) * c, chain_quads(shape));
         span->centres[c] = centre_of(sums, shape);
-        span->sums[c / n_chains] = (int16_t)(span->sums[c / n_chains] + sums.low + sums.high);
-        span->folded_centre -= FOLDED_ZERO * (sums.low + sums.high);
+        block_sums[c / n_chains] += sums.low + sums.high;
     }
+    unrolled_for (int b = 0; b < SPAN_BLOCKS; b++) {
+        span->sums[b] = (int16_t)block_sums[b];
+        total += block_sums[b];
+    }
+    span->folded_centre = -FOLDED_ZERO * total;
 }
 
 /* The value of the largest magnitude, or the negative one of two. As in largest_magnitude, a NaN wins. */
@@ -50,34 +64,36 @@ static inline float extreme_value(const float *x, int32_t n) {
 }
 
 /* With 4 bits, as ops.h has it. */
-static ALWAYS_INLINE void prepare_span(stepped_input *span, const panel_layout *layout, const float *x,
-                                       int32_t n, bool has_four_bits) {
+static ALWAYS_INLINE void round_span(stepped_input *span, const float *x, int32_t n, bool has_four_bits) {
     const float extreme = has_four_bits ? extreme_value(x, n) : largest_magnitude(x, n);
     const float its_code = has_four_bits ? -MAX_FOUR_BIT_CODE - 1 : MAX_CODE;
-    *span = (stepped_input){.scale = extreme / its_code};
-    if (fabsf(extreme) < SMALLEST_MAGNITUDE || !isfinite(extreme))
-        return;
-    for (int col = 0; col < n; col += GROUP_COLS)
-        round_group(span->codes + col, x + col, its_code / extreme);
+    const int32_t n_rounded = fabsf(extreme) < SMALLEST_MAGNITUDE || !isfinite(extreme) ? 0 : n;
+    span->scale = extreme / its_code;
+    span->has_four_bits = has_four_bits;
+    unrolled_for (int col = 0; col < SPAN_COLS; col += GROUP_COLS) {
+        if (col < n_rounded)
+            round_group(span->codes + col, x + col, its_code / extreme);
+        else
+            memset(span->codes + col, 0, GROUP_COLS);
+    }
     for (int col = 0; has_four_bits && col < SPAN_COLS; col++)
         span->codes[col] =
             (int8_t)(span->codes[col] < MAX_FOUR_BIT_CODE ? span->codes[col] : MAX_FOUR_BIT_CODE);
-    WITH_STEPPED_SHAPE(layout->id, describe_stepped, span)
 }
 
-static float prepare_stepped(stepped_input *span, const panel_layout *layout, const float *x, int32_t n,
+/* The first `n_wide` columns keep 8 bits. */
+static float prepare_stepped(stepped_input *spans, const panel_layout *layout, const float *x, int32_t n,
                              int32_t n_wide) {
     for (int32_t first = 0; first < n; first += SPAN_COLS)
-        prepare_span(span++, layout, x + first, min_i32(SPAN_COLS, n - first), first >= n_wide);
+        round_span(spans + first / SPAN_COLS, x + first, n - first < SPAN_COLS ? STEPPED_COLS : SPAN_COLS,
+                   first >= n_wide);
+    for (int32_t i = 0; i < divide_up(n, SPAN_COLS); i++)
+        WITH_STEPPED_SHAPE(layout->id, describe_stepped, spans + i)
     return 1;
 }
 
 static float prepare_stepped_q8(void *out, const panel_layout *layout, const float *x, int32_t n) {
     return prepare_stepped(out, layout, x, n, n);
-}
-
-static float prepare_stepped_q4(void *out, const panel_layout *layout, const float *x, int32_t n) {
-    return prepare_stepped(out, layout, x, n, w4a4_wide_columns(n));
 }
 
 /* ---- Blocks and spans ---- */
@@ -222,27 +238,32 @@ static void expand_stepped(void *expanded, const panel_layout *layout, const uin
     WITH_STEPPED_SHAPE(layout->id, stepped_expand, expanded, layout, blocks, n_blocks)
 }
 
+static ALWAYS_INLINE void multiply_span(float *sums, const expanded_span *w, const tile_inputs *x,
+                                        int32_t n_blocks, int n_tokens, const block_shape *shape) {
+    uvec totals[TILE_TOKENS][STRIP_VECS];
+    unrolled_for (int t = 0; t < n_tokens; t++)
+        unrolled_for (int part = 0; part < STRIP_VECS; part++)
+            totals[t][part] = is_folded(shape)
+                                  ? broadcast_word(x->rows[t] + offsetof(stepped_input, folded_centre))
+                                  : (uvec){0};
+    prefetch_inputs(x, 0, n_tokens);
+#pragma GCC unroll 1
+    for (intptr_t b = 0; b < n_blocks; b++) {
+        const group_source groups = {true, w->groups + b * STEPPED_GROUPS};
+        prefetch_inputs(x, (1 + b) * LINE_BYTES, n_tokens);
+        multiply_stepped_block(totals, groups, w->multipliers[b], x->rows, b, n_tokens, shape);
+    }
+    unrolled_for (int t = 0; t < n_tokens; t++)
+        finish_span(sums + t * SUMS_STRIDE, totals[t], &w->offsets, (const stepped_input *)x->rows[t], shape);
+}
+
 static ALWAYS_INLINE void stepped_tile(float *sums, const expanded_span *w, const input_row *inputs,
                                        int32_t n_left, int32_t first_block, int32_t n_blocks, int n_tokens,
                                        const block_shape *shape) {
-    size_t offset = (size_t)first_block / SPAN_BLOCKS * sizeof(stepped_input);
-    for (; n_blocks > 0; n_blocks -= SPAN_BLOCKS, w++, offset += sizeof(stepped_input)) {
-        const tile_inputs x = find_inputs(sums, inputs, n_left, offset, n_tokens);
-        uvec totals[TILE_TOKENS][STRIP_VECS];
-        unrolled_for (int t = 0; t < n_tokens; t++)
-            unrolled_for (int part = 0; part < STRIP_VECS; part++)
-                totals[t][part] = is_folded(shape)
-                                      ? broadcast_word(x.rows[t] + offsetof(stepped_input, folded_centre))
-                                      : (uvec){0};
-#pragma GCC unroll 1
-        for (intptr_t b = 0; b < min_i32(n_blocks, SPAN_BLOCKS); b++) {
-            const group_source groups = {true, w->groups + b * STEPPED_GROUPS};
-            prefetch_inputs(&x, b * (intptr_t)(sizeof(stepped_input) / SPAN_BLOCKS), n_tokens);
-            multiply_stepped_block(totals, groups, w->multipliers[b], x.rows, b, n_tokens, shape);
-        }
-        unrolled_for (int t = 0; t < n_tokens; t++)
-            finish_span(sums + t * SUMS_STRIDE, totals[t], &w->offsets, (const stepped_input *)x.rows[t],
-                        shape);
+    tile_inputs x = find_inputs(sums, inputs, n_left, span_offset(first_block), n_tokens);
+    for (; n_blocks > 0; n_blocks -= SPAN_BLOCKS, w++) {
+        multiply_span(sums, w, &x, min_i32(n_blocks, SPAN_BLOCKS), n_tokens, shape);
+        advance_inputs(&x, sizeof(stepped_input), n_tokens);
     }
 }
 
@@ -278,12 +299,4 @@ static const matmul_kernel stepped_q8 = {.name = "stepped_q8_" LAYER_NAME,
                                          .expand = expand_stepped,
                                          .gemm = gemm_stepped};
 
-static const matmul_kernel stepped_q4 = {.name = "stepped_q4_" LAYER_NAME,
-                                         .arithmetic = ARITHMETIC_INTEGER,
-                                         .input_cols = SPAN_COLS,
-                                         .input_bytes = sizeof(stepped_input),
-                                         .chunk_cols = INTEGER_CHUNK_COLS,
-                                         .prepare = prepare_stepped_q4,
-                                         .gemv = gemv_stepped,
-                                         .expand = expand_stepped,
-                                         .gemm = gemm_stepped};
+#endif

@@ -130,7 +130,7 @@ static void expect_config(const uint8_t *expected) {
 
 static bool has_used_tiles(void) {
     const tile_counts *n = model_tile_counts();
-    return n->signed_bytes[4] || n->signed_bytes[8] || n->signed_bytes[16] || n->bf16;
+    return n->signed_bytes[4] || n->signed_bytes[8] || n->signed_bytes[16] || n->mixed_bytes || n->bf16;
 }
 
 static void products_take_tiles_and_leave_the_hosts_configuration(void **state) {

@@ -83,8 +83,7 @@ static void gemm_stepped_tiles(float *sums, const panel_layout *layout, const vo
                                const input_row *inputs, int32_t n_tokens, int32_t first_block,
                                int32_t n_blocks) {
     const bool folded = is_folded(&block_shapes[layout->id]);
-    token_span rest =
-        span_tokens(sums, inputs, n_tokens, (size_t)first_block / SPAN_BLOCKS * sizeof(stepped_input));
+    token_span rest = span_tokens(sums, inputs, n_tokens, span_offset(first_block));
     summed_span pending;
     pending.tokens = (token_span){0};
     disturb(expanded);
