@@ -218,7 +218,7 @@ static ALWAYS_INLINE void write_step(uint8_t *restrict lane, const block_codes *
     unrolled_for (int g = 0; g < STEPPED_GROUPS; g++) {
         int signs = 0;
         unrolled_for (int quad = 0; quad < GROUP_QUADS; quad++)
-            signs |= (block->sub_scales[g * GROUP_QUADS + quad] < 0) << quad;
+            signs |= (block->sub_scales[g * GROUP_QUADS + quad] < 0) << sign_place(shape->bits, quad);
         lane[(1 + g) * PANEL_ROWS] = (uint8_t)signs;
     }
 }

@@ -11,7 +11,7 @@
  *
  * A STEPPED panel starts with the scales of its rows, f32[16], and holds rotated weights as the file does. A
  * step is a signed byte, or with offsets  | offset : 4 | step - 1 : 4 |.  A row has a byte of signs for
- * each group, in which bit i negates quad i.
+ * each group, in which bit sign_place(i) negates quad i.
  *
  * A group holds the codes of 32 columns, which make eight quads of 4 columns, in one 64-byte line per bit of
  * code. Byte 4r + c of any line belongs to row r and to column c of some quads. A code is cut into planes of
@@ -74,6 +74,11 @@ typedef struct plane_place {
 static inline plane_place place_in_plane(int bits, int plane, int quad) {
     int wider_planes = bits & -(2 * plane);
     return (plane_place){wider_planes + quad * plane / 8, quad * plane % 8, wider_planes};
+}
+
+/* Beside codes of 2 bits, the quads that are a nibble apart have signs that are too. */
+static inline int sign_place(int bits, int quad) {
+    return bits == 2 ? (quad & 1) | (quad & 2) << 1 | (quad & 4) >> 1 : quad;
 }
 
 static inline int count_sub_blocks(const code_format *format) {

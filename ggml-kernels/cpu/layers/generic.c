@@ -72,6 +72,10 @@ __attribute__((noinline)) static uvec look_up_bytes(uvec table, uvec indexes) {
     return indexes;
 }
 
+static inline uvec select_by_bit(uvec v, int bit, uvec yes, uvec no) {
+    return (uvec)vec_select((v & 1u << bit) != 0, (vec)yes, (vec)no);
+}
+
 static inline uvec gather_words(const any_word *table, const uint32_t *indexes) {
     return (uvec){table[indexes[0]], table[indexes[1]], table[indexes[2]], table[indexes[3]]};
 }

@@ -57,6 +57,10 @@ static inline uvec look_up_bytes(uvec table, uvec indexes) {
     return (uvec)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)indexes);
 }
 
+static inline uvec select_by_bit(uvec v, int bit, uvec yes, uvec no) {
+    return vbslq_u32(vtstq_u32(v, vdupq_n_u32(1u << bit)), yes, no);
+}
+
 static inline uvec gather_words(const any_word *table, const uint32_t *indexes) {
     return (uvec){table[indexes[0]], table[indexes[1]], table[indexes[2]], table[indexes[3]]};
 }

@@ -4,6 +4,8 @@
 
 #include <immintrin.h>
 
+#define LOOK_UP_WRAPS 1
+
 enum {
     LANES = 8,
     TILE_ROWS = 5 /* 10 sums, 2 weights and a broadcast; with 6, gcc spills a sum and halves the speed */
@@ -52,6 +54,10 @@ static inline uvec multiply_pairs(uvec a, uvec b) {
 
 static inline uvec look_up_bytes(uvec table, uvec indexes) {
     return (uvec)_mm256_shuffle_epi8((__m256i)table, (__m256i)indexes);
+}
+
+static inline uvec select_by_bit(uvec v, int bit, uvec yes, uvec no) {
+    return (uvec)_mm256_blendv_ps((vec)no, (vec)yes, (vec)(v << (31 - bit)));
 }
 
 /* vpgatherdd is slow on AMD, and on Intel since the Downfall patches. */

@@ -4,6 +4,8 @@
 
 #include <immintrin.h>
 
+#define LOOK_UP_WRAPS 1
+
 enum {
     LANES = 16,
     TILE_ROWS =
@@ -48,6 +50,11 @@ static inline uvec multiply_pairs(uvec a, uvec b) {
 
 static inline uvec look_up_bytes(uvec table, uvec indexes) {
     return (uvec)_mm512_shuffle_epi8((__m512i)table, (__m512i)indexes);
+}
+
+static inline uvec select_by_bit(uvec v, int bit, uvec yes, uvec no) {
+    return (uvec)_mm512_mask_blend_epi32(_mm512_test_epi32_mask((__m512i)v, _mm512_set1_epi32(1 << bit)),
+                                         (__m512i)no, (__m512i)yes);
 }
 
 static inline uvec gather_words(const any_word *table, const uint32_t *indexes) {

@@ -79,13 +79,14 @@ typedef struct group_source {
     const uint8_t *signs; /* if it has_quad_signs */
 } group_source;
 
-/* Short tables leave room for their negatives, which bit 3 of a code then selects. */
-static ALWAYS_INLINE uvec look_up_signed(uvec table, uvec codes, uvec negation, const block_shape *shape) {
+/* Short tables leave room for their negatives, which a code's sign then selects. */
+static ALWAYS_INLINE uvec look_up_signed(uvec table, const uint8_t *group, const uint8_t *signs, int quad,
+                                         int part, const block_shape *shape) {
     if (shape->bits < 4)
-        return look_up_bytes(table, codes | (negation & 8 * EVERY_BYTE));
-    /* 2 * zero - value, as the complement plus 2 * zero + 1 */
-    const uvec addends = negation & (2 * (uint32_t)shape->zero + 1) * EVERY_BYTE;
-    return (uvec)((bvec)(look_up_bytes(table, codes) ^ negation) + (bvec)addends);
+        return look_up_bytes(table, load_signed_codes(group, signs, quad, part, shape->bits));
+    const uvec values = look_up_bytes(table, load_codes(group, quad, part, shape->bits));
+    return select_negated(values, 2 * (uint32_t)shape->zero * EVERY_BYTE - values, signs, quad, part,
+                          shape->bits);
 }
 
 static ALWAYS_INLINE uvec load_operand(group_source group, int quad, int part, int digit,
@@ -93,12 +94,11 @@ static ALWAYS_INLINE uvec load_operand(group_source group, int quad, int part, i
     const int g = quad / GROUP_QUADS;
     if (group.is_expanded)
         return ((const expanded_group *)group.data)[g + digit].quads[quad % GROUP_QUADS][part];
-    const uvec codes = load_codes((const uint8_t *)group.data + g * group_bytes(shape), quad % GROUP_QUADS,
-                                  part, shape->bits);
+    const uint8_t *lines = (const uint8_t *)group.data + g * group_bytes(shape);
     if (has_quad_signs(shape))
-        return look_up_signed(group.tables->of_digit[0], codes,
-                              (uvec)load_negation(group.signs + g * PANEL_ROWS, quad % GROUP_QUADS, part),
-                              shape);
+        return look_up_signed(group.tables->of_digit[0], lines, group.signs + g * PANEL_ROWS,
+                              quad % GROUP_QUADS, part, shape);
+    const uvec codes = load_codes(lines, quad % GROUP_QUADS, part, shape->bits);
     return shape->has_table ? look_up_bytes(group.tables->of_digit[digit], codes)
                             : operand_of(codes, digit, shape);
 }

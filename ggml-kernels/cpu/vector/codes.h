@@ -30,10 +30,11 @@ static ALWAYS_INLINE uvec load_codes(const uint8_t *group, int quad, int part, i
 static ALWAYS_INLINE uvec load_levels(const panel_layout *layout, const block_shape *shape) {
     uint8_t entries[sizeof(uvec)] = {0};
     const int8_t *levels = layout->type->codes.levels;
+    const size_t n_negated = has_quad_signs(shape) && shape->bits < 4 ? 1u << shape->bits : 0;
     for (size_t i = 0; shape->has_table && i < sizeof entries; i += 16) {
         memcpy(entries + i, levels, 16);
-        for (size_t code = 0; has_quad_signs(shape) && shape->bits < 4 && code < 8; code++)
-            entries[i + 8 + code] = (uint8_t)-levels[code];
+        for (size_t code = 0; code < n_negated; code++)
+            entries[i + n_negated + code] = (uint8_t)-levels[code];
     }
     return load_bytes(entries);
 }
@@ -75,9 +76,38 @@ static inline const uint8_t *find_signs(const uint8_t *block, intptr_t g) {
     return block + (1 + g) * PANEL_ROWS;
 }
 
-/* All bits of a row's lane are set if this quad of the group is negated. */
-static inline ivec load_negation(const uint8_t *signs, int quad, int part) {
-    return (ivec)((uvec)vec_load_i8((const int8_t *)signs + part * LANES) << (31 - quad)) >> 31;
+/* In the lanes of the rows that negate this quad of the group, `negated` takes the place of `plain`. */
+static ALWAYS_INLINE uvec select_negated(uvec plain, uvec negated, const uint8_t *signs, int quad, int part,
+                                         int bits) {
+    return select_by_bit((uvec)vec_load_i8((const int8_t *)signs + part * LANES), sign_place(bits, quad),
+                         negated, plain);
+}
+
+static inline uvec repeat_low_bytes(uvec lanes) {
+    uvec lowest;
+    unrolled_for (int lane = 0; lane < LANES; lane++)
+        lowest[lane] = (uint32_t)lane % 4 * 4 * EVERY_BYTE;
+    return look_up_bytes(lanes, lowest);
+}
+
+/* Indexes for look_up_bytes: codes of 2 or 3 bits, each under its quad's sign. Signs join the codes of
+ * several quads at once, and the compiler shares that work. */
+static ALWAYS_INLINE uvec load_signed_codes(const uint8_t *group, const uint8_t *signs, int quad, int part,
+                                            int bits) {
+    const uvec sign_bytes = repeat_low_bytes((uvec)vec_load_i8((const int8_t *)signs + part * LANES));
+    const uvec low_plane = load_line(group, quad / 4, part);
+    if (bits == 2) {
+        const int first = quad & ~2, place = sign_place(bits, first); /* its nibble's neighbour is quad + 2 */
+        const uvec placed = place > 2 ? sign_bytes >> (place - 2) : sign_bytes << (2 - place);
+        const uvec nibbles = (low_plane >> first % 2 * 2 & 3 * EVERY_NIBBLE) | (placed & 4 * EVERY_NIBBLE);
+        const uvec indexes = quad == first ? nibbles : nibbles >> 4;
+        return LOOK_UP_WRAPS ? indexes : indexes & 15 * EVERY_BYTE;
+    }
+    const uint32_t even_bits = 0x55 * EVERY_BYTE;
+    const uvec top_bits =
+        load_line(group, 2, part); /* with the signs, a plane of 2 bits for every other quad */
+    const uvec high_plane = (top_bits >> quad % 2 & even_bits) | (sign_bytes << (1 - quad % 2) & ~even_bits);
+    return move_bits(low_plane, quad % 4 * 2, 0, 2) | move_bits(high_plane, quad / 2 * 2, 2, 2);
 }
 
 #endif

@@ -3,6 +3,9 @@
 
 static void map_columns(float *restrict out, const float *restrict x, column_map map, int32_t n) {
     uint32_t sources[MAX_BLOCK_SIZE]; /* made a run ahead, since a store is slow to reach a narrower load */
+    for (int32_t ahead = 0; ahead < n;
+         ahead += LINE_BYTES / sizeof *x) /* the hardware cannot guess a permutation */
+        __builtin_prefetch(x + ahead);
     int32_t col = 0;
     while (n - col >= LANES) {
         const int32_t n_run = min_i32(n - col, MAX_BLOCK_SIZE) / LANES * LANES;

@@ -80,10 +80,11 @@ static ALWAYS_INLINE void dequantize_stepped_group(float *out, const uint8_t *gr
         const vec offsets =
             shape->has_offset ? vec_from_ints(load_step_offsets(block, part, shape)) : no_offsets();
         unrolled_for (int quad = 0; quad < GROUP_QUADS; quad++) {
-            const ivec negation =
-                has_quad_signs(shape) ? load_negation(find_signs(block, g), quad, part) : (ivec){0};
-            dequantize_run(out, group, quad, part, vec_from_ints((steps ^ negation) - negation), offsets,
-                           table, &quads);
+            const ivec signed_steps =
+                has_quad_signs(shape) ? (ivec)select_negated((uvec)steps, (uvec)-steps, find_signs(block, g),
+                                                             quad, part, shape->bits)
+                                      : steps;
+            dequantize_run(out, group, quad, part, vec_from_ints(signed_steps), offsets, table, &quads);
         }
     }
 }

@@ -4,9 +4,9 @@
  * One chain has room for a whole span. So the span's two blocks are woven together, each into one half of
  * every lane, and one multiply_pairs gives both their steps:
  *
- *     a quad of the first block    | f3 f2 f1 f0 |   becomes   | s1 s0 f1 f0 |   u of weights, a of
- * activations the same of the second       | s3 s2 s1 s0 |             | s3 s2 f3 f2 |   v of weights, b of
- * activations
+ *     a quad of each block     | f3 f2 f1 f0 |   | s3 s2 s1 s0 |
+ *     the two woven            | s1 s0 f1 f0 |   | s3 s2 f3 f2 |
+ *     of weights, activations       u, a              v, b
  *
  * And a byte has room for the sum of two nibbles, which allows Winograd's identity for inner products:
  *

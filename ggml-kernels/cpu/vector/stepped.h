@@ -14,7 +14,9 @@ enum {
     SPAN_COLS = W4A4_GROUP_COLUMNS,
     SPAN_BLOCKS = SPAN_COLS / STEPPED_COLS,
     STEPPED_QUADS = STEPPED_COLS / 4,
-    FOLDED_ZERO = DOT_IS_SIGNED ? 0 : 128
+    FOLDED_ZERO = DOT_IS_SIGNED ? 0 : 128,
+    /* Chains of 16 bits join their totals so often that those need registers too. */
+    STEPPED_TILE_TOKENS = HAS_DOT_PRODUCT ? TILE_TOKENS : TILE_TOKENS - TILE_TOKENS / 4
 };
 
 /* ---- Activations ---- */
@@ -116,6 +118,10 @@ static ALWAYS_INLINE void multiply_stepped_block(uvec (*totals)[STRIP_VECS], gro
                 totals[t][part] += shape != &folded_shape
                                        ? widen_chain(&chains, t, part, multipliers[part], shape)
                                        : chains.of[0][t][part];
+        unrolled_for (int t = 0; t < n_tokens; t++)
+            unrolled_for (int part = 0; part < STRIP_VECS; part++)
+                if (n_tokens > 1 && n_tokens < TILE_TOKENS)
+                    pinned(totals[t][part]);
     }
 }
 
@@ -270,7 +276,7 @@ static ALWAYS_INLINE void stepped_tile(float *sums, const expanded_span *w, cons
 static ALWAYS_INLINE void stepped_gemm(float *sums, const void *expanded, const input_row *inputs,
                                        int32_t n_tokens, int32_t first_block, int32_t n_blocks,
                                        const block_shape *shape) {
-    FOR_EACH_TILE(t, size, n_tokens, tile_tokens(shape),
+    FOR_EACH_TILE(t, size, n_tokens, STEPPED_TILE_TOKENS,
                   stepped_tile(sums + t * SUMS_STRIDE, expanded, inputs + t, n_tokens - t, first_block,
                                n_blocks, size, shape))
 }

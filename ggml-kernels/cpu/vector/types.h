@@ -12,7 +12,8 @@
  *   vec_load_f16, vec_load_i8, vec_store_f16
  *   round_group(codes, x, factor)   rounds 32 products x * factor to bytes
  *   multiply_pairs(a, b)            in each 32 bits, the sum of two products of signed 16-bit values
- *   look_up_bytes(table, indexes)   each 16 bytes of `table` hold the same entries
+ *   look_up_bytes(table, indexes)   within each 16 bytes. If LOOK_UP_WRAPS, it ignores an index's bits 4 to 6
+ *   select_by_bit(v, bit, yes, no)  `yes` in the lanes where v has that bit set
  *   gather_words(table, indexes)    with both in memory
  *
  * With a dot product:
@@ -38,6 +39,10 @@
 
 #ifndef DOT_IS_SIGNED
 #define DOT_IS_SIGNED 0
+#endif
+
+#ifndef LOOK_UP_WRAPS
+#define LOOK_UP_WRAPS 0
 #endif
 
 typedef float vec __attribute__((vector_size(LANES * 4)));
