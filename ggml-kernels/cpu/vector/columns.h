@@ -1,19 +1,20 @@
 /* What a row of activations may go through before it meets a matrix: its column map, then the rotation. */
 #include "formats/rotation.h"
 
+/* The hardware cannot fetch ahead of a permutation, so this fetches the row after `x`, which mostly comes
+ * next. */
 static void map_columns(float *restrict out, const float *restrict x, column_map map, int32_t n) {
     uint32_t sources[MAX_BLOCK_SIZE]; /* made a run ahead, since a store is slow to reach a narrower load */
-    for (int32_t ahead = 0; ahead < n;
-         ahead += LINE_BYTES / sizeof *x) /* the hardware cannot guess a permutation */
-        __builtin_prefetch(x + ahead);
     int32_t col = 0;
     while (n - col >= LANES) {
         const int32_t n_run = min_i32(n - col, MAX_BLOCK_SIZE) / LANES * LANES;
         for (int32_t i = 0; i < n_run; i += LANES)
             store_bytes(sources + i, (uvec) __builtin_convertvector(vec_load(map.sources + col + i), ivec));
-        for (int32_t i = 0; i < n_run; i += LANES, col += LANES)
+        for (int32_t i = 0; i < n_run; i += LANES, col += LANES) {
+            __builtin_prefetch(x + n + col, 0, 2);
             vec_store(out + col,
                       (vec)gather_words((const any_word *)x, sources + i) * vec_load(map.factors + col));
+        }
     }
     for (; col < n; col++)
         out[col] = x[(int32_t)map.sources[col]] * map.factors[col];

@@ -70,7 +70,10 @@ static ALWAYS_INLINE void plain_gemv(float *out, const panel_layout *layout, con
 #pragma GCC unroll 1
         for (intptr_t g = 0; g < count_groups(shape); g++, input += sizeof(plain_input)) {
             const uint8_t *group = block + header_bytes + g * group_bytes(shape);
-            prefetch_streams(group, group_bytes(shape) + LINE_BYTES);
+            if (LANES == 16) /* streams gain on Zen 3, but lose a quarter on Zen 4 */
+                prefetch_ahead(group, group_bytes(shape) + LINE_BYTES);
+            else
+                prefetch_streams(group, group_bytes(shape) + LINE_BYTES);
             plain_factors factors;
             load_plain_factors(&factors, block, g, shape);
             multiply_plain_group((float *)sums, (group_source){false, group, &tables}, &factors, &input, 0, 1,

@@ -161,7 +161,7 @@ static ALWAYS_INLINE void stepped_gemv(float *sums, const panel_layout *layout, 
         span_offsets offsets = {0};
 #pragma GCC unroll 1
         for (intptr_t b = 0; b < min_i32(n_blocks, SPAN_BLOCKS); b++, block += block_bytes) {
-            prefetch_streams(block, STEPPED_GROUPS * group_bytes(shape) + LINE_BYTES);
+            prefetch_ahead(block, STEPPED_GROUPS * group_bytes(shape) + LINE_BYTES);
             uvec multipliers[STRIP_VECS];
             unrolled_for (int part = 0; part < STRIP_VECS; part++)
                 multipliers[part] = as_multiplier(load_steps(block, part, shape));
