@@ -74,7 +74,8 @@ class InspectTest(InferTest):
         report = self.json("inspect", model, "--json")
         layers = [t for t in report["tensors"] if t["name"].startswith("blk.") and len(t["shape"]) == 2]
         narrow = [t["shape"] for t in layers if t["type"] == "W4A4"]
-        share = sum((n - n // 512 * 128) * rows for n, rows in narrow) / sum(math.prod(t["shape"]) for t in layers)
+        n_weights = sum(math.prod(t["shape"]) for t in layers)
+        share = sum((n - n // 512 * 128) * rows for n, rows in narrow) / n_weights
         self.assertAlmostEqual(report["four_bit_share"], share, 6)
         self.assertIn(f"4 bits in {100 * share:.1f}%", self.infer("inspect", model).stdout)
         self.assertNotIn("4 bits in", self.infer("inspect", model, "--act", 8).stdout)
