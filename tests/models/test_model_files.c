@@ -357,7 +357,7 @@ static void bad_tensors_are_named(void **state) {
         const char *type, *message;
     } cases[] = {
         {"qwen3", "blk.1.ffn_up.weight", REPLACED, 64, 96, INFER_ERROR_UNSUPPORTED, "Q8_1",
-         "blk.1.ffn_up.weight: unsupported tensor type Q8_1; the supported ones are F32, F16, Q4_0"},
+         "blk.1.ffn_up.weight: unsupported tensor type Q8_1; the supported ones are F32, F16, BF16"},
         {"qwen3", "output_norm.weight", REPLACED, 64, 0, INFER_ERROR_UNSUPPORTED, "Q8_0",
          "a vector must be of a float type"},
         {"qwen3", "token_embd.weight", REPLACED, 64, 287, INFER_ERROR_FORMAT, "F16",

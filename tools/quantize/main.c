@@ -1,4 +1,5 @@
 /* quantize IN OUT TYPE: the command line. */
+#include <malloc.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -7,7 +8,8 @@
 #include "quantize/steps.h"
 
 enum {
-    MAX_THREADS = 1024
+    MAX_THREADS = 1024,
+    MAPPED_BLOCK_BYTES = 1 << 20
 };
 
 static const flag type_flags[] = {
@@ -151,7 +153,16 @@ static int run(const settings *s) {
     return EXIT_FAILURE;
 }
 
+/* Left alone, glibc serves ever larger blocks from its heap. There an op's aligned weights do not fit the
+ * hole that the last op's left, so memory would grow with the model's depth. */
+static void keep_large_blocks_off_the_heap(void) {
+#ifdef M_MMAP_THRESHOLD
+    mallopt(M_MMAP_THRESHOLD, MAPPED_BLOCK_BYTES);
+#endif
+}
+
 int main(int argc, char **argv) {
+    keep_large_blocks_off_the_heap();
     settings s = {.calibration_tokens = NOT_GIVEN, .evaluation_tokens = NOT_GIVEN};
     const flag_group groups[] = {{"Types", type_flags, &s},
                                  {"The type auto", budget_flags, &s},
