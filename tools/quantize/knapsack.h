@@ -10,10 +10,9 @@ enum {
 };
 
 typedef struct knapsack_item {
-    int32_t n_options;
     uint64_t bytes[MAX_OPTIONS];
     double losses[MAX_OPTIONS]; /* finite */
-    int32_t chosen;
+    int32_t n_options, chosen;
 } knapsack_item;
 
 uint64_t infer_knapsack_least_bytes(const knapsack_item *items, size_t n_items);

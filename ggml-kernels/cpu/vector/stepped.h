@@ -120,7 +120,7 @@ static ALWAYS_INLINE void multiply_stepped_block(uvec (*totals)[STRIP_VECS], gro
                                        : chains.of[0][t][part];
         unrolled_for (int t = 0; t < n_tokens; t++)
             unrolled_for (int part = 0; part < STRIP_VECS; part++)
-                if (n_tokens > 1 && n_tokens < TILE_TOKENS)
+                if (n_tokens != 1 && n_tokens != TILE_TOKENS)
                     pinned(totals[t][part]);
     }
 }
