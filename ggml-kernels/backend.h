@@ -11,13 +11,64 @@ enum {
     PACK_ROW_MULTIPLE = 64 /* a matrix may be packed in pieces that start at multiples of this */
 };
 
-/* The cache of one (sequence, layer, KV head), with slots in order of position. A recurrent layer has one
- * list, whose only page is the whole state. */
+/* The cache of one (sequence, layer, KV head), with slots in order of position. The lists of a layer may
+ * differ in length by whole pages. A recurrent layer has one list, whose only page is the whole state. */
 typedef struct page_list {
     int32_t *pages;     /* ids */
     int32_t first_slot; /* of pages[0]; a multiple of PAGE_SLOTS, above 0 once a window has moved on */
     int32_t end_slot;   /* where the step's first row goes; pages for all its rows are already there */
+
+    /* Both are in the backend's memory, and mostly NULL. */
+    uint16_t *queries; /* receives F16 [slot % n_watched][group_size][stored key size], for `tally` */
+    struct page_choice *choice; /* the step has one row, which reads only the pages chosen there */
 } page_list;
+
+/* Sparse attention. A full page has a sketch of its keys (cache_rows.h), and a row reads the pages in which
+ * that promises the highest scores, besides the first and the last two. The choice stands until the list
+ * gains a page, or the mean cosine between a row's queries and those that chose falls below
+ * MIN_CHOICE_COSINE. */
+typedef struct page_choice {
+    int32_t n_chosen; /* the caller starts it at 0 */
+    int32_t n_pages;  /* that the list had */
+    /* Then, for the backend alone: float queries[group_size][key_size], int32_t chosen[max_pages],
+     * and float estimates[group_size][max_pages]. */
+} page_choice;
+
+#define MIN_CHOICE_COSINE 0.9f
+
+enum {
+    N_NEWEST_PAGES = 2,
+    MIN_CHOSEN_PAGES = 1 + N_NEWEST_PAGES + 1
+};
+
+static inline size_t chosen_pages_offset(const cache_spec *cache) {
+    return sizeof(page_choice) + (size_t)cache->group_size * (size_t)cache->key_size * sizeof(float);
+}
+
+static inline size_t page_choice_bytes(const cache_spec *cache) {
+    return chosen_pages_offset(cache) +
+           (size_t)(1 + cache->group_size) * (size_t)cache->max_pages * sizeof(float);
+}
+
+static inline int32_t count_chosen_pages(float sparsity, int32_t n_pages) {
+    const int32_t n_read = n_pages - (int32_t)(sparsity * (float)n_pages);
+    return n_read > MIN_CHOSEN_PAGES ? n_read : n_pages < MIN_CHOSEN_PAGES ? n_pages : MIN_CHOSEN_PAGES;
+}
+
+/* The attention that the last rows of a full layer's lists gave to each slot, found after their step. */
+typedef struct attention_tally {
+    const cache_spec *cache;
+    const page_list *lists; /* [n_heads], with the queries of those rows */
+    void *const *page_memory;
+    int32_t n_pages;
+    int32_t n_rows;
+    bool is_mutual; /* the rows see each other's slots, later ones too, and no others */
+    bool takes_max; /* over the rows, instead of their sum */
+    int32_t n_threads;
+    int32_t max_slots; /* of the lists */
+    float *out;        /* [n_heads][group_size][max_slots], in host memory */
+    void *workspace;
+} attention_tally;
 
 /* Consecutive rows of a step that continue one sequence. At position 0 a recurrent state starts from zero. */
 typedef struct batch_segment {
@@ -48,7 +99,6 @@ typedef struct step_batch {
      * max_top. */
     top_logit *top;
     int32_t n_top;
-
 } step_batch;
 
 static inline int32_t op_rows(const op *node, const step_batch *batch) {
@@ -148,10 +198,17 @@ struct backend {
                          int32_t n_rows, int32_t n_threads);
 
     size_t (*page_bytes)(const backend *self, const cache_spec *cache);
+    /* Between a page of keys and values, or its copy in host memory, and its PAGE_SLOTS records. */
+    void (*unpack_page)(uint8_t *records, const cache_spec *cache, const void *page);
+    void (*pack_page)(void *page, const cache_spec *cache, const uint8_t *records);
+    size_t (*tally_bytes)(const attention_tally *tally); /* of its workspace */
+    device_fault (*tally)(const backend *self, const attention_tally *tally);
+
     size_t (*workspace_bytes)(const backend *self, const program *program);
     device_fault (*prepare)(const backend *self, program *program); /* once, when it has its workspace */
     void (*finish)(const backend *self, program *program); /* undoes `prepare`, even one that failed */
-                                                           /* Returns when the results can be read. */
+
+    /* Returns when the results can be read. */
     device_fault (*run)(const backend *self, const program *program, const step_batch *batch);
 
     /* For profiles. Measuring takes a second or so, and returns false if memory ran out. */

@@ -2,6 +2,8 @@
 
 #include <math.h>
 
+#include "cache_rows.h"
+
 int32_t infer_op_matrices(const op_weight *matrices[MAX_OP_VALUES], const op *node) {
     int32_t n = 0;
     if (node->kind == OP_LINEAR) {
@@ -34,22 +36,32 @@ static op_cost products_cost(const backend *device, const program *p, const op *
     return cost;
 }
 
+/* Of the slots from earlier steps, those that a list's rows read. */
+static int32_t count_old_slots(const cache_spec *cache, const page_list *list) {
+    if (!list->choice)
+        return list->end_slot - list->first_slot;
+    const int32_t n_chosen = count_chosen_pages(cache->sparsity, list->end_slot / PAGE_SLOTS + 1);
+    return (n_chosen - 1) * PAGE_SLOTS + list->end_slot % PAGE_SLOTS;
+}
+
 static op_cost attention_cost(const program *p, const op *node, const step_batch *batch) {
     const cache_spec *cache = &p->caches[node->layer];
     const double window = cache->kind == CACHE_WINDOW ? (double)cache->window : INFINITY;
-    double n_pairs = 0, n_slots = 0; /* of a query and a slot that it sees; that any query sees */
+    double n_pairs = 0, n_slots = 0; /* of a row and a slot that it sees; that any row sees */
     for (const batch_segment *s = batch->segments; s < batch->segments + batch->n_segments; s++) {
-        const page_list *list = s->lists[node->layer];
-        /* Each row sees one slot more than the last, until the window is full. */
-        double n_old = fmin(list->end_slot - list->first_slot, window - 1);
-        double n_growing = fmin(s->n_rows, window - n_old), n_most = n_old + n_growing;
-        n_pairs += n_growing * (n_old + 1 + n_most) / 2 + (s->n_rows - n_growing) * n_most;
-        n_slots += n_old + s->n_rows;
+        for (int32_t head = 0; head < cache->n_heads; head++) {
+            /* Each row sees one slot more than the last, until the window is full. */
+            double n_old = fmin(count_old_slots(cache, &s->lists[node->layer][head]), window - 1);
+            double n_growing = fmin(s->n_rows, window - n_old), n_most = n_old + n_growing;
+            n_pairs += n_growing * (n_old + 1 + n_most) / 2 + (s->n_rows - n_growing) * n_most;
+            n_slots += n_old + s->n_rows;
+        }
     }
-    return (op_cost){.macs[ARITHMETIC_FLOAT] =
-                         n_pairs * (p->values[node->inputs[0]].width + p->values[node->outputs[0]].width),
-                     .bytes =
-                         n_slots * cache->n_heads * (cache->key_size + cache->value_size) * sizeof(uint16_t)};
+    const int32_t widths = p->values[node->inputs[0]].width + p->values[node->outputs[0]].width;
+    const int32_t slot_bytes =
+        stored_bytes(cache->key_type, cache->key_size) + stored_bytes(cache->value_type, cache->value_size);
+    return (op_cost){.macs[ARITHMETIC_FLOAT] = n_pairs * widths / cache->n_heads,
+                     .bytes = n_slots * slot_bytes};
 }
 
 op_cost infer_op_cost(const backend *device, const program *p, const op *node, const step_batch *batch) {

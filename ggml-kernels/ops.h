@@ -41,6 +41,13 @@ typedef enum cache_kind {
     CACHE_RECURRENT /* a matrix [key_size, value_size] per head, and a convolution's last inputs */
 } cache_kind;
 
+/* How keys or values are kept; see cache_rows.h. */
+typedef enum row_type {
+    ROW_F16,
+    ROW_Q8,
+    ROW_Q4
+} row_type;
+
 /* What one layer remembers of a sequence. */
 typedef struct cache_spec {
     cache_kind kind;
@@ -48,6 +55,14 @@ typedef struct cache_spec {
     int32_t key_size, value_size;
     int32_t window;
     int32_t conv_channels, conv_taps;
+
+    /* An engine's choices, which a model leaves 0. */
+    row_type key_type, value_type;
+    const float *key_basis; /* for quantized keys: [n_heads][2][key_size] in the backend's memory, or NULL */
+    int32_t group_size;     /* query heads for each KV head */
+    int32_t n_watched;      /* the rows that page_list.queries holds */
+    float sparsity;         /* the share of pages that a page_choice skips. Above 0, pages have sketches. */
+    int32_t max_pages;      /* of a list, with sparsity */
 } cache_spec;
 
 typedef enum weight_use {

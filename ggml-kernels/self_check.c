@@ -221,7 +221,8 @@ static void write_experts(check *c, int32_t width) {
 }
 
 static void write_attention(check *c, int32_t head_size) {
-    c->cache = (cache_spec){CACHE_FULL, 1, head_size, head_size};
+    c->cache = (cache_spec){
+        CACHE_FULL, 1, head_size, head_size, .key_type = c->problem->rows, .value_type = c->problem->rows};
     op node = {OP_ATTENTION, .attention.scale = 4 / sqrtf((float)head_size)};
     for (int i = 0; i < 3; i++)
         node.inputs[i] = add_input(c, i == 0 ? N_QUERY_HEADS * head_size : head_size);

@@ -29,6 +29,7 @@ typedef struct check_problem {
     int32_t step_rows[MAX_PROBLEM_STEPS]; /* up to the first 0; with a cache, they continue one sequence */
     int32_t n_outputs;                    /* the rows of a product's matrix; 0 for a few */
     bool has_map;                         /* products see their input through a column map */
+    row_type rows;                        /* of attention's keys and values */
 } check_problem;
 
 /* All zero if the backends agree. */

@@ -6,6 +6,7 @@
 #include "cpu/limits.h"
 #include "cpu/matmul.h"
 #include "cpu/numa.h"
+#include "cpu/tally.h"
 
 typedef struct cpu_backend {
     backend table;
@@ -54,8 +55,13 @@ static void close_backend(backend *self) {
 static size_t page_bytes(const backend *self, const cache_spec *cache) {
     (void)self;
     size_t n_bytes =
-        cache->kind == CACHE_RECURRENT ? infer_cpu_state_bytes(cache) : infer_cpu_kv_page_bytes(cache);
+        cache->kind == CACHE_RECURRENT ? infer_cpu_state_bytes(cache) : (size_t)page_layout_of(cache).n_bytes;
     return align_up(n_bytes, BACKEND_ALIGNMENT);
+}
+
+static device_fault tally(const backend *self, const attention_tally *job) {
+    infer_cpu_tally(job, &cpu_of(self)->kernels, &cpu_of(self)->nodes);
+    return NULL;
 }
 
 /* ---- Weights ---- */
@@ -212,6 +218,10 @@ backend *infer_cpu_open(const cpu_layer *layer, host_memory memory) {
                             .place = place,
                             .pack = pack,
                             .page_bytes = page_bytes,
+                            .unpack_page = infer_cpu_unpack_page,
+                            .pack_page = infer_cpu_pack_page,
+                            .tally_bytes = infer_cpu_tally_bytes,
+                            .tally = tally,
                             .workspace_bytes = workspace_bytes,
                             .prepare = prepare,
                             .finish = finish,

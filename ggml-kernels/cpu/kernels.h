@@ -5,7 +5,7 @@
 #ifndef INFER_CPU_KERNELS_H
 #define INFER_CPU_KERNELS_H
 
-#include "backend.h"
+#include "cpu/page.h"
 #include "cpu/panel.h"
 
 enum {
@@ -88,14 +88,9 @@ typedef struct matmul_kernel {
     void (*end)(const host_registers *saved);
 } matmul_kernel;
 
-/* ---- Attention ----
- *
- * A page is  keys f16[2][key_size][16] | values f16[strips][32][16] | positions i32[32].
- * Keys are transposed in two halves of 16 slots, and values are cut into strips of 16 dimensions, so both
- * products broadcast one float against one run of 16 halves after another. */
+/* ---- Attention ---- */
 
 enum {
-    STRIP = 16,
     SPLIT_PAGES = 8, /* softmax runs over fixed splits of a page list, which are then merged in order */
     SPLIT_SLOTS = SPLIT_PAGES * PAGE_SLOTS,
     MAX_SPLIT_QUERIES = 8
@@ -116,16 +111,30 @@ static inline size_t partial_attention_bytes(int32_t value_size) {
 }
 
 typedef struct attention_split {
-    int32_t key_size, value_size;
-    const uint16_t *pages[SPLIT_PAGES]; /* those without a visible slot may be NULL */
+    page_layout layout;
+    const uint8_t *pages[SPLIT_PAGES]; /* those without a visible slot may be NULL */
     /* For the first call on a split, which finds it in main memory: the next split's pages, any of them NULL.
      * The kernel then fetches values while it reads keys, and those pages' keys while it reads values. */
-    const uint16_t *const *next_pages;
+    const uint8_t *const *next_pages;
     int32_t n_queries;
-    const float *queries;                  /* [n_queries][key_size], already scaled */
+    const float *queries;                  /* [n_queries][layout.keys.size], already scaled */
     slot_range visible[MAX_SPLIT_QUERIES]; /* within the split; an empty range gives a `max` of -infinity */
     void *results;                         /* n_queries partial_attention */
+    /* If not NULL, receives 2^(score - max) of each query's visible slots, and no values are read. */
+    float (*weights)[SPLIT_SLOTS];
 } attention_split;
+
+/* Each query's highest score in a page, as far as its sketch (cache_rows.h) tells. */
+typedef struct page_estimate {
+    const uint8_t *sketch;
+    const uint8_t *upcoming; /* another, to be fetched meanwhile */
+    int32_t size, n_queries;
+    const float *queries; /* [n_queries][size] */
+    float *scaled;        /* scratch: [size] */
+    int8_t *rounded;      /* scratch: [n_queries][size] */
+    float *out;           /* a query's is `out_stride` after the last */
+    int32_t out_stride;
+} page_estimate;
 
 /* ---- One head and token of the gated delta rule ---- */
 
@@ -154,6 +163,7 @@ typedef struct cpu_kernels {
 
     void (*attend)(const attention_split *split);
     int32_t max_queries; /* in one such call */
+    void (*estimate_page)(const page_estimate *job);
     void (*delta_rule)(const delta_step *step);
 
     void (*add)(float *out, const float *a, const float *b, int32_t n);

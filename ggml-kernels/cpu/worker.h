@@ -48,7 +48,6 @@ cpu_op infer_cpu_rowwise, infer_cpu_elementwise, infer_cpu_linear, infer_cpu_exp
 /* Turns one head in place. `angles` is a row of OP_ROPE_ANGLES. */
 void infer_cpu_rotate_head(float *head, const rope_step *rope, const float *angles);
 
-size_t infer_cpu_kv_page_bytes(const cache_spec *cache);
 size_t infer_cpu_state_bytes(const cache_spec *cache);
 
 #endif

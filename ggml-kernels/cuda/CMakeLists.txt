@@ -4,7 +4,8 @@ option(INFER_CUDA_FORBID_SPILLS "Fail if a CUDA kernel spills registers" OFF)
 
 set(sources
     backend.cu batch.cu launch.cu limits.cu run.cu self_check.cu weights.cu
-    attention/attention.cu attention/decode.cu attention/plain.cu attention/prefill.cu
+    attention/attention.cu attention/decode.cu attention/packs.cu attention/pages.cu
+    attention/plain.cu attention/prefill.cu attention/sparse.cu attention/store.cu attention/tally.cu
     ops/embed.cu ops/experts.cu ops/linear.cu ops/recurrent.cu ops/rows.cu ops/top.cu
     products/arranging.cu products/blas.cu products/choose.cu products/compact.cu products/fragments.cu
     products/gemv.cu products/int8.cu products/mma.cu products/patches.cu products/plain.cu

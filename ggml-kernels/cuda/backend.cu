@@ -74,6 +74,10 @@ backend make_table(const char *name) {
     table.place = place;
     table.pack = pack_rows;
     table.page_bytes = page_bytes;
+    table.unpack_page = unpack_page;
+    table.pack_page = pack_page;
+    table.tally_bytes = tally_bytes;
+    table.tally = run_tally;
     table.workspace_bytes = workspace_bytes;
     table.prepare = prepare_program;
     table.finish = finish_program;

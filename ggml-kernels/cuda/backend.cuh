@@ -88,6 +88,12 @@ size_t packed_bytes(const backend *self, const op_weight *weight);
 device_fault pack_rows(const backend *self, const op_weight *weight, int32_t matrix, int32_t first_row,
                        int32_t n_rows, int32_t n_threads);
 
+/* attention/pages.cu, attention/tally.cu */
+void unpack_page(uint8_t *records, const cache_spec *cache, const void *page);
+void pack_page(void *page, const cache_spec *cache, const uint8_t *records);
+size_t tally_bytes(const attention_tally *tally);
+device_fault run_tally(const backend *self, const attention_tally *tally);
+
 /* run.cu */
 size_t workspace_bytes(const backend *self, const program *p);
 device_fault prepare_program(const backend *self, program *p);

@@ -88,6 +88,65 @@ list_totals choose_layers(batch_mirror &mirror, const program &p, const step_bat
     return totals;
 }
 
+/* ---- Packs ---- */
+
+constexpr int32_t MIN_SHARED_PAGES = 8;
+
+/* What the members of a pack have in common, or -1. Pages are shared from the start on. */
+int32_t pack_key(const batch_segment &segment, int32_t layer) {
+    const page_list &list = segment.lists[layer][0];
+    return list.choice || list.end_slot < MIN_SHARED_PAGES * PAGE_SLOTS ? -1
+                                                                        : list.pages[MIN_SHARED_PAGES - 1];
+}
+
+/* The host's side of device_batch's arrays. */
+struct pack_table {
+    int32_t *rows;
+    device_segment *packs;
+    int32_t n_packs, n_rows;
+};
+
+void find_packs(pack_table &table, const step_batch &batch, int32_t layer) {
+    for (int32_t leader = 0; leader < batch.n_segments; leader++) {
+        const int32_t key = pack_key(batch.segments[leader], layer);
+        int32_t n_members = 0;
+        for (int32_t i = 0; i < batch.n_segments && key >= 0; i++) {
+            if (pack_key(batch.segments[i], layer) != key)
+                continue;
+            if (i < leader) /* it has been packed already */
+                break;
+            table.rows[table.n_rows + n_members++] = i;
+        }
+        if (n_members > 1) {
+            table.packs[table.n_packs++] = {table.n_rows, n_members};
+            table.n_rows += n_members;
+        }
+    }
+}
+
+int32_t count_shared_pages(const page_list &a, const page_list &b, int32_t limit) {
+    limit = smaller(limit, smaller(a.end_slot, b.end_slot) / PAGE_SLOTS);
+    int32_t n = 0;
+    while (n < limit && a.pages[n] == b.pages[n])
+        n++;
+    return n;
+}
+
+/* `lists` is a full layer's [segment][head]. */
+void mark_shared_pages(device_list *lists, const pack_table &table, const step_batch &batch, int32_t layer,
+                       int32_t n_heads) {
+    for (const device_segment *pack = table.packs; pack < table.packs + table.n_packs; pack++)
+        for (int32_t head = 0; head < n_heads; head++) {
+            const int32_t *rows = table.rows + pack->first_row;
+            int32_t n_shared = INT32_MAX;
+            for (int32_t i = 1; i < pack->n_rows; i++)
+                n_shared = count_shared_pages(batch.segments[rows[0]].lists[layer][head],
+                                              batch.segments[rows[i]].lists[layer][head], n_shared);
+            for (int32_t i = 0; i < pack->n_rows; i++)
+                lists[rows[i] * n_heads + head].n_shared = n_shared;
+        }
+}
+
 /* ---- Writing ---- */
 
 /* Cuts the same arrays from both buffers. */
@@ -96,6 +155,7 @@ struct batch_writer {
     size_t offset;
 
     template <class T> T *append(const T *&on_device, size_t count) {
+        offset = round_up(offset, alignof(T));
         on_device = (const T *)(mirror.on_device.data + offset);
         T *pinned = (T *)(mirror.pinned.data + offset);
         offset += count * sizeof(T);
@@ -113,8 +173,9 @@ struct batch_writer {
 };
 
 size_t row_bytes(const step_batch &batch) {
-    return (3 * (size_t)batch.n_rows + batch.n_selected) * sizeof(int32_t) +
-           batch.n_segments * sizeof(device_segment);
+    return round_up((3 * (size_t)batch.n_rows + batch.n_selected) * sizeof(int32_t) +
+                        batch.n_segments * (2 * sizeof(device_segment) + sizeof(int32_t)),
+                    alignof(device_list));
 }
 
 void write_rows(batch_writer &writer, device_batch &out, const step_batch &batch) {
@@ -131,10 +192,25 @@ void write_rows(batch_writer &writer, device_batch &out, const step_batch &batch
     }
 }
 
+/* By the first full layer that the step uses. */
+pack_table write_packs(batch_writer &writer, step &s, const step_batch &batch) {
+    pack_table table = {writer.append(s.batch.packed_rows, batch.n_segments),
+                        writer.append(s.batch.packs, batch.n_segments)};
+    for (int32_t layer = 0; layer < writer.mirror.n_layers && batch.n_segments == batch.n_rows; layer++)
+        if (writer.mirror.layers[layer].is_used && s.program->caches[layer].kind == CACHE_FULL) {
+            find_packs(table, batch, layer);
+            break;
+        }
+    s.batch.n_packs = table.n_packs;
+    s.batch.n_packed_rows = table.n_rows;
+    return table;
+}
+
 /* Returns how much of the buffer has to be sent. Page ids are most of it, but in decoding they change only
  * once in PAGE_SLOTS steps. */
 size_t write_lists(batch_writer &writer, step &s, const step_batch &batch, size_t n_lists) {
     batch_mirror &mirror = writer.mirror;
+    const pack_table packs = write_packs(writer, s, batch);
     const device_list *lists_on_device;
     device_list *const lists = writer.append(lists_on_device, n_lists), *next = lists;
     int32_t *const page_ids = writer.append(s.batch.page_ids, 0);
@@ -143,6 +219,7 @@ size_t write_lists(batch_writer &writer, step &s, const step_batch &batch, size_
     for (int32_t layer = 0; layer < mirror.n_layers; layer++) {
         if (!mirror.layers[layer].is_used)
             continue;
+        device_list *const of_layer = next;
         mirror.layers[layer].lists = lists_on_device + (next - lists);
         visit_lists(*s.program, batch, layer, [&](const page_list &list, int32_t n_pages) {
             const size_t n_bytes = n_pages * sizeof *page_ids;
@@ -151,9 +228,12 @@ size_t write_lists(batch_writer &writer, step &s, const step_batch &batch, size_
                 memcpy(page_ids + first_page, list.pages, n_bytes);
                 changed_end = end;
             }
-            *next++ = {first_page, list.first_slot, list.end_slot};
+            const int32_t n_chosen = count_chosen_pages(s.program->caches[layer].sparsity, n_pages);
+            *next++ = {first_page, list.first_slot, list.end_slot, n_chosen, 0, list.queries, list.choice};
             first_page += n_pages;
         });
+        if (s.program->caches[layer].kind == CACHE_FULL)
+            mark_shared_pages(of_layer, packs, batch, layer, s.program->caches[layer].n_heads);
     }
     return changed_end;
 }

@@ -8,6 +8,7 @@
 
 #define restrict __restrict__
 extern "C" {
+#include "cache_rows.h"
 #include "cuda/plugin.h"
 }
 #undef restrict

@@ -16,7 +16,7 @@ constexpr size_t COUNTER_BYTES = N_COUNTERS * sizeof(int32_t);
 
 /* All that shapes a step's launches. */
 struct step_shape {
-    int32_t first_op, end_op, n_rows, n_selected, n_segments, n_top;
+    int32_t first_op, end_op, n_rows, n_selected, n_segments, n_top, n_packs, n_packed_rows;
 };
 
 struct known_step {
@@ -152,7 +152,10 @@ cudaGraphExec_t capture(step &s, program_state &state, const step_batch &batch) 
 cudaGraphExec_t graph_for(step &s, program_state &state, const step_batch &batch) {
     if (s.fault || !s.has(FAMILY_GRAPHS) || batch.n_rows > MAX_GRAPH_ROWS || batch.op_seconds)
         return nullptr;
-    known_step *entry = recall(state, shape_of(*s.program, batch));
+    step_shape shape = shape_of(*s.program, batch);
+    shape.n_packs = s.batch.n_packs;
+    shape.n_packed_rows = s.batch.n_packed_rows;
+    known_step *entry = recall(state, shape);
     if (entry && !entry->graph)
         entry->graph = capture(s, state, batch);
     return entry ? entry->graph : nullptr;
@@ -176,6 +179,8 @@ size_t measure_scratch(const gpu &device, const program &p) {
             for (int i = 0; i < (uses_cache(*node) ? 2 : 1); i++) {
                 s.n_rows = n_rows;
                 s.batch.n_segments = i == 0 ? 1 : n_rows;
+                s.batch.n_packs = s.batch.n_segments / 2;
+                s.batch.n_packed_rows = s.batch.n_segments;
                 run_op(s, *node);
                 n_bytes = larger(n_bytes, s.scratch_used);
             }

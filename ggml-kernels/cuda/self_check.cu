@@ -63,6 +63,9 @@ constexpr check_problem attention(int32_t head_size, int32_t n_rows) {
     return {PROBLEM_ATTENTION, nullptr, 0, head_size, 16, F16_TOLERANCE, {n_rows, 1}};
 }
 
+constexpr check_problem QUANTIZED_ATTENTION = {PROBLEM_ATTENTION, nullptr, 0, 64,    16,
+                                               INT8_TOLERANCE,    {39, 1}, 0, false, ROW_Q8};
+
 /* The second step of one row is captured, and the third is replayed on a new page. */
 constexpr check_problem DECODING[] = {{PROBLEM_LAYER, TILED, 1, 64, 16, F16_TOLERANCE, {30, 1, 1, 1}}};
 
@@ -75,7 +78,8 @@ constexpr check_problem WGMMA[] = {tiles(70), rotated_tiles(70), long_product(16
 constexpr check_problem INT8[] = {products(FOUR_BITS, 8, INT8_TOLERANCE, 70),
                                   long_product(8, INT8_TOLERANCE, 70), W4A4_PRODUCT};
 constexpr check_problem INT4[] = {W4A4_PRODUCT};
-constexpr check_problem FLASH[] = {attention(64, 39), attention(128, MAX_PROBLEM_LENGTH - 5)};
+constexpr check_problem FLASH[] = {attention(64, 39), attention(128, MAX_PROBLEM_LENGTH - 5),
+                                   QUANTIZED_ATTENTION};
 constexpr check_problem BLAS[] = {products(MIXED, 16, BF16_TOLERANCE, 20)};
 
 struct family_check {

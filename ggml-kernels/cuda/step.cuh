@@ -19,6 +19,10 @@ struct gpu {
 struct device_list {
     int32_t first_page; /* an index into device_batch::page_ids */
     int32_t first_slot, end_slot;
+    int32_t n_chosen; /* with a choice */
+    int32_t n_shared; /* pages at its start that all of its pack has */
+    uint16_t *queries;
+    page_choice *choice;
 };
 
 struct device_segment {
@@ -31,6 +35,10 @@ struct device_batch {
     const device_segment *segments;
     const int32_t *row_segments; /* [n_rows] */
     int32_t n_segments;
+    /* If every segment has one row, those that start with the same pages form packs. */
+    const int32_t *packed_rows;  /* pack by pack */
+    const device_segment *packs; /* ranges of those */
+    int32_t n_packs, n_packed_rows;
     const int32_t *page_ids;
     void *const *page_memory;
 };
@@ -50,12 +58,13 @@ inline device_fault fault_of(cudaError_t error) {
     return cudaGetErrorString(error);
 }
 
-/* A step may be captured once and replayed for any batch with as many rows, selected rows and segments. So
- * only those counts may shape a launch; all else is read on the device.
+/* A step may be captured once and replayed for any batch with as many rows, selected rows, segments, packs
+ * and packed rows. So only those counts may shape a launch; all else is read on the device.
  *
  * To size the workspace, ops are also called with `is_measuring`, when they take their scratch but launch
  * nothing, and no pointer is valid. That is done for up to 64 rows, each power of 2 and the most rows, with
- * one segment and with one per row. Between those counts, scratch must not exceed that of the next above. */
+ * one segment and with one per row, packed in pairs. Between those counts, scratch must not exceed that of
+ * the next above. */
 struct step {
     const gpu *device;
     const ::program *program;

@@ -10,7 +10,7 @@
 #include "host.h"
 
 static void attend_to_nothing(const attention_split *split) {
-    memset(split->results, 0, (size_t)split->n_queries * partial_attention_bytes(split->value_size));
+    memset(split->results, 0, (size_t)split->n_queries * partial_attention_bytes(split->layout.values.size));
 }
 
 static void install_broken(cpu_kernels *table) {

@@ -80,10 +80,10 @@ start() {
 
 stage_suites() {
     local suite variant shard n_shards
-    for suite in matmul attention linear chains recurrent rows; do
+    for suite in matmul attention caches linear chains recurrent rows; do
         for variant in all sm80 blas plain; do
             # cuBLAS has no part in these.
-            [[ $variant != blas || $suite != @(attention|recurrent|rows) ]] || continue
+            [[ $variant != blas || $suite != @(attention|caches|recurrent|rows) ]] || continue
             n_shards=1
             [[ $suite != matmul ]] || n_shards=2
             for ((shard = 0; shard < n_shards; shard++)); do
@@ -112,6 +112,7 @@ stage_sanitizer() {
     start memcheck-others sanitize memcheck matmul cuda_blas F16,Q2_K "$shapes,float_rows_of_any_length"
     start memcheck-linear sanitize memcheck linear cuda_all Q4_K,Q5_0,BF16 "$jobs,experts_share_by_softmax"
     start memcheck-attention sanitize memcheck attention cuda_all F16 "$heads,long_contexts_are_split"
+    start memcheck-caches sanitize memcheck caches cuda_all F16 ''
     start memcheck-recurrent sanitize memcheck recurrent cuda_all F16 head_sizes,tap_counts
     start memcheck-rows sanitize memcheck rows cuda_all Q4_K,IQ2_XS,HIGGS2,F16 ''
     start racecheck-linear sanitize racecheck linear cuda_all Q4_0 "$jobs"
@@ -119,6 +120,7 @@ stage_sanitizer() {
     # Only in these do the pipelines' buffers come round again.
     start racecheck-tiles sanitize racecheck matmul cuda_all Q4_0,IQ4_NL matrices_of_real_models
     start racecheck-attention sanitize racecheck attention cuda_all F16 long_contexts_are_split
+    start racecheck-caches sanitize racecheck caches cuda_all F16 ''
     start racecheck-recurrent sanitize racecheck recurrent cuda_all F16 value_heads_share_key_heads
 }
 

@@ -7,6 +7,7 @@
 #include "cpu/vector/peak.h"
 #include "cpu/vector/plain.h"
 #include "cpu/vector/rows.h"
+#include "cpu/vector/sketch.h"
 #include "cpu/vector/stepped.h"
 #include "cpu/vector/super.h"
 
@@ -27,6 +28,7 @@ static void install_vector_kernels(cpu_kernels *table) {
     table->peak_integer = peak_integer;
     table->attend = attend_split;
     table->max_queries = TILE_QUERIES;
+    table->estimate_page = estimate_page;
     table->delta_rule = delta_rule_step;
     install_row_kernels(table);
 }

@@ -11,18 +11,65 @@ enum {
 
 typedef float split_scores[SPLIT_SLOTS];
 
+/* A block as signed bytes, which 4-bit codes first become in `spare`, 16 times as large. */
+static ALWAYS_INLINE const uint8_t *block_as_bytes(uint8_t *spare, const uint8_t *block, row_type type) {
+    if (type == ROW_Q8)
+        return block;
+    unrolled_for (int i = 0; i < BLOCK_CODES / 2; i += 4 * LANES) {
+        const uvec pairs = load_bytes(block + i);
+        store_bytes(spare + i, pairs << 4 & 0xF0 * EVERY_BYTE);
+        store_bytes(spare + BLOCK_CODES / 2 + i, pairs & 0xF0 * EVERY_BYTE);
+    }
+    return spare;
+}
+
+/* What multiplies those bytes, for LANES slots. */
+static ALWAYS_INLINE vec load_group_scales(const uint8_t *group, int32_t slot, row_type type) {
+    return vec_load_f16((const uint16_t *)group + slot % PAGE_SLOTS) * (type == ROW_Q8 ? 1 : 0x1p-4f);
+}
+
+/* ---- Scores ---- */
+
 static ALWAYS_INLINE void score_keys(split_scores *scores, const attention_split *split, slot_range strips,
                                      int n_queries) {
-    const int32_t key_size = split->key_size, to_values = split->next_pages ? key_size * PAGE_SLOTS : 0;
+    const int32_t key_size = split->layout.keys.size;
+    const int32_t to_values = split->next_pages ? split->layout.values.offset : 0;
     const float *rows[TILE_QUERIES];
     unrolled_for (int q = 0; q < n_queries; q++)
         rows[q] = split->queries + q * key_size;
     for (int32_t slot = strips.first; slot < strips.end; slot += STRIP) {
-        const uint16_t *keys = split->pages[slot / PAGE_SLOTS] + slot % PAGE_SLOTS * key_size;
+        const uint8_t *keys = split->pages[slot / PAGE_SLOTS] + slot % PAGE_SLOTS * key_size * 2;
         tile t = {0};
         accumulate_tile(&t, rows, 0, keys, keys + to_values, key_size, n_queries, FLOAT_16);
         unrolled_for (int q = 0; q < n_queries; q++)
             store_tile_row(scores[q] + slot, &t, q);
+    }
+}
+
+static ALWAYS_INLINE void score_quantized_keys(split_scores *scores, const attention_split *split,
+                                               slot_range strips, int n_queries) {
+    const page_part *keys = &split->layout.keys;
+    const int32_t to_values = split->next_pages ? split->layout.values.offset : 0;
+    const float *rows[TILE_QUERIES];
+    unrolled_for (int q = 0; q < n_queries; q++)
+        rows[q] = split->queries + q * keys->size;
+    for (int32_t slot = strips.first; slot < strips.end; slot += STRIP) {
+        const uint8_t *group = split->pages[slot / PAGE_SLOTS];
+        for (int32_t dim = 0; dim < keys->size; dim += ROW_GROUP, group += keys->group_bytes) {
+            _Alignas(64) uint8_t spare[BLOCK_CODES];
+            const uint8_t *block = group + block_offset_in_group(keys, slot / STRIP % 2);
+            __builtin_prefetch(group + to_values);
+            tile t = {0};
+            accumulate_tile(&t, rows, dim, block_as_bytes(spare, block, keys->type), block + to_values,
+                            ROW_GROUP, n_queries, PLAIN_8);
+            unrolled_for (int v = 0; v < STRIP_VECS; v++) {
+                const vec scales = load_group_scales(group, slot + v * LANES, keys->type);
+                unrolled_for (int q = 0; q < n_queries; q++) {
+                    float *sums = scores[q] + slot + v * LANES;
+                    vec_store(sums, vec_madd(t.sums[q][v], scales, dim > 0 ? vec_load(sums) : (vec){0}));
+                }
+            }
+        }
     }
 }
 
@@ -52,32 +99,81 @@ static void scores_to_weights(partial_attention *result, float *scores, slot_ran
     result->sum = vec_sum(sums);
 }
 
+/* ---- Values ---- */
+
 static ALWAYS_INLINE void weigh_values(partial_attention *const *results, const attention_split *split,
                                        split_scores *weights, slot_range slots, int n_queries) {
     const float *rows[TILE_QUERIES];
     unrolled_for (int q = 0; q < n_queries; q++)
         rows[q] = weights[q];
-    for (int32_t dim = 0; dim < split->value_size; dim += STRIP) {
+    for (int32_t dim = 0; dim < split->layout.values.size; dim += STRIP) {
         tile t = {0};
         for (int32_t slot = slots.first, end; slot < slots.end; slot = end) {
             end = (slot / PAGE_SLOTS + 1) * PAGE_SLOTS;
             end = end < slots.end ? end : slots.end;
-            const uint16_t *strip = split->pages[slot / PAGE_SLOTS] + (split->key_size + dim) * PAGE_SLOTS;
-            const uint16_t *next = split->next_pages ? split->next_pages[slot / PAGE_SLOTS] : NULL;
-            accumulate_tile(&t, rows, slot, strip + slot % PAGE_SLOTS * STRIP,
-                            next ? next + dim * PAGE_SLOTS : strip, end - slot, n_queries, FLOAT_16);
+            const int32_t offset = dim * PAGE_SLOTS * 2;
+            const uint8_t *strip = split->pages[slot / PAGE_SLOTS] + split->layout.values.offset + offset;
+            const uint8_t *next = split->next_pages ? split->next_pages[slot / PAGE_SLOTS] : NULL;
+            accumulate_tile(&t, rows, slot, strip + slot % PAGE_SLOTS * STRIP * 2,
+                            next ? next + offset : strip, end - slot, n_queries, FLOAT_16);
         }
         unrolled_for (int q = 0; q < n_queries; q++)
             store_tile_row(results[q]->values + dim, &t, q);
     }
 }
 
+/* Folds the scales of one group into the weights. Zero stays zero, whatever a stale slot holds. */
+static ALWAYS_INLINE void scale_weights(split_scores *out, const attention_split *split,
+                                        split_scores *weights, int32_t group_offset, slot_range strips,
+                                        int n_queries) {
+    for (int32_t slot = strips.first; slot < strips.end; slot += LANES) {
+        const vec scales = load_group_scales(split->pages[slot / PAGE_SLOTS] + group_offset, slot,
+                                             split->layout.values.type);
+        unrolled_for (int q = 0; q < n_queries; q++) {
+            const vec weight = vec_load(weights[q] + slot);
+            vec_store(out[q] + slot, (vec)((ivec)(weight * scales) & (weight != 0)));
+        }
+    }
+}
+
+static ALWAYS_INLINE void weigh_quantized_values(partial_attention *const *results,
+                                                 const attention_split *split, split_scores *weights,
+                                                 slot_range strips, int n_queries) {
+    const page_part *values = &split->layout.values;
+    _Alignas(64) split_scores scaled[TILE_QUERIES];
+    const float *rows[TILE_QUERIES];
+    unrolled_for (int q = 0; q < n_queries; q++)
+        rows[q] = scaled[q];
+    for (int32_t dim = 0; dim < values->size; dim += STRIP) {
+        const int32_t group = dim / ROW_GROUP * values->group_bytes;
+        const int32_t offset = group + block_offset_in_group(values, dim / STRIP % 2);
+        if (dim % ROW_GROUP == 0)
+            scale_weights(scaled, split, weights, values->offset + group, strips, n_queries);
+        tile t = {0};
+        for (int32_t slot = strips.first, end; slot < strips.end; slot = end) {
+            end = min_i32((slot / PAGE_SLOTS + 1) * PAGE_SLOTS, strips.end);
+            _Alignas(64) uint8_t spare[BLOCK_CODES];
+            const uint8_t *own = split->pages[slot / PAGE_SLOTS] + values->offset;
+            const uint8_t *next = split->next_pages ? split->next_pages[slot / PAGE_SLOTS] : NULL;
+            const uint8_t *upcoming = next ? next : own;
+            __builtin_prefetch(upcoming + group);
+            accumulate_tile(&t, rows, slot,
+                            block_as_bytes(spare, own + offset, values->type) + slot % PAGE_SLOTS * STRIP,
+                            upcoming + offset, end - slot, n_queries, PLAIN_8);
+        }
+        unrolled_for (int q = 0; q < n_queries; q++)
+            store_tile_row(results[q]->values + dim, &t, q);
+    }
+}
+
+/* ---- A split ---- */
+
 static ALWAYS_INLINE void attend_tile(const attention_split *split, int n_queries) {
     const slot_range *visible = split->visible;
     partial_attention *results[TILE_QUERIES];
     slot_range slots = {SPLIT_SLOTS, 0}; /* that any of the queries sees */
     for (int q = 0; q < n_queries; q++) {
-        size_t offset = (size_t)q * partial_attention_bytes(split->value_size);
+        size_t offset = (size_t)q * partial_attention_bytes(split->layout.values.size);
         results[q] = (partial_attention *)((char *)split->results + offset);
         if (visible[q].first < visible[q].end) {
             slots.first = visible[q].first < slots.first ? visible[q].first : slots.first;
@@ -86,11 +182,20 @@ static ALWAYS_INLINE void attend_tile(const attention_split *split, int n_querie
     }
     slot_range strips = {slots.first / STRIP * STRIP, (int32_t)align_up((size_t)slots.end, STRIP)};
 
-    _Alignas(64) split_scores scores[TILE_QUERIES];
-    score_keys(scores, split, strips, n_queries);
+    _Alignas(64) split_scores own_scores[TILE_QUERIES];
+    split_scores *scores = split->weights ? split->weights : own_scores;
+    if (split->layout.keys.type == ROW_F16)
+        score_keys(scores, split, strips, n_queries);
+    else
+        score_quantized_keys(scores, split, strips, n_queries);
     for (int q = 0; q < n_queries; q++)
         scores_to_weights(results[q], scores[q], strips, visible[q]);
-    weigh_values(results, split, scores, slots, n_queries);
+    if (split->weights)
+        return;
+    if (split->layout.values.type == ROW_F16)
+        weigh_values(results, split, scores, slots, n_queries);
+    else
+        weigh_quantized_values(results, split, scores, strips, n_queries);
 }
 
 /* Makes the count a constant. A layer with smaller tiles drops the last cases. */

@@ -8,12 +8,14 @@ typedef struct tile {
     vec sums[TILE_ROWS][STRIP_VECS];
 } tile;
 
-/* A strip has the layout of a FLOAT panel, and `id` names its type. */
+/* A strip has the layout of a FLOAT panel, and `id` names its type. PLAIN_8 stands for signed bytes. */
 static ALWAYS_INLINE int column_bytes(shape_id id) {
     return block_shapes[id].bits * PANEL_ROWS / 8;
 }
 
 static ALWAYS_INLINE vec load_column(const uint8_t *strip, int k, int part, shape_id id) {
+    if (id == PLAIN_8)
+        return vec_from_ints(vec_load_i8((const int8_t *)strip + k * PANEL_ROWS + part * LANES));
     if (id == FLOAT_B16) {
         const uvec pairs = load_bytes(strip + k / 2 * LINE_BYTES + part * sizeof(uvec));
         return (vec)(k % 2 ? pairs & 0xFFFF0000 : pairs << 16);

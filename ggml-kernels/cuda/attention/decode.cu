@@ -2,7 +2,8 @@
  *
  * The warps of a block share its queries and take its pages by turns, newest first, each through a buffer of
  * its own. Earlier steps wrote all but one slot of those pages, so the first round of them is in shared
- * memory before the previous kernel has ended, and the new key and value are put in beside them. */
+ * memory before the previous kernel has ended, and the new key and value are put in beside them.
+ * If IS_STORED, an earlier kernel of this step has stored them, and all reading waits for it. */
 #include "cuda/attention/flash.cuh"
 #include "cuda/attention/heads.cuh"
 
@@ -55,7 +56,8 @@ template <int SIZE>
 DEVICE void merge_warps_and_parts(const flash_job &job, const work_item &work, record_sets of_warps) {
     const auto to_output = [&](int query) {
         const int32_t head = query_head_in_row(job, work, query);
-        return merge_target{output_head(job, work.cache.segment.first_row, head), job.value_size};
+        const int32_t row = work.cache.segment.first_row;
+        return merge_target{output_head(job, row, head), job.value_size, false, log_total_of(job, row, head)};
     };
     const auto to_record = [&](int query) {
         return merge_target{work.records_of(job, work.part, SIZE) + query * record_floats(SIZE), SIZE, true};
@@ -68,8 +70,11 @@ DEVICE void merge_warps_and_parts(const flash_job &job, const work_item &work, r
 }
 
 /* Shared memory is a page for each warp, and then the queries. */
-template <int SIZE> __global__ void __launch_bounds__(max_warps(SIZE) * WARP_LANES, 2) decode(flash_job job) {
+template <int SIZE, bool IS_STORED>
+__global__ void __launch_bounds__(max_warps(SIZE) * WARP_LANES, 2) decode(flash_job job) {
     let_next_kernel_start();
+    if (IS_STORED)
+        wait_for_previous_kernel();
     const work_item &work = work_of_block(job);
     if (work.n_queries == 0)
         return;
@@ -79,7 +84,8 @@ template <int SIZE> __global__ void __launch_bounds__(max_warps(SIZE) * WARP_LAN
     uint8_t *queries = shared_memory() + n_warps * shared_page_bytes(SIZE);
     const int32_t row = work.cache.segment.first_row, new_slot = work.cache.list.end_slot;
     const int32_t position = job.batch.positions[row];
-    uint8_t *newest_page = work.part == work.n_parts - 1 ? work.cache.page_of(job, new_slot) : nullptr;
+    uint8_t *newest_page =
+        !IS_STORED && work.part == work.n_parts - 1 ? work.cache.page_of(job, new_slot) : nullptr;
     const slot_range visible = {first_visible_slot(job, work.cache, row), new_slot + 1};
     const slot_range part = pages_of_part(work, visible);
     const int32_t n_pages = (part.end - part.first) / PAGE_SLOTS;
@@ -88,10 +94,9 @@ template <int SIZE> __global__ void __launch_bounds__(max_warps(SIZE) * WARP_LAN
 
     if (walk.n_pages > 0) {
         const uint8_t *page = walk.page(job, work.cache, 0);
-        const int32_t n_old = new_slot - walk.first_slot;
-        copy_strips<SIZE, 1>(buffer, page, job.page.n_key_strips, n_old, 0);
-        copy_strips<SIZE, 1>(buffer + keys_bytes(SIZE), page + job.page.values_offset(),
-                             job.page.n_value_strips, n_old, 0);
+        const int32_t n_old = new_slot + IS_STORED - walk.first_slot;
+        fetch_keys<SIZE, 1, IS_STORED>(buffer, job, page, n_old, 0);
+        fetch_values<SIZE, 1, IS_STORED>(buffer, job, page, n_old, 0);
     }
     commit_copies();
     for (int round = 1; round < smaller(walk.n_pages, 1 + PREFETCHED_ROUNDS); round++)
@@ -113,12 +118,14 @@ template <int SIZE> __global__ void __launch_bounds__(max_warps(SIZE) * WARP_LAN
 #pragma unroll 1
     for (int32_t round = 0; round < walk.n_pages; round++) {
         const uint8_t *next = round + 1 < walk.n_pages ? walk.page(job, work.cache, round + 1) : nullptr;
+        if (IS_STORED && round + 2 < walk.n_pages && (round + 2) % WARP_LANES != 0)
+            prefetch_bytes(walk.peek(round + 2), job.page.positions_offset());
         wait_for_copies<1>();
         __syncwarp();
         attention.compute_scores(query, buffer);
         __syncwarp();
         if (next)
-            copy_strips<SIZE, 1>(buffer, next, job.page.n_key_strips, PAGE_SLOTS, 0);
+            fetch_keys<SIZE, 1, IS_STORED>(buffer, job, next, PAGE_SLOTS, 0);
         commit_copies();
 
         attention.mask(0, visible, walk.first_slot + round * walk.stride);
@@ -130,8 +137,7 @@ template <int SIZE> __global__ void __launch_bounds__(max_warps(SIZE) * WARP_LAN
         attention.add_values(buffer);
         __syncwarp();
         if (next)
-            copy_strips<SIZE, 1>(buffer + keys_bytes(SIZE), next + job.page.values_offset(),
-                                 job.page.n_value_strips, PAGE_SLOTS, 0);
+            fetch_values<SIZE, 1, IS_STORED>(buffer, job, next, PAGE_SLOTS, 0);
         commit_copies();
     }
 
@@ -148,6 +154,13 @@ template <int SIZE> __global__ void __launch_bounds__(max_warps(SIZE) * WARP_LAN
     merge_warps_and_parts<SIZE>(job, work, of_warps);
 }
 
+template <bool IS_STORED> auto kernel_for(int32_t size) {
+    return size == 64    ? decode<64, IS_STORED>
+           : size == 96  ? decode<96, IS_STORED>
+           : size == 128 ? decode<128, IS_STORED>
+                         : decode<MAX_FLASH_SIZE, IS_STORED>;
+}
+
 } // namespace
 
 void attend_in_decoding(step &s, const attention_job &common) {
@@ -162,10 +175,7 @@ void attend_in_decoding(step &s, const attention_job &common) {
     job.min_part_pages = n_warps;
     job.max_parts = 64;
     const int32_t n_blocks = plan_blocks(s, job, 1);
-    const auto kernel = size == 64    ? decode<64>
-                        : size == 96  ? decode<96>
-                        : size == 128 ? decode<128>
-                                      : decode<MAX_FLASH_SIZE>;
+    const auto kernel = job.is_stored ? kernel_for<true>(size) : kernel_for<false>(size);
     launch(s, kernel,
            {dim3(n_blocks), n_warps * WARP_LANES, n_warps * shared_page_bytes(size) + queries_bytes}, job);
 }

@@ -44,6 +44,48 @@ DEVICE void copy_strips(uint8_t *shared, const uint8_t *global, int32_t n_strips
         copy_async_or_zero(to + i, from + i, i < n_wanted);
 }
 
+/* A lane's slot of one strip of quantized keys or values, as F16. */
+DEVICE uint4 dequantize_strip(const uint8_t *part, row_type type, int strip) {
+    constexpr int GROUP_STRIPS = ROW_GROUP / STRIP_DIMS;
+    constexpr half_pair BIAS = 0x64006400; /* 1024, whose last bit is 1 */
+    const group_place place = place_of_group(type, strip / GROUP_STRIPS, lane_index());
+    const bool is_wide = type == ROW_Q8;
+    const uint2 codes = reinterpret_cast<const uint2 *>(part + place.codes)[strip % (is_wide ? 4 : 2)];
+    const half_pair scale = spread_half(*reinterpret_cast<const uint16_t *>(part + place.scale), false);
+    const half_pair zero = BIAS | (is_wide ? 0x00800080 : 0x00080008);
+    const auto pair = [&](uint32_t word, uint32_t selector) {
+        const uint32_t unsigned_codes = is_wide ? word ^ 0x80808080 : word >> (strip & 2) * 2 & 0x0F0F0F0F;
+        return pair_multiply(pair_subtract(__byte_perm(unsigned_codes, BIAS, selector), zero), scale);
+    };
+    return {pair(codes.x, 0x5150), pair(codes.x, 0x5352), pair(codes.y, 0x5150), pair(codes.y, 0x5352)};
+}
+
+/* As copy_strips, for a kernel whose pages may be quantized. Those are copied at once. */
+template <int SIZE, int N_WARPS, bool IS_STORED>
+DEVICE void fetch_strips(uint8_t *shared, const uint8_t *global, row_type type, int32_t n_strips,
+                         int32_t n_slots, int warp) {
+    if (!IS_STORED || type == ROW_F16)
+        return copy_strips<SIZE, N_WARPS>(shared, global, n_strips, n_slots, warp);
+#pragma unroll 2
+    for (int strip = warp; strip < SIZE / STRIP_DIMS; strip += N_WARPS)
+        *reinterpret_cast<uint4 *>(shared + strip_offset(strip, lane_index())) =
+            strip < n_strips && lane_index() < n_slots ? dequantize_strip(global, type, strip) : uint4{};
+}
+
+template <int SIZE, int N_WARPS, bool IS_STORED>
+DEVICE void fetch_keys(uint8_t *buffer, const flash_job &job, const uint8_t *page, int32_t n_slots,
+                       int warp) {
+    fetch_strips<SIZE, N_WARPS, IS_STORED>(buffer, page, job.page.key_type, job.page.n_key_strips, n_slots,
+                                           warp);
+}
+
+template <int SIZE, int N_WARPS, bool IS_STORED>
+DEVICE void fetch_values(uint8_t *buffer, const flash_job &job, const uint8_t *page, int32_t n_slots,
+                         int warp) {
+    fetch_strips<SIZE, N_WARPS, IS_STORED>(buffer + keys_bytes(SIZE), page + job.page.values_offset(),
+                                           job.page.value_type, job.page.n_value_strips, n_slots, warp);
+}
+
 /* A warp's state for N_TILES * MMA_QUERIES queries, which meet N_PAGES pages at a time. A lane has part of
  * the queries query_of(0), query_of(1)..., in the layouts of mma_f16. */
 template <int SIZE, int N_TILES, int N_PAGES> struct online_attention {
@@ -226,6 +268,7 @@ struct merge_target {
     float *values;
     int32_t n_dims;
     bool is_record; /* or else a head of the op's output */
+    float *log_total;
 };
 
 /* The block merges the sets in order, each query into `target_of(query)`. A thread
@@ -280,6 +323,8 @@ DEVICE void merge_records(record_sets sets, int32_t n_queries, Targets target_of
                 *reinterpret_cast<float4 *>(out + dim + quad * STRIDE) = scaled(blend[quad], factor);
         if (target.is_record && dim == 0)
             *reinterpret_cast<float2 *>(out + SIZE) = {peak, total};
+        if (target.log_total && dim == 0)
+            *target.log_total = peak + log2f(total);
     }
 }
 

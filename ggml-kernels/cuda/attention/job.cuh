@@ -11,23 +11,47 @@ namespace infer {
  *     F16 keys  [n_key_strips]  [PAGE_SLOTS][8]
  *     F16 values[n_value_strips][PAGE_SLOTS][8]
  *     int32 positions[PAGE_SLOTS]
+ *     the sketch of cache_rows.h, with sparsity
  *
  * So a warp copies a strip with a lane for each slot, and the eight rows of an ldmatrix are adjacent. Zeros
- * fill a head's last strip. Slots past the end of a list may hold anything. */
+ * fill a head's last strip. Slots past the end of a list may hold anything.
+ *
+ * In quantized keys or values, each four strips become  F16 scales[PAGE_SLOTS] | codes[PAGE_SLOTS],  with a
+ * slot's codes as its record has them. */
 constexpr int STRIP_DIMS = 8;
 constexpr int STRIP_BYTES = PAGE_SLOTS * COPY_BYTES;
 static_assert(PAGE_SLOTS == WARP_LANES);
 
 struct page_layout {
     int32_t n_key_strips, n_value_strips;
+    row_type key_type, value_type;
+    int32_t key_bytes, value_bytes;
+    int32_t sketch_size;
 
     ANYWHERE int32_t values_offset() const {
-        return n_key_strips * STRIP_BYTES;
+        return key_bytes;
     }
     ANYWHERE int32_t positions_offset() const {
-        return (n_key_strips + n_value_strips) * STRIP_BYTES;
+        return key_bytes + value_bytes;
+    }
+    ANYWHERE int32_t sketch_offset() const {
+        return positions_offset() + PAGE_SLOTS * (int32_t)sizeof(int32_t);
     }
 };
+
+page_layout page_layout_of(const cache_spec &cache);
+
+/* Where a slot has its part of a group, in quantized keys or values. */
+struct group_place {
+    int32_t scale, codes;
+};
+
+ANYWHERE group_place place_of_group(row_type type, int32_t group, int32_t slot) {
+    const int32_t code_bytes = type == ROW_Q8 ? ROW_GROUP : ROW_GROUP / 2;
+    const int32_t start = group * PAGE_SLOTS * (2 + code_bytes);
+    slot &= PAGE_SLOTS - 1;
+    return {start + 2 * slot, start + 2 * PAGE_SLOTS + slot * code_bytes};
+}
 
 /* Of the 16 bytes that a slot has in a strip. */
 ANYWHERE int32_t strip_offset(int32_t strip, int32_t slot) {
@@ -40,6 +64,28 @@ DEVICE half_pair saturated_pair(float low, float high) {
     return pair_of(fabsf(low) > LARGEST ? copysignf(LARGEST, low) : low,
                    fabsf(high) > LARGEST ? copysignf(LARGEST, high) : high);
 }
+
+DEVICE float half_at(const uint8_t *bytes) {
+    return floats_of(*reinterpret_cast<const uint16_t *>(bytes)).x;
+}
+
+/* One dimension of the keys or values that start at `part`. */
+DEVICE float stored_value(const uint8_t *part, row_type type, int32_t slot, int32_t dim) {
+    if (type == ROW_F16)
+        return half_at(part + strip_offset(dim / STRIP_DIMS, slot) + dim % STRIP_DIMS * 2);
+    const group_place place = place_of_group(type, dim / ROW_GROUP, slot);
+    const int32_t i = dim % ROW_GROUP;
+    const int32_t code =
+        type == ROW_Q8 ? (int8_t)part[place.codes + i] : (part[place.codes + i % 16] >> i / 16 * 4 & 15) - 8;
+    return half_at(part + place.scale) * (float)code;
+}
+
+/* The pages that a pack shares are read once, by a pass in which each pack is a segment. */
+enum class pages_read {
+    ALL,
+    OWN,
+    SHARED
+};
 
 struct attention_job {
     const float *queries; /* [row][n_heads][group_size][key_size] */
@@ -57,24 +103,60 @@ struct attention_job {
     page_layout page;
     device_batch batch;
     const device_list *lists;
+    int32_t chosen_offset; /* in a page_choice */
+    bool is_stored;        /* the step's keys and values are in their pages already */
+    pages_read reads;
+    float *log_totals; /* NULL, or [row][n_heads][group_size]: receives the log2 of each softmax's total */
 };
 
 /* A segment's rows in the cache of one KV head. */
 struct head_cache {
     device_segment segment;
-    device_list list;
+    struct {
+        int32_t first_slot, end_slot;
+    } list;
+    const int32_t *page_ids;
 
     DEVICE int32_t slot_of(int32_t row) const {
         return list.end_slot + row - segment.first_row;
     }
     DEVICE uint8_t *page_of(const attention_job &job, int32_t slot) const {
-        const int32_t id = job.batch.page_ids[list.first_page + (slot - list.first_slot) / PAGE_SLOTS];
+        const int32_t id = page_ids[(slot - list.first_slot) / PAGE_SLOTS];
         return static_cast<uint8_t *>(job.batch.page_memory[id]);
     }
 };
 
+DEVICE const device_list &list_of(const attention_job &job, int32_t segment, int32_t head) {
+    return job.lists[segment * job.n_heads + head];
+}
+
+DEVICE head_cache whole_cache_of(const attention_job &job, int32_t segment, int32_t head) {
+    const device_list &list = list_of(job, segment, head);
+    return {
+        job.batch.segments[segment], {list.first_slot, list.end_slot}, job.batch.page_ids + list.first_page};
+}
+
+/* Their ids, in the list's order. */
+DEVICE int32_t *chosen_pages(const attention_job &job, const device_list &list) {
+    return reinterpret_cast<int32_t *>(reinterpret_cast<uint8_t *>(list.choice) + job.chosen_offset);
+}
+
+/* What attention reads. With a choice, that is a list of the chosen pages alone. */
 DEVICE head_cache cache_of(const attention_job &job, int32_t segment, int32_t head) {
-    return {job.batch.segments[segment], job.lists[segment * job.n_heads + head]};
+    if (job.reads == pages_read::SHARED) {
+        const device_segment pack = job.batch.packs[segment];
+        const device_list &list = list_of(job, job.batch.packed_rows[pack.first_row], head);
+        return {pack, {0, list.n_shared * PAGE_SLOTS}, job.batch.page_ids + list.first_page};
+    }
+    const device_list &list = list_of(job, segment, head);
+    const int32_t n_skipped = job.reads == pages_read::OWN ? list.n_shared : 0;
+    if (!list.choice)
+        return {job.batch.segments[segment],
+                {list.first_slot + n_skipped * PAGE_SLOTS, list.end_slot},
+                job.batch.page_ids + list.first_page + n_skipped};
+    return {job.batch.segments[segment],
+            {0, (list.n_chosen - 1) * PAGE_SLOTS + list.end_slot % PAGE_SLOTS},
+            chosen_pages(job, list)};
 }
 
 DEVICE int32_t &stored_position(const attention_job &job, uint8_t *page, int32_t slot) {
@@ -167,12 +249,46 @@ DEVICE float *output_head(const attention_job &job, int32_t row, int32_t head) {
     return job.out + ((size_t)row * job.n_heads * job.group_size + head) * job.value_size;
 }
 
+DEVICE float *log_total_of(const attention_job &job, int32_t row, int32_t head) {
+    return job.log_totals ? job.log_totals + row * job.n_heads * job.group_size + head : nullptr;
+}
+
+/* A warp puts a head into shared memory. With a basis (cache_rows.h), it is a key or a query in that. */
+DEVICE void load_head(float *x, raw_head head, const float *basis, bool is_query) {
+    head = measured<WARP_LANES>(head);
+    for (int32_t dim = lane_index(); dim < head.size; dim += WARP_LANES) {
+        const float plain = head.prepared(dim);
+        x[dim] = !basis     ? plain
+                 : is_query ? plain / basis[head.size + dim]
+                            : (plain - basis[dim]) * basis[head.size + dim];
+    }
+    __syncwarp();
+}
+
+/* What surrounds attention over a cache with an engine's choices. */
+struct cache_job : attention_job {
+    const float *key_basis;
+    int32_t stored_key_size, stored_value_size;
+    int32_t n_watched, max_pages;
+    float *stored_queries, *stored_out; /* laid out as `queries` and `out`, in the stored sizes */
+
+    DEVICE const float *basis_of(int32_t head) const {
+        return key_basis ? key_basis + head * 2 * key_size : nullptr;
+    }
+};
+
+void store_heads(step &s, const cache_job &job);
+void choose_pages(step &s, const cache_job &job);
+void finish_heads(step &s,
+                  const cache_job &job); /* turns the output back, and sketches the pages that are full */
+
 constexpr int32_t MAX_FLASH_SIZE = 256;
 
 void attend_plainly(step &s, const attention_job &job);
 /* These two need a positive scale, heads of at most MAX_FLASH_SIZE, and values in fours. */
 void attend_in_decoding(step &s, const attention_job &common); /* every segment has one row */
 void attend_in_prefill(step &s, const attention_job &job);
+void attend_in_packs(step &s, const attention_job &job); /* in decoding, in a full layer */
 
 } // namespace infer
 

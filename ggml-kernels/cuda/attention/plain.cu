@@ -1,4 +1,4 @@
-/* Attention for heads of any size, with a warp for each. Only the cache rounds to F16. */
+/* Attention for heads of any size, with a warp for each. Only the cache rounds. */
 #include "cuda/attention/job.cuh"
 
 namespace infer {
@@ -7,11 +7,6 @@ namespace {
 /* The cache's pair at an even dimension. */
 DEVICE half_pair &pair_at(uint8_t *strips, int32_t slot, int32_t dim) {
     return reinterpret_cast<half_pair *>(strips + strip_offset(dim / STRIP_DIMS, slot))[dim % STRIP_DIMS / 2];
-}
-
-DEVICE float value_at(uint8_t *strips, int32_t slot, int32_t dim) {
-    const float2 pair = floats_of(pair_at(strips, slot, dim - dim % 2));
-    return dim % 2 ? pair.y : pair.x;
 }
 
 DEVICE void store_head(uint8_t *strips, int32_t slot, const raw_head &head) {
@@ -57,7 +52,7 @@ __global__ void attend_one_query(attention_job job) {
         __syncwarp();
         float score = lane < n ? 0 : -INFINITY;
         for (int32_t dim = 0; dim < job.key_size && lane < n; dim++)
-            score += query[dim] * value_at(page, first + lane, dim);
+            score += query[dim] * stored_value(page, job.page.key_type, first + lane, dim);
 
         const float new_peak = fmaxf(peak, warp_max(score)), fading = exp2f(peak - new_peak);
         peak = new_peak;
@@ -67,7 +62,8 @@ __global__ void attend_one_query(attention_job job) {
         for (int32_t dim = lane; dim < job.value_size; dim += WARP_LANES) {
             float sum = blend[dim] * fading;
             for (int32_t i = 0; i < n; i++)
-                sum += weights[i] * value_at(page + job.page.values_offset(), first + i, dim);
+                sum += weights[i] *
+                       stored_value(page + job.page.values_offset(), job.page.value_type, first + i, dim);
             blend[dim] = sum;
         }
     }
@@ -79,7 +75,8 @@ __global__ void attend_one_query(attention_job job) {
 
 void attend_plainly(step &s, const attention_job &job) {
     const int32_t shared_bytes = (PAGE_SLOTS + job.key_size + job.value_size) * (int32_t)sizeof(float);
-    launch(s, store_plainly, {dim3(job.n_rows, job.n_heads), WARP_LANES}, job);
+    if (!job.is_stored)
+        launch(s, store_plainly, {dim3(job.n_rows, job.n_heads), WARP_LANES}, job);
     launch(s, attend_one_query, {dim3(job.n_rows, job.n_heads * job.group_size), WARP_LANES, shared_bytes},
            job);
 }

@@ -35,7 +35,7 @@ inline int32_t plan_blocks(step &s, flash_job &job, int32_t blocks_per_multiproc
         s.take<float>((size_t)job.n_shares * job.n_heads * job.tile_queries * record_floats(job.size));
     job.counters = s.counters;
 
-    const int32_t n_segments = s.batch.n_segments, n_queries = job.n_rows * job.group_size;
+    const int32_t n_segments = job.batch.n_segments, n_queries = job.n_rows * job.group_size;
     const int32_t max_tiles = n_segments == job.n_rows
                                   ? n_segments * divide_up(job.group_size, job.tile_queries)
                                   : divide_up(n_queries, job.tile_queries) + n_segments - 1;
@@ -61,6 +61,9 @@ struct work_item {
     }
     DEVICE float *output_of(const flash_job &job, int32_t query) const {
         return output_head(job, row_of(job, query), query_head_of(job, query));
+    }
+    DEVICE float *log_total(const flash_job &job, int32_t query) const {
+        return log_total_of(job, row_of(job, query), query_head_of(job, query));
     }
     DEVICE float *records_of(const flash_job &job, int32_t of_part, int size) const {
         return job.records +

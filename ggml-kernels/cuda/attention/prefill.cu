@@ -14,14 +14,14 @@ DEVICE uint8_t *rounded_query(const flash_job &job, int32_t head, int32_t row, i
     return job.rounded_queries + (((size_t)head * job.n_rows + row) * job.group_size + in_group) * 2 * size;
 }
 
-/* The grid is [KV head][key, value and each query][rows]. A block has consecutive rows, which are neighbours
- * in a strip. */
+/* The grid is [KV head][key and value, unless they are stored, and each query][rows]. A block has consecutive
+ * rows, which are neighbours in a strip. */
 template <int TEAM_LANES> __global__ void __launch_bounds__(STORE_THREADS) store_rows(flash_job job) {
     let_next_kernel_start();
     const int32_t wanted_row = (int32_t)(blockIdx.x * STORE_THREADS + threadIdx.x) / TEAM_LANES;
     const int32_t row = smaller(wanted_row, job.n_rows - 1), head = (int32_t)blockIdx.z;
-    const int32_t in_group = (int32_t)blockIdx.y - 2, strip = lane_index() % TEAM_LANES;
-    const bool is_value = blockIdx.y == 1;
+    const int32_t in_group = (int32_t)blockIdx.y - (job.is_stored ? 0 : 2), strip = lane_index() % TEAM_LANES;
+    const bool is_value = in_group == -1;
     raw_head raw;
     uint4 *place = nullptr;
     int32_t *position = nullptr;
@@ -33,7 +33,8 @@ template <int TEAM_LANES> __global__ void __launch_bounds__(STORE_THREADS) store
         place = place_in_page(job, page, slot, is_value, strip);
         position = is_value && strip == 0 ? &stored_position(job, page, slot) : nullptr;
     } else {
-        raw = query_head(job, row, head * job.group_size + in_group);
+        raw = query_head(job, job.reads == pages_read::SHARED ? job.batch.packed_rows[row] : row,
+                         head * job.group_size + in_group);
         if (strip < job.size / STRIP_DIMS)
             place = reinterpret_cast<uint4 *>(rounded_query(job, head, row, in_group, job.size)) + strip;
     }
@@ -73,6 +74,7 @@ template <int SIZE, int N_TILES, int N_PAGES> struct prefill_block {
         }
     }
 
+    template <bool IS_STORED>
     DEVICE static void copy_stage(const flash_job &job, const work_item &work, page_walk &walk, int32_t index,
                                   int32_t end_slot) {
 #pragma unroll
@@ -80,23 +82,26 @@ template <int SIZE, int N_TILES, int N_PAGES> struct prefill_block {
             const uint8_t *page = walk.page(job, work.cache, index * N_PAGES + i);
             uint8_t *buffer = stage(index) + i * shared_page_bytes(SIZE);
             const int32_t n_slots = end_slot - (walk.first_slot + index * STAGE_SLOTS + i * PAGE_SLOTS);
-            copy_strips<SIZE, N_WARPS>(buffer, page, job.page.n_key_strips, n_slots, warp_index());
-            copy_strips<SIZE, N_WARPS>(buffer + keys_bytes(SIZE), page + job.page.values_offset(),
-                                       job.page.n_value_strips, n_slots, warp_index());
+            fetch_keys<SIZE, N_WARPS, IS_STORED>(buffer, job, page, n_slots, warp_index());
+            fetch_values<SIZE, N_WARPS, IS_STORED>(buffer, job, page, n_slots, warp_index());
         }
     }
 };
 
-template <int SIZE, int N_TILES, int N_PAGES>
+template <int SIZE, int N_TILES, int N_PAGES, bool IS_STORED>
 __global__ void __launch_bounds__(N_THREADS, 2) prefill(flash_job job) {
     using block = prefill_block<SIZE, N_TILES, N_PAGES>;
     let_next_kernel_start();
+    if (IS_STORED) /* which pages to read may have been chosen in this step */
+        wait_for_previous_kernel();
     const work_item &work = work_of_block(job);
     if (work.n_queries == 0)
         return;
 
     const slot_range visible = {first_visible_slot(job, work.cache, work.row_of(job, 0)),
-                                work.cache.slot_of(work.row_of(job, work.n_queries - 1)) + 1};
+                                IS_STORED && job.reads == pages_read::SHARED
+                                    ? work.cache.list.end_slot
+                                    : work.cache.slot_of(work.row_of(job, work.n_queries - 1)) + 1};
     const slot_range part = pages_of_part(work, visible);
     const int32_t end_slot = smaller(part.end, visible.end);
     if (threadIdx.x < block::TILE_QUERIES) {
@@ -110,7 +115,7 @@ __global__ void __launch_bounds__(N_THREADS, 2) prefill(flash_job job) {
     wait_for_previous_kernel();
     if (n_stages > 0) {
         block::copy_queries(job, work);
-        block::copy_stage(job, work, walk, 0, end_slot);
+        block::template copy_stage<IS_STORED>(job, work, walk, 0, end_slot);
     }
     commit_copies();
 
@@ -122,7 +127,7 @@ __global__ void __launch_bounds__(N_THREADS, 2) prefill(flash_job job) {
         wait_for_copies<0>();
         __syncthreads();
         if (index + 1 < n_stages)
-            block::copy_stage(job, work, walk, index + 1, end_slot);
+            block::template copy_stage<IS_STORED>(job, work, walk, index + 1, end_slot);
         commit_copies();
 
         const int32_t first = part.first + index * block::STAGE_SLOTS, end = first + block::STAGE_SLOTS;
@@ -146,6 +151,8 @@ __global__ void __launch_bounds__(N_THREADS, 2) prefill(flash_job job) {
         const int query = first_query + attention.query_of(q);
         if (query >= work.n_queries)
             continue;
+        if (IS_STORED && job.log_totals && work.n_parts == 1 && lane_index() % 4 == 0)
+            *work.log_total(job, query) = attention.peak[q] + log2f(attention.total[q]);
         if (work.n_parts == 1)
             attention.write_blend(q, work.output_of(job, query), job.value_size,
                                   __fdividef(1, attention.total[q]));
@@ -154,7 +161,8 @@ __global__ void __launch_bounds__(N_THREADS, 2) prefill(flash_job job) {
     }
     if (work.n_parts > 1 && is_last_to_finish(job, work))
         merge_records<SIZE, 8, 4>(records_of_parts(job, work, SIZE), work.n_queries, [&](int query) {
-            return merge_target{work.output_of(job, query), job.value_size};
+            return merge_target{work.output_of(job, query), job.value_size, false,
+                                IS_STORED ? work.log_total(job, query) : nullptr};
         });
 }
 
@@ -168,9 +176,11 @@ template <int SIZE, int N_TILES, int N_PAGES> void launch_prefill(step &s, const
     job.max_parts = 16;
     job.rounded_queries = s.take<uint8_t>((size_t)job.n_rows * job.n_heads * job.group_size * 2 * SIZE);
     const int32_t n_blocks = plan_blocks(s, job, 2);
-    const dim3 store_grid(divide_up(job.n_rows, STORE_THREADS / TEAM_LANES), 2 + job.group_size, job.n_heads);
+    const dim3 store_grid(divide_up(job.n_rows, STORE_THREADS / TEAM_LANES),
+                          (job.is_stored ? 0 : 2) + job.group_size, job.n_heads);
     launch(s, store_rows<TEAM_LANES>, {store_grid, STORE_THREADS}, job);
-    launch(s, prefill<SIZE, N_TILES, N_PAGES>, {dim3(n_blocks), N_THREADS, block::SHARED_BYTES}, job);
+    launch(s, job.is_stored ? prefill<SIZE, N_TILES, N_PAGES, true> : prefill<SIZE, N_TILES, N_PAGES, false>,
+           {dim3(n_blocks), N_THREADS, block::SHARED_BYTES}, job);
 }
 
 } // namespace
