@@ -17,6 +17,7 @@ BUILD_PACKAGES=(
     "libopenblas-dev module openblas"
     "libpcre2-dev module libpcre2-8"
     "libutf8proc-dev module libutf8proc"
+    "libxxhash-dev module libxxhash"
     "nettle-dev module nettle"
 )
 TEST_PACKAGES=(

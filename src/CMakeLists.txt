@@ -1,6 +1,7 @@
 # libinfer: one set of objects, linked as a static and as a shared library.
 add_library(infer_objects OBJECT)
 target_include_directories(infer_objects PRIVATE include . ${PROJECT_SOURCE_DIR})
+target_include_directories(infer_objects SYSTEM PRIVATE ${XXHASH_INCLUDE_DIRS})
 set(dependencies PkgConfig::PCRE2 PkgConfig::UTF8PROC PkgConfig::JANSSON OpenMP::OpenMP_C ${CMAKE_DL_LIBS} m)
 target_link_libraries(infer_objects PRIVATE infer_kernels ${dependencies})
 

@@ -1,2 +1,1 @@
-target_sources(infer_objects PRIVATE error.c memory.c plugin.c resident.c str.c utf8.c)
-target_sources(infer_objects PRIVATE mapped_file.c)
+target_sources(infer_objects PRIVATE error.c hash.c mapped_file.c memory.c plugin.c resident.c str.c utf8.c)

@@ -4,21 +4,27 @@
 #include <fenv.h>
 
 #include "cpu/cpu.h"
+#include "engine/key_bases.h"
 #include "engine/options.h"
+#include "engine/origin.h"
 #include "engine/profile.h"
 #include "engine/request.h"
 #include "graph/compiled.h"
 #include "graph/executor.h"
+#include "kv/cache_file.h"
 
 enum {
     DEFAULT_STEP_TOKENS = 512,
     DEFAULT_RUNNING = 32,
+    DEFAULT_REUSE_BYTES = 1 << 30,
     MAX_STEP_TOKENS = 1 << 16,
     LOGITS_BYTES = 32 << 20 /* limits the prompt positions that one step scores */
 };
 
 struct infer_engine {
     const infer_model *model;
+    cache_setup setup;
+    cache_origin origin; /* its model is 0 until that is needed */
     kv_store store;
     scheduler scheduler;
     executor *executor;
@@ -38,6 +44,14 @@ struct infer_engine {
     job *finished;
 };
 
+/* The host's floating-point mode must sway neither the sampler nor what is done to caches. Returns it. */
+static fenv_t enter_default_mode(void) {
+    fenv_t host_mode;
+    fegetenv(&host_mode);
+    fesetenv(FE_DFL_ENV);
+    return host_mode;
+}
+
 static int32_t at_most(int64_t value, int64_t limit) {
     return (int32_t)(value < limit ? value : limit);
 }
@@ -52,13 +66,16 @@ infer_status infer_engine_limits(engine_limits *out, const infer_model_info *inf
     if (o.activation_bits != 0 && o.activation_bits != 4 && o.activation_bits != 8 && o.activation_bits != 16)
         return FAIL(error, INFER_ERROR_ARGUMENT, "activations can have 4, 8 or 16 bits, not %d",
                     o.activation_bits);
+    TRY(infer_caches_check_options(&o, error));
+    out->options = o;
 
     int32_t n_tokens = at_most(o.max_step_tokens ? o.max_step_tokens : DEFAULT_STEP_TOKENS, MAX_STEP_TOKENS);
     int32_t n_running = at_most(o.max_running ? o.max_running : DEFAULT_RUNNING, n_tokens);
     n_tokens = at_most(n_tokens, (int64_t)n_running * info->context_length);
     int32_t n_outputs = at_most(n_running + LOGITS_BYTES / (int32_t)sizeof(float) / info->n_vocab, n_tokens);
-    out->scheduler = (scheduler_limits){n_tokens, n_outputs, n_running,
-                                        o.max_cache_bytes ? o.max_cache_bytes : UINT64_MAX};
+    out->scheduler =
+        (scheduler_limits){n_tokens, n_outputs, n_running, o.max_cache_bytes ? o.max_cache_bytes : UINT64_MAX,
+                           o.max_reuse_bytes ? o.max_reuse_bytes : DEFAULT_REUSE_BYTES};
     out->run =
         (run_options){n_tokens, n_outputs, o.n_threads ? o.n_threads : info->n_threads, o.activation_bits};
     return INFER_OK;
@@ -68,8 +85,8 @@ infer_status infer_engine_limits(engine_limits *out, const infer_model_info *inf
 static infer_status create_executor(infer_engine *e, engine_limits *limits, infer_error *error) {
     scheduler_limits *s = &limits->scheduler;
     for (;;) {
-        infer_status status =
-            infer_executor_create(&e->executor, &e->model->placement.split, &limits->run, error);
+        infer_status status = infer_executor_create(&e->executor, &e->model->placement.split, e->setup.caches,
+                                                    &limits->run, error);
         if (status != INFER_ERROR_MEMORY || s->max_step_tokens / 2 < s->max_running)
             return status;
         limits->run.max_rows = s->max_step_tokens /= 2;
@@ -77,15 +94,44 @@ static infer_status create_executor(infer_engine *e, engine_limits *limits, infe
     }
 }
 
+static token_class classify(const infer_model *model, infer_token token) {
+    if (!model_has_text_for(model, token))
+        return TOKEN_WORD;
+    if (infer_tokenizer_is_silent(model->tokenizer, token))
+        return TOKEN_SPECIAL;
+    const str text = infer_tokenizer_text(model->tokenizer, token);
+    for (size_t i = 0; i < text.length; i++)
+        if (text.data[i] == '\0' || !strchr(".,?!;: \t\n", text.data[i]))
+            return TOKEN_WORD;
+    return TOKEN_SEPARATOR;
+}
+
+static infer_status set_up_caches(infer_engine *e, const engine_limits *limits, infer_error *error) {
+    const infer_model *model = e->model;
+    cache_setup *setup = &e->setup;
+    setup->memory.allocator = model->allocator;
+    TRY(infer_caches_set_up(setup, model->graph, model->info.context_length, &limits->options, error));
+    TRY(infer_key_bases_create(setup, model, limits->run, error));
+    kv_eviction *eviction = &setup->losses.eviction;
+    e->store = (kv_store){{model->allocator},     setup->caches, model->placement.split.cache_devices,
+                          model->graph->n_layers, setup->keys,   eviction->cap};
+    e->origin = (cache_origin){model->hash, infer_hash_settings(model, setup, limits->run.activation_bits)};
+    if (!eviction->policy)
+        return INFER_OK;
+    uint8_t *classes = infer_arena_alloc(&setup->memory, (size_t)model->info.n_vocab, 1);
+    for (infer_token token = 0; classes && token < model->info.n_vocab; token++)
+        classes[token] = (uint8_t)classify(model, token);
+    eviction->token_classes = classes;
+    eviction->n_threads = limits->run.n_threads;
+    return classes ? INFER_OK : FAIL_MEMORY(error, "the engine");
+}
+
 static infer_status fill_engine(infer_engine *e, engine_limits *limits, infer_error *error) {
     const infer_model *model = e->model;
     limits->run.n_threads = infer_cpu_start_threads(limits->run.n_threads);
+    TRY(set_up_caches(e, limits, error));
     TRY(create_executor(e, limits, error));
     const size_t max_outputs = (size_t)limits->scheduler.max_outputs;
-    e->store = (kv_store){{model->allocator},
-                          model->graph->caches,
-                          model->placement.split.cache_devices,
-                          model->graph->n_layers};
     e->stats =
         (infer_engine_stats){.n_threads = limits->run.n_threads, .max_step_tokens = limits->run.max_rows};
     e->events =
@@ -94,7 +140,7 @@ static infer_status fill_engine(infer_engine *e, engine_limits *limits, infer_er
     e->max_top = infer_executor_max_top(e->executor);
     e->highest = infer_alloc(model->allocator, max_outputs * (size_t)e->max_top, sizeof *e->highest);
     if (!e->events || !e->top || !e->highest ||
-        !infer_scheduler_init(&e->scheduler, &e->store, &limits->scheduler))
+        !infer_scheduler_init(&e->scheduler, &e->store, &e->setup.losses, &limits->scheduler))
         return FAIL_MEMORY(error, "the engine");
     return infer_sampler_create(&e->sampler, model->info.n_vocab, model->allocator, error);
 }
@@ -113,7 +159,9 @@ infer_status infer_engine_create(infer_engine **out, const infer_model *model,
     if (!e)
         return FAIL_MEMORY(error, "the engine");
     e->model = model;
+    const fenv_t host_mode = enter_default_mode();
     infer_status status = fill_engine(e, &limits, error);
+    fesetenv(&host_mode);
     if (status == INFER_OK)
         *out = e;
     else
@@ -151,6 +199,8 @@ void infer_engine_free(infer_engine *e) {
     infer_scheduler_release(&e->scheduler);
     infer_pool_release(&e->store.pool);
     infer_executor_free(e->executor);
+    infer_key_bases_release(&e->setup, e->model);
+    infer_arena_release(&e->setup.memory);
     infer_sampler_free(e->sampler);
     infer_release(e->model->allocator, e->profile);
     infer_release(e->model->allocator, e->events);
@@ -165,8 +215,10 @@ static infer_status report_fault(const infer_engine *e, infer_error *error) {
     return e->fault.status;
 }
 
-static infer_status check_prompt_fits(const infer_engine *e, int32_t n_tokens, infer_error *error) {
-    unsigned long long n_bytes = infer_kv_bytes_at(&e->store, n_tokens),
+static infer_status check_prompt_fits(const infer_engine *e, const job *j, infer_error *error) {
+    const int32_t n_tokens = j->n_prompt;
+    unsigned long long n_bytes = infer_kv_bytes_at(&e->store, n_tokens) +
+                                 infer_scheduler_overhead(&e->scheduler, j),
                        limit = e->scheduler.limits.max_cache_bytes;
     if (n_bytes > limit)
         return FAIL(error, INFER_ERROR_MEMORY,
@@ -184,8 +236,9 @@ infer_status infer_engine_submit(infer_request_id *id, infer_engine *engine, con
         return FAIL(error, INFER_ERROR_ARGUMENT, "%s: request is NULL", __func__);
     TRY(report_fault(engine, error));
     request *r;
-    TRY(infer_request_create(&r, engine->model, given, error));
-    infer_status status = check_prompt_fits(engine, r->job.n_prompt, error);
+    TRY(infer_request_create(&r, engine->model, given, engine->setup.losses.eviction.max_position > 0,
+                             error));
+    infer_status status = check_prompt_fits(engine, &r->job, error);
     if (status != INFER_OK) {
         infer_request_free(r);
         return status;
@@ -268,13 +321,15 @@ static infer_status take_step(infer_engine *e, profile *recording, infer_error *
     prediction predicted;
     TRY(run_batch(&predicted, e, recording));
     infer_scheduler_commit(&e->scheduler);
-    fenv_t host_mode; /* must not sway the sampler */
-    fegetenv(&host_mode);
-    fesetenv(FE_DFL_ENV);
     deliver(e, predicted);
-    fesetenv(&host_mode);
     infer_profile_charge(recording, STEP_SAMPLE);
     return INFER_OK;
+}
+
+static void note_outcome(infer_engine *e) {
+    while (e->fault.status != INFER_OK && e->scheduler.jobs) /* their caches may be half written */
+        drop_request(e, e->scheduler.jobs);
+    update_stats(e);
 }
 
 infer_status infer_engine_step(infer_engine *engine, infer_error *error) {
@@ -283,10 +338,10 @@ infer_status infer_engine_step(infer_engine *engine, infer_error *error) {
     profile *recording = engine->is_profiling ? engine->profile : NULL;
     infer_profile_begin_step(recording);
     clear_events(engine);
+    const fenv_t host_mode = enter_default_mode();
     const infer_status status = take_step(engine, recording, error);
-    while (status == INFER_ERROR_DEVICE && engine->scheduler.jobs) /* their caches may be half written */
-        drop_request(engine, engine->scheduler.jobs);
-    update_stats(engine);
+    fesetenv(&host_mode);
+    note_outcome(engine);
     TRY(report_fault(engine, error));
     return status;
 }
@@ -302,6 +357,39 @@ const infer_event *infer_engine_next_event(infer_engine *engine) {
 
 const infer_engine_stats *infer_engine_get_stats(const infer_engine *engine) {
     return engine ? &engine->stats : NULL;
+}
+
+static infer_status transfer_cache(infer_engine *e, infer_write_fn *write, infer_read_fn *read, void *user,
+                                   infer_error *error) {
+    TRY(report_fault(e, error));
+    if (e->origin.model == 0)
+        e->origin.model = infer_hash_model(e->model->file);
+    page_pool *pool = &e->store.pool;
+    const cache_bounds bounds = {e->model->info.n_vocab, e->model->info.context_length,
+                                 e->scheduler.cache_limit};
+    const fenv_t host_mode = enter_default_mode();
+    const infer_status status =
+        write ? infer_cache_file_write(&e->scheduler.prefixes, e->origin, write, user, error)
+              : infer_cache_file_read(&e->scheduler.prefixes, e->origin, bounds, read, user, error);
+    fesetenv(&host_mode);
+    (void)device_status(pool->failed_device, pool->fault, &e->fault);
+    pool->failed_device = NULL;
+    note_outcome(e);
+    return status;
+}
+
+infer_status infer_engine_save_cache(infer_engine *engine, infer_write_fn *write, void *user,
+                                     infer_error *error) {
+    REQUIRE_ARGUMENT(error, engine);
+    REQUIRE_ARGUMENT(error, write);
+    return transfer_cache(engine, write, NULL, user, error);
+}
+
+infer_status infer_engine_load_cache(infer_engine *engine, infer_read_fn *read, void *user,
+                                     infer_error *error) {
+    REQUIRE_ARGUMENT(error, engine);
+    REQUIRE_ARGUMENT(error, read);
+    return transfer_cache(engine, NULL, read, user, error);
 }
 
 infer_status infer_engine_start_profile(infer_engine *engine, infer_error *error) {

@@ -7,6 +7,7 @@
 typedef struct engine_limits {
     scheduler_limits scheduler;
     run_options run;
+    infer_engine_options options; /* as given, and checked */
 } engine_limits;
 
 /* Reads n_vocab, context_length and n_threads of `info`. */

@@ -5,6 +5,7 @@
 
 #include "cpu/cpu.h"
 #include "engine/options.h"
+#include "engine/origin.h"
 #include "sample/sampler.h"
 
 const char *infer_version(void) {
@@ -136,6 +137,8 @@ static infer_status load_weights(infer_model *model, const infer_model_options *
     placement *p = &model->placement;
     TRY(infer_place(p, &model->info, model->graph, options, true, error));
     infer_devices_log(&p->devices, INFER_LOG_INFO, "running on %s", model->info.placement);
+    if (options->flags & INFER_MODEL_NO_MMAP)
+        model->hash = infer_hash_model(model->file);
     TRY(infer_weights_load(&model->weights, &p->split, model->file, options, error));
     for (int32_t d = 0; d < p->devices.count; d++)
         p->infos[d].weight_bytes = model->weights.n_bytes[d];

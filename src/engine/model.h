@@ -20,6 +20,7 @@ struct infer_model {
     const infer_allocator *allocator; /* &hook, or NULL for the system's */
     arena strings;
     gguf_file *file;
+    uint64_t hash;        /* of a file that was read, whose bytes loading then gave up; else 0 */
     tokenizer *tokenizer; /* NULL if the file has none */
     size_t max_token_bytes;
     chat_format chat;

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/str.h"
+#include "engine/caches.h"
 #include "engine/engine.h"
 #include "engine/fit.h"
 #include "engine/weights.h"
@@ -20,6 +21,7 @@ typedef struct planner {
     const graph *graph;
     const infer_model_options *options;
     run_options run;
+    const cache_setup *setup;
     size_t first_output_op;
     stage_size *stages;
     uint8_t *stage_devices, *op_devices;
@@ -83,9 +85,10 @@ static void measure_weights(planner *p) {
 
 static void measure_caches(planner *p) {
     for (int32_t layer = 0; layer < p->graph->n_layers; layer++) {
-        const cache_spec *cache = &p->graph->caches[layer];
+        const cache_spec *cache = &p->setup->caches[layer];
         p->stages[1 + layer].page_bytes = infer_kv_page_row_bytes(cache, &p->out->devices.all[1]);
-        p->stages[1 + layer].max_pages = infer_kv_max_pages(cache, p->run.max_rows);
+        p->stages[1 + layer].max_pages =
+            infer_kv_max_pages(cache, p->run.max_rows, p->setup->losses.eviction.cap);
     }
 }
 
@@ -96,7 +99,7 @@ static infer_status measure_room(planner *p, int32_t gpu, infer_error *error) {
     uint64_t step_bytes[MAX_DEVICES];
     infer_status status = split_by_stages(&whole, p, error);
     if (status == INFER_OK)
-        status = infer_executor_measure(step_bytes, &whole, &p->run, error);
+        status = infer_executor_measure(step_bytes, &whole, p->setup->caches, &p->run, error);
     infer_split_release(&whole);
     TRY(status);
     const compute_device *device = &p->out->devices.all[1 + gpu];
@@ -246,15 +249,18 @@ infer_status infer_place(placement *out, infer_model_info *info, const graph *g,
     engine_limits limits;
     TRY(infer_engine_limits(&limits, info, options->engine_options, error));
     TRY(infer_devices_open_gpus(&out->devices, options->devices, checks_kernels, error));
+    cache_setup setup = {{g->arena.allocator}};
     planner p = {out,
                  g,
                  options,
                  limits.run,
+                 &setup,
                  find_output(g),
                  .problem = {.n_stages = g->n_layers + 2, .n_gpus = out->devices.count - 1}};
-    arena scratch = {.allocator = g->arena.allocator};
-    infer_status status = place(&p, info, &scratch, error);
-    infer_arena_release(&scratch);
+    infer_status status = infer_caches_set_up(&setup, g, info->context_length, &limits.options, error);
+    if (status == INFER_OK)
+        status = place(&p, info, &setup.memory, error);
+    infer_arena_release(&setup.memory);
     return status;
 }
 

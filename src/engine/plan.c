@@ -6,13 +6,14 @@
 #include "engine/model.h"
 #include "graph/executor.h"
 
-static void measure_caches(memory_plan *out, const split_graph *split, const compute_device *device,
-                           int32_t context_length) {
+static void measure_caches(memory_plan *out, const model_plan *plan, const compute_device *device) {
+    const split_graph *split = &plan->placement.split;
     for (int32_t layer = 0; layer < split->graph->n_layers; layer++) {
         if (split->cache_devices[layer] != device)
             continue;
-        const kv_store one = {.caches = &split->graph->caches[layer], &device, 1};
-        out->cache_bytes += infer_kv_bytes_at(&one, context_length);
+        const kv_store one = {
+            .caches = &plan->setup.caches[layer], &device, 1, .max_slots = plan->setup.losses.eviction.cap};
+        out->cache_bytes += infer_kv_bytes_at(&one, plan->info.context_length);
         out->cache_bytes_per_token +=
             infer_kv_bytes_at(&one, MAX_CONTEXT) - infer_kv_bytes_at(&one, MAX_CONTEXT - PAGE_SLOTS);
     }
@@ -43,7 +44,9 @@ static infer_status measure(model_plan *plan, const infer_model_options *options
     engine_limits limits;
     uint64_t step_bytes[MAX_DEVICES];
     TRY(infer_engine_limits(&limits, &plan->info, options->engine_options, error));
-    TRY(infer_executor_measure(step_bytes, split, &limits.run, error));
+    plan->setup.memory.allocator = options->allocator;
+    TRY(infer_caches_set_up(&plan->setup, plan->graph, plan->info.context_length, &limits.options, error));
+    TRY(infer_executor_measure(step_bytes, split, plan->setup.caches, &limits.run, error));
     plan->run = limits.run;
     plan->four_bit_share = find_four_bit_share(plan->graph, plan->run.activation_bits);
 
@@ -52,7 +55,7 @@ static infer_status measure(model_plan *plan, const infer_model_options *options
         memory_plan *m = &plan->memory[part];
         *m = (memory_plan){infer_weights_packed_bytes(split, part, packs_matrices),
                            infer_weights_mapped_bytes(split, part, packs_matrices), step_bytes[part]};
-        measure_caches(m, split, split->parts[part].device, plan->info.context_length);
+        measure_caches(m, plan, split->parts[part].device);
         plan->total.packed_bytes += m->packed_bytes;
         plan->total.mapped_bytes += m->mapped_bytes;
         plan->total.step_bytes += m->step_bytes;
@@ -76,6 +79,7 @@ infer_status infer_plan_model(model_plan *out, const gguf_file *file, const infe
 
 void infer_plan_release(model_plan *plan) {
     infer_placement_release(&plan->placement);
+    infer_arena_release(&plan->setup.memory);
     infer_graph_free(plan->graph);
 }
 

@@ -2,6 +2,7 @@
 #ifndef INFER_ENGINE_PLAN_H
 #define INFER_ENGINE_PLAN_H
 
+#include "engine/caches.h"
 #include "engine/placement.h"
 #include "gguf/gguf.h"
 
@@ -19,6 +20,7 @@ typedef struct model_plan {
     graph *graph;
     placement placement;
     run_options run;
+    cache_setup setup;
     double four_bit_share; /* of the multiply-adds with the layers' weights: those of 4-bit activations */
     memory_plan total, memory[MAX_DEVICES];
 } model_plan;

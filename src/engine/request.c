@@ -2,13 +2,14 @@
 
 #include "engine/options.h"
 
-static infer_status check_prompt(const infer_request *given, const infer_model *model, infer_error *error) {
+static infer_status check_prompt(const infer_request *given, const infer_model *model, int32_t max_length,
+                                 infer_error *error) {
     const infer_model_info *info = &model->info;
     if (given->n_tokens == 0 || !given->tokens)
         return FAIL(error, INFER_ERROR_ARGUMENT, "the prompt is empty");
-    if (given->n_tokens > (size_t)info->context_length)
+    if (given->n_tokens > (size_t)max_length)
         return FAIL(error, INFER_ERROR_CONTEXT, "the prompt has %zu tokens, but the context holds %d%s",
-                    given->n_tokens, info->context_length,
+                    given->n_tokens, max_length,
                     model->placement.has_lowered_context ? " to fit in GPU memory" : "");
     for (size_t i = 0; i < given->n_tokens; i++)
         if (given->tokens[i] < 0 || given->tokens[i] >= info->n_vocab)
@@ -18,22 +19,27 @@ static infer_status check_prompt(const infer_request *given, const infer_model *
     return INFER_OK;
 }
 
-static infer_status check_request(const infer_request *given, const infer_model *model, infer_error *error) {
-    TRY(check_prompt(given, model, error));
+static infer_status check_request(const infer_request *given, const infer_model *model, int32_t max_length,
+                                  infer_error *error) {
+    TRY(check_prompt(given, model, max_length, error));
     TRY(infer_options_check_flags("infer_request", given->flags, INFER_REQUEST_LOGITS, error));
     TRY(infer_options_check_range("max_tokens", given->max_tokens, 0, INT32_MAX, error));
     TRY(infer_options_check_range("n_top_logprobs", given->n_top_logprobs, 0, INFER_MAX_TOP_LOGPROBS, error));
     TRY(infer_options_check_range("first_prompt_event", given->first_prompt_event, 0,
                                   (int64_t)given->n_tokens, error));
+    TRY(infer_options_check_range("n_context_tokens", given->n_context_tokens, 0, (int64_t)given->n_tokens,
+                                  error));
+    TRY(infer_options_check_range("infer_request.reserved", given->reserved, 0, 0, error));
     for (size_t i = 0; i < given->n_stops; i++)
         if (!given->stops || !given->stops[i])
             return FAIL(error, INFER_ERROR_ARGUMENT, "infer_request.stops[%zu] is NULL", i);
     return INFER_OK;
 }
 
-static infer_status fill_request(request *r, const infer_request *given, infer_error *error) {
+static infer_status fill_request(request *r, const infer_request *given, int32_t max_length,
+                                 infer_error *error) {
     const infer_model *model = r->model;
-    const int32_t n_prompt = (int32_t)given->n_tokens, room = model->info.context_length - n_prompt;
+    const int32_t n_prompt = (int32_t)given->n_tokens, room = max_length - n_prompt;
     r->user = given->user;
     r->flags = given->flags | (given->n_top_logprobs > 0 ? INFER_REQUEST_LOGPROBS : 0) |
                (given->flags & INFER_REQUEST_PROMPT_LOGITS ? INFER_REQUEST_LOGITS : 0);
@@ -43,6 +49,7 @@ static infer_status fill_request(request *r, const infer_request *given, infer_e
 
     job *j = &r->job;
     j->n_tokens = j->n_prompt = n_prompt;
+    j->n_context = given->n_context_tokens > 0 ? given->n_context_tokens : n_prompt - 1;
     j->may_reuse = !(r->flags & INFER_REQUEST_NO_REUSE);
     j->next_output = r->max_tokens > 0 ? n_prompt - 1 : n_prompt;
     if (r->flags & INFER_REQUEST_PROMPT_LOGITS && given->first_prompt_event < j->next_output)
@@ -60,15 +67,16 @@ static infer_status fill_request(request *r, const infer_request *given, infer_e
 }
 
 infer_status infer_request_create(request **out, const infer_model *model, const infer_request *given,
-                                  infer_error *error) {
+                                  bool is_endless, infer_error *error) {
+    const int32_t max_length = is_endless ? MAX_CONTEXT : model->info.context_length;
     infer_request full;
     TRY(infer_options_read(&full, sizeof full, given, "infer_request", error));
-    TRY(check_request(&full, model, error));
+    TRY(check_request(&full, model, max_length, error));
     request *r = infer_alloc(model->allocator, 1, sizeof *r);
     if (!r)
         return FAIL_MEMORY(error, "the request");
     r->model = model;
-    infer_status status = fill_request(r, &full, error);
+    infer_status status = fill_request(r, &full, max_length, error);
     if (status == INFER_OK)
         *out = r;
     else
@@ -173,7 +181,8 @@ bool infer_request_finish(infer_event *event, request *r, const compute_device *
                             infer_kv_length(j->cache));
         r->finish_reason = INFER_FINISH_ERROR;
     }
-    if (!r->finish_reason && r->max_tokens == 0 && infer_kv_length(j->cache) == j->n_prompt)
+    if (!r->finish_reason && r->max_tokens == 0 && infer_kv_length(j->cache) == j->n_prompt &&
+        !j->needs_tending)
         r->finish_reason = INFER_FINISH_LENGTH;
     if (!r->finish_reason)
         return false;

@@ -22,7 +22,7 @@ typedef struct request {
 } request;
 
 infer_status infer_request_create(request **out, const infer_model *model, const infer_request *given,
-                                  infer_error *error);
+                                  bool is_endless, infer_error *error);
 void infer_request_free(request *r);
 
 /* The model's output at one position: all of it, or only its highest values. */

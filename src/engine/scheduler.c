@@ -2,6 +2,12 @@
 
 #include "base/memory.h"
 
+enum {
+    MIN_SHARED_TOKENS = 32,  /* fewer are worth neither a wait nor a snapshot */
+    MIN_TOKENS_TO_END = 128, /* a snapshot near the end costs a step, which a short prompt would notice */
+    REWRITTEN_TOKENS = 8 /* at a prompt's end, which a chat's template may spell otherwise in the next turn */
+};
+
 static int32_t smaller(int32_t a, int32_t b) {
     return a < b ? a : b;
 }
@@ -10,8 +16,10 @@ static const infer_allocator *allocator_of(const scheduler *s) {
     return s->store->pool.allocator;
 }
 
-bool infer_scheduler_init(scheduler *s, kv_store *store, const scheduler_limits *limits) {
-    *s = (scheduler){store, *limits, limits->max_cache_bytes, .last_link = &s->jobs};
+bool infer_scheduler_init(scheduler *s, kv_store *store, const kv_losses *losses,
+                          const scheduler_limits *limits) {
+    *s = (scheduler){store, *limits, limits->max_cache_bytes, .last_link = &s->jobs,
+                     .prefixes = {store, *losses}};
     s->tokens = infer_alloc(allocator_of(s), (size_t)limits->max_step_tokens, sizeof *s->tokens);
     s->positions = infer_alloc(allocator_of(s), (size_t)limits->max_step_tokens, sizeof *s->positions);
     s->selected_rows = infer_alloc(allocator_of(s), (size_t)limits->max_outputs, sizeof *s->selected_rows);
@@ -19,17 +27,14 @@ bool infer_scheduler_init(scheduler *s, kv_store *store, const scheduler_limits 
     return s->tokens && s->positions && s->selected_rows && s->segments;
 }
 
-static void replace_previous(scheduler *s, kv_sequence *cache, infer_token *tokens) {
-    infer_kv_free(s->previous_cache);
-    infer_release(allocator_of(s), s->previous_tokens);
-    s->previous_cache = cache;
-    s->previous_tokens = tokens;
+static kv_text text_of(const job *j) {
+    return (kv_text){j->tokens, j->n_context};
 }
 
 void infer_scheduler_release(scheduler *s) {
     if (!s->store)
         return;
-    replace_previous(s, NULL, NULL);
+    infer_prefixes_clear(&s->prefixes);
     infer_release(allocator_of(s), s->tokens);
     infer_release(allocator_of(s), s->positions);
     infer_release(allocator_of(s), s->selected_rows);
@@ -42,6 +47,12 @@ void infer_scheduler_add(scheduler *s, job *j) {
     s->n_jobs++;
 }
 
+static void unlink_job(scheduler *s, job **link) {
+    *link = (*link)->next;
+    if (!*link)
+        s->last_link = link;
+}
+
 static void forget_full_device(scheduler *s) {
     s->cache_limit = s->limits.max_cache_bytes;
     s->full_device = NULL;
@@ -51,14 +62,14 @@ void infer_scheduler_remove(scheduler *s, job *j) {
     job **link = &s->jobs;
     while (*link != j)
         link = &(*link)->next;
-    *link = j->next;
-    if (!j->next)
-        s->last_link = link;
+    unlink_job(s, link);
     s->n_jobs--;
     s->n_running -= j->cache != NULL;
 
+    infer_prefixes_disown(&s->prefixes, j);
+    infer_replay_abandon(&j->replay);
     if (j->cache)
-        replace_previous(s, j->cache, j->tokens);
+        infer_prefixes_add(&s->prefixes, (kv_prefix){j->cache, text_of(j)});
     else
         infer_release(allocator_of(s), j->tokens);
     j->next = NULL;
@@ -70,43 +81,109 @@ void infer_scheduler_remove(scheduler *s, job *j) {
 
 /* ---- Which jobs run ---- */
 
-static int32_t count_reusable(const scheduler *s, const job *j) {
-    if (!s->previous_cache || !j->may_reuse)
-        return 0;
-    int32_t limit = smaller(infer_kv_length(s->previous_cache), smaller(j->next_output, j->n_tokens - 1)),
-            n = 0;
-    while (n < limit && j->tokens[n] == s->previous_tokens[n])
-        n++;
-    return infer_kv_can_roll_back(s->previous_cache, n) ? n : 0;
+static int32_t most_reusable(const job *j) {
+    return j->may_reuse ? j->next_output : 0;
 }
 
-static bool start_job(scheduler *s, job *j) {
-    int32_t n_reusable = count_reusable(s, j);
-    j->cache = n_reusable > 0 ? infer_kv_fork(s->previous_cache) : infer_kv_create(s->store);
+static prefix_match match_running(const scheduler *s, const job *j, prefix_match match) {
+    for (const job *other = s->jobs; other && other->cache; other = other->next)
+        infer_prefix_consider(&match, &s->prefixes.losses, &(kv_prefix){other->cache, text_of(other)},
+                              text_of(j), most_reusable(j));
+    return match;
+}
+
+/* Whether a running job is about to read much more of this one's prompt, and will leave it fit for reuse. */
+static bool follows_running_job(const scheduler *s, const job *j, int32_t n_reusable) {
+    const kv_losses *losses = &s->prefixes.losses;
+    for (job *leader = s->jobs; leader && leader->cache && !losses->eviction.policy; leader = leader->next) {
+        int32_t limit = smaller(most_reusable(j), leader->n_tokens), n = 0;
+        if (losses->is_sparse)
+            limit = smaller(limit, smaller(j->n_context, leader->n_context));
+        while (n < limit && j->tokens[n] == leader->tokens[n])
+            n++;
+        const int32_t length = infer_kv_length(leader->cache);
+        if (n <= length || n < n_reusable + MIN_SHARED_TOKENS)
+            continue;
+        int32_t *branch = &leader->snapshots[SNAPSHOT_AT_BRANCH];
+        if (!infer_kv_keeps_all(s->store))
+            *branch = *branch > length ? smaller(*branch, n) : n;
+        return true;
+    }
+    return false;
+}
+
+static void plan_snapshots(const scheduler *s, job *j, prefix_match match) {
+    const int32_t wanted[N_SNAPSHOTS] = {match.n_common, j->n_prompt - REWRITTEN_TOKENS};
+    static const int32_t least_gain[N_SNAPSHOTS] = {MIN_SHARED_TOKENS, MIN_TOKENS_TO_END};
+    const bool takes_any = j->may_reuse && !infer_kv_keeps_all(s->store);
+    for (int i = 0; i < N_SNAPSHOTS; i++)
+        j->snapshots[i] = takes_any && wanted[i] >= match.n_reusable + least_gain[i] ? wanted[i] : 0;
+}
+
+static bool start_job(scheduler *s, job *j, prefix_match match) {
+    j->cache = match.sequence ? infer_kv_fork(match.sequence) : infer_kv_create(s->store);
     if (!j->cache)
         return false;
-    infer_kv_roll_back(j->cache, n_reusable);
-    j->n_reused = j->n_tokens == j->n_prompt ? n_reusable : j->n_reused;
+    infer_kv_roll_back(j->cache, match.n_reusable);
+    infer_prefixes_touch(&s->prefixes, match.sequence, j);
+    plan_snapshots(s, j, match);
+    j->n_reused = j->n_tokens == j->n_prompt ? match.n_reusable : j->n_reused;
     s->n_running++;
     return true;
 }
 
-/* A job starts only if all that it and the running ones already have would fit, so that it is not pushed out
- * again at once. */
+uint64_t infer_scheduler_overhead(const scheduler *s, const job *j) {
+    const kv_losses *losses = &s->prefixes.losses;
+    const uint64_t choices = losses->is_sparse ? infer_kv_side_bytes(s->store, SIDE_CHOICE) : 0;
+    return choices + infer_eviction_overhead(&losses->eviction, s->store, j->n_context);
+}
+
+static uint64_t bytes_to_come(const scheduler *s, const job *j, int32_t n_held) {
+    const uint64_t in_the_end = infer_kv_bytes_at(s->store, j->n_tokens),
+                   held = infer_kv_bytes_at(s->store, n_held);
+    return in_the_end > held ? in_the_end - held : 0;
+}
+
+/* Whether all that the job and the running ones already have would fit, so that it is not pushed out again at
+ * once. What it would share with them counts once. */
+static bool has_room_for(const scheduler *s, const job *j) {
+    if (s->n_running == 0 || s->cache_limit == UINT64_MAX)
+        return true;
+    const bool stays_shared = infer_kv_keeps_all(s->store) && !s->prefixes.losses.eviction.policy;
+    const int32_t n_shared = stays_shared ? match_running(s, j, (prefix_match){0}).n_reusable : 0;
+    uint64_t n_bytes = s->store->pool.bytes_in_use - s->store->pool.idle_bytes +
+                       bytes_to_come(s, j, n_shared / PAGE_SLOTS * PAGE_SLOTS) +
+                       infer_scheduler_overhead(s, j);
+    for (const job *other = s->jobs; other->cache; other = other->next)
+        n_bytes += bytes_to_come(s, other, infer_kv_length(other->cache));
+    return n_bytes <= s->cache_limit;
+}
+
+/* A job that waits for another's prefix lets later ones pass. */
 static bool start_waiting_jobs(scheduler *s) {
-    const int32_t n_before = s->n_running;
-    uint64_t n_bytes = 0;
-    for (job *j = s->jobs; j && s->n_running < smaller(s->n_jobs, s->limits.max_running); j = j->next) {
-        n_bytes += infer_kv_bytes_at(s->store, j->n_tokens);
-        if (j->cache)
+    job **first_waiting = &s->jobs;
+    while (*first_waiting && (*first_waiting)->cache)
+        first_waiting = &(*first_waiting)->next;
+    for (job **link = first_waiting;
+         *link && s->n_running < s->limits.max_running && has_room_for(s, *link);) {
+        job *j = *link;
+        const prefix_match match =
+            match_running(s, j, infer_prefixes_find(&s->prefixes, text_of(j), most_reusable(j)));
+        if (follows_running_job(s, j, match.n_reusable)) {
+            link = &j->next;
             continue;
-        if (n_bytes > s->cache_limit && s->n_running > 0)
-            break;
-        if (!start_job(s, j))
+        }
+        if (!start_job(s, j, match))
             return false;
+        if (link == first_waiting) {
+            link = &j->next;
+        } else {
+            unlink_job(s, link);
+            j->next = *first_waiting;
+            *first_waiting = j;
+        }
+        first_waiting = &j->next;
     }
-    if (s->n_running > n_before)
-        replace_previous(s, NULL, NULL);
     return true;
 }
 
@@ -114,24 +191,103 @@ static void suspend_youngest(scheduler *s) {
     job *j = s->jobs;
     for (int32_t i = 1; i < s->n_running; i++)
         j = j->next;
+    infer_prefixes_disown(&s->prefixes, j);
+    infer_replay_abandon(&j->replay);
     infer_kv_free(j->cache);
     j->cache = NULL;
     j->n_planned = j->n_outputs = 0;
     s->n_running--;
 }
 
+/* ---- Memory ---- */
+
+static void limit_kept_caches(scheduler *s) {
+    const page_pool *pool = &s->store->pool;
+    while (s->n_running > 0 && pool->idle_bytes > s->limits.max_reuse_bytes)
+        if (!infer_prefixes_reclaim(&s->prefixes, pool->idle_bytes - s->limits.max_reuse_bytes, true))
+            break;
+}
+
+static uint64_t shortfall(const scheduler *s, uint64_t n_wanted) {
+    const uint64_t n_bytes = s->store->pool.bytes_in_use + n_wanted;
+    return n_bytes > s->cache_limit ? n_bytes - s->cache_limit : 0;
+}
+
+/* Takes something from the kept caches, or else from a younger job. False if nothing is left to take. */
+static bool make_way(scheduler *s, const job *j, uint64_t n_bytes) {
+    if (infer_prefixes_reclaim(&s->prefixes, n_bytes, false))
+        return true;
+    if (!j->next || !j->next->cache)
+        return false;
+    suspend_youngest(s);
+    return true;
+}
+
+/* ---- Eviction ---- */
+
+static bool is_due(const scheduler *s, const job *j) {
+    return infer_eviction_is_due(&s->prefixes.losses.eviction, j->cache, text_of(j));
+}
+
+static void take_snapshot(scheduler *s, const job *j) {
+    infer_prefixes_add_copy(&s->prefixes, (kv_prefix){j->cache, text_of(j), j});
+}
+
+/* A job that shares pages with older ones, and has no room to copy them, waits. */
+static bool tend_cache(scheduler *s, job *j) {
+    const kv_eviction *eviction = &s->prefixes.losses.eviction;
+    while (is_due(s, j) && infer_replay_count_left(&j->replay, j->cache) == 0) {
+        if (infer_eviction_is_next(eviction, j->cache, text_of(j)))
+            infer_prefixes_let_go(&s->prefixes, j, s->limits.max_reuse_bytes);
+        const uint64_t n_lacking =
+            j->replay.sequence ? 0 : shortfall(s, infer_eviction_bytes(eviction, j->cache, text_of(j)));
+        if (n_lacking > 0 && !make_way(s, j, n_lacking))
+            break;
+        if (n_lacking == 0 && !infer_eviction_tend(eviction, j->cache, text_of(j), &j->replay))
+            return false;
+        /* Under a cap, a later job may have to resume from just here. */
+        if (n_lacking == 0 && eviction->cap > 0 && j->may_reuse && !infer_kv_keeps_all(s->store)) {
+            infer_prefixes_let_go(&s->prefixes, j, s->limits.max_reuse_bytes);
+            take_snapshot(s, j);
+        }
+    }
+    return true;
+}
+
 /* ---- How much of each ---- */
+
+/* The sequence that the job's rows go to. */
+static kv_sequence *target_of(const job *j) {
+    return j->replay.sequence ? j->replay.sequence : j->cache;
+}
+
+static bool is_sparse(const scheduler *s, const job *j) {
+    return s->prefixes.losses.is_sparse && infer_kv_length(j->cache) >= j->n_context;
+}
+
+static int32_t count_ready_rows(const scheduler *s, const job *j) {
+    if (j->replay.sequence)
+        return infer_replay_count_left(&j->replay, j->cache);
+    const int32_t length = infer_kv_length(j->cache);
+    int32_t end =
+        smaller(j->n_tokens, infer_eviction_next_stop(&s->prefixes.losses.eviction, j->cache, text_of(j)));
+    if (s->prefixes.losses.is_sparse) /* each such row chooses its own pages */
+        end = smaller(end, is_sparse(s, j) ? length + 1 : j->n_context);
+    for (int i = 0; i < N_SNAPSHOTS; i++)
+        end = j->snapshots[i] > length ? smaller(end, j->snapshots[i]) : end;
+    return end - length;
+}
 
 static int32_t count_outputs(const job *j) {
     int32_t end = infer_kv_length(j->cache) + j->n_planned;
-    return end > j->next_output ? smaller(end - j->next_output, j->n_planned) : 0;
+    return end > j->next_output && !j->replay.sequence ? smaller(end - j->next_output, j->n_planned) : 0;
 }
 
 static void share_budget(scheduler *s) {
     int32_t spare_tokens = s->limits.max_step_tokens - s->n_running;
     int32_t spare_outputs = s->limits.max_outputs - s->n_running;
     for (job *j = s->jobs; j && j->cache; j = j->next) {
-        j->n_planned = smaller(j->n_tokens - infer_kv_length(j->cache), 1 + spare_tokens);
+        j->n_planned = smaller(count_ready_rows(s, j), 1 + spare_tokens);
         int32_t n_outputs = count_outputs(j), n_allowed = smaller(n_outputs, 1 + spare_outputs);
         j->n_planned -= n_outputs - n_allowed;
         spare_tokens -= j->n_planned - 1;
@@ -139,36 +295,38 @@ static void share_budget(scheduler *s) {
     }
 }
 
-static bool fits(const scheduler *s, const job *j) {
-    return s->cache_limit == UINT64_MAX ||
-           s->store->pool.bytes_in_use + infer_kv_bytes_to_reserve(j->cache, j->n_planned) <= s->cache_limit;
-}
-
 static bool reserve_pages(scheduler *s, job *j) {
-    while (j->n_planned > 0 && !fits(s, j)) {
-        if (s->previous_cache)
-            replace_previous(s, NULL, NULL);
-        else if (j->next && j->next->cache)
-            suspend_youngest(s);
-        else
+    const bool has_rows = j->n_planned > 0;
+    infer_kv_want(j->cache, SIDE_QUERIES,
+                  infer_eviction_watches(&s->prefixes.losses.eviction, j->cache, text_of(j)));
+    infer_kv_want(j->cache, SIDE_CHOICE, is_sparse(s, j) && !j->replay.sequence);
+    while (j->n_planned > 0 && s->cache_limit < UINT64_MAX) {
+        const uint64_t n_lacking = shortfall(s, infer_kv_bytes_to_reserve(target_of(j), j->n_planned));
+        if (n_lacking == 0)
+            break;
+        if (!make_way(s, j, n_lacking))
             j->n_planned /= 2;
     }
-    j->is_too_large = j->n_planned == 0 && s->n_running == 1;
+    j->is_too_large = has_rows && j->n_planned == 0 && s->n_running == 1;
     j->n_outputs = count_outputs(j);
     size_t n_tokens = align_up((size_t)j->n_tokens, PAGE_SLOTS) + 1; /* grows only when the cache does */
     return j->n_planned == 0 ||
-           (infer_kv_reserve(j->cache, j->n_planned) &&
+           (infer_kv_reserve(target_of(j), j->n_planned) &&
             infer_reserve(allocator_of(s), &j->tokens, &j->tokens_capacity, n_tokens, sizeof *j->tokens));
 }
 
 static void append_rows(scheduler *s, const job *j) {
     step_batch *batch = &s->batch;
-    s->segments[batch->n_segments++] = (batch_segment){batch->n_rows, j->n_planned, infer_kv_lists(j->cache)};
-    for (int32_t i = 0, position = infer_kv_length(j->cache); i < j->n_planned; i++, position++) {
-        if (position >= j->next_output)
+    const int32_t first_token = j->replay.sequence
+                                    ? j->replay.end - infer_replay_count_left(&j->replay, j->cache)
+                                    : infer_kv_length(j->cache);
+    s->segments[batch->n_segments++] =
+        (batch_segment){batch->n_rows, j->n_planned, infer_kv_lists(target_of(j))};
+    for (int32_t i = 0; i < j->n_planned; i++) {
+        if (i >= j->n_planned - j->n_outputs)
             s->selected_rows[batch->n_selected++] = batch->n_rows;
-        s->tokens[batch->n_rows] = j->tokens[position];
-        s->positions[batch->n_rows++] = position;
+        s->tokens[batch->n_rows] = j->tokens[first_token + i];
+        s->positions[batch->n_rows++] = infer_kv_position(target_of(j)) + i;
     }
 }
 
@@ -177,6 +335,10 @@ static bool fill_batch(scheduler *s) {
         (step_batch){s->tokens, s->positions, .selected_rows = s->selected_rows, .segments = s->segments};
     if (!start_waiting_jobs(s))
         return false;
+    limit_kept_caches(s);
+    for (job *j = s->jobs; j && j->cache; j = j->next)
+        if (!tend_cache(s, j))
+            return false;
     share_budget(s);
     for (job *j = s->jobs; j && j->cache; j = j->next) {
         if (!reserve_pages(s, j))
@@ -194,7 +356,7 @@ static void accept_full_device(scheduler *s) {
     s->cache_limit = s->store->pool.bytes_in_use;
     s->full_device = s->store->pool.failed_device;
     for (const job *j = s->jobs; j && j->cache; j = j->next)
-        infer_kv_roll_back(j->cache, infer_kv_length(j->cache));
+        infer_kv_roll_back(target_of(j), infer_kv_length(target_of(j)));
 }
 
 static bool plan_within_memory(scheduler *s) {
@@ -202,12 +364,10 @@ static bool plan_within_memory(scheduler *s) {
     while (!fill_batch(s)) {
         if (pool->fault)
             return false;
-        if (s->previous_cache) {
-            replace_previous(s, NULL, NULL);
-        } else if (pool->failed_device) {
+        if (!infer_prefixes_reclaim(&s->prefixes, UINT64_MAX, false)) {
+            if (!pool->failed_device)
+                return false;
             accept_full_device(s);
-        } else {
-            return false;
         }
         pool->failed_device = NULL;
     }
@@ -225,7 +385,13 @@ bool infer_scheduler_plan(scheduler *s) {
 
 void infer_scheduler_commit(scheduler *s) {
     for (job *j = s->jobs; j && j->cache; j = j->next) {
-        infer_kv_commit(j->cache, j->n_planned);
+        infer_kv_commit(target_of(j), j->n_planned);
         j->next_output += j->n_outputs;
+        j->needs_tending = is_due(s, j);
+        for (int i = 0; i < N_SNAPSHOTS; i++)
+            if (j->snapshots[i] > 0 && j->snapshots[i] == infer_kv_length(j->cache)) {
+                take_snapshot(s, j);
+                j->snapshots[i] = 0;
+            }
     }
 }

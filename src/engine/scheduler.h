@@ -2,31 +2,46 @@
  *
  * A step gives every running job one token, and what is left of its budget to the prompts, oldest first. So a
  * long prompt is read in chunks and never stalls a reply. If the cache has a limit, the oldest job always
- * proceeds: younger ones give up their pages and are recomputed later, to the same bits. */
+ * proceeds: younger ones give up their pages and are recomputed later, to the same bits.
+ *
+ * A job starts from the longest prefix that a kept cache or a running job has, and waits if a running job is
+ * about to read more of it. */
 #ifndef INFER_ENGINE_SCHEDULER_H
 #define INFER_ENGINE_SCHEDULER_H
 
-#include "kv/sequence.h"
+#include "kv/prefixes.h"
+
+/* Windows and recurrent states cannot go back, so a job leaves snapshots where others are likely to part from
+ * its prompt. */
+enum {
+    SNAPSHOT_AT_BRANCH,
+    SNAPSHOT_NEAR_END,
+    N_SNAPSHOTS
+};
 
 typedef struct job {
-    struct job *next;    /* in order of arrival */
+    struct job *next;    /* in order of starting, and then of arrival */
     infer_token *tokens; /* the prompt, then the reply so far */
     size_t tokens_capacity;
     int32_t n_tokens, n_prompt;
     int32_t next_output; /* logits are wanted from this position on */
+    int32_t n_context;   /* as infer_request.n_context_tokens */
     bool may_reuse;
 
     /* The scheduler's own. */
     kv_sequence *cache; /* NULL while the job waits */
-    int32_t n_reused;   /* tokens whose cache came from an earlier job */
-    int32_t n_planned;  /* rows in the current step */
-    int32_t n_outputs;  /* of those, the last so many give logits */
-    bool is_too_large;  /* for the cache's limit, even alone */
+    kv_replay replay;
+    int32_t snapshots[N_SNAPSHOTS]; /* lengths, or 0 */
+    bool needs_tending;             /* its cache has reached a point at which eviction has work */
+    int32_t n_reused;               /* tokens whose cache came from an earlier job */
+    int32_t n_planned;              /* rows in the current step */
+    int32_t n_outputs;              /* of those, the last so many give logits */
+    bool is_too_large;              /* for the cache's limit, even alone */
 } job;
 
 typedef struct scheduler_limits {
     int32_t max_step_tokens, max_outputs, max_running; /* in descending order */
-    uint64_t max_cache_bytes;
+    uint64_t max_cache_bytes, max_reuse_bytes;
 } scheduler_limits;
 
 typedef struct scheduler {
@@ -36,10 +51,7 @@ typedef struct scheduler {
     const compute_device *full_device;
     job *jobs, **last_link;
     int32_t n_jobs, n_running; /* the running jobs are the first in the list */
-
-    /* The last job to leave. The next ones to start take what they can of its cache. */
-    kv_sequence *previous_cache;
-    infer_token *previous_tokens;
+    prefix_index prefixes;
 
     step_batch batch;
     int32_t *tokens, *positions, *selected_rows;
@@ -47,7 +59,8 @@ typedef struct scheduler {
 } scheduler;
 
 /* False if memory ran out; release the scheduler even then. */
-bool infer_scheduler_init(scheduler *s, kv_store *store, const scheduler_limits *limits);
+bool infer_scheduler_init(scheduler *s, kv_store *store, const kv_losses *losses,
+                          const scheduler_limits *limits);
 
 /* Remove all jobs first. */
 void infer_scheduler_release(scheduler *s);
@@ -55,6 +68,9 @@ void infer_scheduler_release(scheduler *s);
 /* The job stays the caller's, but its tokens now belong to the scheduler, which frees them after removal. */
 void infer_scheduler_add(scheduler *s, job *j);
 void infer_scheduler_remove(scheduler *s, job *j);
+
+/* What the job will hold besides its own slots, at most. */
+uint64_t infer_scheduler_overhead(const scheduler *s, const job *j);
 
 /* Fills s->batch, which may be empty, with the jobs' rows in the order of the list. Each job in it has room
  * for one more token. False if the host's memory ran out, which changes no job's result, or if the pool has a

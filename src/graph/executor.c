@@ -13,6 +13,7 @@ typedef struct bound_part {
 struct executor {
     const infer_allocator *allocator;
     const split_graph *split;
+    const cache_spec *caches;
     bound_part parts[MAX_DEVICES];
     void *staging; /* in host memory: for values on their way between GPUs, and for a GPU's logits */
 };
@@ -129,7 +130,7 @@ static infer_status bind_part(executor *e, int32_t index, run_options options, b
         return INFER_OK;
 
     part->values = infer_alloc(e->allocator, g->n_values, sizeof *part->values);
-    part->program = (program){source->ops, source->n_ops, part->values, g->caches, options};
+    part->program = (program){source->ops, source->n_ops, part->values, e->caches, options};
     buffer *buffers = part->values ? infer_alloc(e->allocator, g->n_values, sizeof *buffers) : NULL;
     if (!buffers)
         return FAIL_MEMORY(error, "the executor");
@@ -169,14 +170,15 @@ static infer_status bind_parts(executor *e, const run_options *options, bool onl
     return n_bytes > 0 && !e->staging ? FAIL_MEMORY(error, "the executor") : INFER_OK;
 }
 
-static infer_status create(executor **out, const split_graph *split, const run_options *options,
-                           bool only_measures, infer_error *error) {
+static infer_status create(executor **out, const split_graph *split, const cache_spec *caches,
+                           const run_options *options, bool only_measures, infer_error *error) {
     *out = NULL;
     executor *e = infer_alloc(split->arena.allocator, 1, sizeof *e);
     if (!e)
         return FAIL_MEMORY(error, "the executor");
     e->allocator = split->arena.allocator;
     e->split = split;
+    e->caches = caches;
     infer_status status = bind_parts(e, options, only_measures, error);
     if (status == INFER_OK)
         *out = e;
@@ -185,15 +187,16 @@ static infer_status create(executor **out, const split_graph *split, const run_o
     return status;
 }
 
-infer_status infer_executor_create(executor **out, const split_graph *split, const run_options *options,
-                                   infer_error *error) {
-    return create(out, split, options, false, error);
+infer_status infer_executor_create(executor **out, const split_graph *split, const cache_spec *caches,
+                                   const run_options *options, infer_error *error) {
+    return create(out, split, caches, options, false, error);
 }
 
 infer_status infer_executor_measure(uint64_t n_bytes[MAX_DEVICES], const split_graph *split,
-                                    const run_options *options, infer_error *error) {
+                                    const cache_spec *caches, const run_options *options,
+                                    infer_error *error) {
     executor *e;
-    TRY(create(&e, split, options, true, error));
+    TRY(create(&e, split, caches, options, true, error));
     for (int32_t i = 0; i < MAX_DEVICES; i++)
         n_bytes[i] = e->parts[i].n_bytes;
     infer_executor_free(e);

@@ -7,14 +7,14 @@
 
 typedef struct executor executor;
 
-/* The split must outlive the executor. */
-infer_status infer_executor_create(executor **out, const split_graph *split, const run_options *options,
-                                   infer_error *error);
+/* The split and the caches, which are by layer, must outlive the executor. */
+infer_status infer_executor_create(executor **out, const split_graph *split, const cache_spec *caches,
+                                   const run_options *options, infer_error *error);
 void infer_executor_free(executor *e);
 
 /* The memory that such an executor would take on each device. */
 infer_status infer_executor_measure(uint64_t n_bytes[MAX_DEVICES], const split_graph *split,
-                                    const run_options *options, infer_error *error);
+                                    const cache_spec *caches, const run_options *options, infer_error *error);
 
 const program *infer_executor_program(const executor *e, int32_t part);
 

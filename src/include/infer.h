@@ -240,6 +240,18 @@ INFER_API infer_status infer_model_default_sampling(infer_sampling *out, const i
 typedef struct infer_engine infer_engine;
 typedef uint64_t infer_request_id; /* never 0, and never reused by an engine */
 
+typedef enum infer_cache_type {
+    INFER_CACHE_F16 = 0,
+    INFER_CACHE_Q8_0 = 1,
+    INFER_CACHE_Q4_0 = 2
+} infer_cache_type;
+
+enum {
+    /* Requests may outgrow the context. The cache is held to budget_tokens, or else to the context, and
+     * positions are renumbered. */
+    INFER_ENGINE_ENDLESS = 1 << 0
+};
+
 typedef struct infer_engine_options {
     size_t size;
     uint64_t max_cache_bytes; /* beyond it, requests wait or are recomputed later; 0: no limit */
@@ -250,12 +262,25 @@ typedef struct infer_engine_options {
      * half floats on a GPU. 4 applies to W4A4 and Q4_0 weights, and is 8 for the rest. 0: 4 for W4A4 and 8
      * for W4A8; for the rest, 8 on the CPU and 16 on a GPU. */
     int32_t activation_bits;
+    /* The most that caches may hold only for later requests' sake. It is enforced while a request runs, so 1
+     * keeps a cache just until the next one starts. 0: 1 GiB. */
+    uint64_t max_reuse_bytes;
+
+    /* The lossy options, which docs/long-context.md prices. All but the types act on full attention alone. */
+    int32_t key_type, value_type; /* infer_cache_type. For quantized keys, creation runs 128 tokens. */
+    /* "auto", "window", "sepllm", "fastgen", "compactor", "kvcompose" or "random". It needs one of the
+     * budgets. NULL: "auto" if there is a budget, but "window" for endless streams. */
+    const char *eviction_policy;
+    int32_t budget_tokens;    /* a cap on the mean of a request's heads that holds at all times; 64 or more */
+    float budget_share;       /* of a request's context, which is evicted once, when it has been read */
+    float attention_sparsity; /* the share of the cache that each token after the context skips */
+    uint32_t flags;           /* INFER_ENGINE_* */
 } infer_engine_options;
 
-/* On the CPU, logits depend on the model, its kernel layer and activation_bits. They do not depend on the
- * other options, on what else the engine is running, or on what it has cached. On a GPU their last bits do.
- * The same calls then give the same bits under the same placement and step size. Both follow the free GPU
- * memory, unless n_gpu_layers and context_length are set and one GPU has room for them.
+/* On the CPU, logits depend on the model, its kernel layer, activation_bits and the lossy options. They do
+ * not depend on the other options, on what else the engine is running, or on what it has cached. On a GPU
+ * their last bits do. The same calls then give the same bits under the same placement and step size. Both
+ * follow the free GPU memory, unless n_gpu_layers and context_length are set and one GPU has room for them.
  *
  * The model must outlive the engine. */
 INFER_API infer_status infer_engine_create(infer_engine **out, const infer_model *model,
@@ -289,6 +314,10 @@ typedef struct infer_request {
     int32_t max_tokens;         /* to generate; 0: until the model stops or the context is full */
     int32_t n_top_logprobs;     /* up to INFER_MAX_TOP_LOGPROBS; implies INFER_REQUEST_LOGPROBS */
     int32_t first_prompt_event; /* a position in the prompt */
+    /* The start of the prompt that is its context, for budget_share and attention_sparsity. The rest, such as
+     * a question, is read as the reply is. 0: all but the last token. */
+    int32_t n_context_tokens;
+    int32_t reserved; /* must be 0 */
 } infer_request;
 
 /* Queues a request. Fails with INFER_ERROR_CONTEXT if the prompt is longer than the context, and with
@@ -308,8 +337,9 @@ INFER_API infer_status infer_engine_step(infer_engine *engine, infer_error *erro
 /* Ends a request at once; no further event names it, not even an unread one of the step that finished it.
  * An unknown id is ignored.
  *
- * However a request ends, the engine keeps its cache until the next one starts or the memory is needed, so
- * that a prompt which begins with the same tokens, such as the next turn of a chat, is not read again. */
+ * However a request ends, the engine keeps its cache until the memory is needed, so that a prompt which
+ * begins with the same tokens, such as the next turn of a chat, is not read again. A cache that budget_share
+ * has thinned serves only the same context. */
 INFER_API void infer_engine_cancel(infer_engine *engine, infer_request_id id);
 
 typedef enum infer_event_kind {
@@ -367,6 +397,25 @@ typedef struct infer_engine_stats {
 
 /* Valid as long as the engine, and kept up to date by it. */
 INFER_API const infer_engine_stats *infer_engine_get_stats(const infer_engine *engine);
+
+/* ---- Saved caches ---- */
+
+/* Returns nonzero on failure. */
+typedef int infer_write_fn(void *user, const void *bytes, size_t n_bytes);
+
+/* Returns how many bytes it gave, which is less than `n_bytes` only at the end or on failure. */
+typedef size_t infer_read_fn(void *user, void *bytes, size_t n_bytes);
+
+/* Writes all the caches that the engine keeps for reuse. An engine's first save or load reads the model's
+ * whole file, to tell it from others. The callback must not use the engine. */
+INFER_API infer_status infer_engine_save_cache(infer_engine *engine, infer_write_fn *write, void *user,
+                                               infer_error *error);
+
+/* Adds saved caches to those that the engine keeps, or on failure none. INFER_ERROR_FORMAT means that they
+ * are damaged, or were made by another model, kernel layer or GPU, or with other options on which logits
+ * depend. INFER_ERROR_UNSUPPORTED means that the bytes are something else, or from a later version. */
+INFER_API infer_status infer_engine_load_cache(infer_engine *engine, infer_read_fn *read, void *user,
+                                               infer_error *error);
 
 /* ---- Profiles: where the time of an engine's steps goes ---- */
 

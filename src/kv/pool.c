@@ -11,7 +11,7 @@ enum {
 };
 
 struct page {
-    int32_t n_holders;
+    int32_t n_holders, n_idle; /* the idle ones are among the holders */
     int32_t next_free;
     int32_t size; /* an index into free_lists */
     bool starts_slab;
@@ -68,7 +68,7 @@ static bool add_slab(page_pool *pool, struct free_list *list) {
     }
     for (size_t id = first; id < end; id++) {
         pool->memory[id] = slab + (id - first) * list->page_bytes;
-        pool->pages[id] = (struct page){0, id + 1 < end ? (int32_t)id + 1 : NO_PAGE,
+        pool->pages[id] = (struct page){0, 0, id + 1 < end ? (int32_t)id + 1 : NO_PAGE,
                                         (int32_t)(list - pool->free_lists), id == first};
     }
     pool->n_pages = end;
@@ -105,8 +105,24 @@ int32_t infer_pool_copy(page_pool *pool, int32_t id) {
     return NO_PAGE;
 }
 
+static uint64_t idle_bytes(const page_pool *pool, const struct page *page) {
+    return page->n_idle > 0 && page->n_idle == page->n_holders ? pool->free_lists[page->size].page_bytes : 0;
+}
+
+static void change_holders(page_pool *pool, struct page *page, int32_t n_more, int32_t n_more_idle) {
+    pool->idle_bytes -= idle_bytes(pool, page);
+    page->n_holders += n_more;
+    page->n_idle += n_more_idle;
+    pool->idle_bytes += idle_bytes(pool, page);
+}
+
 void infer_pool_share(page_pool *pool, int32_t id) {
-    pool->pages[id].n_holders++;
+    change_holders(pool, &pool->pages[id], 1, 0);
+}
+
+void infer_pool_set_idle(page_pool *pool, const int32_t *ids, int32_t n_pages, bool is_idle) {
+    for (int32_t i = 0; i < n_pages; i++)
+        change_holders(pool, &pool->pages[ids[i]], 0, is_idle ? 1 : -1);
 }
 
 bool infer_pool_is_shared(const page_pool *pool, int32_t id) {
@@ -121,7 +137,8 @@ void infer_pool_drop(page_pool *pool, const int32_t *ids, int32_t n_pages) {
     size_t n_freed = 0;
     for (int32_t i = n_pages; i-- > 0;) {
         struct page *page = &pool->pages[ids[i]];
-        if (--page->n_holders > 0)
+        change_holders(pool, page, -1, 0);
+        if (page->n_holders > 0)
             continue;
         page->next_free = first;
         first = ids[i];

@@ -14,7 +14,8 @@ typedef struct page_pool {
     const infer_allocator *allocator;
 
     uint64_t bytes_in_use;
-    void **memory; /* by page id */
+    uint64_t idle_bytes; /* of those, in pages whose holders all keep them only for later */
+    void **memory;       /* by page id */
     struct page *pages;
     size_t n_pages, memory_capacity, pages_capacity;
     struct free_list *free_lists; /* one per device and size */
@@ -34,6 +35,9 @@ int32_t infer_pool_copy(page_pool *pool, int32_t id);
 
 void infer_pool_share(page_pool *pool, int32_t id);
 bool infer_pool_is_shared(const page_pool *pool, int32_t id);
+
+/* Says that one holder of each page has become idle, or is about to drop it and so no longer is. */
+void infer_pool_set_idle(page_pool *pool, const int32_t *ids, int32_t n_pages, bool is_idle);
 
 /* The pages are of one device and size. Those that come free are taken again in this order. */
 void infer_pool_drop(page_pool *pool, const int32_t *ids, int32_t n_pages);

@@ -8,20 +8,32 @@
 
 #include "kv/pool.h"
 
+/* What the host must know to read a layer's keys. */
+typedef struct key_format {
+    rope_step rope;
+    const float *frequencies; /* [rope.n_pairs] */
+    const float *basis;       /* cache_spec.key_basis in host memory */
+} key_format;
+
 /* Where sequences live. */
 typedef struct kv_store {
     page_pool pool;
     const cache_spec *caches;             /* [n_layers] */
     const compute_device *const *devices; /* likewise */
     int32_t n_layers;
+    const key_format *keys; /* [n_layers] */
+    int32_t max_slots;      /* to which eviction holds the lists of full layers, on average; or 0 */
 } kv_store;
+
+/* Whether a sequence can return to any earlier length without a snapshot, eviction aside. */
+bool infer_kv_keeps_all(const kv_store *store);
 
 /* The bytes that a sequence of this length holds, sharing aside. */
 uint64_t infer_kv_bytes_at(const kv_store *store, int32_t length);
 
 /* One page for each of a layer's heads, and how many of those it can hold during a step of `n_rows`. */
 uint64_t infer_kv_page_row_bytes(const cache_spec *cache, const compute_device *device);
-int32_t infer_kv_max_pages(const cache_spec *cache, int32_t n_rows);
+int32_t infer_kv_max_pages(const cache_spec *cache, int32_t n_rows, int32_t max_slots);
 
 typedef struct kv_sequence kv_sequence;
 
@@ -30,10 +42,28 @@ kv_sequence *infer_kv_create(kv_store *store);
 kv_sequence *infer_kv_fork(const kv_sequence *parent);
 void infer_kv_free(kv_sequence *sequence);
 
+/* For one that will not grow again, and is only kept to be forked. */
+void infer_kv_set_idle(kv_sequence *sequence);
+
 int32_t infer_kv_length(const kv_sequence *sequence);
+
+/* That of the next token. It is the length, until an endless stream is renumbered. */
+int32_t infer_kv_position(const kv_sequence *sequence);
 
 /* [layer][head], as a batch_segment wants them. */
 const page_list *const *infer_kv_lists(const kv_sequence *sequence);
+
+/* Pages beside each list of the full layers, which a fork does not inherit. */
+typedef enum side_page {
+    SIDE_QUERIES,
+    SIDE_CHOICE,
+    N_SIDE_PAGES
+} side_page;
+
+uint64_t infer_kv_side_bytes(const kv_store *store, side_page kind);
+
+/* The next `reserve` takes those that are wanted. The others go at once. */
+void infer_kv_want(kv_sequence *sequence, side_page kind, bool is_wanted);
 
 /* Growing takes two calls around the step that fills the pages. `reserve` makes room for `n_tokens` more, in
  * pages of the sequence's own, and takes `bytes_to_reserve` from the pool. If it fails, the contents are
@@ -42,8 +72,8 @@ uint64_t infer_kv_bytes_to_reserve(const kv_sequence *sequence, int32_t n_tokens
 bool infer_kv_reserve(kv_sequence *sequence, int32_t n_tokens);
 void infer_kv_commit(kv_sequence *sequence, int32_t n_tokens);
 
-/* Forgets the tokens from `length` on, which is possible if every layer still has what the next token needs.
- */
+/* Forgets the tokens from `length` on, which is possible if every layer still has what the next token needs,
+ * and none was evicted since. */
 bool infer_kv_can_roll_back(const kv_sequence *sequence, int32_t length);
 void infer_kv_roll_back(kv_sequence *sequence, int32_t length);
 

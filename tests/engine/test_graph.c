@@ -260,7 +260,7 @@ static void run(float logits[N_SELECTED * WIDTH], graph *g, int32_t n_devices) {
     assert_int_equal(infer_weights_load(&weights, &split, &(gguf_file){0}, &unpacked, NULL), INFER_OK);
     executor *e;
     run_options options = {N_ROWS, N_SELECTED, 1, 16};
-    assert_int_equal(infer_executor_create(&e, &split, &options, NULL), INFER_OK);
+    assert_int_equal(infer_executor_create(&e, &split, caches, &options, NULL), INFER_OK);
     kv_store store = {{NULL}, caches, split.cache_devices, N_LAYERS};
     kv_sequence *sequence = infer_kv_create(&store);
     assert_true(infer_kv_reserve(sequence, N_ROWS));

@@ -29,7 +29,8 @@ static void start(rig *r, const cache_spec *caches, int32_t n_layers, scheduler_
     r->n_jobs = 0;
     fake_cache_init(&r->fake, caches, n_layers);
     limits.max_cache_bytes = limits.max_cache_bytes ? limits.max_cache_bytes : UINT64_MAX;
-    assert_true(infer_scheduler_init(&r->scheduler, &r->fake.store, &limits));
+    limits.max_reuse_bytes = UINT64_MAX;
+    assert_true(infer_scheduler_init(&r->scheduler, &r->fake.store, &(kv_losses){0}, &limits));
 }
 
 /* Prompts of one topic start alike, and a reply continues its prompt as a longer prompt would. */
@@ -218,6 +219,18 @@ static void the_next_job_takes_over_a_common_start(void **state) {
     assert_true(scored->job.n_reused == 0 && unwilling->job.n_reused == 0);
 }
 
+static void a_job_that_waits_for_a_prefix_lets_others_pass(void **state) {
+    (void)state;
+    rig r;
+    start(&r, &one_head, 1, (scheduler_limits){32, 4, 4});
+    test_job *leader = submit(&r, 1, 900, 1), *follower = submit(&r, 1, 900, 1), *other = submit(&r, 2, 1, 1);
+    step(&r);
+    assert_true(other->has_left && !follower->job.cache);
+    test_job *last = submit(&r, 3, 1, 1);
+    finish(&r);
+    assert_true(last->has_left && leader->n_rows == 900 && follower->n_rows <= 32);
+}
+
 static void a_kept_cache_is_given_up_when_memory_runs_out(void **state) {
     (void)state;
     const cache_spec large = {CACHE_FULL, 1, (2 << 20) / FAKE_PAGE_BYTES}; /* each page is an allocation */
@@ -305,6 +318,7 @@ int main(void) {
         cmocka_unit_test(a_job_that_outgrows_the_limit_fails_alone),
         cmocka_unit_test(a_window_reads_a_long_prompt_within_a_small_limit),
         cmocka_unit_test(the_next_job_takes_over_a_common_start),
+        cmocka_unit_test(a_job_that_waits_for_a_prefix_lets_others_pass),
         cmocka_unit_test(a_kept_cache_is_given_up_when_memory_runs_out),
         cmocka_unit_test(random_arrivals_departures_and_failures_all_end),
     };

@@ -122,3 +122,15 @@ void sweep_allocation_failures(infer_status (*attempt)(const infer_allocator *al
         }
     }
 }
+
+int append_bytes(void *buffer, const void *bytes, size_t n_bytes) {
+    return !infer_str_append(buffer, bytes, n_bytes);
+}
+
+size_t take_bytes(void *user, void *bytes, size_t n_bytes) {
+    str *rest = user;
+    n_bytes = n_bytes < rest->length ? n_bytes : rest->length;
+    memcpy(bytes, rest->data, n_bytes);
+    *rest = (str){rest->data + n_bytes, rest->length - n_bytes};
+    return n_bytes;
+}

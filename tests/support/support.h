@@ -40,6 +40,10 @@ test_path scratch_path(const char *name);
 str_buffer read_file(const char *path);
 void write_file(const char *path, const void *bytes, size_t n_bytes);
 
+/* An infer_write_fn that appends to a str_buffer, and an infer_read_fn that uses up a str. */
+int append_bytes(void *buffer, const void *bytes, size_t n_bytes);
+size_t take_bytes(void *user, void *bytes, size_t n_bytes);
+
 /* Counts allocations, and fails the one numbered `fail_at` (from 1), or with `keep_failing` all from it on.
  */
 typedef struct counting_allocator {

@@ -1,0 +1,13 @@
+/* What ties a saved cache to a model and to the settings that decide its bits. */
+#ifndef INFER_ENGINE_ORIGIN_H
+#define INFER_ENGINE_ORIGIN_H
+
+#include "engine/caches.h"
+#include "engine/model.h"
+
+/* Reads the whole file, whose tensors must not have been discarded from a copy. Never 0. */
+uint64_t infer_hash_model(const gguf_file *file);
+
+uint64_t infer_hash_settings(const infer_model *model, const cache_setup *setup, int32_t activation_bits);
+
+#endif
