@@ -1,4 +1,4 @@
-foreach(suite bad_input bench chat generate inspect library profile scoring text usage)
+foreach(suite bad_input bench chat generate inspect library long_context profile scoring text usage)
   infer_add_script_test(cli_${suite} test_${suite}.py)
   set_tests_properties(cli_${suite} PROPERTIES FIXTURES_REQUIRED tiny_models)
 endforeach()
@@ -11,7 +11,7 @@ set_tests_properties(cli_plugin PROPERTIES FIXTURES_REQUIRED tiny_models)
 foreach(plugin cuda cuda-emulated)
   if(TARGET infer-${plugin})
     string(REPLACE - _ name cli_${plugin})
-        # Each run begins with the self-check, which takes seconds when it is both emulated and sanitized.
+    # Each run begins with the self-check, which takes seconds when it is both emulated and sanitized.
     infer_add_script_test(${name} test_gpu.py SANITIZED two_gpus experts_on_the_cpu second_run reports)
     set_property(TEST ${name} APPEND PROPERTY ENVIRONMENT "INFER_TEST_PLUGIN=$<TARGET_FILE:infer-${plugin}>")
     set_tests_properties(${name} PROPERTIES FIXTURES_REQUIRED tiny_models)

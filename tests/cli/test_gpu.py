@@ -77,6 +77,30 @@ class Results(GpuTest):
         found = self.logits(tokens, *GPU, model=model)
         self.assertLess(mean_kl(rounded, found), mean_kl(rounded, exact) / 2)
 
+    def test_lossy_caches_lose_what_they_lose_on_the_cpu(self) -> None:
+        """Codes and choices may tip the other way, so the GPU need only be much nearer to the CPU than that is
+        to the exact result."""
+        text = self.write("text.txt", "".join(f"Line {i}: the cat sat on mat {i * i}.\n" for i in range(16)))
+        for flags in [
+            ("-ctk", "q4_0", "-ctv", "q8_0"),
+            ("--kv-budget", "40%"),
+            ("--kv-budget", 96, "--kv-policy", "compactor"),
+            ("--attn-sparsity", 0.5),
+        ]:
+            with self.subTest(flags):
+                command = ("perplexity", "-m", PLAIN, "--base", PLAIN, "-f", text, "-c", 288, "--json")
+                on_cpu, on_gpu = (self.json(*command, *flags, *where)["kld"] for where in (("-ngl", 0), GPU))
+                self.assertAlmostEqual(on_gpu, on_cpu, delta=on_cpu / 10)
+
+    def test_a_stream_and_its_saved_cache_match_the_cpu(self) -> None:
+        tokens, flags = TOKENS * 7, ("-c", 64, "--context-shift")
+        expected = self.logits(tokens, "-ngl", 0, *flags, model=PLAIN)
+        self.assertLess(mean_kl(expected, self.logits(tokens, *GPU, *flags, model=PLAIN)), MAX_MEAN_KL)
+        command = ("-m", tiny_model("qwen35"), "-p", "0123456789" * 15, "-n", 4, "--temp", 0, "--json", *GPU)
+        first, second = (self.json(*command, "--prompt-cache", self.scratch / "cache") for _ in range(2))
+        self.assertEqual(second["tokens"], first["tokens"])
+        self.assertGreater(second["timings"]["cache_n"], 128)
+
     def test_a_second_run_gives_the_same_bits(self) -> None:
         for name in ("qwen3moe", "qwen35"):
             first = self.logits(TOKENS, *GPU, "-b", 4, model=tiny_model(name))

@@ -39,7 +39,6 @@ static const flag compute_flags[] = {
     {"-v --verbose", NULL, "print the library's log", FLAG_SWITCH, FIELD(verbose)},
 
     /* So that pasted llama.cpp commands run: these ask for what happens anyway, or cannot change a result. */
-    {"-ctk --cache-type-k -ctv --cache-type-v", "f16", NULL, FLAG_CHOICE, FIELD(cache_type)},
     {"-fa --flash-attn", "[on|off|auto|1|0]", NULL, FLAG_IGNORED},
     {"--jinja", NULL, NULL, FLAG_IGNORED},
     {"-tb --threads-batch", "N", NULL, FLAG_IGNORED},
@@ -99,11 +98,14 @@ infer_model_options command_model_options(const model_flags *flags, const infer_
 }
 
 infer_engine_options command_engine_options(const model_flags *flags) {
-    return (infer_engine_options){
+    infer_engine_options options = {
         .size = sizeof(infer_engine_options),
         .max_step_tokens = flags->max_step_tokens,
         .activation_bits = flags->activation_bits ? (int32_t)strtol(flags->activation_bits, NULL, 10) : 0,
+        .max_reuse_bytes = 1, /* a command only ever goes on from its last request */
     };
+    cache_flags_apply(&options, &flags->cache);
+    return options;
 }
 
 infer_status command_locate_model(model_flags *flags, infer_error *error) {
@@ -166,12 +168,25 @@ infer_status command_next_event(const infer_event **event, infer_engine *engine,
     return command_event_status(*event, error);
 }
 
-infer_status command_run_request(infer_engine *engine, const infer_request *request, infer_error *error) {
-    TRY(infer_engine_submit(NULL, engine, request, error));
+infer_status command_finish_request(infer_engine *engine, infer_error *error) {
     const infer_event *event;
     do
         TRY(command_next_event(&event, engine, error));
     while (event->kind != INFER_EVENT_FINISHED);
+    return INFER_OK;
+}
+
+infer_status command_read_context(uint64_t *most_bytes, infer_engine *engine, const infer_token *tokens,
+                                  int32_t n_tokens, infer_error *error) {
+    const infer_request request = {.size = sizeof request,
+                                   .tokens = tokens,
+                                   .n_tokens = (size_t)n_tokens,
+                                   .flags = INFER_REQUEST_PROMPT_ONLY | INFER_REQUEST_NO_REUSE,
+                                   .n_context_tokens = n_tokens};
+    TRY(infer_engine_submit(NULL, engine, &request, error));
+    TRY(command_finish_request(engine, error));
+    const uint64_t held = infer_engine_get_stats(engine)->cache_bytes;
+    *most_bytes = held > *most_bytes ? held : *most_bytes;
     return INFER_OK;
 }
 
@@ -228,6 +243,7 @@ static infer_status settle_model_flags(model_flags *model, const flag_list *posi
         return INFER_ERROR_ARGUMENT;
     }
     TRY(read_gpu_layers(model, error));
+    TRY(cache_flags_settle(&model->cache, error));
     return split_overrides(&model->overrides, error);
 }
 
@@ -243,12 +259,13 @@ static infer_status run_command(const command *command, model_flags *model, cons
 
 int command_main(const command *command, int argc, char **argv) {
     model_flags model = {0};
-    flag_group groups[COUNT(command->groups) + 3];
+    flag_group groups[COUNT(command->groups) + 4];
     size_t n_groups = 0;
     for (; n_groups < COUNT(command->groups) && command->groups[n_groups].flags; n_groups++)
         groups[n_groups] = command->groups[n_groups];
     groups[n_groups++] = (flag_group){"Model", source_flags, &model};
     groups[n_groups++] = (flag_group){"Compute", compute_flags, &model};
+    groups[n_groups++] = (flag_group){"Cache (lossy)", cache_flag_table, &model.cache};
     groups[n_groups++] = (flag_group){"Placement", placement_flags, &model};
 
     flag_command line = {.name = command->name,

@@ -2,7 +2,7 @@
 #ifndef INFER_TOOL_COMMAND_H
 #define INFER_TOOL_COMMAND_H
 
-#include "common/flags.h"
+#include "cache_flags.h"
 #include "common/resolve.h"
 #include "gguf/gguf.h"
 
@@ -13,7 +13,7 @@ typedef struct model_flags {
     flag_list overrides;
     const char *isa, *activation_bits, *devices;
     const char *gpu_layers; /* as typed */
-    const char *cache_type; /* only checked, as it has one possible value */
+    cache_flags cache;
     int32_t context_length, n_threads, max_step_tokens;
     int32_t n_gpu_layers, n_cpu_expert_layers; /* as in infer_model_options */
     bool cpu_experts, no_repack, no_mmap, mlock, verbose;
@@ -56,14 +56,20 @@ infer_status command_event_status(const infer_event *event, infer_error *error);
 /* Steps the engine until it has an event, which needs a request in flight. Returns the event's status. */
 infer_status command_next_event(const infer_event **event, infer_engine *engine, infer_error *error);
 
-/* Submits a request to an idle engine and runs it to its end. */
-infer_status command_run_request(infer_engine *engine, const infer_request *request, infer_error *error);
+/* Runs the engine's only request to its end. */
+infer_status command_finish_request(infer_engine *engine, infer_error *error);
+
+/* Reads a context anew, for the next requests to extend. Raises `*most_bytes` to the size of its cache, as
+ * any eviction left it. */
+infer_status command_read_context(uint64_t *most_bytes, infer_engine *engine, const infer_token *tokens,
+                                  int32_t n_tokens, infer_error *error);
 
 /* The commands. argv[0] is the command's name. */
 int generate_main(int argc, char **argv, const char *about);
 int bench_main(int argc, char **argv);
 int inspect_main(int argc, char **argv);
 int logits_main(int argc, char **argv);
+int needle_main(int argc, char **argv);
 int perplexity_main(int argc, char **argv);
 int template_main(int argc, char **argv);
 int tokenize_main(int argc, char **argv);

@@ -9,6 +9,7 @@
 #include "command.h"
 #include "input.h"
 #include "output.h"
+#include "prompt_cache.h"
 #include "session.h"
 #include "template.h"
 
@@ -17,7 +18,8 @@
 #define UNSET_INT   INT32_MIN
 
 enum {
-    STDIN_WAIT_MS = 300
+    STDIN_WAIT_MS = 300,
+    MAX_UNSAVED_TOKENS = 16 /* are sooner read again than a whole cache is written */
 };
 
 typedef struct generation {
@@ -29,6 +31,8 @@ typedef struct generation {
     int64_t seed;
     infer_sampling sampling;
     template_flags template;
+    prompt_cache cache;
+    bool caches_reply;
 
     str_buffer prompt, system, template_source; /* the data of one that was not given is NULL */
     session session;
@@ -52,6 +56,10 @@ static const flag prompt_flags[] = {
     {"--no-escape", NULL, "leave \\n, \\t and the like in -p, -sys and --stop as they are", FLAG_SWITCH,
      FIELD(no_escape)},
     {"-e --escape", NULL, "expand them in files and stdin too", FLAG_SWITCH, FIELD(escapes_files)},
+    {"--prompt-cache", "FILE", "keep the prompt's cache there, to start from it next time", FLAG_TEXT,
+     FIELD(cache.path)},
+    {"--prompt-cache-ro", NULL, "never write that file", FLAG_SWITCH, FIELD(cache.is_read_only)},
+    {"--prompt-cache-all", NULL, "save the reply's cache there too", FLAG_SWITCH, FIELD(caches_reply)},
     {NULL},
 };
 
@@ -249,9 +257,22 @@ static infer_status print_json(const reply *reply, uint64_t seed, infer_error *e
     return output_json(object, error);
 }
 
+/* Before the reply, which might evict some of it or be interrupted. */
+static infer_status cache_prompt(generation *g, infer_error *error) {
+    if (!g->cache.path || g->cache.is_read_only)
+        return INFER_OK;
+    TRY(session_read_prompt(&g->reply, &g->session, g->tokenized, error));
+    size_t n_tokens;
+    infer_prompt_tokens(&n_tokens, g->tokenized);
+    const size_t n_cached = (size_t)g->reply.n_cached_tokens;
+    const bool has_news = g->reply.was_read && (n_cached == 0 || n_tokens - n_cached > MAX_UNSAVED_TOKENS);
+    return has_news ? prompt_cache_save(&g->cache, g->session.engine, error) : INFER_OK;
+}
+
 static infer_status answer_once(generation *g, infer_error *error) {
     session *s = &g->session;
     TRY(tokenize_prompt(g, error));
+    TRY(cache_prompt(g, error));
     TRY(session_reply(&g->reply, s, g->tokenized, NULL, error));
     if (g->json)
         return print_json(&g->reply, s->sampling.seed, error);
@@ -275,13 +296,19 @@ static infer_status generate(void *state, model_flags *model, infer_error *error
     TRY(command_load_model(&s->model, model, 0, error));
     TRY(choose_sampling(&s->sampling, g, error));
     TRY(command_create_engine(&s->engine, s->model, model, error));
+    TRY(prompt_cache_load(&g->cache, s->engine, error));
+    s->is_endless = model->cache.is_endless;
     s->streams = !g->json;
     s->shows_speed = !g->json && !g->no_speed;
 
     bool may_chat = isatty(STDIN_FILENO) && !g->is_raw && !g->json && !g->is_single_turn;
-    if (!g->prompt.data || (g->is_interactive && may_chat))
-        return session_chat(s, text_of(&g->system), text_of(&g->prompt), error);
+    if (!g->prompt.data || (g->is_interactive && may_chat)) {
+        TRY(session_chat(s, text_of(&g->system), text_of(&g->prompt), error));
+        return prompt_cache_save(&g->cache, s->engine, error);
+    }
     TRY(answer_once(g, error));
+    if (g->caches_reply)
+        TRY(prompt_cache_save(&g->cache, s->engine, error));
     if (gave_up_on_stdin)
         output_note("stdin was silent for %d ms, so the prompt is -p alone; add '-f -' to wait for it, or "
                     "'</dev/null' not to",

@@ -14,6 +14,7 @@ static const struct subcommand {
     {"template", "print the prompt that a chat request renders to", template_main},
     {"logits", "write the logits of a token sequence", logits_main},
     {"perplexity", "score a text, alone or against a base model", perplexity_main},
+    {"needle", "test whether facts are found again in a long text", needle_main},
     {"bench", "measure speed, alone or against a llama-bench", bench_main},
     {"inspect", "describe a model's file", inspect_main},
 };

@@ -2,15 +2,26 @@
  *
  * The text is cut into whole chunks of one context, as llama-perplexity cuts it. Each starts from an empty
  * cache, with BOS in place of its first token if the vocabulary adds one. The predictions made at positions
- * n/2 to n - 2 are scored. */
+ * n/2 to n - 2 are scored. With --context-shift the chunks are one stream, scored from n/2 to its end. */
 #include <stdio.h>
 
 #include "base/memory.h"
 #include "command.h"
+#include "common/clock.h"
 #include "common/progress.h"
 #include "common/scores.h"
 #include "input.h"
 #include "output.h"
+
+enum {
+    N_STRETCHES = 10
+};
+
+/* Of a stream, to show whether anything changes as it goes on. */
+typedef struct stretch {
+    double ppl, tokens_per_second;
+    uint64_t kv_bytes; /* the most */
+} stretch;
 
 typedef struct predictor {
     infer_model *model;
@@ -30,6 +41,8 @@ typedef struct scoring {
 
     scores scores;
     uint64_t kv_bytes;
+    stretch stretches[N_STRETCHES];
+    int32_t n_stretches;
 } scoring;
 
 #define FIELD(name) offsetof(scoring, name)
@@ -61,18 +74,14 @@ static infer_status score_position(scoring *s, infer_token next_token, infer_err
  * holds exactly the pages that the scored predictions start from. */
 static infer_status begin_chunk(uint64_t *kv_bytes, const scoring *s, infer_engine *engine,
                                 infer_error *error) {
-    infer_request request = {.size = sizeof request,
-                             .tokens = s->chunk,
-                             .n_tokens = (size_t)first_scored_position(s->chunk_tokens),
-                             .flags = INFER_REQUEST_PROMPT_ONLY | INFER_REQUEST_NO_REUSE};
-    TRY(command_run_request(engine, &request, error));
-    uint64_t held = infer_engine_get_stats(engine)->cache_bytes;
-    if (kv_bytes && held > *kv_bytes)
-        *kv_bytes = held;
-
-    request.n_tokens = (size_t)s->chunk_tokens - 1;
-    request.flags = INFER_REQUEST_PROMPT_ONLY | INFER_REQUEST_PROMPT_LOGITS;
-    request.first_prompt_event = first_scored_position(s->chunk_tokens);
+    const int32_t n_context = first_scored_position(s->chunk_tokens);
+    TRY(command_read_context(kv_bytes, engine, s->chunk, n_context, error));
+    const infer_request request = {.size = sizeof request,
+                                   .tokens = s->chunk,
+                                   .n_tokens = (size_t)s->chunk_tokens - 1,
+                                   .flags = INFER_REQUEST_PROMPT_ONLY | INFER_REQUEST_PROMPT_LOGITS,
+                                   .first_prompt_event = n_context,
+                                   .n_context_tokens = n_context};
     return infer_engine_submit(NULL, engine, &request, error);
 }
 
@@ -84,7 +93,7 @@ static infer_status score_chunk(scoring *s, const infer_token *tokens, infer_err
 
     TRY(begin_chunk(&s->kv_bytes, s, s->subject.engine, error));
     if (s->base.engine)
-        TRY(begin_chunk(NULL, s, s->base.engine, error));
+        TRY(begin_chunk(&(uint64_t){0}, s, s->base.engine, error));
     for (int32_t position = first_scored_position(s->chunk_tokens); position < s->chunk_tokens - 1;
          position++)
         TRY(score_position(s, s->chunk[position + 1], error));
@@ -105,6 +114,42 @@ static infer_status score_chunks(scoring *s, const infer_token *tokens, size_t n
         infer_progress_update(&bar, i, n_chunks);
         status = score_chunk(s, tokens + i * (size_t)s->chunk_tokens, error);
         snprintf(label, sizeof label, "ppl %.6g", exp(s->scores.loss.mean));
+    }
+    infer_progress_end(&bar);
+    return status;
+}
+
+static infer_status score_stretch(scoring *s, const infer_token *tokens, int64_t first, int64_t end,
+                                  infer_error *error) {
+    stretch *part = &s->stretches[s->n_stretches++];
+    const double start = seconds_now(), earlier_loss = s->scores.loss.mean * (double)s->scores.loss.count;
+    for (int64_t position = first; position < end; position++) {
+        TRY(score_position(s, tokens[position + 1], error));
+        const uint64_t held = infer_engine_get_stats(s->subject.engine)->cache_bytes;
+        part->kv_bytes = held > part->kv_bytes ? held : part->kv_bytes;
+    }
+    part->ppl =
+        exp((s->scores.loss.mean * (double)s->scores.loss.count - earlier_loss) / (double)(end - first));
+    part->tokens_per_second = (double)(end - first) / (seconds_now() - start);
+    s->kv_bytes = part->kv_bytes > s->kv_bytes ? part->kv_bytes : s->kv_bytes;
+    return INFER_OK;
+}
+
+static infer_status score_stream(scoring *s, const infer_token *tokens, size_t n_tokens, infer_error *error) {
+    const int32_t first = first_scored_position(s->chunk_tokens);
+    const infer_request request = {.size = sizeof request,
+                                   .tokens = tokens,
+                                   .n_tokens = n_tokens - 1,
+                                   .flags = INFER_REQUEST_PROMPT_ONLY | INFER_REQUEST_PROMPT_LOGITS,
+                                   .first_prompt_event = first,
+                                   .n_context_tokens = first};
+    TRY(infer_engine_submit(NULL, s->subject.engine, &request, error));
+    const int64_t n_scored = (int64_t)n_tokens - 1 - first, n = n_scored < N_STRETCHES ? 1 : N_STRETCHES;
+    progress_bar bar = {.label = "scoring"};
+    infer_status status = INFER_OK;
+    for (int64_t i = 0; i < n && status == INFER_OK; i++) {
+        infer_progress_update(&bar, (uint64_t)i, (uint64_t)n);
+        status = score_stretch(s, tokens, first + n_scored * i / n, first + n_scored * (i + 1) / n, error);
     }
     infer_progress_end(&bar);
     return status;
@@ -135,6 +180,25 @@ static infer_status check_vocabularies(const scoring *s, const infer_token *toke
     return INFER_OK;
 }
 
+static void report_stretches(json_t **object, const scoring *s) {
+    json_t *all = s->json ? json_array() : NULL;
+    if (!s->json)
+        printf("\n%7s %10s %10s %12s\n", "stretch", "ppl", "tokens/s", "kv_bytes");
+    for (int32_t i = 0; i < s->n_stretches; i++) {
+        const stretch *part = &s->stretches[i];
+        if (s->json)
+            output_json_append(&all,
+                               json_pack("{so so sI}", "ppl", output_json_number(part->ppl),
+                                         "tokens_per_second", output_json_number(part->tokens_per_second),
+                                         "kv_bytes", (json_int_t)part->kv_bytes));
+        else
+            printf("%7d %10.6g %10.1f %12llu\n", i + 1, part->ppl, part->tokens_per_second,
+                   (unsigned long long)part->kv_bytes);
+    }
+    if (s->json)
+        output_json_set(object, "stretches", all);
+}
+
 static infer_status report(const scoring *s, size_t n_chunks, infer_error *error) {
     double ppl = exp(s->scores.loss.mean);
     const struct {
@@ -163,6 +227,8 @@ static infer_status report(const scoring *s, size_t n_chunks, infer_error *error
         else
             printf("%-11s %.*g\n", figures[i].name, figures[i].is_count ? 17 : 6, value);
     }
+    if (s->n_stretches > 0)
+        report_stretches(&object, s);
     return s->json ? output_json(object, error) : INFER_OK;
 }
 
@@ -175,6 +241,8 @@ static infer_status score_text(void *state, model_flags *model, infer_error *err
         return FAIL(error, INFER_ERROR_ARGUMENT, "-c must be at least %d", MIN_CHUNK_TOKENS);
     if (s->max_chunks == 0)
         return FAIL(error, INFER_ERROR_ARGUMENT, "--chunks must be at least 1, or -1 for all");
+    if (s->base_path && model->cache.is_endless)
+        return FAIL(error, INFER_ERROR_ARGUMENT, "--base cannot follow --context-shift past the context");
     TRY(input_default_to_stdin(&s->text_path, "no text: give -f FILE", error));
     TRY(infer_input_read_prompt(&s->text, s->text_path, error));
     TRY(load_predictor(&s->subject, model, error));
@@ -209,7 +277,8 @@ static infer_status score_text(void *state, model_flags *model, infer_error *err
     }
     if (!(s->chunk = infer_alloc(NULL, (size_t)s->chunk_tokens, sizeof *s->chunk)))
         return FAIL_MEMORY(error, "a chunk");
-    TRY(score_chunks(s, tokens, n_chunks, error));
+    TRY(model->cache.is_endless ? score_stream(s, tokens, n_chunks * (size_t)s->chunk_tokens, error)
+                                : score_chunks(s, tokens, n_chunks, error));
     return report(s, n_chunks, error);
 }
 

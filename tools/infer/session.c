@@ -19,7 +19,8 @@ static infer_status take_event(reply *reply, const session *session, const infer
                                infer_error *error) {
     TRY(command_event_status(event, error));
     reply->finish_reason = event->finish_reason;
-    reply->n_cached_tokens = event->n_cached_tokens;
+    if (!reply->was_read)
+        reply->n_cached_tokens = event->n_cached_tokens;
     if (!infer_str_append(&reply->text, event->text, event->text_length) ||
         !infer_reserve(NULL, &reply->tokens, &reply->token_capacity, reply->n_tokens + 1,
                        sizeof(infer_token)))
@@ -45,6 +46,22 @@ static infer_status submit(infer_request_id *id, session *session, const infer_r
         return FAIL(error, INFER_ERROR_FORMAT,
                     "the prompt is empty, and this model has no BOS to start from");
     return infer_engine_submit(id, session->engine, request, error);
+}
+
+infer_status session_read_prompt(reply *out, session *session, const infer_prompt *prompt,
+                                 infer_error *error) {
+    infer_request request = {sizeof request, .flags = INFER_REQUEST_PROMPT_ONLY};
+    request.tokens = infer_prompt_tokens(&request.n_tokens, prompt);
+    const size_t context_length = (size_t)infer_model_get_info(session->model)->context_length;
+    if (request.n_tokens < 2 || (request.n_tokens > context_length && !session->is_endless))
+        return INFER_OK; /* session_reply has the words for that */
+    request.n_context_tokens = (int32_t)--request.n_tokens;
+    TRY(infer_engine_submit(NULL, session->engine, &request, error));
+    while (out->finish_reason == INFER_FINISH_NONE)
+        TRY(take_step(out, session, error));
+    out->finish_reason = INFER_FINISH_NONE;
+    out->was_read = true;
+    return INFER_OK;
 }
 
 static void print_speed(const reply *reply) {

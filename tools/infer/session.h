@@ -13,6 +13,7 @@ typedef struct session {
     infer_chat chat;       /* the template's settings, without messages */
     infer_request request; /* every request's settings, without tokens or sampling */
     infer_sampling sampling;
+    bool is_endless;
     bool streams;     /* print the reply as it comes */
     bool shows_speed; /* and a line of statistics after it */
 } session;
@@ -24,12 +25,17 @@ typedef struct reply {
     size_t n_tokens, token_capacity;
     infer_finish_reason finish_reason; /* INFER_FINISH_NONE: interrupted */
     int32_t n_prompt_tokens, n_cached_tokens;
+    bool was_read;             /* by session_read_prompt, whose count of cached tokens then stands */
     double prompt_seconds;     /* up to the first token, which the prompt's last step yields */
     double generation_seconds; /* from there to the last */
 } reply;
 
 infer_status session_render(infer_prompt **out, const session *session, const infer_message *messages,
                             size_t n_messages, infer_error *error);
+
+/* Reads all but the last token, which leaves a cache that session_reply, or a later run, can go on from. */
+infer_status session_read_prompt(reply *out, session *session, const infer_prompt *prompt,
+                                 infer_error *error);
 
 /* Generates until the reply ends or `*interrupted` is set. That pointer may be NULL. */
 infer_status session_reply(reply *out, session *session, const infer_prompt *prompt,

@@ -45,13 +45,17 @@ static infer_request random_request(const run *r, int32_t sequence, int32_t n_to
 /* Each prompt runs up to its first token, so that the logits of its last position are paid for. */
 static infer_status time_prompts(timing *out, const run *r, infer_error *error) {
     workload work = r->work;
+    infer_request_id salt = 0;
     if (work.n_depth > 0) {
         infer_request depth = random_request(r, 0, work.n_depth);
         depth.flags |= INFER_REQUEST_PROMPT_ONLY;
-        TRY(command_run_request(r->engine, &depth, error));
+        depth.n_context_tokens = work.n_depth;
+        TRY(infer_engine_submit(&salt, r->engine, &depth, error));
+        TRY(command_finish_request(r->engine, error));
     }
     for (int32_t i = 0; i < work.n_sequences; i++) {
         infer_request request = random_request(r, i, work.n_depth + work.n_prompt);
+        r->tokens[work.n_depth] = (infer_token)(salt % (uint64_t)r->n_vocab); /* unlike any earlier run's */
         request.flags |= work.n_depth == 0 ? INFER_REQUEST_NO_REUSE : 0;
         request.max_tokens = 1;
         TRY(infer_engine_submit(&r->ids[i], r->engine, &request, error));
