@@ -78,8 +78,7 @@ class Results(GpuTest):
         self.assertLess(mean_kl(rounded, found), mean_kl(rounded, exact) / 2)
 
     def test_lossy_caches_lose_what_they_lose_on_the_cpu(self) -> None:
-        """Codes and choices may tip the other way, so the GPU need only be much nearer to the CPU than that is
-        to the exact result."""
+        """Codes and choices may tip the other way, so the two losses need only be close."""
         text = self.write("text.txt", "".join(f"Line {i}: the cat sat on mat {i * i}.\n" for i in range(16)))
         for flags in [
             ("-ctk", "q4_0", "-ctv", "q8_0"),

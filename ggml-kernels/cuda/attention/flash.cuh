@@ -64,12 +64,14 @@ DEVICE uint4 dequantize_strip(const uint8_t *part, row_type type, int strip) {
 template <int SIZE, int N_WARPS, bool IS_STORED>
 DEVICE void fetch_strips(uint8_t *shared, const uint8_t *global, row_type type, int32_t n_strips,
                          int32_t n_slots, int warp) {
-    if (!IS_STORED || type == ROW_F16)
-        return copy_strips<SIZE, N_WARPS>(shared, global, n_strips, n_slots, warp);
+    if (!IS_STORED || type == ROW_F16) {
+        copy_strips<SIZE, N_WARPS>(shared, global, n_strips, n_slots, warp);
+    } else {
 #pragma unroll 2
-    for (int strip = warp; strip < SIZE / STRIP_DIMS; strip += N_WARPS)
-        *reinterpret_cast<uint4 *>(shared + strip_offset(strip, lane_index())) =
-            strip < n_strips && lane_index() < n_slots ? dequantize_strip(global, type, strip) : uint4{};
+        for (int strip = warp; strip < SIZE / STRIP_DIMS; strip += N_WARPS)
+            *reinterpret_cast<uint4 *>(shared + strip_offset(strip, lane_index())) =
+                strip < n_strips && lane_index() < n_slots ? dequantize_strip(global, type, strip) : uint4{};
+    }
 }
 
 template <int SIZE, int N_WARPS, bool IS_STORED>
