@@ -178,12 +178,10 @@ void infer_row_sketch_keys(uint8_t *sketch, const cache_spec *cache, const uint8
     const int32_t size = sketch_size(cache), span = turn_span(size);
     for (int32_t first = 0; first < size; first += span) {
         const int32_t n_real = cache->key_size - first < span ? cache->key_size - first : span;
-        span_of_keys keys;
-        for (int32_t slot = 0; slot < PAGE_SLOTS; slot++) {
+        span_of_keys keys = {0};
+        for (int32_t slot = 0; slot < PAGE_SLOTS; slot++)
             load_part(keys[slot], cache->key_type, records + slot * record.n_bytes + record.key_offset, first,
                       cache->key_type == ROW_F16 ? n_real : span);
-            memset(keys[slot] + n_real, 0, (size_t)(span - n_real) * sizeof(float));
-        }
         sketch_span(sketch, size, keys, first, span);
     }
 }

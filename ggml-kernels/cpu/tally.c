@@ -4,7 +4,6 @@
 #include <math.h>
 
 #include "cpu/system.h"
-#include "cpu/worker.h"
 #include "formats/half.h"
 
 typedef struct tally_work {
@@ -17,24 +16,22 @@ typedef struct tally_work {
     float (*weights)[MAX_SPLIT_QUERIES][SPLIT_SLOTS]; /* by split */
 } tally_work;
 
-static tally_work begin_work(const attention_tally *job, scratch *memory) {
-    tally_work work = {job, .layout = page_layout_of(job->cache)};
-    const size_t n_splits = (size_t)divide_up(job->max_slots, SPLIT_SLOTS);
-    work.result_bytes = partial_attention_bytes(work.layout.values.size);
-    work.queries = scratch_take(memory, MAX_SPLIT_QUERIES * (size_t)work.layout.keys.size, sizeof(float));
-    work.results = scratch_take(memory, n_splits * MAX_SPLIT_QUERIES, work.result_bytes);
-    work.weights = scratch_take(memory, n_splits, sizeof *work.weights);
-    return work;
-}
+/* A thread's part of the workspace is  weights | queries | results. */
+typedef struct thread_memory {
+    size_t queries_offset, results_offset, n_bytes;
+} thread_memory;
 
-static size_t thread_bytes(const attention_tally *job) {
-    scratch measured = {0};
-    begin_work(job, &measured);
-    return measured.n_used;
+static thread_memory plan_memory(const attention_tally *job) {
+    const page_layout layout = page_layout_of(job->cache);
+    const size_t n_results = (size_t)divide_up(job->max_slots, SPLIT_SLOTS) * MAX_SPLIT_QUERIES;
+    const size_t queries = n_results * SPLIT_SLOTS * sizeof(float);
+    const size_t results = queries + MAX_SPLIT_QUERIES * (size_t)layout.keys.size * sizeof(float);
+    const size_t end = results + n_results * partial_attention_bytes(layout.values.size);
+    return (thread_memory){queries, results, align_up(end, BACKEND_ALIGNMENT)};
 }
 
 size_t infer_cpu_tally_bytes(const attention_tally *job) {
-    return (size_t)job->n_threads * thread_bytes(job);
+    return (size_t)job->n_threads * plan_memory(job).n_bytes;
 }
 
 static partial_attention *result_of(const tally_work *work, int32_t split, int32_t query) {
@@ -99,12 +96,14 @@ static void add_row(float *out, const tally_work *work, int32_t query, slot_rang
 }
 
 static void run_thread(void *context, int32_t thread, int32_t n_threads) {
-    const tally_work *shared = context;
-    const attention_tally *job = shared->job;
+    tally_work work = *(const tally_work *)context;
+    const attention_tally *job = work.job;
     const int32_t group_size = job->cache->group_size;
-    tally_work work =
-        begin_work(job, &(scratch){(char *)job->workspace + (size_t)thread * thread_bytes(job)});
-    work.kernels = shared->kernels;
+    const thread_memory plan = plan_memory(job);
+    char *memory = (char *)job->workspace + (size_t)thread * plan.n_bytes;
+    work.weights = (void *)memory;
+    work.queries = (float *)(memory + plan.queries_offset);
+    work.results = memory + plan.results_offset;
     const uint64_t host_mode = infer_cpu_enter_float_mode();
     for (int32_t head = thread; head < job->cache->n_heads * group_size; head += n_threads) {
         const page_list *list = &job->lists[head / group_size];
@@ -121,5 +120,7 @@ static void run_thread(void *context, int32_t thread, int32_t n_threads) {
 }
 
 void infer_cpu_tally(const attention_tally *job, const cpu_kernels *kernels, const numa_nodes *nodes) {
-    infer_numa_run(nodes, job->n_threads, run_thread, &(tally_work){job, kernels});
+    const page_layout layout = page_layout_of(job->cache);
+    tally_work work = {job, kernels, layout, partial_attention_bytes(layout.values.size)};
+    infer_numa_run(nodes, job->n_threads, run_thread, &work);
 }

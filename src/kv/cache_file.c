@@ -208,7 +208,7 @@ static infer_status read_page(channel *c, kv_sequence *s, size_t i, int32_t page
 static infer_status read_list(loader *l, kv_sequence *s, size_t i, const kv_sequence *base) {
     channel *c = &l->channel;
     const page_pool *pool = &s->store->pool;
-    list_header list;
+    list_header list = {0};
     TRY(transfer(c, &list, sizeof list));
     const page_list extent = {NULL, list.first_slot, list.end_slot};
     if (!is_possible_list(list, s->states[i].cache, s->history) ||
@@ -233,7 +233,7 @@ static infer_status read_list(loader *l, kv_sequence *s, size_t i, const kv_sequ
 static infer_status read_cache(loader *l) {
     channel *c = &l->channel;
     kv_store *store = l->index->store;
-    cache_header header;
+    cache_header header = {0};
     TRY(transfer(c, &header, sizeof header));
     TRY(transfer_checksum(c));
     if (!is_possible_history(&header, &l->index->losses.eviction) || header.base < -1 ||
@@ -280,7 +280,7 @@ static infer_status read_header(file_header *header, channel *c, cache_origin or
 }
 
 static infer_status read_all(loader *l, cache_origin origin, arena *memory) {
-    file_header header;
+    file_header header = {0};
     TRY(read_header(&header, &l->channel, origin));
     if (!infer_page_buffer_create(&l->channel.buffer, l->index->store, memory))
         return fail_pool(&l->channel, &l->index->store->pool);

@@ -202,7 +202,7 @@ static bool share_budget(const ranking *r, ranked_list *lists, size_t n_lists) {
     if (!pages)
         return false;
     for (size_t i = 0; i < n_lists; i++)
-        for (int32_t page = 0; page < lists[i].n_candidates / PAGE_SLOTS; page++)
+        for (int32_t page = 0; lists[i].candidates && page < lists[i].n_candidates / PAGE_SLOTS; page++)
             *next++ = rank(page < n_assured ? HIGHEST_SCORE : page_worth(&lists[i], page),
                            ~(uint32_t)((size_t)page * n_lists + i));
     sort_best_first(pages, n_offered);

@@ -428,7 +428,7 @@ void infer_cpu_attention(worker *w, const op *node) {
     work.result_bytes = partial_attention_bytes(work.layer.layout.values.size);
     take_scratch(w, &work);
     infer_cpu_choose_pages(w, &work.layer);
-    if (is_measuring(w) || w->batch->n_segments == 0)
+    if (is_measuring(w))
         return;
 
     order_segments(w, &work);
@@ -441,6 +441,8 @@ void infer_cpu_attention(worker *w, const op *node) {
         plan_tiles(w, &work, min_i32(n_lists / w->team.n_threads, PAGE_SLOTS));
         spread = plan_spreading(w, &work);
     }
+    if (work.n_plans == 0)
+        return;
     if (is_stored) {
         row_tile tile;
         for (int64_t index; infer_team_next(&w->team, &index, count_tiles(&work));) {
