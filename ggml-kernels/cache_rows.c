@@ -50,16 +50,6 @@ void infer_row_turn(float *x, row_type type, int32_t size) {
 
 /* ---- Groups ---- */
 
-/* The value of largest magnitude. A NaN wins. */
-static float extreme_of(const float *x) {
-    uint32_t largest = 0; /* with the sign as its lowest bit */
-    for (int i = 0; i < ROW_GROUP; i++) {
-        const uint32_t bits = float_to_bits(x[i]), key = bits << 1 | bits >> 31;
-        largest = key > largest ? key : largest;
-    }
-    return float_from_bits(largest >> 1 | largest << 31);
-}
-
 /* A NaN becomes `low`. */
 static float nearest_code(float x, float low, float high) {
     x = x > low ? x : low;
@@ -91,7 +81,7 @@ static float fit_four_bits(const float *x, float extreme) {
 }
 
 static void encode_group(uint8_t *block, row_type type, const float *x) {
-    const float extreme = extreme_of(x);
+    const float extreme = extreme_value(x, ROW_GROUP);
     write_half(block, type == ROW_Q8 ? fabsf(extreme) / 127 : fit_four_bits(x, extreme));
     const float scale = read_half(block), inverse = scale != 0 ? 1 / scale : 0;
     uint8_t *codes = block + 2;

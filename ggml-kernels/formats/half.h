@@ -20,6 +20,16 @@ static inline uint32_t float_to_bits(float value) {
     return bits;
 }
 
+/* The value of the largest magnitude, or the negative one of two. A NaN wins. */
+static inline float extreme_value(const float *x, int32_t n) {
+    uint32_t largest = 0; /* with the sign as its lowest bit */
+    for (int32_t i = 0; i < n; i++) {
+        const uint32_t bits = float_to_bits(x[i]), key = bits << 1 | bits >> 31;
+        largest = key > largest ? key : largest;
+    }
+    return float_from_bits(largest >> 1 | largest << 31);
+}
+
 static inline float f16_to_float(uint16_t half) {
     uint32_t magnitude = half & 0x7FFFu;
     uint32_t is_subnormal = -(uint32_t)(magnitude < 0x0400), is_special = -(uint32_t)(magnitude >= 0x7C00);

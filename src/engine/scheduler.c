@@ -96,11 +96,8 @@ static prefix_match match_running(const scheduler *s, const job *j, prefix_match
 static bool follows_running_job(const scheduler *s, const job *j, int32_t n_reusable) {
     const kv_losses *losses = &s->prefixes.losses;
     for (job *leader = s->jobs; leader && leader->cache && !losses->eviction.policy; leader = leader->next) {
-        int32_t limit = smaller(most_reusable(j), leader->n_tokens), n = 0;
-        if (losses->is_sparse)
-            limit = smaller(limit, smaller(j->n_context, leader->n_context));
-        while (n < limit && j->tokens[n] == leader->tokens[n])
-            n++;
+        const int32_t limit = smaller(most_reusable(j), leader->n_tokens);
+        const int32_t n = infer_prefix_count_common(losses, text_of(j), text_of(leader), limit);
         const int32_t length = infer_kv_length(leader->cache);
         if (n <= length || n < n_reusable + MIN_SHARED_TOKENS)
             continue;

@@ -8,13 +8,19 @@ static int32_t smaller(int32_t a, int32_t b) {
     return a < b ? a : b;
 }
 
+int32_t infer_prefix_count_common(const kv_losses *losses, kv_text a, kv_text b, int32_t limit) {
+    if (losses->is_sparse) /* a choice of pages is not kept, and sparse rows are not those of a prompt */
+        limit = smaller(limit, smaller(a.n_context, b.n_context));
+    int32_t n = 0;
+    while (n < limit && a.tokens[n] == b.tokens[n])
+        n++;
+    return n;
+}
+
 void infer_prefix_consider(prefix_match *match, const kv_losses *losses, const kv_prefix *candidate,
                            kv_text text, int32_t max_tokens) {
-    int32_t limit = smaller(max_tokens, infer_kv_length(candidate->sequence)), n = 0;
-    if (losses->is_sparse) /* a choice of pages is not kept, and sparse rows are not those of a prompt */
-        limit = smaller(limit, smaller(text.n_context, candidate->text.n_context));
-    while (n < limit && text.tokens[n] == candidate->text.tokens[n])
-        n++;
+    const int32_t limit = smaller(max_tokens, infer_kv_length(candidate->sequence));
+    int32_t n = infer_prefix_count_common(losses, text, candidate->text, limit);
     match->n_common = n > match->n_common ? n : match->n_common;
     n = infer_eviction_resumable(&losses->eviction, candidate->sequence, text, n);
     if (n > 0 && n >= match->n_reusable && infer_kv_can_roll_back(candidate->sequence, n)) {

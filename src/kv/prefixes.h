@@ -38,6 +38,9 @@ typedef struct prefix_match {
     int32_t n_common;   /* the most tokens that any had in common with the text, usable or not */
 } prefix_match;
 
+/* How many of the first `limit` tokens two texts share and read in the same way. */
+int32_t infer_prefix_count_common(const kv_losses *losses, kv_text a, kv_text b, int32_t limit);
+
 /* Improves the match if it can. `max_tokens` of the text may be reused. */
 void infer_prefix_consider(prefix_match *match, const kv_losses *losses, const kv_prefix *candidate,
                            kv_text text, int32_t max_tokens);

@@ -55,16 +55,6 @@ static ALWAYS_INLINE void describe_stepped(stepped_input *span, const block_shap
     span->folded_centre = -FOLDED_ZERO * total;
 }
 
-/* The value of the largest magnitude, or the negative one of two. As in largest_magnitude, a NaN wins. */
-static inline float extreme_value(const float *x, int32_t n) {
-    uint32_t largest = 0; /* with the sign as its lowest bit */
-    for (int32_t i = 0; i < n; i++) {
-        const uint32_t bits = float_to_bits(x[i]), key = bits << 1 | bits >> 31;
-        largest = key > largest ? key : largest;
-    }
-    return float_from_bits(largest >> 1 | largest << 31);
-}
-
 /* With 4 bits, as ops.h has it. */
 static ALWAYS_INLINE void round_span(stepped_input *span, const float *x, int32_t n, bool has_four_bits) {
     const float extreme = has_four_bits ? extreme_value(x, n) : largest_magnitude(x, n);

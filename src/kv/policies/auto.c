@@ -1,6 +1,6 @@
 /* The blend that measured best. A replay finds what any later question could ask for, the newest rows show
  * what the text is about now, and a quarter of the budget is a window. A cap allows no replay, and there no
- * blend beat Compactor. */
+ * blend did clearly better than Compactor. */
 #include <math.h>
 
 #include "kv/policies/policy.h"
