@@ -99,10 +99,17 @@ typedef struct step_batch {
      * max_top. */
     top_logit *top;
     int32_t n_top;
+    const bool *is_sparse; /* [n_rows]: where a neuron_mask acts. NULL: nowhere */
 } step_batch;
 
 static inline int32_t op_rows(const op *node, const step_batch *batch) {
     return node->on_selected_rows ? batch->n_selected : batch->n_rows;
+}
+
+/* Whether the op masks this one of its rows. */
+static inline bool is_masked(const op *node, const step_batch *batch, int32_t row) {
+    return node->linear.mask.share > 0 && batch->is_sparse &&
+           batch->is_sparse[node->on_selected_rows ? batch->selected_rows[row] : row];
 }
 
 typedef struct value_buffer {

@@ -71,10 +71,19 @@ typedef enum weight_use {
     WEIGHT_MATRIX  /* multiplied, and perhaps looked up too */
 } weight_use;
 
+/* What a product can often leave unread, so that a backend may pack the matrix to suit. No result depends on
+ * it. Such a weight is a single matrix, and is never looked up. */
+typedef enum weight_skips {
+    SKIPS_NOTHING,
+    SKIPS_ROWS,   /* of quiet neurons: it is the partner of a gate that has a neuron_mask */
+    SKIPS_COLUMNS /* that meet zeros: its input comes from such a mask */
+} weight_skips;
+
 typedef struct op_weight {
     tensor_rows rows;
     weight_use use;
     void *packed; /* the backend's copy; if NULL, it works from `rows` */
+    weight_skips skips;
 } op_weight;
 
 /* Normalizes each run of gain->rows.n_rows values. Without a gain there is no norm. */
@@ -132,6 +141,23 @@ typedef struct product_step {
     const op_weight *map;
 } product_step;
 
+/* Makes the quiet neurons of an MLP exactly zero, in the rows that a step marks as sparse. A neuron is an
+ * output of a linear's first product, after its function. It is quiet if its magnitude is below `threshold`.
+ * Without a threshold, each MASK_GROUP consecutive neurons have count_quiet: those of least magnitude, and
+ * the later ones on ties. A NaN is the loudest. */
+typedef struct neuron_mask {
+    float share; /* 0: there is no mask */
+    float threshold;
+} neuron_mask;
+
+enum {
+    MASK_GROUP = 128
+};
+
+static inline int32_t count_quiet(float share, int32_t n_neurons) {
+    return (int32_t)(share * (float)n_neurons + 0.5f);
+}
+
 /* Values are named by id, and 0 is none. In the comments, in0 is inputs[0] and out is outputs[0]. */
 typedef enum op_kind {
     OP_EMBED,       /* out = the table's row for each token or position */
@@ -187,6 +213,7 @@ typedef struct op {
             product_step products[MAX_OP_VALUES];
             int32_t n_products;
             bool is_gated;
+            neuron_mask mask; /* only with a single output, and no in1 */
         } linear;
         struct {
             product_step gate, up, down; /* without biases */

@@ -108,6 +108,13 @@ static infer_status check_endless(const graph *g, int32_t context_length, infer_
     return INFER_OK;
 }
 
+static bool has_masks(const graph *g) {
+    for (const op *node = g->ops; node < g->ops + g->n_ops; node++)
+        if (node->kind == OP_LINEAR && node->linear.mask.share > 0)
+            return true;
+    return false;
+}
+
 static infer_status choose_losses(kv_losses *out, const graph *g, int32_t context_length,
                                   const infer_engine_options *o, infer_error *error) {
     if (is_endless(o))
@@ -124,7 +131,8 @@ static infer_status choose_losses(kv_losses *out, const graph *g, int32_t contex
         out->eviction = infer_eviction_schedule(find_policy(o), o->budget_share, max_slots, context_length,
                                                 is_endless(o));
     out->eviction.n_learned_positions = count_learned_positions(g);
-    out->is_sparse = o->attention_sparsity > 0;
+    out->skips_pages = o->attention_sparsity > 0;
+    out->skips_neurons = has_masks(g);
     return INFER_OK;
 }
 
@@ -149,7 +157,7 @@ infer_status infer_caches_set_up(cache_setup *out, const graph *g, int32_t conte
             continue;
         cache->n_watched = e->n_chunk_rows > e->n_recent_rows ? e->n_chunk_rows : e->n_recent_rows;
         cache->sparsity = options->attention_sparsity;
-        cache->max_pages = out->losses.is_sparse ? context_length / PAGE_SLOTS + 1 : 0;
+        cache->max_pages = out->losses.skips_pages ? context_length / PAGE_SLOTS + 1 : 0;
     }
     return INFER_OK;
 }

@@ -6,6 +6,7 @@
 #include "cpu/cpu.h"
 #include "engine/options.h"
 #include "engine/origin.h"
+#include "engine/sparsity.h"
 #include "sample/sampler.h"
 
 const char *infer_version(void) {
@@ -20,7 +21,9 @@ infer_status infer_model_read_options(infer_model_options *out, const infer_mode
     TRY(infer_options_check_range("the number of threads", out->n_threads, 0, MAX_THREADS, error));
     TRY(infer_options_check_range("n_gpu_layers", out->n_gpu_layers, 0, INT32_MAX, error));
     TRY(infer_options_check_range("n_cpu_expert_layers", out->n_cpu_expert_layers, 0, INT32_MAX, error));
-    TRY(infer_options_check_range("infer_model_options.reserved", out->reserved, 0, 0, error));
+    if (!(out->mlp_sparsity >= 0 && out->mlp_sparsity <= 1))
+        return FAIL(error, INFER_ERROR_ARGUMENT, "mlp_sparsity must be from 0 to 1, not %g",
+                    (double)out->mlp_sparsity);
     TRY(infer_devices_check_names(out->devices, error));
     if (out->allocator && (!out->allocator->allocate || !out->allocator->release))
         return FAIL(error, INFER_ERROR_ARGUMENT, "the allocator lacks a function");
@@ -119,7 +122,8 @@ infer_status infer_model_build_graph(graph **out, infer_model_info *info, const 
         info->n_parameters += (uint64_t)(t->shape[0] * t->shape[1] * t->shape[2] * t->shape[3]);
         info->weight_bytes += t->n_bytes;
     }
-    return INFER_OK;
+    return options->mlp_sparsity > 0 ? infer_mlp_sparsify(*out, file, options->mlp_sparsity, error)
+                                     : INFER_OK;
 }
 
 static infer_status read_contents(infer_model *model, const infer_model_options *options,

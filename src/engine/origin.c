@@ -50,5 +50,8 @@ uint64_t infer_hash_settings(const infer_model *model, const cache_setup *setup,
         hash = infer_hash(hash, keys->frequencies, (size_t)keys->rope.n_pairs * sizeof(float));
         hash = hash_text(hash, str_from(model->placement.split.cache_devices[layer]->backend->name));
     }
+    for (const op *node = model->graph->ops; node < model->graph->ops + model->graph->n_ops; node++)
+        if (node->kind == OP_LINEAR && node->linear.mask.share > 0)
+            hash = infer_hash(hash, &node->linear.mask, sizeof node->linear.mask);
     return hash;
 }

@@ -24,7 +24,8 @@ bool infer_scheduler_init(scheduler *s, kv_store *store, const kv_losses *losses
     s->positions = infer_alloc(allocator_of(s), (size_t)limits->max_step_tokens, sizeof *s->positions);
     s->selected_rows = infer_alloc(allocator_of(s), (size_t)limits->max_outputs, sizeof *s->selected_rows);
     s->segments = infer_alloc(allocator_of(s), (size_t)limits->max_running, sizeof *s->segments);
-    return s->tokens && s->positions && s->selected_rows && s->segments;
+    s->is_sparse = infer_alloc(allocator_of(s), (size_t)limits->max_step_tokens, sizeof *s->is_sparse);
+    return s->tokens && s->positions && s->is_sparse && s->selected_rows && s->segments;
 }
 
 static kv_text text_of(const job *j) {
@@ -38,6 +39,7 @@ void infer_scheduler_release(scheduler *s) {
     infer_release(allocator_of(s), s->tokens);
     infer_release(allocator_of(s), s->positions);
     infer_release(allocator_of(s), s->selected_rows);
+    infer_release(allocator_of(s), s->is_sparse);
     infer_release(allocator_of(s), s->segments);
 }
 
@@ -131,7 +133,7 @@ static bool start_job(scheduler *s, job *j, prefix_match match) {
 
 uint64_t infer_scheduler_overhead(const scheduler *s, const job *j) {
     const kv_losses *losses = &s->prefixes.losses;
-    const uint64_t choices = losses->is_sparse ? infer_kv_side_bytes(s->store, SIDE_CHOICE) : 0;
+    const uint64_t choices = losses->skips_pages ? infer_kv_side_bytes(s->store, SIDE_CHOICE) : 0;
     return choices + infer_eviction_overhead(&losses->eviction, s->store, j->n_context);
 }
 
@@ -258,8 +260,8 @@ static kv_sequence *target_of(const job *j) {
     return j->replay.sequence ? j->replay.sequence : j->cache;
 }
 
-static bool is_sparse(const scheduler *s, const job *j) {
-    return s->prefixes.losses.is_sparse && infer_kv_length(j->cache) >= j->n_context;
+static bool skips_pages(const scheduler *s, const job *j) {
+    return s->prefixes.losses.skips_pages && infer_kv_length(j->cache) >= j->n_context;
 }
 
 static int32_t count_ready_rows(const scheduler *s, const job *j) {
@@ -268,8 +270,8 @@ static int32_t count_ready_rows(const scheduler *s, const job *j) {
     const int32_t length = infer_kv_length(j->cache);
     int32_t end =
         smaller(j->n_tokens, infer_eviction_next_stop(&s->prefixes.losses.eviction, j->cache, text_of(j)));
-    if (s->prefixes.losses.is_sparse) /* each such row chooses its own pages */
-        end = smaller(end, is_sparse(s, j) ? length + 1 : j->n_context);
+    if (s->prefixes.losses.skips_pages) /* each such row chooses its own pages */
+        end = smaller(end, skips_pages(s, j) ? length + 1 : j->n_context);
     for (int i = 0; i < N_SNAPSHOTS; i++)
         end = j->snapshots[i] > length ? smaller(end, j->snapshots[i]) : end;
     return end - length;
@@ -296,7 +298,7 @@ static bool reserve_pages(scheduler *s, job *j) {
     const bool has_rows = j->n_planned > 0;
     infer_kv_want(j->cache, SIDE_QUERIES,
                   infer_eviction_watches(&s->prefixes.losses.eviction, j->cache, text_of(j)));
-    infer_kv_want(j->cache, SIDE_CHOICE, is_sparse(s, j) && !j->replay.sequence);
+    infer_kv_want(j->cache, SIDE_CHOICE, skips_pages(s, j) && !j->replay.sequence);
     while (j->n_planned > 0 && s->cache_limit < UINT64_MAX) {
         const uint64_t n_lacking = shortfall(s, infer_kv_bytes_to_reserve(target_of(j), j->n_planned));
         if (n_lacking == 0)
@@ -323,13 +325,14 @@ static void append_rows(scheduler *s, const job *j) {
         if (i >= j->n_planned - j->n_outputs)
             s->selected_rows[batch->n_selected++] = batch->n_rows;
         s->tokens[batch->n_rows] = j->tokens[first_token + i];
+        s->is_sparse[batch->n_rows] = first_token + i >= j->n_context;
         s->positions[batch->n_rows++] = infer_kv_position(target_of(j)) + i;
     }
 }
 
 static bool fill_batch(scheduler *s) {
-    s->batch =
-        (step_batch){s->tokens, s->positions, .selected_rows = s->selected_rows, .segments = s->segments};
+    s->batch = (step_batch){s->tokens, s->positions, .selected_rows = s->selected_rows,
+                            .segments = s->segments, .is_sparse = s->is_sparse};
     if (!start_waiting_jobs(s))
         return false;
     limit_kept_caches(s);

@@ -55,6 +55,7 @@ typedef struct scheduler {
 
     step_batch batch;
     int32_t *tokens, *positions, *selected_rows;
+    bool *is_sparse;
     batch_segment *segments;
 } scheduler;
 

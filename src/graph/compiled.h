@@ -31,4 +31,8 @@ bool infer_graph_insert(graph *g, size_t index, const op *node);
 void infer_graph_fuse(graph *g);
 void infer_graph_select_rows(graph *g);
 
+/* In a finished graph, the op that makes the neurons of the next dense MLP, or of the first after NULL. */
+const op *infer_graph_find_mlp(const graph *g, const op *after);
+void infer_graph_mask_mlp(graph *g, const op *mlp, neuron_mask mask);
+
 #endif

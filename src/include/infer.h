@@ -105,12 +105,14 @@ typedef struct infer_model_options {
      * than 8192, where that lets more layers fit on the GPUs. */
     int32_t context_length;
     int32_t n_threads; /* for loading, and the default of its engines; 0: one per core */
+    /* Lossy: the share of each dense MLP's neurons, from 0 to 1, that a token after its request's context
+     * skips. docs/sparsity.md prices it. */
+    float mlp_sparsity;
 
     /* Placement. By default the GPUs take as many of the last layers as fit beside one request's cache and
      * one engine's buffers, and the CPU takes the rest. Without a GPU, the counts are ignored. */
     int32_t n_gpu_layers;        /* exactly so many, with the output as one, or INFER_ALL_LAYERS */
     int32_t n_cpu_expert_layers; /* the first so many keep their experts on the CPU, or INFER_ALL_LAYERS */
-    int32_t reserved;            /* must be 0 */
     const char *devices;         /* the GPUs to use, such as "CUDA0,CUDA2", or "none"; NULL: all that work */
     const struct infer_engine_options *engine_options; /* of the engine to leave room for */
 } infer_model_options;
@@ -314,7 +316,7 @@ typedef struct infer_request {
     int32_t max_tokens;         /* to generate; 0: until the model stops or the context is full */
     int32_t n_top_logprobs;     /* up to INFER_MAX_TOP_LOGPROBS; implies INFER_REQUEST_LOGPROBS */
     int32_t first_prompt_event; /* a position in the prompt */
-    /* The start of the prompt that is its context, for budget_share and attention_sparsity. The rest, such as
+    /* The start of the prompt that is its context, for budget_share and the sparsities. The rest, such as
      * a question, is read as the reply is. 0: all but the last token. */
     int32_t n_context_tokens;
     int32_t reserved; /* must be 0 */

@@ -9,7 +9,8 @@ static int32_t smaller(int32_t a, int32_t b) {
 }
 
 int32_t infer_prefix_count_common(const kv_losses *losses, kv_text a, kv_text b, int32_t limit) {
-    if (losses->is_sparse) /* a choice of pages is not kept, and sparse rows are not those of a prompt */
+    /* A choice of pages is not kept, and sparse rows are not those of a prompt. */
+    if (losses->skips_pages || losses->skips_neurons)
         limit = smaller(limit, smaller(a.n_context, b.n_context));
     int32_t n = 0;
     while (n < limit && a.tokens[n] == b.tokens[n])

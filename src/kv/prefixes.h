@@ -12,7 +12,7 @@ enum {
 /* What makes a cache depend on more than its tokens. */
 typedef struct kv_losses {
     kv_eviction eviction;
-    bool is_sparse; /* after the context */
+    bool skips_pages, skips_neurons; /* after the context */
 } kv_losses;
 
 typedef struct kv_prefix {

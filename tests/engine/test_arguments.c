@@ -111,7 +111,7 @@ static void options_out_of_range_are_named(void **state) {
     (void)state;
     assert_invalid(try_load((infer_model_options){.context_length = -1}), "context length is -1");
     assert_invalid(try_load((infer_model_options){.n_threads = 1 << 20}), "threads");
-    assert_invalid(try_load((infer_model_options){.reserved = 1}), "reserved");
+    assert_invalid(try_load((infer_model_options){.mlp_sparsity = 1.5f}), "mlp_sparsity");
     assert_invalid(try_load((infer_model_options){.isa = "z80"}), "z80");
     assert_invalid(try_load((infer_model_options){.n_overrides = 1}), "overrides[0]");
     assert_invalid(try_load((infer_model_options){.allocator = &(infer_allocator){0}}), "allocator");

@@ -309,7 +309,7 @@ static void run_world(uint64_t seed) {
     const int32_t cap = can_cap && seed / 10 % 3 ? MIN_CAP + draw(w, 100) : 0;
     const bool is_endless = cap && seed / 10 % 3 == 2;
     kv_losses losses = policy ? make_losses(policy, cap, is_endless) : (kv_losses){0};
-    losses.is_sparse = draw(w, 4) == 0;
+    losses.skips_pages = draw(w, 4) == 0;
     scheduler_limits limits = {.max_running = 1 + draw(w, 5), .max_reuse_bytes = draw(w, 3) ? 200000 : 1};
     limits.max_outputs = limits.max_running;
     limits.max_step_tokens = limits.max_running + 20 + draw(w, 300);
@@ -322,7 +322,7 @@ static void run_world(uint64_t seed) {
             const int32_t n_prompt = 1 + draw(w, is_endless ? 680 : 400), topic = draw(w, 2),
                           branch = 90 * draw(w, 8);
             const int32_t n_context = n_prompt > 200 && draw(w, 2) ? 190 : n_prompt - 1;
-            submit(w, topic, branch, losses.is_sparse && n_context == 190 ? 200 : n_prompt, n_context,
+            submit(w, topic, branch, losses.skips_pages && n_context == 190 ? 200 : n_prompt, n_context,
                    1 + draw(w, 12));
         }
         test_job *victim = &w->jobs[draw(w, N_JOBS)];

@@ -16,6 +16,7 @@ typedef struct model_flags {
     cache_flags cache;
     int32_t context_length, n_threads, max_step_tokens;
     int32_t n_gpu_layers, n_cpu_expert_layers; /* as in infer_model_options */
+    float mlp_sparsity;
     bool cpu_experts, no_repack, no_mmap, mlock, verbose;
     bool lacks_gpu; /* set by loading, if -ngl asked for one */
 } model_flags;
