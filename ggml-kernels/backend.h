@@ -126,6 +126,7 @@ typedef struct run_options {
 /* The fewest bits that activations may be rounded to as they meet a type. `usual` is the device's choice for
  * the types that name no width. */
 static inline int32_t product_bits(const type_info *type, int32_t activation_bits, int32_t usual) {
+    type = type_dense(type);
     if (activation_bits == 0)
         return type->type == TYPE_W4A4 ? 4 : type->type == TYPE_W4A8 ? 8 : usual;
     return activation_bits == 4 && type->type != TYPE_W4A4 && type->type != TYPE_Q4_0 ? 8 : activation_bits;

@@ -3,6 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "formats/sparse.h"
+
 enum {
     MAX_INDEX_BITS = 13,
     BLOCKS_AT_ONCE = 8,
@@ -13,7 +15,8 @@ enum {
 
 static shape_id shape_of(tensor_type type) {
     switch (type) {
-    case TYPE_F32: break;
+    case TYPE_F32:
+    case LAST_SPARSE_TYPE: break;
     case TYPE_F16: return FLOAT_16;
     case TYPE_BF16: return FLOAT_B16;
     case TYPE_F8_E4M3: return FLOAT_8;
@@ -82,6 +85,7 @@ static int32_t book_bytes(const codebook *book) {
 }
 
 panel_layout infer_panel_layout(const type_info *type) {
+    type = type_dense(type);
     const shape_id id = shape_of(type->type);
     const block_shape *shape = &block_shapes[id];
     const int32_t header_bytes =
@@ -324,18 +328,28 @@ void infer_panel_pack(uint8_t *out, const panel_layout *layout, const tensor_row
     const int32_t first_col = first_block * layout->block_cols, step = BLOCKS_AT_ONCE * layout->block_cols;
     const int32_t end_col = min_i32(first_col + n_blocks * layout->block_cols, rows->n_cols);
     const size_t step_bytes = type_row_bytes(layout->type, (size_t)step) - type_header_bytes(layout->type);
-    for (int32_t r = 0; r < source.n_rows; r++)
-        source.rows[r] =
-            tensor_row(rows, first_row + (size_t)r) + type_row_bytes(layout->type, (size_t)first_col);
+    sparse_reader readers[PANEL_ROWS];
+    uint8_t spread[PANEL_ROWS][BLOCKS_AT_ONCE * MAX_SPARSE_GROUP_BYTES];
+    const bool is_sparse = type_is_sparse(rows->type);
+    for (int32_t r = 0; r < source.n_rows; r++) {
+        const uint8_t *row = tensor_row(rows, first_row + (size_t)r);
+        if (is_sparse)
+            readers[r] = infer_sparse_open(rows->type, row, (size_t)rows->n_cols, (size_t)first_block);
+        source.rows[r] = is_sparse ? spread[r] : row + type_row_bytes(layout->type, (size_t)first_col);
+    }
 
     /* A few blocks at a time, so that they stay in the first cache while all rows visit them. */
     for (int32_t col = first_col; col < end_col; col += step, out += BLOCKS_AT_ONCE * layout->block_bytes) {
-        for (int32_t r = 0; col > first_col && r < source.n_rows; r++)
-            source.rows[r] += step_bytes;
+        const int32_t n_cols = min_i32(step, end_col - col);
+        for (int32_t r = 0; r < source.n_rows; r++)
+            if (is_sparse)
+                infer_sparse_read(spread[r], &readers[r], (size_t)n_cols / SPARSE_GROUP_COLS);
+            else if (col > first_col)
+                source.rows[r] += step_bytes;
         if (block_shapes[layout->id].family == PANEL_FLOAT)
-            pack_floats(out, layout, &source, min_i32(step, end_col - col));
+            pack_floats(out, layout, &source, n_cols);
         else
-            pack_blocks(out, layout, &source, count_blocks(layout, min_i32(step, end_col - col)));
+            pack_blocks(out, layout, &source, count_blocks(layout, n_cols));
     }
 }
 

@@ -4,6 +4,7 @@
 #include "formats/blocks.h"
 #include "formats/half.h"
 #include "formats/rotation.h"
+#include "formats/sparse.h"
 
 float infer_decode_scale(const code_format *format, const block_codes *block, int sub_block) {
     const int8_t sub_scale = format->sub_block_size ? block->sub_scales[sub_block] : (int8_t)1;
@@ -66,7 +67,7 @@ static void decode_blocks(float *out, const type_info *type, const uint8_t *row,
     }
 }
 
-void infer_decode_row(float *out, const type_info *type, const void *row, size_t n) {
+static void decode_dense(float *out, const type_info *type, const void *row, size_t n) {
     const uint8_t *bytes = row;
     switch (type->type) {
     case TYPE_F32: memcpy(out, bytes, n * sizeof *out); break;
@@ -83,5 +84,19 @@ void infer_decode_row(float *out, const type_info *type, const void *row, size_t
             out[i] = e4m3_to_float(bytes[i]);
         break;
     default: decode_blocks(out, type, bytes, n);
+    }
+}
+
+void infer_decode_row(float *out, const type_info *type, const void *row, size_t n) {
+    if (!type_is_sparse(type)) {
+        decode_dense(out, type, row, n);
+        return;
+    }
+    const type_info *twin = type_dense(type);
+    sparse_reader reader = infer_sparse_open(type, row, n, 0);
+    for (size_t col = 0; col < n; col += SPARSE_GROUP_COLS) {
+        uint8_t group[SPARSE_GROUP_COLS * sizeof(float)]; /* enough for any type */
+        infer_sparse_read(group, &reader, 1);
+        decode_dense(out + col, twin, group, SPARSE_GROUP_COLS);
     }
 }

@@ -44,7 +44,8 @@ typedef enum tensor_type {
     TYPE_NF4 = 65538,
     TYPE_HIGGS4 = 65539,
     TYPE_HIGGS3 = 65540,
-    TYPE_HIGGS2 = 65541
+    TYPE_HIGGS2 = 65541,
+    LAST_SPARSE_TYPE = 0x3FFFF /* their ids are  | kind + 1 : 8 | twin : 8 | capacity : 8 |  */
 } tensor_type;
 
 enum {
@@ -117,6 +118,44 @@ typedef struct block_codes {
     uint16_t scale, offset; /* the bits of floats */
 } block_codes;
 
+enum {
+    SPARSE_GROUP_COLS = 32,
+    FULL_CAPACITY = 32
+};
+
+typedef enum sparse_kind {
+    SPARSE_NONE,
+    SPARSE_BITMASK,
+    SPARSE_BLOCKS
+} sparse_kind;
+
+/* How a type leaves out zeros of its dense twin; see sparse.h. */
+typedef struct sparse_format {
+    sparse_kind kind;
+    tensor_type twin;
+    uint8_t capacity; /* in 32nds of the units */
+    uint8_t unit_bytes, scale_bytes;
+} sparse_format;
+
+static inline size_t sparse_units(const sparse_format *format, size_t n_cols) {
+    return format->kind == SPARSE_BLOCKS ? n_cols / SPARSE_GROUP_COLS : n_cols;
+}
+
+static inline size_t sparse_mask_bytes(const sparse_format *format, size_t n_cols) {
+    return (sparse_units(format, n_cols) + 31) / 32 * sizeof(uint32_t);
+}
+
+static inline size_t sparse_room_offset(const sparse_format *format, size_t n_cols) {
+    return sparse_mask_bytes(format, n_cols) + n_cols / SPARSE_GROUP_COLS * format->scale_bytes;
+}
+
+/* The units that a row can keep. */
+static inline size_t sparse_room(const sparse_format *format, size_t n_cols) {
+    const size_t n_units = sparse_units(format, n_cols);
+    return n_units / FULL_CAPACITY * format->capacity +
+           (n_units % FULL_CAPACITY * format->capacity + FULL_CAPACITY - 1) / FULL_CAPACITY;
+}
+
 typedef struct type_info {
     const char *name;
     tensor_type type;
@@ -130,6 +169,8 @@ typedef struct type_info {
     void (*unpack)(block_codes *restrict out, const uint8_t *restrict blocks, size_t n_blocks);
     /* The inverse, for one block whose fields are all in range. */
     void (*pack)(uint8_t *restrict block, const block_codes *restrict fields);
+    /* A sparse type's block is a group, with the bytes that it has in the twin. Only the twin has codes. */
+    sparse_format sparse;
 } type_info;
 
 /* Every type of mainline llama.cpp is known, and infer's own. NULL for any other id or name; names match in
@@ -137,11 +178,20 @@ typedef struct type_info {
 const type_info *infer_type_info(uint32_t id);
 const type_info *infer_type_named(const char *name);
 
-/* The supported types in turn: the first after NULL, and NULL after the last. */
+/* The supported dense types in turn: the first after NULL, and NULL after the last. */
 const type_info *infer_type_next(const type_info *type);
 
 static inline bool type_is_own(const type_info *type) {
     return type->type >= TYPE_W4A8;
+}
+
+static inline bool type_is_sparse(const type_info *type) {
+    return type->sparse.kind != SPARSE_NONE;
+}
+
+/* Its twin, or else the type itself. */
+static inline const type_info *type_dense(const type_info *type) {
+    return type_is_sparse(type) ? infer_type_info(type->sparse.twin) : type;
 }
 
 /* What a row holds before its blocks. */
@@ -149,8 +199,11 @@ static inline size_t type_header_bytes(const type_info *type) {
     return type->codes.scales == SCALE_ROW ? sizeof(float) : 0;
 }
 
-/* The size of one row, and so also where in a longer row the block of column `n_cols` starts. */
+/* The size of one row, and so also where in a longer dense row the block of column `n_cols` starts. */
 static inline size_t type_row_bytes(const type_info *type, size_t n_cols) {
+    if (type_is_sparse(type))
+        return sparse_room_offset(&type->sparse, n_cols) +
+               sparse_room(&type->sparse, n_cols) * type->sparse.unit_bytes;
     return type_header_bytes(type) + n_cols / (size_t)type->block_size * (size_t)type->block_bytes;
 }
 
@@ -174,8 +227,8 @@ float infer_decode_offset(const code_format *format, const block_codes *block, i
 void infer_decode_codes(float *restrict out, const type_info *type, const block_codes *restrict block);
 
 /* For supported types; `n` is a multiple of the block size. The floats are the true weights, never rotated
- * ones. A type with a header or a rotation takes exactly one whole row; other types' rows may be joined or
- * cut. Encoding needs finite values, and type_can_encode. */
+ * ones. A type with a header, a rotation or a mask takes exactly one whole row; other types' rows may be
+ * joined or cut. Encoding needs finite values, and type_can_encode. */
 void infer_decode_row(float *out, const type_info *type, const void *row, size_t n);
 void infer_encode_row(void *out, const type_info *type, const float *values, size_t n);
 

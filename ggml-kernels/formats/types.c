@@ -1,6 +1,7 @@
 /* The table of tensor types. */
 #include "formats/book_blocks.h"
 #include "formats/own_blocks.h"
+#include "formats/sparse.h"
 
 #if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
 #error "Files are read in place, which needs a little-endian host"
@@ -34,6 +35,17 @@ static const codebook iq2_s_book   = {infer_iq2_s_entries,   1024, 10, 8, SIGNS_
 static const codebook iq3_xxs_book = {infer_iq3_xxs_entries, 256,  8,  4, SIGNS_EVEN};
 static const codebook iq3_s_book   = {infer_iq3_s_entries,   512,  9,  4, SIGNS_PER_WEIGHT};
 static const codebook tq1_0_book   = {infer_tq1_0_entries,   6561, 13, 8, SIGNS_NONE};
+
+#define SPARSE_TYPE(n, twin, suffix, kind, group_bytes, ...)                                                 \
+    {#twin suffix #n, ((kind) + 1) << 16 | TYPE_##twin << 8 | (n), SPARSE_GROUP_COLS, group_bytes, true, true,   \
+     .sparse = {kind, TYPE_##twin, n, __VA_ARGS__}}
+#define FOUR_CAPACITIES(a, b, c, d, ...)                                                                     \
+    SPARSE_TYPE(a, __VA_ARGS__), SPARSE_TYPE(b, __VA_ARGS__), SPARSE_TYPE(c, __VA_ARGS__), SPARSE_TYPE(d, __VA_ARGS__)
+#define ALL_CAPACITIES(...)                                                                                  \
+    FOUR_CAPACITIES(1,  2,  3,  4,  __VA_ARGS__), FOUR_CAPACITIES(5,  6,  7,  8,  __VA_ARGS__),              \
+    FOUR_CAPACITIES(9,  10, 11, 12, __VA_ARGS__), FOUR_CAPACITIES(13, 14, 15, 16, __VA_ARGS__),              \
+    FOUR_CAPACITIES(17, 18, 19, 20, __VA_ARGS__), FOUR_CAPACITIES(21, 22, 23, 24, __VA_ARGS__),              \
+    FOUR_CAPACITIES(25, 26, 27, 28, __VA_ARGS__), FOUR_CAPACITIES(29, 30, 31, 32, __VA_ARGS__)
 
 static const type_info types[] = {
     /* name, id, weights and bytes of a block, supported */
@@ -113,6 +125,13 @@ static const type_info types[] = {
      {2, 0, 4, false, higgs2_levels, 0, SCALE_ROW, .shares_step = true},
      infer_unpack_higgs2, infer_pack_higgs2},
 
+    /* Named like Q8_0_MASK16.        bytes of: a group in the twin, a unit, a group's scale */
+    ALL_CAPACITIES(Q8_0, "_MASK",   SPARSE_BITMASK, sizeof(block_q8_0), 1, 2),
+    ALL_CAPACITIES(F16,  "_MASK",   SPARSE_BITMASK, 64,                 2, 0),
+    ALL_CAPACITIES(BF16, "_MASK",   SPARSE_BITMASK, 64,                 2, 0),
+    ALL_CAPACITIES(Q4_0, "_BLOCKS", SPARSE_BLOCKS,  sizeof(block_q4_0), sizeof(block_q4_0), 0),
+    ALL_CAPACITIES(Q8_0, "_BLOCKS", SPARSE_BLOCKS,  sizeof(block_q8_0), sizeof(block_q8_0), 0),
+
     /* Known by name and size alone. No model has weights of these types. */
     {"Q8_1", 9,  32,  36},
     {"Q8_K", 15, 256, 292},
@@ -134,7 +153,15 @@ const type_info *infer_type_info(uint32_t id) {
 
 const type_info *infer_type_next(const type_info *type) {
     type = type ? type + 1 : types;
-    return type->is_supported ? type : NULL; /* the others come last */
+    return type_is_sparse(type) ? NULL : type; /* they come next, and then the unsupported ones */
+}
+
+const type_info *infer_sparse_type(sparse_kind kind, const type_info *twin, int32_t capacity) {
+    for (const type_info *type = types; type->name; type++)
+        if (type_is_sparse(type) && type->sparse.kind == kind && type->sparse.twin == twin->type &&
+            type->sparse.capacity == capacity)
+            return type;
+    return NULL;
 }
 
 /* Unlike strcasecmp, this does not depend on the locale. */

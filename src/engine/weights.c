@@ -1,6 +1,7 @@
 #include "engine/weights.h"
 
 #include "base/resident.h"
+#include "formats/sparse.h"
 
 enum {
     /* Each piece of the file is given back once packed, so loading never holds much of it twice. */
@@ -89,6 +90,32 @@ static infer_status allocate_on_gpu(loader *l, int32_t part, infer_error *error)
                 "the weights need %zu MB on %s, which has %llu MB free; put fewer layers there (-ngl)",
                 (l->storage->n_bytes[part] + 999999) / 1000000, device->name,
                 (unsigned long long)device->backend->free_bytes(device->backend) / 1000000);
+}
+
+/* ---- Checking ---- */
+
+static const char *name_of(const gguf_file *file, const tensor_rows *rows) {
+    for (const gguf_tensor *tensor = file->tensors; tensor < file->tensors + file->n_tensors; tensor++)
+        if ((uintptr_t)rows->data - (uintptr_t)tensor->data < tensor->n_bytes)
+            return tensor->name;
+    return "a matrix";
+}
+
+/* Products skip blocks by the mask of a tile's first row. */
+static infer_status check_tiles(const gguf_file *file, const op_weight *w, infer_error *error) {
+    const tensor_rows *rows = &w->rows;
+    if (w->use != WEIGHT_MATRIX || rows->type->sparse.kind != SPARSE_BLOCKS)
+        return INFER_OK;
+    const size_t n_rows = (size_t)rows->n_rows;
+    const size_t mask_bytes = sparse_mask_bytes(&rows->type->sparse, (size_t)rows->n_cols);
+    for (size_t row = 0; row < n_rows * (size_t)rows->n_matrices; row++) {
+        const size_t first = row - row % n_rows % SPARSE_TILE_ROWS;
+        if (memcmp(tensor_row(rows, row), tensor_row(rows, first), mask_bytes) != 0)
+            return FAIL(error, INFER_ERROR_FORMAT,
+                        "%s: corrupt: rows %zu and %zu are in one tile of %s, but keep different blocks",
+                        name_of(file, rows), first, row, rows->type->name);
+    }
+    return INFER_OK;
 }
 
 /* ---- Packing ---- */
@@ -191,8 +218,10 @@ infer_status infer_weights_load(weight_storage *out, split_graph *split, const g
         TRY(part == 0 ? allocate_on_cpu(&l, error) : allocate_on_gpu(&l, part, error));
         l.n_total += out->n_bytes[part];
     }
-    for (size_t i = 0; i < split->graph->n_weights; i++)
+    for (size_t i = 0; i < split->graph->n_weights; i++) {
+        TRY(check_tiles(file, split->graph->weights[i], error));
         TRY(pack_weight(&l, i, error));
+    }
     if (options->flags & INFER_MODEL_MLOCK)
         lock_weights(out, split, options);
     return INFER_OK;
