@@ -7,8 +7,8 @@
 #include "ops.h"
 
 enum {
-    PAGE_SLOTS = 32,       /* positions in a page of keys and values */
-    PACK_ROW_MULTIPLE = 64 /* a matrix may be packed in pieces that start at multiples of this */
+    PAGE_SLOTS = 32,        /* positions in a page of keys and values */
+    PACK_ROW_MULTIPLE = 128 /* a matrix may be packed in pieces that start at multiples of this */
 };
 
 /* The cache of one (sequence, layer, KV head), with slots in order of position. The lists of a layer may

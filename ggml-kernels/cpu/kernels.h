@@ -40,6 +40,7 @@ static ALWAYS_INLINE void prefetch_streams(const void *weights, int32_t n_bytes)
 typedef struct input_row {
     const void *blocks;
     float scale; /* left for the caller of a product to apply */
+    int32_t n_cols;
 } input_row;
 
 enum {
@@ -54,8 +55,10 @@ typedef struct host_registers {
     _Alignas(64) uint8_t bytes[64];
 } host_registers;
 
-typedef void gemv_fn(float *sums, const panel_layout *layout, const uint8_t *panel, const void *input,
-                     int32_t n_blocks);
+/* sums[token * SUMS_STRIDE + row] += some blocks of a panel times the same blocks of each input. `weights`
+ * starts at the first of those, and that at a multiple of 256 columns or of the inputs' blocks. */
+typedef void product_fn(float *sums, const panel_layout *layout, const void *weights, const input_row *inputs,
+                        int32_t n_tokens, int32_t first_block, int32_t n_blocks);
 
 typedef struct matmul_kernel {
     const char *name;
@@ -69,19 +72,18 @@ typedef struct matmul_kernel {
      * every product with the row not finite. */
     float (*prepare)(void *out, const panel_layout *layout, const float *x, int32_t n);
 
-    gemv_fn *gemv; /* sums[16] = a whole packed panel times one row. May be NULL. */
-    /* The same for two consecutive panels, read by turns, since memory serves two streams faster. May be
-     * NULL. */
-    gemv_fn *paired_gemv;
+    /* Decodes packed blocks as it goes, for a token or a few: see count_gemv_tokens. May be NULL. */
+    product_fn *gemv;
+    /* The same for one token and two whole consecutive panels, read by turns, since memory serves two streams
+     * faster. May be NULL. */
+    product_fn *paired_gemv;
 
     /* Unpacks some blocks of a panel into a form that is cheap to multiply. For the exact kernels that is
      * float[columns][16], with the very values of infer_decode_codes; the others keep theirs private. If it
      * is NULL, `gemm` reads the packed blocks. */
     void (*expand)(void *expanded, const panel_layout *layout, const uint8_t *blocks, int32_t n_blocks);
 
-    /* sums[token * SUMS_STRIDE + row] += the expanded blocks times the same blocks of each input. */
-    void (*gemm)(float *sums, const panel_layout *layout, const void *expanded, const input_row *inputs,
-                 int32_t n_tokens, int32_t first_block, int32_t n_blocks);
+    product_fn *gemm; /* of the expanded blocks */
 
     /* Surround any number of products with one layout and `n_tokens` each. Both may be NULL. */
     void (*begin)(host_registers *saved, const panel_layout *layout, int32_t n_tokens);
@@ -171,6 +173,9 @@ typedef struct cpu_kernels {
     void (*scale)(float *out, const float *x, float factor, const float *bias, int32_t n);
     void (*blend)(float *out, float out_factor, const float *x, float x_factor, int32_t n);
     void (*activate)(float *out, const float *x, activation function, int32_t n);
+    void (*silence)(float *x, neuron_mask mask, int32_t n); /* one group, of at most MASK_GROUP */
+    /* Like `multiply`, but 0 wherever the gate is, whatever x holds there. */
+    void (*gate)(float *out, const float *gates, const float *x, int32_t n);
     float (*sum_squares)(const float *x, int32_t n);
     void (*normalize)(float *out, const float *x, const norm_step *norm, int32_t n);
     void (*map_columns)(float *restrict out, const float *restrict x, column_map map, int32_t n);

@@ -4,7 +4,8 @@
 
 enum {
     MAX_PRIVATE_ROWS = 2, /* each thread prepares this many for itself rather than wait at a barrier */
-    MIN_GEMM_TOKENS = 4,  /* fewer do not repay expanding the weights */
+    MAX_THIN_TOKENS = 16, /* up to here, reading the weights takes a good part of the time */
+    THIN_CHUNK_COLS = 256,
     TILES_PER_THREAD = 16 /* enough that the last one to finish wastes little */
 };
 
@@ -76,8 +77,8 @@ void infer_cpu_prepare_input(const worker *w, const input_set *inputs, int64_t r
         }
         void *blocks = inputs->blocks[i] + (size_t)row * input_bytes(p);
         const float *seen = sees_input_as_it_is(p) ? x : inputs->seen;
-        inputs->rows[i][row] =
-            (input_row){blocks, p->kernel->prepare(blocks, &p->layout, seen, p->rows->n_cols)};
+        inputs->rows[i][row] = (input_row){
+            blocks, p->kernel->prepare(blocks, &p->layout, seen, p->rows->n_cols), p->rows->n_cols};
     }
 }
 
@@ -142,17 +143,44 @@ static const uint8_t *fetch_blocks(const tile_scratch *memory, const product *p,
     return memory->panel;
 }
 
-static void multiply_by_gemv(const tile_scratch *memory, const product *p, const tile_range *range) {
-    int32_t n_blocks = count_blocks(&p->layout, p->rows->n_cols);
-    for (int32_t row = 0; row < range->n_rows;) {
-        const bool is_pair =
-            p->kernel->paired_gemv && p->step->matrix->packed && range->n_rows - row > PANEL_ROWS;
-        gemv_fn *gemv = is_pair ? p->kernel->paired_gemv : p->kernel->gemv;
-        const uint8_t *panel = fetch_blocks(memory, p, range, row, 0, n_blocks);
-        for (int32_t t = 0; t < range->n_tokens; t++)
-            gemv(memory->sums + t * SUMS_STRIDE + row, &p->layout, panel, range->inputs[t].blocks, n_blocks);
-        row += is_pair ? 2 * PANEL_ROWS : PANEL_ROWS;
+/* Two rounds of a full gemv cost less than expanding, and so do three of a lone token, unless each has to
+ * look up a codebook. */
+static bool takes_gemv(const product *p, const matmul_kernel *kernel, int32_t n_tokens) {
+    const block_shape *shape = &block_shapes[p->layout.id];
+    return kernel->gemv && n_tokens <= (shape->has_book ? 1 : max_i32(3, 2 * count_gemv_tokens(shape)));
+}
+
+/* One panel's blocks, from `first` on, times `inputs` from `first_input` on. */
+static void multiply_chunk(const tile_scratch *memory, const product *p, const tile_range *range, int32_t row,
+                           const input_row *inputs, int32_t first_input, int32_t first, int32_t n_blocks) {
+    const matmul_kernel *kernel = kernel_for(p, range->n_tokens);
+    const bool is_direct = takes_gemv(p, kernel, range->n_tokens);
+    const void *weights = fetch_blocks(memory, p, range, row, first, n_blocks);
+    if (!is_direct && kernel->expand) {
+        kernel->expand(memory->expanded, &p->layout, weights, n_blocks);
+        weights = memory->expanded;
     }
+    (is_direct ? kernel->gemv : kernel->gemm)(memory->sums + row, &p->layout, weights, inputs,
+                                              range->n_tokens, first_input, n_blocks);
+}
+
+/* Few tokens wait for memory, so they take a panel at a time, in the order of its bytes. If that takes
+ * several passes, the chunks are so small that the next one arrives while this one is multiplied. */
+static void multiply_thin(const tile_scratch *memory, const product *p, const tile_range *range) {
+    const matmul_kernel *kernel = kernel_for(p, range->n_tokens);
+    const bool is_one_pass = p->step->matrix->packed && kernel->gemv &&
+                             range->n_tokens <= count_gemv_tokens(&block_shapes[p->layout.id]);
+    const int32_t end = count_blocks(&p->layout, p->rows->n_cols);
+    const int32_t chunk_blocks = is_one_pass ? end : THIN_CHUNK_COLS / p->layout.block_cols;
+    const bool takes_pairs = is_one_pass && kernel->paired_gemv && range->n_tokens == 1;
+    int32_t row = 0;
+    for (; takes_pairs && range->n_rows - row > PANEL_ROWS; row += 2 * PANEL_ROWS)
+        kernel->paired_gemv(memory->sums + row, &p->layout, fetch_blocks(memory, p, range, row, 0, end),
+                            range->inputs, 1, 0, end);
+    for (; row < range->n_rows; row += PANEL_ROWS)
+        for (int32_t first = 0; first < end; first += chunk_blocks)
+            multiply_chunk(memory, p, range, row, range->inputs, first, first,
+                           min_i32(chunk_blocks, end - first));
 }
 
 static bool is_evenly_spaced(const input_row *inputs, int32_t n_tokens) {
@@ -185,9 +213,6 @@ static void multiply_by_gemm(const tile_scratch *memory, const product *p, const
     const matmul_kernel *kernel = kernel_for(p, range->n_tokens);
     const bool gathers = kernel->needs_even_inputs && !is_evenly_spaced(range->inputs, range->n_tokens);
     input_row gathered[MAX_TILE_TOKENS];
-    for (int32_t t = 0; t < range->n_tokens; t++)
-        memset(memory->sums + t * SUMS_STRIDE, 0,
-               align_up((size_t)range->n_rows, PANEL_ROWS) * sizeof(float));
     const int32_t end = count_blocks(&p->layout, p->rows->n_cols),
                   chunk_blocks = count_chunk_blocks(p, kernel);
     for (int32_t first = 0; first < end; first += chunk_blocks) {
@@ -195,13 +220,9 @@ static void multiply_by_gemm(const tile_scratch *memory, const product *p, const
         if (gathers)
             gather_inputs(gathered, memory->gathered, kernel, range, first * p->layout.block_cols,
                           n_blocks * p->layout.block_cols);
-        for (int32_t row = 0; row < range->n_rows; row += PANEL_ROWS) {
-            const uint8_t *blocks = fetch_blocks(memory, p, range, row, first, n_blocks);
-            if (kernel->expand)
-                kernel->expand(memory->expanded, &p->layout, blocks, n_blocks);
-            kernel->gemm(memory->sums + row, &p->layout, kernel->expand ? memory->expanded : blocks,
-                         gathers ? gathered : range->inputs, range->n_tokens, gathers ? 0 : first, n_blocks);
-        }
+        for (int32_t row = 0; row < range->n_rows; row += PANEL_ROWS)
+            multiply_chunk(memory, p, range, row, gathers ? gathered : range->inputs, gathers ? 0 : first,
+                           first, n_blocks);
     }
 }
 
@@ -220,12 +241,14 @@ static void fetch_row_scales(float *out, const product *p, const tile_range *ran
 void infer_cpu_multiply_tile(const worker *w, const tile_scratch *memory, const product *p,
                              const tile_range *range) {
     const matmul_kernel *kernel = kernel_for(p, range->n_tokens);
-    const bool takes_gemv = range->n_tokens < MIN_GEMM_TOKENS && kernel->gemv;
     host_registers saved;
     if (kernel->begin)
-        kernel->begin(&saved, &p->layout, takes_gemv ? 1 : range->n_tokens);
-    if (takes_gemv)
-        multiply_by_gemv(memory, p, range);
+        kernel->begin(&saved, &p->layout, range->n_tokens);
+    for (int32_t t = 0; t < range->n_tokens; t++)
+        memset(memory->sums + t * SUMS_STRIDE, 0,
+               align_up((size_t)range->n_rows, PANEL_ROWS) * sizeof(float));
+    if (range->n_tokens <= MAX_THIN_TOKENS && (range->n_tokens == 1 || !kernel->needs_even_inputs))
+        multiply_thin(memory, p, range);
     else
         multiply_by_gemm(memory, p, range);
     if (kernel->end)

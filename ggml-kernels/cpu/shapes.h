@@ -14,7 +14,8 @@ enum {
     SUPER_GROUPS = SUPER_COLS / GROUP_COLS,
     STEPPED_COLS = 64,
     STEPPED_GROUPS = STEPPED_COLS / GROUP_COLS,
-    LINE_BYTES = PANEL_ROWS * 4
+    LINE_BYTES = PANEL_ROWS * 4,
+    MAX_GEMV_TOKENS = 4
 };
 
 typedef enum panel_family {
@@ -169,6 +170,13 @@ static ALWAYS_INLINE int count_runs(const block_shape *shape) {
 
 static ALWAYS_INLINE int group_bytes(const block_shape *shape) {
     return shape->bits * LINE_BYTES;
+}
+
+/* The most tokens that a `gemv` takes at once. Each count is compiled for each shape, so only the common
+ * shapes have more than one. */
+static ALWAYS_INLINE int count_gemv_tokens(const block_shape *shape) {
+    const bool is_common = shape->family != PANEL_STEPPED && shape->bits >= 4 && !shape->has_table;
+    return is_common ? MAX_GEMV_TOKENS : 1;
 }
 
 /* In a SUPER block. */

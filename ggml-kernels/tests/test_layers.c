@@ -165,9 +165,10 @@ static const matmul_kernel *sound_kernel(void) {
     return choose_matmul(&broken.sound, &broken.layout, 0).kernel;
 }
 
-static void gemv_with_a_row_astray(float *sums, const panel_layout *layout, const uint8_t *panel,
-                                   const void *input, int32_t n_blocks) {
-    sound_kernel()->gemv(sums, layout, panel, input, n_blocks);
+static void gemv_with_a_row_astray(float *sums, const panel_layout *layout, const void *blocks,
+                                   const input_row *inputs, int32_t n_tokens, int32_t first_block,
+                                   int32_t n_blocks) {
+    sound_kernel()->gemv(sums, layout, blocks, inputs, n_tokens, first_block, n_blocks);
     sums[PANEL_ROWS - 1] = sums[0];
 }
 

@@ -31,14 +31,6 @@ static ALWAYS_INLINE void multiply_bf16(float *sums, const uint8_t *lines, const
     }
 }
 
-static void gemv_bf16(float *out, const panel_layout *layout, const uint8_t *panel, const void *input,
-                      int32_t n_blocks) {
-    (void)layout;
-    float sums[PANEL_ROWS] = {0};
-    multiply_bf16(sums, panel, &(input_row){input}, 0, n_blocks, 1);
-    memcpy(out, sums, sizeof sums);
-}
-
 static void gemm_bf16(float *sums, const panel_layout *layout, const void *blocks, const input_row *inputs,
                       int32_t n_tokens, int32_t first_block, int32_t n_blocks) {
     (void)layout;
@@ -52,7 +44,6 @@ static const matmul_kernel bf16_avx512 = {.name = "bf16_avx512",
                                           .input_bytes = BF16_INPUT_BYTES,
                                           .chunk_cols = BF16_CHUNK_COLS,
                                           .prepare = prepare_bf16,
-                                          .gemv = gemv_bf16,
                                           .gemm = gemm_bf16};
 
 void infer_cpu_layer_avx512(cpu_kernels *table) {

@@ -9,8 +9,11 @@ static void write_outputs(const worker *w, const op *node, const tile_scratch *m
     for (int32_t t = 0; t < range->n_tokens; t++) {
         float *out = value_row(w, node->outputs[is_gated ? 0 : index], first_token + t) + range->first_row;
         float *sums = memory->sums + t * SUMS_STRIDE;
+        if (index == 0 && is_masked(node, w->batch, first_token + t))
+            w->kernels->silence(sums, node->linear.mask, range->n_rows);
         if (is_gated && is_last)
-            w->kernels->multiply(sums, sums, out, range->n_rows);
+            (node->linear.mask.share > 0 ? w->kernels->gate : w->kernels->multiply)(sums, out, sums,
+                                                                                    range->n_rows);
         if (node->inputs[1] && is_last)
             w->kernels->add(out, sums, value_row(w, node->inputs[1], first_token + t) + range->first_row,
                             range->n_rows);
@@ -34,7 +37,8 @@ static tiling plan_tiles(const worker *w, const op *node) {
     int64_t n_panels = 0;
     for (int i = 0; i < MAX_OP_VALUES; i++)
         n_panels += count_panels(value_width(w, node->outputs[i]));
-    t.tile_rows = infer_cpu_tile_rows(w, n_panels * t.n_token_blocks);
+    t.tile_rows =
+        node->linear.mask.share > 0 ? MASK_GROUP : infer_cpu_tile_rows(w, n_panels * t.n_token_blocks);
     for (int i = 0; i < MAX_OP_VALUES; i++)
         t.first_tile[i + 1] = t.first_tile[i] + divide_up(value_width(w, node->outputs[i]), t.tile_rows);
     t.n_tiles = t.first_tile[MAX_OP_VALUES];

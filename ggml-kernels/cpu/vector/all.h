@@ -4,6 +4,7 @@
 #include "cpu/vector/delta_rule.h"
 #include "cpu/vector/float_matmul.h"
 #include "cpu/vector/four_bit.h"
+#include "cpu/vector/neurons.h"
 #include "cpu/vector/peak.h"
 #include "cpu/vector/plain.h"
 #include "cpu/vector/rows.h"
@@ -24,6 +25,8 @@ static void install_vector_kernels(cpu_kernels *table) {
     table->four_bit_matmul[STEPPED_4] = &stepped_q4;
     table->map_columns = map_columns;
     table->rotate = rotate_columns;
+    table->silence = silence_neurons;
+    table->gate = gate_loud_neurons;
     table->peak_float = peak_float;
     table->peak_integer = peak_integer;
     table->attend = attend_split;

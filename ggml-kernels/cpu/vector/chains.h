@@ -45,6 +45,10 @@ static ALWAYS_INLINE int tile_tokens(const block_shape *shape) {
     return TILE_TOKENS / count_digits(shape);
 }
 
+static ALWAYS_INLINE int thin_tile_tokens(const block_shape *shape) {
+    return min_i32(tile_tokens(shape), count_gemv_tokens(shape));
+}
+
 /* ---- Operands: the bytes that meet the activations ---- */
 
 static ALWAYS_INLINE uvec operand_of(uvec values, int digit, const block_shape *shape) {
@@ -70,7 +74,7 @@ typedef struct expanded_group {
     uvec quads[GROUP_QUADS][STRIP_VECS];
 } expanded_group;
 
-/* Where a group's operands come from. A lone token decodes them as it goes; many share an expanded copy. A
+/* Where a group's operands come from. A few tokens decode them as they go; many share an expanded copy. A
  * chain of one digit may run on into the next group. */
 typedef struct group_source {
     bool is_expanded; /* a constant */
@@ -131,16 +135,21 @@ typedef struct tile_inputs {
     const int8_t *rows[TILE_TOKENS], *next[TILE_TOKENS];
 } tile_inputs;
 
+static ALWAYS_INLINE void find_rows(const int8_t **rows, const input_row *inputs, size_t offset,
+                                    int n_tokens) {
+    unrolled_for (int t = 0; t < n_tokens; t++)
+        rows[t] = (const int8_t *)inputs[t].blocks + offset;
+}
+
 /* `n_left` counts this tile's tokens and all later ones. The next tile's sums are fetched too. */
 static ALWAYS_INLINE tile_inputs find_inputs(const float *sums, const input_row *inputs, int32_t n_left,
                                              size_t offset, int n_tokens) {
     const int to_next = n_left >= 2 * n_tokens ? n_tokens : 0;
     tile_inputs x;
-    unrolled_for (int t = 0; t < n_tokens; t++) {
-        x.rows[t] = (const int8_t *)inputs[t].blocks + offset;
-        x.next[t] = (const int8_t *)inputs[to_next + t].blocks + offset;
+    find_rows(x.rows, inputs, offset, n_tokens);
+    find_rows(x.next, inputs + to_next, offset, n_tokens);
+    unrolled_for (int t = 0; t < n_tokens; t++)
         __builtin_prefetch(sums + (to_next + t) * SUMS_STRIDE);
-    }
     return x;
 }
 

@@ -30,31 +30,44 @@ static ALWAYS_INLINE void add_tile_row(float *sums, const tile *t, int row) {
         vec_store(sums + v * LANES, t->sums[row][v] + vec_load(sums + v * LANES));
 }
 
-/* ---- One token ---- */
+/* ---- A few tokens ---- */
 
-static ALWAYS_INLINE void float_gemv(float *sums, const uint8_t *panels, const float *x, intptr_t n_groups,
-                                     int n_panels, shape_id id) {
-    memset(sums, 0, (size_t)n_panels * PANEL_ROWS * sizeof *sums);
+static ALWAYS_INLINE void float_thin_tile(float *sums, const uint8_t *panels, const input_row *inputs,
+                                          intptr_t first_group, intptr_t n_groups, int n_panels, int n_tokens,
+                                          shape_id id) {
+    const float *rows[MAX_GEMV_TOKENS];
+    unrolled_for (int t = 0; t < n_tokens; t++)
+        rows[t] = (const float *)inputs[t].blocks + first_group * GROUP_COLS;
     for (intptr_t g = 0; g < n_groups; g++) {
 #pragma GCC unroll 1
         for (int panel = 0; panel < n_panels; panel++) {
             const uint8_t *weights = panels + (panel * n_groups + g) * group_bytes(&block_shapes[id]);
             tile group = {0};
-            accumulate_tile(&group, &x, g * GROUP_COLS, weights, weights + FLOAT_PREFETCH_BYTES, GROUP_COLS,
-                            1, id);
-            add_tile_row(sums + panel * PANEL_ROWS, &group, 0);
+            accumulate_tile(&group, rows, g * GROUP_COLS, weights, weights + FLOAT_PREFETCH_BYTES, GROUP_COLS,
+                            n_tokens, id);
+            unrolled_for (int t = 0; t < n_tokens; t++)
+                add_tile_row(sums + t * SUMS_STRIDE + panel * PANEL_ROWS, &group, t);
         }
     }
 }
 
-static void gemv_floats(float *sums, const panel_layout *layout, const uint8_t *panel, const void *input,
-                        int32_t n_blocks) {
-    WITH_FLOAT_ID(layout->id, float_gemv, sums, panel, input, n_blocks, 1)
+static ALWAYS_INLINE void float_gemv(float *sums, const uint8_t *blocks, const input_row *inputs,
+                                     int32_t n_tokens, int32_t first_group, int32_t n_groups, shape_id id) {
+    FOR_EACH_THIN_TILE(
+        t, size, n_tokens, TILE_ROWS,
+        float_thin_tile(sums + t * SUMS_STRIDE, blocks, inputs + t, first_group, n_groups, 1, size, id))
 }
 
-static void paired_gemv_floats(float *sums, const panel_layout *layout, const uint8_t *panels,
-                               const void *input, int32_t n_blocks) {
-    WITH_FLOAT_ID(layout->id, float_gemv, sums, panels, input, n_blocks, 2)
+static void gemv_floats(float *sums, const panel_layout *layout, const void *blocks, const input_row *inputs,
+                        int32_t n_tokens, int32_t first_block, int32_t n_blocks) {
+    WITH_FLOAT_ID(layout->id, float_gemv, sums, blocks, inputs, n_tokens, first_block, n_blocks)
+}
+
+static void paired_gemv_floats(float *sums, const panel_layout *layout, const void *blocks,
+                               const input_row *inputs, int32_t n_tokens, int32_t first_block,
+                               int32_t n_blocks) {
+    (void)n_tokens;
+    WITH_FLOAT_ID(layout->id, float_thin_tile, sums, blocks, inputs, first_block, n_blocks, 2, 1)
 }
 
 /* ---- Many tokens ---- */

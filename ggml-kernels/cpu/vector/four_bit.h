@@ -94,10 +94,14 @@ static float prepare_woven(void *out, const panel_layout *layout, const float *x
     return scale;
 }
 
-static void gemv_past_woven(float *sums, const panel_layout *layout, const uint8_t *panel, const void *input,
+static void gemv_past_woven(float *sums, const panel_layout *layout, const void *blocks,
+                            const input_row *inputs, int32_t n_tokens, int32_t first_block,
                             int32_t n_blocks) {
-    const stepped_input *spans = (const stepped_input *)input + divide_up(n_blocks, SPAN_BLOCKS);
-    gemv_stepped(sums, layout, panel, spans, n_blocks);
+    for (int32_t t = 0; t < n_tokens; t++) {
+        const input_row spans = {(const stepped_input *)inputs[t].blocks +
+                                 divide_up(inputs[t].n_cols, SPAN_COLS)};
+        gemv_stepped(sums + t * SUMS_STRIDE, layout, blocks, &spans, 1, first_block, n_blocks);
+    }
 }
 
 /* ---- Weights ---- */

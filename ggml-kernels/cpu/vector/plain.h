@@ -59,33 +59,47 @@ static ALWAYS_INLINE void multiply_plain_group(float *sums, group_source group, 
     }
 }
 
-/* ---- One token ---- */
+/* ---- A few tokens ---- */
 
-static ALWAYS_INLINE void plain_gemv(float *out, const panel_layout *layout, const uint8_t *block,
-                                     const int8_t *input, int32_t n_blocks, const block_shape *shape) {
+static ALWAYS_INLINE void plain_thin_tile(float *out, const panel_layout *layout, const uint8_t *block,
+                                          const input_row *inputs, int32_t first_block, int32_t n_blocks,
+                                          int n_tokens, const block_shape *shape) {
     const int32_t header_bytes = layout->header_bytes, block_bytes = layout->block_bytes;
     const operand_tables tables = load_tables(layout, shape);
-    vec sums[STRIP_VECS] = {0};
-    for (; n_blocks > 0; n_blocks--, block += block_bytes) {
+    const int8_t *rows[MAX_GEMV_TOKENS];
+    find_rows(rows, inputs, (size_t)(first_block * count_groups(shape)) * sizeof(plain_input), n_tokens);
+    vec lone_sums[STRIP_VECS]; /* one token's fit in registers */
+    memcpy(lone_sums, out, sizeof lone_sums);
+    for (intptr_t offset = 0; n_blocks > 0; n_blocks--, block += block_bytes) {
 #pragma GCC unroll 1
-        for (intptr_t g = 0; g < count_groups(shape); g++, input += sizeof(plain_input)) {
+        for (intptr_t g = 0; g < count_groups(shape); g++, offset += sizeof(plain_input)) {
             const uint8_t *group = block + header_bytes + g * group_bytes(shape);
-            if (LANES == 16) /* streams gain on Zen 3, but lose a quarter on Zen 4 */
+            if (LANES == 16 || n_tokens > 1) /* streams gain on Zen 3, but lose a quarter on Zen 4 */
                 prefetch_ahead(group, group_bytes(shape) + LINE_BYTES);
             else
                 prefetch_streams(group, group_bytes(shape) + LINE_BYTES);
             plain_factors factors;
             load_plain_factors(&factors, block, g, shape);
-            multiply_plain_group((float *)sums, (group_source){false, group, &tables}, &factors, &input, 0, 1,
+            multiply_plain_group(n_tokens == 1 ? (float *)lone_sums : out,
+                                 (group_source){false, group, &tables}, &factors, rows, offset, n_tokens,
                                  shape);
         }
     }
-    memcpy(out, sums, sizeof sums);
+    if (n_tokens == 1)
+        memcpy(out, lone_sums, sizeof lone_sums);
 }
 
-static void gemv_plain_q8(float *sums, const panel_layout *layout, const uint8_t *panel, const void *input,
-                          int32_t n_blocks) {
-    WITH_PLAIN_SHAPE(layout->id, plain_gemv, sums, layout, panel, input, n_blocks)
+static ALWAYS_INLINE void plain_gemv(float *sums, const panel_layout *layout, const void *blocks,
+                                     const input_row *inputs, int32_t n_tokens, int32_t first_block,
+                                     int32_t n_blocks, const block_shape *shape) {
+    FOR_EACH_THIN_TILE(t, size, n_tokens, thin_tile_tokens(shape),
+                       plain_thin_tile(sums + t * SUMS_STRIDE, layout, blocks, inputs + t, first_block,
+                                       n_blocks, size, shape))
+}
+
+static void gemv_plain_q8(float *sums, const panel_layout *layout, const void *blocks,
+                          const input_row *inputs, int32_t n_tokens, int32_t first_block, int32_t n_blocks) {
+    WITH_PLAIN_SHAPE(layout->id, plain_gemv, sums, layout, blocks, inputs, n_tokens, first_block, n_blocks)
 }
 
 /* ---- Many tokens ---- */

@@ -145,7 +145,6 @@ static ALWAYS_INLINE void stepped_gemv(float *sums, const panel_layout *layout, 
                                        const int8_t *input, int32_t n_blocks, const block_shape *shape) {
     const int32_t header_bytes = layout->header_bytes, block_bytes = layout->block_bytes;
     const operand_tables tables = load_tables(layout, shape);
-    memset(sums, 0, PANEL_ROWS * sizeof *sums);
     for (; n_blocks > 0; n_blocks -= SPAN_BLOCKS, input += sizeof(stepped_input)) {
         uvec totals[1][STRIP_VECS] = {0};
         span_offsets offsets = {0};
@@ -164,9 +163,12 @@ static ALWAYS_INLINE void stepped_gemv(float *sums, const panel_layout *layout, 
     }
 }
 
-static void gemv_stepped(float *sums, const panel_layout *layout, const uint8_t *panel, const void *input,
-                         int32_t n_blocks) {
-    WITH_STEPPED_SHAPE(layout->id, stepped_gemv, sums, layout, panel, input, n_blocks)
+static void gemv_stepped(float *sums, const panel_layout *layout, const void *blocks, const input_row *inputs,
+                         int32_t n_tokens, int32_t first_block, int32_t n_blocks) {
+    for (int32_t t = 0; t < n_tokens; t++, sums += SUMS_STRIDE) {
+        const int8_t *input = (const int8_t *)inputs[t].blocks + span_offset(first_block);
+        WITH_STEPPED_SHAPE(layout->id, stepped_gemv, sums, layout, blocks, input, n_blocks)
+    }
 }
 
 /* ---- Many tokens ---- */

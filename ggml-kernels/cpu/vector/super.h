@@ -71,33 +71,44 @@ static ALWAYS_INLINE void finish_block(float *sums, const uvec *totals, const bl
     }
 }
 
-/* ---- One token ---- */
+/* ---- A few tokens ---- */
 
-static ALWAYS_INLINE void super_gemv(float *sums, const panel_layout *layout, const uint8_t *block,
-                                     const int8_t *input, int32_t n_blocks, const block_shape *shape) {
+static ALWAYS_INLINE void super_thin_tile(float *sums, const panel_layout *layout, const uint8_t *block,
+                                          const input_row *inputs, int32_t first_block, int32_t n_blocks,
+                                          int n_tokens, const block_shape *shape) {
     const operand_tables tables = load_tables(layout, shape);
-    memset(sums, 0, PANEL_ROWS * sizeof *sums);
-    for (; n_blocks > 0; n_blocks--, block += layout->block_bytes, input += sizeof(super_input)) {
+    for (int32_t b = first_block; b < first_block + n_blocks; b++, block += layout->block_bytes) {
+        const int8_t *rows[MAX_GEMV_TOKENS];
+        find_rows(rows, inputs, (size_t)b * sizeof(super_input), n_tokens);
         super_block opened;
         open_block(&opened, layout, block, shape);
-        uvec totals[1][STRIP_VECS] = {0};
+        uvec totals[MAX_GEMV_TOKENS][STRIP_VECS] = {0};
 #pragma GCC unroll 1
         for (intptr_t g = 0; g < SUPER_GROUPS; g++) {
             spelled_group room;
             const group_source group = {false, find_group(&room, &opened, layout, block, g, shape), &tables};
             run_multipliers multipliers[2];
             load_multipliers(multipliers, &opened, g, shape);
-            multiply_super_group(totals, group, (const uvec *)multipliers, &input, g, 1, shape);
+            multiply_super_group(totals, group, (const uvec *)multipliers, rows, g, n_tokens, shape);
         }
         block_factors factors;
         load_block_factors(&factors, &opened, shape);
-        finish_block(sums, totals[0], &factors, (const super_input *)input, shape);
+        unrolled_for (int t = 0; t < n_tokens; t++)
+            finish_block(sums + t * SUMS_STRIDE, totals[t], &factors, (const super_input *)rows[t], shape);
     }
 }
 
-static void gemv_super_q8(float *sums, const panel_layout *layout, const uint8_t *panel, const void *input,
-                          int32_t n_blocks) {
-    WITH_SUPER_SHAPE(layout->id, super_gemv, sums, layout, panel, input, n_blocks)
+static ALWAYS_INLINE void super_gemv(float *sums, const panel_layout *layout, const void *blocks,
+                                     const input_row *inputs, int32_t n_tokens, int32_t first_block,
+                                     int32_t n_blocks, const block_shape *shape) {
+    FOR_EACH_THIN_TILE(t, size, n_tokens, thin_tile_tokens(shape),
+                       super_thin_tile(sums + t * SUMS_STRIDE, layout, blocks, inputs + t, first_block,
+                                       n_blocks, size, shape))
+}
+
+static void gemv_super_q8(float *sums, const panel_layout *layout, const void *blocks,
+                          const input_row *inputs, int32_t n_tokens, int32_t first_block, int32_t n_blocks) {
+    WITH_SUPER_SHAPE(layout->id, super_gemv, sums, layout, blocks, inputs, n_tokens, first_block, n_blocks)
 }
 
 /* ---- Many tokens ---- */

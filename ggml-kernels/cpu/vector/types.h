@@ -70,6 +70,13 @@ enum {
         for (; (size > 1 || pass == 2) && (n)-first >= size; first += size)                                  \
             statement;                                                                                       \
     }
+
+/* The same with tiles of every size, so that a few tokens meet each weight just once. */
+#define FOR_EACH_THIN_TILE(first, size, n, largest, statement)                                               \
+    int32_t first = 0;                                                                                       \
+    unrolled_for (int size = MAX_GEMV_TOKENS; size > 0; size--)                                              \
+        for (; size <= (largest) && (n)-first >= size; first += size)                                        \
+            statement;
 /* NOLINTEND(bugprone-macro-parentheses) */
 
 /* The compiler must assume that the memory has been read and changed. */

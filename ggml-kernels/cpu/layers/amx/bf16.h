@@ -65,13 +65,6 @@ static ALWAYS_INLINE void multiply_bf16_span(token_span span, const uint8_t *gro
         _tile_stored(BF16_SHORT_SUMS, span.sums + n_whole * sums_step, SUMS_STRIDE_BYTES);
 }
 
-static void gemv_bf16_tiles(float *sums, const panel_layout *layout, const uint8_t *panel, const void *input,
-                            int32_t n_blocks) {
-    (void)layout;
-    memset(sums, 0, PANEL_ROWS * sizeof *sums);
-    multiply_bf16_span((token_span){sums, input, .n_tokens = 1}, panel, n_blocks, true);
-}
-
 static void gemm_bf16_tiles(float *sums, const panel_layout *layout, const void *blocks,
                             const input_row *inputs, int32_t n_tokens, int32_t first_block,
                             int32_t n_blocks) {
@@ -91,7 +84,6 @@ static const matmul_kernel bf16_tiles = {.name = "bf16_amx",
                                          .chunk_cols = BF16_CHUNK_COLS,
                                          .needs_even_inputs = true,
                                          .prepare = prepare_bf16,
-                                         .gemv = gemv_bf16_tiles,
                                          .gemm = gemm_bf16_tiles,
                                          .begin = begin_bf16_tiles,
                                          .end = return_tiles};
