@@ -61,10 +61,16 @@ typedef struct checkpoint_decl {
 
 typedef struct builder builder;
 
+/* Half of a layer. A file may drop any of them. */
+typedef struct sublayer_decl {
+    const tensor_decl *tensors;
+    value (*build)(const builder *b, value x); /* what it adds to the residual stream x */
+} sublayer_decl;
+
 typedef struct architecture {
     const char *name;
     const key_decl *keys[6];
-    const tensor_decl *tensors, *layer_tensors;
+    const tensor_decl *tensors; /* outside the layers */
     rope_pairing pairing;
     checkpoint_decl checkpoint;
     /* A tensor that marks another program's incompatible layout, and whose layout that is. */
@@ -74,7 +80,7 @@ typedef struct architecture {
     void (*shape_layer)(hparams *hp);
 
     value (*embed)(const builder *b);
-    value (*layer)(const builder *b, value x);
+    sublayer_decl sublayers[N_SUBLAYERS];
     value (*logits)(const builder *b, value x);
 } architecture;
 

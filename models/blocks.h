@@ -10,13 +10,13 @@
 struct builder {
     graph *g;
     const hparams *hp; /* of the layer at hand */
-    tensor_set model, layer;
+    tensor_set model, sublayer;
     rope_spec rope;
 };
 
 static inline parameter tensor(const builder *b, const char *name) {
-    parameter of_layer = infer_models_parameter(&b->layer, name);
-    return weight_present(of_layer.weight) ? of_layer : infer_models_parameter(&b->model, name);
+    parameter own = infer_models_parameter(&b->sublayer, name);
+    return weight_present(own.weight) ? own : infer_models_parameter(&b->model, name);
 }
 
 static inline int32_t size_of(const builder *b, dimension which) {

@@ -18,7 +18,7 @@ static const tensor_decl tensors[] = {
     {0},
 };
 
-static const tensor_decl layer_tensors[] = {
+static const tensor_decl attention_tensors[] = {
     {"attn_norm", {DIM_MODEL}, ROLE_FLOAT, 0, "input_layernorm", ADD_ONE},
     {"attn_q", {DIM_MODEL, DIM_Q}, ROLE_MATRIX, 0, "self_attn.q_proj"},
     {"attn_k", {DIM_MODEL, DIM_K}, ROLE_ATTENTION_KEY, 0, "self_attn.k_proj"},
@@ -27,6 +27,10 @@ static const tensor_decl layer_tensors[] = {
     {"attn_k_norm", {DIM_HEAD}, ROLE_FLOAT, 0, "self_attn.k_norm", ADD_ONE},
     {"attn_output", {DIM_ATTENDED, DIM_MODEL}, ROLE_ATTENTION_OUTPUT, 0, "self_attn.o_proj"},
     {"post_attention_norm", {DIM_MODEL}, ROLE_FLOAT, 0, "post_attention_layernorm", ADD_ONE},
+    {0},
+};
+
+static const tensor_decl mlp_tensors[] = {
     {"ffn_norm", {DIM_MODEL}, ROLE_FLOAT, 0, "pre_feedforward_layernorm", ADD_ONE},
     {"ffn_gate", {DIM_MODEL, DIM_FFN}, ROLE_MATRIX, 0, "mlp.gate_proj"},
     {"ffn_up", {DIM_MODEL, DIM_FFN}, ROLE_MATRIX, 0, "mlp.up_proj"},
@@ -73,11 +77,14 @@ static value embed(const builder *b) {
     return scale(b, infer_models_embed_tokens(b), sqrtf((float)b->hp->width));
 }
 
-static value layer(const builder *b, value x) {
+static value attention(const builder *b, value x) {
     value h = infer_models_rotary_attention(b, rms_norm(b, x, "attn_norm"));
-    x = add(b, x, rms_norm(b, h, "post_attention_norm"));
-    h = infer_models_gated_mlp(b, rms_norm(b, x, "ffn_norm"), ACTIVATION_GELU);
-    return add(b, x, rms_norm(b, h, "post_ffw_norm"));
+    return rms_norm(b, h, "post_attention_norm");
+}
+
+static value mlp(const builder *b, value x) {
+    value h = infer_models_gated_mlp(b, rms_norm(b, x, "ffn_norm"), ACTIVATION_GELU);
+    return rms_norm(b, h, "post_ffw_norm");
 }
 
 static value logits(const builder *b, value x) {
@@ -90,11 +97,10 @@ const architecture infer_models_gemma3 = {
     .name = "gemma3",
     .keys = {infer_models_common_keys, infer_models_rope_keys, infer_models_rms_norm_keys, keys},
     .tensors = tensors,
-    .layer_tensors = layer_tensors,
     .pairing = ROPE_HALVES,
     .checkpoint = {"gemma3_text|gemma3", "layers", "rotary_emb.", config_rules},
     .shape_layer = shape_layer,
     .embed = embed,
-    .layer = layer,
+    .sublayers = {{attention_tensors, attention}, {mlp_tensors, mlp}},
     .logits = logits,
 };

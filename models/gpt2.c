@@ -14,10 +14,14 @@ static const tensor_decl tensors[] = {
     {0},
 };
 
-static const tensor_decl layer_tensors[] = {
+static const tensor_decl attention_tensors[] = {
     {"attn_norm", {DIM_MODEL}, ROLE_FLOAT, BIAS, "ln_1"},
     {"attn_qkv", {DIM_MODEL, DIM_QKV}, ROLE_ATTENTION_VALUE, BIAS, "attn.c_attn", TRANSPOSE},
     {"attn_output", {DIM_ATTENDED, DIM_MODEL}, ROLE_ATTENTION_OUTPUT, BIAS, "attn.c_proj", TRANSPOSE},
+    {0},
+};
+
+static const tensor_decl mlp_tensors[] = {
     {"ffn_norm", {DIM_MODEL}, ROLE_FLOAT, BIAS, "ln_2"},
     {"ffn_up", {DIM_MODEL, DIM_FFN}, ROLE_MATRIX, BIAS, "mlp.c_fc", TRANSPOSE},
     {"ffn_down", {DIM_FFN, DIM_MODEL}, ROLE_FFN_DOWN, BIAS, "mlp.c_proj", TRANSPOSE},
@@ -36,19 +40,21 @@ static value embed(const builder *b) {
     return add(b, tokens, infer_op_embed_positions(b->g, tensor(b, "position_embd").weight));
 }
 
-static value layer(const builder *b, value x) {
+static value attention(const builder *b, value x) {
     qkv heads = infer_models_fused_qkv(b, layer_norm(b, x, "attn_norm"));
-    x = add(b, x, linear(b, attend(b, heads.q, heads.k, heads.v), "attn_output"));
-    return add(b, x, infer_models_mlp(b, layer_norm(b, x, "ffn_norm"), b->hp->activation));
+    return linear(b, attend(b, heads.q, heads.k, heads.v), "attn_output");
+}
+
+static value mlp(const builder *b, value x) {
+    return infer_models_mlp(b, layer_norm(b, x, "ffn_norm"), b->hp->activation);
 }
 
 const architecture infer_models_gpt2 = {
     .name = "gpt2",
     .keys = {infer_models_common_keys, infer_models_layer_norm_keys, keys},
     .tensors = tensors,
-    .layer_tensors = layer_tensors,
     .checkpoint = {"gpt2", "h", ".attn.bias|.attn.masked_bias", config_rules},
     .embed = embed,
-    .layer = layer,
+    .sublayers = {{attention_tensors, attention}, {mlp_tensors, mlp}},
     .logits = infer_models_layer_norm_logits,
 };

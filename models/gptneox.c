@@ -14,10 +14,14 @@ static const tensor_decl tensors[] = {
     {0},
 };
 
-static const tensor_decl layer_tensors[] = {
+static const tensor_decl attention_tensors[] = {
     {"attn_norm", {DIM_MODEL}, ROLE_FLOAT, BIAS, "input_layernorm"},
     {"attn_qkv", {DIM_MODEL, DIM_QKV}, ROLE_ATTENTION_VALUE, BIAS, "attention.query_key_value", GROUP_QKV},
     {"attn_output", {DIM_ATTENDED, DIM_MODEL}, ROLE_ATTENTION_OUTPUT, BIAS, "attention.dense"},
+    {0},
+};
+
+static const tensor_decl mlp_tensors[] = {
     {"ffn_norm", {DIM_MODEL}, ROLE_FLOAT, BIAS, "post_attention_layernorm"},
     {"ffn_up", {DIM_MODEL, DIM_FFN}, ROLE_MATRIX, BIAS, "mlp.dense_h_to_4h"},
     {"ffn_down", {DIM_FFN, DIM_MODEL}, ROLE_FFN_DOWN, BIAS, "mlp.dense_4h_to_h"},
@@ -31,20 +35,21 @@ static const config_rule config_rules[] = {
     {0},
 };
 
-static value layer(const builder *b, value x) {
-    value attended = add(b, x, infer_models_rotary_attention(b, layer_norm(b, x, "attn_norm")));
-    value h = layer_norm(b, b->hp->has_parallel_residual ? x : attended, "ffn_norm");
-    return add(b, attended, infer_models_mlp(b, h, b->hp->activation));
+static value attention(const builder *b, value x) {
+    return infer_models_rotary_attention(b, layer_norm(b, x, "attn_norm"));
+}
+
+static value mlp(const builder *b, value x) {
+    return infer_models_mlp(b, layer_norm(b, x, "ffn_norm"), b->hp->activation);
 }
 
 const architecture infer_models_gptneox = {
     .name = "gptneox",
     .keys = {infer_models_common_keys, infer_models_rope_keys, infer_models_layer_norm_keys, keys},
     .tensors = tensors,
-    .layer_tensors = layer_tensors,
     .pairing = ROPE_HALVES,
     .checkpoint = {"gpt_neox", "layers", "rotary_emb.|.attention.bias|.attention.masked_bias", config_rules},
     .embed = infer_models_embed_tokens,
-    .layer = layer,
+    .sublayers = {{attention_tensors, attention}, {mlp_tensors, mlp}},
     .logits = infer_models_layer_norm_logits,
 };

@@ -19,6 +19,8 @@ const key_decl infer_models_common_keys[] = {
     {"attention.key_length", KEY_SIZE, FIELD(key_size), 0, "head_dim"},
     {"attention.value_length", KEY_SIZE, FIELD(value_size), 0, "head_dim"},
     {"attention.causal", KEY_FLAG, FIELD(is_causal), true},
+    {DROPPED_ATTENTION_KEY, KEY_FLAG, FIELD(is_dropped[SUBLAYER_ATTENTION])},
+    {DROPPED_MLP_KEY, KEY_FLAG, FIELD(is_dropped[SUBLAYER_MLP])},
     {0},
 };
 
@@ -113,6 +115,8 @@ int64_t infer_models_dimension(const hparams *hp, dimension which) {
 }
 
 cache_spec infer_models_cache(const hparams *hp) {
+    if (hp->is_dropped[SUBLAYER_ATTENTION])
+        return (cache_spec){CACHE_NONE};
     if (hp->cache != CACHE_RECURRENT)
         return (cache_spec){hp->cache, hp->n_kv_heads, hp->key_size, hp->value_size,
                             .window = hp->cache == CACHE_WINDOW ? hp->window : 0};
@@ -328,10 +332,14 @@ infer_status infer_models_read_hparams(model_hparams *out, const architecture *a
     }
 
     *out = (model_hparams){layers[0], layers};
+    bool has_attention = false;
     for (int32_t i = 0; i < n_layers; i++) {
         if (arch->shape_layer)
             arch->shape_layer(&layers[i]);
         TRY(check_layer(&layers[i], &out->model, error));
+        has_attention |= !layers[i].is_dropped[SUBLAYER_ATTENTION];
     }
+    if (!has_attention)
+        return FAIL(error, INFER_ERROR_FORMAT, "%s is true for every layer", DROPPED_ATTENTION_KEY);
     return INFER_OK;
 }

@@ -19,6 +19,16 @@ typedef enum rope_scaling {
     ROPE_SCALING_LONGROPE
 } rope_scaling;
 
+typedef enum sublayer_kind {
+    SUBLAYER_ATTENTION, /* or the recurrence that stands in its place */
+    SUBLAYER_MLP,       /* or experts */
+    N_SUBLAYERS
+} sublayer_kind;
+
+/* After "ARCHITECTURE.". Each has a flag for every layer. */
+#define DROPPED_ATTENTION_KEY "attention.dropped"
+#define DROPPED_MLP_KEY       "feed_forward.dropped"
+
 typedef struct rope_hparams {
     int32_t width; /* of the part of a head that turns */
     float base;
@@ -35,6 +45,7 @@ typedef struct hparams {
     int32_t n_layers, n_draft_layers; /* the draft layers follow the others, and are not run */
     int32_t n_vocab, width, context_length;
     float epsilon, logit_cap;
+    bool is_dropped[N_SUBLAYERS];
 
     cache_kind cache;
     int32_t n_heads, n_kv_heads, key_size, value_size;

@@ -18,12 +18,16 @@ static const tensor_decl tensors[] = {
     {0},
 };
 
-static const tensor_decl layer_tensors[] = {
+static const tensor_decl attention_tensors[] = {
     {"attn_norm", {DIM_MODEL}, ROLE_FLOAT, 0, "input_layernorm"},
     {"attn_q", {DIM_MODEL, DIM_Q}, ROLE_MATRIX, ANY_BIAS, "self_attn.q_proj", PAIR_HALVES},
     {"attn_k", {DIM_MODEL, DIM_K}, ROLE_ATTENTION_KEY, ANY_BIAS, "self_attn.k_proj", PAIR_HALVES},
     {"attn_v", {DIM_MODEL, DIM_V}, ROLE_ATTENTION_VALUE, ANY_BIAS, "self_attn.v_proj"},
     {"attn_output", {DIM_ATTENDED, DIM_MODEL}, ROLE_ATTENTION_OUTPUT, ANY_BIAS, "self_attn.o_proj"},
+    {0},
+};
+
+static const tensor_decl mlp_tensors[] = {
     {"ffn_norm", {DIM_MODEL}, ROLE_FLOAT, 0, "post_attention_layernorm"},
     {"ffn_gate", {DIM_MODEL, DIM_FFN}, ROLE_MATRIX, ANY_BIAS, "mlp.gate_proj"},
     {"ffn_up", {DIM_MODEL, DIM_FFN}, ROLE_MATRIX, ANY_BIAS, "mlp.up_proj"},
@@ -60,12 +64,15 @@ static void shape_layer(hparams *hp) {
     }
 }
 
-static value layer(const builder *b, value x) {
-    x = add(b, x, infer_models_rotary_attention(b, rms_norm(b, x, "attn_norm")));
+static value attention(const builder *b, value x) {
+    return infer_models_rotary_attention(b, rms_norm(b, x, "attn_norm"));
+}
+
+static value mlp(const builder *b, value x) {
     value h = rms_norm(b, x, "ffn_norm");
     if (b->hp->n_experts)
-        return add(b, x, infer_models_experts(b, h, ACTIVATION_SILU));
-    return add(b, x, infer_models_gated_mlp(b, h, ACTIVATION_SILU));
+        return infer_models_experts(b, h, ACTIVATION_SILU);
+    return infer_models_gated_mlp(b, h, ACTIVATION_SILU);
 }
 
 const architecture infer_models_llama = {
@@ -73,11 +80,10 @@ const architecture infer_models_llama = {
     .keys = {infer_models_common_keys, infer_models_rope_keys, infer_models_rms_norm_keys,
              infer_models_expert_keys, keys},
     .tensors = tensors,
-    .layer_tensors = layer_tensors,
     .pairing = ROPE_ADJACENT,
     .checkpoint = {"llama|mistral|mixtral", "layers", "rotary_emb.", config_rules},
     .shape_layer = shape_layer,
     .embed = infer_models_embed_tokens,
-    .layer = layer,
+    .sublayers = {{attention_tensors, attention}, {mlp_tensors, mlp}},
     .logits = infer_models_rms_norm_logits,
 };

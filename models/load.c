@@ -72,6 +72,20 @@ static infer_status create_graph(graph **out, const model_hparams *hp, int32_t c
     return infer_graph_create(out, caches, hp->model.n_layers, memory->allocator, error);
 }
 
+static infer_status add_layer(value *x, builder *b, const tensor_binder *binder, const architecture *arch,
+                              int32_t layer, infer_error *error) {
+    const value input = *x;
+    infer_graph_begin_layer(b->g, layer);
+    for (sublayer_kind kind = 0; kind < N_SUBLAYERS; kind++) {
+        if (b->hp->is_dropped[kind])
+            continue;
+        const sublayer_decl *decl = &arch->sublayers[kind];
+        TRY(infer_models_bind(&b->sublayer, binder, decl->tensors, b->hp, layer, error));
+        *x = add(b, *x, decl->build(b, b->hp->has_parallel_residual ? input : *x));
+    }
+    return INFER_OK;
+}
+
 static infer_status add_ops(const tensor_binder *binder, const architecture *arch, const model_hparams *hp,
                             int32_t context_length, infer_error *error) {
     builder outside = {.g = binder->g, .hp = &hp->model, .rope.pairing = arch->pairing};
@@ -81,11 +95,9 @@ static infer_status add_ops(const tensor_binder *binder, const architecture *arc
     for (int32_t i = 0; i < hp->model.n_layers; i++) {
         builder b = outside;
         b.hp = &hp->layers[i];
-        TRY(infer_models_bind(&b.layer, binder, arch->layer_tensors, b.hp, i, error));
         if (b.hp->cache != CACHE_RECURRENT && b.hp->rope.width)
             TRY(infer_models_rope(&b.rope, b.hp, &b.model, context_length, binder->memory, error));
-        infer_graph_begin_layer(b.g, i);
-        x = arch->layer(&b, x);
+        TRY(add_layer(&x, &b, binder, arch, i, error));
     }
     TRY(infer_models_check_all_bound(binder, arch, &hp->model, error));
     return infer_graph_finish(binder->g, arch->logits(&outside, x), error);

@@ -4,6 +4,7 @@
 
 #include "gguf/gguf.h"
 #include "graph/graph.h"
+#include "models/hparams.h"
 
 typedef struct model_graph {
     graph *graph; /* finished; it borrows from the file, and is the caller's to free */
@@ -41,5 +42,9 @@ static inline bool role_is_product(tensor_role role) {
 /* Fails only if the architecture is unknown. */
 infer_status infer_models_tensor_role(tensor_role *out, str architecture_name, const char *tensor_name,
                                       infer_error *error);
+
+/* Whether a tensor is one of a sublayer's, or stands beside one, as a bias or a scale does. */
+bool infer_models_is_in_sublayer(str architecture_name, const char *tensor_name, int32_t layer,
+                                 sublayer_kind kind);
 
 #endif

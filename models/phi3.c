@@ -15,10 +15,14 @@ static const tensor_decl tensors[] = {
     {0},
 };
 
-static const tensor_decl layer_tensors[] = {
+static const tensor_decl attention_tensors[] = {
     {"attn_norm", {DIM_MODEL}, ROLE_FLOAT, 0, "input_layernorm"},
     {"attn_qkv", {DIM_MODEL, DIM_QKV}, ROLE_ATTENTION_VALUE, 0, "self_attn.qkv_proj"},
     {"attn_output", {DIM_ATTENDED, DIM_MODEL}, ROLE_ATTENTION_OUTPUT, 0, "self_attn.o_proj"},
+    {0},
+};
+
+static const tensor_decl mlp_tensors[] = {
     {"ffn_norm", {DIM_MODEL}, ROLE_FLOAT, 0, "post_attention_layernorm"},
     {"ffn_up", {DIM_MODEL, DIM_GATE_UP}, ROLE_MATRIX, 0, "mlp.gate_up_proj"},
     {"ffn_down", {DIM_FFN, DIM_MODEL}, ROLE_FFN_DOWN, 0, "mlp.down_proj"},
@@ -35,25 +39,26 @@ static void shape_layer(hparams *hp) {
         hp->cache = CACHE_WINDOW;
 }
 
-static value layer(const builder *b, value x) {
-    x = add(b, x, infer_models_rotary_attention(b, rms_norm(b, x, "attn_norm")));
+static value attention(const builder *b, value x) {
+    return infer_models_rotary_attention(b, rms_norm(b, x, "attn_norm"));
+}
 
+static value mlp(const builder *b, value x) {
     int32_t width = b->hp->ffn_width;
     value h = rms_norm(b, x, "ffn_norm");
     value gate = linear_part(b, h, "ffn_up", 0, width, 2 * width);
     value up = linear_part(b, h, "ffn_up", width, width, 2 * width);
-    return add(b, x, linear(b, mul(b, activate(b, gate, ACTIVATION_SILU), up), "ffn_down"));
+    return linear(b, mul(b, activate(b, gate, ACTIVATION_SILU), up), "ffn_down");
 }
 
 const architecture infer_models_phi3 = {
     .name = "phi3",
     .keys = {infer_models_common_keys, infer_models_rope_keys, infer_models_rms_norm_keys, keys},
     .tensors = tensors,
-    .layer_tensors = layer_tensors,
     .pairing = ROPE_HALVES,
     .checkpoint = {"phi3", "layers", "rotary_emb.", config_rules},
     .shape_layer = shape_layer,
     .embed = infer_models_embed_tokens,
-    .layer = layer,
+    .sublayers = {{attention_tensors, attention}, {mlp_tensors, mlp}},
     .logits = infer_models_rms_norm_logits,
 };

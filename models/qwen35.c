@@ -23,7 +23,7 @@ static const tensor_decl tensors[] = {
     {0},
 };
 
-static const tensor_decl layer_tensors[] = {
+static const tensor_decl attention_tensors[] = {
     {"attn_norm", {DIM_MODEL}, ROLE_FLOAT, 0, "input_layernorm", ADD_ONE},
 
     {"attn_q", {DIM_MODEL, DIM_GATED_Q}, ROLE_MATRIX, 0, "self_attn.q_proj"},
@@ -42,7 +42,10 @@ static const tensor_decl layer_tensors[] = {
     {"ssm_a", {DIM_DELTA_HEADS}, ROLE_FLOAT, FULL_NAME, "linear_attn.A_log", TILE_HEADS | NEGATE_EXP},
     {"ssm_norm", {DIM_DELTA_HEAD}, ROLE_FLOAT, 0, "linear_attn.norm"},
     {"ssm_out", {DIM_DELTA_V, DIM_MODEL}, ROLE_MATRIX, 0, "linear_attn.out_proj", TILE_HEAD_COLS},
+    {0},
+};
 
+static const tensor_decl mlp_tensors[] = {
     {"post_attention_norm", {DIM_MODEL}, ROLE_FLOAT, 0, "post_attention_layernorm", ADD_ONE},
     {"ffn_gate", {DIM_MODEL, DIM_FFN}, ROLE_MATRIX, 0, "mlp.gate_proj"},
     {"ffn_up", {DIM_MODEL, DIM_FFN}, ROLE_MATRIX, 0, "mlp.up_proj"},
@@ -93,23 +96,25 @@ static value delta_net(const builder *b, value x) {
     return linear(b, mul(b, recalled, activate(b, gate, ACTIVATION_SILU)), "ssm_out");
 }
 
-static value layer(const builder *b, value x) {
+static value attention(const builder *b, value x) {
     value h = rms_norm(b, x, "attn_norm");
-    x = add(b, x, b->hp->is_recurrent ? delta_net(b, h) : gated_attention(b, h));
-    return add(b, x, infer_models_gated_mlp(b, rms_norm(b, x, "post_attention_norm"), ACTIVATION_SILU));
+    return b->hp->is_recurrent ? delta_net(b, h) : gated_attention(b, h);
+}
+
+static value mlp(const builder *b, value x) {
+    return infer_models_gated_mlp(b, rms_norm(b, x, "post_attention_norm"), ACTIVATION_SILU);
 }
 
 const architecture infer_models_qwen35 = {
     .name = "qwen35",
     .keys = {infer_models_common_keys, infer_models_rope_keys, infer_models_rms_norm_keys, keys},
     .tensors = tensors,
-    .layer_tensors = layer_tensors,
     .pairing = ROPE_HALVES,
     .checkpoint = {"qwen3_5_text|qwen3_5", "layers", "mtp.", config_rules},
     .foreign_tensor = "blk.0.ssm_dt",
     .foreign_program = "Ollama",
     .shape_layer = shape_layer,
     .embed = infer_models_embed_tokens,
-    .layer = layer,
+    .sublayers = {{attention_tensors, attention}, {mlp_tensors, mlp}},
     .logits = infer_models_rms_norm_logits,
 };

@@ -8,7 +8,7 @@ static const tensor_decl tensors[] = {
     {0},
 };
 
-static const tensor_decl layer_tensors[] = {
+static const tensor_decl attention_tensors[] = {
     {"attn_norm", {DIM_MODEL}, ROLE_FLOAT, 0, "input_layernorm"},
     {"attn_q", {DIM_MODEL, DIM_Q}, ROLE_MATRIX, ANY_BIAS, "self_attn.q_proj"},
     {"attn_k", {DIM_MODEL, DIM_K}, ROLE_ATTENTION_KEY, ANY_BIAS, "self_attn.k_proj"},
@@ -16,6 +16,10 @@ static const tensor_decl layer_tensors[] = {
     {"attn_q_norm", {DIM_HEAD}, ROLE_FLOAT, 0, "self_attn.q_norm"},
     {"attn_k_norm", {DIM_HEAD}, ROLE_FLOAT, 0, "self_attn.k_norm"},
     {"attn_output", {DIM_ATTENDED, DIM_MODEL}, ROLE_ATTENTION_OUTPUT, ANY_BIAS, "self_attn.o_proj"},
+    {0},
+};
+
+static const tensor_decl mlp_tensors[] = {
     {"ffn_norm", {DIM_MODEL}, ROLE_FLOAT, 0, "post_attention_layernorm"},
     {"ffn_gate_inp", {DIM_MODEL, DIM_EXPERTS}, ROLE_FLOAT, 0, "mlp.gate"},
     /* clang-format off */
@@ -45,9 +49,12 @@ static void shape_layer(hparams *hp) {
     hp->ffn_width = 0;
 }
 
-static value layer(const builder *b, value x) {
-    x = add(b, x, infer_models_rotary_attention(b, rms_norm(b, x, "attn_norm")));
-    return add(b, x, infer_models_experts(b, rms_norm(b, x, "ffn_norm"), ACTIVATION_SILU));
+static value attention(const builder *b, value x) {
+    return infer_models_rotary_attention(b, rms_norm(b, x, "attn_norm"));
+}
+
+static value mlp(const builder *b, value x) {
+    return infer_models_experts(b, rms_norm(b, x, "ffn_norm"), ACTIVATION_SILU);
 }
 
 const architecture infer_models_qwen3moe = {
@@ -55,11 +62,10 @@ const architecture infer_models_qwen3moe = {
     .keys = {infer_models_common_keys, infer_models_rope_keys, infer_models_rms_norm_keys,
              infer_models_expert_keys},
     .tensors = tensors,
-    .layer_tensors = layer_tensors,
     .pairing = ROPE_HALVES,
     .checkpoint = {"qwen3_moe", "layers", "rotary_emb.", config_rules},
     .shape_layer = shape_layer,
     .embed = infer_models_embed_tokens,
-    .layer = layer,
+    .sublayers = {{attention_tensors, attention}, {mlp_tensors, mlp}},
     .logits = infer_models_rms_norm_logits,
 };

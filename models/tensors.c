@@ -253,12 +253,14 @@ infer_status infer_models_check_all_bound(const tensor_binder *binder, const arc
 /* ---- Roles ---- */
 
 static tensor_role role_of(const architecture *arch, str name) {
-    const tensor_decl *decls = take_layer(&name) == NO_LAYER ? arch->tensors : arch->layer_tensors;
+    const bool is_in_layer = take_layer(&name) != NO_LAYER;
     if (take_suffix(&name, ".bias") || take_suffix(&name, ".scale") ||
         take_suffix(&name, COLUMN_MAP_SUFFIX) || is_calibration(name))
         return ROLE_FLOAT;
     take_suffix(&name, ".weight");
-    const tensor_decl *decl = infer_models_find_tensor_decl(decls, name);
+    const tensor_decl *decl = is_in_layer ? NULL : infer_models_find_tensor_decl(arch->tensors, name);
+    for (sublayer_kind kind = 0; is_in_layer && !decl && kind < N_SUBLAYERS; kind++)
+        decl = infer_models_find_tensor_decl(arch->sublayers[kind].tensors, name);
     if (decl)
         return decl->role;
     for (size_t i = 0; i < COUNT(fusions); i++)
@@ -273,4 +275,31 @@ infer_status infer_models_tensor_role(tensor_role *out, str architecture_name, c
     TRY(infer_models_find_architecture(&arch, architecture_name, error));
     *out = role_of(arch, str_from(tensor_name));
     return INFER_OK;
+}
+
+/* ---- Sublayers ---- */
+
+static str stem_of(const char *name) {
+    return (str){name, strcspn(name, ".")};
+}
+
+static bool declares_stem(const tensor_decl *decls, str stem) {
+    while (decls->name && !str_equal(stem_of(decls->name), stem))
+        decls++;
+    return decls->name;
+}
+
+bool infer_models_is_in_sublayer(str architecture_name, const char *tensor_name, int32_t layer,
+                                 sublayer_kind kind) {
+    const architecture *arch;
+    str name = str_from(tensor_name);
+    if (take_layer(&name) != layer ||
+        infer_models_find_architecture(&arch, architecture_name, NULL) != INFER_OK)
+        return false;
+    const tensor_decl *decls = arch->sublayers[kind].tensors;
+    const str stem = stem_of(name.data);
+    for (size_t i = 0; i < COUNT(fusions); i++)
+        if (str_is(stem, fusions[i].name) && declares_stem(decls, str_from(fusions[i].parts[0])))
+            return true;
+    return declares_stem(decls, stem);
 }

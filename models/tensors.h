@@ -35,7 +35,7 @@ typedef struct parameter {
     weight weight, bias;
 } parameter;
 
-/* The tensors of a layer, or those outside the layers. */
+/* The tensors of a sublayer, or those outside the layers. */
 typedef struct tensor_set {
     const tensor_decl *decls;
     parameter *parameters; /* one for each declaration */

@@ -13,3 +13,5 @@ infer_add_script_test(texts test_texts.py SANITIZED report_is unused llama_imatr
 infer_add_script_test(calibrate test_calibrate.py SANITIZED resumes never_fire overflow)
 infer_add_script_test(auto test_auto.py SANITIZED kinds_of_model impossible)
 infer_add_script_test(own_types test_own_types.py)
+infer_add_script_test(drop test_drop.py SANITIZED lacks refused gate_norm limit)
+infer_add_script_test(thresholds test_thresholds.py SANITIZED lone_mlp)

@@ -67,9 +67,7 @@ class TextTest(ProgramTest):
         )
 
     def editable(self) -> tiny.Model:
-        model = tiny.load(self.as_gguf(self.source))
-        del model.keys["tokenizer.ggml.token_type"]  # which tiny cannot write
-        return model
+        return tiny.load(self.as_gguf(self.source))
 
     def divergence(self, *arguments: Argument) -> float:
         """Quantizes, and scores the result on a text that nothing else uses."""

@@ -24,6 +24,9 @@ class Quality(TextTest):
         super().setUp()
         self.text = self.write("text.txt", digits(16, seed=1))
 
+    def weight_bytes(self) -> int:
+        return sum(tensor.n_bytes for tensor in tiny.load(self.out).tensors.values())
+
     def test_it_beats_an_imatrix_of_the_same_tokens(self) -> None:
         imatrix = self.scratch / "imatrix.gguf"
         cases = [("llama", "Q3_K_M"), ("gpt2", "Q4_0"), ("mixtral", "Q2_K"), ("qwen35", "IQ4_NL")]
@@ -31,9 +34,9 @@ class Quality(TextTest):
             with self.subTest(name=name, kind=kind):
                 self.source = self.checkpoint(name)
                 calibrated = self.divergence(kind, "--calib", self.text, "--save-imatrix", imatrix)
-                size = self.out.stat().st_size
+                size = self.weight_bytes()
                 self.assertLess(calibrated, 0.75 * self.divergence(kind, "--imatrix", imatrix))
-                self.assertLessEqual(size, self.out.stat().st_size)
+                self.assertLessEqual(size, self.weight_bytes())
 
     def test_the_output_matrix_avoids_q6_k_beside_a_huge_activation(self) -> None:
         self.source = self.checkpoint("llama")
@@ -79,7 +82,7 @@ class Messages(TextTest):
 
     def test_nothing_to_calibrate(self) -> None:
         result = self.succeed("quantize", self.source, self.out, "F16", "--calib", self.text, "-t", 1)
-        self.assertIn("nothing to calibrate", result.stderr)
+        self.assertIn("calibration changes no weight", result.stderr)
         self.assertEqual(list(self.scratch.glob("out*")), [self.out])
 
 

@@ -47,7 +47,7 @@ STRING, ARRAY = 8, 9
 PANGRAMS = "The quick brown fox jumps over the lazy dog. " * 8  # the text of the recorded importance matrices
 FORMATS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 
-Value = Union[str, int, float, list[str]]
+Value = Union[str, int, float, list[Any]]
 
 
 @dataclass
@@ -105,6 +105,9 @@ def pack_string(text: str) -> bytes:
 
 
 def pack_value(value: Value) -> bytes:
+    if isinstance(value, list) and value and not isinstance(value[0], str):
+        kind = {bool: 7, int: 5, float: 6}[type(value[0])]
+        return struct.pack(f"<IIQ{len(value)}{FORMATS[kind]}", ARRAY, kind, len(value), *value)
     if isinstance(value, list):
         return struct.pack("<IIQ", ARRAY, STRING, len(value)) + b"".join(map(pack_string, value))
     if isinstance(value, str):
@@ -261,3 +264,8 @@ def imatrix_keys(model: Model) -> dict[str, Any]:
 def floats(tensor: Tensor) -> tuple[float, ...]:
     form = {"F32": "f", "F16": "e"}[tensor.kind]
     return struct.unpack(f"<{math.prod(tensor.shape)}{form}", tensor.data)
+
+
+def rows(tensor: Tensor) -> list[tuple[float, ...]]:
+    values, width = floats(tensor), tensor.shape[0]
+    return [values[i : i + width] for i in range(0, len(values), width)]

@@ -6,6 +6,7 @@
 
 #include "base/memory.h"
 #include "common/mix.h"
+#include "engine/sparsity.h"
 #include "models/column_map.h"
 #include "ops.h"
 
@@ -14,6 +15,8 @@ enum {
     MAP_ENTRY_BYTES = GGUF_MAX_NAME + 40, /* at most, in the header: a name, a shape, a type and an offset */
     COPY_BYTES = 4 << 20                  /* between two reports of progress */
 };
+
+const type_info infer_convert_dropped = {"dropped", .block_size = 1};
 
 static void log_line(const convert_options *options, infer_log_level level, const char *format,
                      va_list arguments) {
@@ -38,6 +41,14 @@ void infer_convert_inform(const convert_options *options, const char *format, ..
     va_end(arguments);
 }
 
+int infer_convert_report_part(void *user, float fraction) {
+    const progress_part *part = user;
+    const convert_options *options = part->options;
+    return options->progress
+               ? options->progress(options->user, part->start + fraction * (part->end - part->start))
+               : 0;
+}
+
 /* ---- Opening ---- */
 
 static infer_status open_imatrix(conversion *c, infer_error *error) {
@@ -59,6 +70,7 @@ infer_status infer_convert_open(conversion *out, const char *in, const convert_o
         infer_error_prefix(error, "%s", in);
         return status;
     }
+    TRY(infer_gguf_writer_create(&out->new_keys, NULL, error));
     out->types = infer_alloc(NULL, out->source->n_tensors, sizeof(type_info *));
     out->is_free = infer_alloc(NULL, out->source->n_tensors, sizeof *out->is_free);
     return out->types && out->is_free ? INFER_OK : FAIL_MEMORY(error, "the list of types");
@@ -68,6 +80,7 @@ void infer_convert_close(conversion *c) {
     infer_release(NULL, c->types);
     infer_release(NULL, c->is_free);
     infer_imatrix_close(c->imatrix);
+    infer_gguf_writer_free(c->new_keys);
     if (c->source)
         c->source->close(c->source);
     *c = (conversion){0};
@@ -82,6 +95,21 @@ infer_status infer_convert_choose_types(conversion *c, infer_error *error) {
     if (status != INFER_OK)
         infer_error_prefix(error, "%s", c->in);
     return status;
+}
+
+/* Choosing the types has checked the key. */
+str infer_convert_architecture(const conversion *c) {
+    return infer_gguf_scan(c->source->entries, c->source->n_entries, str_from("general.architecture"))
+        ->strings[0];
+}
+
+uint64_t infer_convert_count_weights(const conversion *c) {
+    uint64_t n_weights = 0;
+    for (size_t i = 0; i < c->source->n_tensors; i++)
+        if (!is_dropped(c, i))
+            n_weights +=
+                (uint64_t)(c->source->tensors[i].shape[0] * count_tensor_rows(&c->source->tensors[i]));
+    return n_weights;
 }
 
 /* Only the layers count: the embedding and the output matrix seldom have an entry. */
@@ -137,7 +165,8 @@ void infer_convert_warn_of_losses(const conversion *c) {
 static void copy_entries(gguf_writer *writer, const conversion *c) {
     for (size_t i = 0; i < c->source->n_entries; i++) {
         str key = c->source->entries[i].key;
-        bool is_stale = c->imatrix && str_starts_with(key, str_from(IMATRIX_KEY_PREFIX));
+        bool is_stale = (c->imatrix && str_starts_with(key, str_from(IMATRIX_KEY_PREFIX))) ||
+                        (c->changes_model && str_is(key, MLP_THRESHOLDS_KEY));
         if (!is_stale && !str_starts_with(key, str_from("split.")) && !str_is(key, GGUF_ALIGNMENT_KEY))
             infer_gguf_set_entry(writer, &c->source->entries[i]);
     }
@@ -145,6 +174,10 @@ static void copy_entries(gguf_writer *writer, const conversion *c) {
     infer_gguf_set_u32(writer, "general.file_type", infer_mix_file_type(c));
     if (c->imatrix)
         infer_imatrix_record(writer, c->imatrix);
+    size_t n_new;
+    const gguf_entry *new_entries = infer_gguf_writer_entries(&n_new, c->new_keys);
+    for (size_t i = 0; i < n_new; i++)
+        infer_gguf_set_entry(writer, &new_entries[i]);
 }
 
 static encoded_tensor finished_tensor(const encoded_tensor *finished, size_t index) {
@@ -155,8 +188,11 @@ static encoded_tensor finished_tensor(const encoded_tensor *finished, size_t ind
 static infer_status declare_file(gguf_writer **out, const conversion *c, const encoded_tensor *finished,
                                  infer_error *error) {
     TRY(infer_gguf_writer_create(out, NULL, error));
+    TRY(infer_gguf_writer_status(c->new_keys, error));
     copy_entries(*out, c);
     for (size_t i = 0; i < c->source->n_tensors; i++) {
+        if (is_dropped(c, i))
+            continue;
         const gguf_tensor *tensor = &c->source->tensors[i];
         const encoded_tensor given = finished_tensor(finished, i);
         infer_gguf_add_tensor(*out, tensor->name, given.type ? given.type : c->types[i], tensor->n_dims,
@@ -240,6 +276,8 @@ static infer_status write_file(output_file *file, data_sink *sink, const convers
 
     TRY(infer_gguf_write_header(sink->writer, infer_output_write, file, error));
     for (size_t i = 0; i < c->source->n_tensors; i++) {
+        if (is_dropped(c, i))
+            continue;
         const encoded_tensor given = finished_tensor(finished, i);
         TRY(given.type ? copy_tensor(sink, &c->source->tensors[i], given, error)
                        : infer_convert_stream(c, i, c->types[i], write_data, sink, error));

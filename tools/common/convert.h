@@ -105,6 +105,15 @@ struct convert_options {
 void infer_convert_warn(const convert_options *options, const char *format, ...) PRINTF_LIKE(2);
 void infer_convert_inform(const convert_options *options, const char *format, ...) PRINTF_LIKE(2);
 
+/* A stretch of the progress bar. */
+typedef struct progress_part {
+    const convert_options *options;
+    float start, end;
+} progress_part;
+
+/* An infer_progress_fn whose `user` is such a part. */
+int infer_convert_report_part(void *user, float fraction);
+
 /* The usual spelling of one of llama-quantize's type names, given in any case. NULL if there is none. */
 const char *infer_convert_type_named(const char *name);
 
@@ -127,7 +136,21 @@ typedef struct conversion {
     imatrix *imatrix; /* or NULL */
     const type_info **types;
     bool *is_free; /* a matrix whose type no flag has set */
+
+    gguf_writer *new_keys; /* the caller's, which are written over the source's */
+    bool changes_model;    /* by more than rounding, so that what the source has measured is stale */
 } conversion;
+
+/* The type of a tensor that is left out. It takes no bytes. */
+extern const type_info infer_convert_dropped;
+
+static inline bool is_dropped(const conversion *c, size_t tensor) {
+    return c->types[tensor] == &infer_convert_dropped;
+}
+
+/* Once types are chosen. */
+str infer_convert_architecture(const conversion *c);
+uint64_t infer_convert_count_weights(const conversion *c); /* of the tensors that are written */
 
 /* Borrows `in` and the options. Close the conversion even if this fails. */
 infer_status infer_convert_open(conversion *out, const char *in, const convert_options *options,

@@ -110,12 +110,9 @@ bool infer_convert_keeps_values(const conversion *c, size_t index, const type_in
            source_keeps_codes(c->source, &c->source->tensors[index], type);
 }
 
-static bool can_have_map(const model_source *source, const gguf_tensor *tensor) {
-    const gguf_entry *architecture =
-        infer_gguf_scan(source->entries, source->n_entries, str_from("general.architecture"));
+static bool can_have_map(const conversion *c, const gguf_tensor *tensor) {
     tensor_role role;
-    /* Choosing the types has checked the key. */
-    return infer_models_tensor_role(&role, architecture->strings[0], tensor->name, NULL) == INFER_OK &&
+    return infer_models_tensor_role(&role, infer_convert_architecture(c), tensor->name, NULL) == INFER_OK &&
            role_is_product(role);
 }
 
@@ -124,7 +121,7 @@ static const imatrix_entry *find_importance(const conversion *c, size_t index) {
 }
 
 bool infer_convert_has_map(const conversion *c, size_t index, const type_info *type) {
-    if (!type_wants_map(type) || !can_have_map(c->source, &c->source->tensors[index]))
+    if (!type_wants_map(type) || !can_have_map(c, &c->source->tensors[index]))
         return false;
     const encoded_tensor unchanged = infer_convert_unchanged(c, index, type);
     return c->options->calibration_text || unchanged.column_map ||

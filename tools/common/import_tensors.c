@@ -328,8 +328,11 @@ static infer_status check_all_used(const tensor_import *self, infer_error *error
 infer_status infer_import_plan_tensors(tensor_import *self, const model_hparams *hp,
                                        const imported_rope *rope, infer_error *error) {
     const architecture *arch = self->config->arch;
-    size_t capacity = 2 * (infer_models_count_tensor_decls(arch->tensors) +
-                           infer_models_count_tensor_decls(arch->layer_tensors) * (size_t)hp->model.n_layers);
+    size_t n_decls = infer_models_count_tensor_decls(arch->tensors);
+    for (sublayer_kind kind = 0; kind < N_SUBLAYERS; kind++)
+        n_decls +=
+            infer_models_count_tensor_decls(arch->sublayers[kind].tensors) * (size_t)hp->model.n_layers;
+    const size_t capacity = 2 * n_decls; /* with biases */
     self->tensors = infer_arena_alloc(self->memory, capacity, sizeof *self->tensors);
     self->recipes = infer_arena_alloc(self->memory, capacity, sizeof *self->recipes);
     self->is_used = infer_arena_alloc(self->memory, self->checkpoint->n_tensors, sizeof *self->is_used);
@@ -338,7 +341,8 @@ infer_status infer_import_plan_tensors(tensor_import *self, const model_hparams 
 
     TRY(plan_table(self, arch->tensors, &hp->model, NO_LAYER, rope, error));
     for (int32_t i = 0; i < hp->model.n_layers; i++)
-        TRY(plan_table(self, arch->layer_tensors, &hp->layers[i], i, rope, error));
+        for (sublayer_kind kind = 0; kind < N_SUBLAYERS; kind++)
+            TRY(plan_table(self, arch->sublayers[kind].tensors, &hp->layers[i], i, rope, error));
     return check_all_used(self, error);
 }
 

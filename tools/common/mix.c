@@ -11,7 +11,6 @@
 #include "models/models.h"
 
 enum {
-    MAX_LAYERS = 1024,
     MAX_EXCEPTIONS = 6
 };
 
@@ -428,7 +427,7 @@ uint32_t infer_mix_file_type(const conversion *c) {
     for (const mix *m = mixes; m < mixes + COUNT(mixes); m++) {
         int64_t n_weights = 0;
         for (size_t i = 0; i < c->source->n_tensors; i++)
-            if (c->types[i]->type == m->base)
+            if (c->types[i] == infer_type_info(m->base))
                 n_weights += c->source->tensors[i].shape[0] * count_tensor_rows(&c->source->tensors[i]);
         if (n_weights > most_weights) {
             most_weights = n_weights;

@@ -46,13 +46,6 @@ type_list infer_budget_candidates(const budget *b, const conversion *c, size_t t
     return list;
 }
 
-static double count_weights(const model_source *source) {
-    double n_weights = 0;
-    for (const gguf_tensor *tensor = source->tensors; tensor < source->tensors + source->n_tensors; tensor++)
-        n_weights += (double)tensor->shape[0] * (double)count_tensor_rows(tensor);
-    return n_weights;
-}
-
 /* To the tenth of a unit that messages show, so that the user can give it back. */
 static uint64_t rounded_up(uint64_t n_bytes) {
     uint64_t unit = 100;
@@ -73,7 +66,7 @@ infer_status infer_budget_list_items(knapsack_item **items, uint64_t *capacity, 
     }
     uint64_t header_bytes;
     TRY(infer_convert_header_bytes(&header_bytes, c, error));
-    const double n_weights = count_weights(c->source);
+    const double n_weights = (double)infer_convert_count_weights(c);
     const uint64_t least = infer_knapsack_least_bytes(*items, c->source->n_tensors);
     if (b->file_bytes == 0)
         *capacity = (uint64_t)(b->bits_per_weight * n_weights / 8);

@@ -44,7 +44,7 @@ static infer_status take_fingerprint(uint64_t *hash, const conversion *c, token_
     *hash = infer_journal_hash(*hash, text.tokens, (size_t)count_tokens(text) * sizeof(int32_t));
     for (size_t i = 0; i < c->source->n_tensors; i++) {
         const gguf_tensor *tensor = &c->source->tensors[i];
-        const uint32_t choice[] = {tensor->type->type, c->types[i]->type, c->is_free[i]};
+        const uint32_t choice[] = {tensor->type->type, c->types[i]->type, c->is_free[i], is_dropped(c, i)};
         *hash = hash_text(*hash, str_from(tensor->name));
         *hash = infer_journal_hash(*hash, tensor->shape, sizeof tensor->shape);
         *hash = infer_journal_hash(*hash, choice, sizeof choice);
@@ -79,8 +79,9 @@ static void check_memory(const calibration *c) {
 }
 
 infer_status infer_calibration_open(calibration *out, const conversion *c, const staged_model *model,
-                                    token_set text, const output_file *output, infer_error *error) {
-    *out = (calibration){c, model, text};
+                                    const sublayer_list *sublayers, token_set text, const output_file *output,
+                                    infer_error *error) {
+    *out = (calibration){c, model, sublayers, text};
     TRY(infer_algebra_start(error));
     check_memory(out);
     /* A pipe or a device has no folder of its own to work in, so the current one serves. */
@@ -138,9 +139,9 @@ static infer_status walk(calibration *out, calibrator *c, infer_error *error) {
 }
 
 infer_status infer_calibrate(calibration *c, infer_error *error) {
-    calibrator walker = {c->conversion, c->model, c->text, c->journal};
+    calibrator walker = {c->conversion, c->model, c->sublayers, c->text, c->journal};
     if (!encodes_anything(&walker)) {
-        infer_convert_warn(c->conversion->options, "no matrix is rounded, so there is nothing to calibrate");
+        infer_convert_warn(c->conversion->options, "no matrix is rounded, so calibration changes no weight");
         return INFER_OK;
     }
     const size_t n_tensors = c->conversion->source->n_tensors;

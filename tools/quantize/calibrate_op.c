@@ -214,9 +214,10 @@ static infer_status encode_and_run(arena *memory, routing *routes, calibrator *c
     const bool is_last = index == infer_stage_output_op(model);
     if (!is_last)
         TRY(run_exactly(c, node, error));
-    TRY(infer_inputs_route(routes, model, node, &c->streams[QUANTIZED], error));
     matrix_group groups[2];
     const int32_t n_groups = find_groups(groups, c, node);
+    if (n_groups > 0)
+        TRY(infer_inputs_route(routes, model, node, &c->streams[QUANTIZED], error));
     if (n_groups > 0 && groups[0].goal == GOAL_OUTPUTS) /* the exact inputs are the widest, and of no use */
         infer_stream_drop_dead(&c->streams[EXACT], model, index + 1);
     for (int32_t g = 0; g < n_groups; g++) {
@@ -227,7 +228,8 @@ static infer_status encode_and_run(arena *memory, routing *routes, calibrator *c
     if (is_last)
         infer_stream_drop_dead(&c->streams[QUANTIZED], model, index + 1);
     else
-        TRY(infer_stage_step(&c->streams[QUANTIZED], model, index, c->stand_ins, true, error));
+        TRY(infer_sublayers_step(&c->streams[QUANTIZED], model, c->sublayers, index, c->stand_ins, true,
+                                 error));
     return advance(c, work_of_running(c, index), error);
 }
 

@@ -13,6 +13,7 @@ enum {
 typedef struct calibrator {
     const conversion *conversion;
     const staged_model *model;
+    const sublayer_list *sublayers;
     token_set text;
     journal *journal;
     stream streams[N_STREAMS];

@@ -50,24 +50,10 @@ static infer_status list_uses(use_list *list, const conversion *c, const staged_
 
 /* ---- A mix ---- */
 
-/* A stretch of the progress bar. */
-typedef struct progress_part {
-    const convert_options *options;
-    float start, end;
-} progress_part;
-
-static int report_part(void *user, float fraction) {
-    const progress_part *part = user;
-    const convert_options *options = part->options;
-    return options->progress
-               ? options->progress(options->user, part->start + fraction * (part->end - part->start))
-               : 0;
-}
-
 static infer_status measure(const use_list *list, const conversion *c, const staged_model *model,
                             token_set text, infer_error *error) {
     progress_part part = {c->options, 0, 0.25f};
-    const survey s = {c, model, list->uses, list->n_uses, report_part, &part};
+    const survey s = {c, model, list->uses, list->n_uses, infer_convert_report_part, &part};
     TRY(infer_survey_errors(&s, text, error));
     part = (progress_part){c->options, part.end, 1};
     return infer_survey_divergences(&s, text, error);

@@ -5,6 +5,7 @@
 
 #include "base/memory.h"
 #include "common/mix.h"
+#include "quantize/drop.h"
 #include "quantize/steps.h"
 
 enum {
@@ -38,6 +39,18 @@ static const flag budget_flags[] = {
      offsetof(settings, budget.bits_per_weight), 1, 32},
     {"--own-types", NULL, "also choose among infer's own types, which llama.cpp cannot run", FLAG_SWITCH,
      offsetof(settings, budget.allows_own_types)},
+    {NULL},
+};
+
+static const flag drop_flags[] = {
+    {"--drop", "LIST", "leave these sublayers out, as in attn.3,ffn.7-9", FLAG_TEXT,
+     offsetof(settings, dropped_names)},
+    {"--drop-attention", "N",
+     "leave out the N attention sublayers that their weights rank lowest (Gate-Norm)", FLAG_INT,
+     offsetof(settings, n_dropped_attention), 0, MAX_LAYERS},
+    {"--drop-kl", "LIMIT",
+     "leave out the sublayers that matter least to --calib's text, up to this KL divergence", FLAG_FLOAT,
+     offsetof(settings, drop_limit), 0, 100},
     {NULL},
 };
 
@@ -95,6 +108,17 @@ static int check_text_flags(const settings *s, const flag_command *command) {
         return infer_usage_error(command, "only one of --calib and --eval can read stdin");
     if (s->imatrix_out && s->dry_run)
         return infer_usage_error(command, "--dry-run writes nothing, so it cannot go with --save-imatrix");
+    return FLAGS_PARSED;
+}
+
+static int check_drop_flags(const settings *s, const flag_command *command) {
+    infer_error error;
+    if (s->dropped_names && infer_drop_named(NULL, s->dropped_names, &error) != INFER_OK)
+        return infer_usage_error(command, "%s", error.message);
+    if (s->drop_limit != NOT_GIVEN && !s->convert.calibration_text)
+        return infer_usage_error(command, "--drop-kl needs --calib TEXT");
+    if (drops_sublayers(s) && !s->convert.type)
+        return infer_usage_error(command, "dropping sublayers needs OUT and TYPE");
     return FLAGS_PARSED;
 }
 
@@ -163,9 +187,10 @@ static void keep_large_blocks_off_the_heap(void) {
 
 int main(int argc, char **argv) {
     keep_large_blocks_off_the_heap();
-    settings s = {.calibration_tokens = NOT_GIVEN, .evaluation_tokens = NOT_GIVEN};
+    settings s = {.calibration_tokens = NOT_GIVEN, .evaluation_tokens = NOT_GIVEN, .drop_limit = NOT_GIVEN};
     const flag_group groups[] = {{"Types", type_flags, &s},
                                  {"The type auto", budget_flags, &s},
+                                 {"Dropping sublayers, which llama.cpp cannot run", drop_flags, &s},
                                  {"Texts", text_flags, &s},
                                  {"Running", run_flags, &s},
                                  {"Downloading", hub_flags, &s.hub}};
@@ -184,6 +209,8 @@ int main(int argc, char **argv) {
         status = read_arguments(&s, &command);
     if (status == FLAGS_PARSED)
         status = read_budget(&s, &command);
+    if (status == FLAGS_PARSED)
+        status = check_drop_flags(&s, &command);
     if (status == FLAGS_PARSED)
         status = run(&s);
     infer_flags_release(&command);

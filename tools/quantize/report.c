@@ -12,7 +12,7 @@ enum {
 
 /* To fewer than 16 bits. */
 static bool is_quantized(const type_info *type) {
-    return type->block_bytes < 2 * type->block_size;
+    return type != &infer_convert_dropped && type->block_bytes < 2 * type->block_size;
 }
 
 /* A checkpoint has warnings of its own. */
@@ -59,14 +59,14 @@ static void count_tensor(tally by_type[MAX_TYPES], const type_info *type, uint64
 
 void infer_report_sizes(const conversion *c, const encoded_tensor *finished, const char *out) {
     tally by_type[MAX_TYPES] = {0};
-    uint64_t n_weights = 0, n_bytes_in = 0, n_bytes_out = 0;
+    uint64_t n_bytes_in = 0, n_bytes_out = 0;
     for (size_t i = 0; i < c->source->n_tensors; i++) {
         const gguf_tensor *tensor = &c->source->tensors[i];
         const bool is_finished = finished && finished[i].type;
         const type_info *type = is_finished ? finished[i].type : c->types[i];
-        n_weights += (uint64_t)(tensor->shape[0] * count_tensor_rows(tensor));
         n_bytes_in += tensor_bytes_as(tensor, tensor->type);
-        count_tensor(by_type, type, tensor_bytes_as(tensor, type));
+        if (!is_dropped(c, i))
+            count_tensor(by_type, type, tensor_bytes_as(tensor, type));
         if (is_finished ? finished[i].column_map != NULL : infer_convert_has_map(c, i, type))
             count_tensor(by_type, infer_type_info(TYPE_F32), column_map_bytes(tensor));
     }
@@ -77,8 +77,20 @@ void infer_report_sizes(const conversion *c, const encoded_tensor *finished, con
     }
     fprintf(stderr, "%s: %s -> %s of weights, %.2f bits each; %s%s\n",
             infer_convert_type_named(c->options->type), infer_size_text(n_bytes_in).text,
-            infer_size_text(n_bytes_out).text, 8.0 * (double)n_bytes_out / (double)n_weights,
+            infer_size_text(n_bytes_out).text,
+            8.0 * (double)n_bytes_out / (double)infer_convert_count_weights(c),
             out ? "wrote " : "nothing written", out ? out : "");
+}
+
+void infer_report_dropped(const sublayer_list *list) {
+    const char *separator = "dropped ";
+    for (const sublayer *s = list->items; s < list->items + list->n_items; s++)
+        if (s->is_dropped) {
+            fprintf(stderr, "%s%s.%d", separator, sublayer_name(s->kind), s->layer);
+            separator = ",";
+        }
+    if (*separator == ',')
+        fputs("; llama.cpp cannot run this file\n", stderr);
 }
 
 void infer_report_scores(const scores *found, const char *text_name, const char *remark) {

@@ -160,11 +160,31 @@ int64_t infer_stage_source_row(const staged_model *model, const op_weight *matri
            (int64_t)type_row_bytes(rows->type, (size_t)rows->n_cols);
 }
 
+infer_status infer_stage_read_row(float *out, const staged_model *model, const op_weight *matrix, int64_t row,
+                                  infer_error *error) {
+    return model->source->read_rows(out, model->source, infer_stage_tensor_of(model, matrix),
+                                    infer_stage_source_row(model, matrix, row), 1, error);
+}
+
+float infer_stage_scale(const product_step *product) {
+    float scale = 1;
+    if (product->scales)
+        infer_decode_row(&scale, product->scales->rows.type, product->scales->rows.data, 1);
+    return scale;
+}
+
 op_weight infer_stage_expert(const op_weight *stack, int32_t expert) {
     op_weight matrix = *stack;
     matrix.rows.data = tensor_row(&stack->rows, (size_t)expert * (size_t)stack->rows.n_rows);
     matrix.rows.n_matrices = 1;
     return matrix;
+}
+
+const op *infer_stage_maker(const staged_model *model, int32_t id) {
+    for (const op *node = model->graph->ops;; node++)
+        for (int i = 0; i < MAX_OP_VALUES; i++)
+            if (node->outputs[i] == id)
+                return node;
 }
 
 size_t infer_stage_output_op(const staged_model *model) {

@@ -33,8 +33,18 @@ size_t infer_stage_tensor_of(const staged_model *model, const op_weight *weight)
 /* Which row of that tensor a row of a matrix is. The rows of a stack are numbered through, on both sides. */
 int64_t infer_stage_source_row(const staged_model *model, const op_weight *matrix, int64_t row);
 
+/* One row of a matrix, as floats. Several threads may call it at once. */
+infer_status infer_stage_read_row(float *out, const staged_model *model, const op_weight *matrix, int64_t row,
+                                  infer_error *error);
+
+/* What multiplies the product with a single matrix. */
+float infer_stage_scale(const product_step *product);
+
 /* One matrix of a stack, as a weight that can be bound. */
 op_weight infer_stage_expert(const op_weight *stack, int32_t expert);
+
+/* The op that has this value of the graph among its outputs. */
+const op *infer_stage_maker(const staged_model *model, int32_t id);
 
 /* The op that multiplies by the output matrix. Logits are too wide to keep, so it and the ops after it are
  * run on a few rows at a time: see score.h. */
@@ -58,6 +68,10 @@ static inline int64_t count_tokens(token_set text) {
 /* Borrows some of the sequences. */
 static inline token_set some_sequences(token_set text, int32_t first, int32_t count) {
     return (token_set){text.tokens + (size_t)first * (size_t)text.length, count, text.length};
+}
+
+static inline token_set first_sequences(token_set text, int32_t max_count) {
+    return some_sequences(text, 0, text.n_sequences < max_count ? text.n_sequences : max_count);
 }
 
 /* The text's first `max_tokens` or fewer, but at least one sequence. They are cut, and given a BOS, as by

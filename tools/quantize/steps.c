@@ -13,10 +13,12 @@
 #include "common/text_file.h"
 #include "quantize/calibrate.h"
 #include "quantize/choose.h"
+#include "quantize/drop.h"
 #include "quantize/importance.h"
 #include "quantize/report.h"
 #include "quantize/sample_text.h"
 #include "quantize/score.h"
+#include "quantize/thresholds.h"
 
 enum {
     DEFAULT_CALIBRATION_TOKENS = 32768,
@@ -31,7 +33,8 @@ typedef struct job {
     conversion conversion;
     output_file *out, *imatrix_out;
 
-    staged_model *model;               /* NULL unless something runs it */
+    staged_model *model; /* NULL unless something runs it */
+    sublayer_list sublayers;
     token_set calibration, evaluation; /* either may be empty */
     int32_t *evaluation_tokens;        /* NULL if they are borrowed from the calibration's text */
     const char *evaluation_remark;
@@ -142,9 +145,11 @@ static bool can_be_read_back(const char *out) {
 
 static infer_status read_texts(job *j, infer_error *error) {
     const bool is_automatic = infer_mix_is_automatic(j->options.type);
-    if (!j->options.calibration_text && !j->options.evaluation_text && !is_automatic)
+    if (!j->options.calibration_text && !j->options.evaluation_text && !is_automatic &&
+        !drops_sublayers(j->settings))
         return INFER_OK;
     TRY(open_model(&j->model, j->conversion.source, j->conversion.in, j, error));
+    TRY(infer_sublayers_list(&j->sublayers, j->model, error));
     j->options.n_threads = j->model->n_threads; /* loading OpenBLAS may change OpenMP's default */
     if (j->options.calibration_text)
         TRY(read_calibration_text(j, error));
@@ -172,6 +177,25 @@ static infer_status save_imatrix(job *j, infer_error *error) {
     return INFER_OK;
 }
 
+static infer_status drop_sublayers(job *j, infer_error *error) {
+    const settings *s = j->settings;
+    if (s->dropped_names)
+        TRY(infer_drop_named(&j->sublayers, s->dropped_names, error));
+    if (s->n_dropped_attention > 0) {
+        begin_phase(j, "ranking attention");
+        TRY(infer_drop_by_gate_norm(&j->sublayers, j->model, s->n_dropped_attention, &j->options, error));
+    }
+    if (s->drop_limit != NOT_GIVEN) {
+        begin_phase(j, "trying sublayers");
+        TRY(infer_drop_by_divergence(&j->sublayers, j->model, j->calibration, s->drop_limit, &j->options,
+                                     error));
+    }
+    infer_progress_end(&j->bar);
+    infer_report_dropped(&j->sublayers);
+    infer_drop_apply(&j->conversion, &j->sublayers, j->model->graph->n_layers);
+    return INFER_OK;
+}
+
 static infer_status choose_by_measuring(job *j, infer_error *error) {
     if (infer_mix_is_automatic(j->options.type)) {
         begin_phase(j, "measuring sensitivity");
@@ -194,7 +218,9 @@ static infer_status list_types(const job *j, infer_error *error) {
 
 static infer_status calibrate(job *j, infer_error *error) {
     begin_phase(j, "calibrating");
-    return infer_calibrate(&j->calibrated, error);
+    TRY(infer_calibrate(&j->calibrated, error));
+    begin_phase(j, "finding quiet neurons");
+    return infer_thresholds_measure(&j->conversion, &j->calibrated, error);
 }
 
 static infer_status write_model(job *j, infer_error *error) {
@@ -239,11 +265,16 @@ static infer_status prepare(job *j, infer_error *error) {
     TRY(read_texts(j, error));
     if (j->options.type)
         TRY(infer_convert_choose_types(c, error));
-    if (infer_mix_is_automatic(j->options.type))
+    if (j->options.calibration_text)
+        TRY(infer_thresholds_reserve(c, j->model, error));
+    const bool drops = drops_sublayers(j->settings);
+    if (infer_mix_is_automatic(j->options.type) && !drops) /* else choosing the mix will tell */
         TRY(infer_budget_check(&j->settings->budget, c, error));
     if (j->out && j->options.calibration_text)
-        TRY(infer_calibration_open(&j->calibrated, c, j->model, j->calibration, j->out, error));
-    return j->calibration.tokens || j->sample.tokens ? infer_convert_check_weights(c, error) : INFER_OK;
+        TRY(infer_calibration_open(&j->calibrated, c, j->model, &j->sublayers, j->calibration, j->out,
+                                   error));
+    return j->calibration.tokens || j->sample.tokens || drops ? infer_convert_check_weights(c, error)
+                                                              : INFER_OK;
 }
 
 static infer_status run_steps(job *j, infer_error *error) {
@@ -253,6 +284,8 @@ static infer_status run_steps(job *j, infer_error *error) {
         TRY(save_imatrix(j, error));
     if (!j->options.type)
         return INFER_OK;
+    if (drops_sublayers(j->settings))
+        TRY(drop_sublayers(j, error));
     TRY(choose_by_measuring(j, error));
     infer_progress_end(&j->bar);
     infer_convert_warn_of_losses(c);
@@ -277,6 +310,7 @@ infer_status infer_quantize(const settings *s, infer_error *error) {
     infer_release(NULL, j.calibration.tokens);
     infer_release(NULL, j.evaluation_tokens);
     infer_release(NULL, j.sample.tokens);
+    infer_release(NULL, j.sublayers.items);
     infer_stage_close(j.model);
     infer_output_close(j.out);
     infer_output_close(j.imatrix_out);

@@ -20,8 +20,15 @@ typedef struct settings {
     flag_list tensor_types;
     const char *size;
     int32_t calibration_tokens, evaluation_tokens; /* or NOT_GIVEN */
+    const char *dropped_names;                     /* or NULL */
+    int32_t n_dropped_attention;
+    float drop_limit; /* or NOT_GIVEN */
     bool allow_requantize, dry_run;
 } settings;
+
+static inline bool drops_sublayers(const settings *s) {
+    return s->dropped_names || s->n_dropped_attention > 0 || s->drop_limit != NOT_GIVEN;
+}
 
 /* Prints progress, warnings and the report, but not the error. */
 infer_status infer_quantize(const settings *s, infer_error *error);

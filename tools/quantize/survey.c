@@ -128,8 +128,7 @@ static infer_status walk(stream *exact, routing *routes, const survey *s, infer_
 infer_status infer_survey_errors(const survey *s, token_set text, infer_error *error) {
     stream exact;
     routing routes = {0};
-    text.n_sequences = text.n_sequences < MAX_SEQUENCES ? text.n_sequences : MAX_SEQUENCES;
-    infer_status status = infer_stream_create(&exact, s->model, text, error);
+    infer_status status = infer_stream_create(&exact, s->model, first_sequences(text, MAX_SEQUENCES), error);
     if (status == INFER_OK && s->n_uses > 0)
         status = walk(&exact, &routes, s, error);
     infer_inputs_release_routing(&routes);
