@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "formats/half.h"
+#include "formats/sparse.h"
 
 enum {
     /* A matrix repeats these. They are far more than a branch predictor or a codebook's cache lines tell
@@ -80,7 +81,7 @@ static uint8_t *random_blocks(const type_info *type, size_t n_bytes) {
     return blocks;
 }
 
-static uint8_t *random_rows(const type_info *type, int32_t n_cols) {
+static uint8_t *random_dense_rows(const type_info *type, int32_t n_cols) {
     const size_t row_bytes = type_row_bytes(type, (size_t)n_cols), header_bytes = type_header_bytes(type);
     uint8_t *rows = required(malloc(N_DISTINCT_ROWS * row_bytes));
     for (uint8_t *row = rows; row < rows + N_DISTINCT_ROWS * row_bytes; row += row_bytes) {
@@ -88,6 +89,48 @@ static uint8_t *random_rows(const type_info *type, int32_t n_cols) {
         for (size_t at = header_bytes; at < row_bytes; at += (size_t)type->block_bytes)
             write_random_block(row + at, type);
     }
+    return rows;
+}
+
+/* Sets `n_set` of the `n_bits` from `first` on, any of them as likely as another. */
+static void set_random_bits(uint8_t *mask, size_t first, size_t n_bits, size_t n_set) {
+    for (size_t bit = first; n_set > 0; bit++, n_bits--)
+        if ((size_t)lrand48() % n_bits < n_set) {
+            mask[bit / 8] |= (uint8_t)(1 << bit % 8);
+            n_set--;
+        }
+}
+
+/* Every row fills its room. */
+static void write_random_mask(uint8_t *mask, const sparse_format *format, size_t n_cols, bool is_in_pairs) {
+    memset(mask, 0, sparse_mask_bytes(format, n_cols));
+    if (!is_in_pairs || format->kind != SPARSE_BITMASK) {
+        set_random_bits(mask, 0, sparse_units(format, n_cols), sparse_room(format, n_cols));
+        return;
+    }
+    for (size_t col = 0; col < n_cols; col += 4)
+        set_random_bits(mask, col, 4, 2);
+}
+
+static uint8_t *random_rows(const type_info *type, int32_t n_cols, bool is_in_pairs) {
+    uint8_t *dense = random_dense_rows(type_dense(type), n_cols);
+    if (!type_is_sparse(type))
+        return dense;
+    const sparse_format *format = &type->sparse;
+    const size_t n = (size_t)n_cols, row_bytes = type_row_bytes(type, n);
+    const size_t mask_bytes = sparse_mask_bytes(format, n), dense_bytes = type_row_bytes(type_dense(type), n);
+    uint8_t *rows = required(malloc(N_DISTINCT_ROWS * row_bytes));
+    for (size_t r = 0; r < N_DISTINCT_ROWS; r++) {
+        uint8_t *row = rows + r * row_bytes;
+        if (format->kind == SPARSE_BLOCKS && r % SPARSE_TILE_ROWS)
+            memcpy(row, row - row_bytes, mask_bytes);
+        else
+            write_random_mask(row, format, n, is_in_pairs);
+        memcpy(row + mask_bytes, dense + r * dense_bytes, row_bytes - mask_bytes);
+        for (size_t at = mask_bytes; at < sparse_room_offset(format, n); at += sizeof(uint16_t))
+            memcpy(row + at, &(uint16_t){f16_from_float(random_float() / 256)}, sizeof(uint16_t));
+    }
+    free(dense);
     return rows;
 }
 
@@ -109,7 +152,7 @@ void *random_array(const backend *device, const type_info *type, size_t n) {
 
 op_weight random_matrices(const backend *device, const type_info *type, int32_t n_cols, int32_t n_rows,
                           int32_t n_matrices) {
-    uint8_t *rows = random_rows(type, n_cols);
+    uint8_t *rows = random_rows(type, n_cols, false);
     op_weight weight = {{type, rows, n_cols, n_rows, n_matrices, N_DISTINCT_ROWS, 0}, WEIGHT_MATRIX};
     const size_t n_bytes = device->packed_bytes(device, &weight);
     weight.packed = required(device->allocate(device, n_bytes, true));
@@ -138,7 +181,7 @@ op_weight random_column_map(const backend *device, int32_t n_cols) {
 
 void product_create(timed_product *p, const backend *device, run_options options, const type_info *type,
                     const product_shape *shape) {
-    uint8_t *rows = random_rows(type, shape->n_cols);
+    uint8_t *rows = random_rows(type, shape->n_cols, shape->is_in_pairs);
     op node = {OP_LINEAR, .inputs = {1}, .linear.is_gated = shape->is_gated};
     node.linear.products[0].function = shape->is_gated ? ACTIVATION_SILU : ACTIVATION_NONE;
     op_weight matrices[MAX_OP_VALUES];

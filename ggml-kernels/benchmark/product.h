@@ -14,6 +14,7 @@ typedef struct product_shape {
     int32_t n_cols;
     int32_t n_rows[MAX_OP_VALUES]; /* of each matrix, then 0 */
     bool is_gated;
+    bool is_in_pairs; /* a bitmask type then keeps two weights of each four, and not just any */
 } product_shape;
 
 /* Its ops rotate through enough copies of the weights that they always come from main memory. */

@@ -110,33 +110,46 @@ sparse_reader infer_sparse_open(const type_info *type, const void *row, size_t n
         .room_left = room - n_skipped};
 }
 
-/* Of a group, with a constant `size` wherever that is small. */
-static inline void spread_units(uint8_t *out, sparse_reader *reader, uint32_t kept, size_t size) {
-    for (; kept && reader->room_left > 0; kept &= kept - 1, reader->room_left--, reader->units += size)
-        memcpy(out + (size_t)__builtin_ctz(kept) * size, reader->units, size);
+sparse_group infer_sparse_take(sparse_reader *reader) {
+    const sparse_format *format = &reader->type->sparse;
+    sparse_group group = {.units = reader->units};
+    if (format->kind == SPARSE_BLOCKS)
+        group.kept = sparse_mask_has(reader->mask, reader->next_unit);
+    else
+        memcpy(&group.kept, reader->mask + reader->next_unit / 8, sizeof group.kept);
+    if (format->scale_bytes)
+        memcpy(&group.scale, reader->scales, sizeof group.scale);
+
+    size_t n_kept = (size_t)__builtin_popcount(group.kept);
+    for (; n_kept > reader->room_left; n_kept--)
+        group.kept ^= 0x80000000u >> __builtin_clz(group.kept);
+    reader->next_unit += group_units(format);
+    reader->scales += format->scale_bytes;
+    reader->units += n_kept * format->unit_bytes;
+    reader->room_left -= n_kept;
+    return group;
+}
+
+static inline void spread_units(uint8_t *out, sparse_group group, size_t size) {
+    for (; group.kept; group.kept &= group.kept - 1, group.units += size)
+        memcpy(out + (size_t)__builtin_ctz(group.kept) * size, group.units, size);
 }
 
 void infer_sparse_read(void *out, sparse_reader *reader, size_t n_groups) {
     const sparse_format format = reader->type->sparse;
     const size_t group_bytes = (size_t)reader->type->block_bytes;
-    sparse_reader r = *reader; /* which no store can then change */
-    uint8_t *group = memset(out, 0, n_groups * group_bytes);
-    for (; n_groups > 0; n_groups--, group += group_bytes, r.next_unit += group_units(&format)) {
+    for (uint8_t *block = memset(out, 0, n_groups * group_bytes); n_groups > 0;
+         n_groups--, block += group_bytes) {
+        const sparse_group group = infer_sparse_take(reader);
         if (format.kind == SPARSE_BLOCKS) {
-            spread_units(group, &r, sparse_mask_has(r.mask, r.next_unit), group_bytes);
-            continue;
-        }
-        uint32_t kept;
-        memcpy(&kept, r.mask + r.next_unit / 8, sizeof kept);
-        if (format.scale_bytes) {
-            memcpy(group, r.scales, sizeof(uint16_t));
-            r.scales += sizeof(uint16_t);
-            spread_units(group + sizeof(uint16_t), &r, kept, sizeof(int8_t));
+            spread_units(block, group, group_bytes);
+        } else if (format.scale_bytes) {
+            memcpy(block, &group.scale, sizeof group.scale);
+            spread_units(block + sizeof group.scale, group, sizeof(int8_t));
         } else {
-            spread_units(group, &r, kept, sizeof(uint16_t));
+            spread_units(block, group, sizeof(uint16_t));
         }
     }
-    *reader = r;
 }
 
 void infer_sparse_spread(void *out, const type_info *type, const void *row, size_t n_cols) {

@@ -50,6 +50,15 @@ typedef struct sparse_reader {
 sparse_reader infer_sparse_open(const type_info *type, const void *row, size_t n_cols, size_t first_group);
 void infer_sparse_read(void *out, sparse_reader *reader, size_t n_groups);
 
+/* Or one group as it is stored. */
+typedef struct sparse_group {
+    uint32_t kept; /* the bits of its units that count */
+    uint16_t scale;
+    const uint8_t *units;
+} sparse_group;
+
+sparse_group infer_sparse_take(sparse_reader *reader);
+
 static inline bool sparse_mask_has(const uint8_t *mask, size_t unit) {
     return mask[unit / 8] >> unit % 8 & 1;
 }

@@ -137,11 +137,12 @@ static product_arithmetic arithmetic_on_cpu(const rig *r, const tensor_rows *row
     /* A term is rounded once per column of its group of 32, twice per group, and in 8 steps of scaling. */
     product_arithmetic a = {.n_roundings = fmin(rows->n_cols, 32) + rows->n_cols / 16.0 + 8};
     const int32_t asked = r->options.activation_bits;
-    const tensor_type type = rows->type->type;
+    const type_info *dense = type_dense(rows->type);
+    const tensor_type type = dense->type;
     if (asked == 16)
         return a;
-    if (rows->type->unpack)
-        a.code_block = rows->type->is_rotated ? W4A4_GROUP_COLUMNS : rows->type->block_size;
+    if (dense->unpack)
+        a.code_block = dense->is_rotated ? W4A4_GROUP_COLUMNS : dense->block_size;
     if (type == TYPE_W4A4 && asked != 8)
         a.n_four_bit_cols = rows->n_cols - w4a4_wide_columns(rows->n_cols);
     if (type == TYPE_Q4_0 && asked == 4)
@@ -254,7 +255,7 @@ static void round_block(estimate *x, int32_t n, double slack, double extreme_cod
 
 static void round_inputs(estimate *x, const tensor_rows *rows, const product_arithmetic *a) {
     const int32_t n = rows->n_cols;
-    const bool is_plain = rows->type->type == TYPE_Q4_0;
+    const bool is_plain = type_dense(rows->type)->type == TYPE_Q4_0;
     const double slack = is_plain ? largest_magnitude(x, n) / INT16_MAX : 0;
     for (int32_t first = 0; first < n; first += a->code_block)
         round_block(x + first, n - first < a->code_block ? n - first : a->code_block, slack,

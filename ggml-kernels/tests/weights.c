@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "formats/sparse.h"
+
 enum {
     MAX_BLOCK_BYTES = 2 * MAX_BLOCK_SIZE,
     N_SMALL_E4M3 = 32 /* those below 1/8 */
@@ -147,6 +149,41 @@ static void write_row(rig *r, uint8_t *out, const matrix_spec *spec, size_t row)
         write_random_row(r, out, type, spec->n_cols, magnitude);
 }
 
+static void write_mask(rig *r, uint8_t *out, const matrix_spec *spec, size_t tile) {
+    const uint32_t capacity = spec->type->sparse.capacity;
+    const uint32_t densities[] = {capacity, FULL_CAPACITY, capacity / 2, 0, capacity};
+    const size_t n_bytes = sparse_mask_bytes(&spec->type->sparse, (size_t)spec->n_cols);
+    memset(out, 0, n_bytes);
+    for (size_t bit = 0; bit < 8 * n_bytes; bit++)
+        if (!spec->is_in_pairs || tile == 1)
+            out[bit / 8] |= (random_below(r, FULL_CAPACITY) < densities[tile % COUNT(densities)]) << bit % 8;
+        else if (bit % 2)
+            out[bit / 8] |= 1 << ((bit & 4) + random_below(r, 4));
+}
+
+/* The scales and the first units of a twin's row go under a random mask. `row` counts through all matrices.
+ */
+static void write_sparse_row(rig *r, uint8_t *out, uint8_t *twin_row, const tensor_rows *rows,
+                             matrix_spec spec, size_t row) {
+    const sparse_format *format = &rows->type->sparse;
+    const size_t n_cols = (size_t)spec.n_cols, mask_bytes = sparse_mask_bytes(format, n_cols);
+    const size_t in_matrix = row % (size_t)spec.n_rows, in_tile = in_matrix % SPARSE_TILE_ROWS;
+    if (format->kind == SPARSE_BLOCKS && in_tile > 0)
+        memcpy(out, tensor_row(rows, row - in_tile), mask_bytes);
+    else
+        write_mask(r, out, &spec, in_matrix / SPARSE_TILE_ROWS);
+
+    spec.type = type_dense(spec.type);
+    write_row(r, twin_row, &spec, row);
+    const size_t group_bytes = (size_t)rows->type->block_bytes,
+                 units_bytes = group_bytes - format->scale_bytes;
+    for (size_t g = 0; g < n_cols / SPARSE_GROUP_COLS; g++)
+        memcpy(out + mask_bytes + g * format->scale_bytes, twin_row + g * group_bytes, format->scale_bytes);
+    for (size_t i = 0; i < sparse_room(format, n_cols) * format->unit_bytes; i++)
+        out[sparse_room_offset(format, n_cols) + i] =
+            twin_row[i / units_bytes * group_bytes + format->scale_bytes + i % units_bytes];
+}
+
 /* ---- Weights ---- */
 
 /* One block, as it is stored. */
@@ -170,8 +207,9 @@ static void decode_block(float *values, float *reaches, const type_info *type, c
         values[i] *= row_scale;
 }
 
+/* From the bytes of its twin, if it has one. */
 static void decode_row(weight *w, size_t row, const uint8_t *bytes) {
-    const type_info *type = w->base.rows.type;
+    const type_info *type = type_dense(w->base.rows.type);
     const size_t n_cols = (size_t)w->base.rows.n_cols;
     infer_decode_row(w->floats + row * n_cols, type, bytes, n_cols);
     for (size_t i = row * n_cols; i < (row + 1) * n_cols; i += (size_t)type->block_size) {
@@ -232,12 +270,35 @@ const op_weight *add_matrix(rig *r, matrix_spec spec) {
                                          (int32_t)run, (int32_t)(run + gap)},
                            spec.is_table ? WEIGHT_TABLE : WEIGHT_MATRIX);
     w->is_extreme = spec.is_extreme;
+    uint8_t *twin_row = take_memory(r, (size_t)spec.n_cols, type_is_sparse(spec.type) * sizeof(uint16_t));
     for (size_t row = 0; row < n_rows; row++) {
         uint8_t *bytes = data + (row + row / run * gap) * row_bytes;
+        if (type_is_sparse(spec.type)) {
+            write_sparse_row(r, bytes, twin_row, &w->base.rows, spec, row);
+            infer_sparse_spread(twin_row, spec.type, bytes, (size_t)spec.n_cols);
+            decode_row(w, row, twin_row);
+            continue;
+        }
         write_row(r, bytes, &spec, row);
         if (!spec.type->is_rotated)
             memset(bytes, 0, type_row_bytes(spec.type, (size_t)spec.n_zero_cols));
         decode_row(w, row, bytes);
+    }
+    pack_weight(r, w);
+    return &w->base;
+}
+
+const op_weight *add_twin(rig *r, const op_weight *sparse) {
+    tensor_rows rows = sparse->rows;
+    rows.type = type_dense(rows.type);
+    rows.run_rows = rows.period_rows = rows.n_rows * rows.n_matrices;
+    const size_t row_bytes = type_row_bytes(rows.type, (size_t)rows.n_cols);
+    uint8_t *data = take_unaligned(r, (size_t)rows.run_rows * row_bytes);
+    rows.data = data;
+    weight *w = add_weight(r, rows, sparse->use);
+    for (size_t row = 0; row < (size_t)rows.run_rows; row++, data += row_bytes) {
+        infer_sparse_spread(data, sparse->rows.type, tensor_row(&sparse->rows, row), (size_t)rows.n_cols);
+        decode_row(w, row, data);
     }
     pack_weight(r, w);
     return &w->base;

@@ -37,6 +37,9 @@ typedef struct matrix_spec {
     bool is_extreme;
     bool is_table;
     int32_t n_zero_cols; /* at the start of each row, unless it is rotated; whole blocks */
+    /* The tiles of a sparse type have masks of all densities, some with more bits than there is room for.
+     * With this, all but the second have two bits at most in each four. */
+    bool is_in_pairs;
 } matrix_spec;
 
 /* The supported types that $INFER_TEST_TYPE allows, in turn, from and to NULL. */
@@ -44,6 +47,9 @@ const type_info *next_type(const type_info *type);
 
 /* Its data is at an odd address. Weights are about as large as keeps a product near the size of its input. */
 const op_weight *add_matrix(rig *r, matrix_spec spec);
+
+/* The dense form of a sparse matrix. */
+const op_weight *add_twin(rig *r, const op_weight *sparse);
 
 /* WEIGHT_FLOATS */
 const op_weight *add_floats(rig *r, int32_t n_rows, int32_t n_cols, float low, float high);
