@@ -43,8 +43,12 @@ static inline bool role_is_product(tensor_role role) {
 infer_status infer_models_tensor_role(tensor_role *out, str architecture_name, const char *tensor_name,
                                       infer_error *error);
 
-/* Whether a tensor is one of a sublayer's, or stands beside one, as a bias or a scale does. */
-bool infer_models_is_in_sublayer(str architecture_name, const char *tensor_name, int32_t layer,
-                                 sublayer_kind kind);
+typedef struct sublayer_place {
+    int32_t layer;
+    sublayer_kind kind;
+} sublayer_place;
+
+/* False unless a tensor is one of a sublayer's, or stands beside one, as a bias or a scale does. */
+bool infer_models_find_sublayer(sublayer_place *out, str architecture_name, const char *tensor_name);
 
 #endif

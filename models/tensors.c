@@ -289,17 +289,20 @@ static bool declares_stem(const tensor_decl *decls, str stem) {
     return decls->name;
 }
 
-bool infer_models_is_in_sublayer(str architecture_name, const char *tensor_name, int32_t layer,
-                                 sublayer_kind kind) {
+bool infer_models_find_sublayer(sublayer_place *out, str architecture_name, const char *tensor_name) {
     const architecture *arch;
     str name = str_from(tensor_name);
-    if (take_layer(&name) != layer ||
-        infer_models_find_architecture(&arch, architecture_name, NULL) != INFER_OK)
+    out->layer = take_layer(&name);
+    if (out->layer == NO_LAYER || infer_models_find_architecture(&arch, architecture_name, NULL) != INFER_OK)
         return false;
-    const tensor_decl *decls = arch->sublayers[kind].tensors;
     const str stem = stem_of(name.data);
+    str first_part = stem;
     for (size_t i = 0; i < COUNT(fusions); i++)
-        if (str_is(stem, fusions[i].name) && declares_stem(decls, str_from(fusions[i].parts[0])))
+        first_part = str_is(stem, fusions[i].name) ? str_from(fusions[i].parts[0]) : first_part;
+    for (out->kind = 0; out->kind < N_SUBLAYERS; out->kind++) {
+        const tensor_decl *decls = arch->sublayers[out->kind].tensors;
+        if (declares_stem(decls, stem) || declares_stem(decls, first_part))
             return true;
-    return declares_stem(decls, stem);
+    }
+    return false;
 }

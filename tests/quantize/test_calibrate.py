@@ -130,6 +130,7 @@ class Resuming(TextTest):
         super().setUp()
         self.source = self.checkpoint("qwen35")
         self.folder = Path(f"{self.out}.calibration")
+        self.flags: list[Argument] = []
 
     def calibrate(self, kind: str = "W4A8", file_limit: int | None = None) -> Result:
         def limit_files() -> None:
@@ -138,7 +139,7 @@ class Resuming(TextTest):
                 resource.setrlimit(resource.RLIMIT_FSIZE, (file_limit, file_limit))
 
         flags: list[Argument] = ["--calib", self.text, "--calib-tokens", 64, "--eval-tokens", 0, "-t", 1]
-        return run("quantize", self.source, self.out, kind, *flags, preexec_fn=limit_files)
+        return run("quantize", self.source, self.out, kind, *flags, *self.flags, preexec_fn=limit_files)
 
     def whole_file(self) -> bytes:
         self.assertEqual(self.calibrate().status, 0)
@@ -166,6 +167,19 @@ class Resuming(TextTest):
         for file_limit in (len(expected) // 2, len(expected) - 1):  # in the layers, and while writing
             self.interrupt(file_limit)
             self.assert_finishes(expected, "resuming")
+
+    def test_pruning_and_dropping_resume_only_with_the_same_choices(self) -> None:
+        self.flags = ["--prune", "2:4", "--drop", "attn.0"]
+        self.assertEqual(self.calibrate("Q8_0").status, 0)
+        expected = self.out.read_bytes()
+        self.out.unlink()
+        self.interrupt(len(expected) // 2, "Q8_0")
+        self.assertIn("resuming", self.calibrate("Q8_0").stderr)
+        self.assertEqual(self.out.read_bytes(), expected)
+        self.out.unlink()
+        self.interrupt(len(expected) // 2, "Q8_0")
+        self.flags[1] = "0.5"  # which gives the same types
+        self.assertIn("starting again", self.calibrate("Q8_0").stderr)
 
     def test_experts_resume_after_a_kill(self) -> None:
         source = self.checkpoint("mixtral")

@@ -65,13 +65,15 @@ static void decode(const type_info *type, int n_rows) {
         infer_decode_row(stored[row], type, encoded + (size_t)row * type_row_bytes(type, N_COLS), N_COLS);
 }
 
+/* A sparse type loses half of each row. */
 static void calibrate(const type_info *type, void *rows, int n_rows, const input_moments *moments,
                       int32_t n_threads) {
     const gguf_tensor tensor = {.name = "matrix", .shape = {N_COLS, n_rows, 1, 1}};
     const model_source source = {
         .tensors = &tensor, .n_tensors = 1, .read_rows = read_rows, .discard = discard};
-    const gptq_job job = {&source,      .n_rows = n_rows,  .row_step = 1,
-                          .type = type, .inputs = moments, .n_threads = n_threads};
+    const gptq_job job = {
+        &source,           .n_rows = n_rows,      .row_step = 1, .type = type, .pruning = {PRUNE_ROWS, 0.5f},
+        .inputs = moments, .n_threads = n_threads};
     infer_error error;
     given_rows = rows;
     assert_ok(infer_gptq_encode(encoded, &job, &error), error);
@@ -156,15 +158,19 @@ static float q4_0_step(const float *block) {
     return extreme / -8;
 }
 
-static void round_by_the_paper(void) {
-    float steps[N_ROWS];
+static float round_to_q4_0(const float *w, int row, int k) {
+    static float steps[N_ROWS];
+    steps[row] = k % 32 == 0 ? q4_0_step(w + k) : steps[row];
+    return steps[row] * fminf(fmaxf(roundf(w[k] / steps[row]), -8), 7);
+}
+
+static void round_by_the_paper(float (*round_weight)(const float *w, int row, int k)) {
     invert_damped_squares();
     memcpy(stored, weights, sizeof stored);
     for (int k = 0; k < N_COLS; k++) {
         for (int row = 0; row < N_ROWS; row++) {
             float *w = stored[row];
-            steps[row] = k % 32 == 0 ? q4_0_step(w + k) : steps[row];
-            const float rounded = steps[row] * fminf(fmaxf(roundf(w[k] / steps[row]), -8), 7);
+            const float rounded = round_weight(w, row, k);
             for (int j = k + 1; j < N_COLS; j++)
                 w[j] -= (float)((w[k] - rounded) * inverse[k][j] / inverse[k][k]);
             w[k] = rounded;
@@ -177,11 +183,37 @@ static void round_by_the_paper(void) {
 
 static void q4_0_loses_less_than_by_the_paper(void **state) {
     (void)state;
-    round_by_the_paper();
+    round_by_the_paper(round_to_q4_0);
     const double by_the_paper = output_error(1, N_ROWS);
     assert_true(by_the_paper < 0.004); /* half of what plain rounding loses */
     calibrate(infer_type_info(TYPE_Q4_0), weights, N_ROWS, &plain_moments, 1);
     assert_true(output_error(1, N_ROWS) < by_the_paper);
+}
+
+/* SparseGPT: at the start of each 128 columns, the half of them that would cost least is chosen. */
+static float prune_half(const float *w, int row, int k) {
+    enum {
+        SPAN = 128
+    };
+    static double costs[N_ROWS][SPAN];
+    for (int j = 0; j < SPAN && k % SPAN == 0; j++)
+        costs[row][j] = (double)w[k + j] * w[k + j] / inverse[k + j][k + j];
+    int n_cheaper = 0;
+    for (int j = 0; j < SPAN; j++)
+        n_cheaper += costs[row][j] < costs[row][k % SPAN];
+    return n_cheaper < SPAN / 2 ? 0 : w[k];
+}
+
+static void pruning_loses_less_than_by_the_paper(void **state) {
+    (void)state;
+    round_by_the_paper(prune_half);
+    const double by_the_paper = output_error(1, N_ROWS);
+    const tensor_type twins[] = {TYPE_F16, TYPE_BF16, TYPE_Q8_0};
+    for (size_t i = 0; i < COUNT(twins); i++) {
+        calibrate(infer_sparse_type(SPARSE_BITMASK, infer_type_info(twins[i]), FULL_CAPACITY / 2), weights,
+                  N_ROWS, &plain_moments, 1);
+        assert_true(output_error(1, N_ROWS) < by_the_paper);
+    }
 }
 
 /* ---- Goals ---- */
@@ -262,6 +294,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_type_loses_less_than_with_importance_alone),
         cmocka_unit_test(q4_0_loses_less_than_by_the_paper),
+        cmocka_unit_test(pruning_loses_less_than_by_the_paper),
         cmocka_unit_test(weights_make_up_for_shrunken_inputs),
         cmocka_unit_test(odd_rows_and_inputs_give_sensible_blocks),
         cmocka_unit_test(the_bytes_do_not_depend_on_the_threads),

@@ -61,6 +61,7 @@ class Thresholds(TextTest):
         self.source = self.out.rename(self.scratch / "measured.gguf")
         self.assertEqual(self.table("Q8_0"), measured)
         self.assertEqual(self.table("Q8_0", "--drop", "attn.0"), [])
+        self.assertEqual(self.table("Q8_0", "--prune", 0.5), [])
         self.assertNotIn(self.table("F16", "--drop", "attn.0", "--calib", self.text), ([], measured))
 
     def test_experts_have_none(self) -> None:

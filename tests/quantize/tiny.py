@@ -40,6 +40,17 @@ TYPES = {
     "HIGGS3": (65540, 64, 27),
     "HIGGS2": (65541, 64, 19),
 }
+# name: (twin, weights in a unit, bytes of a unit, capacity), as docs/formats.md has them
+SPARSE_TYPES = {}
+for stem, first_id, unit in [
+    ("Q8_0_MASK", 0x20800, ("Q8_0", 1, 1)),
+    ("F16_MASK", 0x20100, ("F16", 1, 2)),
+    ("BF16_MASK", 0x21E00, ("BF16", 1, 2)),
+    ("Q4_0_BLOCKS", 0x30200, ("Q4_0", 32, 18)),
+    ("Q8_0_BLOCKS", 0x30800, ("Q8_0", 32, 34)),
+]:
+    SPARSE_TYPES |= {f"{stem}{capacity}": (*unit, capacity) for capacity in range(1, 33)}
+    TYPES |= {f"{stem}{capacity}": (first_id + capacity, 0, 0) for capacity in range(1, 33)}
 ROW_HEADER_BYTES = {"W4A8": 4, "W4A4": 4, "HIGGS4": 4, "HIGGS3": 4, "HIGGS2": 4}
 TYPE_NAMES = {number: name for name, (number, _, _) in TYPES.items()}
 DIGITS = string.digits + string.ascii_letters
@@ -58,9 +69,32 @@ class Tensor:
 
     @property
     def n_bytes(self) -> int:
+        if self.kind in SPARSE_TYPES:
+            return math.prod(self.shape[1:]) * sum(sparse_layout(self))
         _, block_size, block_bytes = TYPES[self.kind]
         header_bytes = math.prod(self.shape[1:]) * ROW_HEADER_BYTES.get(self.kind, 0)
         return header_bytes + math.prod(self.shape) // block_size * block_bytes
+
+
+def sparse_layout(tensor: Tensor) -> tuple[int, int, int]:
+    """The bytes of a row's mask, scales and room."""
+    _, unit_size, unit_bytes, capacity = SPARSE_TYPES[tensor.kind]
+    n_units = tensor.shape[0] // unit_size
+    scale_bytes = n_units // 16 if tensor.kind.startswith("Q8_0_MASK") else 0
+    return padded(n_units, 32) // 8, scale_bytes, math.ceil(n_units * capacity / 32) * unit_bytes
+
+
+def spread(tensor: Tensor) -> Tensor:
+    """The dense twin of a sparse tensor."""
+    twin, unit_size, unit_bytes, _ = SPARSE_TYPES[tensor.kind]
+    file, out = io.BytesIO(tensor.data), bytearray()
+    for _ in range(math.prod(tensor.shape[1:])):
+        mask, scales, room = (io.BytesIO(file.read(size)) for size in sparse_layout(tensor))
+        bits = int.from_bytes(mask.read(), "little")
+        for unit in range(tensor.shape[0] // unit_size):
+            out += scales.read(2) if unit % 32 == 0 else b""
+            out += room.read(unit_bytes) if bits >> unit & 1 else bytes(unit_bytes)
+    return Tensor(tensor.shape, twin, bytes(out))
 
 
 @dataclass
@@ -262,6 +296,23 @@ def imatrix_keys(model: Model) -> dict[str, Any]:
 
 
 def floats(tensor: Tensor) -> tuple[float, ...]:
+    if tensor.kind in SPARSE_TYPES:
+        return floats(spread(tensor))
+    if tensor.kind == "BF16":
+        words = b"".join(b"\0\0" + half for (half,) in struct.iter_unpack("2s", tensor.data))
+        return floats(Tensor(tensor.shape, data=words))
+    if tensor.kind == "Q8_0":
+        return tuple(
+            scale * level for scale, *levels in struct.iter_unpack("<e32b", tensor.data) for level in levels
+        )
+    if tensor.kind == "Q4_0":
+        blocks = struct.iter_unpack("<e16s", tensor.data)
+        return tuple(
+            scale * ((pair >> shift & 15) - 8)
+            for scale, pairs in blocks
+            for shift in (0, 4)
+            for pair in pairs
+        )
     form = {"F32": "f", "F16": "e"}[tensor.kind]
     return struct.unpack(f"<{math.prod(tensor.shape)}{form}", tensor.data)
 

@@ -118,7 +118,8 @@ static void warn_of_missing_importance(const conversion *c) {
     const char *first = NULL;
     for (size_t i = 0; i < c->source->n_tensors; i++) {
         const gguf_tensor *tensor = &c->source->tensors[i];
-        if (c->types[i]->codes.bits > 0 && str_starts_with(str_from(tensor->name), str_from("blk.")) &&
+        if (type_dense(c->types[i])->codes.bits > 0 &&
+            str_starts_with(str_from(tensor->name), str_from("blk.")) &&
             !infer_imatrix_find(c->imatrix, tensor) && n_missing++ == 0)
             first = tensor->name;
     }

@@ -6,6 +6,7 @@
 #include "base/memory.h"
 #include "common/imatrix.h"
 #include "common/output_file.h"
+#include "common/prune.h"
 #include "ops.h"
 
 typedef struct convert_options convert_options;
@@ -68,6 +69,11 @@ static inline size_t column_map_bytes(const gguf_tensor *matrix) {
     return COLUMN_MAP_ROWS * (size_t)matrix->shape[0] * sizeof(float);
 }
 
+/* Whether the stored bytes can be spread into rows of this type. */
+static inline bool holds_sparse_form(const gguf_tensor *tensor, const type_info *twin) {
+    return tensor->data && type_is_sparse(tensor->type) && type_dense(tensor->type) == twin;
+}
+
 static inline bool source_keeps_codes(const model_source *source, const gguf_tensor *tensor,
                                       const type_info *type) {
     return source->keeps_codes && source->keeps_codes(source, (size_t)(tensor - source->tensors), type);
@@ -91,6 +97,7 @@ struct convert_options {
     size_t n_tensor_types;
     const char *embedding_type, *output_type; /* tensor types that overrule the above, or NULL */
     const char *imatrix;                      /* the path of an importance matrix, or NULL */
+    pruning pruning;                          /* for the matrices that the caller gives sparse types */
     const char *calibration_text,
         *evaluation_text; /* paths, or NULL; the first counts as an imatrix in a mix */
     int32_t n_threads;    /* 0: chosen from the machine; the result does not depend on it */
@@ -185,6 +192,10 @@ uint64_t infer_convert_tensor_bytes(const conversion *c, size_t index, const typ
 /* The source's own bytes, if writing would copy them for this type; else zeroed. */
 encoded_tensor infer_convert_unchanged(const conversion *c, size_t index, const type_info *type);
 
+static inline bool is_pruned_as(const conversion *c, const type_info *type) {
+    return type_is_sparse(type) && prune_changes_weights(&c->options->pruning);
+}
+
 /* Whether writing would lose nothing, as it keeps the source's bytes or codes. */
 bool infer_convert_keeps_values(const conversion *c, size_t index, const type_info *type);
 
@@ -192,6 +203,10 @@ bool infer_convert_keeps_values(const conversion *c, size_t index, const type_in
 bool infer_convert_has_map(const conversion *c, size_t index, const type_info *type);
 infer_status infer_convert_choose_map(float *map, const conversion *c, size_t index, const type_info *type,
                                       infer_error *error);
+
+/* infer_sparse_compact, for some rows of a tensor whose zeros have been counted or made. */
+infer_status infer_convert_compact(uint8_t *out, const type_info *type, const uint8_t *twin_rows,
+                                   const gguf_tensor *tensor, size_t n_rows, infer_error *error);
 
 /* The bytes that writing would give a tensor in this type, and then its map: piece by piece, or all at once.
  */

@@ -18,12 +18,15 @@ typedef struct tensor_job {
     const char *in;
     const model_source *source;
     size_t index;
-    gguf_tensor written;
+    gguf_tensor written; /* for a sparse type, as its twin */
     int n_threads;
+    const type_info *type;
+    const pruning *pruning;   /* NULL unless weights are set to zero */
     const uint8_t *unchanged; /* the bytes to copy, or NULL */
     const float *map;         /* or NULL */
     float *floats;            /* [n_threads][run] */
     uint8_t *encoded;         /* [batch] */
+    uint8_t *sparse_scratch;  /* [n_threads][sparse_scratch_bytes], for a sparse type */
     float *importance;        /* [n_matrices][n_cols], or NULL */
 } tensor_job;
 
@@ -52,6 +55,15 @@ static infer_status check_weights(const float *weights, const gguf_tensor *tenso
                 tensor->name, weights[at], row, tensor->type->name, tensor->name);
 }
 
+infer_status infer_convert_compact(uint8_t *out, const type_info *type, const uint8_t *twin_rows,
+                                   const gguf_tensor *tensor, size_t n_rows, infer_error *error) {
+    if (!infer_sparse_compact(out, type, twin_rows, n_rows, (size_t)tensor->shape[0]))
+        return FAIL(error, INFER_ERROR_FORMAT,
+                    "%s has too few zeros for %s; the input may have changed while it was read", tensor->name,
+                    type->name);
+    return INFER_OK;
+}
+
 /* A run may cross from one expert into the next. `importance` may be NULL. */
 static void encode_rows(uint8_t *out, const gguf_tensor *tensor, const float *floats, const float *importance,
                         int64_t first_row, int64_t n_rows) {
@@ -63,11 +75,34 @@ static void encode_rows(uint8_t *out, const gguf_tensor *tensor, const float *fl
     }
 }
 
+/* The twin's rows of a run. Before those are encoded, it holds a key for each column and a tile's marks. */
+static size_t sparse_scratch_bytes(const tensor_job *job, int64_t run_rows) {
+    return (size_t)run_rows * (size_t)job->written.shape[0] * sizeof(uint16_t);
+}
+
+static void prune_run(float *floats, uint8_t *scratch, const tensor_job *job, int64_t first_row,
+                      int64_t n_rows) {
+    const sparse_kind kind = job->type->sparse.kind;
+    const size_t n_cols = (size_t)job->written.shape[0], height = prune_tile_rows(kind);
+    bool *is_pruned = (bool *)scratch + n_cols * sizeof(uint32_t);
+    for (int64_t row = first_row; row < first_row + n_rows;
+         row += (int64_t)height, floats += height * n_cols) {
+        const size_t matrix = (size_t)(row / job->written.shape[1]);
+        const prune_rows tile = {floats, job->importance ? job->importance + matrix * n_cols : NULL,
+                                 height, n_cols,
+                                 kind,   (uint32_t *)scratch};
+        memset(is_pruned, false, height * n_cols);
+        infer_prune_mark(is_pruned, &tile, job->pruning->pattern, job->pruning->share);
+        for (size_t i = 0; i < height * n_cols; i++)
+            floats[i] = is_pruned[i] ? 0 : floats[i];
+    }
+}
+
 /* Bytes that already have the right type are checked, but not encoded again. */
-static infer_status convert_run(uint8_t *out, float *floats, const tensor_job *job, int64_t first_row,
-                                int64_t n_rows, infer_error *error) {
+static infer_status encode_run(uint8_t *out, float *floats, const tensor_job *job, int64_t first_row,
+                               int64_t n_rows, infer_error *error) {
     const gguf_tensor *stored = &job->source->tensors[job->index], *written = &job->written;
-    if (source_keeps_codes(job->source, stored, written->type)) {
+    if (!job->pruning && source_keeps_codes(job->source, stored, written->type)) {
         job->source->read_blocks(out, written->type, job->source, job->index, first_row, n_rows);
         return INFER_OK;
     }
@@ -82,10 +117,31 @@ static infer_status convert_run(uint8_t *out, float *floats, const tensor_job *j
         memcpy(out, job->unchanged + (size_t)first_row * row_bytes, (size_t)n_rows * row_bytes);
         return INFER_OK;
     }
+    if (job->pruning) {
+        prune_run(floats, out, job, first_row, n_rows);
+    } else if (holds_sparse_form(stored, written->type)) {
+        const size_t stored_bytes = type_row_bytes(stored->type, n_cols);
+        for (size_t row = (size_t)first_row; row < (size_t)(first_row + n_rows); row++, out += row_bytes)
+            infer_sparse_spread(out, stored->type, (const uint8_t *)stored->data + row * stored_bytes,
+                                n_cols);
+        return INFER_OK;
+    }
     if (job->map)
         TRY(infer_outliers_map_rows(floats, (size_t)n_rows, n_cols, job->map, error));
     encode_rows(out, written, floats, job->importance, first_row, n_rows);
     return INFER_OK;
+}
+
+/* With the calling thread's buffers. */
+static infer_status convert_run(uint8_t *out, const tensor_job *job, int64_t first_row, int64_t n_rows,
+                                int64_t run_rows, infer_error *error) {
+    const size_t thread = (size_t)omp_get_thread_num(), n_cols = (size_t)job->written.shape[0];
+    float *floats = job->floats + thread * (size_t)run_rows * n_cols;
+    if (!type_is_sparse(job->type))
+        return encode_run(out, floats, job, first_row, n_rows, error);
+    uint8_t *twin = job->sparse_scratch + thread * sparse_scratch_bytes(job, run_rows);
+    TRY(encode_run(twin, floats, job, first_row, n_rows, error));
+    return infer_convert_compact(out, job->type, twin, &job->written, (size_t)n_rows, error);
 }
 
 static int64_t least(int64_t a, int64_t b) {
@@ -95,15 +151,14 @@ static int64_t least(int64_t a, int64_t b) {
 /* Of several faults it reports that of the first rows, as one thread would. */
 static infer_status convert_batch(const tensor_job *job, int64_t first_row, int64_t n_rows, int64_t run_rows,
                                   infer_error *error) {
-    size_t n_cols = (size_t)job->written.shape[0], row_bytes = type_row_bytes(job->written.type, n_cols);
+    size_t row_bytes = type_row_bytes(job->type, (size_t)job->written.shape[0]);
     int64_t failed_row = n_rows;
     infer_error first_fault = {INFER_OK};
 #pragma omp parallel for schedule(dynamic) num_threads(job->n_threads) if (n_rows > run_rows)
     for (int64_t row = 0; row < n_rows; row += run_rows) {
-        float *floats = job->floats + (size_t)omp_get_thread_num() * (size_t)run_rows * n_cols;
         infer_error fault;
-        if (convert_run(job->encoded + (size_t)row * row_bytes, floats, job, first_row + row,
-                        least(run_rows, n_rows - row), &fault) == INFER_OK)
+        if (convert_run(job->encoded + (size_t)row * row_bytes, job, first_row + row,
+                        least(run_rows, n_rows - row), run_rows, &fault) == INFER_OK)
             continue;
 #pragma omp critical
         if (row < failed_row) {
@@ -119,7 +174,7 @@ static infer_status convert_batch(const tensor_job *job, int64_t first_row, int6
 static infer_status load_importance(tensor_job *job, const imatrix *given, infer_error *error) {
     const gguf_tensor *tensor = &job->written;
     const imatrix_entry *entry =
-        given && tensor->type->codes.bits > 0 ? infer_imatrix_find(given, tensor) : NULL;
+        given && (tensor->type->codes.bits > 0 || job->pruning) ? infer_imatrix_find(given, tensor) : NULL;
     if (!entry)
         return INFER_OK;
     size_t n_values = (size_t)(tensor->shape[0] * tensor->shape[2] * tensor->shape[3]);
@@ -133,8 +188,14 @@ static infer_status convert_tensor(tensor_job *job, gguf_sink_fn *sink, void *us
     const gguf_tensor *tensor = &job->written;
     int64_t n_cols = tensor->shape[0], n_rows = count_tensor_rows(tensor);
     int64_t run_rows = (RUN_WEIGHTS + n_cols - 1) / n_cols;
+    if (type_is_sparse(job->type)) {
+        run_rows = (run_rows + SPARSE_TILE_ROWS - 1) / SPARSE_TILE_ROWS * SPARSE_TILE_ROWS;
+        if (!(job->sparse_scratch =
+                  infer_alloc(NULL, (size_t)job->n_threads, sparse_scratch_bytes(job, run_rows))))
+            return FAIL_MEMORY(error, tensor->name);
+    }
     int64_t batch_rows = least(n_rows, run_rows * RUNS_PER_THREAD * job->n_threads);
-    size_t row_bytes = type_row_bytes(tensor->type, (size_t)n_cols);
+    size_t row_bytes = type_row_bytes(job->type, (size_t)n_cols);
     size_t n_floats = (size_t)(n_rows > run_rows ? job->n_threads * run_rows : n_rows) * (size_t)n_cols;
     job->floats = infer_alloc(NULL, n_floats, sizeof *job->floats);
     job->encoded = infer_alloc(NULL, (size_t)batch_rows, row_bytes);
@@ -155,8 +216,10 @@ static infer_status encode_tensor(float *map, const conversion *c, size_t index,
     const int32_t n_threads = c->options->n_threads;
     tensor_job job = {c->in, c->source, index, c->source->tensors[index],
                       (int)least(n_threads > 0 ? n_threads : omp_get_max_threads(), MAX_THREADS)};
-    job.written.type = type;
-    job.unchanged = infer_convert_unchanged(c, index, type).data;
+    job.type = type;
+    job.written.type = type_dense(type);
+    job.pruning = is_pruned_as(c, type) ? &c->options->pruning : NULL;
+    job.unchanged = job.pruning ? NULL : infer_convert_unchanged(c, index, job.written.type).data;
     job.map = map;
     infer_status status =
         map ? infer_convert_choose_map(map, c, index, type, error) : load_importance(&job, c->imatrix, error);
@@ -164,6 +227,7 @@ static infer_status encode_tensor(float *map, const conversion *c, size_t index,
         status = convert_tensor(&job, sink, user, error);
     infer_release(NULL, job.floats);
     infer_release(NULL, job.encoded);
+    infer_release(NULL, job.sparse_scratch);
     infer_release(NULL, job.importance);
     return status;
 }
@@ -205,7 +269,7 @@ static infer_status check_tensor(const conversion *c, size_t index, float *float
                                  infer_error *error) {
     gguf_tensor written = c->source->tensors[index];
     const bool is_copy = !c->types[index] || infer_convert_unchanged(c, index, c->types[index]).data;
-    written.type = is_copy ? written.type : c->types[index];
+    written.type = is_copy ? written.type : type_dense(c->types[index]);
     for (int64_t row = 0, n_rows = count_tensor_rows(&written); row < n_rows; row += run_rows) {
         TRY(c->source->read_rows(floats, c->source, index, row, least(run_rows, n_rows - row), error));
         TRY(check_weights(floats, &written, row, least(run_rows, n_rows - row),

@@ -146,6 +146,10 @@ const char *infer_convert_type_named(const char *name) {
     return found ? found->name : NULL;
 }
 
+const type_info *infer_mix_base_type(const char *name) {
+    return infer_type_info(find_mix(name)->base);
+}
+
 bool infer_mix_is_automatic(const char *name) {
     return name && strcasecmp(name, AUTOMATIC_MIX) == 0;
 }

@@ -9,6 +9,9 @@
 /* Accepts NULL. */
 bool infer_mix_is_automatic(const char *name);
 
+/* The tensor type of a mix's ordinary matrices. The name is a known one. */
+const type_info *infer_mix_base_type(const char *name);
+
 /* Fills in the conversion's `types` and `is_free`. */
 infer_status infer_mix_choose(conversion *c, infer_error *error);
 

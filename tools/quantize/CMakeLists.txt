@@ -14,8 +14,8 @@ target_link_libraries(infer_quantize PRIVATE ${CMAKE_DL_LIBS})
 # Choosing types by measuring.
 target_sources(infer_quantize PRIVATE budget.c choose.c knapsack.c sample_text.c sensitivity.c survey.c trial.c)
 
-# Dropping sublayers.
-target_sources(infer_quantize PRIVATE drop.c drop_gate_norm.c drop_kl.c)
+# Dropping sublayers, and pruning.
+target_sources(infer_quantize PRIVATE drop.c drop_gate_norm.c drop_kl.c sparse_types.c)
 
 add_executable(quantize main.c)
 target_link_libraries(quantize PRIVATE infer_quantize)

@@ -41,6 +41,8 @@ static infer_status hash_bytes(void *hash, const void *bytes, size_t n_bytes, in
 static infer_status take_fingerprint(uint64_t *hash, const conversion *c, token_set text,
                                      infer_error *error) {
     *hash = hash_entries(METHOD_VERSION, c->source);
+    const pruning *p = &c->options->pruning;
+    *hash = infer_journal_hash(*hash + p->pattern, &p->share, sizeof p->share);
     *hash = infer_journal_hash(*hash, text.tokens, (size_t)count_tokens(text) * sizeof(int32_t));
     for (size_t i = 0; i < c->source->n_tensors; i++) {
         const gguf_tensor *tensor = &c->source->tensors[i];

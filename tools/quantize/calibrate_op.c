@@ -25,7 +25,8 @@ static const gguf_tensor *tensor_at(const calibrator *c, size_t tensor) {
 
 static bool gains_by_calibration(const calibrator *c, size_t index) {
     const type_info *type = c->conversion->types[index];
-    return type->codes.bits > 0 && type_can_encode(type) &&
+    const bool rounds = type_dense(type)->codes.bits > 0 && type_can_encode(type_dense(type));
+    return (rounds || is_pruned_as(c->conversion, type)) &&
            !infer_convert_keeps_values(c->conversion, index, type);
 }
 
@@ -152,6 +153,7 @@ static infer_status encode_matrix(calibrator *c, size_t index, int32_t matrix, c
                           .row_step = 1,
                           .type = out->type,
                           .map = out->column_map,
+                          .pruning = c->conversion->options->pruning,
                           .inputs = moments,
                           .n_threads = c->model->n_threads,
                           .on_progress = advance_by_weights,

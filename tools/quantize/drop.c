@@ -89,13 +89,19 @@ static void set_key(conversion *c, const sublayer_list *list, sublayer_kind kind
     infer_gguf_set_array(c->new_keys, key, GGUF_BOOL, is_gone, (size_t)n_layers);
 }
 
+static bool belongs_to(const conversion *c, size_t tensor, const sublayer *s) {
+    sublayer_place place;
+    return infer_models_find_sublayer(&place, infer_convert_architecture(c),
+                                      c->source->tensors[tensor].name) &&
+           place.layer == s->layer && place.kind == s->kind;
+}
+
 void infer_drop_apply(conversion *c, const sublayer_list *list, int32_t n_layers) {
-    const str architecture = infer_convert_architecture(c);
     for (const sublayer *s = list->items; s < list->items + list->n_items; s++) {
         if (!s->is_dropped)
             continue;
         for (size_t i = 0; i < c->source->n_tensors; i++)
-            if (infer_models_is_in_sublayer(architecture, c->source->tensors[i].name, s->layer, s->kind)) {
+            if (belongs_to(c, i, s)) {
                 c->types[i] = &infer_convert_dropped;
                 c->is_free[i] = false;
             }

@@ -30,7 +30,9 @@ typedef struct block_state {
     const encoder *e;
     const block_loss *loss;
     const float *weights, *carried;
-    /* What a weight is stored as, once it is rounded. Before, what it would be if none had an error. */
+    const bool *is_pruned;
+    float aims[MAX_BLOCK_SIZE]; /* if each earlier weight is stored as expected */
+    /* What a weight is stored as, once it is rounded. Before, its aim, or 0 if it is pruned. */
     float expected[MAX_BLOCK_SIZE];
     block_codes codes;
 } block_state;
@@ -55,6 +57,10 @@ static int place_in_block(const block_state *b, int j) {
     return b->loss->columns[j] % b->type->block_size;
 }
 
+static bool is_kept(const block_state *b, int j) {
+    return !b->is_pruned || !b->is_pruned[b->loss->columns[j]];
+}
+
 static inline float dot(const float *a, const float *b, int n) {
     float sums[8] = {0};
     int i = 0;
@@ -71,7 +77,8 @@ static void expect(block_state *b, int first, int end) {
     for (int j = 0; j < end; j++) {
         if (j >= first) {
             float aim = b->weights[j] + b->carried[j] + dot(pulls_on(b->loss, j), errors, j);
-            b->expected[j] = clamp(aim, -F16_MAX, F16_MAX);
+            b->aims[j] = clamp(aim, -F16_MAX, F16_MAX);
+            b->expected[j] = is_kept(b, j) ? b->aims[j] : 0;
         }
         errors[j] = b->weights[j] - b->expected[j];
     }
@@ -134,18 +141,19 @@ static ALWAYS_INLINE void round_in_lanes(float losses[N_LANES], lanes *aims, con
     for (int j = 0; j < b->e->group_size; j++) {
         const float *pulls = pulls_on(b->loss, first + j) + first;
         const float expected = b->expected[first + j], cost = b->loss->costs[first + j];
+        const float kept = is_kept(b, first + j);
         eight_floats pulled[N_LANES / 8] = {0};
         for (int i = 0; i < j; i++)
             for (int part = 0; part < N_LANES / 8; part++)
                 pulled[part] += pulls[i] * errors[i].parts[part];
         for (int part = 0; part < N_LANES / 8; part++)
-            aims[j].parts[part] = expected + pulled[part];
+            aims[j].parts[part] = b->aims[first + j] + pulled[part];
         const float *aim = aims[j].at;
 
 #pragma GCC unroll 1
         for (int t = 0; t < N_LANES; t++) {
             float level = nearest_level(b->e, (aim[t] - origins[t]) * per_step[t], has_table);
-            float stored = level * steps[t] + origins[t];
+            float stored = kept * level * steps[t] + origins[t];
             errors[j].at[t] = expected - stored;
             losses[t] += cost * (aim[t] - stored) * (aim[t] - stored);
         }
@@ -169,7 +177,7 @@ WIDE_VECTORS static void keep_best(choice *best, block_state *b, const group *g,
     best->grid = trials[winner];
     best->loss = losses[winner];
     for (int j = 0; j < b->e->group_size; j++)
-        best->aims[j] = aims[j].at[winner];
+        best->aims[j] = is_kept(b, g->first + j) ? aims[j].at[winner] : 0;
 }
 
 static float level_of(const code_format *format, uint8_t code) {
@@ -251,9 +259,38 @@ static void refit_floats(block_state *block) {
     }
 }
 
-void infer_feedback_encode(uint8_t *out, float *values, const float *carried, const type_info *type,
-                           const encoder *e, const block_loss *loss) {
-    block_state b = {type, e, loss, values, carried};
+/* ---- Blocks without a grid ---- */
+
+static void round_floats(uint8_t *out, float *values, const block_state *b) {
+    const float largest = b->type->type == TYPE_F16 ? F16_MAX : 0x1.FEp127f;
+    for (int j = 0; j < SPARSE_GROUP_COLS; j++) {
+        const float aim = values[j] + b->carried[j] + dot(pulls_on(b->loss, j), values, j);
+        float stored = is_kept(b, j) ? clamp(aim, -largest, largest) : 0;
+        uint8_t *bytes = out + (size_t)(b->loss->columns[j] % SPARSE_GROUP_COLS * b->type->block_bytes);
+        infer_encode_row(bytes, b->type, &stored, 1);
+        infer_decode_row(&stored, b->type, bytes, 1);
+        values[j] -= stored;
+    }
+}
+
+static bool is_all_pruned(const block_state *b) {
+    for (int j = 0; j < b->type->block_size; j++)
+        if (is_kept(b, j))
+            return false;
+    return true;
+}
+
+void infer_feedback_encode(uint8_t *out, float *values, const float *carried, const bool *is_pruned,
+                           const type_info *type, const encoder *e, const block_loss *loss) {
+    block_state b = {type, e, loss, values, carried, is_pruned};
+    if (type->codes.bits == 0) {
+        round_floats(out, values, &b);
+        return;
+    }
+    if (is_all_pruned(&b)) {
+        memset(out, 0, (size_t)type->block_bytes);
+        return;
+    }
     expect(&b, 0, type->block_size);
     fit_plainly(&b);
     for (int first = 0; first < type->block_size; first += e->group_size)

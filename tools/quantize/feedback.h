@@ -19,8 +19,10 @@ typedef struct block_loss {
     size_t stride;      /* of its rows */
 } block_loss;
 
-/* `values` holds the weights, and receives their errors. `carried` is what earlier blocks add to the aims. */
-void infer_feedback_encode(uint8_t *out, float *values, const float *carried, const type_info *type,
-                           const encoder *e, const block_loss *loss);
+/* `values` holds the weights, and receives their errors. `carried` is what earlier blocks add to the aims.
+ * `is_pruned` is NULL, or tells by the row's own columns which weights must become 0; the type then has no
+ * offset. For a float type, the block is SPARSE_GROUP_COLS weights, and `e` is unused. */
+void infer_feedback_encode(uint8_t *out, float *values, const float *carried, const bool *is_pruned,
+                           const type_info *type, const encoder *e, const block_loss *loss);
 
 #endif

@@ -14,7 +14,9 @@
 enum {
     RUN_ROWS = 64,       /* go through the algebra together, on one thread */
     RUNS_PER_THREAD = 4, /* between reports of progress */
-    MAX_DAMPING_TRIES = 4
+    MAX_DAMPING_TRIES = 4,
+    PRUNING_STAGES = 4,
+    STEPS_PER_STAGE = 3
 };
 
 /* The factored loss. Its arrays are in the order of rounding. */
@@ -22,8 +24,9 @@ typedef struct row_loss {
     int32_t n;
     int32_t *columns;
     float *damping, *costs;
-    float *pulls; /* [n][n] */
-    float unit;   /* what the moments were multiplied by */
+    float *pulls;      /* [n][n] */
+    float unit;        /* what the moments were multiplied by */
+    float *importance; /* the diagonal of H, by the row's own columns */
 } row_loss;
 
 /* ---- The columns as they are stored ---- */
@@ -172,20 +175,25 @@ static void extract_pulls(row_loss *loss, int32_t n_threads) {
 static infer_status factor_loss(row_loss *loss, arena *memory, const gptq_job *job, const encoder *e,
                                 infer_error *error) {
     const size_t n = (size_t)job->inputs->n_cols;
-    *loss =
-        (row_loss){(int32_t)n, infer_arena_alloc(memory, n, sizeof(int32_t)),
-                   infer_arena_alloc(memory, n, sizeof(float)), infer_arena_alloc(memory, n, sizeof(float)),
-                   infer_arena_alloc(memory, n * n, sizeof(float))};
+    *loss = (row_loss){(int32_t)n,
+                       infer_arena_alloc(memory, n, sizeof(int32_t)),
+                       infer_arena_alloc(memory, n, sizeof(float)),
+                       infer_arena_alloc(memory, n, sizeof(float)),
+                       infer_arena_alloc(memory, n * n, sizeof(float)),
+                       .importance = infer_arena_alloc(memory, n, sizeof(float))};
     float *spares = infer_arena_alloc(memory, (size_t)job->n_threads * n, sizeof *spares),
           *diagonal = loss->costs;
     rank *ranks = infer_arena_alloc(memory, n, sizeof *ranks);
-    if (!loss->columns || !loss->damping || !loss->costs || !loss->pulls || !spares || !ranks)
+    if (!loss->columns || !loss->damping || !loss->costs || !loss->pulls || !loss->importance || !spares ||
+        !ranks)
         return FAIL_MEMORY(error, "calibration");
     load_squares(loss->pulls, spares, job);
     for (size_t c = 0; c < n; c++)
         diagonal[c] = loss->pulls[c * (n + 1)];
     choose_order(loss, ranks, diagonal, (int32_t[]){job->type->block_size, e->group_size, 1});
     choose_damping(loss, spares, diagonal, job);
+    for (size_t j = 0; j < n; j++)
+        loss->importance[loss->columns[j]] = diagonal[loss->columns[j]] * loss->unit + loss->damping[j];
 
     /* Rounding may leave a matrix of nearly equal columns short of positive definite. */
     for (int try = 0; try < MAX_DAMPING_TRIES; try++) {
@@ -213,10 +221,41 @@ typedef struct run {
     float *weights, *goals; /* [n_rows][n] */
     float *carried;         /* [n_rows][block] */
     float *spare;           /* [n] */
+
+    /* Only for a sparse type. */
+    float *directions; /* [n_rows][n] */
+    bool *is_pruned;   /* [n_rows][n], by the rows' own columns */
+    uint32_t *keys;    /* [n] */
+    uint8_t *twin_rows;
 } run;
 
-static size_t run_floats(size_t n) {
-    return RUN_ROWS * (2 * n + MAX_BLOCK_SIZE) + n;
+/* Of one thread. */
+static bool allocate_run(run *r, arena *memory) {
+    const size_t n = (size_t)r->loss->n;
+    r->weights = infer_arena_alloc(memory, RUN_ROWS * n, sizeof(float));
+    r->goals = infer_arena_alloc(memory, RUN_ROWS * n, sizeof(float));
+    r->carried = infer_arena_alloc(memory, RUN_ROWS, MAX_BLOCK_SIZE * sizeof(float));
+    r->spare = infer_arena_alloc(memory, n, sizeof(float));
+    if (!r->weights || !r->goals || !r->carried || !r->spare)
+        return false;
+    if (!type_is_sparse(r->job->type))
+        return true;
+    r->directions = infer_arena_alloc(memory, RUN_ROWS * n, sizeof(float));
+    r->is_pruned = infer_arena_alloc(memory, RUN_ROWS * n, sizeof(bool));
+    r->keys = infer_arena_alloc(memory, n, sizeof(uint32_t));
+    r->twin_rows = infer_arena_alloc(memory, RUN_ROWS, type_row_bytes(type_dense(r->job->type), n));
+    return r->directions && r->is_pruned && r->keys && r->twin_rows;
+}
+
+/* rows = rows H⁻¹ */
+static void divide_by_loss(float *rows, const run *r) {
+    const row_loss *loss = r->loss;
+    const int32_t n = loss->n;
+    infer_algebra_divide(rows, r->n_rows, loss->pulls, n, false);
+    for (size_t i = 0; i < (size_t)r->n_rows * (size_t)n; i += (size_t)n)
+        for (int32_t j = 0; j < n; j++)
+            rows[i + j] /= loss->costs[j];
+    infer_algebra_divide(rows, r->n_rows, loss->pulls, n, true);
 }
 
 /* goals = (the wanted outputs)ᵀ x */
@@ -239,12 +278,81 @@ static void solve_for_goals(const run *r) {
     for (size_t i = 0; i < (size_t)r->n_rows * (size_t)n; i += (size_t)n)
         for (int32_t j = 0; j < n; j++)
             r->weights[i + j] = r->goals[i + j] * loss->unit + loss->damping[j] * r->weights[i + j];
-    infer_algebra_divide(r->weights, r->n_rows, loss->pulls, n, false);
-    for (size_t i = 0; i < (size_t)r->n_rows * (size_t)n; i += (size_t)n)
-        for (int32_t j = 0; j < n; j++)
-            r->weights[i + j] /= loss->costs[j];
-    infer_algebra_divide(r->weights, r->n_rows, loss->pulls, n, true);
+    divide_by_loss(r->weights, r);
 }
+
+/* ---- Pruning ----
+ *
+ * Feedback lets only later columns make up for a pruned weight, and most of those are pruned too. So first
+ * all that stay do. The best weights with zeros in the columns P are w - v H⁻¹, for the v that is zero
+ * outside P and brings them to zero there. Conjugate gradients approach it. Any such v changes the loss of
+ * rows with those zeros by a constant, so a few steps do no harm, and feedback then deals with what is left
+ * in P. */
+
+/* `weights` has the rows' own columns. */
+static void mark_pruned(const run *r, const float *weights, float share) {
+    const prune_rows rows = {
+        weights, r->loss->importance, (size_t)r->n_rows, (size_t)r->loss->n, r->job->type->sparse.kind,
+        r->keys};
+    infer_prune_mark(r->is_pruned, &rows, r->job->pruning.pattern, share);
+}
+
+/* `left` measures what the row has in P. It is 0 before the first step. */
+static void turn_direction(double *left, const run *r, size_t start) {
+    const row_loss *loss = r->loss;
+    const float *weights = r->weights + start;
+    float *direction = r->directions + start, *steepest = r->spare;
+    double now_left = 0;
+    for (int32_t j = 0; j < loss->n; j++) {
+        const int32_t column = loss->columns[j];
+        steepest[j] = r->is_pruned[start + (size_t)column] ? loss->importance[column] * weights[j] : 0;
+        now_left += (double)steepest[j] * weights[j];
+    }
+    for (int32_t j = 0; j < loss->n; j++)
+        direction[j] = steepest[j] + (*left > 0 ? (float)(now_left / *left) * direction[j] : 0);
+    *left = now_left;
+}
+
+static void take_step(const run *r, const float *effects, size_t start, double left) {
+    const size_t end = start + (size_t)r->loss->n;
+    double curvature = 0;
+    for (size_t i = start; i < end; i++)
+        curvature += (double)r->directions[i] * effects[i];
+    const float length = (float)(left / curvature);
+    for (size_t i = start; i < end && length > 0 && isfinite(length); i++)
+        r->weights[i] -= length * effects[i];
+}
+
+static void empty_pruned_columns(const run *r) {
+    const size_t n = (size_t)r->loss->n, n_rows = (size_t)r->n_rows;
+    float *effects = r->goals;
+    double left[RUN_ROWS] = {0};
+    for (int step = 0; step < STEPS_PER_STAGE; step++) {
+        for (size_t row = 0; row < n_rows; row++)
+            turn_direction(&left[row], r, row * n);
+        divide_by_loss(memcpy(effects, r->directions, n_rows * n * sizeof *effects), r);
+        for (size_t row = 0; row < n_rows; row++)
+            take_step(r, effects, row * n, left[row]);
+    }
+}
+
+/* In stages, so that a weight which has grown to make up for others is judged as such. */
+static void prune_run(const run *r) {
+    const size_t n = (size_t)r->loss->n;
+    float *unordered = r->goals;
+    for (int stage = 1; stage <= PRUNING_STAGES; stage++) {
+        if (prune_changes_weights(&r->job->pruning)) {
+            for (size_t i = 0; i < (size_t)r->n_rows * n; i += n)
+                for (size_t j = 0; j < n; j++)
+                    unordered[i + (size_t)r->loss->columns[j]] = r->weights[i + j];
+            const float to_go = 1 - (float)stage / PRUNING_STAGES;
+            mark_pruned(r, unordered, r->job->pruning.share * (1 - to_go * to_go));
+        }
+        empty_pruned_columns(r);
+    }
+}
+
+/* ---- Rounding ---- */
 
 static void write_header(uint8_t *out, float *weights, const run *r) {
     const size_t n = (size_t)r->loss->n;
@@ -258,8 +366,8 @@ static void write_header(uint8_t *out, float *weights, const run *r) {
 
 /* Each block's weights give way to their errors, which one product carries to the next block. */
 static void round_run(uint8_t *out, const run *r) {
-    const type_info *type = r->job->type;
-    const int32_t n = r->loss->n, size = type->block_size;
+    const type_info *type = type_dense(r->job->type);
+    const int32_t n = r->loss->n, size = r->job->type->block_size;
     const size_t row_bytes = type_row_bytes(type, (size_t)n);
     for (size_t row = 0; row < (size_t)r->n_rows && type_header_bytes(type); row++)
         write_header(out + row * row_bytes, r->weights + row * (size_t)n, r);
@@ -270,7 +378,8 @@ static void round_run(uint8_t *out, const run *r) {
         uint8_t *blocks = out + type_row_bytes(type, (size_t)(part.columns[0] / size * size));
         for (size_t row = 0; row < (size_t)r->n_rows; row++)
             infer_feedback_encode(blocks + row * row_bytes, r->weights + row * (size_t)n + first,
-                                  r->carried + row * (size_t)size, type, r->e, &part);
+                                  r->carried + row * (size_t)size,
+                                  r->is_pruned ? r->is_pruned + row * (size_t)n : NULL, type, r->e, &part);
     }
 }
 
@@ -281,6 +390,11 @@ static infer_status encode_run(uint8_t *out, const run *r, infer_error *error) {
     TRY(source_read_spaced_rows(r->weights, job->source, job->tensor,
                                 job->first_row + r->first_row * job->row_step, r->n_rows, job->row_step,
                                 error));
+    if (r->is_pruned) {
+        memset(r->is_pruned, false, (size_t)r->n_rows * n);
+        if (job->pruning.pattern == PRUNE_ZEROS) /* before they move */
+            mark_pruned(r, r->weights, 0);
+    }
     if (has_goal)
         load_goals(r);
     for (size_t i = 0; i < (size_t)r->n_rows * n; i += n) {
@@ -293,25 +407,27 @@ static infer_status encode_run(uint8_t *out, const run *r, infer_error *error) {
     }
     if (has_goal)
         solve_for_goals(r);
-    round_run(out + (size_t)r->first_row * type_row_bytes(job->type, n), r);
-    return INFER_OK;
+    out += (size_t)r->first_row * type_row_bytes(job->type, n);
+    if (!r->is_pruned) {
+        round_run(out, r);
+        return INFER_OK;
+    }
+    prune_run(r);
+    round_run(r->twin_rows, r);
+    return infer_convert_compact(out, job->type, r->twin_rows, &job->source->tensors[job->tensor],
+                                 (size_t)r->n_rows, error);
 }
 
 /* ---- All rows ---- */
 
-static infer_status encode_batch(uint8_t *out, const run *common, float *scratch, int64_t first_row,
-                                 int64_t end_row, infer_error *error) {
-    const size_t n = (size_t)common->loss->n;
+static infer_status encode_batch(uint8_t *out, const run *by_thread, int64_t first_row, int64_t end_row,
+                                 infer_error *error) {
     infer_error fault = {INFER_OK};
-#pragma omp parallel for schedule(dynamic) num_threads(common->job->n_threads)
+#pragma omp parallel for schedule(dynamic) num_threads(by_thread->job->n_threads)
     for (int64_t row = first_row; row < end_row; row += RUN_ROWS) {
-        run r = *common;
+        run r = by_thread[omp_get_thread_num()];
         r.first_row = row;
         r.n_rows = (int32_t)(end_row - row < RUN_ROWS ? end_row - row : RUN_ROWS);
-        r.weights = scratch + (size_t)omp_get_thread_num() * run_floats(n);
-        r.goals = r.weights + RUN_ROWS * n;
-        r.spare = r.goals + RUN_ROWS * n;
-        r.carried = r.spare + n;
         infer_error own;
         if (encode_run(out, &r, &own) != INFER_OK) {
 #pragma omp critical
@@ -322,19 +438,23 @@ static infer_status encode_batch(uint8_t *out, const run *common, float *scratch
 }
 
 static infer_status encode_rows(uint8_t *out, arena *memory, const gptq_job *job, infer_error *error) {
-    encoder e;
+    encoder e = {.group_size = SPARSE_GROUP_COLS}; /* all that floats need */
     row_loss loss;
-    infer_fit_start(&e, job->type, true);
+    if (type_dense(job->type)->codes.bits > 0)
+        infer_fit_start(&e, type_dense(job->type), true);
     TRY(factor_loss(&loss, memory, job, &e, error));
-    float *scratch =
-        infer_arena_alloc(memory, (size_t)job->n_threads, run_floats((size_t)loss.n) * sizeof(float));
-    if (!scratch)
+    run *by_thread = infer_arena_alloc(memory, (size_t)job->n_threads, sizeof *by_thread);
+    if (!by_thread)
         return FAIL_MEMORY(error, "calibration");
-    const run common = {job, &loss, &e};
+    for (run *r = by_thread; r < by_thread + job->n_threads; r++) {
+        *r = (run){job, &loss, &e};
+        if (!allocate_run(r, memory))
+            return FAIL_MEMORY(error, "calibration");
+    }
     const int64_t batch_rows = (int64_t)RUN_ROWS * RUNS_PER_THREAD * job->n_threads;
     for (int64_t row = 0, end; row < job->n_rows; row = end) {
         end = job->n_rows - row < batch_rows ? job->n_rows : row + batch_rows;
-        TRY(encode_batch(out, &common, scratch, row, end, error));
+        TRY(encode_batch(out, by_thread, row, end, error));
         job->source->discard(job->source);
         if (job->on_progress)
             TRY(job->on_progress(job->user, (end - row) * loss.n, error));

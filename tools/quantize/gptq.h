@@ -2,7 +2,9 @@
  * blocks of any type.
  *
  * The matrix will meet inputs that earlier matrices have already spoilt. So its rows are first moved to the
- * least squares answer from those inputs to the exact model's outputs, and only then rounded. */
+ * least squares answer from those inputs to the exact model's outputs, and only then rounded.
+ *
+ * A sparse type makes it SparseGPT (Frantar and Alistarh, 2023): a pruned weight is rounded to zero. */
 #ifndef INFER_QUANTIZE_GPTQ_H
 #define INFER_QUANTIZE_GPTQ_H
 
@@ -16,6 +18,7 @@ typedef struct gptq_job {
     int64_t row_step; /* 1, or more for a sample; GOAL_OUTPUTS needs all of a matrix */
     const type_info *type;
     const float *map; /* a column map, or NULL */
+    pruning pruning;  /* for a sparse type, whose rows are whole tiles */
     const input_moments *inputs;
     int32_t n_threads;
     infer_status (*on_progress)(void *user, int64_t n_weights, infer_error *error); /* or NULL */

@@ -6,6 +6,7 @@
 #include "base/memory.h"
 #include "common/mix.h"
 #include "quantize/drop.h"
+#include "quantize/sparse_types.h"
 #include "quantize/steps.h"
 
 enum {
@@ -39,6 +40,18 @@ static const flag budget_flags[] = {
      offsetof(settings, budget.bits_per_weight), 1, 32},
     {"--own-types", NULL, "also choose among infer's own types, which llama.cpp cannot run", FLAG_SWITCH,
      offsetof(settings, budget.allows_own_types)},
+    {NULL},
+};
+
+static const flag prune_flags[] = {
+    {"--prune", "SHARE|2:4|keep",
+     "set a share of the weights to zero, from 0 to 1, or 2 in every 4, and leave them out; keep leaves "
+     "out the zeros that IN has",
+     FLAG_TEXT, offsetof(settings, prune)},
+    {"--prune-format", "bitmask|blocks",
+     "single weights of all layers' matrices (the default for Q8_0, F16 and BF16), "
+     "or tiles of the MLPs (for Q4_0 or Q8_0)",
+     FLAG_CHOICE, offsetof(settings, prune_format)},
     {NULL},
 };
 
@@ -169,6 +182,23 @@ static int read_budget(settings *s, const flag_command *command) {
     return FLAGS_PARSED;
 }
 
+static int read_pruning(settings *s, const flag_command *command) {
+    pruning *p = &s->convert.pruning;
+    if (!s->prune)
+        return s->prune_format ? infer_usage_error(command, "--prune-format needs --prune") : FLAGS_PARSED;
+    if (!infer_prune_parse(p, s->prune))
+        return infer_usage_error(command, "--prune expects a share from 0 to 1, 2:4 or keep, not \"%s\"",
+                                 s->prune);
+    if (!s->convert.type)
+        return infer_usage_error(command, "--prune needs OUT and TYPE");
+    if (s->prune_format)
+        p->kind = strcmp(s->prune_format, "blocks") == 0 ? SPARSE_BLOCKS : SPARSE_BITMASK;
+    infer_error error;
+    if (infer_sparse_types_check(&s->convert, &error) != INFER_OK)
+        return infer_usage_error(command, "%s", error.message);
+    return FLAGS_PARSED;
+}
+
 static int run(const settings *s) {
     infer_error error;
     if (infer_quantize(s, &error) == INFER_OK)
@@ -190,6 +220,7 @@ int main(int argc, char **argv) {
     settings s = {.calibration_tokens = NOT_GIVEN, .evaluation_tokens = NOT_GIVEN, .drop_limit = NOT_GIVEN};
     const flag_group groups[] = {{"Types", type_flags, &s},
                                  {"The type auto", budget_flags, &s},
+                                 {"Pruning, which llama.cpp cannot run", prune_flags, &s},
                                  {"Dropping sublayers, which llama.cpp cannot run", drop_flags, &s},
                                  {"Texts", text_flags, &s},
                                  {"Running", run_flags, &s},
@@ -209,6 +240,8 @@ int main(int argc, char **argv) {
         status = read_arguments(&s, &command);
     if (status == FLAGS_PARSED)
         status = read_budget(&s, &command);
+    if (status == FLAGS_PARSED)
+        status = read_pruning(&s, &command);
     if (status == FLAGS_PARSED)
         status = check_drop_flags(&s, &command);
     if (status == FLAGS_PARSED)

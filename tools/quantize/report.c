@@ -7,7 +7,7 @@
 #include "common/progress.h"
 
 enum {
-    MAX_TYPES = 64
+    MAX_TYPES = 256 /* more than there are, with every capacity of the sparse ones */
 };
 
 /* To fewer than 16 bits. */
@@ -21,26 +21,36 @@ void infer_report_requantizing(const conversion *c) {
     for (size_t i = 0; i < c->source->n_tensors; i++) {
         const gguf_tensor *stored = &c->source->tensors[i];
         is_requantized |= c->source->file && is_quantized(stored->type) && is_quantized(c->types[i]) &&
-                          stored->type != c->types[i];
+                          stored->type != c->types[i] && !infer_convert_keeps_values(c, i, c->types[i]);
     }
     if (is_requantized)
         infer_convert_warn(c->options,
                            "the input is already quantized; starting from F16 or BF16 gives a better model");
 }
 
-static void list_tensor(const gguf_tensor *tensor, const type_info *type) {
+/* Of a column of types. Those with a capacity have longer names. */
+static int name_width(const conversion *c, int usual) {
+    int width = usual;
+    for (size_t i = 0; i < c->source->n_tensors; i++)
+        if (type_is_sparse(c->types[i]) && (int)strlen(c->types[i]->name) > width)
+            width = (int)strlen(c->types[i]->name);
+    return width;
+}
+
+static void list_tensor(const gguf_tensor *tensor, const type_info *type, int width) {
     infer_error name; /* made printable, since it comes from the file */
     infer_error_set(&name, INFER_OK, "%s", tensor->name);
     char shape[GGUF_MAX_DIMS * 24] = "";
     for (int i = 0, at = 0; i < tensor->n_dims; i++)
         at += sprintf(shape + at, "%s%" PRId64, i > 0 ? " x " : "", tensor->shape[i]);
-    printf("%-36s %-22s %-7s -> %-7s %10s\n", name.message, shape, tensor->type->name, type->name,
+    printf("%-36s %-22s %-7s -> %-*s %10s\n", name.message, shape, tensor->type->name, width, type->name,
            infer_size_text(tensor_bytes_as(tensor, type)).text);
 }
 
 void infer_report_tensors(const conversion *c) {
+    const int width = name_width(c, 7);
     for (size_t i = 0; i < c->source->n_tensors; i++)
-        list_tensor(&c->source->tensors[i], c->types[i]);
+        list_tensor(&c->source->tensors[i], c->types[i], width);
 }
 
 typedef struct tally {
@@ -71,7 +81,7 @@ void infer_report_sizes(const conversion *c, const encoded_tensor *finished, con
             count_tensor(by_type, infer_type_info(TYPE_F32), column_map_bytes(tensor));
     }
     for (const tally *t = by_type; t->type; t++) {
-        fprintf(stderr, "%-6s %5zu tensor%s %10s\n", t->type->name, t->n_tensors,
+        fprintf(stderr, "%-*s %5zu tensor%s %10s\n", name_width(c, 6), t->type->name, t->n_tensors,
                 t->n_tensors == 1 ? " " : "s", infer_size_text(t->n_bytes).text);
         n_bytes_out += t->n_bytes;
     }

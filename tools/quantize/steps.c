@@ -18,6 +18,7 @@
 #include "quantize/report.h"
 #include "quantize/sample_text.h"
 #include "quantize/score.h"
+#include "quantize/sparse_types.h"
 #include "quantize/thresholds.h"
 
 enum {
@@ -263,8 +264,10 @@ static infer_status prepare(job *j, infer_error *error) {
     conversion *c = &j->conversion;
     TRY(open_files(j, error));
     TRY(read_texts(j, error));
-    if (j->options.type)
+    if (j->options.type) {
         TRY(infer_convert_choose_types(c, error));
+        TRY(infer_sparse_types_choose(c, error));
+    }
     if (j->options.calibration_text)
         TRY(infer_thresholds_reserve(c, j->model, error));
     const bool drops = drops_sublayers(j->settings);

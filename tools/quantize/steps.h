@@ -20,7 +20,8 @@ typedef struct settings {
     flag_list tensor_types;
     const char *size;
     int32_t calibration_tokens, evaluation_tokens; /* or NOT_GIVEN */
-    const char *dropped_names;                     /* or NULL */
+    const char *prune, *prune_format;
+    const char *dropped_names; /* or NULL */
     int32_t n_dropped_attention;
     float drop_limit; /* or NOT_GIVEN */
     bool allow_requantize, dry_run;
