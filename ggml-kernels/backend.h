@@ -108,7 +108,7 @@ static inline int32_t op_rows(const op *node, const step_batch *batch) {
 
 /* Whether the op masks this one of its rows. */
 static inline bool is_masked(const op *node, const step_batch *batch, int32_t row) {
-    return node->linear.mask.share > 0 && batch->is_sparse &&
+    return has_mask(node) && batch->is_sparse &&
            batch->is_sparse[node->on_selected_rows ? batch->selected_rows[row] : row];
 }
 

@@ -234,4 +234,8 @@ typedef struct op {
     };
 } op;
 
+static inline bool has_mask(const op *node) {
+    return node->kind == OP_LINEAR && node->linear.mask.share > 0;
+}
+
 #endif

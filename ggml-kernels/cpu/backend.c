@@ -2,6 +2,7 @@
 #include <omp.h>
 #include <string.h>
 
+#include "cpu/by_row.h"
 #include "cpu/cpu.h"
 #include "cpu/limits.h"
 #include "cpu/matmul.h"
@@ -72,14 +73,28 @@ static size_t packed_bytes(const backend *self, const op_weight *weight) {
     panel_layout layout = infer_panel_layout(rows->type);
     switch (weight->use) {
     case WEIGHT_FLOATS: return (size_t)rows->n_rows * (size_t)rows->n_cols * sizeof(float);
-    case WEIGHT_MATRIX: return panel_offset(&layout, rows, rows->n_matrices, 0);
-    default: return 0;
+    case WEIGHT_TABLE: return 0;
+    case WEIGHT_MATRIX: break;
+    }
+    switch (order_of(weight, &layout)) {
+    case BY_ROW: return infer_by_row_bytes(&layout, rows);
+    case BY_COLUMN: return infer_by_column_bytes(&layout, rows);
+    default: return panel_offset(&layout, rows, rows->n_matrices, 0);
     }
 }
 
 static void place(const backend *self, const op_weight *weight, const op *ops, int32_t n_ops,
                   int32_t n_threads) {
     infer_numa_place(&cpu_of(self)->nodes, weight, packed_bytes(self, weight), ops, n_ops, n_threads);
+}
+
+static void pack_panel(const op_weight *weight, const panel_layout *layout, int32_t matrix, int32_t panel) {
+    const tensor_rows *rows = &weight->rows;
+    uint8_t *out = (uint8_t *)weight->packed + panel_offset(layout, rows, matrix, panel);
+    if (has_row_scales(layout))
+        infer_panel_pack_scales((float *)out, rows, matrix, panel);
+    infer_panel_pack(out + block_offset(layout, 0), layout, rows, matrix, panel, 0,
+                     count_blocks(layout, rows->n_cols));
 }
 
 static device_fault pack(const backend *self, const op_weight *weight, int32_t matrix, int32_t first_row,
@@ -93,15 +108,17 @@ static device_fault pack(const backend *self, const op_weight *weight, int32_t m
         return NULL;
     }
     const panel_layout layout = infer_panel_layout(rows->type);
-    const int32_t end = count_panels(first_row + n_rows), n_blocks = count_blocks(&layout, rows->n_cols);
+    const matrix_order order = order_of(weight, &layout);
+    const int32_t unit_rows = order == BY_COLUMN ? BAND_ROWS : PANEL_ROWS,
+                  end = divide_up(first_row + n_rows, unit_rows);
     const bool is_large = panel_bytes(&layout, rows->n_cols) * (size_t)count_panels(n_rows) > 256 << 10;
 #pragma omp parallel for num_threads(n_threads) schedule(static) if (is_large)
-    for (int32_t panel = first_row / PANEL_ROWS; panel < end; panel++) {
-        uint8_t *out = (uint8_t *)weight->packed + panel_offset(&layout, rows, matrix, panel);
-        if (has_row_scales(&layout))
-            infer_panel_pack_scales((float *)out, rows, matrix, panel);
-        infer_panel_pack(out + block_offset(&layout, 0), &layout, rows, matrix, panel, 0, n_blocks);
-    }
+    for (int32_t unit = first_row / unit_rows; unit < end; unit++)
+        switch (order) {
+        case IN_PANELS: pack_panel(weight, &layout, matrix, unit); break;
+        case BY_ROW: infer_by_row_pack(weight->packed, &layout, rows, unit); break;
+        case BY_COLUMN: infer_by_column_pack(weight->packed, &layout, rows, unit); break;
+        }
     return NULL;
 }
 

@@ -5,14 +5,15 @@
 #ifndef INFER_CPU_KERNELS_H
 #define INFER_CPU_KERNELS_H
 
+#include "cpu/by_column.h"
 #include "cpu/page.h"
-#include "cpu/panel.h"
 
 enum {
     PREFETCH_BYTES = 2048,
     PREFETCH_STREAMS = 4,
     PREFETCH_STREAM_BYTES = 4096,
-    PREFETCH_STEP = PREFETCH_STREAMS * LINE_BYTES
+    PREFETCH_STEP = PREFETCH_STREAMS * LINE_BYTES,
+    PREFETCH_REACH = (2 * PREFETCH_STREAMS + 1) * PREFETCH_STREAM_BYTES /* past what a kernel reads */
 };
 
 /* For a kernel that is about to read `n_bytes` of a long stream. Prefetching past its end is harmless. */
@@ -90,6 +91,50 @@ typedef struct matmul_kernel {
     void (*end)(const host_registers *saved);
 } matmul_kernel;
 
+/* ---- Products that skip, with the inputs and the bits of a rounded kernel ---- */
+
+/* Any 16 rows of a matrix that is packed by row. */
+typedef struct row_product {
+    float *sums; /* [n_tokens][SUMS_STRIDE], added to */
+    const panel_layout *layout;
+    const uint8_t *rows[PANEL_ROWS];
+    const uint8_t *upcoming[PANEL_ROWS]; /* to be fetched meanwhile */
+    size_t row_bytes;
+    const uint8_t *headers; /* from infer_by_row_gather_headers */
+    int32_t n_blocks;
+    const input_row *inputs;
+    int32_t n_tokens;
+} row_product;
+
+enum {
+    MAX_COLUMN_TOKENS = 4,
+    MAX_COLUMNS_AHEAD = SUPER_COLS + 4
+};
+
+typedef struct listed_group {
+    int32_t first; /* in the list */
+    uint32_t centre;
+} listed_group;
+
+/* Room for the activations of a token that are not zero, and for where their columns are. */
+typedef struct column_list {
+    int8_t *codes;        /* [n_cols + MAX_COLUMNS_AHEAD] */
+    uint32_t *offsets;    /* likewise */
+    listed_group *groups; /* [n_cols / GROUP_COLS + 1] */
+} column_list;
+
+/* Some bands of one strip of a matrix that is packed by column. */
+typedef struct column_product {
+    float *sums; /* [n_bands][n_tokens][SUMS_STRIDE], added to */
+    const panel_layout *layout;
+    const uint8_t *matrix;
+    band_place place;
+    int32_t n_bands, n_blocks;
+    const input_row *inputs;
+    int32_t n_tokens;
+    const column_list *lists; /* [n_tokens] */
+} column_product;
+
 /* ---- Attention ---- */
 
 enum {
@@ -157,6 +202,9 @@ typedef struct cpu_kernels {
     const matmul_kernel *four_bit_matmul[N_SHAPES];
     /* May take over from a rounded kernel at `min_tokens`, with the same inputs and the same bits. */
     const matmul_kernel *batch_matmul[N_SHAPES];
+
+    void (*multiply_by_row)(const row_product *job);
+    void (*multiply_by_column)(const column_product *job); /* reads no column that meets a zero */
 
     /* The bare inner loops of float and integer products, as a yardstick. They return the multiply-adds that
      * they did. */

@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "cpu/by_row.h"
+
 enum {
     MAX_PRIVATE_ROWS = 2, /* each thread prepares this many for itself rather than wait at a barrier */
     MAX_THIN_TOKENS = 16, /* up to here, reading the weights takes a good part of the time */
@@ -12,7 +14,12 @@ enum {
 product infer_cpu_product(const worker *w, const product_step *step) {
     const panel_layout layout = infer_panel_layout(step->matrix->rows.type);
     const matmul_choice choice = choose_matmul(w->kernels, &layout, w->program->options.activation_bits);
-    return (product){step, &step->matrix->rows, layout, choice.kernel, choice.batch_kernel};
+    return (product){step,
+                     &step->matrix->rows,
+                     layout,
+                     choice.kernel,
+                     choice.batch_kernel,
+                     step->matrix->packed ? order_of(step->matrix, &layout) : IN_PANELS};
 }
 
 static const matmul_kernel *kernel_for(const product *p, int32_t n_tokens) {
@@ -108,6 +115,28 @@ input_set infer_cpu_prepare_value(worker *w, const product *products, int32_t n_
     return shared;
 }
 
+static bool is_kept_in_panels(const product *p) {
+    return p->step->matrix->packed && p->order == IN_PANELS;
+}
+
+static size_t count_panel_room(const product *p) {
+    if (is_kept_in_panels(p))
+        return 0;
+    const int32_t chunk_cols =
+        max_i32(p->kernel->chunk_cols, p->batch_kernel ? p->batch_kernel->chunk_cols : 0);
+    if (p->order == BY_ROW)
+        return panel_bytes(&p->layout, p->rows->n_cols);
+    return (p->order == BY_COLUMN ? BAND_PANELS : 1) * panel_bytes(&p->layout, chunk_cols);
+}
+
+/* Kernels prefetch past a panel's end, which is very slow where no page was ever mapped. */
+static uint8_t *take_panel_room(worker *w, size_t n_bytes) {
+    uint8_t *room = scratch_take(&w->own, 1, n_bytes + PREFETCH_REACH);
+    for (size_t i = 0; room && i < n_bytes + PREFETCH_REACH; i += PREFETCH_STREAM_BYTES)
+        room[i] = 0;
+    return room;
+}
+
 tile_scratch infer_cpu_take_tile(worker *w, const product *products, int32_t n_products) {
     const int32_t n_tokens = min_i32(w->n_rows, MAX_TILE_TOKENS);
     size_t largest_panel = 0, largest_chunk = 0;
@@ -115,13 +144,13 @@ tile_scratch infer_cpu_take_tile(worker *w, const product *products, int32_t n_p
         const matmul_kernel *kernel = kernel_for(p, n_tokens);
         if (kernel->needs_even_inputs && input_stride(kernel, kernel->chunk_cols) > largest_chunk)
             largest_chunk = input_stride(kernel, kernel->chunk_cols);
-        if (!p->step->matrix->packed && panel_bytes(&p->layout, p->rows->n_cols) > largest_panel)
-            largest_panel = panel_bytes(&p->layout, p->rows->n_cols);
+        if (count_panel_room(p) > largest_panel)
+            largest_panel = count_panel_room(p);
     }
     tile_scratch memory;
     memory.expanded = scratch_take(&w->own, 1, MAX_EXPANDED_BYTES);
     memory.sums = scratch_take(&w->own, (size_t)n_tokens, SUMS_STRIDE * sizeof(float));
-    memory.panel = scratch_take(&w->own, 1, largest_panel);
+    memory.panel = largest_panel ? take_panel_room(w, largest_panel) : NULL;
     memory.gathered = scratch_take(&w->own, (size_t)n_tokens, largest_chunk);
     return memory;
 }
@@ -131,15 +160,26 @@ int32_t infer_cpu_tile_rows(const worker *w, int64_t n_panels) {
     return PANEL_ROWS * (int32_t)(per_tile < 1 ? 1 : per_tile < MAX_TILE_PANELS ? per_tile : MAX_TILE_PANELS);
 }
 
-/* Blocks of the panel that starts `row` rows into the range: in the packed copy, or packed for this use. */
+/* Blocks of the panel that starts `row` rows into the range: in the packed copy, or made for this use. A band
+ * is made whole, so a matrix that is BY_COLUMN must be asked for one chunk of all its rows at a time. */
 static const uint8_t *fetch_blocks(const tile_scratch *memory, const product *p, const tile_range *range,
                                    int32_t row, int32_t first_block, int32_t n_blocks) {
-    int32_t panel = (range->first_row + row) / PANEL_ROWS;
-    const uint8_t *packed = p->step->matrix->packed;
-    if (packed)
-        return packed + panel_offset(&p->layout, p->rows, range->matrix, panel) +
+    const int32_t panel = (range->first_row + row) / PANEL_ROWS;
+    const op_weight *matrix = p->step->matrix;
+    if (is_kept_in_panels(p))
+        return (const uint8_t *)matrix->packed + panel_offset(&p->layout, p->rows, range->matrix, panel) +
                block_offset(&p->layout, first_block);
-    infer_panel_pack(memory->panel, &p->layout, p->rows, range->matrix, panel, first_block, n_blocks);
+    switch (p->order) {
+    case IN_PANELS:
+        infer_panel_pack(memory->panel, &p->layout, p->rows, range->matrix, panel, first_block, n_blocks);
+        break;
+    case BY_ROW: infer_by_row_unpack(memory->panel, &p->layout, matrix, panel, first_block, n_blocks); break;
+    case BY_COLUMN:
+        if (row == 0 || panel % BAND_PANELS == 0)
+            infer_by_column_unpack(memory->panel, &p->layout, matrix, panel / BAND_PANELS, first_block,
+                                   n_blocks);
+        return memory->panel + (size_t)(panel % BAND_PANELS) * block_offset(&p->layout, n_blocks);
+    }
     return memory->panel;
 }
 
@@ -168,7 +208,7 @@ static void multiply_chunk(const tile_scratch *memory, const product *p, const t
  * several passes, the chunks are so small that the next one arrives while this one is multiplied. */
 static void multiply_thin(const tile_scratch *memory, const product *p, const tile_range *range) {
     const matmul_kernel *kernel = kernel_for(p, range->n_tokens);
-    const bool is_one_pass = p->step->matrix->packed && kernel->gemv &&
+    const bool is_one_pass = is_kept_in_panels(p) && kernel->gemv &&
                              range->n_tokens <= count_gemv_tokens(&block_shapes[p->layout.id]);
     const int32_t end = count_blocks(&p->layout, p->rows->n_cols);
     const int32_t chunk_blocks = is_one_pass ? end : THIN_CHUNK_COLS / p->layout.block_cols;
@@ -247,20 +287,26 @@ void infer_cpu_multiply_tile(const worker *w, const tile_scratch *memory, const 
     for (int32_t t = 0; t < range->n_tokens; t++)
         memset(memory->sums + t * SUMS_STRIDE, 0,
                align_up((size_t)range->n_rows, PANEL_ROWS) * sizeof(float));
-    if (range->n_tokens <= MAX_THIN_TOKENS && (range->n_tokens == 1 || !kernel->needs_even_inputs))
+    if (range->n_tokens <= MAX_THIN_TOKENS && p->order != BY_COLUMN &&
+        (range->n_tokens == 1 || !kernel->needs_even_inputs))
         multiply_thin(memory, p, range);
     else
         multiply_by_gemm(memory, p, range);
     if (kernel->end)
         kernel->end(&saved);
+    infer_cpu_finish_tile(w, memory->sums, p, range);
+}
 
-    const float *bias = p->step->bias ? (const float *)p->step->bias->packed + range->first_row : NULL;
+void infer_cpu_finish_tile(const worker *w, float *sums, const product *p, const tile_range *range) {
+    float biases[MAX_TILE_PANELS * PANEL_ROWS], *bias = p->step->bias ? biases : NULL;
+    for (int32_t row = 0; bias && row < range->n_rows; row++)
+        bias[row] = ((const float *)p->step->bias
+                         ->packed)[range->listed_rows ? range->listed_rows[row] : range->first_row + row];
     const float scale = p->step->scales ? ((const float *)p->step->scales->packed)[range->matrix] : 1;
     float row_scales[MAX_TILE_PANELS * PANEL_ROWS];
     if (has_row_scales(&p->layout))
         fetch_row_scales(row_scales, p, range);
-    for (int32_t t = 0; t < range->n_tokens; t++) {
-        float *sums = memory->sums + t * SUMS_STRIDE;
+    for (int32_t t = 0; t < range->n_tokens; t++, sums += SUMS_STRIDE) {
         if (has_row_scales(&p->layout))
             w->kernels->multiply(sums, sums, row_scales, range->n_rows);
         w->kernels->scale(sums, sums, range->inputs[t].scale * scale, bias, range->n_rows);

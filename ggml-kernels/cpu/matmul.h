@@ -9,12 +9,26 @@ enum {
     TOKEN_MULTIPLE = 16    /* fills the tiles of AMX, and those of most other kernels */
 };
 
+/* How a matrix is packed. */
+typedef enum matrix_order {
+    IN_PANELS,
+    BY_ROW,
+    BY_COLUMN
+} matrix_order;
+
+static inline matrix_order order_of(const op_weight *matrix, const panel_layout *layout) {
+    if (matrix->skips == SKIPS_NOTHING || !is_skipping_shape(layout->id))
+        return IN_PANELS;
+    return matrix->skips == SKIPS_ROWS ? BY_ROW : BY_COLUMN;
+}
+
 /* A product_step with its kernel. */
 typedef struct product {
     const product_step *step;
     const tensor_rows *rows;
     panel_layout layout;
     const matmul_kernel *kernel, *batch_kernel; /* the second may be NULL */
+    matrix_order order;                         /* IN_PANELS if it has no packed copy */
 } product;
 
 product infer_cpu_product(const worker *w, const product_step *step);
@@ -41,7 +55,7 @@ input_set infer_cpu_prepare_value(worker *w, const product *products, int32_t n_
 typedef struct tile_scratch {
     float *sums; /* [tokens][SUMS_STRIDE] */
     void *expanded;
-    uint8_t *panel; /* for a weight that has no packed copy */
+    uint8_t *panel; /* for a weight that is not kept in panels */
     char *gathered; /* a chunk of each input, for a kernel that needs them evenly spaced */
 } tile_scratch;
 
@@ -52,12 +66,16 @@ typedef struct tile_range {
     int32_t matrix;
     int32_t first_row, n_rows; /* from the start of a panel; at most MAX_TILE_PANELS panels */
     const input_row *inputs;
-    int32_t n_tokens; /* at most MAX_TILE_TOKENS */
+    int32_t n_tokens;           /* at most MAX_TILE_TOKENS */
+    const int32_t *listed_rows; /* for infer_cpu_finish_tile alone, these may take the place of first_row */
 } tile_range;
 
 /* Leaves the finished outputs, with bias and activation, in memory->sums. */
 void infer_cpu_multiply_tile(const worker *w, const tile_scratch *memory, const product *p,
                              const tile_range *range);
+
+/* Its last part: turns the sums, [n_tokens][SUMS_STRIDE], into outputs. */
+void infer_cpu_finish_tile(const worker *w, float *sums, const product *p, const tile_range *range);
 
 /* Rows per tile when `n_panels`, counted once per block of tokens, are to be spread over the threads. */
 int32_t infer_cpu_tile_rows(const worker *w, int64_t n_panels);

@@ -3,12 +3,14 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "cpu/weave.h"
+
 #include "formats/sparse.h"
 
 enum {
     MAX_INDEX_BITS = 13,
     BLOCKS_AT_ONCE = 8,
-    BAND_ROWS = 4 /* packed together, in the lanes of a vector that any processor has */
+    SLICE_ROWS = 4 /* packed together, in the lanes of a vector that any processor has */
 };
 
 /* ---- Layouts ---- */
@@ -97,30 +99,17 @@ panel_layout infer_panel_layout(const type_info *type) {
 
 /* ---- Packing. A `lane` is the address of the row's own bytes in the first line or array. ---- */
 
-typedef uint32_t band_words __attribute__((vector_size(BAND_ROWS * 4)));
-
-/* The low or high halves of two vectors, interleaved. */
-static ALWAYS_INLINE band_words zip(band_words a, band_words b, bool is_high) {
-#ifdef __clang__
-    return is_high ? __builtin_shufflevector(a, b, 2, 6, 3, 7) : __builtin_shufflevector(a, b, 0, 4, 1, 5);
-#else
-    return __builtin_shuffle(a, b, (band_words){0, 4, 1, 5} + 2u * is_high);
-#endif
-}
-
 /* Four quads of each row become one vector per quad. Rows are `stride` bytes apart. */
-static ALWAYS_INLINE void transpose_quads(band_words *quads, const uint8_t *codes, size_t stride) {
-    band_words rows[BAND_ROWS];
-    unrolled_for (int r = 0; r < BAND_ROWS; r++)
-        memcpy(&rows[r], codes + r * stride, sizeof rows[r]);
-    unrolled_for (int quad = 0; quad < 4; quad++)
-        quads[quad] = zip(zip(rows[0], rows[2], quad / 2), zip(rows[1], rows[3], quad / 2), quad % 2);
+static ALWAYS_INLINE void transpose_quads(piece *quads, const uint8_t *codes, size_t stride) {
+    unrolled_for (int r = 0; r < SLICE_ROWS; r++)
+        quads[r] = load_piece(codes + r * stride);
+    transpose_pieces(quads, SLICE_ROWS, 4, SLICE_ROWS);
 }
 
 static ALWAYS_INLINE void write_groups(uint8_t *lane, const uint8_t *codes, size_t stride, int n_groups,
                                        int bits) {
     for (; n_groups > 0; n_groups--, codes += GROUP_COLS, lane += bits * LINE_BYTES) {
-        band_words quads[GROUP_QUADS], lines[8] = {0};
+        piece quads[GROUP_QUADS], lines[8] = {0};
         transpose_quads(quads, codes, stride);
         transpose_quads(quads + 4, codes + 16, stride);
         unrolled_for (int plane = 8; plane > 0; plane /= 2) {
@@ -136,15 +125,15 @@ static ALWAYS_INLINE void write_groups(uint8_t *lane, const uint8_t *codes, size
     }
 }
 
-/* A few blocks of each row of a band. */
-typedef struct band {
-    block_codes rows[BAND_ROWS][BLOCKS_AT_ONCE];
-} band;
+/* A few blocks of each row of a slice. */
+typedef struct slice {
+    block_codes rows[SLICE_ROWS][BLOCKS_AT_ONCE];
+} slice;
 
-static void write_indexes(uint8_t *lane, const band *blocks, int32_t b, const codebook *book) {
+static void write_indexes(uint8_t *lane, const slice *blocks, int32_t b, const codebook *book) {
     for (int g = 0; g < count_index_groups(book); g++, lane += book->index_bits * LINE_BYTES) {
-        uint8_t low[BAND_ROWS * GROUP_COLS], high[BAND_ROWS * GROUP_COLS];
-        for (int r = 0; r < BAND_ROWS; r++) {
+        uint8_t low[SLICE_ROWS * GROUP_COLS], high[SLICE_ROWS * GROUP_COLS];
+        for (int r = 0; r < SLICE_ROWS; r++) {
             const uint16_t *indexes = blocks->rows[r][b].indexes + g * GROUP_COLS;
             for (int i = 0; i < GROUP_COLS; i++) {
                 low[r * GROUP_COLS + i] = (uint8_t)indexes[i];
@@ -245,14 +234,14 @@ static ALWAYS_INLINE void write_header(uint8_t *out, const block_codes *block, i
     }
 }
 
-/* `row` is the band's first. */
-static ALWAYS_INLINE void write_band(uint8_t *out, const panel_layout *layout, const band *blocks,
-                                     int32_t n_blocks, int32_t row, const block_shape *shape) {
+/* `row` is the slice's first. */
+static ALWAYS_INLINE void write_slice(uint8_t *out, const panel_layout *layout, const slice *blocks,
+                                      int32_t n_blocks, int32_t row, const block_shape *shape) {
     const codebook *book = layout->type->codes.book;
     const int32_t header_bytes = layout->header_bytes, block_bytes = layout->block_bytes;
     const int n_sub_blocks = count_sub_blocks(&layout->type->codes);
     for (int32_t b = 0; b < n_blocks; b++, out += block_bytes) {
-        unrolled_for (int r = 0; r < BAND_ROWS; r++)
+        unrolled_for (int r = 0; r < SLICE_ROWS; r++)
             write_header(out, &blocks->rows[r][b], row + r, n_sub_blocks, shape);
         if (!shape->has_book) {
             write_groups(out + header_bytes + 4 * row, (const uint8_t *)blocks + b * sizeof(block_codes),
@@ -260,7 +249,7 @@ static ALWAYS_INLINE void write_band(uint8_t *out, const panel_layout *layout, c
             continue;
         }
         write_indexes(out + header_bytes + 4 * row, blocks, b, book);
-        for (int r = 0; r < BAND_ROWS; r++)
+        for (int r = 0; r < SLICE_ROWS; r++)
             write_signs(out + header_bytes + index_bytes(book), blocks->rows[r][b].signs, book->signs,
                         row + r);
     }
@@ -288,9 +277,9 @@ typedef struct panel_source {
 static void pack_blocks(uint8_t *out, const panel_layout *layout, const panel_source *source,
                         int32_t n_blocks) {
     const size_t n_bytes = (size_t)n_blocks * (size_t)layout->type->block_bytes;
-    for (int32_t row = 0; row < PANEL_ROWS; row += BAND_ROWS) {
-        band blocks;
-        for (int r = 0; r < BAND_ROWS; r++) {
+    for (int32_t row = 0; row < PANEL_ROWS; row += SLICE_ROWS) {
+        slice blocks;
+        for (int r = 0; r < SLICE_ROWS; r++) {
             if (row + r >= source->n_rows) {
                 memset(blocks.rows[r], 0, sizeof blocks.rows[r]);
                 continue;
@@ -300,9 +289,9 @@ static void pack_blocks(uint8_t *out, const panel_layout *layout, const panel_so
             for (size_t i = 0; i < n_bytes; i += LINE_BYTES)
                 __builtin_prefetch(source->rows[row + r] + source->next_panel + i, 0, 2);
         }
-        WITH_PLAIN_SHAPE(layout->id, write_band, out, layout, &blocks, n_blocks, row)
-        WITH_SUPER_SHAPE(layout->id, write_band, out, layout, &blocks, n_blocks, row)
-        WITH_STEPPED_SHAPE(layout->id, write_band, out, layout, &blocks, n_blocks, row)
+        WITH_PLAIN_SHAPE(layout->id, write_slice, out, layout, &blocks, n_blocks, row)
+        WITH_SUPER_SHAPE(layout->id, write_slice, out, layout, &blocks, n_blocks, row)
+        WITH_STEPPED_SHAPE(layout->id, write_slice, out, layout, &blocks, n_blocks, row)
     }
 }
 

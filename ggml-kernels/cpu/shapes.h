@@ -154,6 +154,26 @@ static const block_shape block_shapes[N_SHAPES] = {
     default: break;                                                                                          \
     }
 
+/* The shapes that can also be packed by row or by column. */
+#define WITH_SKIPPING_SHAPE(id, ...)                                                                         \
+    switch (id) {                                                                                            \
+        SHAPE_CASE(PLAIN_4, __VA_ARGS__);                                                                    \
+        SHAPE_CASE(PLAIN_4_OFFSET, __VA_ARGS__);                                                             \
+        SHAPE_CASE(PLAIN_TABLE, __VA_ARGS__);                                                                \
+        SHAPE_CASE(SUPER_4, __VA_ARGS__);                                                                    \
+        SHAPE_CASE(SUPER_TABLE, __VA_ARGS__);                                                                \
+    default: break;                                                                                          \
+    }
+
+static inline bool is_skipping_shape(shape_id id) {
+    return id == PLAIN_4 || id == PLAIN_4_OFFSET || id == PLAIN_TABLE || id == SUPER_4 || id == SUPER_TABLE;
+}
+
+enum {
+    REORDERED_COLS = 256,                                     /* of a panel, at a time */
+    MAX_REORDERED_BYTES = REORDERED_COLS * PANEL_ROWS * 5 / 8 /* Q4_1 has the most bits */
+};
+
 static ALWAYS_INLINE int count_groups(const block_shape *shape) {
     return shape->block_cols / GROUP_COLS;
 }

@@ -110,7 +110,7 @@ static infer_status check_endless(const graph *g, int32_t context_length, infer_
 
 static bool has_masks(const graph *g) {
     for (const op *node = g->ops; node < g->ops + g->n_ops; node++)
-        if (node->kind == OP_LINEAR && node->linear.mask.share > 0)
+        if (has_mask(node))
             return true;
     return false;
 }

@@ -51,7 +51,7 @@ uint64_t infer_hash_settings(const infer_model *model, const cache_setup *setup,
         hash = hash_text(hash, str_from(model->placement.split.cache_devices[layer]->backend->name));
     }
     for (const op *node = model->graph->ops; node < model->graph->ops + model->graph->n_ops; node++)
-        if (node->kind == OP_LINEAR && node->linear.mask.share > 0)
+        if (has_mask(node))
             hash = infer_hash(hash, &node->linear.mask, sizeof node->linear.mask);
     return hash;
 }

@@ -12,6 +12,7 @@ enum {
 };
 
 #include "cpu/vector/types.h"
+#include "cpu/weave.h"
 
 /* Not fused, since a baseline processor would have to emulate that. */
 static inline vec vec_madd(vec a, vec b, vec c) {
@@ -70,6 +71,14 @@ __attribute__((noinline)) static uvec look_up_bytes(uvec table, uvec indexes) {
         bytes[i] = entries[bytes[i]];
     memcpy(&indexes, bytes, sizeof bytes);
     return indexes;
+}
+
+static ALWAYS_INLINE uvec weave_items(uvec a, uvec b, int item_bytes, bool is_high) {
+    return weave(a, b, item_bytes, is_high);
+}
+
+static inline uvec gather_pieces(const uint8_t *const *rows, size_t at) {
+    return load_bytes(rows[0] + at);
 }
 
 static inline uvec select_by_bit(uvec v, int bit, uvec yes, uvec no) {

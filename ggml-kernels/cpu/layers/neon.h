@@ -10,6 +10,7 @@ enum {
 };
 
 #include "cpu/vector/types.h"
+#include "cpu/weave.h"
 
 static inline vec vec_madd(vec a, vec b, vec c) {
     return vfmaq_f32(c, a, b);
@@ -55,6 +56,14 @@ static inline uvec multiply_pairs(uvec a, uvec b) {
 
 static inline uvec look_up_bytes(uvec table, uvec indexes) {
     return (uvec)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)indexes);
+}
+
+static ALWAYS_INLINE uvec weave_items(uvec a, uvec b, int item_bytes, bool is_high) {
+    return weave(a, b, item_bytes, is_high);
+}
+
+static inline uvec gather_pieces(const uint8_t *const *rows, size_t at) {
+    return load_bytes(rows[0] + at);
 }
 
 static inline uvec select_by_bit(uvec v, int bit, uvec yes, uvec no) {

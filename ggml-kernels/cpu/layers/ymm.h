@@ -56,6 +56,17 @@ static inline uvec look_up_bytes(uvec table, uvec indexes) {
     return (uvec)_mm256_shuffle_epi8((__m256i)table, (__m256i)indexes);
 }
 
+static ALWAYS_INLINE uvec weave_items(uvec a, uvec b, int item_bytes, bool is_high) {
+    const __m256i x = (__m256i)a, y = (__m256i)b;
+    if (item_bytes == 1)
+        return (uvec)(is_high ? _mm256_unpackhi_epi8(x, y) : _mm256_unpacklo_epi8(x, y));
+    return (uvec)(is_high ? _mm256_unpackhi_epi32(x, y) : _mm256_unpacklo_epi32(x, y));
+}
+
+static inline uvec gather_pieces(const uint8_t *const *rows, size_t at) {
+    return (uvec)_mm256_loadu2_m128i((const __m128i *)(rows[4] + at), (const __m128i *)(rows[0] + at));
+}
+
 static inline uvec select_by_bit(uvec v, int bit, uvec yes, uvec no) {
     return (uvec)_mm256_blendv_ps((vec)no, (vec)yes, (vec)(v << (31 - bit)));
 }

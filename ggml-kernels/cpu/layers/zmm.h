@@ -52,6 +52,20 @@ static inline uvec look_up_bytes(uvec table, uvec indexes) {
     return (uvec)_mm512_shuffle_epi8((__m512i)table, (__m512i)indexes);
 }
 
+static ALWAYS_INLINE uvec weave_items(uvec a, uvec b, int item_bytes, bool is_high) {
+    const __m512i x = (__m512i)a, y = (__m512i)b;
+    if (item_bytes == 1)
+        return (uvec)(is_high ? _mm512_unpackhi_epi8(x, y) : _mm512_unpacklo_epi8(x, y));
+    return (uvec)(is_high ? _mm512_unpackhi_epi32(x, y) : _mm512_unpacklo_epi32(x, y));
+}
+
+static inline uvec gather_pieces(const uint8_t *const *rows, size_t at) {
+    __m512i v = _mm512_castsi128_si512(_mm_loadu_si128((const __m128i *)(rows[0] + at)));
+    v = _mm512_inserti32x4(v, _mm_loadu_si128((const __m128i *)(rows[4] + at)), 1);
+    v = _mm512_inserti32x4(v, _mm_loadu_si128((const __m128i *)(rows[8] + at)), 2);
+    return (uvec)_mm512_inserti32x4(v, _mm_loadu_si128((const __m128i *)(rows[12] + at)), 3);
+}
+
 static inline uvec select_by_bit(uvec v, int bit, uvec yes, uvec no) {
     return (uvec)_mm512_mask_blend_epi32(_mm512_test_epi32_mask((__m512i)v, _mm512_set1_epi32(1 << bit)),
                                          (__m512i)no, (__m512i)yes);

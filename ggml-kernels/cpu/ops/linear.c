@@ -1,22 +1,19 @@
 /* OP_LINEAR. The tiles of all its products form one pool of work. */
 #include <string.h>
 
-#include "cpu/matmul.h"
+#include "cpu/ops/linear.h"
 
-static void write_outputs(const worker *w, const op *node, const tile_scratch *memory,
-                          const tile_range *range, int32_t first_token, int32_t index) {
-    bool is_gated = node->linear.is_gated, is_last = !is_gated || index == 1;
-    for (int32_t t = 0; t < range->n_tokens; t++) {
-        float *out = value_row(w, node->outputs[is_gated ? 0 : index], first_token + t) + range->first_row;
-        float *sums = memory->sums + t * SUMS_STRIDE;
-        if (index == 0 && is_masked(node, w->batch, first_token + t))
+void infer_cpu_write_outputs(const worker *w, const op *node, float *sums, const tile_range *range,
+                             int32_t first_token, int32_t index) {
+    const bool is_gated = node->linear.is_gated, is_last = !is_gated || index == 1;
+    for (int32_t t = first_token; t < first_token + range->n_tokens; t++, sums += SUMS_STRIDE) {
+        float *out = value_row(w, node->outputs[is_gated ? 0 : index], t) + range->first_row;
+        if (index == 0 && is_masked(node, w->batch, t))
             w->kernels->silence(sums, node->linear.mask, range->n_rows);
         if (is_gated && is_last)
-            (node->linear.mask.share > 0 ? w->kernels->gate : w->kernels->multiply)(sums, out, sums,
-                                                                                    range->n_rows);
+            (has_mask(node) ? w->kernels->gate : w->kernels->multiply)(sums, out, sums, range->n_rows);
         if (node->inputs[1] && is_last)
-            w->kernels->add(out, sums, value_row(w, node->inputs[1], first_token + t) + range->first_row,
-                            range->n_rows);
+            w->kernels->add(out, sums, value_row(w, node->inputs[1], t) + range->first_row, range->n_rows);
         else
             memcpy(out, sums, (size_t)range->n_rows * sizeof *out);
     }
@@ -37,8 +34,7 @@ static tiling plan_tiles(const worker *w, const op *node) {
     int64_t n_panels = 0;
     for (int i = 0; i < MAX_OP_VALUES; i++)
         n_panels += count_panels(value_width(w, node->outputs[i]));
-    t.tile_rows =
-        node->linear.mask.share > 0 ? MASK_GROUP : infer_cpu_tile_rows(w, n_panels * t.n_token_blocks);
+    t.tile_rows = has_mask(node) ? MASK_GROUP : infer_cpu_tile_rows(w, n_panels * t.n_token_blocks);
     for (int i = 0; i < MAX_OP_VALUES; i++)
         t.first_tile[i + 1] = t.first_tile[i] + divide_up(value_width(w, node->outputs[i]), t.tile_rows);
     t.n_tiles = t.first_tile[MAX_OP_VALUES];
@@ -52,7 +48,7 @@ void infer_cpu_linear(worker *w, const op *node) {
         products[i] = infer_cpu_product(w, &node->linear.products[i]);
     tile_scratch memory = infer_cpu_take_tile(w, products, n_products);
     input_set inputs = infer_cpu_prepare_value(w, products, n_products, node->inputs[0], &node->linear.norm);
-    if (is_measuring(w))
+    if (infer_cpu_skip_quiet_neurons(w, node, &inputs, &memory) || is_measuring(w))
         return;
 
     const tiling t = plan_tiles(w, node);
@@ -68,7 +64,7 @@ void infer_cpu_linear(worker *w, const op *node) {
                                 inputs.rows[i] + first_token,
                                 min_i32(t.block_tokens, w->n_rows - first_token)};
             infer_cpu_multiply_tile(w, &memory, &products[i], &range);
-            write_outputs(w, node, &memory, &range, first_token, i);
+            infer_cpu_write_outputs(w, node, memory.sums, &range, first_token, i);
         }
     }
 }

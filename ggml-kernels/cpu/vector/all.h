@@ -9,6 +9,7 @@
 #include "cpu/vector/plain.h"
 #include "cpu/vector/rows.h"
 #include "cpu/vector/sketch.h"
+#include "cpu/vector/skipping.h"
 #include "cpu/vector/stepped.h"
 #include "cpu/vector/super.h"
 
@@ -23,6 +24,8 @@ static void install_vector_kernels(cpu_kernels *table) {
     }
     table->four_bit_matmul[PLAIN_4] = &plain_q4;
     table->four_bit_matmul[STEPPED_4] = &stepped_q4;
+    table->multiply_by_row = multiply_by_row;
+    table->multiply_by_column = multiply_by_column;
     table->map_columns = map_columns;
     table->rotate = rotate_columns;
     table->silence = silence_neurons;

@@ -69,6 +69,11 @@ static ALWAYS_INLINE operand_tables load_tables(const panel_layout *layout, cons
     return tables;
 }
 
+static ALWAYS_INLINE uvec code_operand(uvec codes, const operand_tables *tables, int digit,
+                                       const block_shape *shape) {
+    return shape->has_table ? look_up_bytes(tables->of_digit[digit], codes) : operand_of(codes, digit, shape);
+}
+
 /* One digit of a group, with a byte per operand. A group's digits follow each other. */
 typedef struct expanded_group {
     uvec quads[GROUP_QUADS][STRIP_VECS];
@@ -102,9 +107,7 @@ static ALWAYS_INLINE uvec load_operand(group_source group, int quad, int part, i
     if (has_quad_signs(shape))
         return look_up_signed(group.tables->of_digit[0], lines, group.signs + g * PANEL_ROWS,
                               quad % GROUP_QUADS, part, shape);
-    const uvec codes = load_codes(lines, quad % GROUP_QUADS, part, shape->bits);
-    return shape->has_table ? look_up_bytes(group.tables->of_digit[digit], codes)
-                            : operand_of(codes, digit, shape);
+    return code_operand(load_codes(lines, quad % GROUP_QUADS, part, shape->bits), group.tables, digit, shape);
 }
 
 /* Quads are to come in order. */

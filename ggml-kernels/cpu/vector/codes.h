@@ -26,6 +26,22 @@ static ALWAYS_INLINE uvec load_codes(const uint8_t *group, int quad, int part, i
     return codes;
 }
 
+/* A group of 4-bit codes that had to be put together. */
+typedef struct spelled_group {
+    uvec lines[4][STRIP_VECS];
+} spelled_group;
+
+/* Within each 16 bytes, the first items of all four vectors come together, then the second, and so on. */
+static ALWAYS_INLINE void weave_twice(uvec v[4], int item_bytes) {
+    unrolled_for (int round = 0; round < 2; round++) {
+        uvec woven[4];
+        unrolled_for (int i = 0; i < 4; i++)
+            woven[i] = weave_items(v[i / 2], v[2 + i / 2], item_bytes, i % 2);
+        unrolled_for (int i = 0; i < 4; i++)
+            v[i] = woven[i];
+    }
+}
+
 /* The levels that codes index, as signed bytes, for look_up_bytes. */
 static ALWAYS_INLINE uvec load_levels(const panel_layout *layout, const block_shape *shape) {
     uint8_t entries[sizeof(uvec)] = {0};

@@ -1,6 +1,10 @@
 /* PLAIN panels times 8-bit activations. A chain covers a run, and each run adds
  *
  *     float(chain * input.step) * scale, and then input.sum * offset if there is one. */
+#ifndef INFER_CPU_VECTOR_PLAIN_H
+#define INFER_CPU_VECTOR_PLAIN_H
+
+#include "cpu/vector/by_row.h"
 #include "cpu/vector/prepare.h"
 
 typedef struct plain_factors {
@@ -32,6 +36,19 @@ static ALWAYS_INLINE vec times_step(const chain_tile *chains, int token, int par
            x->step;
 }
 
+static ALWAYS_INLINE void add_plain_run(float *sums, const chain_tile *chains, int token, const vec *scales,
+                                        const plain_factors *w, const plain_input *x,
+                                        const block_shape *shape) {
+    vec *out = (vec *)sums, updated[STRIP_VECS];
+    unrolled_for (int part = 0; part < STRIP_VECS; part++) {
+        updated[part] = vec_madd(times_step(chains, token, part, x, shape), scales[part], out[part]);
+        if (shape->has_offset)
+            updated[part] = vec_madd(vec_splat(x->sum), w->offsets[part], updated[part]);
+    }
+    unrolled_for (int part = 0; part < STRIP_VECS; part++)
+        out[part] = updated[part];
+}
+
 /* The group's input is `offset` bytes into each token's row. */
 static ALWAYS_INLINE void multiply_plain_group(float *sums, group_source group, const plain_factors *w,
                                                const int8_t *const *rows, intptr_t offset, int n_tokens,
@@ -45,25 +62,18 @@ static ALWAYS_INLINE void multiply_plain_group(float *sums, group_source group, 
         vec scales[STRIP_VECS];
         unrolled_for (int part = 0; part < STRIP_VECS; part++)
             scales[part] = run == 0 ? w->scales[part] : w->second_scales[part];
-        unrolled_for (int t = 0; t < n_tokens; t++) {
-            const plain_input *x = (const plain_input *)(rows[t] + offset);
-            vec *out = (vec *)(sums + t * SUMS_STRIDE), updated[STRIP_VECS];
-            unrolled_for (int part = 0; part < STRIP_VECS; part++) {
-                updated[part] = vec_madd(times_step(&chains, t, part, x, shape), scales[part], out[part]);
-                if (shape->has_offset)
-                    updated[part] = vec_madd(vec_splat(x->sum), w->offsets[part], updated[part]);
-            }
-            unrolled_for (int part = 0; part < STRIP_VECS; part++)
-                out[part] = updated[part];
-        }
+        unrolled_for (int t = 0; t < n_tokens; t++)
+            add_plain_run(sums + t * SUMS_STRIDE, &chains, t, scales, w,
+                          (const plain_input *)(rows[t] + offset), shape);
     }
 }
 
 /* ---- A few tokens ---- */
 
+/* With a `walk`, the blocks have only their headers. */
 static ALWAYS_INLINE void plain_thin_tile(float *out, const panel_layout *layout, const uint8_t *block,
-                                          const input_row *inputs, int32_t first_block, int32_t n_blocks,
-                                          int n_tokens, const block_shape *shape) {
+                                          row_walk *walk, const input_row *inputs, int32_t first_block,
+                                          int32_t n_blocks, int n_tokens, const block_shape *shape) {
     const int32_t header_bytes = layout->header_bytes, block_bytes = layout->block_bytes;
     const operand_tables tables = load_tables(layout, shape);
     const int8_t *rows[MAX_GEMV_TOKENS];
@@ -74,7 +84,10 @@ static ALWAYS_INLINE void plain_thin_tile(float *out, const panel_layout *layout
 #pragma GCC unroll 1
         for (intptr_t g = 0; g < count_groups(shape); g++, offset += sizeof(plain_input)) {
             const uint8_t *group = block + header_bytes + g * group_bytes(shape);
-            if (LANES == 16 || n_tokens > 1) /* streams gain on Zen 3, but lose a quarter on Zen 4 */
+            spelled_group room;
+            if (walk)
+                group = gather_next_group(&room, walk);
+            else if (LANES == 16 || n_tokens > 1) /* streams gain on Zen 3, but lose a quarter on Zen 4 */
                 prefetch_ahead(group, group_bytes(shape) + LINE_BYTES);
             else
                 prefetch_streams(group, group_bytes(shape) + LINE_BYTES);
@@ -93,7 +106,7 @@ static ALWAYS_INLINE void plain_gemv(float *sums, const panel_layout *layout, co
                                      const input_row *inputs, int32_t n_tokens, int32_t first_block,
                                      int32_t n_blocks, const block_shape *shape) {
     FOR_EACH_THIN_TILE(t, size, n_tokens, thin_tile_tokens(shape),
-                       plain_thin_tile(sums + t * SUMS_STRIDE, layout, blocks, inputs + t, first_block,
+                       plain_thin_tile(sums + t * SUMS_STRIDE, layout, blocks, NULL, inputs + t, first_block,
                                        n_blocks, size, shape))
 }
 
@@ -196,3 +209,5 @@ static const matmul_kernel plain_q4 = {.name = "plain_q4_" LAYER_NAME,
                                        .gemv = gemv_plain_q8,
                                        .expand = expand_plain_q8,
                                        .gemm = gemm_plain_q8};
+
+#endif

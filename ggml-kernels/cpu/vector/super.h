@@ -4,6 +4,10 @@
  *
  *     float(sum) * (scale * input.scale), and then float(sub-offsets · input.sums) * (offset * input.scale).
  */
+#ifndef INFER_CPU_VECTOR_SUPER_H
+#define INFER_CPU_VECTOR_SUPER_H
+
+#include "cpu/vector/by_row.h"
 #include "cpu/vector/prepare.h"
 #include "cpu/vector/super_block.h"
 
@@ -73,9 +77,10 @@ static ALWAYS_INLINE void finish_block(float *sums, const uvec *totals, const bl
 
 /* ---- A few tokens ---- */
 
+/* With a `walk`, the blocks have only their headers. */
 static ALWAYS_INLINE void super_thin_tile(float *sums, const panel_layout *layout, const uint8_t *block,
-                                          const input_row *inputs, int32_t first_block, int32_t n_blocks,
-                                          int n_tokens, const block_shape *shape) {
+                                          row_walk *walk, const input_row *inputs, int32_t first_block,
+                                          int32_t n_blocks, int n_tokens, const block_shape *shape) {
     const operand_tables tables = load_tables(layout, shape);
     for (int32_t b = first_block; b < first_block + n_blocks; b++, block += layout->block_bytes) {
         const int8_t *rows[MAX_GEMV_TOKENS];
@@ -86,7 +91,9 @@ static ALWAYS_INLINE void super_thin_tile(float *sums, const panel_layout *layou
 #pragma GCC unroll 1
         for (intptr_t g = 0; g < SUPER_GROUPS; g++) {
             spelled_group room;
-            const group_source group = {false, find_group(&room, &opened, layout, block, g, shape), &tables};
+            const uint8_t *codes =
+                walk ? gather_next_group(&room, walk) : find_group(&room, &opened, layout, block, g, shape);
+            const group_source group = {false, codes, &tables};
             run_multipliers multipliers[2];
             load_multipliers(multipliers, &opened, g, shape);
             multiply_super_group(totals, group, (const uvec *)multipliers, rows, g, n_tokens, shape);
@@ -102,7 +109,7 @@ static ALWAYS_INLINE void super_gemv(float *sums, const panel_layout *layout, co
                                      const input_row *inputs, int32_t n_tokens, int32_t first_block,
                                      int32_t n_blocks, const block_shape *shape) {
     FOR_EACH_THIN_TILE(t, size, n_tokens, thin_tile_tokens(shape),
-                       super_thin_tile(sums + t * SUMS_STRIDE, layout, blocks, inputs + t, first_block,
+                       super_thin_tile(sums + t * SUMS_STRIDE, layout, blocks, NULL, inputs + t, first_block,
                                        n_blocks, size, shape))
 }
 
@@ -195,3 +202,5 @@ static const matmul_kernel super_q8 = {.name = "super_q8_" LAYER_NAME,
                                        .gemv = gemv_super_q8,
                                        .expand = expand_super_q8,
                                        .gemm = gemm_super_q8};
+
+#endif

@@ -131,11 +131,6 @@ static void open_book(super_block *out, const uint8_t *lines, const codebook *bo
     }
 }
 
-/* A group of 4-bit codes. */
-typedef struct spelled_group {
-    uvec lines[4][STRIP_VECS];
-} spelled_group;
-
 static ALWAYS_INLINE void spell_lines(spelled_group *out, const super_block *block, const uint32_t *entries,
                                       intptr_t g, int entries_per_line) {
     unrolled_for (int line = 0; line < 4; line++) {

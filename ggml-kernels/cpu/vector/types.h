@@ -13,6 +13,8 @@
  *   round_group(codes, x, factor)   rounds 32 products x * factor to bytes
  *   multiply_pairs(a, b)            in each 32 bits, the sum of two products of signed 16-bit values
  *   look_up_bytes(table, indexes)   within each 16 bytes. If LOOK_UP_WRAPS, it ignores an index's bits 4 to 6
+ *   weave_items(a, b, size, high)   as `weave` (cpu/weave.h) within each 16 bytes, for items of 1 or 4 bytes
+ *   gather_pieces(rows, at)         16 bytes from each of rows[0] + at, rows[4] + at and so on
  *   select_by_bit(v, bit, yes, no)  `yes` in the lanes where v has that bit set
  *   gather_words(table, indexes)    with both in memory
  *
