@@ -17,7 +17,7 @@ typedef enum matrix_order {
 } matrix_order;
 
 static inline matrix_order order_of(const op_weight *matrix, const panel_layout *layout) {
-    if (matrix->skips == SKIPS_NOTHING || !is_skipping_shape(layout->id))
+    if (matrix->skips == SKIPS_NOTHING || type_is_sparse(matrix->rows.type) || !is_skipping_shape(layout->id))
         return IN_PANELS;
     return matrix->skips == SKIPS_ROWS ? BY_ROW : BY_COLUMN;
 }

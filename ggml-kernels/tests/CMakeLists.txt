@@ -7,7 +7,7 @@ add_library(infer_kernel_rig STATIC gpu.c mirror.c reference.c rig.c sequences.c
 target_link_libraries(infer_kernel_rig PUBLIC infer_kernels PkgConfig::CMOCKA ${CMAKE_DL_LIBS})
 
 # Each of these suites is one test per layer, so that a layer that cannot run here shows as skipped.
-set(suites attention caches chains linear matmul placement recurrent rows sparse_weights threads)
+set(suites attention caches chains linear matmul placement recurrent rows sparse_weights sparse_mlp threads)
 get_target_property(layers infer_kernels LAYERS)
 foreach(suite ${suites})
   add_executable(test_kernels_${suite} test_${suite}.c)

@@ -193,7 +193,7 @@ void run_op(rig *r, const op *node) {
     for (int i = 0; i < MAX_OP_VALUES; i++)
         r->expected[node->outputs[i]] = NULL;
     program p = build_program(r, node, 1);
-    run_program(r, &p, &(step_batch){.n_rows = r->options.max_rows});
+    run_program(r, &p, &(step_batch){.n_rows = r->options.max_rows, .is_sparse = r->is_sparse});
 }
 
 /* ---- Checks ---- */
@@ -250,7 +250,8 @@ static void expect_same_rows(const rig *r, const char *way, rig *again, const pr
         memcpy(again->values[id].data, row_of(r, id, first_row),
                (size_t)n_rows * (size_t)r->values[id].width * sizeof(float));
     }
-    run_program(again, p, &(step_batch){.n_rows = n_rows});
+    run_program(again, p,
+                &(step_batch){.n_rows = n_rows, .is_sparse = r->is_sparse ? r->is_sparse + first_row : NULL});
     for (int i = 0; i < MAX_OP_VALUES && p->ops->outputs[i]; i++) {
         const int32_t id = p->ops->outputs[i];
         if (!r->gpu || first_row == 0)

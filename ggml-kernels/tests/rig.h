@@ -36,8 +36,9 @@ typedef struct rig {
     bool is_fork, is_unpacked;
     char label[200];
     uint64_t random_state;
-    run_options options; /* a scenario starts with one thread and 8-bit activations */
-    cache_spec cache;    /* of layer 0 */
+    run_options options;   /* a scenario starts with one thread and 8-bit activations */
+    const bool *is_sparse; /* the marks of the rows that run_op runs; a scenario starts with NULL */
+    cache_spec cache;      /* of layer 0 */
     value_buffer values[MAX_VALUES], twins[MAX_VALUES];
     const estimate **expected[MAX_VALUES]; /* on a GPU, by row: what expect_row was given, or NULL */
     int32_t n_values;

@@ -270,6 +270,7 @@ const op_weight *add_matrix(rig *r, matrix_spec spec) {
                                          (int32_t)run, (int32_t)(run + gap)},
                            spec.is_table ? WEIGHT_TABLE : WEIGHT_MATRIX);
     w->is_extreme = spec.is_extreme;
+    w->base.skips = spec.skips;
     uint8_t *twin_row = take_memory(r, (size_t)spec.n_cols, type_is_sparse(spec.type) * sizeof(uint16_t));
     for (size_t row = 0; row < n_rows; row++) {
         uint8_t *bytes = data + (row + row / run * gap) * row_bytes;

@@ -40,6 +40,7 @@ typedef struct matrix_spec {
     /* The tiles of a sparse type have masks of all densities, some with more bits than there is room for.
      * With this, all but the second have two bits at most in each four. */
     bool is_in_pairs;
+    weight_skips skips;
 } matrix_spec;
 
 /* The supported types that $INFER_TEST_TYPE allows, in turn, from and to NULL. */
