@@ -1,2 +1,3 @@
-target_sources(infer_objects PRIVATE caches.c device.c engine.c fit.c generate.c key_bases.c model.c options.c origin.c
-               placement.c plan.c profile.c prompt.c request.c scheduler.c sparsity.c weights.c)
+target_sources(infer_objects PRIVATE caches.c device.c draft_model.c engine.c fit.c generate.c guesses.c key_bases.c
+               model.c ngrams.c options.c origin.c placement.c plan.c profile.c prompt.c request.c runner.c
+               scheduler.c sparsity.c speculation.c weights.c)

@@ -55,7 +55,7 @@ static infer_status check_budget(const infer_engine_options *o, infer_error *err
 }
 
 infer_status infer_caches_check_options(const infer_engine_options *o, infer_error *error) {
-    TRY(infer_options_check_flags("infer_engine_options", o->flags, INFER_ENGINE_ENDLESS, error));
+    TRY(infer_options_check_flags("infer_engine_options", o->flags, INFER_ENGINE_DRAFT_NGRAMS, error));
     TRY(infer_options_check_range("key_type", o->key_type, 0, INFER_CACHE_Q4_0, error));
     TRY(infer_options_check_range("value_type", o->value_type, 0, INFER_CACHE_Q4_0, error));
     if (!(o->attention_sparsity >= 0 && o->attention_sparsity <= 1))
@@ -97,7 +97,7 @@ static int32_t count_learned_positions(const graph *g) {
     return 0;
 }
 
-static infer_status check_endless(const graph *g, int32_t context_length, infer_error *error) {
+infer_status infer_caches_check_endless(const graph *g, int32_t context_length, infer_error *error) {
     if (count_learned_positions(g) > 0)
         return FAIL(error, INFER_ERROR_UNSUPPORTED,
                     "this model has learned positions, which an endless stream cannot renumber");
@@ -118,7 +118,7 @@ static bool has_masks(const graph *g) {
 static infer_status choose_losses(kv_losses *out, const graph *g, int32_t context_length,
                                   const infer_engine_options *o, infer_error *error) {
     if (is_endless(o))
-        TRY(check_endless(g, context_length, error));
+        TRY(infer_caches_check_endless(g, context_length, error));
     const bool has_budget = o->budget_share > 0 || o->budget_tokens > 0;
     if (!has_full_layer(g) && (o->attention_sparsity > 0 || (has_budget && !is_endless(o))))
         return FAIL(

@@ -16,6 +16,9 @@ typedef struct cache_setup {
 /* What can be told without a model. */
 infer_status infer_caches_check_options(const infer_engine_options *options, infer_error *error);
 
+/* Whether the model can run an endless stream. */
+infer_status infer_caches_check_endless(const graph *g, int32_t context_length, infer_error *error);
+
 /* The options have been checked so. */
 infer_status infer_caches_set_up(cache_setup *out, const graph *g, int32_t context_length,
                                  const infer_engine_options *options, infer_error *error);

@@ -1,34 +1,18 @@
 /* The engine: plan a step, run it, and hand each request its logits. */
-#include "engine/engine.h"
-
 #include <fenv.h>
 
 #include "cpu/cpu.h"
-#include "engine/key_bases.h"
 #include "engine/options.h"
 #include "engine/origin.h"
 #include "engine/profile.h"
 #include "engine/request.h"
-#include "graph/compiled.h"
-#include "graph/executor.h"
 #include "kv/cache_file.h"
-
-enum {
-    DEFAULT_STEP_TOKENS = 512,
-    DEFAULT_RUNNING = 32,
-    DEFAULT_REUSE_BYTES = 1 << 30,
-    MAX_STEP_TOKENS = 1 << 16,
-    LOGITS_BYTES = 32 << 20 /* limits the prompt positions that one step scores */
-};
 
 struct infer_engine {
     const infer_model *model;
-    cache_setup setup;
+    runner main;
+    speculator speculator;
     cache_origin origin; /* its model is 0 until that is needed */
-    kv_store store;
-    scheduler scheduler;
-    executor *executor;
-    sampler *sampler;
     infer_engine_stats stats;
     infer_request_id last_id;
     profile *profile; /* NULL until one is started */
@@ -52,97 +36,23 @@ static fenv_t enter_default_mode(void) {
     return host_mode;
 }
 
-static int32_t at_most(int64_t value, int64_t limit) {
-    return (int32_t)(value < limit ? value : limit);
-}
-
-infer_status infer_engine_limits(engine_limits *out, const infer_model_info *info,
-                                 const infer_engine_options *given, infer_error *error) {
-    infer_engine_options o;
-    TRY(infer_options_read(&o, sizeof o, given, "infer_engine_options", error));
-    TRY(infer_options_check_range("the number of threads", o.n_threads, 0, MAX_THREADS, error));
-    TRY(infer_options_check_range("max_step_tokens", o.max_step_tokens, 0, INT32_MAX, error));
-    TRY(infer_options_check_range("max_running", o.max_running, 0, INT32_MAX, error));
-    if (o.activation_bits != 0 && o.activation_bits != 4 && o.activation_bits != 8 && o.activation_bits != 16)
-        return FAIL(error, INFER_ERROR_ARGUMENT, "activations can have 4, 8 or 16 bits, not %d",
-                    o.activation_bits);
-    TRY(infer_caches_check_options(&o, error));
-    out->options = o;
-
-    int32_t n_tokens = at_most(o.max_step_tokens ? o.max_step_tokens : DEFAULT_STEP_TOKENS, MAX_STEP_TOKENS);
-    int32_t n_running = at_most(o.max_running ? o.max_running : DEFAULT_RUNNING, n_tokens);
-    n_tokens = at_most(n_tokens, (int64_t)n_running * info->context_length);
-    int32_t n_outputs = at_most(n_running + LOGITS_BYTES / (int32_t)sizeof(float) / info->n_vocab, n_tokens);
-    out->scheduler =
-        (scheduler_limits){n_tokens, n_outputs, n_running, o.max_cache_bytes ? o.max_cache_bytes : UINT64_MAX,
-                           o.max_reuse_bytes ? o.max_reuse_bytes : DEFAULT_REUSE_BYTES};
-    out->run =
-        (run_options){n_tokens, n_outputs, o.n_threads ? o.n_threads : info->n_threads, o.activation_bits};
-    return INFER_OK;
-}
-
-/* If memory is short, this lowers the limits: smaller steps are slower, but on the CPU give the same bits. */
-static infer_status create_executor(infer_engine *e, engine_limits *limits, infer_error *error) {
-    scheduler_limits *s = &limits->scheduler;
-    for (;;) {
-        infer_status status = infer_executor_create(&e->executor, &e->model->placement.split, e->setup.caches,
-                                                    &limits->run, error);
-        if (status != INFER_ERROR_MEMORY || s->max_step_tokens / 2 < s->max_running)
-            return status;
-        limits->run.max_rows = s->max_step_tokens /= 2;
-        limits->run.max_selected = s->max_outputs = at_most(s->max_outputs, s->max_step_tokens);
-    }
-}
-
-static token_class classify(const infer_model *model, infer_token token) {
-    if (!model_has_text_for(model, token))
-        return TOKEN_WORD;
-    if (infer_tokenizer_is_silent(model->tokenizer, token))
-        return TOKEN_SPECIAL;
-    const str text = infer_tokenizer_text(model->tokenizer, token);
-    for (size_t i = 0; i < text.length; i++)
-        if (text.data[i] == '\0' || !strchr(".,?!;: \t\n", text.data[i]))
-            return TOKEN_WORD;
-    return TOKEN_SEPARATOR;
-}
-
-static infer_status set_up_caches(infer_engine *e, const engine_limits *limits, infer_error *error) {
-    const infer_model *model = e->model;
-    cache_setup *setup = &e->setup;
-    setup->memory.allocator = model->allocator;
-    TRY(infer_caches_set_up(setup, model->graph, model->info.context_length, &limits->options, error));
-    TRY(infer_key_bases_create(setup, model, limits->run, error));
-    kv_eviction *eviction = &setup->losses.eviction;
-    e->store = (kv_store){{model->allocator},     setup->caches, model->placement.split.cache_devices,
-                          model->graph->n_layers, setup->keys,   eviction->cap};
-    e->origin = (cache_origin){model->hash, infer_hash_settings(model, setup, limits->run.activation_bits)};
-    if (!eviction->policy)
-        return INFER_OK;
-    uint8_t *classes = infer_arena_alloc(&setup->memory, (size_t)model->info.n_vocab, 1);
-    for (infer_token token = 0; classes && token < model->info.n_vocab; token++)
-        classes[token] = (uint8_t)classify(model, token);
-    eviction->token_classes = classes;
-    eviction->n_threads = limits->run.n_threads;
-    return classes ? INFER_OK : FAIL_MEMORY(error, "the engine");
-}
-
 static infer_status fill_engine(infer_engine *e, engine_limits *limits, infer_error *error) {
     const infer_model *model = e->model;
     limits->run.n_threads = infer_cpu_start_threads(limits->run.n_threads);
-    TRY(set_up_caches(e, limits, error));
-    TRY(create_executor(e, limits, error));
+    TRY(infer_runner_init(&e->main, model, limits, error));
+    e->origin =
+        (cache_origin){model->hash, infer_hash_settings(model, &e->main.setup, limits->run.activation_bits)};
     const size_t max_outputs = (size_t)limits->scheduler.max_outputs;
     e->stats =
         (infer_engine_stats){.n_threads = limits->run.n_threads, .max_step_tokens = limits->run.max_rows};
     e->events =
         infer_alloc(model->allocator, max_outputs + (size_t)limits->scheduler.max_running, sizeof *e->events);
     e->top = infer_alloc(model->allocator, max_outputs, sizeof *e->top);
-    e->max_top = infer_executor_max_top(e->executor);
+    e->max_top = infer_executor_max_top(e->main.executor);
     e->highest = infer_alloc(model->allocator, max_outputs * (size_t)e->max_top, sizeof *e->highest);
-    if (!e->events || !e->top || !e->highest ||
-        !infer_scheduler_init(&e->scheduler, &e->store, &e->setup.losses, &limits->scheduler))
+    if (!e->events || !e->top || !e->highest)
         return FAIL_MEMORY(error, "the engine");
-    return infer_sampler_create(&e->sampler, model->info.n_vocab, model->allocator, error);
+    return infer_speculator_init(&e->speculator, model, limits, error);
 }
 
 infer_status infer_engine_create(infer_engine **out, const infer_model *model,
@@ -170,9 +80,10 @@ infer_status infer_engine_create(infer_engine **out, const infer_model *model,
 }
 
 static void update_stats(infer_engine *e) {
-    e->stats.cache_bytes = e->store.pool.bytes_in_use;
-    e->stats.n_requests = e->scheduler.n_jobs;
-    e->stats.n_running = e->scheduler.n_running;
+    e->stats.cache_bytes = e->main.store.pool.bytes_in_use;
+    e->stats.draft_cache_bytes = e->speculator.model.runner.store.pool.bytes_in_use;
+    e->stats.n_requests = e->main.scheduler.n_jobs;
+    e->stats.n_running = e->main.scheduler.n_running;
 }
 
 static void clear_events(infer_engine *e) {
@@ -184,8 +95,13 @@ static void clear_events(infer_engine *e) {
     }
 }
 
+static void remove_request(infer_engine *e, request *r) {
+    infer_speculation_end(&e->speculator, r);
+    infer_scheduler_remove(&e->main.scheduler, &r->job);
+}
+
 static void drop_request(infer_engine *e, job *j) {
-    infer_scheduler_remove(&e->scheduler, j);
+    remove_request(e, (request *)j);
     infer_request_free((request *)j);
     update_stats(e);
 }
@@ -194,14 +110,10 @@ void infer_engine_free(infer_engine *e) {
     if (!e)
         return;
     clear_events(e);
-    while (e->scheduler.jobs)
-        drop_request(e, e->scheduler.jobs);
-    infer_scheduler_release(&e->scheduler);
-    infer_pool_release(&e->store.pool);
-    infer_executor_free(e->executor);
-    infer_key_bases_release(&e->setup, e->model);
-    infer_arena_release(&e->setup.memory);
-    infer_sampler_free(e->sampler);
+    while (e->main.scheduler.jobs)
+        drop_request(e, e->main.scheduler.jobs);
+    infer_speculator_release(&e->speculator);
+    infer_runner_release(&e->main);
     infer_release(e->model->allocator, e->profile);
     infer_release(e->model->allocator, e->events);
     infer_release(e->model->allocator, e->top);
@@ -217,9 +129,9 @@ static infer_status report_fault(const infer_engine *e, infer_error *error) {
 
 static infer_status check_prompt_fits(const infer_engine *e, const job *j, infer_error *error) {
     const int32_t n_tokens = j->n_prompt;
-    unsigned long long n_bytes = infer_kv_bytes_at(&e->store, n_tokens) +
-                                 infer_scheduler_overhead(&e->scheduler, j),
-                       limit = e->scheduler.limits.max_cache_bytes;
+    unsigned long long n_bytes = infer_kv_bytes_at(&e->main.store, n_tokens) +
+                                 infer_scheduler_overhead(&e->main.scheduler, j),
+                       limit = e->main.scheduler.limits.max_cache_bytes;
     if (n_bytes > limit)
         return FAIL(error, INFER_ERROR_MEMORY,
                     "a prompt of %d tokens needs %llu bytes of cache, but max_cache_bytes is %llu", n_tokens,
@@ -236,8 +148,8 @@ infer_status infer_engine_submit(infer_request_id *id, infer_engine *engine, con
         return FAIL(error, INFER_ERROR_ARGUMENT, "%s: request is NULL", __func__);
     TRY(report_fault(engine, error));
     request *r;
-    TRY(infer_request_create(&r, engine->model, given, engine->setup.losses.eviction.max_position > 0,
-                             error));
+    TRY(infer_request_create(&r, engine->model, given, engine->main.setup.losses.eviction.max_position > 0,
+                             engine->speculator.max_drafted, error));
     infer_status status = check_prompt_fits(engine, &r->job, error);
     if (status != INFER_OK) {
         infer_request_free(r);
@@ -246,7 +158,8 @@ infer_status infer_engine_submit(infer_request_id *id, infer_engine *engine, con
     r->id = ++engine->last_id;
     if (id)
         *id = r->id;
-    infer_scheduler_add(&engine->scheduler, &r->job);
+    infer_speculation_begin(r);
+    infer_scheduler_add(&engine->main.scheduler, &r->job);
     update_stats(engine);
     return INFER_OK;
 }
@@ -257,7 +170,7 @@ void infer_engine_cancel(infer_engine *engine, infer_request_id id) {
     for (int32_t i = engine->next_event; i < engine->n_events; i++)
         if (engine->events[i].request == id)
             engine->events[i].request = 0;
-    job *j = engine->scheduler.jobs;
+    job *j = engine->main.scheduler.jobs;
     while (j && ((request *)j)->id != id)
         j = j->next;
     if (j)
@@ -267,29 +180,41 @@ void infer_engine_cancel(infer_engine *engine, infer_request_id id) {
 /* How many of the highest logits serve every row of the step; 0 if whole rows are needed. */
 static int32_t choose_n_top(const infer_engine *e) {
     int32_t n_top = 0;
-    for (const job *j = e->scheduler.jobs; j && j->cache; j = j->next) {
-        const int32_t n = j->n_outputs > 0 ? infer_request_top_needed((const request *)j, e->sampler) : 0;
+    for (const job *j = e->main.scheduler.jobs; j && j->cache; j = j->next) {
+        const int32_t n =
+            j->n_outputs > 0 ? infer_request_top_needed((const request *)j, e->main.sampler) : 0;
         n_top = n > n_top ? n : n_top;
     }
     return n_top <= e->max_top ? n_top : 0;
 }
 
-/* `predicted` is that of the step's first output. */
+/* `predicted` is that of the step's first output, and the request's begin at `row`. */
+static void advance_request(infer_engine *e, request *r, prediction predicted, size_t row) {
+    const job *j = &r->job;
+    const int32_t n_accepted_before = r->n_accepted;
+    infer_reply_recycle(r->reply);
+    for (int32_t position = j->next_output - j->n_outputs; position < j->next_output; position++, row++) {
+        const prediction here = {predicted.logits ? predicted.logits + row * (size_t)e->model->info.n_vocab
+                                                  : NULL,
+                                 predicted.top + row * (size_t)predicted.n_top, predicted.n_top};
+        e->n_events +=
+            infer_request_advance(&e->events[e->n_events], e->top[row], r, e->main.sampler, here, position);
+    }
+    e->stats.n_drafted_tokens += (uint64_t)j->n_drafted;
+    e->stats.n_accepted_tokens += (uint64_t)(r->n_accepted - n_accepted_before);
+    infer_speculation_settle(&e->speculator, r);
+}
+
 static void deliver(infer_engine *e, prediction predicted) {
     size_t row = 0;
-    for (job *j = e->scheduler.jobs, *next; j && j->cache; j = next) {
+    for (job *j = e->main.scheduler.jobs, *next; j && j->cache; j = next) {
         next = j->next;
         request *r = (request *)j;
-        for (int32_t position = j->next_output - j->n_outputs; position < j->next_output; position++, row++) {
-            e->n_events += infer_request_advance(&e->events[e->n_events], e->top[row], r, e->sampler,
-                                                 predicted, position);
-            if (predicted.logits)
-                predicted.logits += e->model->info.n_vocab;
-            predicted.top += predicted.n_top;
-        }
-        if (infer_request_finish(&e->events[e->n_events], r, e->scheduler.full_device)) {
+        advance_request(e, r, predicted, row);
+        row += (size_t)j->n_outputs;
+        if (infer_request_finish(&e->events[e->n_events], r, e->main.scheduler.full_device)) {
             e->n_events++;
-            infer_scheduler_remove(&e->scheduler, j);
+            remove_request(e, r);
             j->next = e->finished;
             e->finished = j;
         }
@@ -297,38 +222,49 @@ static void deliver(infer_engine *e, prediction predicted) {
 }
 
 static infer_status run_batch(prediction *out, infer_engine *e, profile *recording) {
-    step_batch batch = e->scheduler.batch;
+    step_batch batch = e->main.scheduler.batch;
     *out = (prediction){NULL, e->highest, choose_n_top(e)};
     if (batch.n_rows == 0)
         return INFER_OK;
     batch.top = out->n_top > 0 ? e->highest : NULL;
     batch.n_top = out->n_top;
     batch.op_seconds = infer_profile_op_seconds(recording);
-    TRY(infer_executor_run(&out->logits, e->executor, &batch, &e->fault));
+    TRY(infer_executor_run(&out->logits, e->main.executor, &batch, &e->fault));
     infer_profile_charge_ops(recording, &batch);
     return INFER_OK;
 }
 
-/* A device's fault goes to e->fault, and any other failure to `error`. */
-static infer_status take_step(infer_engine *e, profile *recording, infer_error *error) {
-    const page_pool *pool = &e->store.pool;
-    const bool is_planned = infer_scheduler_plan(&e->scheduler);
-    infer_profile_charge(recording, STEP_SCHEDULE);
-    TRY(device_status(pool->failed_device, pool->fault, &e->fault));
+static infer_status plan_step(infer_engine *e, infer_error *error) {
+    scheduler *s = &e->main.scheduler;
+    bool is_planned = infer_scheduler_plan(s);
+    draft_model *draft = &e->speculator.model;
+    if (is_planned && s->full_device && s->jobs->is_too_large && draft->runner.model) {
+        infer_draft_model_release(draft); /* what it holds of a full GPU may save the request */
+        is_planned = infer_scheduler_plan(s);
+    }
+    TRY(infer_runner_status(&e->main, &e->fault));
     if (!is_planned)
         return FAIL(error, INFER_ERROR_MEMORY, "out of memory for the cache, which holds %llu MB",
-                    (unsigned long long)pool->bytes_in_use / 1000000);
+                    (unsigned long long)e->main.store.pool.bytes_in_use / 1000000);
+    return infer_speculate(&e->speculator, &e->main, &e->fault);
+}
+
+/* A device's fault goes to e->fault, and any other failure to `error`. */
+static infer_status take_step(infer_engine *e, profile *recording, infer_error *error) {
+    const infer_status status = plan_step(e, error);
+    infer_profile_charge(recording, STEP_SCHEDULE);
+    TRY(status);
     prediction predicted;
     TRY(run_batch(&predicted, e, recording));
-    infer_scheduler_commit(&e->scheduler);
+    infer_scheduler_commit(&e->main.scheduler);
     deliver(e, predicted);
     infer_profile_charge(recording, STEP_SAMPLE);
     return INFER_OK;
 }
 
 static void note_outcome(infer_engine *e) {
-    while (e->fault.status != INFER_OK && e->scheduler.jobs) /* their caches may be half written */
-        drop_request(e, e->scheduler.jobs);
+    while (e->fault.status != INFER_OK && e->main.scheduler.jobs) /* their caches may be half written */
+        drop_request(e, e->main.scheduler.jobs);
     update_stats(e);
 }
 
@@ -364,16 +300,15 @@ static infer_status transfer_cache(infer_engine *e, infer_write_fn *write, infer
     TRY(report_fault(e, error));
     if (e->origin.model == 0)
         e->origin.model = infer_hash_model(e->model->file);
-    page_pool *pool = &e->store.pool;
     const cache_bounds bounds = {e->model->info.n_vocab, e->model->info.context_length,
-                                 e->scheduler.cache_limit};
+                                 e->main.scheduler.cache_limit};
     const fenv_t host_mode = enter_default_mode();
     const infer_status status =
-        write ? infer_cache_file_write(&e->scheduler.prefixes, e->origin, write, user, error)
-              : infer_cache_file_read(&e->scheduler.prefixes, e->origin, bounds, read, user, error);
+        write ? infer_cache_file_write(&e->main.scheduler.prefixes, e->origin, write, user, error)
+              : infer_cache_file_read(&e->main.scheduler.prefixes, e->origin, bounds, read, user, error);
     fesetenv(&host_mode);
-    (void)device_status(pool->failed_device, pool->fault, &e->fault);
-    pool->failed_device = NULL;
+    (void)infer_runner_status(&e->main, &e->fault);
+    e->main.store.pool.failed_device = NULL;
     note_outcome(e);
     return status;
 }
@@ -396,7 +331,7 @@ infer_status infer_engine_start_profile(infer_engine *engine, infer_error *error
     REQUIRE_ARGUMENT(error, engine);
     const infer_model *model = engine->model;
     if (!engine->profile)
-        engine->profile = infer_profile_create(&model->placement.split, engine->executor);
+        engine->profile = infer_profile_create(&model->placement.split, engine->main.executor);
     if (!engine->profile)
         return FAIL_MEMORY(error, "the profile");
     infer_profile_clear(engine->profile);

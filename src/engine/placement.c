@@ -6,8 +6,8 @@
 
 #include "base/str.h"
 #include "engine/caches.h"
-#include "engine/engine.h"
 #include "engine/fit.h"
+#include "engine/runner.h"
 #include "engine/weights.h"
 #include "graph/executor.h"
 

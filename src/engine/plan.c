@@ -2,8 +2,8 @@
 
 #include "cost.h"
 #include "cpu/cpu.h"
-#include "engine/engine.h"
 #include "engine/model.h"
+#include "engine/runner.h"
 #include "graph/executor.h"
 
 static void measure_caches(memory_plan *out, const model_plan *plan, const compute_device *device) {

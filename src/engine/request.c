@@ -37,7 +37,7 @@ static infer_status check_request(const infer_request *given, const infer_model 
 }
 
 static infer_status fill_request(request *r, const infer_request *given, int32_t max_length,
-                                 infer_error *error) {
+                                 int32_t max_drafted, infer_error *error) {
     const infer_model *model = r->model;
     const int32_t n_prompt = (int32_t)given->n_tokens, room = max_length - n_prompt;
     r->user = given->user;
@@ -62,12 +62,12 @@ static infer_status fill_request(request *r, const infer_request *given, int32_t
     TRY(infer_options_read(&r->sampling, sizeof r->sampling,
                            given->sampling ? given->sampling : &model->sampling, "infer_sampling", error));
     TRY(infer_sampling_check(&r->sampling, error));
-    return infer_reply_create(&r->reply, given->stops, given->n_stops, model->max_token_bytes,
-                              model->allocator, error);
+    return infer_reply_create(&r->reply, given->stops, given->n_stops,
+                              model->max_token_bytes * (size_t)(1 + max_drafted), model->allocator, error);
 }
 
 infer_status infer_request_create(request **out, const infer_model *model, const infer_request *given,
-                                  bool is_endless, infer_error *error) {
+                                  bool is_endless, int32_t max_drafted, infer_error *error) {
     const int32_t max_length = is_endless ? MAX_CONTEXT : model->info.context_length;
     infer_request full;
     TRY(infer_options_read(&full, sizeof full, given, "infer_request", error));
@@ -76,7 +76,7 @@ infer_status infer_request_create(request **out, const infer_model *model, const
     if (!r)
         return FAIL_MEMORY(error, "the request");
     r->model = model;
-    infer_status status = fill_request(r, &full, max_length, error);
+    infer_status status = fill_request(r, &full, max_length, max_drafted, error);
     if (status == INFER_OK)
         *out = r;
     else
@@ -103,7 +103,9 @@ static infer_event make_event(const request *r, infer_event_kind kind, str text)
                          .token = -1,
                          .n_prompt_tokens = r->job.n_prompt,
                          .n_cached_tokens = r->job.n_reused,
-                         .n_generated_tokens = count_generated(r)};
+                         .n_generated_tokens = count_generated(r),
+                         .n_drafted_tokens = r->n_drafted,
+                         .n_accepted_tokens = r->n_accepted};
 }
 
 /* Appends a token to the reply, and returns the text that this settles. */
@@ -126,7 +128,7 @@ static str accept_token(request *r, infer_token token) {
 int32_t infer_request_top_needed(const request *r, const sampler *s) {
     if (r->flags & (INFER_REQUEST_LOGITS | INFER_REQUEST_LOGPROBS))
         return INT32_MAX;
-    return infer_sampler_top_needed(s, &r->sampling, (size_t)r->job.n_tokens);
+    return infer_sampler_top_needed(s, &r->sampling, (size_t)r->job.n_tokens + (size_t)r->job.n_drafted);
 }
 
 static infer_token choose_token(const request *r, sampler *s, prediction p) {
@@ -138,18 +140,23 @@ static infer_token choose_token(const request *r, sampler *s, prediction p) {
 
 bool infer_request_advance(infer_event *event, infer_logprob *top, request *r, sampler *s,
                            prediction predicted, int32_t position) {
-    const job *j = &r->job;
+    job *j = &r->job;
     const float *logits = predicted.logits;
     if (position == j->n_tokens - 1 && r->max_tokens > 0) {
-        infer_token token = choose_token(r, s, predicted);
+        const infer_token token = choose_token(r, s, predicted);
+        const bool was_drafted = position + 1 < j->next_output && j->tokens[position + 1] == token;
+        r->n_accepted += was_drafted;
         if (token < 0) {
             infer_error_set(&r->error, INFER_ERROR_FORMAT,
                             "the logits at position %d are not finite; the model's weights may be damaged",
                             position);
             r->finish_reason = INFER_FINISH_ERROR;
+            j->next_output = position + 1;
             return false;
         }
         str text = accept_token(r, token);
+        if (!was_drafted || r->finish_reason)
+            j->next_output = position + 1;
         *event = make_event(r, INFER_EVENT_TOKEN, text);
     } else {
         *event = make_event(r, INFER_EVENT_PROMPT, (str){0});

@@ -2,9 +2,7 @@
 #ifndef INFER_ENGINE_REQUEST_H
 #define INFER_ENGINE_REQUEST_H
 
-#include "engine/model.h"
-#include "engine/scheduler.h"
-#include "sample/sampler.h"
+#include "engine/speculation.h"
 #include "text/reply.h"
 
 typedef struct request {
@@ -19,10 +17,13 @@ typedef struct request {
     reply_stream *reply;
     infer_finish_reason finish_reason;
     infer_error error;
+    speculation speculation;
+    int32_t n_drafted, n_accepted;
 } request;
 
+/* One step may give it up to `max_drafted` + 1 tokens. */
 infer_status infer_request_create(request **out, const infer_model *model, const infer_request *given,
-                                  bool is_endless, infer_error *error);
+                                  bool is_endless, int32_t max_drafted, infer_error *error);
 void infer_request_free(request *r);
 
 /* The model's output at one position: all of it, or only its highest values. */
@@ -32,11 +33,12 @@ typedef struct prediction {
     int32_t n_top;
 } prediction;
 
-/* How many of the highest logits its next prediction must hold; INT32_MAX for all. */
+/* How many of the highest logits its next predictions must hold; INT32_MAX for all. */
 int32_t infer_request_top_needed(const request *r, const sampler *s);
 
 /* Takes the prediction at `position`, and samples from it if the reply continues there. Returns false if
- * there is nothing to report. `top` has room for INFER_MAX_TOP_LOGPROBS. */
+ * there is nothing to report. Lowers job.next_output to here if the rest of a draft is of no use. `top` has
+ * room for INFER_MAX_TOP_LOGPROBS. */
 bool infer_request_advance(infer_event *event, infer_logprob *top, request *r, sampler *s,
                            prediction predicted, int32_t position);
 

@@ -1,5 +1,7 @@
 #include "engine/scheduler.h"
 
+#include <string.h>
+
 #include "base/memory.h"
 
 enum {
@@ -264,17 +266,20 @@ static bool skips_pages(const scheduler *s, const job *j) {
     return s->prefixes.losses.skips_pages && infer_kv_length(j->cache) >= j->n_context;
 }
 
-static int32_t count_ready_rows(const scheduler *s, const job *j) {
-    if (j->replay.sequence)
-        return infer_replay_count_left(&j->replay, j->cache);
+/* The length at which the job's step must end at the latest. */
+static int32_t next_stop(const scheduler *s, const job *j) {
     const int32_t length = infer_kv_length(j->cache);
-    int32_t end =
-        smaller(j->n_tokens, infer_eviction_next_stop(&s->prefixes.losses.eviction, j->cache, text_of(j)));
+    int32_t end = infer_eviction_next_stop(&s->prefixes.losses.eviction, j->cache, text_of(j));
     if (s->prefixes.losses.skips_pages) /* each such row chooses its own pages */
         end = smaller(end, skips_pages(s, j) ? length + 1 : j->n_context);
     for (int i = 0; i < N_SNAPSHOTS; i++)
         end = j->snapshots[i] > length ? smaller(end, j->snapshots[i]) : end;
-    return end - length;
+    return end;
+}
+
+static int32_t count_ready_rows(const scheduler *s, const job *j) {
+    return j->replay.sequence ? infer_replay_count_left(&j->replay, j->cache)
+                              : smaller(j->n_tokens, next_stop(s, j)) - infer_kv_length(j->cache);
 }
 
 static int32_t count_outputs(const job *j) {
@@ -294,6 +299,12 @@ static void share_budget(scheduler *s) {
     }
 }
 
+static bool reserve_rows(scheduler *s, job *j, int32_t n_rows, int32_t n_tokens) {
+    const size_t capacity = align_up((size_t)n_tokens, PAGE_SLOTS) + 1; /* grows only when the cache does */
+    return infer_kv_reserve(target_of(j), n_rows) &&
+           infer_reserve(allocator_of(s), &j->tokens, &j->tokens_capacity, capacity, sizeof *j->tokens);
+}
+
 static bool reserve_pages(scheduler *s, job *j) {
     const bool has_rows = j->n_planned > 0;
     infer_kv_want(j->cache, SIDE_QUERIES,
@@ -308,10 +319,7 @@ static bool reserve_pages(scheduler *s, job *j) {
     }
     j->is_too_large = has_rows && j->n_planned == 0 && s->n_running == 1;
     j->n_outputs = count_outputs(j);
-    size_t n_tokens = align_up((size_t)j->n_tokens, PAGE_SLOTS) + 1; /* grows only when the cache does */
-    return j->n_planned == 0 ||
-           (infer_kv_reserve(target_of(j), j->n_planned) &&
-            infer_reserve(allocator_of(s), &j->tokens, &j->tokens_capacity, n_tokens, sizeof *j->tokens));
+    return j->n_planned == 0 || reserve_rows(s, j, j->n_planned, j->n_tokens);
 }
 
 static void append_rows(scheduler *s, const job *j) {
@@ -330,9 +338,17 @@ static void append_rows(scheduler *s, const job *j) {
     }
 }
 
-static bool fill_batch(scheduler *s) {
+void infer_scheduler_build_batch(scheduler *s) {
     s->batch = (step_batch){s->tokens, s->positions, .selected_rows = s->selected_rows,
                             .segments = s->segments, .is_sparse = s->is_sparse};
+    for (const job *j = s->jobs; j && j->cache; j = j->next)
+        if (j->n_planned > 0)
+            append_rows(s, j);
+    s->batch.page_memory = s->store->pool.memory;
+    s->batch.n_pages = (int32_t)s->store->pool.n_pages;
+}
+
+static bool fill_batch(scheduler *s) {
     if (!start_waiting_jobs(s))
         return false;
     limit_kept_caches(s);
@@ -340,14 +356,10 @@ static bool fill_batch(scheduler *s) {
         if (!tend_cache(s, j))
             return false;
     share_budget(s);
-    for (job *j = s->jobs; j && j->cache; j = j->next) {
+    for (job *j = s->jobs; j && j->cache; j = j->next)
         if (!reserve_pages(s, j))
             return false;
-        if (j->n_planned > 0)
-            append_rows(s, j);
-    }
-    s->batch.page_memory = s->store->pool.memory;
-    s->batch.n_pages = (int32_t)s->store->pool.n_pages;
+    infer_scheduler_build_batch(s);
     return true;
 }
 
@@ -394,4 +406,42 @@ void infer_scheduler_commit(scheduler *s) {
                 j->snapshots[i] = 0;
             }
     }
+}
+
+/* ---- Drafts ---- */
+
+int32_t infer_scheduler_count_room(const scheduler *s, const job *j) {
+    return next_stop(s, j) - j->n_tokens;
+}
+
+static int32_t count_fitting_draft(scheduler *s, const job *j, int32_t n_tokens) {
+    while (n_tokens > 0 && s->cache_limit < UINT64_MAX) {
+        const uint64_t n_lacking = shortfall(s, infer_kv_bytes_to_reserve(j->cache, j->n_planned + n_tokens));
+        if (n_lacking == 0)
+            break;
+        if (!infer_prefixes_reclaim(&s->prefixes, n_lacking, true))
+            n_tokens /= 2;
+    }
+    return n_tokens;
+}
+
+void infer_scheduler_add_draft(scheduler *s, job *j, const infer_token *draft, int32_t n_tokens) {
+    page_pool *pool = &s->store->pool;
+    infer_kv_want(j->cache, SIDE_MARK, true);
+    n_tokens = count_fitting_draft(s, j, n_tokens);
+    if (n_tokens == 0 || !reserve_rows(s, j, j->n_planned + n_tokens, j->n_tokens + n_tokens)) {
+        infer_kv_want(j->cache, SIDE_MARK, false);
+        pool->failed_device = pool->fault ? pool->failed_device : NULL;
+        return;
+    }
+    memcpy(j->tokens + j->n_tokens, draft, (size_t)n_tokens * sizeof *draft);
+    j->n_drafted = n_tokens;
+    j->n_planned += n_tokens;
+    j->n_outputs += n_tokens;
+}
+
+void infer_scheduler_settle_draft(job *j) {
+    if (j->n_drafted > 0)
+        infer_kv_rewind(j->cache, j->next_output);
+    j->n_drafted = 0;
 }

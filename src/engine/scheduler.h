@@ -5,7 +5,9 @@
  * proceeds: younger ones give up their pages and are recomputed later, to the same bits.
  *
  * A job starts from the longest prefix that a kept cache or a running job has, and waits if a running job is
- * about to read more of it. */
+ * about to read more of it.
+ *
+ * A planned step may also check drafts: guesses at a job's next tokens, which use only what the plan left. */
 #ifndef INFER_ENGINE_SCHEDULER_H
 #define INFER_ENGINE_SCHEDULER_H
 
@@ -36,6 +38,7 @@ typedef struct job {
     int32_t n_reused;               /* tokens whose cache came from an earlier job */
     int32_t n_planned;              /* rows in the current step */
     int32_t n_outputs;              /* of those, the last so many give logits */
+    int32_t n_drafted;              /* and of those, the last so many are a draft, which follows n_tokens */
     bool is_too_large;              /* for the cache's limit, even alone */
 } job;
 
@@ -78,7 +81,21 @@ uint64_t infer_scheduler_overhead(const scheduler *s, const job *j);
  * fault. */
 bool infer_scheduler_plan(scheduler *s);
 
+/* How many rows could follow a running job's tokens in the same step; not above 0 if none. */
+int32_t infer_scheduler_count_room(const scheduler *s, const job *j);
+
+/* For a job whose planned rows reach its last token. Adds as much of the draft as finds memory, which only
+ * kept caches give up. The caller keeps to the job's room and the step's limits, and then rebuilds the batch.
+ * The pool may have a fault afterwards. */
+void infer_scheduler_add_draft(scheduler *s, job *j, const infer_token *draft, int32_t n_tokens);
+void infer_scheduler_build_batch(scheduler *s);
+
 /* After the batch has run. */
 void infer_scheduler_commit(scheduler *s);
+
+/* After the commit, and before the job is planned again or removed. The caller has lowered next_output to the
+ * first row of a wrong guess, if there was one. A recurrent state then loses all of the step's rows, and the
+ * next step reads the right ones again. */
+void infer_scheduler_settle_draft(job *j);
 
 #endif

@@ -251,7 +251,8 @@ typedef enum infer_cache_type {
 enum {
     /* Requests may outgrow the context. The cache is held to budget_tokens, or else to the context, and
      * positions are renumbered. */
-    INFER_ENGINE_ENDLESS = 1 << 0
+    INFER_ENGINE_ENDLESS = 1 << 0,
+    INFER_ENGINE_DRAFT_NGRAMS = 1 << 1 /* guess that a request's text repeats itself; see draft_model */
 };
 
 typedef struct infer_engine_options {
@@ -277,6 +278,18 @@ typedef struct infer_engine_options {
     float budget_share;       /* of a request's context, which is evicted once, when it has been read */
     float attention_sparsity; /* the share of the cache that each token after the context skips */
     uint32_t flags;           /* INFER_ENGINE_* */
+
+    /* Speculative decoding, in docs/speculation.md. A step also checks guesses at a request's next tokens,
+     * and so may give it several. It changes no logits on the CPU, and no rule of sampling.
+     *
+     * A smaller model to guess with, or NULL. It must outlive the engine, and have the same vocabulary but
+     * for padding, or creation fails with INFER_ERROR_UNSUPPORTED. */
+    const infer_model *draft_model;
+    uint64_t max_draft_cache_bytes; /* for that model's own cache; 0: as much again as max_cache_bytes */
+    int32_t max_draft_tokens;       /* for one request in one step, and lowered to 32; 0: 15 */
+    /* What one more token adds to the time of a step, as a share from 0 to 1 of a step with a single token.
+     * The lower it is, the bolder the drafts. 0: an estimate from the model and its placement. */
+    float draft_token_cost;
 } infer_engine_options;
 
 /* On the CPU, logits depend on the model, its kernel layer, activation_bits and the lossy options. They do
@@ -333,7 +346,7 @@ INFER_API infer_status infer_engine_submit(infer_request_id *id, infer_engine *e
  * fails in the same way. Free the engine, and the model too, since most faults outlast it.
  *
  * When a GPU has no room for more cache, the younger requests wait and are recomputed. One that does not fit
- * alone ends with INFER_FINISH_ERROR. */
+ * alone ends with INFER_FINISH_ERROR. A draft that lacks memory is left out, and is never a failure. */
 INFER_API infer_status infer_engine_step(infer_engine *engine, infer_error *error);
 
 /* Ends a request at once; no further event names it, not even an unread one of the step that finished it.
@@ -383,6 +396,8 @@ typedef struct infer_event {
     int32_t n_prompt_tokens;
     int32_t n_cached_tokens; /* of the prompt, taken from an earlier request instead of computed */
     int32_t n_generated_tokens;
+    int32_t n_drafted_tokens;  /* guesses that were checked, all of this step's included */
+    int32_t n_accepted_tokens; /* of those, the ones that became generated tokens */
 } infer_event;
 
 /* The next event of the last step, or NULL. It and what it points to are valid until the next step, or until
@@ -395,6 +410,8 @@ typedef struct infer_engine_stats {
     int32_t n_running;    /* those of them that hold cache */
     int32_t n_threads;
     int32_t max_step_tokens;
+    uint64_t draft_cache_bytes;                   /* that the draft model holds besides */
+    uint64_t n_drafted_tokens, n_accepted_tokens; /* over all requests so far */
 } infer_engine_stats;
 
 /* Valid as long as the engine, and kept up to date by it. */

@@ -30,6 +30,7 @@ struct kv_sequence {
     kv_store *store;
     kv_history history;
     bool is_idle, wants[N_SIDE_PAGES];
+    int32_t mark; /* a length, if SIDE_MARK is wanted */
     size_t n_lists;
     page_list *lists; /* layer by layer, head by head */
     list_state *states;

@@ -14,8 +14,14 @@ static int32_t next_written_page(const cache_spec *cache, const page_list *list)
     return cache->kind == CACHE_RECURRENT ? 0 : (list->end_slot - list->first_slot) / PAGE_SLOTS;
 }
 
+static bool has_side_page(const cache_spec *cache, side_page kind) {
+    return cache->kind == (kind == SIDE_MARK ? CACHE_RECURRENT : CACHE_FULL);
+}
+
 static size_t side_bytes(const list_state *state, side_page kind) {
     const cache_spec *cache = state->cache;
+    if (kind == SIDE_MARK)
+        return page_bytes(cache, state->device);
     const size_t n_query_halves = (size_t)cache->n_watched * (size_t)cache->group_size *
                                   (size_t)stored_size(cache->key_type, cache->key_size);
     return device_align(state->device,
@@ -26,16 +32,25 @@ uint64_t infer_kv_side_bytes(const kv_store *store, side_page kind) {
     uint64_t n_bytes = 0;
     for (int32_t layer = 0; layer < store->n_layers; layer++) {
         const list_state any = {&store->caches[layer], store->devices[layer]};
-        n_bytes += any.cache->kind == CACHE_FULL ? (uint64_t)any.cache->n_heads * side_bytes(&any, kind) : 0;
+        n_bytes +=
+            has_side_page(any.cache, kind) ? (uint64_t)count_lists(any.cache) * side_bytes(&any, kind) : 0;
     }
     return n_bytes;
 }
 
-bool infer_kv_keeps_all(const kv_store *store) {
+static bool has_layer(const kv_store *store, cache_kind kind) {
     for (int32_t layer = 0; layer < store->n_layers; layer++)
-        if (store->caches[layer].kind == CACHE_WINDOW || store->caches[layer].kind == CACHE_RECURRENT)
-            return false;
-    return true;
+        if (store->caches[layer].kind == kind)
+            return true;
+    return false;
+}
+
+bool infer_kv_keeps_all(const kv_store *store) {
+    return !has_layer(store, CACHE_WINDOW) && !has_layer(store, CACHE_RECURRENT);
+}
+
+bool infer_kv_has_states(const kv_store *store) {
+    return has_layer(store, CACHE_RECURRENT);
 }
 
 uint64_t infer_kv_page_row_bytes(const cache_spec *cache, const compute_device *device) {
@@ -134,7 +149,8 @@ kv_sequence *infer_kv_create(kv_store *store) {
         const compute_device *device = store->devices[layer];
         const size_t n_bytes = page_bytes(cache, device);
         for (int32_t head = 0; head < count_lists(cache); head++)
-            s->states[s->n_lists++] = (list_state){cache, device, layer, head, n_bytes, {NO_PAGE, NO_PAGE}};
+            s->states[s->n_lists++] =
+                (list_state){cache, device, layer, head, n_bytes, {NO_PAGE, NO_PAGE, NO_PAGE}};
     }
     return s;
 }
@@ -212,7 +228,7 @@ static void show_side_page(kv_sequence *s, size_t i, side_page kind) {
     void *memory = id == NO_PAGE ? NULL : s->store->pool.memory[id];
     if (kind == SIDE_QUERIES)
         s->lists[i].queries = memory;
-    else
+    else if (kind == SIDE_CHOICE)
         s->lists[i].choice = memory;
 }
 
@@ -223,16 +239,22 @@ void infer_kv_want(kv_sequence *s, side_page kind, bool is_wanted) {
         *id = NO_PAGE;
         show_side_page(s, i, kind);
     }
+    if (kind == SIDE_MARK && !s->wants[kind])
+        s->mark = s->history.length;
     s->wants[kind] = is_wanted;
 }
 
 static bool lacks_side_page(const kv_sequence *s, size_t i, side_page kind) {
-    return s->wants[kind] && s->states[i].cache->kind == CACHE_FULL &&
+    return s->wants[kind] && has_side_page(s->states[i].cache, kind) &&
            s->states[i].side_pages[kind] == NO_PAGE;
 }
 
 static bool take_side_page(kv_sequence *s, size_t i, side_page kind) {
     list_state *state = &s->states[i];
+    if (kind == SIDE_MARK) {
+        state->side_pages[kind] = infer_pool_copy(&s->store->pool, s->lists[i].pages[0]);
+        return state->side_pages[kind] != NO_PAGE;
+    }
     if (!infer_pool_take(&state->side_pages[kind], &s->store->pool, 1, state->device,
                          side_bytes(state, kind)))
         return false;
@@ -275,11 +297,12 @@ bool infer_kv_reserve(kv_sequence *s, int32_t n_tokens) {
 
 void infer_kv_commit(kv_sequence *s, int32_t n_tokens) {
     s->history.length += n_tokens;
+    const int32_t least_length = s->wants[SIDE_MARK] ? s->mark : s->history.length;
     for (size_t i = 0; i < s->n_lists; i++) {
         page_list *list = &s->lists[i];
         list->end_slot += n_tokens;
         int32_t n_behind =
-            (first_needed_slot(s->states[i].cache, s->history.length) - list->first_slot) / PAGE_SLOTS;
+            (first_needed_slot(s->states[i].cache, least_length) - list->first_slot) / PAGE_SLOTS;
         if (n_behind == 0)
             continue;
         infer_pool_drop(&s->store->pool, list->pages, n_behind);
@@ -305,4 +328,28 @@ void infer_kv_roll_back(kv_sequence *s, int32_t length) {
     }
     s->history.length = length;
     s->history.n_tallied = s->history.n_tallied < length ? s->history.n_tallied : length;
+}
+
+static void restore_states(kv_sequence *s) {
+    for (size_t i = 0; i < s->n_lists; i++) {
+        int32_t *copy = &s->states[i].side_pages[SIDE_MARK];
+        if (*copy == NO_PAGE)
+            continue;
+        infer_pool_drop(&s->store->pool, s->lists[i].pages, 1);
+        s->lists[i].pages[0] = *copy;
+        *copy = NO_PAGE;
+    }
+}
+
+bool infer_kv_rewind(kv_sequence *s, int32_t length) {
+    if (!infer_kv_can_roll_back(s, length)) {
+        if (!s->wants[SIDE_MARK] || s->mark > length || s->mark < s->history.evicted_at)
+            return false;
+        restore_states(s);
+        length = s->mark;
+    }
+    infer_kv_want(s, SIDE_MARK, false);
+    infer_kv_roll_back(s, length);
+    infer_kv_commit(s, 0);
+    return true;
 }

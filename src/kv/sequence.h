@@ -28,6 +28,8 @@ typedef struct kv_store {
 /* Whether a sequence can return to any earlier length without a snapshot, eviction aside. */
 bool infer_kv_keeps_all(const kv_store *store);
 
+bool infer_kv_has_states(const kv_store *store);
+
 /* The bytes that a sequence of this length holds, sharing aside. */
 uint64_t infer_kv_bytes_at(const kv_store *store, int32_t length);
 
@@ -53,10 +55,13 @@ int32_t infer_kv_position(const kv_sequence *sequence);
 /* [layer][head], as a batch_segment wants them. */
 const page_list *const *infer_kv_lists(const kv_sequence *sequence);
 
-/* Pages beside each list of the full layers, which a fork does not inherit. */
+/* Pages beside a list, which a fork does not inherit. */
 typedef enum side_page {
-    SIDE_QUERIES,
-    SIDE_CHOICE,
+    SIDE_QUERIES, /* of full layers */
+    SIDE_CHOICE,  /* likewise */
+    /* Marks the present length for infer_kv_rewind: recurrent states are copied, and windows keep their
+     * pages. Unlike a fork, this takes nothing from the host's allocator. */
+    SIDE_MARK,
     N_SIDE_PAGES
 } side_page;
 
@@ -76,5 +81,9 @@ void infer_kv_commit(kv_sequence *sequence, int32_t n_tokens);
  * and none was evicted since. */
 bool infer_kv_can_roll_back(const kv_sequence *sequence, int32_t length);
 void infer_kv_roll_back(kv_sequence *sequence, int32_t length);
+
+/* Rolls back, and clears any mark. If a recurrent state has passed `length`, the whole sequence returns to
+ * the mark. False, and no change, if neither is possible. */
+bool infer_kv_rewind(kv_sequence *sequence, int32_t length);
 
 #endif

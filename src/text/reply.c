@@ -22,7 +22,7 @@ struct reply_stream {
     bool stopped;
     char partial[4]; /* the bytes of an unfinished character */
     size_t n_partial;
-    char *text; /* `n_shown` bytes that the last push returned, then those held back */
+    char *text; /* `n_shown` bytes that pushes have returned, then those held back */
     size_t length, n_shown;
 };
 
@@ -121,9 +121,13 @@ static void add_byte(reply_stream *reply, char byte) {
     }
 }
 
+static str show_up_to(reply_stream *reply, size_t end) {
+    const str text = {reply->text + reply->n_shown, end - reply->n_shown};
+    reply->n_shown = end;
+    return text;
+}
+
 str infer_reply_push(reply_stream *reply, str piece) {
-    reply->length -= reply->n_shown;
-    memmove(reply->text, reply->text + reply->n_shown, reply->length);
     for (size_t i = 0; i < piece.length; i++)
         add_byte(reply, piece.data[i]);
 
@@ -131,8 +135,13 @@ str infer_reply_push(reply_stream *reply, str piece) {
     for (size_t i = 0; i < reply->n_stops && !reply->stopped; i++)
         if (reply->stops[i].n_matched > n_held)
             n_held = reply->stops[i].n_matched;
-    reply->n_shown = reply->length - n_held;
-    return (str){reply->text, reply->n_shown};
+    return show_up_to(reply, reply->length - n_held);
+}
+
+void infer_reply_recycle(reply_stream *reply) {
+    reply->length -= reply->n_shown;
+    memmove(reply->text, reply->text + reply->n_shown, reply->length);
+    reply->n_shown = 0;
 }
 
 bool infer_reply_stopped(const reply_stream *reply) {
@@ -143,7 +152,5 @@ str infer_reply_finish(reply_stream *reply) {
     if (reply->n_partial > 0)
         add_character(reply, str_from(UTF8_REPLACEMENT));
     reply->n_partial = 0;
-    str rest = {reply->text + reply->n_shown, reply->length - reply->n_shown};
-    reply->n_shown = reply->length;
-    return rest;
+    return show_up_to(reply, reply->length);
 }

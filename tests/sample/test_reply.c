@@ -35,6 +35,7 @@ static void check_split(const reply_case *test, unsigned cuts) {
         if (end < length && !(cuts >> (end - 1) & 1))
             continue;
         append_valid(&shown, last);
+        infer_reply_recycle(reply);
         last = infer_reply_push(reply, (str){test->bytes + start, end - start});
         start = end;
     }

@@ -216,13 +216,14 @@ static infer_status split_overrides(flag_list *list, infer_error *error) {
 }
 
 /* As in llama.cpp, -1 is auto and what is lower is all. */
-static infer_status read_gpu_layers(model_flags *model, infer_error *error) {
+infer_status command_read_gpu_layers(model_flags *model, const char *flag_name, infer_error *error) {
     const char *text = model->gpu_layers;
     int64_t count = -1;
     if (text && strcmp(text, "all") == 0)
         count = INFER_ALL_LAYERS;
     else if (text && strcmp(text, "auto") != 0 && !infer_parse_int(&count, text, INT32_MIN, INT32_MAX))
-        return FAIL(error, INFER_ERROR_ARGUMENT, "-ngl needs a whole number, all or auto, not \"%s\"", text);
+        return FAIL(error, INFER_ERROR_ARGUMENT, "%s needs a whole number, all or auto, not \"%s\"",
+                    flag_name, text);
     model->n_gpu_layers = count == -1 ? 0 : count < 0 ? INFER_ALL_LAYERS : (int32_t)count;
     if (count == 0)
         model->devices = "none";
@@ -245,7 +246,7 @@ static infer_status settle_model_flags(model_flags *model, const flag_list *posi
         infer_error_prefix(error, "--device");
         return INFER_ERROR_ARGUMENT;
     }
-    TRY(read_gpu_layers(model, error));
+    TRY(command_read_gpu_layers(model, "-ngl", error));
     TRY(cache_flags_settle(&model->cache, error));
     return split_overrides(&model->overrides, error);
 }

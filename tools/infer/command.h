@@ -23,7 +23,7 @@ typedef struct model_flags {
 
 typedef struct command {
     const char *name, *synopsis, *about; /* as in flag_command */
-    flag_group groups[4];                /* its own, which the shared ones follow */
+    flag_group groups[5];                /* its own, which the shared ones follow */
     bool takes_model_argument;           /* the model may be named without -m */
     /* `state` is the first group's values. It holds the command's flags and whatever the command acquires,
      * for its main to release. INFER_ERROR_ARGUMENT means wrong usage, and INFER_ERROR_CANCELLED a quiet
@@ -33,6 +33,9 @@ typedef struct command {
 
 /* Parses argv[1] onward, runs the command and prints any error. Returns the exit status. */
 int command_main(const command *command, int argc, char **argv);
+
+/* Sets n_gpu_layers, and perhaps devices, from what was typed for that flag. */
+infer_status command_read_gpu_layers(model_flags *model, const char *flag_name, infer_error *error);
 
 /* Sets flags->path, after downloading what -hf names. Check the other flags first. */
 infer_status command_locate_model(model_flags *flags, infer_error *error);

@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "command.h"
+#include "draft_flags.h"
 #include "input.h"
 #include "output.h"
 #include "prompt_cache.h"
@@ -31,6 +32,7 @@ typedef struct generation {
     int64_t seed;
     infer_sampling sampling;
     template_flags template;
+    draft_flags draft;
     prompt_cache cache;
     bool caches_reply;
 
@@ -239,8 +241,8 @@ static json_t *timings_json(const reply *reply) {
                      "predicted_ms", 1000 * reply->generation_seconds,
                      "predicted_per_token_ms", milliseconds_each(generation_speed),
                      "predicted_per_second", generation_speed,
-                     "draft_n", 0,
-                     "draft_accepted", 0);
+                     "draft_n", reply->n_drafted_tokens,
+                     "draft_accepted", reply->n_accepted_tokens);
     // clang-format on
 }
 
@@ -289,13 +291,17 @@ static infer_status generate(void *state, model_flags *model, infer_error *error
         return FAIL(error, INFER_ERROR_ARGUMENT,
                     "--raw uses no chat template; drop it or the template flags");
     TRY(prepare_request(&s->request, g, error));
+    TRY(draft_flags_settle(&g->draft, error));
     TRY(template_prepare(&s->chat, &g->template_source, &g->template, error));
     bool gave_up_on_stdin = false;
     TRY(gather_prompt(&gave_up_on_stdin, g, error));
 
+    TRY(draft_flags_load_model(&s->draft_model, &g->draft, model, error));
     TRY(command_load_model(&s->model, model, 0, error));
     TRY(choose_sampling(&s->sampling, g, error));
-    TRY(command_create_engine(&s->engine, s->model, model, error));
+    infer_engine_options options = command_engine_options(model);
+    draft_flags_apply(&options, &g->draft, s->draft_model);
+    TRY(infer_engine_create(&s->engine, s->model, &options, error));
     TRY(prompt_cache_load(&g->cache, s->engine, error));
     s->is_endless = model->cache.is_endless;
     s->streams = !g->json;
@@ -320,6 +326,7 @@ int generate_main(int argc, char **argv, const char *about) {
     generation g = {
         .max_tokens = -1,
         .seed = -1,
+        .draft.max_tokens = -1,
         .sampling = {.temperature = UNSET_FLOAT,
                      .top_k = UNSET_INT,
                      .top_p = UNSET_FLOAT,
@@ -337,7 +344,8 @@ int generate_main(int argc, char **argv, const char *about) {
                    {"Reply", reply_flags, &g},
                    {"Sampling (defaults apply unless the model's file recommends others)", sampling_flags,
                     &g},
-                   {"Chat template", template_flag_table, &g.template}},
+                   {"Chat template", template_flag_table, &g.template},
+                   {"Speculative decoding (the reply stays the same)", draft_flag_table, &g.draft}},
         .run = generate,
     };
     int exit_status = command_main(&generate_command, argc, argv);
@@ -345,6 +353,7 @@ int generate_main(int argc, char **argv, const char *about) {
     infer_prompt_free(g.tokenized);
     infer_engine_free(g.session.engine);
     infer_model_free(g.session.model);
+    infer_model_free(g.session.draft_model);
     infer_str_release(&g.template_source);
     infer_str_release(&g.system);
     infer_str_release(&g.prompt);

@@ -10,6 +10,7 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "rows are written as t
 
 typedef struct logit_dump {
     const char *ids, *path;
+    int32_t n_context;
 
     number_list tokens;
     infer_model *model;
@@ -20,6 +21,8 @@ typedef struct logit_dump {
 static const flag logits_flags[] = {
     {"--ids", "1,2,3", "the tokens; none is added", FLAG_TEXT, offsetof(logit_dump, ids)},
     {"-o --output", "FILE", "where to write", FLAG_TEXT, offsetof(logit_dump, path)},
+    {"--prefill", "N", "lossy flags treat the tokens after the first N as generated (default: the last)",
+     FLAG_INT, offsetof(logit_dump, n_context), 1, INT32_MAX},
     {NULL},
 };
 
@@ -39,6 +42,9 @@ static infer_status dump_logits(void *state, model_flags *model, infer_error *er
     if (!d->ids || !d->path)
         return FAIL(error, INFER_ERROR_ARGUMENT, "%s is missing", d->ids ? "-o FILE" : "--ids 1,2,3");
     TRY(input_parse_numbers(&d->tokens, d->ids, "--ids", error));
+    if ((size_t)d->n_context > d->tokens.n_items)
+        return FAIL(error, INFER_ERROR_ARGUMENT, "--prefill %d is more than the %zu tokens of --ids",
+                    d->n_context, d->tokens.n_items);
     TRY(command_load_model(&d->model, model, 0, error));
     if (infer_same_file(d->path, model->path))
         return FAIL(error, INFER_ERROR_IO, "%s is the model itself; give -o another name", d->path);
@@ -47,7 +53,8 @@ static infer_status dump_logits(void *state, model_flags *model, infer_error *er
     infer_request request = {.size = sizeof request,
                              .tokens = d->tokens.items,
                              .n_tokens = d->tokens.n_items,
-                             .flags = INFER_REQUEST_PROMPT_ONLY | INFER_REQUEST_PROMPT_LOGITS};
+                             .flags = INFER_REQUEST_PROMPT_ONLY | INFER_REQUEST_PROMPT_LOGITS,
+                             .n_context_tokens = d->n_context};
     infer_status status = infer_engine_submit(NULL, d->engine, &request, error);
     /* An id outside the vocabulary is well spelled, so it is a failure and not wrong usage. */
     TRY(status == INFER_ERROR_ARGUMENT ? INFER_ERROR_FORMAT : status);

@@ -19,6 +19,8 @@ static infer_status take_event(reply *reply, const session *session, const infer
                                infer_error *error) {
     TRY(command_event_status(event, error));
     reply->finish_reason = event->finish_reason;
+    reply->n_drafted_tokens = event->n_drafted_tokens;
+    reply->n_accepted_tokens = event->n_accepted_tokens;
     if (!reply->was_read)
         reply->n_cached_tokens = event->n_cached_tokens;
     if (!infer_str_append(&reply->text, event->text, event->text_length) ||
@@ -71,6 +73,8 @@ static void print_speed(const reply *reply) {
     fprintf(stderr, ", %.1f t/s | reply: %zu tokens", reply_prompt_speed(reply), reply->n_tokens);
     if (reply->n_tokens > 1)
         fprintf(stderr, ", %.1f t/s", reply_generation_speed(reply));
+    if (reply->n_drafted_tokens > 0)
+        fprintf(stderr, " | draft: %d of %d accepted", reply->n_accepted_tokens, reply->n_drafted_tokens);
     fputs("]\n", stderr);
 }
 

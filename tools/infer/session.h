@@ -8,7 +8,7 @@
 #include "base/str.h"
 
 typedef struct session {
-    infer_model *model;
+    infer_model *model, *draft_model;
     infer_engine *engine;
     infer_chat chat;       /* the template's settings, without messages */
     infer_request request; /* every request's settings, without tokens or sampling */
@@ -24,7 +24,7 @@ typedef struct reply {
     infer_token *tokens; /* the end-of-generation token included */
     size_t n_tokens, token_capacity;
     infer_finish_reason finish_reason; /* INFER_FINISH_NONE: interrupted */
-    int32_t n_prompt_tokens, n_cached_tokens;
+    int32_t n_prompt_tokens, n_cached_tokens, n_drafted_tokens, n_accepted_tokens;
     bool was_read;             /* by session_read_prompt, whose count of cached tokens then stands */
     double prompt_seconds;     /* up to the first token, which the prompt's last step yields */
     double generation_seconds; /* from there to the last */

@@ -1,0 +1,115 @@
+#include "engine/runner.h"
+
+#include "engine/key_bases.h"
+#include "engine/options.h"
+
+enum {
+    DEFAULT_STEP_TOKENS = 512,
+    DEFAULT_RUNNING = 32,
+    DEFAULT_REUSE_BYTES = 1 << 30,
+    MAX_STEP_TOKENS = 1 << 16,
+    LOGITS_BYTES = 32 << 20 /* limits the prompt positions that one step scores */
+};
+
+static int32_t at_most(int64_t value, int64_t limit) {
+    return (int32_t)(value < limit ? value : limit);
+}
+
+infer_status infer_engine_limits(engine_limits *out, const infer_model_info *info,
+                                 const infer_engine_options *given, infer_error *error) {
+    infer_engine_options o;
+    TRY(infer_options_read(&o, sizeof o, given, "infer_engine_options", error));
+    TRY(infer_options_check_range("the number of threads", o.n_threads, 0, MAX_THREADS, error));
+    TRY(infer_options_check_range("max_step_tokens", o.max_step_tokens, 0, INT32_MAX, error));
+    TRY(infer_options_check_range("max_running", o.max_running, 0, INT32_MAX, error));
+    if (o.activation_bits != 0 && o.activation_bits != 4 && o.activation_bits != 8 && o.activation_bits != 16)
+        return FAIL(error, INFER_ERROR_ARGUMENT, "activations can have 4, 8 or 16 bits, not %d",
+                    o.activation_bits);
+    TRY(infer_caches_check_options(&o, error));
+    TRY(infer_options_check_range("max_draft_tokens", o.max_draft_tokens, 0, INT32_MAX, error));
+    if (!(o.draft_token_cost >= 0 && o.draft_token_cost <= 1))
+        return FAIL(error, INFER_ERROR_ARGUMENT, "draft_token_cost is a share from 0 to 1, not %g",
+                    (double)o.draft_token_cost);
+    out->options = o;
+
+    int32_t n_tokens = at_most(o.max_step_tokens ? o.max_step_tokens : DEFAULT_STEP_TOKENS, MAX_STEP_TOKENS);
+    int32_t n_running = at_most(o.max_running ? o.max_running : DEFAULT_RUNNING, n_tokens);
+    n_tokens = at_most(n_tokens, (int64_t)n_running * info->context_length);
+    int32_t n_outputs = at_most(n_running + LOGITS_BYTES / (int32_t)sizeof(float) / info->n_vocab, n_tokens);
+    out->scheduler =
+        (scheduler_limits){n_tokens, n_outputs, n_running, o.max_cache_bytes ? o.max_cache_bytes : UINT64_MAX,
+                           o.max_reuse_bytes ? o.max_reuse_bytes : DEFAULT_REUSE_BYTES};
+    out->run =
+        (run_options){n_tokens, n_outputs, o.n_threads ? o.n_threads : info->n_threads, o.activation_bits};
+    return INFER_OK;
+}
+
+/* If memory is short, this lowers the limits: smaller steps are slower, but on the CPU give the same bits. */
+static infer_status create_executor(runner *r, engine_limits *limits, infer_error *error) {
+    scheduler_limits *s = &limits->scheduler;
+    for (;;) {
+        infer_status status = infer_executor_create(&r->executor, &r->model->placement.split, r->setup.caches,
+                                                    &limits->run, error);
+        if (status != INFER_ERROR_MEMORY || s->max_step_tokens / 2 < s->max_running)
+            return status;
+        limits->run.max_rows = s->max_step_tokens /= 2;
+        limits->run.max_selected = s->max_outputs = at_most(s->max_outputs, s->max_step_tokens);
+    }
+}
+
+static token_class classify(const infer_model *model, infer_token token) {
+    if (!model_has_text_for(model, token))
+        return TOKEN_WORD;
+    if (infer_tokenizer_is_silent(model->tokenizer, token))
+        return TOKEN_SPECIAL;
+    const str text = infer_tokenizer_text(model->tokenizer, token);
+    for (size_t i = 0; i < text.length; i++)
+        if (text.data[i] == '\0' || !strchr(".,?!;: \t\n", text.data[i]))
+            return TOKEN_WORD;
+    return TOKEN_SEPARATOR;
+}
+
+static infer_status set_up_caches(runner *r, const engine_limits *limits, infer_error *error) {
+    const infer_model *model = r->model;
+    cache_setup *setup = &r->setup;
+    setup->memory.allocator = model->allocator;
+    TRY(infer_caches_set_up(setup, model->graph, model->info.context_length, &limits->options, error));
+    TRY(infer_key_bases_create(setup, model, limits->run, error));
+    kv_eviction *eviction = &setup->losses.eviction;
+    r->store = (kv_store){{model->allocator},     setup->caches, model->placement.split.cache_devices,
+                          model->graph->n_layers, setup->keys,   eviction->cap};
+    if (!eviction->policy)
+        return INFER_OK;
+    uint8_t *classes = infer_arena_alloc(&setup->memory, (size_t)model->info.n_vocab, 1);
+    for (infer_token token = 0; classes && token < model->info.n_vocab; token++)
+        classes[token] = (uint8_t)classify(model, token);
+    eviction->token_classes = classes;
+    eviction->n_threads = limits->run.n_threads;
+    return classes ? INFER_OK : FAIL_MEMORY(error, "the engine");
+}
+
+infer_status infer_runner_init(runner *r, const infer_model *model, engine_limits *limits,
+                               infer_error *error) {
+    r->model = model;
+    TRY(set_up_caches(r, limits, error));
+    TRY(create_executor(r, limits, error));
+    if (!infer_scheduler_init(&r->scheduler, &r->store, &r->setup.losses, &limits->scheduler))
+        return FAIL_MEMORY(error, "the engine");
+    return infer_sampler_create(&r->sampler, model->info.n_vocab, model->allocator, error);
+}
+
+void infer_runner_release(runner *r) {
+    if (!r->model)
+        return;
+    infer_scheduler_release(&r->scheduler);
+    infer_pool_release(&r->store.pool);
+    infer_executor_free(r->executor);
+    infer_key_bases_release(&r->setup, r->model);
+    infer_arena_release(&r->setup.memory);
+    infer_sampler_free(r->sampler);
+    *r = (runner){0};
+}
+
+infer_status infer_runner_status(const runner *r, infer_error *fault) {
+    return device_status(r->store.pool.failed_device, r->store.pool.fault, fault);
+}
