@@ -10,8 +10,7 @@ enum {
     DEFAULT_DRAFT_TOKENS = 15 /* with the token before them, whole tiles of every kernel */
 };
 
-/* What a further row adds to a step of a dense model. CPUs range from 0.1 to 0.4, and a low guess loses more
- * than a high one. */
+/* What a further row adds to a step of a dense model. CPUs range from 0.1 to 0.5. */
 #define CPU_ROW_TIME 0.3f
 #define GPU_ROW_TIME 0.1f
 

@@ -78,6 +78,7 @@ class UsageTest(InferTest):
             (["logits", "--ids", "1,x", "-o", self.scratch / "out"], "'x'"),
             (["logits", "--ids", "1,-2", "-o", self.scratch / "out"], "'-2'"),
             (["logits", "--ids", "", "-o", self.scratch / "out"], "at least one"),
+            (["logits", "--ids", "1,2", "--prefill", "3", "-o", self.scratch / "out"], "the 2 tokens"),
             (["tokenize", "-p", "x", "-f", "y"], "only one"),
             (["perplexity", "-c", "3"], "at least 4"),
             (["perplexity", "--chunks", "0"], "--chunks"),

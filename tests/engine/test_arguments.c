@@ -122,6 +122,8 @@ static void options_out_of_range_are_named(void **state) {
     assert_invalid(try_engine(&(infer_engine_options){size, .max_step_tokens = -1}), "max_step_tokens");
     assert_invalid(try_engine(&(infer_engine_options){size, .max_running = -1}), "max_running");
     assert_invalid(try_engine(&(infer_engine_options){size, .activation_bits = 5}), "not 5");
+    assert_invalid(try_engine(&(infer_engine_options){size, .max_draft_tokens = -1}), "max_draft_tokens");
+    assert_invalid(try_engine(&(infer_engine_options){size, .draft_token_cost = 1.5f}), "draft_token_cost");
     assert_ok(try_engine(&(infer_engine_options){size, .max_step_tokens = INT32_MAX, .max_running = 1}),
               error);
     assert_ok(try_engine(&(infer_engine_options){size, .max_running = INT32_MAX}), error);

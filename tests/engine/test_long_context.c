@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "base/memory.h"
-#include "gguf/gguf.h"
+#include "engine/origin.h"
 #include "host.h"
 
 enum {
@@ -345,6 +345,43 @@ static void a_saved_cache_serves_only_its_model_and_settings(void **state) {
 
 /* ---- Eviction ---- */
 
+/* Files of version 1 hold these hashes. If one changes, every such file goes stale. */
+static void the_hashes_in_saved_caches_stay_as_they_are(void **state) {
+    (void)state;
+    gguf_file *file;
+    infer_error error;
+    assert_ok(infer_gguf_open(&file, fixture_path("gguf/sample.gguf").text, &(gguf_options){0}, &error),
+              error);
+    assert_int_equal(infer_hash_model(file), 0xcd5c886b50766bef);
+    infer_gguf_close(file);
+
+    static const struct {
+        setting setting;
+        uint64_t hash;
+    } cases[] = {
+        {{"gpt2"}, 0x4251a9a47e11ba6a},
+        {{"qwen35",
+          {.activation_bits = 16,
+           .key_type = INFER_CACHE_Q8_0,
+           INFER_CACHE_Q4_0,
+           .attention_sparsity = 0.5f}},
+         0x5a363d35dd10f48a},
+        {{"qwen3", {.eviction_policy = "fastgen", .budget_share = 0.5f}}, 0x5e1389d7464b56c7},
+        {{"gemma3", {.budget_tokens = 96, .flags = INFER_ENGINE_ENDLESS}}, 0x1ab9397212db373d},
+    };
+    for (size_t i = 0; i < COUNT(cases); i++) {
+        const setting *s = &cases[i].setting;
+        infer_model *model =
+            load_model(tiny_model_path(s->model).text, (infer_model_options){.isa = "generic"});
+        infer_engine *engine = create_engine(model, s->options);
+        str_buffer saved = save(engine);
+        assert_memory_equal(saved.data + 24, &cases[i].hash, sizeof cases[i].hash);
+        infer_str_release(&saved);
+        infer_engine_free(engine);
+        infer_model_free(model);
+    }
+}
+
 static void eviction_frees_pages_and_a_cap_holds_throughout(void **state) {
     (void)state;
     infer_model *model = load_tiny_model("qwen3");
@@ -536,6 +573,7 @@ int main(void) {
         cmocka_unit_test(windows_and_states_resume_from_snapshots),
         cmocka_unit_test(an_eviction_spares_the_prefix_that_it_started_from),
         cmocka_unit_test(a_saved_cache_serves_only_its_model_and_settings),
+        cmocka_unit_test(the_hashes_in_saved_caches_stay_as_they_are),
         cmocka_unit_test(eviction_frees_pages_and_a_cap_holds_throughout),
         cmocka_unit_test(a_prompt_that_is_admitted_has_room_for_its_replay),
         cmocka_unit_test(a_stream_is_like_a_prompt_of_what_it_keeps),

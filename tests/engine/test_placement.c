@@ -415,6 +415,34 @@ static void on_a_full_gpu_requests_wait_and_only_one_too_long_fails(void **state
     infer_model_free(model);
 }
 
+/* The penalty's window grows inside a draft, and with it the logits that the GPU must send. */
+static void drafts_are_checked_on_a_gpu_and_give_way_when_it_is_full(void **state) {
+    (void)state;
+    fake_gpus_reset(1, PLENTY);
+    infer_model *model = load("qwen35", (infer_model_options){0});
+    infer_engine_options drafting = small_steps;
+    drafting.draft_model = model;
+    infer_engine *engine = create_engine(model, small_steps);
+    infer_request request = make_request(0, 20, 200);
+    request.sampling =
+        &(infer_sampling){sizeof(infer_sampling), 1, 0.8f, 5, .repeat_penalty = 2, .penalty_window = -1};
+    const reply expected = run_request(engine, request);
+    const uint64_t needed = infer_engine_get_stats(engine)->cache_bytes;
+    infer_engine_free(engine);
+
+    for (int is_full = 0; is_full < 2; is_full++) {
+        engine = create_engine(model, drafting);
+        if (is_full)
+            fake_gpus.memory_bytes = fake_gpus.used_bytes[0] + PLENTY / 32 + needed * 2;
+        const reply found = run_request(engine, request);
+        assert_same_reply(&found, &expected);
+        const infer_engine_stats *stats = infer_engine_get_stats(engine);
+        assert_true(stats->n_accepted_tokens > 0 && (stats->draft_cache_bytes == 0) == is_full);
+        infer_engine_free(engine);
+    }
+    infer_model_free(model);
+}
+
 static void a_gpu_gives_its_pages_in_few_allocations(void **state) {
     (void)state;
     fake_gpus_reset(1, 1ULL << 40);
@@ -470,6 +498,27 @@ static void a_fault_at_any_call_is_an_error_that_leaks_nothing(void **state) {
     }
 }
 
+static void a_fault_while_drafting_ends_the_engine(void **state) {
+    (void)state;
+    fake_gpus_reset(1, PLENTY);
+    infer_model *model = load("qwen35", (infer_model_options){0});
+    const infer_request request = make_request(0, 3, 8);
+    size_t call = 0;
+    for (infer_status status = INFER_ERROR_DEVICE; status != INFER_OK;) {
+        infer_engine *engine =
+            create_engine(model, (infer_engine_options){.max_step_tokens = 8, .draft_model = model});
+        submit(engine, &request);
+        fake_gpus.fail_at = fake_gpus.n_calls + ++call;
+        while (infer_engine_get_stats(engine)->n_requests > 0)
+            status = infer_engine_step(engine, NULL);
+        assert_int_equal(status, fake_gpus.n_calls >= fake_gpus.fail_at ? INFER_ERROR_DEVICE : INFER_OK);
+        fake_gpus.fail_at = 0;
+        infer_engine_free(engine);
+    }
+    assert_true(call > 10);
+    infer_model_free(model);
+}
+
 static void a_lack_of_host_memory_is_an_error_that_leaks_nothing(void **state) {
     (void)state;
     fake_gpus_reset(2, PLENTY);
@@ -493,8 +542,10 @@ int main(void) {
         cmocka_unit_test(layers_that_do_not_fit_are_refused_with_a_count_that_does),
         cmocka_unit_test(a_default_context_is_lowered_to_keep_the_layers),
         cmocka_unit_test(on_a_full_gpu_requests_wait_and_only_one_too_long_fails),
+        cmocka_unit_test(drafts_are_checked_on_a_gpu_and_give_way_when_it_is_full),
         cmocka_unit_test(a_gpu_gives_its_pages_in_few_allocations),
         cmocka_unit_test(a_fault_at_any_call_is_an_error_that_leaks_nothing),
+        cmocka_unit_test(a_fault_while_drafting_ends_the_engine),
         cmocka_unit_test(a_lack_of_host_memory_is_an_error_that_leaks_nothing),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -21,12 +21,13 @@ typedef struct rig {
     scheduler scheduler;
     test_job jobs[MAX_JOBS];
     int32_t n_jobs;
+    int32_t n_right, n_wrong; /* the tokens of each draft */
 } rig;
 
 static const cache_spec one_head = {CACHE_FULL, 1, 1};
 
 static void start(rig *r, const cache_spec *caches, int32_t n_layers, scheduler_limits limits) {
-    r->n_jobs = 0;
+    r->n_jobs = r->n_right = r->n_wrong = 0;
     fake_cache_init(&r->fake, caches, n_layers);
     limits.max_cache_bytes = limits.max_cache_bytes ? limits.max_cache_bytes : UINT64_MAX;
     limits.max_reuse_bytes = UINT64_MAX;
@@ -36,10 +37,13 @@ static void start(rig *r, const cache_spec *caches, int32_t n_layers, scheduler_
 /* Prompts of one topic start alike, and a reply continues its prompt as a longer prompt would. */
 static test_job *submit(rig *r, int32_t topic, int32_t n_prompt, int32_t n_reply) {
     test_job *t = &r->jobs[r->n_jobs++];
-    *t = (test_job){
-        {.n_tokens = n_prompt, .n_prompt = n_prompt, .next_output = n_prompt - 1, .may_reuse = true},
-        n_reply,
-        n_prompt - 1};
+    *t = (test_job){{.n_tokens = n_prompt,
+                     .n_prompt = n_prompt,
+                     .next_output = n_prompt - 1,
+                     .n_context = n_prompt - 1,
+                     .may_reuse = true},
+                    n_reply,
+                    n_prompt - 1};
     assert_true(infer_reserve(&r->fake.allocator.hook, &t->job.tokens, &t->job.tokens_capacity,
                               (size_t)n_prompt, sizeof(infer_token)));
     for (int32_t i = 0; i < n_prompt; i++)
@@ -74,6 +78,8 @@ static void run_batch(rig *r) {
             assert_int_equal(batch->selected_rows[n_selected++], row);
             assert_int_equal(batch->positions[row], t->next_seen++);
         }
+        for (int32_t row = segment->first_row; row < end_row; row++)
+            assert_int_equal(batch->is_sparse[row], batch->positions[row] >= j->n_context);
         fake_cache_run(&r->fake, segment++->lists, j->tokens, first, j->n_planned);
         t->n_rows += j->n_planned;
     }
@@ -81,11 +87,41 @@ static void run_batch(rig *r) {
     assert_int_equal(n_selected, batch->n_selected);
 }
 
+static void add_drafts(rig *r) {
+    scheduler *s = &r->scheduler;
+    int32_t n_spare = s->limits.max_outputs - s->batch.n_rows;
+    for (job *j = s->jobs; j && j->cache; j = j->next) {
+        const int32_t n = r->n_right + r->n_wrong,
+                      n_to_come = j->n_prompt + ((test_job *)j)->n_reply - j->n_tokens;
+        if (n == 0 || n > n_spare || n >= n_to_come || j->n_outputs == 0 || j->n_tokens == j->n_prompt ||
+            n > infer_scheduler_count_room(s, j))
+            continue;
+        infer_token draft[16];
+        for (int32_t i = 0; i < n; i++)
+            draft[i] = i < r->n_right ? j->tokens[j->n_tokens - 1] + 1 + i : -1;
+        infer_scheduler_add_draft(s, j, draft, n);
+        n_spare -= n;
+    }
+    infer_scheduler_build_batch(s);
+}
+
+static void take_tokens(test_job *t) {
+    job *j = &t->job;
+    while (j->next_output >= j->n_tokens) {
+        const infer_token token = j->tokens[j->n_tokens - 1] + 1;
+        if (j->next_output > j->n_tokens && j->tokens[j->n_tokens] != token)
+            t->next_seen = j->next_output = j->n_tokens;
+        j->tokens[j->n_tokens++] = token;
+    }
+    infer_scheduler_settle_draft(j);
+}
+
 /* False if memory ran out. */
 static bool try_step(rig *r) {
     scheduler *s = &r->scheduler;
     if (!infer_scheduler_plan(s))
         return false;
+    add_drafts(r);
     assert_in_range(s->batch.n_rows, 0, s->limits.max_step_tokens);
     assert_in_range(s->batch.n_selected, 0, s->limits.max_outputs);
     assert_in_range(s->n_running, 0, s->limits.max_running);
@@ -96,10 +132,7 @@ static bool try_step(rig *r) {
     for (job *j = s->jobs, *next; j && j->cache; j = next) {
         next = j->next;
         test_job *t = (test_job *)j;
-        if (t->next_seen == j->n_tokens) {
-            j->tokens[j->n_tokens] = j->tokens[j->n_tokens - 1] + 1;
-            j->n_tokens++;
-        }
+        take_tokens(t);
         if (j->is_too_large || j->n_tokens == j->n_prompt + t->n_reply)
             leave(r, t);
     }
@@ -256,6 +289,55 @@ static void a_kept_cache_is_given_up_when_memory_runs_out(void **state) {
     finish(&r);
 }
 
+static void a_window_holds_no_more_after_a_draft_than_without(void **state) {
+    (void)state;
+    const cache_spec window = {CACHE_WINDOW, 1, 1, .window = 3};
+    rig r;
+    start(&r, &window, 1, (scheduler_limits){16, 16, 1});
+    r.n_right = 2;
+    r.n_wrong = 9;
+    test_job *t = submit(&r, 1, 1, 200);
+    step(&r);
+    for (int32_t length = 4; length < 180; length += 3) {
+        step(&r);
+        assert_int_equal(infer_kv_length(t->job.cache), length);
+        assert_int_equal(r.fake.store.pool.bytes_in_use, infer_kv_bytes_at(&r.fake.store, length));
+    }
+    finish(&r);
+}
+
+static void a_recurrent_state_reads_accepted_tokens_again_in_its_next_step(void **state) {
+    (void)state;
+    const cache_spec recurrent = {CACHE_RECURRENT, 1, 1};
+    rig r;
+    start(&r, &recurrent, 1, (scheduler_limits){16, 16, 1});
+    test_job *t = submit(&r, 1, 10, 50);
+    r.n_right = 2;
+    r.n_wrong = 1;
+    step(&r);
+    step(&r);
+    assert_true(t->job.n_tokens == 14 && infer_kv_length(t->job.cache) == 10);
+    r.n_wrong = 0;
+    step(&r);
+    assert_true(t->job.n_planned == 4 + 2 && t->job.n_tokens == 17 && infer_kv_length(t->job.cache) == 16);
+    assert_int_equal(r.fake.store.pool.bytes_in_use, FAKE_PAGE_BYTES);
+    finish(&r);
+}
+
+static void a_draft_never_pushes_a_job_out(void **state) {
+    (void)state;
+    rig r;
+    start(&r, &one_head, 1, (scheduler_limits){64, 64, 2, 2 * FAKE_PAGE_BYTES});
+    r.n_right = 12;
+    test_job *older = submit(&r, 1, 27, 50), *younger = submit(&r, 2, 2, 50);
+    step(&r);
+    step(&r);
+    assert_int_equal(older->job.n_tokens, 28 + 1 + 3);
+    assert_int_equal(younger->job.n_tokens, 3 + 1 + 12);
+    leave(&r, older);
+    finish(&r);
+}
+
 static int32_t draw(uint64_t *state, int32_t n) {
     *state = *state * 6364136223846793005u + 1442695040888963407u;
     return (int32_t)((*state >> 33) % (uint64_t)n);
@@ -267,9 +349,9 @@ static void run_random_workload(uint64_t seed) {
                                         {CACHE_NONE},
                                         {CACHE_WINDOW, 1, 64, .window = 1},
                                         {CACHE_RECURRENT, 2, 96}};
-    const int32_t first_layer = draw(&seed, 2), n_layers = 1 + draw(&seed, 5 - first_layer);
+    const int32_t first_layer = draw(&seed, 3), n_layers = 1 + draw(&seed, 5 - first_layer);
     scheduler_limits limits = {.max_running = 1 + draw(&seed, 6)};
-    limits.max_outputs = limits.max_running + draw(&seed, 8);
+    limits.max_outputs = limits.max_running + draw(&seed, 20);
     limits.max_step_tokens = limits.max_outputs + draw(&seed, 100);
     limits.max_cache_bytes = draw(&seed, 4) ? (uint64_t)(1 + draw(&seed, 30)) * 32 * FAKE_PAGE_BYTES : 0;
     rig r;
@@ -284,6 +366,8 @@ static void run_random_workload(uint64_t seed) {
         test_job *victim = &r.jobs[draw(&seed, MAX_JOBS)];
         if (victim < r.jobs + r.n_jobs && !victim->has_left && draw(&seed, 4) == 0)
             leave(&r, victim);
+        r.n_right = draw(&seed, 4);
+        r.n_wrong = draw(&seed, 3);
         r.fake.allocator.fail_at = r.fake.allocator.n_calls + 1 + (size_t)draw(&seed, 20);
         try_step(&r);
         r.fake.allocator.fail_at = 0;
@@ -320,6 +404,9 @@ int main(void) {
         cmocka_unit_test(the_next_job_takes_over_a_common_start),
         cmocka_unit_test(a_job_that_waits_for_a_prefix_lets_others_pass),
         cmocka_unit_test(a_kept_cache_is_given_up_when_memory_runs_out),
+        cmocka_unit_test(a_window_holds_no_more_after_a_draft_than_without),
+        cmocka_unit_test(a_recurrent_state_reads_accepted_tokens_again_in_its_next_step),
+        cmocka_unit_test(a_draft_never_pushes_a_job_out),
         cmocka_unit_test(random_arrivals_departures_and_failures_all_end),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
