@@ -10,12 +10,14 @@ enum {
     DEFAULT_DRAFT_TOKENS = 15 /* with the token before them, whole tiles of every kernel */
 };
 
-/* What a further row adds to a step of a dense model. CPUs range from 0.1 to 0.5. */
-#define CPU_ROW_TIME 0.3f
+/* What a further row adds to a step of a dense model. CPUs range from 0.1 to 0.7, and too low an estimate
+ * loses more than too high a one. */
+#define CPU_ROW_TIME 0.4f
 #define GPU_ROW_TIME 0.1f
 
-/* A draft model that the host named is given its chance, even if it is as large as the main one. */
-#define MAX_DRAFT_STEP_TIME 0.5
+/* The most of a right guess's saving that making it is taken to cost. So a draft model that the host named
+ * gets its chance, even if it is as large as the main one. */
+#define MAX_GUESS_PRICE 0.6
 
 /* ---- What steps cost ---- */
 
@@ -57,8 +59,8 @@ infer_status infer_speculator_init(speculator *sp, const infer_model *model, con
     if (!o->draft_model)
         return INFER_OK;
     TRY(infer_draft_model_init(&sp->model, model, limits, error));
-    sp->model.step_time =
-        (float)fmin(count_traffic(o->draft_model->graph).first_row / t.first_row, MAX_DRAFT_STEP_TIME);
+    const double size_ratio = count_traffic(o->draft_model->graph).first_row / t.first_row;
+    sp->model.step_time = (float)fmin(size_ratio, MAX_GUESS_PRICE * (1 - sp->row_time));
     return INFER_OK;
 }
 

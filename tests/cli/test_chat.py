@@ -125,6 +125,11 @@ class ChatTest(InferTest):
         self.assertGreaterEqual(int(cached[0]), int(first[0]))
         self.assertEqual(chat.conversation(), ["be brief", "x" * 100, "*", "and then", "*"])
 
+    def test_every_turn_takes_drafts(self) -> None:
+        chat = self.chat("-md", LLAMA)
+        for message in ("hello", "and then"):
+            self.assertRegex(chat.enter(message), r"draft: ([12]) of \1 accepted")
+
     def test_only_replies_go_to_stdout(self) -> None:
         with (self.scratch / "replies").open("wb") as replies:
             chat = self.chat(stdout=replies)

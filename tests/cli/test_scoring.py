@@ -32,6 +32,13 @@ class LogitsTest(InferTest):
         self.assertEqual(self.logits(tokens, "-b", 7), rows)
         self.assertNotEqual(rows[0], rows[1])
 
+    def test_sparsity_acts_after_the_prefill(self) -> None:
+        tokens = list(range(40, 50))
+        dense = self.logits(tokens)
+        for flags, n_dense in [((), 9), (("--prefill", 4), 4), (("--prefill", 10), 10)]:
+            rows = self.logits(tokens, "--mlp-sparsity", 0.5, *flags)
+            self.assertEqual([a == b for a, b in zip(rows, dense)], [i < n_dense for i in range(10)])
+
     def test_it_takes_what_tokenize_prints_and_writes_to_a_pipe(self) -> None:
         result = self.infer("logits", "-m", LLAMA, "--ids", "[1, 2, 3]\n", "-o", "/dev/stdout")
         self.logits([1, 2, 3])

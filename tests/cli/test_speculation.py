@@ -6,7 +6,7 @@ import unittest
 from pathlib import Path
 from typing import Any
 
-from cli.tiny import N_VOCAB, PLAIN, InferTest, infer
+from cli.tiny import N_VOCAB, PLAIN, InferTest, infer, tiny_model
 from models.checkpoints import stored_shapes, write_checkpoint
 from models.variants import BY_NAME
 
@@ -36,6 +36,12 @@ class Speculation(InferTest):
     def test_a_draft_model(self) -> None:
         accepted, drafted = self.counts("--model-draft", self.quantized("Q4_0", PLAIN), "--draft-cost", 0.05)
         self.assertTrue(0 < accepted < drafted)
+
+    def test_layers_without_a_cache(self) -> None:
+        short, whole = self.scratch / "short.gguf", tiny_model("qwen35")
+        self.succeed("quantize", whole, short, "F16", "--drop", "attn.1,attn.3,ffn.2", "-t", 1)
+        for model, draft in [(short, short), (whole, short), (short, whole)]:
+            self.assertGreater(self.counts("-md", draft, "--draft-cost", 0.01, model=model)[1], 0)
 
     def test_the_spellings_of_llama_cpp(self) -> None:
         for flag in ("--draft", "--draft-max", "--draft-n"):

@@ -16,7 +16,7 @@ const flag draft_flag_table[] = {
      FIELD(model.repository)},
     {"--draft-max --draft-n --spec-draft-n-max", "N", "most guesses in one step (default: 15)", FLAG_INT,
      FIELD(max_tokens), 0, INT32_MAX},
-    {"--draft-cost", "X", "what a guess adds to a step's time, up to 1; lower is bolder (CPU: 0.3)",
+    {"--draft-cost", "X", "what a guess adds to a step's time, up to 1; lower is bolder (CPU: 0.4)",
      FLAG_FLOAT, FIELD(token_cost), 0, 1},
     {"-cd --ctx-size-draft", "N", "-c for the draft model", FLAG_INT, FIELD(model.context_length), 0,
      INT32_MAX},
