@@ -21,6 +21,14 @@ static double row_bytes(const tensor_rows *rows) {
     return (double)type_row_bytes(rows->type, (size_t)rows->n_cols);
 }
 
+/* At most, where blocks are dropped. */
+static double multiplied_cols(const tensor_rows *rows) {
+    const sparse_format *format = &rows->type->sparse;
+    return format->kind == SPARSE_BLOCKS
+               ? (double)sparse_room(format, (size_t)rows->n_cols) * SPARSE_GROUP_COLS
+               : rows->n_cols;
+}
+
 /* Each row of the step meets `n_used` of a weight's matrices. */
 static op_cost products_cost(const backend *device, const program *p, const op *node, int32_t n_used,
                              int32_t n_rows) {
@@ -29,7 +37,7 @@ static op_cost products_cost(const backend *device, const program *p, const op *
     for (int32_t i = 0, n = infer_op_matrices(matrices, node); i < n; i++) {
         const tensor_rows *m = &matrices[i]->rows;
         product_kernel kernel = device->product_kernel(device, matrices[i], &p->options);
-        cost.macs[kernel.arithmetic] += (double)n_rows * n_used * m->n_rows * m->n_cols;
+        cost.macs[kernel.arithmetic] += (double)n_rows * n_used * m->n_rows * multiplied_cols(m);
         double unread_share = pow(1 - (double)n_used / m->n_matrices, n_rows);
         cost.bytes += (1 - unread_share) * m->n_matrices * m->n_rows * row_bytes(m);
     }

@@ -1,5 +1,5 @@
 target_sources(infer_kernels PRIVATE backend.c by_column.c by_row.c features.c layers/generic.c layers.c limits.c
-               machine.c matmul.c numa.c page.c panel.c system.c tally.c team.c
+               machine.c matmul.c numa.c page.c panel.c sparse_panel.c system.c tally.c team.c
                ops/attention.c ops/experts.c ops/linear.c ops/recurrent.c ops/rows.c ops/sparse.c ops/sparse_mlp.c)
 
 include(CheckCSourceCompiles)
@@ -41,7 +41,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_layer(avx512vnni __AVX512VNNI__ "vpdpbusd %zmm0, %zmm0, %zmm0" ${avx512} -mavx512vnni)
   add_layer(avx512 __AVX512BF16__ "vdpbf16ps %zmm0, %zmm0, %zmm0" ${avx512} -mavx512vnni -mavx512bf16)
   add_layer(amx "__AMX_BF16__ || __AMXBF16__" "tilerelease" ${avx512} -mavx512vnni -mavx512bf16
-            -mamx-tile -mamx-int8 -mamx-bf16) # clang 14 spells the macro the second way
+            -mavx512vbmi2 -mamx-tile -mamx-int8 -mamx-bf16) # clang 14 spells the macro the second way
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   set(host_flag -mcpu=native)
   if(CMAKE_C_COMPILER_ID STREQUAL GNU)

@@ -79,6 +79,8 @@ static size_t packed_bytes(const backend *self, const op_weight *weight) {
     switch (order_of(weight, &layout)) {
     case BY_ROW: return infer_by_row_bytes(&layout, rows);
     case BY_COLUMN: return infer_by_column_bytes(&layout, rows);
+    case AS_LIST:
+    case AS_BITMASK: return infer_sparse_panel_offset(&layout, rows, rows->n_matrices, 0);
     default: return panel_offset(&layout, rows, rows->n_matrices, 0);
     }
 }
@@ -118,6 +120,8 @@ static device_fault pack(const backend *self, const op_weight *weight, int32_t m
         case IN_PANELS: pack_panel(weight, &layout, matrix, unit); break;
         case BY_ROW: infer_by_row_pack(weight->packed, &layout, rows, unit); break;
         case BY_COLUMN: infer_by_column_pack(weight->packed, &layout, rows, unit); break;
+        case AS_LIST:
+        case AS_BITMASK: infer_sparse_panel_pack(weight->packed, &layout, rows, matrix, unit); break;
         }
     return NULL;
 }

@@ -11,7 +11,7 @@ enum {
     CPU_AVX512 = 1 << 2, /* F, BW, VL and DQ */
     CPU_AVX512_VNNI = 1 << 3,
     CPU_AVX512_BF16 = 1 << 4,
-    CPU_AMX = 1 << 5, /* tiles of int8 and bf16, which need infer_cpu_request_tiles too */
+    CPU_AMX = 1 << 5, /* tiles of int8 and bf16, which need infer_cpu_request_tiles too; and VBMI2 */
     CPU_DOTPROD = 1 << 6,
     CPU_I8MM = 1 << 7
 };

@@ -7,6 +7,7 @@
 
 #include "cpu/by_column.h"
 #include "cpu/page.h"
+#include "cpu/sparse_panel.h"
 
 enum {
     PREFETCH_BYTES = 2048,
@@ -61,6 +62,10 @@ typedef struct host_registers {
 typedef void product_fn(float *sums, const panel_layout *layout, const void *weights, const input_row *inputs,
                         int32_t n_tokens, int32_t first_block, int32_t n_blocks);
 
+/* The same for blocks of a listed_panel, each of which meets the block of the inputs at its place. */
+typedef void listed_fn(float *sums, const panel_layout *layout, const void *weights, const input_row *inputs,
+                       int32_t n_tokens, const int32_t *places, int32_t n_blocks);
+
 typedef struct matmul_kernel {
     const char *name;
     arithmetic arithmetic;
@@ -85,6 +90,9 @@ typedef struct matmul_kernel {
     void (*expand)(void *expanded, const panel_layout *layout, const uint8_t *blocks, int32_t n_blocks);
 
     product_fn *gemm; /* of the expanded blocks */
+
+    listed_fn *listed_gemv,
+        *listed_gemm; /* for PLAIN_4 and PLAIN_8, wherever there is a `gemv` or a `gemm` */
 
     /* Surround any number of products with one layout and `n_tokens` each. Both may be NULL. */
     void (*begin)(host_registers *saved, const panel_layout *layout, int32_t n_tokens);
@@ -205,6 +213,11 @@ typedef struct cpu_kernels {
 
     void (*multiply_by_row)(const row_product *job);
     void (*multiply_by_column)(const column_product *job); /* reads no column that meets a zero */
+
+    /* Writes some blocks of the twin's panel. */
+    void (*spread_bitmask)(uint8_t *out, const panel_layout *layout, const bitmask_panel *panel,
+                           int32_t first_block, int32_t n_blocks);
+    product_fn *bitmask_gemv; /* stands in for that and PLAIN_8's `gemv`; its `weights` are the whole panel */
 
     /* The bare inner loops of float and integer products, as a yardstick. They return the multiply-adds that
      * they did. */

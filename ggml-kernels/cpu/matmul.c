@@ -19,7 +19,8 @@ product infer_cpu_product(const worker *w, const product_step *step) {
                      layout,
                      choice.kernel,
                      choice.batch_kernel,
-                     step->matrix->packed ? order_of(step->matrix, &layout) : IN_PANELS};
+                     step->matrix->packed ? order_of(step->matrix, &layout) : IN_PANELS,
+                     w->kernels};
 }
 
 static const matmul_kernel *kernel_for(const product *p, int32_t n_tokens) {
@@ -120,7 +121,7 @@ static bool is_kept_in_panels(const product *p) {
 }
 
 static size_t count_panel_room(const product *p) {
-    if (is_kept_in_panels(p))
+    if (is_kept_in_panels(p) || p->order == AS_LIST)
         return 0;
     const int32_t chunk_cols =
         max_i32(p->kernel->chunk_cols, p->batch_kernel ? p->batch_kernel->chunk_cols : 0);
@@ -142,8 +143,9 @@ tile_scratch infer_cpu_take_tile(worker *w, const product *products, int32_t n_p
     size_t largest_panel = 0, largest_chunk = 0;
     for (const product *p = products; p < products + n_products; p++) {
         const matmul_kernel *kernel = kernel_for(p, n_tokens);
-        if (kernel->needs_even_inputs && input_stride(kernel, kernel->chunk_cols) > largest_chunk)
-            largest_chunk = input_stride(kernel, kernel->chunk_cols);
+        const int32_t gathered_cols = p->order == AS_LIST ? p->rows->n_cols : kernel->chunk_cols;
+        if (kernel->needs_even_inputs && input_stride(kernel, gathered_cols) > largest_chunk)
+            largest_chunk = input_stride(kernel, gathered_cols);
         if (count_panel_room(p) > largest_panel)
             largest_panel = count_panel_room(p);
     }
@@ -160,6 +162,11 @@ int32_t infer_cpu_tile_rows(const worker *w, int64_t n_panels) {
     return PANEL_ROWS * (int32_t)(per_tile < 1 ? 1 : per_tile < MAX_TILE_PANELS ? per_tile : MAX_TILE_PANELS);
 }
 
+static const void *sparse_panel_at(const product *p, const tile_range *range, int32_t row) {
+    return find_sparse_panel(p->step->matrix, &p->layout, range->matrix,
+                             (range->first_row + row) / PANEL_ROWS);
+}
+
 /* Blocks of the panel that starts `row` rows into the range: in the packed copy, or made for this use. A band
  * is made whole, so a matrix that is BY_COLUMN must be asked for one chunk of all its rows at a time. */
 static const uint8_t *fetch_blocks(const tile_scratch *memory, const product *p, const tile_range *range,
@@ -170,6 +177,11 @@ static const uint8_t *fetch_blocks(const tile_scratch *memory, const product *p,
         return (const uint8_t *)matrix->packed + panel_offset(&p->layout, p->rows, range->matrix, panel) +
                block_offset(&p->layout, first_block);
     switch (p->order) {
+    case AS_LIST: break; /* see multiply_listed */
+    case AS_BITMASK:
+        p->table->spread_bitmask(memory->panel, &p->layout, sparse_panel_at(p, range, row), first_block,
+                                 n_blocks);
+        break;
     case IN_PANELS:
         infer_panel_pack(memory->panel, &p->layout, p->rows, range->matrix, panel, first_block, n_blocks);
         break;
@@ -190,11 +202,20 @@ static bool takes_gemv(const product *p, const matmul_kernel *kernel, int32_t n_
     return kernel->gemv && n_tokens <= (shape->has_book ? 1 : max_i32(3, 2 * count_gemv_tokens(shape)));
 }
 
+static bool has_bitmask_gemv(const product *p) {
+    return p->order == AS_BITMASK && p->layout.id == PLAIN_8;
+}
+
 /* One panel's blocks, from `first` on, times `inputs` from `first_input` on. */
 static void multiply_chunk(const tile_scratch *memory, const product *p, const tile_range *range, int32_t row,
                            const input_row *inputs, int32_t first_input, int32_t first, int32_t n_blocks) {
     const matmul_kernel *kernel = kernel_for(p, range->n_tokens);
     const bool is_direct = takes_gemv(p, kernel, range->n_tokens);
+    if (is_direct && has_bitmask_gemv(p)) {
+        p->table->bitmask_gemv(memory->sums + row, &p->layout, sparse_panel_at(p, range, row), inputs,
+                               range->n_tokens, first, n_blocks);
+        return;
+    }
     const void *weights = fetch_blocks(memory, p, range, row, first, n_blocks);
     if (!is_direct && kernel->expand) {
         kernel->expand(memory->expanded, &p->layout, weights, n_blocks);
@@ -208,7 +229,7 @@ static void multiply_chunk(const tile_scratch *memory, const product *p, const t
  * several passes, the chunks are so small that the next one arrives while this one is multiplied. */
 static void multiply_thin(const tile_scratch *memory, const product *p, const tile_range *range) {
     const matmul_kernel *kernel = kernel_for(p, range->n_tokens);
-    const bool is_one_pass = is_kept_in_panels(p) && kernel->gemv &&
+    const bool is_one_pass = (is_kept_in_panels(p) || has_bitmask_gemv(p)) && kernel->gemv &&
                              range->n_tokens <= count_gemv_tokens(&block_shapes[p->layout.id]);
     const int32_t end = count_blocks(&p->layout, p->rows->n_cols);
     const int32_t chunk_blocks = is_one_pass ? end : THIN_CHUNK_COLS / p->layout.block_cols;
@@ -266,6 +287,33 @@ static void multiply_by_gemm(const tile_scratch *memory, const product *p, const
     }
 }
 
+/* A list's blocks lie all over the row, and each panel's elsewhere, so no chunk of the activations would stay
+ * in a cache from one to the next. Any number of tokens thus take a panel at a time. */
+static void multiply_listed(const tile_scratch *memory, const product *p, const tile_range *range) {
+    const int32_t n_tokens = range->n_tokens;
+    const matmul_kernel *kernel = kernel_for(p, n_tokens);
+    const bool gathers = kernel->needs_even_inputs && !is_evenly_spaced(range->inputs, n_tokens);
+    input_row gathered[MAX_TILE_TOKENS];
+    if (gathers)
+        gather_inputs(gathered, memory->gathered, kernel, range, 0, p->rows->n_cols);
+    const bool is_direct = takes_gemv(p, kernel, n_tokens);
+    const int32_t chunk_cols = is_direct && n_tokens == 1    ? p->rows->n_cols
+                               : n_tokens <= MAX_THIN_TOKENS ? THIN_CHUNK_COLS
+                                                             : kernel->chunk_cols;
+    for (int32_t row = 0; row < range->n_rows; row += PANEL_ROWS) {
+        const listed_panel *panel = sparse_panel_at(p, range, row);
+        for (int32_t first = 0, n_blocks; first < panel->n_blocks; first += n_blocks) {
+            n_blocks = min_i32(chunk_cols / GROUP_COLS, panel->n_blocks - first);
+            const uint8_t *blocks = listed_block(panel, &p->layout, first);
+            if (!is_direct)
+                kernel->expand(memory->expanded, &p->layout, blocks, n_blocks);
+            (is_direct ? kernel->listed_gemv : kernel->listed_gemm)(
+                memory->sums + row, &p->layout, is_direct ? blocks : memory->expanded,
+                gathers ? gathered : range->inputs, n_tokens, panel->places + first, n_blocks);
+        }
+    }
+}
+
 static void fetch_row_scales(float *out, const product *p, const tile_range *range) {
     const uint8_t *packed = p->step->matrix->packed;
     for (int32_t row = 0; row < range->n_rows; row += PANEL_ROWS) {
@@ -287,8 +335,10 @@ void infer_cpu_multiply_tile(const worker *w, const tile_scratch *memory, const 
     for (int32_t t = 0; t < range->n_tokens; t++)
         memset(memory->sums + t * SUMS_STRIDE, 0,
                align_up((size_t)range->n_rows, PANEL_ROWS) * sizeof(float));
-    if (range->n_tokens <= MAX_THIN_TOKENS && p->order != BY_COLUMN &&
-        (range->n_tokens == 1 || !kernel->needs_even_inputs))
+    if (p->order == AS_LIST)
+        multiply_listed(memory, p, range);
+    else if (range->n_tokens <= MAX_THIN_TOKENS && p->order != BY_COLUMN &&
+             (range->n_tokens == 1 || !kernel->needs_even_inputs))
         multiply_thin(memory, p, range);
     else
         multiply_by_gemm(memory, p, range);

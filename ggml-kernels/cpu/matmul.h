@@ -13,11 +13,15 @@ enum {
 typedef enum matrix_order {
     IN_PANELS,
     BY_ROW,
-    BY_COLUMN
+    BY_COLUMN,
+    AS_LIST, /* these two in the panels of sparse_panel.h */
+    AS_BITMASK
 } matrix_order;
 
 static inline matrix_order order_of(const op_weight *matrix, const panel_layout *layout) {
-    if (matrix->skips == SKIPS_NOTHING || type_is_sparse(matrix->rows.type) || !is_skipping_shape(layout->id))
+    if (type_is_sparse(matrix->rows.type))
+        return matrix->rows.type->sparse.kind == SPARSE_BLOCKS ? AS_LIST : AS_BITMASK;
+    if (matrix->skips == SKIPS_NOTHING || !is_skipping_shape(layout->id))
         return IN_PANELS;
     return matrix->skips == SKIPS_ROWS ? BY_ROW : BY_COLUMN;
 }
@@ -29,6 +33,7 @@ typedef struct product {
     panel_layout layout;
     const matmul_kernel *kernel, *batch_kernel; /* the second may be NULL */
     matrix_order order;                         /* IN_PANELS if it has no packed copy */
+    const cpu_kernels *table;
 } product;
 
 product infer_cpu_product(const worker *w, const product_step *step);

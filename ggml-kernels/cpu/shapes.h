@@ -129,6 +129,14 @@ static const block_shape block_shapes[N_SHAPES] = {
     default: break;                                                                                          \
     }
 
+/* Those of the types whose blocks can be dropped. */
+#define WITH_LISTED_SHAPE(id, ...)                                                                           \
+    switch (id) {                                                                                            \
+        SHAPE_CASE(PLAIN_4, __VA_ARGS__);                                                                    \
+        SHAPE_CASE(PLAIN_8, __VA_ARGS__);                                                                    \
+    default: break;                                                                                          \
+    }
+
 #define WITH_SUPER_SHAPE(id, ...)                                                                            \
     switch (id) {                                                                                            \
         SHAPE_CASE(SUPER_TERNARY, __VA_ARGS__);                                                              \

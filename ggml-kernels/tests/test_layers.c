@@ -14,7 +14,7 @@ enum {
 static const x86_report everything = {
     .leaf1_ecx = 1 << 12 | 1 << 27 | 1 << 28 | 1 << 29,
     .leaf7_ebx = 1 << 5 | 1 << 16 | 1 << 17 | 1 << 30 | 1u << 31,
-    .leaf7_ecx = 1 << 11,
+    .leaf7_ecx = 1 << 6 | 1 << 11,
     .leaf7_edx = 1 << 22 | 1 << 24 | 1 << 25,
     .leaf7_1_eax = 1 << 4 | 1 << 5,
     .xcr0 = 0x600E7,
@@ -39,6 +39,7 @@ static void a_feature_needs_its_instructions_and_its_saved_state(void **state) {
         {&r.leaf7_ebx, 17, ALL_512},
         {&r.leaf7_ebx, 30, ALL_512},
         {&r.leaf7_ebx, 31, ALL_512},
+        {&r.leaf7_ecx, 6, CPU_AMX},
         {&r.leaf7_ecx, 11, CPU_AVX512_VNNI},
         {&r.leaf7_edx, 22, CPU_AMX},
         {&r.leaf7_edx, 24, CPU_AMX},

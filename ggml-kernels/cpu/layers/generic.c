@@ -57,6 +57,11 @@ static inline uvec multiply_bytes(uvec codes, uvec activations) {
     return (uvec)(((usvec)codes & 0xFF) * (usvec)even + ((usvec)codes >> 8) * (usvec)odd);
 }
 
+static inline uvec multiply_signed(uvec levels, uvec codes) {
+    const svec even_levels = (svec)((usvec)levels << 8) >> 8, even_codes = (svec)((usvec)codes << 8) >> 8;
+    return (uvec)(even_levels * even_codes + ((svec)levels >> 8) * ((svec)codes >> 8));
+}
+
 static inline uvec multiply_pairs(uvec a, uvec b) {
     return (uvec)((ivec)(a << 16) >> 16) * (uvec)((ivec)(b << 16) >> 16) +
            (uvec)((ivec)a >> 16) * (uvec)((ivec)b >> 16);
@@ -83,6 +88,12 @@ static inline uvec gather_pieces(const uint8_t *const *rows, size_t at) {
 
 static inline uvec select_by_bit(uvec v, int bit, uvec yes, uvec no) {
     return (uvec)vec_select((v & 1u << bit) != 0, (vec)yes, (vec)no);
+}
+
+__attribute__((noinline)) static uvec look_up_windows(const lane_window *window) {
+    const uint64_t halves[] = {*window->low_indexes, *window->high_indexes};
+    const bvec indexes = (bvec)load_bytes(halves);
+    return look_up_bytes(load_bytes(window->bytes), (uvec)(indexes & 15)) & (uvec)(indexes < 16);
 }
 
 static inline uvec gather_words(const any_word *table, const uint32_t *indexes) {

@@ -9,8 +9,7 @@ enum {
 #include "cpu/layers/neon.h"
 
 static inline uvec multiply_bytes(uvec codes, uvec activations) {
-    const int8x16_t w = (int8x16_t)codes, a = (int8x16_t)activations;
-    return (uvec)vpaddq_s16(vmull_s8(vget_low_s8(w), vget_low_s8(a)), vmull_high_s8(w, a));
+    return multiply_signed(codes, activations);
 }
 
 #include "cpu/vector/all.h"

@@ -49,6 +49,11 @@ static inline void round_group(int8_t codes[32], const float *x, float factor) {
     }
 }
 
+static inline uvec multiply_signed(uvec levels, uvec codes) {
+    const int8x16_t w = (int8x16_t)levels, a = (int8x16_t)codes;
+    return (uvec)vpaddq_s16(vmull_s8(vget_low_s8(w), vget_low_s8(a)), vmull_high_s8(w, a));
+}
+
 static inline uvec multiply_pairs(uvec a, uvec b) {
     const int16x8_t x = (int16x8_t)a, y = (int16x8_t)b;
     return (uvec)vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
@@ -68,6 +73,11 @@ static inline uvec gather_pieces(const uint8_t *const *rows, size_t at) {
 
 static inline uvec select_by_bit(uvec v, int bit, uvec yes, uvec no) {
     return vbslq_u32(vtstq_u32(v, vdupq_n_u32(1u << bit)), yes, no);
+}
+
+static ALWAYS_INLINE uvec look_up_windows(const lane_window *window) {
+    const uint64x2_t indexes = vcombine_u64(vld1_u64(window->low_indexes), vld1_u64(window->high_indexes));
+    return look_up_bytes(load_bytes(window->bytes), (uvec)indexes);
 }
 
 static inline uvec gather_words(const any_word *table, const uint32_t *indexes) {

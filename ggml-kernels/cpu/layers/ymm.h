@@ -13,6 +13,8 @@ enum {
 
 #include "cpu/vector/types.h"
 
+#include "cpu/layers/windows.h"
+
 static inline vec vec_madd(vec a, vec b, vec c) {
     return _mm256_fmadd_ps(a, b, c);
 }
@@ -48,6 +50,11 @@ static inline ivec vec_load_i8(const int8_t *bytes) {
     return (ivec)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)bytes));
 }
 
+static inline uvec multiply_signed(uvec levels, uvec codes) {
+    const __m256i w = (__m256i)levels;
+    return (uvec)_mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8((__m256i)codes, w));
+}
+
 static inline uvec multiply_pairs(uvec a, uvec b) {
     return (uvec)_mm256_madd_epi16((__m256i)a, (__m256i)b);
 }
@@ -69,6 +76,10 @@ static inline uvec gather_pieces(const uint8_t *const *rows, size_t at) {
 
 static inline uvec select_by_bit(uvec v, int bit, uvec yes, uvec no) {
     return (uvec)_mm256_blendv_ps((vec)no, (vec)yes, (vec)(v << (31 - bit)));
+}
+
+static ALWAYS_INLINE uvec look_up_windows(const lane_window *windows) {
+    return (uvec)look_up_two_windows(windows);
 }
 
 /* vpgatherdd is slow on AMD, and on Intel since the Downfall patches. */

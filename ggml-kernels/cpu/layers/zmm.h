@@ -14,6 +14,8 @@ enum {
 
 #include "cpu/vector/types.h"
 
+#include "cpu/layers/windows.h"
+
 static inline vec vec_madd(vec a, vec b, vec c) {
     return _mm512_fmadd_ps(a, b, c);
 }
@@ -44,6 +46,12 @@ static inline void round_group(int8_t codes[32], const float *x, float factor) {
                          _mm512_cvtsepi32_epi8(_mm512_cvtps_epi32(vec_load(x + i) * factor)));
 }
 
+static inline uvec multiply_signed(uvec levels, uvec codes) {
+    const __m512i w = (__m512i)levels, x = (__m512i)codes;
+    const __m512i flipped = _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(w), _mm512_setzero_si512(), x);
+    return (uvec)_mm512_maddubs_epi16(_mm512_abs_epi8(w), flipped);
+}
+
 static inline uvec multiply_pairs(uvec a, uvec b) {
     return (uvec)_mm512_madd_epi16((__m512i)a, (__m512i)b);
 }
@@ -69,6 +77,11 @@ static inline uvec gather_pieces(const uint8_t *const *rows, size_t at) {
 static inline uvec select_by_bit(uvec v, int bit, uvec yes, uvec no) {
     return (uvec)_mm512_mask_blend_epi32(_mm512_test_epi32_mask((__m512i)v, _mm512_set1_epi32(1 << bit)),
                                          (__m512i)no, (__m512i)yes);
+}
+
+static ALWAYS_INLINE uvec look_up_windows(const lane_window *windows) {
+    return (uvec)_mm512_inserti64x4(_mm512_castsi256_si512(look_up_two_windows(windows)),
+                                    look_up_two_windows(windows + 2), 1);
 }
 
 static inline uvec gather_words(const any_word *table, const uint32_t *indexes) {

@@ -17,6 +17,22 @@ void infer_cpu_rotate_head(float *head, const rope_step *rope, const float *angl
     }
 }
 
+/* The block that the twin of a sparse table has in one panel. */
+static const uint8_t *find_twin_block(uint8_t *room, const worker *w, const op_weight *table,
+                                      const panel_layout *layout, int32_t panel, int32_t index) {
+    const void *stored = find_sparse_panel(table, layout, 0, panel);
+    if (table->rows.type->sparse.kind == SPARSE_BITMASK) {
+        w->kernels->spread_bitmask(room, layout, stored, index, 1);
+        return room;
+    }
+    const listed_panel *list = stored;
+    for (int32_t i = 0; i < list->n_blocks; i++)
+        if (list->places[i] == index)
+            return listed_block(list, layout, i);
+    infer_sparse_panel_blank(room, layout);
+    return room;
+}
+
 static void look_up(const worker *w, float *out, const op_weight *table, int32_t row) {
     const tensor_rows *rows = &table->rows;
     if (!table->packed) {
@@ -24,9 +40,13 @@ static void look_up(const worker *w, float *out, const op_weight *table, int32_t
         return;
     }
     const panel_layout layout = infer_panel_layout(rows->type);
-    const uint8_t *panel = (const uint8_t *)table->packed + panel_offset(&layout, rows, 0, row / PANEL_ROWS);
-    const uint8_t *block = panel + block_offset(&layout, 0);
-    for (int32_t first = 0; first < rows->n_cols; first += layout.block_cols, block += layout.block_bytes) {
+    const bool is_sparse = type_is_sparse(rows->type);
+    const uint8_t *panel =
+        (const uint8_t *)table->packed + (is_sparse ? 0 : panel_offset(&layout, rows, 0, row / PANEL_ROWS));
+    for (int32_t b = 0, first = 0; first < rows->n_cols; b++, first += layout.block_cols) {
+        _Alignas(BACKEND_ALIGNMENT) uint8_t room[MAX_TWIN_BLOCK_BYTES];
+        const uint8_t *block = is_sparse ? find_twin_block(room, w, table, &layout, row / PANEL_ROWS, b)
+                                         : panel + block_offset(&layout, b);
         _Alignas(BACKEND_ALIGNMENT) float columns[MAX_BLOCK_SIZE][PANEL_ROWS];
         w->kernels->exact_matmul[layout.id]->expand(columns, &layout, block, 1);
         for (int32_t col = 0; col < min_i32(layout.block_cols, rows->n_cols - first); col++)

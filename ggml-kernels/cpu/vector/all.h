@@ -1,5 +1,6 @@
 /* Every kernel of this folder, for a layer to install. */
 #include "cpu/vector/attention.h"
+#include "cpu/vector/bitmask.h"
 #include "cpu/vector/columns.h"
 #include "cpu/vector/delta_rule.h"
 #include "cpu/vector/float_matmul.h"
@@ -26,6 +27,8 @@ static void install_vector_kernels(cpu_kernels *table) {
     table->four_bit_matmul[STEPPED_4] = &stepped_q4;
     table->multiply_by_row = multiply_by_row;
     table->multiply_by_column = multiply_by_column;
+    table->spread_bitmask = spread_bitmask;
+    table->bitmask_gemv = gemv_bitmask_q8;
     table->map_columns = map_columns;
     table->rotate = rotate_columns;
     table->silence = silence_neurons;

@@ -120,6 +120,14 @@ static void gemm_floats(float *sums, const panel_layout *layout, const void *exp
         float_tile(sums + t * SUMS_STRIDE, expanded, inputs + t, n_tokens - t, first_col, n_cols, size))
 }
 
+static void listed_gemm_floats(float *sums, const panel_layout *layout, const void *expanded,
+                               const input_row *inputs, int32_t n_tokens, const int32_t *places,
+                               int32_t n_blocks) {
+    for (intptr_t b = 0; b < n_blocks; b++)
+        gemm_floats(sums, layout, (const float *)expanded + b * GROUP_COLS * PANEL_ROWS, inputs, n_tokens,
+                    places[b], 1);
+}
+
 static const matmul_kernel float_matmul = {.name = "float_" LAYER_NAME,
                                            .arithmetic = ARITHMETIC_FLOAT,
                                            .input_cols = GROUP_COLS,
@@ -138,4 +146,5 @@ static const matmul_kernel dequantized_matmul = {.name = "dequantized_" LAYER_NA
                                                  .chunk_cols = FLOAT_CHUNK_COLS,
                                                  .prepare = prepare_floats,
                                                  .expand = dequantize_blocks,
-                                                 .gemm = gemm_floats};
+                                                 .gemm = gemm_floats,
+                                                 .listed_gemm = listed_gemm_floats};

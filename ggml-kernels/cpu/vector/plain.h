@@ -189,6 +189,65 @@ static void gemm_plain_q8(float *sums, const panel_layout *layout, const void *e
         plain_gemm(sums, expanded, inputs, n_tokens, first_group, n_groups, &block_shapes[PLAIN_4]);
 }
 
+/* ---- Listed blocks, which have one group each ---- */
+
+static ALWAYS_INLINE void listed_thin_tile(float *sums, const uint8_t *block, const input_row *inputs,
+                                           const int32_t *places, int32_t n_blocks, int n_tokens,
+                                           const block_shape *shape) {
+    const int8_t *rows[MAX_GEMV_TOKENS];
+    find_rows(rows, inputs, 0, n_tokens);
+    for (intptr_t b = 0; b < n_blocks; b++, block += SCALES_BYTES + group_bytes(shape)) {
+        prefetch_ahead(block, group_bytes(shape) + LINE_BYTES);
+        plain_factors factors;
+        load_plain_factors(&factors, block, 0, shape);
+        multiply_plain_group(sums, (group_source){false, block + SCALES_BYTES}, &factors, rows,
+                             places[b] * (intptr_t)sizeof(plain_input), n_tokens, shape);
+    }
+}
+
+static ALWAYS_INLINE void listed_gemv(float *sums, const void *blocks, const input_row *inputs,
+                                      int32_t n_tokens, const int32_t *places, int32_t n_blocks,
+                                      const block_shape *shape) {
+    FOR_EACH_THIN_TILE(
+        t, size, n_tokens, thin_tile_tokens(shape),
+        listed_thin_tile(sums + t * SUMS_STRIDE, blocks, inputs + t, places, n_blocks, size, shape))
+}
+
+static void listed_gemv_plain_q8(float *sums, const panel_layout *layout, const void *blocks,
+                                 const input_row *inputs, int32_t n_tokens, const int32_t *places,
+                                 int32_t n_blocks) {
+    WITH_LISTED_SHAPE(layout->id, listed_gemv, sums, blocks, inputs, n_tokens, places, n_blocks)
+}
+
+/* An input stands alone here, so both of the lines that it may touch are fetched. */
+static ALWAYS_INLINE void listed_tile(float *sums, const char *expanded, const input_row *inputs,
+                                      int32_t n_left, const int32_t *places, int32_t n_blocks, int n_tokens,
+                                      const block_shape *shape) {
+    const tile_inputs x = find_inputs(sums, inputs, n_left, 0, n_tokens);
+    for (intptr_t b = 0; b < n_blocks; b++, expanded += expanded_plain_bytes(shape)) {
+        const expanded_plain *w = (const expanded_plain *)expanded;
+        const intptr_t offset = places[b] * (intptr_t)sizeof(plain_input);
+        prefetch_inputs(&x, offset, n_tokens);
+        prefetch_inputs(&x, offset + (intptr_t)sizeof(plain_input) - 1, n_tokens);
+        multiply_plain_group(sums, (group_source){true, w->digits}, &w->factors, x.rows, offset, n_tokens,
+                             shape);
+    }
+}
+
+static ALWAYS_INLINE void listed_gemm(float *sums, const void *expanded, const input_row *inputs,
+                                      int32_t n_tokens, const int32_t *places, int32_t n_blocks,
+                                      const block_shape *shape) {
+    FOR_EACH_TILE(t, size, n_tokens, tile_tokens(shape),
+                  listed_tile(sums + t * SUMS_STRIDE, expanded, inputs + t, n_tokens - t, places, n_blocks,
+                              size, shape))
+}
+
+static void listed_gemm_plain_q8(float *sums, const panel_layout *layout, const void *expanded,
+                                 const input_row *inputs, int32_t n_tokens, const int32_t *places,
+                                 int32_t n_blocks) {
+    WITH_LISTED_SHAPE(layout->id, listed_gemm, sums, expanded, inputs, n_tokens, places, n_blocks)
+}
+
 static const matmul_kernel plain_q8 = {.name = "plain_q8_" LAYER_NAME,
                                        .arithmetic = ARITHMETIC_INTEGER,
                                        .input_cols = GROUP_COLS,
@@ -197,7 +256,9 @@ static const matmul_kernel plain_q8 = {.name = "plain_q8_" LAYER_NAME,
                                        .prepare = prepare_plain_q8,
                                        .gemv = gemv_plain_q8,
                                        .expand = expand_plain_q8,
-                                       .gemm = gemm_plain_q8};
+                                       .gemm = gemm_plain_q8,
+                                       .listed_gemv = listed_gemv_plain_q8,
+                                       .listed_gemm = listed_gemm_plain_q8};
 
 /* No processor multiplies nibbles, so they are held in bytes. */
 static const matmul_kernel plain_q4 = {.name = "plain_q4_" LAYER_NAME,
@@ -208,6 +269,8 @@ static const matmul_kernel plain_q4 = {.name = "plain_q4_" LAYER_NAME,
                                        .prepare = prepare_plain_q4,
                                        .gemv = gemv_plain_q8,
                                        .expand = expand_plain_q8,
-                                       .gemm = gemm_plain_q8};
+                                       .gemm = gemm_plain_q8,
+                                       .listed_gemv = listed_gemv_plain_q8,
+                                       .listed_gemm = listed_gemm_plain_q8};
 
 #endif

@@ -35,4 +35,12 @@ static ALWAYS_INLINE const int8_t *opaque(const int8_t *pointer) {
     return pointer;
 }
 
+/* Hides how narrow a number is. Otherwise it is worked on in parts of registers, which is slow. */
+static ALWAYS_INLINE size_t opaque_bits(size_t bits) {
+#ifdef VECTOR_REGISTER
+    __asm__("" : "+r"(bits));
+#endif
+    return bits;
+}
+
 #endif

@@ -11,12 +11,18 @@
  *   vec_max(a, b), vec_min(a, b)    which give b if either is NaN
  *   vec_load_f16, vec_load_i8, vec_store_f16
  *   round_group(codes, x, factor)   rounds 32 products x * factor to bytes
+ *   multiply_signed(w, a)           in each 16 bits, the sum of two products of signed bytes; a > -128
  *   multiply_pairs(a, b)            in each 32 bits, the sum of two products of signed 16-bit values
  *   look_up_bytes(table, indexes)   within each 16 bytes. If LOOK_UP_WRAPS, it ignores an index's bits 4 to 6
  *   weave_items(a, b, size, high)   as `weave` (cpu/weave.h) within each 16 bytes, for items of 1 or 4 bytes
  *   gather_pieces(rows, at)         16 bytes from each of rows[0] + at, rows[4] + at and so on
  *   select_by_bit(v, bit, yes, no)  `yes` in the lanes where v has that bit set
  *   gather_words(table, indexes)    with both in memory
+ *   look_up_windows(windows)        a lane_window for each 16 bytes. An index with its top bit set gives 0
+ *
+ * If HAS_EXPAND is defined:
+ *
+ *   expand_values(from, mask, size) spreads values of 1 or 2 bytes to the set bits, with zeros between them
  *
  * With a dot product:
  *
@@ -58,6 +64,13 @@ typedef uint32_t any_word __attribute__((may_alias));
 enum {
     STRIP_VECS = 16 / LANES /* vectors across a panel, or a strip of a page */
 };
+
+/* A table of 16 bytes, and twice 8 indexes into it. The word after the low ones and the word before the high
+ * ones can be read too. */
+typedef struct lane_window {
+    const uint8_t *bytes;
+    const uint64_t *low_indexes, *high_indexes;
+} lane_window;
 
 /* Adding this to a small float leaves the nearest integer in the low bits of the sum. */
 #define ROUNDING_BIAS 0x1.8p23f

@@ -1,5 +1,5 @@
-/* Included after x86.h, this turns the intrinsics of AMX and AVX-512 BF16 into calls to the model. SIMDe has
- * a vdpbf16ps too, but it keeps subnormals and rounds otherwise. */
+/* Included after x86.h, this turns the intrinsics of AMX, VBMI2 and AVX-512 BF16 into calls to a model. SIMDe
+ * has a vdpbf16ps too, but it keeps subnormals and rounds otherwise. */
 #ifndef INFER_KERNEL_TESTS_EMULATION_AMX_INTRINSICS_H
 #define INFER_KERNEL_TESTS_EMULATION_AMX_INTRINSICS_H
 
@@ -24,9 +24,22 @@ static inline __m512bh emulated_cvtne2ps_pbh(__m512 high, __m512 low) {
     return out.pairs;
 }
 
+static inline __m512i emulated_expandloadu(uint64_t mask, const void *values, size_t size) {
+    uint8_t bytes[64] = {0};
+    const uint8_t *next = values;
+    for (size_t i = 0; i < sizeof bytes / size; i++)
+        if (mask >> i & 1) {
+            memcpy(bytes + i * size, next, size);
+            next += size;
+        }
+    return _mm512_loadu_si512(bytes);
+}
+
 /* NOLINTBEGIN(bugprone-reserved-identifier): the names are Intel's */
 #undef _mm512_dpbf16_ps
 #undef _mm512_cvtne2ps_pbh
+#undef _mm512_maskz_expandloadu_epi8
+#undef _mm512_maskz_expandloadu_epi16
 #undef _tile_zero
 #undef _tile_loadd
 #undef _tile_stream_loadd
@@ -45,6 +58,9 @@ static inline __m512bh emulated_cvtne2ps_pbh(__m512 high, __m512 low) {
 #define _tile_dpbssd        model_tdpbssd
 #define _tile_dpbsud        model_tdpbsud
 #define _tile_dpbf16ps      model_tdpbf16ps
+
+#define _mm512_maskz_expandloadu_epi8(mask, values)  emulated_expandloadu(mask, values, 1)
+#define _mm512_maskz_expandloadu_epi16(mask, values) emulated_expandloadu(mask, values, 2)
 /* NOLINTEND(bugprone-reserved-identifier) */
 
 #endif

@@ -53,11 +53,11 @@ typedef struct plain_run {
     size_t in_group; /* 0 or 1 */
 } plain_run;
 
-static ALWAYS_INLINE plain_run find_run(token_span span, const char *expanded, size_t run,
-                                        const block_shape *shape) {
-    const size_t g = run / count_runs(shape);
+static ALWAYS_INLINE plain_run find_run(token_span span, const char *expanded, const int32_t *places,
+                                        size_t run, const block_shape *shape) {
+    const size_t g = run / count_runs(shape), place = places ? (size_t)places[g] : g;
     return (plain_run){(const expanded_plain *)(expanded + g * expanded_plain_bytes(shape)),
-                       last_tile(span) + g * sizeof(plain_input), span.stride, run % count_runs(shape)};
+                       last_tile(span) + place * sizeof(plain_input), span.stride, run % count_runs(shape)};
 }
 
 static ALWAYS_INLINE void multiply_run(run_buffer chains, plain_run run, bool is_odd,
@@ -94,8 +94,9 @@ static ALWAYS_INLINE void rescale_run(vec sums[TILE_HEIGHT], const run_buffer ch
     }
 }
 
-static ALWAYS_INLINE void multiply_plain_span(token_span span, const char *expanded, size_t n_groups,
-                                              const block_shape *shape) {
+/* Without `places`, the groups meet consecutive inputs. */
+static ALWAYS_INLINE void multiply_plain_span(token_span span, const char *expanded, const int32_t *places,
+                                              size_t n_groups, const block_shape *shape) {
     const int n_done = TILE_HEIGHT - span.n_tokens; /* see last_tile */
     float *out = span.sums - n_done * SUMS_STRIDE;
     vec sums[TILE_HEIGHT];
@@ -107,11 +108,11 @@ static ALWAYS_INLINE void multiply_plain_span(token_span span, const char *expan
     for (size_t ahead = 0; ahead < n_runs + RUNS_AHEAD; ahead++) {
         const size_t behind = ahead - RUNS_AHEAD;
         if (ahead < n_runs)
-            multiply_run(buffers[ahead % N_RUN_BUFFERS], find_run(span, expanded, ahead, shape), ahead % 2,
-                         shape);
+            multiply_run(buffers[ahead % N_RUN_BUFFERS], find_run(span, expanded, places, ahead, shape),
+                         ahead % 2, shape);
         if (ahead >= RUNS_AHEAD)
-            rescale_run(sums, buffers[behind % N_RUN_BUFFERS], find_run(span, expanded, behind, shape),
-                        shape);
+            rescale_run(sums, buffers[behind % N_RUN_BUFFERS],
+                        find_run(span, expanded, places, behind, shape), shape);
     }
 
     unrolled_for (int t = 0; t < TILE_HEIGHT; t++)
@@ -130,12 +131,23 @@ static void gemm_plain_tiles(float *sums, const panel_layout *layout, const void
     while (rest.n_tokens > 0) {
         const token_span span = take_tokens(&rest, TILE_HEIGHT);
         if (shape->has_offset)
-            multiply_plain_span(span, expanded, n_groups, &block_shapes[PLAIN_4_OFFSET]);
+            multiply_plain_span(span, expanded, NULL, n_groups, &block_shapes[PLAIN_4_OFFSET]);
         else if (shape->run_cols == 16)
-            multiply_plain_span(span, expanded, n_groups, &block_shapes[PLAIN_NV]);
+            multiply_plain_span(span, expanded, NULL, n_groups, &block_shapes[PLAIN_NV]);
         else
-            multiply_plain_span(span, expanded, n_groups, &block_shapes[PLAIN_4]);
+            multiply_plain_span(span, expanded, NULL, n_groups, &block_shapes[PLAIN_4]);
     }
+}
+
+static void listed_gemm_plain_tiles(float *sums, const panel_layout *layout, const void *expanded,
+                                    const input_row *inputs, int32_t n_tokens, const int32_t *places,
+                                    int32_t n_blocks) {
+    (void)layout;
+    token_span rest = span_tokens(sums, inputs, n_tokens, 0);
+    disturb(expanded);
+    while (rest.n_tokens > 0)
+        multiply_plain_span(take_tokens(&rest, TILE_HEIGHT), expanded, places, (size_t)n_blocks,
+                            &block_shapes[PLAIN_4]);
 }
 
 static const matmul_kernel plain_tiles = {.name = "plain_q8_amx",
@@ -146,5 +158,6 @@ static const matmul_kernel plain_tiles = {.name = "plain_q8_amx",
                                           .needs_even_inputs = true,
                                           .expand = expand_plain_tiles,
                                           .gemm = gemm_plain_tiles,
+                                          .listed_gemm = listed_gemm_plain_tiles,
                                           .begin = begin_plain_tiles,
                                           .end = return_tiles};
