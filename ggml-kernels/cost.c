@@ -29,16 +29,29 @@ static double multiplied_cols(const tensor_rows *rows) {
                : rows->n_cols;
 }
 
+/* The share of a matrix's rows or columns that a row of the step needs, on average. The mask of the columns
+ * is that of the op before. */
+static double loud_share(const program *p, const op *node, const op_weight *matrix, const step_batch *batch) {
+    const op *masking = matrix->skips == SKIPS_COLUMNS && node > p->ops ? node - 1 : node;
+    const int32_t n_rows = matrix->skips == SKIPS_NOTHING ? 0 : op_rows(masking, batch);
+    double quiet_share = 0;
+    for (int32_t row = 0; row < n_rows; row++)
+        quiet_share += is_masked(masking, batch, row) ? (double)masking->linear.mask.share / n_rows : 0;
+    return 1 - quiet_share;
+}
+
 /* Each row of the step meets `n_used` of a weight's matrices. */
 static op_cost products_cost(const backend *device, const program *p, const op *node, int32_t n_used,
-                             int32_t n_rows) {
+                             const step_batch *batch) {
+    const int32_t n_rows = op_rows(node, batch);
     op_cost cost = {0};
     const op_weight *matrices[MAX_OP_VALUES];
     for (int32_t i = 0, n = infer_op_matrices(matrices, node); i < n; i++) {
         const tensor_rows *m = &matrices[i]->rows;
+        const double n_met = n_used * loud_share(p, node, matrices[i], batch);
         product_kernel kernel = device->product_kernel(device, matrices[i], &p->options);
-        cost.macs[kernel.arithmetic] += (double)n_rows * n_used * m->n_rows * multiplied_cols(m);
-        double unread_share = pow(1 - (double)n_used / m->n_matrices, n_rows);
+        cost.macs[kernel.arithmetic] += n_rows * n_met * m->n_rows * multiplied_cols(m);
+        double unread_share = pow(1 - n_met / m->n_matrices, n_rows);
         cost.bytes += (1 - unread_share) * m->n_matrices * m->n_rows * row_bytes(m);
     }
     return cost;
@@ -76,8 +89,8 @@ op_cost infer_op_cost(const backend *device, const program *p, const op *node, c
     const int32_t n_rows = op_rows(node, batch);
     switch (node->kind) {
     case OP_EMBED: return (op_cost){.bytes = n_rows * row_bytes(&node->embed.table->rows)};
-    case OP_LINEAR: return products_cost(device, p, node, 1, n_rows);
-    case OP_EXPERTS: return products_cost(device, p, node, node->experts.n_used, n_rows);
+    case OP_LINEAR: return products_cost(device, p, node, 1, batch);
+    case OP_EXPERTS: return products_cost(device, p, node, node->experts.n_used, batch);
     case OP_ATTENTION: return attention_cost(p, node, batch);
     case OP_CONVOLVE: {
         const cache_spec *cache = &p->caches[node->layer];

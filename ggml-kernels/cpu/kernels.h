@@ -116,7 +116,7 @@ typedef struct row_product {
 
 enum {
     MAX_COLUMN_TOKENS = 4,
-    MAX_COLUMNS_AHEAD = SUPER_COLS + 4
+    COLUMNS_AHEAD = GROUP_COLS /* in a list, of the column that is being fetched */
 };
 
 typedef struct listed_group {
@@ -126,7 +126,7 @@ typedef struct listed_group {
 
 /* Room for the activations of a token that are not zero, and for where their columns are. */
 typedef struct column_list {
-    int8_t *codes;        /* [n_cols + MAX_COLUMNS_AHEAD] */
+    int8_t *codes;        /* [n_cols + COLUMNS_AHEAD] */
     uint32_t *offsets;    /* likewise */
     listed_group *groups; /* [n_cols / GROUP_COLS + 1] */
 } column_list;

@@ -126,8 +126,8 @@ static void multiply_loud_columns(worker *w, const op *node, const input_set *in
 
 static void take_lists(column_list *lists, worker *w, size_t n_cols) {
     for (int32_t t = 0; t < min_i32(w->n_rows, MAX_COLUMN_TOKENS); t++) {
-        lists[t].codes = scratch_take(&w->own, n_cols + MAX_COLUMNS_AHEAD, sizeof *lists->codes);
-        lists[t].offsets = scratch_take(&w->own, n_cols + MAX_COLUMNS_AHEAD, sizeof *lists->offsets);
+        lists[t].codes = scratch_take(&w->own, n_cols + COLUMNS_AHEAD, sizeof *lists->codes);
+        lists[t].offsets = scratch_take(&w->own, n_cols + COLUMNS_AHEAD, sizeof *lists->offsets);
         lists[t].groups = scratch_take(&w->own, n_cols / GROUP_COLS + 1, sizeof *lists->groups);
     }
 }

@@ -36,17 +36,11 @@ static ALWAYS_INLINE vec times_step(const chain_tile *chains, int token, int par
            x->step;
 }
 
-static ALWAYS_INLINE void add_plain_run(float *sums, const chain_tile *chains, int token, const vec *scales,
-                                        const plain_factors *w, const plain_input *x,
-                                        const block_shape *shape) {
-    vec *out = (vec *)sums, updated[STRIP_VECS];
-    unrolled_for (int part = 0; part < STRIP_VECS; part++) {
-        updated[part] = vec_madd(times_step(chains, token, part, x, shape), scales[part], out[part]);
-        if (shape->has_offset)
-            updated[part] = vec_madd(vec_splat(x->sum), w->offsets[part], updated[part]);
-    }
-    unrolled_for (int part = 0; part < STRIP_VECS; part++)
-        out[part] = updated[part];
+static ALWAYS_INLINE vec add_plain_run(vec sum, const chain_tile *chains, int token, int part, vec scales,
+                                       const plain_factors *w, const plain_input *x,
+                                       const block_shape *shape) {
+    sum = vec_madd(times_step(chains, token, part, x, shape), scales, sum);
+    return shape->has_offset ? vec_madd(vec_splat(x->sum), w->offsets[part], sum) : sum;
 }
 
 /* The group's input is `offset` bytes into each token's row. */
@@ -62,9 +56,14 @@ static ALWAYS_INLINE void multiply_plain_group(float *sums, group_source group, 
         vec scales[STRIP_VECS];
         unrolled_for (int part = 0; part < STRIP_VECS; part++)
             scales[part] = run == 0 ? w->scales[part] : w->second_scales[part];
-        unrolled_for (int t = 0; t < n_tokens; t++)
-            add_plain_run(sums + t * SUMS_STRIDE, &chains, t, scales, w,
-                          (const plain_input *)(rows[t] + offset), shape);
+        unrolled_for (int t = 0; t < n_tokens; t++) {
+            const plain_input *x = (const plain_input *)(rows[t] + offset);
+            vec *out = (vec *)(sums + t * SUMS_STRIDE), updated[STRIP_VECS];
+            unrolled_for (int part = 0; part < STRIP_VECS; part++)
+                updated[part] = add_plain_run(out[part], &chains, t, part, scales[part], w, x, shape);
+            unrolled_for (int part = 0; part < STRIP_VECS; part++)
+                out[part] = updated[part];
+        }
     }
 }
 
