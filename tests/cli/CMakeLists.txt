@@ -1,4 +1,5 @@
-foreach(suite bad_input bench chat generate inspect library long_context profile scoring speculation text usage)
+foreach(suite bad_input bench chat generate inspect library long_context profile scoring sparse_mlp speculation text
+              usage)
   infer_add_script_test(cli_${suite} test_${suite}.py)
   set_tests_properties(cli_${suite} PROPERTIES FIXTURES_REQUIRED tiny_models)
 endforeach()

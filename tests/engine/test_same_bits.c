@@ -21,6 +21,7 @@
 
 enum {
     N_PROMPT = 610, /* reaches the third split of attention */
+    N_CONTEXT = 500,
     N_REPLY = 24,
     N_POSITIONS = N_PROMPT + N_REPLY - 1,
     N_SHARED = 403 /* with an earlier request */
@@ -29,6 +30,7 @@ enum {
 typedef struct subject {
     const char *model, *type;
     int32_t activation_bits;
+    float mlp_sparsity;
 } subject;
 
 typedef enum company {
@@ -97,6 +99,7 @@ static infer_engine *set_the_scene(const trial *t) {
     infer_engine_options options = {.n_threads = c->n_threads, .max_step_tokens = c->step_tokens};
     options.activation_bits = t->subject->activation_bits;
     infer_request earlier = make_request(0, N_SHARED, c->company == AFTER_BRANCH ? 45 : 1);
+    earlier.n_context_tokens = N_SHARED;
     if (c->company == PREEMPTED) { /* both prompts fit, but the older request grows */
         kv_store store = {{NULL},
                           t->model->graph->caches,
@@ -133,6 +136,7 @@ static void *run_trial(void *argument) {
         &(infer_sampling){sizeof(infer_sampling), 7, 0.9f, .top_p = 0.9f, .repeat_penalty = 1.1f};
     request.flags |= INFER_REQUEST_PROMPT_LOGITS | INFER_REQUEST_LOGPROBS;
     request.first_prompt_event = c->first_position;
+    request.n_context_tokens = N_CONTEXT;
     const infer_request_id id = submit(engine, &request);
 
     const infer_engine_stats *stats = infer_engine_get_stats(engine);
@@ -178,9 +182,11 @@ static prediction *predict(const char *path, const char *layer, const subject *s
     static const infer_allocator poisoning = {allocate_poisoned, release_poisoned};
     if (c->rounding)
         set_float_mode(c->rounding);
-    infer_model *model = load_model(
-        path, (infer_model_options){
-                  .allocator = &poisoning, .isa = layer, .flags = c->model_flags, .n_threads = c->n_threads});
+    infer_model *model = load_model(path, (infer_model_options){.allocator = &poisoning,
+                                                                .isa = layer,
+                                                                .flags = c->model_flags,
+                                                                .n_threads = c->n_threads,
+                                                                .mlp_sparsity = s->mlp_sparsity});
     trial t = {s, c, model, calloc(N_POSITIONS, sizeof(prediction))};
     assert_non_null(t.predictions);
     run_trial(&t);
@@ -245,6 +251,12 @@ static void check_layer(void **state) {
         check_subject(&subjects[i], layer, i + (size_t)(best - infer_cpu_layers()), is_full);
 }
 
+static void a_sparse_mlp_meets_every_circumstance(void **state) {
+    (void)state;
+    for (size_t turn = 0; turn < 4; turn++)
+        check_subject(&(subject){"llama", turn % 2 ? "Q4_K" : "Q4_0", 8, 0.5f}, NULL, turn, false);
+}
+
 static void two_threads_run_engines_on_one_model(void **state) {
     (void)state;
     const subject s = {"qwen35", "F16", 16};
@@ -274,6 +286,7 @@ int main(int argc, char **argv) {
         if (argc < 3 || strcmp(argv[2], layer) == 0)
             n_failed += cmocka_run_group_tests(on_layer, NULL, NULL);
     }
-    const struct CMUnitTest tests[] = {cmocka_unit_test(two_threads_run_engines_on_one_model)};
+    const struct CMUnitTest tests[] = {cmocka_unit_test(a_sparse_mlp_meets_every_circumstance),
+                                       cmocka_unit_test(two_threads_run_engines_on_one_model)};
     return n_failed + cmocka_run_group_tests(tests, NULL, NULL);
 }
