@@ -44,7 +44,7 @@ static size_t sparse_panel_bytes(const panel_layout *layout, const tensor_rows *
                  n_groups = (size_t)rows->n_cols / GROUP_COLS;
     if (format->kind == SPARSE_BLOCKS)
         return sparse_head_bytes(room) + room * (size_t)layout->block_bytes;
-    return align_up(sparse_head_bytes(n_groups) + n_groups * (size_t)(layout->header_bytes + LINE_BYTES) +
+    return align_up(sparse_head_bytes(n_groups) + n_groups * (size_t)(layout->header_bytes + LINE_BYTES + 1) +
                         PANEL_ROWS * room * format->unit_bytes + WINDOW_BYTES,
                     LINE_BYTES / 2);
 }
@@ -160,6 +160,8 @@ static void pack_bitmask(bitmask_panel *panel, const panel_layout *layout, spars
         case FLOAT_B16: out = write_values(out, groups, 2, sizeof(uint16_t)); break;
         default: out = panel->is_paired ? write_pairs(out, groups) : write_values(out, groups, 4, 1); break;
         }
+        if ((uintptr_t)out % 2) /* the next scales must be aligned */
+            *out++ = 0;
     }
     memset(out, 0, WINDOW_BYTES);
 }

@@ -140,14 +140,14 @@ static void embeddings_are_the_decoded_rows(rig *r) {
     }
 }
 
-/* Such a weight is skipped by its own zeros, whatever a mask of neurons would like. */
+/* With a few bytes for each group of a panel, and whatever a mask of neurons would like to skip. */
 static void packed_weights_are_about_as_small_as_the_file(rig *r) {
     for (const sparse_case *c = sparse_cases; c < end_of_cases; c++) {
         const matrix_spec spec = begin_case(r, c, 1, 16, 4096);
         const size_t file_bytes = 16 * type_row_bytes(spec.type, 4096);
         for (weight_skips skips = SKIPS_NOTHING; skips <= SKIPS_COLUMNS; skips++) {
             const op_weight matrix = {{spec.type, NULL, 4096, 16, 1, 16, 16}, WEIGHT_MATRIX, .skips = skips};
-            assert_true(r->device->packed_bytes(r->device, &matrix) <= file_bytes + 4 * 4096 / 32 + 64);
+            assert_true(r->device->packed_bytes(r->device, &matrix) <= file_bytes + 5 * 4096 / 32 + 64);
         }
     }
 }

@@ -191,6 +191,28 @@ class WholeModels(PruneTest):
                     ]
                     self.assertLess(largest_error(*logits), 0.01)
 
+    def test_no_way_of_loading_changes_a_bit(self) -> None:
+        self.source = self.checkpoint("phi3")
+        for kind, share in (("Q8_0", "2:4"), ("BF16", 0.5), ("Q4_0", 0.5)):
+            self.quantize(kind, "--prune", share)
+            wanted = self.logits(self.dense_twin(), range(20), "-t", 1)
+            for flags in ([], ["--no-mmap"], ["--no-repack"]):
+                with self.subTest(kind=kind, flags=flags):
+                    self.assertEqual(self.logits(self.out, range(20), "-t", 2, *flags), wanted)
+
+    def test_a_tile_whose_rows_disagree_is_refused(self) -> None:
+        self.source = self.checkpoint("phi3")
+        self.quantize("Q4_0", "--prune", 0.5)
+        model = tiny.load(self.out)
+        data = model.tensors[DOWN].data
+        model.tensors[DOWN].data = bytes([data[0] ^ 1]) + data[1:]
+        damaged = model.save(self.scratch / "damaged.gguf")
+        for flags in ([], ["--no-repack"]):
+            result = run(
+                "infer", "logits", "-m", damaged, "--ids", "1", "-o", self.scratch / "logits", *flags
+            )
+            self.assert_error(result, DOWN, "rows 0 and 1", "keep different blocks")
+
     def test_calibration_beats_an_imatrix_of_the_same_tokens(self) -> None:
         self.source, imatrix = self.checkpoint("llama"), self.scratch / "imatrix.gguf"
         self.text = self.write("text.txt", digits(16, seed=1))
