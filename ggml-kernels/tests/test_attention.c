@@ -238,6 +238,14 @@ static void long_contexts_are_split(rig *r) {
     }
 }
 
+/* Steps of a few rows, as when drafts are checked and some are taken back, are cut into smaller parts. */
+static void drafts_split_short_contexts(rig *r) {
+    const attention_case c = {{{is_real_gpu(r) ? 900 : 200}}, 1, 2, 64, 64, 0, 6};
+    const op node = begin_attention(r, &c);
+    run_sequences(r, &node, 1, &c.set, (schedule){5, 1, .takes_back = true});
+    expect_attention(r, &node, &c);
+}
+
 static void many_sequences_decode_together(rig *r) {
     attention_case c = {.n_heads = 2, 4, 64, 64, 0, 10};
     const int32_t n_sequences = is_real_gpu(r) ? MAX_SEQUENCES : 9;
@@ -302,6 +310,7 @@ int main(void) {
         KERNEL_CASE_ON(ON_GPU, heads_of_real_models),
         KERNEL_CASE_ON(ON_GPU, real_heads_are_normalized_then_turned),
         KERNEL_CASE_ON(ON_GPU, long_contexts_are_split),
+        KERNEL_CASE_ON(ON_GPU, drafts_split_short_contexts),
         KERNEL_CASE_ON(ON_GPU, many_sequences_decode_together),
         KERNEL_CASE(sharp_scores),
         KERNEL_CASE_ON(ON_GPU, real_heads_meet_ever_higher_scores),

@@ -9,6 +9,7 @@ namespace {
 
 constexpr int STORE_THREADS = 256;
 constexpr int N_WARPS = 4, N_THREADS = N_WARPS * WARP_LANES;
+constexpr int32_t MAX_SHORT_QUERIES = 64; /* of a segment and KV head, on average */
 
 DEVICE uint8_t *rounded_query(const flash_job &job, int32_t head, int32_t row, int32_t in_group, int size) {
     return job.rounded_queries + (((size_t)head * job.n_rows + row) * job.group_size + in_group) * 2 * size;
@@ -171,9 +172,12 @@ template <int SIZE, int N_TILES, int N_PAGES> void launch_prefill(step &s, const
     constexpr int TEAM_LANES = team_lanes(SIZE);
     flash_job job = {common, SIZE};
     job.tile_queries = smaller(block::TILE_QUERIES, job.n_rows * job.group_size);
-    job.min_part_pages = 16;
+    /* Sequences that check drafts keep one or two warps of a block busy, and leave few records to merge. So
+     * they are cut almost as finely as in decoding. */
+    const bool is_short = job.n_rows * job.group_size <= job.batch.n_segments * MAX_SHORT_QUERIES;
+    job.min_part_pages = is_short ? 2 : 16;
     job.min_split_pages = 2 * job.min_part_pages;
-    job.max_parts = 16;
+    job.max_parts = is_short ? 24 : 16;
     job.rounded_queries = s.take<uint8_t>((size_t)job.n_rows * job.n_heads * job.group_size * 2 * SIZE);
     const int32_t n_blocks = plan_blocks(s, job, 2);
     const dim3 store_grid(divide_up(job.n_rows, STORE_THREADS / TEAM_LANES),
