@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "formats/half.h"
+#include "formats/sparse.h"
 
 enum {
     N_DISTINCT = 3, /* tokens without a cache; the rest repeat them, and spare the slower backend */
@@ -113,6 +114,24 @@ static void write_coded_row(check *c, uint8_t *bytes, const type_info *type, int
     }
 }
 
+/* Of each two weights or blocks, one is zero. */
+static void write_pruned_rows(check *c, uint8_t *bytes, const type_info *type, int32_t n_cols,
+                              size_t n_rows) {
+    const size_t n = n_rows * (size_t)n_cols,
+                 unit = type->sparse.kind == SPARSE_BLOCKS ? SPARSE_GROUP_COLS : 1;
+    float *values = take(c, &c->host, n * sizeof *values);
+    uint8_t *twin = take(c, &c->host, type_row_bytes(type_dense(type), n));
+    if (!goes_on(c))
+        return;
+    for (size_t first = 0; first < n; first += 2 * unit) {
+        const size_t kept = unit == 1 ? next_random(c) % 2 : first / (size_t)n_cols / SPARSE_TILE_ROWS % 2;
+        for (size_t i = 0; i < 2 * unit; i++)
+            values[first + i] = i / unit == kept ? random_fraction(c) : 0;
+    }
+    infer_encode_row(twin, type_dense(type), values, n);
+    infer_sparse_compact(bytes, type, twin, n_rows, (size_t)n_cols);
+}
+
 /* ---- Parts of programs ---- */
 
 /* Where a product feeds another op, its weights are small enough to keep values near 1. */
@@ -123,7 +142,9 @@ static const op_weight *add_weight(check *c, weight_use use, tensor_type id, int
     const size_t row_bytes = type_row_bytes(type, (size_t)n_cols),
                  n_all = (size_t)n_rows * (size_t)n_matrices;
     uint8_t *data = take(c, &c->host, n_all * row_bytes);
-    for (size_t row = 0; data && row < n_all; row++)
+    if (type_is_sparse(type))
+        write_pruned_rows(c, data, type, n_cols, n_all);
+    for (size_t row = 0; data && row < n_all && !type_is_sparse(type); row++)
         if (is_wild && type->unpack)
             write_coded_row(c, data + row * row_bytes, type, n_cols, row);
         else
@@ -220,6 +241,26 @@ static void write_experts(check *c, int32_t width) {
     add_op(c, "experts", node, width);
 }
 
+/* Biases put the loud neurons so far above the others that no rounding can change which they are. */
+static void write_masked_mlp(check *c, int32_t width) {
+    static const char name[] = "a sparse MLP";
+    const int32_t n_neurons = c->problem->n_outputs;
+    op gated = {OP_LINEAR, .inputs = {add_input(c, width)},
+                .linear = {.n_products = 2, .is_gated = true, .mask.share = 0.5f}};
+    gated.linear.products[0] = add_product(c, width, n_neurons, 1, ACTIVATION_SILU);
+    gated.linear.products[0].bias = add_floats(c, n_neurons);
+    float *biases = (float *)gated.linear.products[0].bias->rows.data;
+    for (int32_t i = 0; biases && i < n_neurons; i++)
+        biases[i] = i * 37 % MASK_GROUP < MASK_GROUP / 2 ? 8 : 0;
+    gated.linear.products[1] = add_product(c, width, n_neurons, 1, ACTIVATION_NONE);
+    c->weights[c->n_weights - 1].skips = SKIPS_ROWS;
+
+    op down = {OP_LINEAR, .inputs = {add_op(c, name, gated, n_neurons)}, .linear.n_products = 1};
+    down.linear.products[0] = add_product(c, n_neurons, width, 1, ACTIVATION_NONE);
+    c->weights[c->n_weights - 1].skips = SKIPS_COLUMNS;
+    add_op(c, name, down, width);
+}
+
 static void write_attention(check *c, int32_t head_size) {
     c->cache = (cache_spec){
         CACHE_FULL, 1, head_size, head_size, .key_type = c->problem->rows, .value_type = c->problem->rows};
@@ -265,6 +306,7 @@ static void write_problem(check *c) {
     switch (problem->kind) {
     case PROBLEM_PRODUCTS: write_products(c, problem->size); break;
     case PROBLEM_EXPERTS: write_experts(c, problem->size); break;
+    case PROBLEM_MASKED_MLP: write_masked_mlp(c, problem->size); break;
     case PROBLEM_ATTENTION: write_attention(c, problem->size); break;
     case PROBLEM_LAYER: write_layer(c, problem->size); break;
     }
@@ -351,6 +393,12 @@ static void run_step(check *c, const attempt *a, int32_t n_rows) {
             copy(c, device, c->values[id].data, memset(c->found, 0xFF, n_bytes), n_bytes);
     }
     step_batch batch = {.n_rows = n_rows, .page_memory = a->page_memory, .n_pages = a->n_pages};
+    bool is_sparse[MAX_PROBLEM_LENGTH];
+    if (c->problem->kind == PROBLEM_MASKED_MLP) {
+        for (int32_t row = 0; row < n_rows; row++)
+            is_sparse[row] = row % N_DISTINCT < N_DISTINCT - 1;
+        batch.is_sparse = is_sparse;
+    }
     const page_list list = {(int32_t *)a->page_ids, 0, a->n_done}, *layer = &list;
     const batch_segment segment = {0, n_rows, &layer};
     if (c->cache.kind != CACHE_NONE) {

@@ -6,9 +6,10 @@
 #include "backend.h"
 
 typedef enum problem_kind {
-    PROBLEM_PRODUCTS, /* one for each type, with its extreme codes; at 16 bits, after a norm and before SiLU
-                       */
-    PROBLEM_EXPERTS,  /* of the first type */
+    PROBLEM_PRODUCTS,   /* one for each type, with its extreme codes; at 16 bits, after a norm and before SiLU
+                         */
+    PROBLEM_EXPERTS,    /* of the first type */
+    PROBLEM_MASKED_MLP, /* of the first type. Half of its neurons are quiet, in two of three rows */
     PROBLEM_ATTENTION,
     PROBLEM_LAYER /* of a transformer, in the first type: a chain in which each op waits for the one before */
 } problem_kind;
@@ -22,12 +23,12 @@ enum {
 typedef struct check_problem {
     problem_kind kind;
     const tensor_type *types;
-    size_t n_types;
-    int32_t size; /* the columns of a matrix, or the width of a head */
+    size_t n_types; /* a sparse one needs room for half of its units */
+    int32_t size;   /* the columns of a matrix, or the width of a head */
     int32_t activation_bits;
     float tolerance;                      /* as a share of a token's largest output */
     int32_t step_rows[MAX_PROBLEM_STEPS]; /* up to the first 0; with a cache, they continue one sequence */
-    int32_t n_outputs;                    /* the rows of a product's matrix; 0 for a few */
+    int32_t n_outputs;                    /* a product's rows, or an MLP's neurons; 0 for a few */
     bool has_map;                         /* products see their input through a column map */
     row_type rows;                        /* of attention's keys and values */
 } check_problem;

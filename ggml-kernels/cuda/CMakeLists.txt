@@ -8,8 +8,9 @@ set(sources
     attention/plain.cu attention/prefill.cu attention/sparse.cu attention/store.cu attention/tally.cu
     ops/embed.cu ops/experts.cu ops/linear.cu ops/recurrent.cu ops/rows.cu ops/top.cu
     products/arranging.cu products/blas.cu products/choose.cu products/compact.cu products/fragments.cu
-    products/gemv.cu products/int8.cu products/mma.cu products/patches.cu products/plain.cu
-    products/rounding.cu products/stored.cu products/tiles.cu products/wgmma.cu)
+    products/gemv.cu products/int8.cu products/mma.cu products/neurons.cu products/patches.cu
+    products/plain.cu products/rounding.cu products/sparse.cu products/stored.cu products/tiles.cu
+    products/transposed.cu products/wgmma.cu)
 list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
 set_property(GLOBAL PROPERTY INFER_CUDA_SOURCES ${sources})
 

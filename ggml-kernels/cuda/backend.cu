@@ -46,7 +46,7 @@ size_t page_bytes(const backend *, const cache_spec *cache) {
 }
 
 product_kernel kernel_of(const backend *self, const op_weight *matrix, const run_options *options) {
-    return describe_products(usable_device(self), *matrix->rows.type, *options);
+    return describe_products(usable_device(self), *matrix, *options);
 }
 
 /* ---- Opening ---- */

@@ -174,6 +174,7 @@ struct batch_writer {
 
 size_t row_bytes(const step_batch &batch) {
     return round_up((3 * (size_t)batch.n_rows + batch.n_selected) * sizeof(int32_t) +
+                        round_up(batch.n_rows * sizeof(bool), sizeof(int32_t)) +
                         batch.n_segments * (2 * sizeof(device_segment) + sizeof(int32_t)),
                     alignof(device_list));
 }
@@ -189,6 +190,14 @@ void write_rows(batch_writer &writer, device_batch &out, const step_batch &batch
         segments[i] = {batch.segments[i].first_row, batch.segments[i].n_rows};
         for (int32_t row = 0; row < segments[i].n_rows; row++)
             row_segments[segments[i].first_row + row] = i;
+    }
+}
+
+void write_marks(batch_writer &writer, step &s, const step_batch &batch) {
+    bool *marks = writer.append(s.batch.is_sparse, batch.n_rows);
+    for (int32_t row = 0; row < batch.n_rows; row++) {
+        marks[row] = batch.is_sparse && batch.is_sparse[row];
+        s.has_sparse_rows |= marks[row];
     }
 }
 
@@ -273,6 +282,7 @@ void send_batch(step &s, batch_mirror &mirror, const step_batch &batch) {
 
     batch_writer writer = {mirror, 0};
     write_rows(writer, s.batch, batch);
+    write_marks(writer, s, batch);
     const size_t n_changed = write_lists(writer, s, batch, totals.n_lists);
     s.check(cudaMemcpyAsync(mirror.on_device.data, mirror.pinned.data, n_changed, cudaMemcpyHostToDevice,
                             s.stream));

@@ -84,6 +84,15 @@ DEVICE float warp_max(float x) {
     return x;
 }
 
+/* Over this lane and those before it. */
+DEVICE int32_t running_sum(int32_t x) {
+    for (int distance = 1; distance < WARP_LANES; distance *= 2) {
+        const int32_t earlier = __shfl_up_sync(ALL_LANES, x, distance);
+        x += lane_index() >= distance ? earlier : 0;
+    }
+    return x;
+}
+
 struct sum_and_max {
     float sum, max; /* the maximum is of values that are 0 or more */
 };

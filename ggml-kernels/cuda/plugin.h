@@ -7,21 +7,22 @@
 #define CUDA_PLUGIN_SYMBOL "infer_cuda_plugin"
 
 enum {
-    CUDA_PLUGIN_VERSION = 3 /* changes with any struct that crosses over, those of backend.h included */
+    CUDA_PLUGIN_VERSION = 4 /* changes with any struct that crosses over, those of backend.h included */
 };
 
 /* The fast paths. Without one, its work goes to a plainer kernel; the plainest are always there. */
 typedef enum kernel_family {
-    FAMILY_BLAS = 1 << 0,    /* cuBLAS, behind a dequantizer where need be */
-    FAMILY_GEMV = 1 << 1,    /* tiles times one token */
-    FAMILY_MMA = 1 << 2,     /* tiles times a batch */
-    FAMILY_WGMMA = 1 << 3,   /* tiles times a large batch, on sm_90 */
-    FAMILY_INT8 = 1 << 4,    /* tiles times 8-bit activations */
-    FAMILY_FLASH = 1 << 5,   /* attention on tensor cores */
-    FAMILY_GRAPHS = 1 << 6,  /* small steps are replayed as a CUDA graph */
-    FAMILY_OVERLAP = 1 << 7, /* dependent launch, on sm_90 */
-    FAMILY_INT4 = 1 << 8,    /* W4A4 on int4 tensor cores, before sm_90 */
-    ALL_FAMILIES = (1 << 9) - 1
+    FAMILY_BLAS = 1 << 0,     /* cuBLAS, behind a dequantizer where need be */
+    FAMILY_GEMV = 1 << 1,     /* tiles times one token */
+    FAMILY_MMA = 1 << 2,      /* tiles times a batch */
+    FAMILY_WGMMA = 1 << 3,    /* tiles times a large batch, on sm_90 */
+    FAMILY_INT8 = 1 << 4,     /* tiles times 8-bit activations */
+    FAMILY_FLASH = 1 << 5,    /* attention on tensor cores */
+    FAMILY_GRAPHS = 1 << 6,   /* small steps are replayed as a CUDA graph */
+    FAMILY_OVERLAP = 1 << 7,  /* dependent launch, on sm_90 */
+    FAMILY_INT4 = 1 << 8,     /* W4A4 on int4 tensor cores, before sm_90 */
+    FAMILY_SKIPPING = 1 << 9, /* quiet neurons' rows and columns are left unread; needs FAMILY_MMA */
+    ALL_FAMILIES = (1 << 10) - 1
 } kernel_family;
 
 typedef struct cuda_request {

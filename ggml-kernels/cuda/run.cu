@@ -10,13 +10,12 @@ namespace infer {
 namespace {
 
 constexpr int32_t MAX_GRAPH_ROWS = 64;
-constexpr int N_GRAPHS = 128; /* with its experts on the CPU, a model's step is a range of ops per layer */
 constexpr int SCRATCH_ALIGNMENT = 256;
 constexpr size_t COUNTER_BYTES = N_COUNTERS * sizeof(int32_t);
 
 /* All that shapes a step's launches. */
 struct step_shape {
-    int32_t first_op, end_op, n_rows, n_selected, n_segments, n_top, n_packs, n_packed_rows;
+    int32_t first_op, end_op, n_rows, n_selected, n_segments, n_top, n_packs, n_packed_rows, has_sparse_rows;
 };
 
 struct known_step {
@@ -31,7 +30,8 @@ struct program_state {
     kernel_set configured_kernels;
     batch_mirror mirror;
     bool has_zero_counters;
-    known_step known_steps[N_GRAPHS];
+    known_step *known_steps;
+    int32_t max_known_steps;
     uint64_t n_uses;
     cudaEvent_t *events; /* [n_ops + 1], made when first needed: one before each op, and one after the last */
 };
@@ -100,6 +100,12 @@ void read_results(step &s, const program_state &state, const step_batch &batch) 
 
 /* ---- Graphs ---- */
 
+/* With its experts on the CPU, a model's step is a range of ops for each layer, and checking drafts brings
+ * each range in several counts of rows. */
+int32_t count_known_steps(const program &p) {
+    return 128 + 2 * p.n_ops;
+}
+
 void forget(known_step &entry) {
     if (entry.graph)
         fault_of(cudaGraphExecDestroy(entry.graph));
@@ -107,15 +113,16 @@ void forget(known_step &entry) {
 }
 
 void forget_graphs(program_state &state) {
-    for (known_step &entry : state.known_steps)
-        forget(entry);
+    for (int32_t i = 0; i < state.max_known_steps; i++)
+        forget(state.known_steps[i]);
 }
 
 /* NULL for a shape that is new, which then takes the place of the one least recently used. Capturing costs
  * more than launching, so it is kept for shapes that return, when all their kernels are loaded too. */
 known_step *recall(program_state &state, const step_shape &shape) {
     known_step *oldest = state.known_steps;
-    for (known_step &entry : state.known_steps) {
+    for (int32_t i = 0; i < state.max_known_steps; i++) {
+        known_step &entry = state.known_steps[i];
         if (entry.last_use && memcmp(&entry.shape, &shape, sizeof shape) == 0) {
             entry.last_use = ++state.n_uses;
             return &entry;
@@ -155,6 +162,7 @@ cudaGraphExec_t graph_for(step &s, program_state &state, const step_batch &batch
     step_shape shape = shape_of(*s.program, batch);
     shape.n_packs = s.batch.n_packs;
     shape.n_packed_rows = s.batch.n_packed_rows;
+    shape.has_sparse_rows = s.has_sparse_rows;
     known_step *entry = recall(state, shape);
     if (entry && !entry->graph)
         entry->graph = capture(s, state, batch);
@@ -176,8 +184,9 @@ size_t measure_scratch(const gpu &device, const program &p) {
     for (const op *node = p.ops; node < p.ops + p.n_ops; node++) {
         const int32_t max_rows = node->on_selected_rows ? p.options.max_selected : p.options.max_rows;
         for (int32_t n_rows = 1; n_rows <= max_rows; n_rows = next_measured_rows(n_rows, max_rows)) {
-            for (int i = 0; i < (uses_cache(*node) ? 2 : 1); i++) {
+            for (int i = 0; i < (uses_cache(*node) || has_mask(node) ? 2 : 1); i++) {
                 s.n_rows = n_rows;
+                s.has_sparse_rows = i > 0;
                 s.batch.n_segments = i == 0 ? 1 : n_rows;
                 s.batch.n_packs = s.batch.n_segments / 2;
                 s.batch.n_packed_rows = s.batch.n_segments;
@@ -212,8 +221,10 @@ device_fault prepare_program(const backend *self, program *p) {
         return NO_HOST_MEMORY;
     state->device = usable_device(self);
     state->events = allocate_zeros<cudaEvent_t>(device.memory, p->n_ops + 1);
-    if (!state->events)
+    state->known_steps = allocate_zeros<known_step>(device.memory, count_known_steps(*p));
+    if (!state->events || !state->known_steps)
         return NO_HOST_MEMORY;
+    state->max_known_steps = count_known_steps(*p);
 
     step &s = state->blank = {&state->device, p};
     uint8_t *workspace = (uint8_t *)p->workspace + -(uintptr_t)p->workspace % SCRATCH_ALIGNMENT;
@@ -251,6 +262,7 @@ void finish_program(const backend *self, program *p) {
     if (state->blank.stream)
         fault_of(cudaStreamDestroy(state->blank.stream));
     close_mirror(state->mirror, device);
+    release_host(device.memory, state->known_steps);
     release_host(device.memory, state->events);
     release_host(device.memory, state);
     p->state = nullptr;

@@ -26,6 +26,13 @@ constexpr tensor_type W4A4[] = {TYPE_W4A4};
 constexpr tensor_type UNTILED[] = {TYPE_Q3_K, TYPE_IQ2_XS, TYPE_F16, TYPE_BF16};
 constexpr tensor_type MIXED[] = {TYPE_Q4_0, TYPE_Q6_K, TYPE_Q2_K, TYPE_IQ2_S, TYPE_F16, TYPE_BF16, TYPE_F32};
 
+constexpr tensor_type half_full(sparse_kind kind, tensor_type twin) {
+    return (tensor_type)((kind + 1) << 16 | twin << 8 | FULL_CAPACITY / 2);
+}
+
+constexpr tensor_type SPARSE[] = {half_full(SPARSE_BLOCKS, TYPE_Q4_0), half_full(SPARSE_BLOCKS, TYPE_Q8_0),
+                                  half_full(SPARSE_BITMASK, TYPE_Q8_0), half_full(SPARSE_BITMASK, TYPE_F16)};
+
 template <class T, size_t N> constexpr size_t count_of(const T (&)[N]) {
     return N;
 }
@@ -59,6 +66,10 @@ constexpr check_problem experts(int32_t n_rows, int32_t more_rows = 0) {
     return {PROBLEM_EXPERTS, TILED, 1, EXPERT_WIDTH, 16, F16_TOLERANCE, {n_rows, more_rows}};
 }
 
+constexpr check_problem masked_mlp(int32_t width, int32_t n_neurons, int32_t n_rows, int32_t more_rows) {
+    return {PROBLEM_MASKED_MLP, TILED, 1, width, 16, F16_TOLERANCE, {n_rows, more_rows}, n_neurons};
+}
+
 constexpr check_problem attention(int32_t head_size, int32_t n_rows) {
     return {PROBLEM_ATTENTION, nullptr, 0, head_size, 16, F16_TOLERANCE, {n_rows, 1}};
 }
@@ -72,12 +83,18 @@ constexpr check_problem DECODING[] = {{PROBLEM_LAYER, TILED, 1, 64, 16, F16_TOLE
 constexpr check_problem PLAIN[] = {products(MIXED, 16, F16_TOLERANCE, 3), rotated_tiles(3), experts(1),
                                    attention(16, 3)};
 constexpr check_problem GEMV[] = {tiles(1), rotated_tiles(1), long_product(16, F16_TOLERANCE, 1), experts(1)};
-constexpr check_problem MMA[] = {tiles(5, 39), rotated_tiles(5, 39), long_product(16, F16_TOLERANCE, 5),
-                                 experts(9, 39), products(UNTILED, 16, BF16_TOLERANCE, 5, 20)};
+constexpr check_problem MMA[] = {tiles(5, 39),
+                                 rotated_tiles(5, 39),
+                                 long_product(16, F16_TOLERANCE, 5),
+                                 experts(9, 39),
+                                 products(UNTILED, 16, BF16_TOLERANCE, 5, 20),
+                                 products(SPARSE, 16, F16_TOLERANCE, 5, 20)};
 constexpr check_problem WGMMA[] = {tiles(70), rotated_tiles(70), long_product(16, F16_TOLERANCE, 70)};
 constexpr check_problem INT8[] = {products(FOUR_BITS, 8, INT8_TOLERANCE, 70),
                                   long_product(8, INT8_TOLERANCE, 70), W4A4_PRODUCT};
 constexpr check_problem INT4[] = {W4A4_PRODUCT};
+constexpr check_problem SKIPPING[] = {masked_mlp(1024, 128, 2, 3), masked_mlp(128, 640, 1, 20),
+                                      masked_mlp(128, 128, 70, 0)};
 constexpr check_problem FLASH[] = {attention(64, 39), attention(128, MAX_PROBLEM_LENGTH - 5),
                                    QUANTIZED_ATTENTION};
 constexpr check_problem BLAS[] = {products(MIXED, 16, BF16_TOLERANCE, 20)};
@@ -96,6 +113,7 @@ constexpr family_check FAST_CHECKS[] = {{FAMILY_GEMV, "gemv kernels", GEMV, coun
                                         {FAMILY_WGMMA, "wgmma kernels", WGMMA, count_of(WGMMA)},
                                         {FAMILY_INT8, "int8 kernels", INT8, count_of(INT8)},
                                         {FAMILY_INT4, "int4 kernels", INT4, count_of(INT4)},
+                                        {FAMILY_SKIPPING, "skipping kernels", SKIPPING, count_of(SKIPPING)},
                                         {FAMILY_FLASH, "flash attention", FLASH, count_of(FLASH)},
                                         {FAMILY_GRAPHS, "graphs", DECODING, count_of(DECODING)},
                                         {FAMILY_OVERLAP, "dependent launch", DECODING, count_of(DECODING)}};

@@ -32,6 +32,7 @@ struct device_segment {
 /* A step_batch in device memory, all in place before the step's first kernel starts. */
 struct device_batch {
     const int32_t *tokens, *positions, *selected_rows;
+    const bool *is_sparse; /* [n_rows] */
     const device_segment *segments;
     const int32_t *row_segments; /* [n_rows] */
     int32_t n_segments;
@@ -59,17 +60,19 @@ inline device_fault fault_of(cudaError_t error) {
 }
 
 /* A step may be captured once and replayed for any batch with as many rows, selected rows, segments, packs
- * and packed rows. So only those counts may shape a launch; all else is read on the device.
+ * and packed rows, and with sparse rows if it had some. So only that may shape a launch; all else is read on
+ * the device.
  *
  * To size the workspace, ops are also called with `is_measuring`, when they take their scratch but launch
  * nothing, and no pointer is valid. That is done for up to 64 rows, each power of 2 and the most rows, with
- * one segment and with one per row, packed in pairs. Between those counts, scratch must not exceed that of
- * the next above. */
+ * one segment and with one per row, packed in pairs, and with sparse rows and without. Between those counts,
+ * scratch must not exceed that of the next above. */
 struct step {
     const gpu *device;
     const ::program *program;
     int32_t n_rows; /* of this op */
     device_batch batch;
+    bool has_sparse_rows;
     const device_list *lists; /* of this op's layer: [segment][head] */
     cudaStream_t stream;
     struct blas *blas; /* NULL without FAMILY_BLAS, or if the program has no use for it */

@@ -35,9 +35,9 @@ set(cuda_sm80_emulation INFER_EMULATED_ARCHITECTURE=89 INFER_EMULATED_MULTIPROCE
 if(INFER_SANITIZE) # which slows the emulation several times
   set(cuda_all_emulation INFER_TEST_EXACT=1 INFER_TEST_TYPE=Q4_0,Q6_K,HIGGS3,W4A4,Q2_K,BF16)
 endif()
-foreach(suite attention caches chains linear matmul recurrent rows)
+foreach(suite attention caches chains linear matmul recurrent rows sparse_mlp sparse_weights)
   foreach(variant cuda_plain cuda_blas cuda_sm80 cuda_all)
-    if(variant STREQUAL cuda_blas AND NOT suite MATCHES "chains|linear|matmul")
+    if(variant STREQUAL cuda_blas AND NOT suite MATCHES "chains|linear|matmul|sparse")
       continue()
     endif()
     set(name kernels_${suite}_${variant})

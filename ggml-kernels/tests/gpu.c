@@ -8,7 +8,8 @@
 const gpu_variant gpu_variants[] = {
     {"cuda_plain", 0},
     {"cuda_blas", FAMILY_BLAS},
-    {"cuda_sm80", FAMILY_GEMV | FAMILY_MMA | FAMILY_INT8 | FAMILY_INT4 | FAMILY_FLASH | FAMILY_GRAPHS},
+    {"cuda_sm80",
+     FAMILY_GEMV | FAMILY_MMA | FAMILY_INT8 | FAMILY_INT4 | FAMILY_FLASH | FAMILY_GRAPHS | FAMILY_SKIPPING},
     {"cuda_all", ALL_FAMILIES},
     {NULL},
 };
@@ -62,7 +63,7 @@ bool is_tiled(const type_info *type) {
     for (size_t i = 0; i < sizeof tiled / sizeof *tiled; i++)
         if (type->type == tiled[i])
             return true;
-    return type_is_own(type);
+    return type_is_own(type) && !type_is_sparse(type);
 }
 
 bool has_integer_kernel(const type_info *type) {

@@ -157,10 +157,10 @@ static product_arithmetic arithmetic_on_cpu(const rig *r, const tensor_rows *row
 /* The worst of the families that may get the product, in this batch or a smaller one that rounds alike. The
  * plainest kernels work in floats. */
 static product_arithmetic arithmetic_on_gpu(const rig *r, const tensor_rows *rows) {
-    const type_info *type = rows->type;
+    const type_info *type = type_dense(rows->type);
     const bool is_routed = rows->n_matrices > 1;
     const bool is_decoded_in_f16 =
-        type->type != TYPE_F32 && has_family(r, is_tiled(type) ? TILE_FAMILIES : FAMILY_MMA);
+        type->type != TYPE_F32 && has_family(r, is_tiled(rows->type) ? TILE_FAMILIES : FAMILY_MMA);
     product_arithmetic a = {.n_roundings = fmin(rows->n_cols, 32) + rows->n_cols / 16.0 + 8};
     if (takes_exact_integers(r, rows)) {
         const bool has_four_bits = product_bits(type, r->options.activation_bits, 16) == 4;
@@ -192,7 +192,7 @@ static product_arithmetic arithmetic_on_gpu(const rig *r, const tensor_rows *row
     a.of_weight = F16_ROUNDOFF;
     a.of_reach = is_decoded_in_f16 && type->codes.sub_block_size ? F16_ROUNDOFF : 0;
     a.of_largest_reach = F16_UNDERFLOW * 0x1p-14 * (1 + 128 * 128);
-    if (is_routed || !has_integer_kernel(type) || !has_family(r, FAMILY_INT8) ||
+    if (is_routed || !has_integer_kernel(rows->type) || !has_family(r, FAMILY_INT8) ||
         product_bits(type, r->options.activation_bits, 16) != 8 || r->options.max_rows < MIN_INT8_TOKENS)
         return a;
 

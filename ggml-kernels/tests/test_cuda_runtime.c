@@ -169,6 +169,110 @@ static void old_graphs_make_room_for_new_ones(rig *r) {
     }
 }
 
+/* Drafts of any length, with a range of ops for each layer. */
+static void a_long_program_keeps_more_graphs(rig *r) {
+    enum {
+        N_RANGES = 24,
+        RANGE_OPS = 4,
+        MAX_ROWS = 8
+    };
+    begin_scenario(r, MAX_ROWS, "many ranges");
+    op ops[N_RANGES * RANGE_OPS] = {
+        {OP_SCALE, .inputs = {add_random_value(r, 4, 1)}, .outputs = {add_value(r, 4)}, .factor = 2}};
+    for (size_t i = 1; i < COUNT(ops); i++)
+        ops[i] = ops[0];
+    const program p = build_program(r, ops, COUNT(ops));
+    const emulation_counts *now = counts_of(r);
+    if (!now) {
+        skip();
+        return;
+    }
+    for (int round = 0; round < 3; round++) {
+        const int64_t n_launches = now->n_launches;
+        for (int32_t i = 0; i < MAX_ROWS * N_RANGES; i++)
+            run_program(r, &p,
+                        &(step_batch){.n_rows = 1 + i / N_RANGES,
+                                      .first_op = i % N_RANGES * RANGE_OPS,
+                                      .n_ops = RANGE_OPS});
+        assert_true((now->n_launches == n_launches) == (round == 2));
+    }
+}
+
+/* ---- Sparse MLPs ---- */
+
+enum {
+    MLP_WIDTH = 256,
+    MLP_NEURONS = 384
+};
+
+static program build_sparse_mlp(rig *r, op *ops) {
+    const type_info *type = infer_type_info(TYPE_Q4_0);
+    ops[0] =
+        (op){OP_LINEAR, .inputs = {add_random_value(r, MLP_WIDTH, 1)}, .outputs = {add_value(r, MLP_NEURONS)},
+             .linear = {add_norm(r, MLP_WIDTH, false), .n_products = 2, .is_gated = true, .mask = {0.75f}}};
+    ops[0].linear.products[0] =
+        (product_step){add_matrix(r, (matrix_spec){type, MLP_NEURONS, MLP_WIDTH}), NULL, ACTIVATION_SILU};
+    ops[0].linear.products[1].matrix =
+        add_matrix(r, (matrix_spec){type, MLP_NEURONS, MLP_WIDTH, .skips = SKIPS_ROWS});
+    ops[0].linear.products[1].bias = add_floats(r, MLP_NEURONS, 1, 1, 2);
+    ops[0].linear.products[0].bias = add_floats(r, MLP_NEURONS, 1, 0.1f, 0.2f);
+    ops[1] = (op){OP_LINEAR, .inputs = {ops[0].outputs[0]}, .outputs = {add_value(r, MLP_WIDTH)},
+                  .linear.n_products = 1};
+    ops[1].linear.products[0].matrix =
+        add_matrix(r, (matrix_spec){type, MLP_WIDTH, MLP_NEURONS, .skips = SKIPS_COLUMNS});
+    return build_program(r, ops, 2);
+}
+
+static int32_t count_zeros(const rig *r, int32_t id, int32_t row) {
+    int32_t n_zeros = 0;
+    for (int32_t i = 0; i < r->values[id].width; i++)
+        n_zeros += row_of(r, id, row)[i] == 0;
+    return n_zeros;
+}
+
+/* The two sizes take different kernels. Each comes without marks too, and then with the first ones again. */
+static void graphs_follow_the_marks_of_sparse_rows(rig *r) {
+    static const uint32_t marks[] = {1, 1, 2, 0, 0, 0, 3, 1};
+    for (int32_t n_rows = 2; n_rows <= 9; n_rows += 7) {
+        begin_scenario(r, n_rows, "changing marks");
+        op ops[2];
+        const program p = build_sparse_mlp(r, ops);
+        float first[2 * MLP_WIDTH];
+        for (size_t i = 0; i < COUNT(marks); i++) {
+            const bool is_sparse[9] = {marks[i] & 1, marks[i] & 2};
+            run_program(r, &p, &(step_batch){.n_rows = n_rows, .is_sparse = is_sparse});
+            for (int32_t row = 0; row < n_rows; row++)
+                assert_int_equal(count_zeros(r, ops[0].outputs[0], row),
+                                 is_sparse[row] ? MLP_NEURONS * 3 / 4 : 0);
+            if (i == 0)
+                memcpy(first, row_of(r, ops[1].outputs[0], 0), sizeof first);
+        }
+        expect_same_bits(r, "replayed", row_of(r, ops[1].outputs[0], 0), first, COUNT(first));
+    }
+}
+
+/* Each of the two matrices has half a byte of codes for each weight. */
+static void the_codes_of_quiet_neurons_are_not_read(rig *r) {
+    const emulation_counts *now = counts_of(r);
+    if (!now) {
+        skip();
+        return;
+    }
+    begin_scenario(r, 2, "bytes");
+    op ops[2];
+    const program p = build_sparse_mlp(r, ops);
+    memcpy(row_of(r, ops[0].inputs[0], 1), row_of(r, ops[0].inputs[0], 0), MLP_WIDTH * sizeof(float));
+    int64_t n_bytes[2];
+    for (int i = 0; i < 2; i++) {
+        const int64_t before = now->n_copied_bytes;
+        run_program(r, &p, &(step_batch){.n_rows = 2, .is_sparse = (bool[]){true, i}});
+        n_bytes[i] = now->n_copied_bytes - before;
+    }
+    assert_int_equal(n_bytes[0] - n_bytes[1], MLP_NEURONS * 3 / 4 * MLP_WIDTH);
+}
+
+/* ---- Profiles ---- */
+
 static void a_profile_times_each_op_and_measures_the_limits(rig *r) {
     averager *a = start_averager(r);
     for (int i = 0; i < 3; i++) {
@@ -404,6 +508,9 @@ static void a_broken_family_is_dropped_with_a_warning(rig *r) {
         setenv("INFER_EMULATED_BROKEN", cases[i].broken, true);
         expect_families(r, cases[i].family | FAMILY_BLAS, cases[i].family, cases[i].warning);
     }
+    setenv("INFER_EMULATED_BROKEN", "loud_rows_", true);
+    expect_families(r, FAMILY_MMA | FAMILY_SKIPPING | FAMILY_BLAS, FAMILY_SKIPPING,
+                    "skipping kernels, which failed the self-check on a sparse MLP");
     if (has_family(r, FAMILY_WGMMA)) {
         setenv("INFER_EMULATED_REGISTERS", "64", true);
         expect_families(r, FAMILY_WGMMA, FAMILY_WGMMA,
@@ -466,6 +573,9 @@ int main(void) {
         KERNEL_CASE_ON(ON_GPU, graphs_are_dropped_when_buffers_grow),
         KERNEL_CASE_ON(ON_GPU, ranges_of_ops_read_only_their_own_layers),
         KERNEL_CASE_ON(ON_GPU, old_graphs_make_room_for_new_ones),
+        KERNEL_CASE_ON(ON_GPU, a_long_program_keeps_more_graphs),
+        KERNEL_CASE_ON(ON_GPU, graphs_follow_the_marks_of_sparse_rows),
+        KERNEL_CASE_ON(ON_GPU, the_codes_of_quiet_neurons_are_not_read),
         KERNEL_CASE_ON(ON_GPU, a_profile_times_each_op_and_measures_the_limits),
         KERNEL_CASE_ON(ON_GPU, programs_run_at_once_and_leave_each_threads_context),
         KERNEL_CASE_ON(ON_GPU, code_for_sm_80_gets_no_families_of_sm_90),

@@ -253,6 +253,16 @@ static void experts_of_every_type(rig *r) {
     }
 }
 
+static void experts_of_sparse_types(rig *r) {
+    for (int32_t n_tokens = 1; n_tokens < 30; n_tokens += 20) {
+        begin_scenario(r, n_tokens, "sparse experts");
+        const type_info *blocks = infer_type_named("Q4_0_BLOCKS20");
+        op node =
+            add_experts(r, (experts_case){blocks, blocks, infer_type_named("Q8_0_MASK16"), 96, 64, 3, 2});
+        check_experts(r, &node);
+    }
+}
+
 /* With floats for `down` the hidden values are not rounded, and at 16 bits none are. */
 static void experts_see_their_inputs_through_maps(rig *r) {
     for (const type_info *type = next_type(NULL); type; type = next_type(type)) {
@@ -357,6 +367,7 @@ int main(void) {
         KERNEL_CASE_ON(ON_GPU, products_of_one_type_share_a_job),
         KERNEL_CASE_ON(ON_GPU, a_large_product_is_cut_into_slices),
         KERNEL_CASE(experts_of_every_type),
+        KERNEL_CASE(experts_of_sparse_types),
         KERNEL_CASE(experts_see_their_inputs_through_maps),
         KERNEL_CASE_ON(ON_GPU, experts_in_groups_of_any_size),
         KERNEL_CASE(each_expert_has_its_own_scales),

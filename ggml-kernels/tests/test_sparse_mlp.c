@@ -95,13 +95,26 @@ static void masks_on_every_type(rig *r) {
 }
 
 static void rows_are_skipped_in_batches_of_any_size(rig *r) {
-    static const neuron_mask masks[] = {{0.5f}, {0.25f}, {0.5f, 0.25f}, {0.875f}, {1}, {0.001f}, {0.5f, 1e9f}};
+    static const neuron_mask masks[] = {{0.5f}, {0.25f},  {0.5f, 0.25f}, {0.875f},
+                                        {1},    {0.001f}, {0.5f, 1e9f}};
     for (size_t mix = 0; mix < COUNT(four_bit_types) * COUNT(token_counts); mix += r->gpu ? 2 : 1) {
         const type_info *type = infer_type_info(four_bit_types[mix % COUNT(four_bit_types)]);
         begin_scenario(r, token_counts[mix % COUNT(token_counts)], "%s, mix %zu", type->name, mix);
         r->options.activation_bits = mix % 8 == 7 ? 16 : 8;
         const op node = add_masked_linear(r, (masked_case){type, mix % 2 ? 301 : 256, whole_blocks(type, 288),
                                                            masks[mix % COUNT(masks)], true, true});
+        check_masked_linear(r, &node);
+    }
+}
+
+/* Rings of tiles wrap round, and rotated inputs are arranged first. */
+static void long_rows_on_a_gpu(rig *r) {
+    static const tensor_type types[] = {TYPE_Q4_0, TYPE_Q4_K, TYPE_HIGGS4, TYPE_W4A8};
+    for (size_t i = 0; i < COUNT(types); i++) {
+        const type_info *type = infer_type_info(types[i]);
+        const int32_t n_cols = is_real_gpu(r) ? 8192 : 1280;
+        begin_scenario(r, 1 + (int32_t)i, "%s", type->name);
+        op node = add_masked_linear(r, (masked_case){type, 140, n_cols, {0.5f}, true, true});
         check_masked_linear(r, &node);
     }
 }
@@ -185,6 +198,15 @@ static void columns_are_skipped_in_batches_of_any_size(rig *r) {
     }
 }
 
+/* A block's stripe then spans several bands, or a part of one. */
+static void columns_are_skipped_in_stripes(rig *r) {
+    static const int32_t shapes[][2] = {{1100, 416}, {130, 2592}};
+    for (size_t i = 0; i < COUNT(shapes); i++) {
+        begin_scenario(r, 3, "[%d][%d]", shapes[i][0], shapes[i][1]);
+        check_down(r, (matrix_spec){infer_type_info(TYPE_Q4_0), shapes[i][0], shapes[i][1]}, true);
+    }
+}
+
 static void extreme_columns_in_several_strips(rig *r) {
     for (size_t i = 0; i < COUNT(four_bit_types); i++) {
         const type_info *type = infer_type_info(four_bit_types[i]);
@@ -197,10 +219,12 @@ int main(void) {
     const kernel_case cases[] = {
         KERNEL_CASE(masks_on_every_type),
         KERNEL_CASE(rows_are_skipped_in_batches_of_any_size),
+        KERNEL_CASE_ON(ON_GPU, long_rows_on_a_gpu),
         KERNEL_CASE(later_neurons_lose_ties_and_a_nan_is_loud),
         KERNEL_CASE(selected_rows_keep_their_marks),
         KERNEL_CASE(zeros_meet_every_type),
         KERNEL_CASE(columns_are_skipped_in_batches_of_any_size),
+        KERNEL_CASE_ON(ON_GPU, columns_are_skipped_in_stripes),
         KERNEL_CASE(extreme_columns_in_several_strips),
     };
     return run_on_every_device(cases, COUNT(cases));

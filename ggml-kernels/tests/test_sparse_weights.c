@@ -66,6 +66,13 @@ static void shapes_around_panels_and_chunks(rig *r) {
             check_product(r, begin_case(r, c, 2, shapes[i][0], shapes[i][1]), NULL, 0);
 }
 
+/* Up to 128 tokens take one of two kernels, and more have the weights expanded for cuBLAS. */
+static void batches_around_the_kernels_of_a_gpu(rig *r) {
+    static const int32_t batches[] = {8, 9, 33};
+    for (const sparse_case *c = sparse_cases; c < end_of_cases; c += is_real_gpu(r) ? 1 : 2)
+        check_product(r, begin_case(r, c, 130, 35, 288), batches, COUNT(batches));
+}
+
 /* A level of -128 meets codes of ±127. */
 static void extreme_levels_do_not_overflow(rig *r) {
     for (const sparse_case *c = sparse_cases; c < end_of_cases; c++) {
@@ -156,6 +163,7 @@ int main(void) {
     const kernel_case cases[] = {
         KERNEL_CASE(every_kernel_gives_the_twins_bits),
         KERNEL_CASE(shapes_around_panels_and_chunks),
+        KERNEL_CASE_ON(ON_GPU, batches_around_the_kernels_of_a_gpu),
         KERNEL_CASE(extreme_levels_do_not_overflow),
         KERNEL_CASE(a_gated_product_with_all_its_steps),
         KERNEL_CASE_ON(ON_CPU, experts_give_the_twins_bits),

@@ -93,15 +93,6 @@ DEVICE int32_t count_parts(const flash_job &job, int32_t n_pages, int64_t all_re
                    job.max_parts);
 }
 
-/* Over this lane and those before it. */
-DEVICE int32_t running_sum(int32_t x) {
-    for (int distance = 1; distance < WARP_LANES; distance *= 2) {
-        const int32_t earlier = __shfl_up_sync(ALL_LANES, x, distance);
-        x += lane_index() >= distance ? earlier : 0;
-    }
-    return x;
-}
-
 /* Blocks are numbered [segment][tile][part][KV head], with a segment's last tile first, which has the most to
  * read. A warp works this out, with a lane for each segment. */
 DEVICE work_item find_work(const flash_job &job) {

@@ -1,7 +1,22 @@
 /* OP_LINEAR. */
-#include "cuda/products/job.cuh"
+#include "cuda/products/neurons.cuh"
 
 namespace infer {
+
+/* The gate waits in the output, where it is masked, for its partner. */
+static void run_masked_in_turn(step &s, product_job job, const op &node) {
+    float *const out = s.value(node.outputs[0]);
+    job.is_gated = false;
+    run_products(s, job, node.linear.products, &out, 1);
+    silence_neurons(s, node);
+    if (!node.linear.is_gated)
+        return;
+    const size_t gate_scratch = s.scratch_used;
+    s.scratch_used = 0;
+    job.factors = out;
+    run_products(s, job, node.linear.products + 1, &out, 1);
+    s.scratch_used = larger(s.scratch_used, gate_scratch);
+}
 
 void run_linear(step &s, const op &node) {
     product_job job = {};
@@ -11,6 +26,11 @@ void run_linear(step &s, const op &node) {
     job.norm = norm_of(node.linear.norm);
     job.is_gated = node.linear.is_gated;
     job.residual = node.inputs[1] ? s.value(node.inputs[1]) : nullptr;
+    if (has_mask(&node) && s.has_sparse_rows) {
+        if (!suits_loud_rows(s, node))
+            return run_masked_in_turn(s, job, node);
+        job.masked_op = &node;
+    }
     float *outputs[MAX_OP_VALUES];
     for (int i = 0; i < MAX_OP_VALUES; i++)
         outputs[i] = s.value(node.outputs[i]);

@@ -1,5 +1,6 @@
 /* Products by cuBLAS, between a kernel that rounds the input and one that finishes the sums. F32, F16 and
- * BF16 matrices are read in place. Others are first expanded to F16, a slice at a time. */
+ * BF16 matrices are read in place. Others are first expanded to F16, or to their BF16 twin, a slice at a
+ * time. */
 #include "cuda/products/blas.cuh"
 
 #include <dlfcn.h>
@@ -77,7 +78,7 @@ __global__ void __launch_bounds__(BLOCK_THREADS) expand_weights(const __grid_con
     wait_for_previous_kernel();
     if (col < a.format.n_cols)
         a.halves[((size_t)blockIdx.y * PANEL_ROWS + row) * count_octets(a.format.n_cols) + col / 8] =
-            halves_of(weights);
+            a.format.sparse.twin == TYPE_BF16 ? bf16_halves_of(weights) : halves_of(weights);
 }
 
 /* ---- Finishing ---- */
@@ -190,8 +191,7 @@ template <class Function> bool find_function(Function &out, void *library, const
 } // namespace
 
 void multiply_by_blas(step &s, const product_job &job) {
-
-    const tensor_type stored = job.type->type;
+    const tensor_type stored = type_dense(job.type)->type;
     blas_job work = {job, stored == TYPE_F32 || stored == TYPE_BF16 ? stored : TYPE_F16,
                      8 * count_octets(job.n_cols)};
     work.input = round_input(s, job, work.type, work.n_cols, input_order::BY_TOKEN);

@@ -5,7 +5,8 @@
 #include "cuda/products/arranging.cuh"
 #include "cuda/products/blas.cuh"
 #include "cuda/products/fragments.cuh"
-#include "cuda/products/tiles.cuh"
+#include "cuda/products/neurons.cuh"
+#include "cuda/products/transposed.cuh"
 
 namespace infer {
 namespace {
@@ -24,8 +25,11 @@ family_choice choose_family(const gpu &device, bool has_blas, const product_job 
                             int32_t activation_bits) {
     const int32_t bits = product_bits(job.type, activation_bits, 16);
     const auto has = [&](kernel_family family) { return (device.families & family) != 0; };
+    if (job.masked_op)
+        return {multiply_loud_rows, {"loud rows", ARITHMETIC_FLOAT}};
     if (is_tiled(*job.type)) {
-        if (has(FAMILY_GEMV) && job.n_tokens <= (is_routed(job) ? MAX_ROUTED_GEMV_TOKENS : 1) &&
+        if (has(FAMILY_GEMV) && !job.is_transposed &&
+            job.n_tokens <= (is_routed(job) ? MAX_ROUTED_GEMV_TOKENS : 1) &&
             gemv_has_room(device, *job.type, job.n_cols))
             return {multiply_by_gemv, {"gemv", ARITHMETIC_FLOAT}, job.type->is_rotated};
         if (!is_routed(job) && job.n_tokens >= MIN_INT8_TOKENS && suits_int8(job)) {
@@ -57,21 +61,24 @@ product product_of(const product_step &source, float *out) {
             out};
 }
 
-void run_job(step &s, const product_job &job) {
+void run_job(step &s, product_job job) {
     const int32_t activation_bits = s.program->options.activation_bits;
     const bool has_blas = s.is_measuring ? s.has(FAMILY_BLAS) : s.blas != nullptr;
     const family_choice family = choose_family(*s.device, has_blas, job, activation_bits);
+    if (job.is_transposed && family.multiply != multiply_by_mma)
+        job = restore_tiles(s, job);
     /* This is a baseline for quality, so it holds at any batch size, and in any family. */
-    const bool has_four_bits = job.type->type == TYPE_Q4_0 && activation_bits == 4;
+    const bool has_four_bits = type_dense(job.type)->type == TYPE_Q4_0 && activation_bits == 4;
     const bool needs_arranging = (job.map.sources || job.is_rotated) && !family.arranges_input;
     family.multiply(s, has_four_bits || needs_arranging ? arrange_input(s, job, has_four_bits) : job);
 }
 
-bool share_a_job(const product_step &a, const product_step &b) {
-    return a.matrix->rows.type == b.matrix->rows.type && a.map == b.map;
-}
-
 } // namespace
+
+bool share_a_job(const gpu &device, const product_step &a, const product_step &b) {
+    return a.matrix->rows.type == b.matrix->rows.type && a.map == b.map &&
+           !is_transposed(device, *a.matrix) && !is_transposed(device, *b.matrix);
+}
 
 void run_products(step &s, product_job common, const product_step *steps, float *const *outputs,
                   int32_t n_products) {
@@ -83,8 +90,10 @@ void run_products(step &s, product_job common, const product_step *steps, float 
         job.panel_bytes = panel_bytes(*job.type, job.n_cols);
         job.map = packed_column_map(steps[first].map);
         job.is_rotated = job.type->is_rotated;
-        for (; end < n_products && share_a_job(steps[first], steps[end]); end++)
+        job.is_transposed = is_transposed(*s.device, *steps[first].matrix);
+        do
             job.products[end - first] = product_of(steps[end], outputs[common.is_gated ? 0 : end]);
+        while (++end < n_products && share_a_job(*s.device, steps[first], steps[end]));
         job.n_products = end - first;
 
         if (common.is_gated && job.n_products == 2) {
@@ -101,9 +110,10 @@ void run_products(step &s, product_job common, const product_step *steps, float 
     s.scratch_used = scratch_end;
 }
 
-product_kernel describe_products(const gpu &device, const type_info &type, const run_options &options) {
-    product_job job = {&type};
-    job.n_cols = type.block_size, job.n_tokens = options.max_rows;
+product_kernel describe_products(const gpu &device, const op_weight &matrix, const run_options &options) {
+    product_job job = {matrix.rows.type};
+    job.is_transposed = is_transposed(device, matrix);
+    job.n_cols = job.type->block_size, job.n_tokens = options.max_rows;
     job.products[job.n_products++].n_rows = INT32_MAX / 2; /* a large one */
     return choose_family(device, device.families & FAMILY_BLAS, job, options.activation_bits).kernel;
 }

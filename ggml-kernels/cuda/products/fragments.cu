@@ -92,10 +92,12 @@ template <class WeightPiece, int TOKENS_AT_ONCE> struct warp_work {
                 for (int octave = 0; octave < N_OCTAVES; octave++) {
 #pragma unroll
                     for (int i = 0; i < N_PANELS; i++) {
+                        if (!pieces[i].keeps(group))
+                            continue;
                         multiply_step(sums[octave][i], steps[i][0], x[octave].x, x[octave].y);
                         multiply_step(sums[octave][i], steps[i][1], x[octave].z, x[octave].w);
                     }
-                    if (group + 1 < BLOCK_GROUPS && has_tokens(octave))
+                    if (group + 1 < BLOCK_GROUPS && has_tokens(octave) && pieces[0].keeps(group + 1))
                         x[octave] = input[octave * OCTAVE_OCTETS + (group + 1) * WARP_LANES];
                 }
             }

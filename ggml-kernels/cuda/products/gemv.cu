@@ -211,7 +211,8 @@ __global__ void __launch_bounds__(N_THREADS, RESIDENT_BLOCKS) gemv(const __grid_
                               ? stage_arranged(input, input_units, job, input_of(job, token))
                               : stage_input(input, input_units, job, input_of(job, token), first_gain);
     __syncthreads();
-    const result_terms terms = fetch_terms(job, p, token, row);
+    const float addend =
+        fetch_terms(job, p, token, row).addend; /* a factor is rare, and not worth a register */
     sums.squares[warp] = warp_sum(squares);
 
     float2 total = {};
@@ -248,7 +249,7 @@ __global__ void __launch_bounds__(N_THREADS, RESIDENT_BLOCKS) gemv(const __grid_
     if (job.is_gated)
         result *= __shfl_xor_sync(ALL_LANES, result, PANEL_ROWS);
     if (my_panel < n_panels && row % PANEL_ROWS == row_in_panel && p.out)
-        store_result(p, token, row, result, terms);
+        store_result(p, token, row, result, {fetch_terms(job, p, token, row).factor, addend});
 }
 
 template <class Layout> void launch_gemv(step &s, const product_job &job) {

@@ -45,6 +45,12 @@ DEVICE uint4 halves_of(const octet &o) {
     return {pair_of(v[0], v[1]), pair_of(v[2], v[3]), pair_of(v[4], v[5]), pair_of(v[6], v[7])};
 }
 
+DEVICE uint4 bf16_halves_of(const octet &o) {
+    const float *v = o.values;
+    return {bf16_pair_of(v[0], v[1]), bf16_pair_of(v[2], v[3]), bf16_pair_of(v[4], v[5]),
+            bf16_pair_of(v[6], v[7])};
+}
+
 /* A power of 2, of which 2^15 exceed `peak`. */
 struct input_unit {
     float size, inverse;

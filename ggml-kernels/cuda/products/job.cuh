@@ -36,16 +36,21 @@ struct routing {
 
 constexpr int NARROW_GROUP = 16, WIDE_GROUP = 64;
 
+/* More tokens than this have hardly a quiet neuron in common. */
+constexpr int MAX_SKIPPING_TOKENS = 8;
+
 /* out = function(rotate(map(norm(input))) · matrixᵀ * scale + bias) * factors + residual, for each product.
  * If gated, the first is multiplied by the second instead, which has no `out`. */
 struct product_job {
     const type_info *type; /* for the host only */
+    const op *masked_op;   /* likewise; NULL unless the kernel itself is to apply its mask */
     size_t panel_bytes;
     const float *input;
     int32_t n_cols, n_tokens;
     row_norm norm;
-    column_map map;  /* zeroed for none */
-    bool is_rotated; /* like a map, this is gone once arrange_input has done it */
+    column_map map;     /* zeroed for none */
+    bool is_rotated;    /* like a map, this is gone once arrange_input has done it */
+    bool is_transposed; /* the only matrix; see transposed.cuh */
     product products[MAX_OP_VALUES];
     int32_t n_products;
     bool is_gated;
@@ -110,8 +115,13 @@ DEVICE result_terms fetch_terms(const product_job &job, const product &p, int32_
     return {job.factors ? job.factors[index] : 1, job.residual ? job.residual[index] : -0.0f};
 }
 
+/* A quiet neuron is zero whatever its partner is. */
+DEVICE float apply_factor(float result, float factor) {
+    return factor == 0 ? 0 : result * factor;
+}
+
 DEVICE void store_result(const product &p, int32_t token, int32_t row, float result, result_terms terms) {
-    p.out[(size_t)token * p.n_rows + row] = result * terms.factor + terms.addend;
+    p.out[(size_t)token * p.n_rows + row] = apply_factor(result, terms.factor) + terms.addend;
 }
 
 DEVICE void store_result(const product_job &job, const product &p, int32_t token, int32_t row, float result) {
@@ -124,11 +134,17 @@ DEVICE void store_result(const product_job &job, const product &p, int32_t token
 void run_products(step &s, product_job common, const product_step *steps, float *const *outputs,
                   int32_t n_products);
 
+bool share_a_job(const gpu &device, const product_step &a, const product_step &b);
+
+inline bool skips_neurons(const gpu &device) {
+    return (device.families & FAMILY_SKIPPING) && (device.families & FAMILY_MMA);
+}
+
 /* The families. All but the first take only what products/choose.cu gives them. */
 void multiply_plainly(step &s, const product_job &job);
 void multiply_by_blas(step &s, const product_job &job);      /* not routed */
 void multiply_by_gemv(step &s, const product_job &job);      /* tiles; each token on its own */
-void multiply_by_mma(step &s, const product_job &job);       /* tiles */
+void multiply_by_mma(step &s, const product_job &job);       /* tiles, transposed or not */
 void multiply_by_wgmma(step &s, const product_job &job);     /* tiles, not routed */
 void multiply_by_int8(step &s, const product_job &job);      /* tiles, not routed */
 void multiply_w4a4_by_int8(step &s, const product_job &job); /* not routed; inputs have 4 bits in either */
@@ -137,7 +153,7 @@ void multiply_w4a4_by_int4(step &s, const product_job &job);
 bool suits_int8(const product_job &job);
 bool gemv_has_room(const gpu &device, const type_info &type, int32_t n_cols);
 
-product_kernel describe_products(const gpu &device, const type_info &type, const run_options &options);
+product_kernel describe_products(const gpu &device, const op_weight &matrix, const run_options &options);
 
 } // namespace infer
 

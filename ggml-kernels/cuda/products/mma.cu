@@ -4,11 +4,15 @@
  * An item is a group of tokens times a band of rows, of which each warp has two panels. A turn is one tile's
  * width of an item. All turns, item after item, are dealt to the blocks in equal stripes, so every block has
  * the same work whatever the shape. Where blocks share an item, each leaves its sums in scratch, and the last
- * to arrive adds them up in the order of the blocks. */
+ * to arrive adds them up in the order of the blocks.
+ *
+ * Of transposed tiles, a warp copies one group of columns for its whole sheaf. For a few tokens, it leaves
+ * out those columns in which all of them are zero. */
 #include <string.h>
 
 #include "cuda/products/pipeline.cuh"
 #include "cuda/products/rounding.cuh"
+#include "cuda/products/transposed.cuh"
 
 namespace infer {
 namespace {
@@ -17,6 +21,7 @@ constexpr int WARP_PANELS = 2;            /* a gate and its partner, if there is
 constexpr int MMA_TOKENS = 8;             /* in one instruction */
 constexpr int ROW_CHUNKS = TILE_COLS / 8; /* of 16 bytes, in a token's share of a turn */
 constexpr int MIN_STRIPE_TURNS = 2, MAX_WARPS = 8;
+constexpr int32_t MAX_SKIPPED_COLS = 1 << 17; /* each has a bit in shared memory */
 
 /* Neighbouring tokens are read together, so odd ones swap the halves of each 128 bytes to use the other
  * banks. */
@@ -47,7 +52,7 @@ DEVICE void wait_for_stage(int32_t n_stages) {
 /* ---- Work ---- */
 
 /* A stage is  input | each warp's tiles. */
-template <class TileLayout, int GROUP_TOKENS> struct mma_shape {
+template <class TileLayout, int GROUP_TOKENS, bool TRANSPOSED> struct mma_shape {
     using Layout = TileLayout;
     static constexpr int TOKENS = GROUP_TOKENS, N_OCTAVES = TOKENS / MMA_TOKENS;
     static constexpr int INPUT_BYTES = TOKENS * ROW_CHUNKS * COPY_BYTES;
@@ -57,6 +62,9 @@ template <class TileLayout, int GROUP_TOKENS> struct mma_shape {
                 ((PORTABLE_SHARED_BYTES - Layout::TABLE_BYTES) / MIN_RING_STAGES - INPUT_BYTES) / WARP_BYTES);
     static constexpr int N_THREADS = N_WARPS * WARP_LANES, BAND_PANELS = N_WARPS * WARP_PANELS;
     static constexpr int STAGE_BYTES = INPUT_BYTES + N_WARPS * WARP_BYTES;
+
+    static constexpr bool IS_TRANSPOSED = TRANSPOSED, CAN_SKIP = TRANSPOSED && TOKENS == NARROW_GROUP;
+    static_assert(!TRANSPOSED || BAND_PANELS % SHEAF_PANELS == 0);
 
     using sums = float[N_OCTAVES][WARP_PANELS][4];
 };
@@ -68,7 +76,39 @@ struct mma_arguments {
     float4 *shared_sums; /* [block][2][warp][panel][octave][lane]: for its first item and its last */
     int32_t *counters;   /* [the first block of an item][warp] */
     int32_t n_panels, n_bands, n_stages;
+    bool skips_columns;
 };
+
+/* After the ring: a word for each group, with a bit for each column that is not zero in some token. */
+template <class Shape> DEVICE uint32_t *loud_columns(const mma_arguments &a) {
+    return (uint32_t *)(shared_memory() + a.n_stages * Shape::STAGE_BYTES);
+}
+
+/* By the whole block, for the tiles that its stripe meets. */
+template <class Shape>
+DEVICE void find_loud_columns(const mma_arguments &a, int32_t first_turn, int32_t n_turns) {
+    constexpr int GROUP_PAIRS = GROUP_COLS / 2;
+    const int32_t n_tiles = count_tiles(a.job.n_cols), n_groups = n_tiles * TILE_GROUPS;
+    for (int32_t i = (int32_t)threadIdx.x; i < smaller(n_turns, n_tiles) * TILE_GROUPS;
+         i += Shape::N_THREADS) {
+        const int32_t group = (first_turn % n_tiles * TILE_GROUPS + i) % n_groups;
+        half_pair any[GROUP_PAIRS] = {};
+        for (int32_t token = 0; token < a.job.n_tokens; token++) {
+            const uint4 *octets = (const uint4 *)a.input.values + (token * n_groups + group) * 4;
+#pragma unroll
+            for (int j = 0; j < GROUP_PAIRS; j += 4) {
+                const uint4 x = octets[j / 4];
+                any[j] |= x.x, any[j + 1] |= x.y, any[j + 2] |= x.z, any[j + 3] |= x.w;
+            }
+        }
+        uint32_t columns = 0;
+#pragma unroll
+        for (int col = 0; col < GROUP_COLS; col++)
+            columns |= (uint32_t)((any[col / 2] >> col % 2 * 16 & INT16_MAX) != 0) << col;
+        loud_columns<Shape>(a)[group] = columns;
+    }
+    __syncthreads();
+}
 
 /* Where a block is in its stripe. */
 template <class Shape> struct stripe_cursor {
@@ -104,11 +144,18 @@ template <class Shape> struct turn_stream {
                                          at.group.matrix, tile);
     }
 
-    DEVICE void copy_weights(uint8_t *stage) const {
+    DEVICE void copy_weights(uint8_t *stage, const mma_arguments &a) const {
         uint8_t *mine = stage + Shape::INPUT_BYTES + warp_index() * Shape::WARP_BYTES;
+        const uint32_t columns =
+            Shape::CAN_SKIP && a.skips_columns
+                ? loud_columns<Shape>(a)[at.tile * TILE_GROUPS + warp_index() % SHEAF_PAIRS]
+                : UINT32_MAX;
 #pragma unroll
         for (int i = 0; i < WARP_PANELS; i++)
-            copy_tile<Layout>(mine + i * Layout::TILE_BYTES, tiles[i]);
+            if constexpr (Shape::CAN_SKIP)
+                copy_lines<Layout>(mine + i * Layout::TILE_BYTES, tiles[i], columns >> i * PANEL_ROWS);
+            else
+                copy_tile<Layout>(mine + i * Layout::TILE_BYTES, tiles[i]);
     }
 
     /* Rows without a token keep what they held. They feed only sums that nobody stores. */
@@ -140,9 +187,13 @@ DEVICE void multiply_turn(typename Shape::sums &sums, const uint8_t *stage, cons
     using Layout = typename Shape::Layout;
     const int lane = lane_index();
     const uint8_t *mine = stage + Shape::INPUT_BYTES + warp_index() * Shape::WARP_BYTES;
-    const lane_tile<Layout> weights[WARP_PANELS] = {{mine, lane}, {mine + Layout::TILE_BYTES, lane}};
+    lane_tile<Layout> weights[WARP_PANELS] = {{mine, lane}, {mine + Layout::TILE_BYTES, lane}};
 #pragma unroll
     for (int group = 0; group < TILE_GROUPS; group++) {
+        if constexpr (Shape::IS_TRANSPOSED) {
+            const int pair = warp_index() % SHEAF_PAIRS;
+            gather_codes(weights, mine - pair * Shape::WARP_BYTES, pair, group);
+        }
         half_pair steps[WARP_PANELS][2][4];
 #pragma unroll
         for (int i = 0; i < WARP_PANELS; i++)
@@ -297,6 +348,11 @@ __global__ void __launch_bounds__(Shape::N_THREADS, Shape::TOKENS == NARROW_GROU
     if (n_mine <= 0)
         return wait_for_previous_kernel();
 
+    if (Shape::CAN_SKIP && a.skips_columns) {
+        wait_for_previous_kernel();
+        find_loud_columns<Shape>(a, first_turn, n_mine);
+    }
+
     /* The ring is filled in two passes, since the weights need not wait. */
     turn_stream<Shape> stream;
     stream.n_left = n_mine;
@@ -305,7 +361,7 @@ __global__ void __launch_bounds__(Shape::N_THREADS, Shape::TOKENS == NARROW_GROU
     turn_stream<Shape> early = stream;
 #pragma unroll 1
     for (int32_t stage = 0; stage < a.n_stages - 1 && early.n_left > 0; stage++, early.advance(a))
-        early.copy_weights(ring + stage * Shape::STAGE_BYTES);
+        early.copy_weights(ring + stage * Shape::STAGE_BYTES, a);
     wait_for_previous_kernel();
 #pragma unroll 1
     for (int32_t stage = 0; stage < a.n_stages - 1; stage++) {
@@ -329,7 +385,7 @@ __global__ void __launch_bounds__(Shape::N_THREADS, Shape::TOKENS == NARROW_GROU
             __syncthreads();
             if (stream.n_left > 0) {
                 uint8_t *spent = ring + ((stage == 0 ? a.n_stages : stage) - 1) * Shape::STAGE_BYTES;
-                stream.copy_weights(spent);
+                stream.copy_weights(spent, a);
                 stream.copy_input(spent, a);
                 stream.advance(a);
             }
@@ -344,22 +400,34 @@ __global__ void __launch_bounds__(Shape::N_THREADS, Shape::TOKENS == NARROW_GROU
 }
 
 template <class Shape> void launch_mma(step &s, const product_job &job, rounded_input input) {
-    const int32_t n_panels = count_panels(job), n_bands = divide_up(n_panels, Shape::BAND_PANELS);
+    const int32_t n_panels = round_up(count_panels(job), Shape::IS_TRANSPOSED ? SHEAF_PANELS : 1);
+    const int32_t n_bands = divide_up(n_panels, Shape::BAND_PANELS);
     const int32_t n_groups =
         job.routes.groups ? job.routes.max_groups : divide_up(job.n_tokens, Shape::TOKENS);
     const int64_t n_turns = (int64_t)n_groups * n_bands * count_tiles(job.n_cols);
     const int32_t max_blocks = smaller(s.device->n_multiprocessors, N_COUNTERS / MAX_WARPS);
     const int32_t n_blocks = (int32_t)smaller<int64_t>(max_blocks, divide_up(n_turns, MIN_STRIPE_TURNS));
-    const int32_t table_bytes = Shape::Layout::TABLE_BYTES;
-    const int32_t n_stages = count_stages(*s.device, Shape::STAGE_BYTES, table_bytes);
+    const bool skips_columns =
+        Shape::CAN_SKIP && job.n_tokens <= MAX_SKIPPING_TOKENS && job.n_cols <= MAX_SKIPPED_COLS;
+    const int32_t other_bytes =
+        Shape::Layout::TABLE_BYTES + (skips_columns ? count_tiles(job.n_cols) * TILE_COLS / 8 : 0);
+    const int32_t n_stages = count_stages(*s.device, Shape::STAGE_BYTES, other_bytes);
     float4 *shared_sums =
         s.take<float4>((size_t)n_blocks * 2 * Shape::N_THREADS * WARP_PANELS * Shape::N_OCTAVES);
     if (n_turns > INT32_MAX / 2 && s.launches())
         s.fault = "a product is too large for one step";
     launch(s, mma_gemm<Shape>,
-           {dim3(n_blocks), Shape::N_THREADS, table_bytes + n_stages * Shape::STAGE_BYTES},
+           {dim3(n_blocks), Shape::N_THREADS, other_bytes + n_stages * Shape::STAGE_BYTES},
            mma_arguments{job, levels_of(*job.type), input, shared_sums, s.counters, n_panels, n_bands,
-                         n_stages});
+                         n_stages, skips_columns});
+}
+
+template <class Layout, bool TRANSPOSED>
+void launch_for_tokens(step &s, const product_job &job, rounded_input input) {
+    if ((job.routes.groups ? job.routes.group_tokens : job.n_tokens) <= NARROW_GROUP)
+        launch_mma<mma_shape<Layout, NARROW_GROUP, TRANSPOSED>>(s, job, input);
+    else
+        launch_mma<mma_shape<Layout, WIDE_GROUP, TRANSPOSED>>(s, job, input);
 }
 
 } // namespace
@@ -367,12 +435,12 @@ template <class Shape> void launch_mma(step &s, const product_job &job, rounded_
 void multiply_by_mma(step &s, const product_job &job) {
     const rounded_input input =
         round_input(s, job, TYPE_F16, round_up(job.n_cols, TILE_COLS), input_order::BY_TOKEN);
-    const bool is_narrow = (job.routes.groups ? job.routes.group_tokens : job.n_tokens) <= NARROW_GROUP;
     with_tile_layout(job.type->type, [&](auto layout) {
-        if (is_narrow)
-            launch_mma<mma_shape<decltype(layout), NARROW_GROUP>>(s, job, input);
+        using Layout = decltype(layout);
+        if (job.is_transposed)
+            launch_for_tokens<Layout, CAN_BE_TRANSPOSED<Layout>>(s, job, input);
         else
-            launch_mma<mma_shape<decltype(layout), WIDE_GROUP>>(s, job, input);
+            launch_for_tokens<Layout, false>(s, job, input);
     });
 }
 

@@ -253,7 +253,7 @@ DEVICE void finish_task(const patch_job &p, int32_t index, float (&sums)[N_SUMS]
             }
         };
         if (job.factors)
-            combine(job.factors, [](float value, float factor) { return value * factor; });
+            combine(job.factors, [](float value, float factor) { return apply_factor(value, factor); });
         if (job.residual)
             combine(job.residual, [](float value, float addend) { return value + addend; });
         upper.store(values, job, token);

@@ -1,8 +1,9 @@
-/* Decodes compact blocks and short floats into operands for tensor cores, as lane_tile does tiles.
+/* Decodes compact blocks, sparse types and short floats into operands for tensor cores, as lane_tile does
+ * tiles.
  *
  * A piece is one lane's share of 256 columns of a panel. After `load`, `decode` gives its groups in order,
  * each as the first operands of two steps, in the rows' units. A loop over them is unrolled N_UNROLLED times.
- * A warp should have asked for N_AHEAD pieces by `prefetch`. */
+ * A group that it does not keep is all zeros. A warp should have asked for N_AHEAD pieces by `prefetch`. */
 #ifndef INFER_CUDA_PRODUCTS_PIECES_CUH
 #define INFER_CUDA_PRODUCTS_PIECES_CUH
 
@@ -38,6 +39,10 @@ template <class Stored> struct float_piece {
     Stored next[2];
 
     static DEVICE void fill_table(uint8_t *, const piece_format &) {}
+
+    static DEVICE bool keeps(int) {
+        return true;
+    }
 
     /* Half a piece. With more from every warp, they would push each other out of the cache. */
     static DEVICE void prefetch(const piece_format &format, const uint8_t *panel, int32_t index,
@@ -122,6 +127,10 @@ template <size_t INDEX> struct compact_piece {
     static ANYWHERE constexpr compact_layout layout() {
         constexpr compact_shape SHAPE = SHAPES[INDEX];
         return lay_out(SHAPE);
+    }
+
+    static DEVICE bool keeps(int) {
+        return true;
     }
 
     /* The levels of every entry, a byte each. By the whole block, which then needs a barrier. */
@@ -252,7 +261,122 @@ template <size_t INDEX> struct compact_piece {
     }
 };
 
+/* ---- Sparse types ---- */
+
+/* Four bytes: the next of `values` for each whose nibble in `kept` is 1, and `zeros` for the others. The
+ * product makes each nibble the count of those below it, and 4 more if it was 0. */
+DEVICE uint32_t spread_bytes(const uint8_t *values, uint32_t &offset, uint32_t kept, uint32_t zeros) {
+    const uint32_t *words = (const uint32_t *)values + offset / 4;
+    const uint32_t packed = __funnelshift_r(__ldg(words), __ldg(words + 1), 8 * offset);
+    offset += __popc(kept);
+    return __byte_perm(packed, zeros, kept * (0x1110 - 4) + 0x4444);
+}
+
+/* Each record is loaded while the one before is used. */
+template <sparse_kind KIND, tensor_type TWIN> struct sparse_piece {
+    static constexpr int BITS = sparse_shape{KIND, TWIN}.bits(),
+                         N_WORDS = BITS / 2; /* of a lane, in a group */
+    static constexpr tensor_type OPERANDS = TWIN == TYPE_BF16 ? TYPE_BF16 : TYPE_F16;
+    static constexpr bool NEEDS_EXPANDING = true;
+    static constexpr bool FITS_TWICE = false; /* a warp reads only the input that its one panel keeps */
+    static constexpr int N_AHEAD = KIND == SPARSE_BLOCKS ? 4 : 1, N_UNROLLED = 2, ENTRY_BYTES = 0;
+    const uint8_t *piece;
+    uint32_t groups, next_record, next_value; /* those two in bytes */
+    uint4 stored;                             /* codes, or the mask */
+    half_pair scales;
+
+    static DEVICE void fill_table(uint8_t *, const piece_format &) {}
+
+    static DEVICE void prefetch(const piece_format &, const uint8_t *panel, int32_t index) {
+        const uint32_t start = find_piece(panel, index).start;
+        prefetch_bytes(panel + start, (int32_t)(find_piece(panel, index + 1).start - start));
+    }
+
+    DEVICE bool keeps(int group) const {
+        return groups >> group & 1;
+    }
+
+    DEVICE void load_record() {
+        constexpr sparse_shape SHAPE = {KIND, TWIN};
+        const uint8_t *record = piece + next_record;
+        if constexpr (KIND == SPARSE_BITMASK) {
+            stored.x = __ldg((const uint16_t *)record + lane_index());
+        } else if constexpr (BITS == 4) {
+            const uint2 codes = __ldcg((const uint2 *)record + lane_index());
+            stored.x = codes.x, stored.y = codes.y;
+        } else {
+            stored = __ldcg((const uint4 *)record + lane_index());
+        }
+        if constexpr (SHAPE.has_scales())
+            scales = __ldg((const half_pair *)(record + SHAPE.scales_start()) + lane_index() / 4);
+        next_record += SHAPE.record_bytes();
+    }
+
+    DEVICE void load(const uint8_t *panel, int32_t index, const piece_format &) {
+        const piece_entry entry = find_piece(panel, index);
+        piece = panel + entry.start, groups = entry.groups;
+        next_record = 0, next_value = __popc(groups) * sparse_shape{KIND, TWIN}.record_bytes();
+        stored = {}, scales = 0;
+        if (groups)
+            load_record();
+    }
+
+    /* The lane's weights as the twin has them. */
+    DEVICE void spread_values(uint32_t (&words)[N_WORDS], uint32_t mask) {
+        const int32_t n_bytes = __popc(mask) * (BITS / 8), end = running_sum(n_bytes);
+        uint32_t offset = next_value + end - n_bytes;
+        next_value += __shfl_sync(ALL_LANES, end, WARP_LANES - 1);
+#pragma unroll
+        for (int i = 0; i < N_WORDS; i++)
+            words[i] = BITS == 8 ? spread_bytes(piece, offset, mask >> i & 0x1111, 0x80808080)
+                                 : spread_bytes(piece, offset, (mask >> i & 0x0101) * 0x11, 0);
+    }
+
+    DEVICE void decode(half_pair (&steps)[2][4], int group, const piece_format &, const uint8_t *) {
+        if (!keeps(group)) {
+#pragma unroll
+            for (int i = 0; i < 8; i++)
+                steps[i / 4][i % 4] = 0;
+            return;
+        }
+        const uint32_t current[4] = {stored.x, stored.y, stored.z, stored.w};
+        [[maybe_unused]] const half_pair current_scales = scales;
+        if (groups >> group > 1)
+            load_record();
+        uint32_t words[N_WORDS];
+        if constexpr (KIND == SPARSE_BITMASK)
+            spread_values(words, current[0]);
+
+        if constexpr (BITS == 16) {
+#pragma unroll
+            for (int i = 0; i < 8; i++)
+                steps[i / 4][i % 4] = words[i % 2 * 4 + i / 2];
+        } else {
+            lane_tile<twin_layout<BITS>> tile;
+#pragma unroll
+            for (int i = 0; i < N_WORDS; i++)
+                tile.codes[i] = KIND == SPARSE_BITMASK ? words[i] : current[i];
+            tile.factors[0][0] = current_scales;
+            tile.decode(steps, 0, nullptr);
+        }
+    }
+};
+
 /* ---- Choosing ---- */
+
+template <class Visitor> bool with_sparse_piece(sparse_shape shape, Visitor &&visit) {
+    const bool has_blocks = shape.kind == SPARSE_BLOCKS;
+    switch (shape.twin) {
+    case TYPE_Q4_0: return visit(sparse_piece<SPARSE_BLOCKS, TYPE_Q4_0>{}), true;
+    case TYPE_Q8_0:
+        return has_blocks ? visit(sparse_piece<SPARSE_BLOCKS, TYPE_Q8_0>{})
+                          : visit(sparse_piece<SPARSE_BITMASK, TYPE_Q8_0>{}),
+               true;
+    case TYPE_F16: return visit(sparse_piece<SPARSE_BITMASK, TYPE_F16>{}), true;
+    case TYPE_BF16: return visit(sparse_piece<SPARSE_BITMASK, TYPE_BF16>{}), true;
+    default: return false;
+    }
+}
 
 inline bool operator==(const compact_shape &a, const compact_shape &b) {
     return a.bits == b.bits && a.entry_size == b.entry_size && a.signs == b.signs &&
@@ -266,6 +390,8 @@ bool with_compact_piece(const compact_shape &shape, Visitor &&visit, std::index_
 
 /* Calls visit(piece) if the type has one, and returns whether it has. */
 template <class Visitor> bool with_piece(const type_info &type, Visitor &&visit) {
+    if (type_is_sparse(&type))
+        return with_sparse_piece(sparse_shape_of(type), visit);
     switch (type.type) {
     case TYPE_F32: return false;
     case TYPE_F16: return visit(float_piece<float_octet<TYPE_F16>>{}), true;

@@ -16,13 +16,23 @@ constexpr int RESIDENT_BLOCKS = 2;
 constexpr int RESIDENT_BLOCKS = 1;
 #endif
 
-/* By one warp. */
-template <class Layout> DEVICE void copy_tile(uint8_t *stage, const uint8_t *tile) {
+/* By one warp, from byte FIRST on. */
+template <class Layout, int FIRST = 0> DEVICE void copy_tile(uint8_t *stage, const uint8_t *tile) {
     const int mine = lane_index() * COPY_BYTES;
 #pragma unroll
-    for (int start = 0; start < Layout::TILE_BYTES; start += WARP_LANES * COPY_BYTES)
+    for (int start = FIRST; start < Layout::TILE_BYTES; start += WARP_LANES * COPY_BYTES)
         if (start + WARP_LANES * COPY_BYTES <= Layout::TILE_BYTES || start + mine < Layout::TILE_BYTES)
             copy_async(stage + start + mine, tile + start + mine);
+}
+
+/* The same at 4 bits. Of the 16 lines of codes, those whose bits are clear are not read, and become zeros. */
+template <class Layout> DEVICE void copy_lines(uint8_t *stage, const uint8_t *tile, uint32_t lines) {
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        const int mine = (half * WARP_LANES + lane_index()) * COPY_BYTES;
+        copy_async_or_zero(stage + mine, tile + mine, lines >> mine / CODE_LINE_BYTES & 1);
+    }
+    copy_tile<Layout, Layout::FACTOR_START>(stage, tile);
 }
 
 template <class Layout>

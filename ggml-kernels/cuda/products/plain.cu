@@ -183,6 +183,8 @@ DEVICE void multiply_squares(float (&sums)[4][4], const octet_square &weights, c
                              inputs.quads[place][half + token + i / 4 * 4]);
 }
 
+/* Both ways of reading would not fit the registers of one kernel. */
+template <bool IS_SPARSE>
 __global__ void __launch_bounds__(BLOCK_THREADS, 2) plain_gemm(const __grid_constant__ plain_arguments a) {
     __shared__ octet_square weights, inputs;
     __shared__ float parts[SIDE][SIDE][SIDE + 1]; /* [octet][token][row] */
@@ -203,7 +205,9 @@ __global__ void __launch_bounds__(BLOCK_THREADS, 2) plain_gemm(const __grid_cons
     for (int32_t first = 0; first < n_cols + 8 * SIDE; first += 8 * SIDE) { /* it reads a turn ahead */
         const int32_t col = first + 8 * place;
         const octet x = load_octet(input, col, n_cols);
-        octet w = col < n_cols ? read_octet(a.format, panel, source.row, col) : octet{};
+        octet w = col >= n_cols ? octet{}
+                  : IS_SPARSE   ? read_sparse_octet(a.format.sparse, panel, source.row, col)
+                                : read_dense_octet(a.format, panel, source.row, col);
         apply_row_scale(w, a.format, panel, source.row);
         if (first > 0)
             multiply_squares(sums, weights, inputs);
@@ -242,7 +246,8 @@ void multiply_plainly(step &s, const product_job &job) {
         return launch_gemv(s, a);
     const int32_t n_cols = 8 * count_octets(job.n_cols);
     a.normalized = (const float *)round_input(s, job, TYPE_F32, n_cols, input_order::BY_TOKEN).values;
-    launch(s, plain_gemm, {grid_of(job, count_panels(job), SIDE), BLOCK_THREADS}, a);
+    launch(s, type_is_sparse(job.type) ? plain_gemm<true> : plain_gemm<false>,
+           {grid_of(job, count_panels(job), SIDE), BLOCK_THREADS}, a);
 }
 
 } // namespace infer

@@ -149,9 +149,70 @@ DEVICE octet read_compact_octet(const compact_format &format, const uint8_t *pan
     return out;
 }
 
+/* Of a piece with a bitmask: the values that come before this lane's in a group. */
+DEVICE int32_t count_earlier_values(sparse_shape shape, const uint8_t *piece, int group, int lane) {
+    int32_t n_values = 0;
+#pragma unroll 1
+    for (int i = 0; i < group * WARP_LANES + lane; i += 2) {
+        const uint32_t masks =
+            ((const uint32_t *)(piece + i / WARP_LANES * shape.record_bytes()))[i % WARP_LANES / 2];
+        n_values += __popc(i + 1 < group * WARP_LANES + lane ? masks : masks & 0xFFFF);
+    }
+    return n_values;
+}
+
+/* An octet of a kept group, as codes or the bits of floats, 16 bits each. */
+DEVICE uint4 find_sparse_octet(sparse_shape shape, const uint8_t *piece, int n_records, int record, int lane,
+                               int lower) {
+    const uint8_t *mine = piece + record * shape.record_bytes() + lane * shape.lane_bytes();
+    const uint8_t *values = piece + n_records * shape.record_bytes();
+    const bool has_mask = shape.kind == SPARSE_BITMASK;
+    int32_t next = has_mask ? count_earlier_values(shape, piece, record, lane) : 0;
+    uint4 last = {};
+#pragma unroll 1
+    for (int i = 0; i < 8 * (lower + 1); i++) {
+        uint32_t weight = shape.zero();
+        if (!has_mask)
+            weight = mine[shape.code_bit(i) / 8] >> shape.code_bit(i) % 8 & (2 * shape.zero() - 1);
+        else if (*(const uint16_t *)mine >> shape.mask_bit(i) & 1)
+            weight = shape.bits() == 8 ? values[next++] : ((const uint16_t *)values)[next++];
+        last = {__funnelshift_r(last.x, last.y, 16), __funnelshift_r(last.y, last.z, 16),
+                __funnelshift_r(last.z, last.w, 16), __funnelshift_r(last.w, weight, 16)};
+    }
+    return last;
+}
+
+DEVICE octet read_sparse_octet(sparse_shape shape, const uint8_t *panel, int row, int32_t col) {
+    const piece_entry entry = find_piece(panel, col / BLOCK_COLS);
+    const int group = col % BLOCK_COLS / GROUP_COLS, record = __popc(entry.groups & ((1u << group) - 1));
+    const uint8_t *piece = panel + entry.start;
+    uint4 stored = {}; /* as the twin has a block that is left out */
+    float scale = 0;
+    if (entry.groups >> group & 1) {
+        stored = find_sparse_octet(shape, piece, __popc(entry.groups), record,
+                                   row % 8 * 4 + col % GROUP_COLS / 8, row / 8);
+        const uint8_t *scales = piece + record * shape.record_bytes() + shape.scales_start();
+        if (shape.has_scales())
+            scale = floats_of(((const uint16_t *)scales)[row % 8 * 2 + row / 8]).x *
+                    ((const panel_header *)panel)->units[row];
+    } else if (shape.twin == TYPE_Q8_0) {
+        stored.x = stored.y = stored.z = stored.w = shape.zero() * 0x10001;
+    }
+    const uint32_t words[4] = {stored.x, stored.y, stored.z, stored.w};
+    octet out;
+#pragma unroll
+    for (int i = 0; i < 8; i++) {
+        const uint32_t weight = words[i / 2] >> i % 2 * 16 & 0xFFFF;
+        out.values[i] = shape.has_scales()        ? scale * (float)(int)(weight - shape.zero())
+                        : shape.twin == TYPE_BF16 ? __uint_as_float(weight << 16)
+                                                  : floats_of(weight).x;
+    }
+    return out;
+}
+
 /* The weights of a panel's row from `col`, a multiple of 8, exactly as infer_decode_codes gives them. Those
  * past the row's end are zeros. It is long, so a kernel should have it only once. */
-DEVICE octet read_octet(const stored_format &format, const uint8_t *panel, int row, int32_t col) {
+DEVICE octet read_dense_octet(const stored_format &format, const uint8_t *panel, int row, int32_t col) {
     octet out;
     const auto from_floats = [&](auto stored) {
         out = stored.load(panel, row * count_octets(format.n_cols) + col / 8).widen();
@@ -162,6 +223,11 @@ DEVICE octet read_octet(const stored_format &format, const uint8_t *panel, int r
     if (!with_float_octet(format.type, from_floats) && !with_tile_layout(format.type, from_tiles))
         out = read_compact_octet(format.compact, panel, row, col);
     return out;
+}
+
+DEVICE octet read_octet(const stored_format &format, const uint8_t *panel, int row, int32_t col) {
+    return format.sparse.kind == SPARSE_NONE ? read_dense_octet(format, panel, row, col)
+                                             : read_sparse_octet(format.sparse, panel, row, col);
 }
 
 /* What those lack. */

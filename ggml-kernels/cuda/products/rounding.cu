@@ -39,8 +39,7 @@ __global__ void __launch_bounds__(MAX_THREADS) round_rows(const __grid_constant_
         if (a.type == TYPE_F16) {
             a.values[place] = halves_of(x);
         } else if (a.type == TYPE_BF16) {
-            a.values[place] = {bf16_pair_of(v[0], v[1]), bf16_pair_of(v[2], v[3]), bf16_pair_of(v[4], v[5]),
-                               bf16_pair_of(v[6], v[7])};
+            a.values[place] = bf16_halves_of(x);
         } else {
             ((float4 *)a.values)[2 * place] = {v[0], v[1], v[2], v[3]};
             ((float4 *)a.values)[2 * place + 1] = {v[4], v[5], v[6], v[7]};

@@ -26,12 +26,16 @@ void pack_float_panel(uint8_t *out, const tensor_rows &rows, int32_t matrix, int
 size_t panel_bytes(const type_info &type, int32_t n_cols) {
     if (is_float(type))
         return PANEL_ROWS * float_row_bytes(type, n_cols);
+    if (type_is_sparse(&type))
+        return sparse_panel_bytes(type, n_cols);
     return is_tiled(type) ? tiled_panel_bytes(type, n_cols) : compact_panel_bytes(type, n_cols);
 }
 
 void pack_panel(uint8_t *out, const tensor_rows &rows, int32_t matrix, int32_t panel) {
     if (is_float(*rows.type))
         pack_float_panel(out, rows, matrix, panel);
+    else if (type_is_sparse(rows.type))
+        pack_sparse_panel(out, rows, matrix, panel);
     else if (is_tiled(*rows.type))
         pack_tiled_panel(out, rows, matrix, panel);
     else
@@ -39,9 +43,13 @@ void pack_panel(uint8_t *out, const tensor_rows &rows, int32_t matrix, int32_t p
 }
 
 stored_format stored_format_of(const type_info &type, int32_t n_cols) {
-    const bool is_compact = !is_float(type) && !is_tiled(type);
-    return {type.type, n_cols, type.is_rotated, levels_of(type),
-            is_compact ? compact_format_of(type) : compact_format{}};
+    const bool is_compact = !is_float(type) && !is_tiled(type) && !type_is_sparse(&type);
+    return {type.type,
+            n_cols,
+            type.is_rotated,
+            levels_of(type),
+            is_compact ? compact_format_of(type) : compact_format{},
+            sparse_shape_of(type)};
 }
 
 } // namespace infer

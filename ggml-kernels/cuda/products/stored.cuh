@@ -1,9 +1,10 @@
-/* How a matrix of any type is kept on the device: as tiles, as compact blocks or as plain floats. */
+/* How a matrix of any type is kept on the device: as tiles, as compact blocks, as sparse pieces or as plain
+ * floats. */
 #ifndef INFER_CUDA_PRODUCTS_STORED_CUH
 #define INFER_CUDA_PRODUCTS_STORED_CUH
 
-#include "cuda/products/compact.cuh"
 #include "cuda/products/floats.cuh"
+#include "cuda/products/sparse.cuh"
 
 namespace infer {
 
@@ -14,7 +15,7 @@ size_t panel_bytes(const type_info &type, int32_t n_cols);
 void pack_panel(uint8_t *out, const tensor_rows &rows, int32_t matrix, int32_t panel);
 
 inline bool is_float(const type_info &type) {
-    return type.codes.bits == 0;
+    return type.codes.bits == 0 && !type_is_sparse(&type);
 }
 
 inline bool is_tiled(const type_info &type) {
@@ -28,6 +29,7 @@ struct stored_format {
     bool is_rotated;
     table_levels table;     /* for tiles */
     compact_format compact; /* for compact blocks */
+    sparse_shape sparse;
 };
 
 stored_format stored_format_of(const type_info &type, int32_t n_cols);

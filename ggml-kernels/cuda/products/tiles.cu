@@ -67,7 +67,7 @@ template <class Layout> double find_peak(row_reader &reader, int32_t n_cols) {
 }
 
 template <class Layout> void pack_octet(uint8_t *tile, int lane, int octet, const uint8_t *codes) {
-    const int word = octet * Layout::LOW_BITS / 4, high_bit = octet * Layout::HIGH_BITS;
+    const int word = Layout::word_of(octet), high_bit = octet * Layout::HIGH_BITS;
     uint32_t *low = (uint32_t *)tile + (word / 4 * WARP_LANES + lane) * 4 + word % 4;
     uint32_t *high = (uint32_t *)(tile + Layout::HIGH_START) + lane * 2 * Layout::HIGH_BITS + high_bit / 4;
     if (Layout::BITS == 8) {
@@ -115,22 +115,12 @@ void pack_scales(uint8_t *tile, int row, int group, const row_reader &reader, in
     }
 }
 
-template <class Layout> void choose_unit(panel_header *header, int row, row_reader &reader, int32_t n_cols) {
-    const double peak = find_peak<Layout>(reader, n_cols);
-    int exponent = 0;
-    if (isfinite(peak))
-        frexp(peak, &exponent);
-    exponent = larger(smaller(exponent - 15, MAX_UNIT_EXPONENT), -MAX_UNIT_EXPONENT);
-    header->units[row] = ldexpf(1, exponent);
-    header->peaks[row] = (float)ldexp(peak, -exponent);
-}
-
 template <class Layout> void pack_row(uint8_t *panel, int row, row_reader reader, int32_t n_cols) {
     panel_header *header = (panel_header *)panel;
     if constexpr (Layout::HAS_STEPS)
         header->units[row] = type_row_scale(&reader.type, reader.row);
     else
-        choose_unit<Layout>(header, row, reader, n_cols);
+        set_unit(header, row, find_peak<Layout>(reader, n_cols));
 
     for (int32_t col = 0; col < n_cols; col += GROUP_COLS) {
         uint8_t *tile = panel + sizeof *header + (size_t)(col / TILE_COLS) * Layout::TILE_BYTES;
@@ -146,6 +136,15 @@ template <class Layout> void pack_row(uint8_t *panel, int row, row_reader reader
 }
 
 } // namespace
+
+void set_unit(panel_header *header, int row, double peak) {
+    int exponent = 0;
+    if (isfinite(peak))
+        frexp(peak, &exponent);
+    exponent = larger(smaller(exponent - 15, MAX_UNIT_EXPONENT), -MAX_UNIT_EXPONENT);
+    header->units[row] = ldexpf(1, exponent);
+    header->peaks[row] = (float)ldexp(peak, -exponent);
+}
 
 size_t tiled_panel_bytes(const type_info &type, int32_t n_cols) {
     size_t n_bytes = 0;

@@ -14,7 +14,8 @@
 namespace infer {
 
 constexpr int GROUP_COLS = 32, TILE_GROUPS = 4, TILE_COLS = TILE_GROUPS * GROUP_COLS;
-constexpr int TILE_STEPS = 2; /* in a row, if its scales are steps */
+constexpr int CODE_LINE_BYTES = TILE_COLS / 2; /* 4 bits of each code in a row */
+constexpr int TILE_STEPS = 2;                  /* in a row, if its scales are steps */
 
 /* Each row's scales are stored in a unit of its own, a power of 2 that keeps its weights in the range of F16.
  * With steps, the unit is instead the row's scale from the file, which may be any float, and there is no
@@ -23,6 +24,9 @@ struct panel_header {
     float units[PANEL_ROWS];
     float peaks[PANEL_ROWS]; /* in units, and at most 2^15: no weight of the row is larger */
 };
+
+/* On the host, for a row whose weights and factors reach `peak`. */
+void set_unit(panel_header *header, int row, double peak);
 
 enum class scale_form {
     HALVES,       /* an F16 for each row and group */
@@ -35,7 +39,8 @@ enum class scale_form {
  *
  * - codes are [chunk][lane] of 16 bytes, in which a lane's octet 2 * group + (row >= 8) takes one word, or
  *   two at 8 bits. Pair j is nibbles j and j + 4; for a table it is byte j, and at 8 bits the bytes are in
- *   order. Below 4 bits, the two low bits of a group's two octets share the nibbles of one word.
+ *   order. Below 4 bits, the two low bits of a group's two octets share the nibbles of one word. From 4 bits
+ *   to 6, the chunk is row >= 8 instead. So each row's nibbles are one line, which a reader can leave out.
  * - higher bits follow as [lane] of 8 or 16 bytes. In a word, they sit in the nibbles of their low
  *   bits, with those of 4 or 2 octets side by side.
  * - scales and offsets are [g][group] of pairs, for rows g and g + 8. Bytes count from -128. Narrow ones
@@ -65,6 +70,11 @@ template <int CODE_BITS, scale_form FORM, bool OFFSET, bool TABLE = false> struc
      */
     static constexpr int TABLE_ENTRIES = TABLE ? ((1 << BITS) - 1) * 0x11 + 1 : 0;
     static constexpr int TABLE_BYTES = TABLE_ENTRIES * WARP_LANES * (int)sizeof(half_pair);
+
+    /* Among a lane's words of low bits, the first that has this octet's. */
+    static ANYWHERE constexpr int word_of(int octet) {
+        return LOW_BITS == 4 ? octet % 2 * 4 + octet / 2 : octet * LOW_BITS / 4;
+    }
 };
 
 /* Of W4A8, and of W4A4, whose offsets are 0. */
@@ -158,15 +168,21 @@ DEVICE half_pair widen_bytes(uint32_t word, int i) {
 
 /* One lane's share of a tile, in registers. Its methods want constant arguments. */
 template <class Layout> struct lane_tile {
-    alignas(16) uint32_t codes[2 * Layout::BITS];      /* the low bits, then the high */
+    alignas(16) uint32_t codes[2 * Layout::BITS];      /* the low bits by octet, then the high */
     half_pair factors[Layout::N_FACTORS][TILE_GROUPS]; /* scales, then offsets, for rows g and g + 8 */
     uint32_t step_bytes[Layout::N_FACTORS] = {};       /* with steps: the same, as they are stored */
     uint32_t signs = 0;                                /* a byte in each half */
 
+    lane_tile() = default; /* for codes that come from elsewhere */
+
     DEVICE lane_tile(const uint8_t *tile, int lane) {
+        uint32_t words[2 * Layout::LOW_BITS];
 #pragma unroll
         for (int chunk = 0; chunk < Layout::LOW_BITS / 2; chunk++)
-            set_words(codes + 4 * chunk, ((const uint4 *)tile)[chunk * WARP_LANES + lane]);
+            set_words(words + 4 * chunk, ((const uint4 *)tile)[chunk * WARP_LANES + lane]);
+#pragma unroll
+        for (int i = 0; i < 2 * Layout::LOW_BITS; i++)
+            codes[i] = words[Layout::LOW_BITS == 4 ? Layout::word_of(i) : i];
         if constexpr (Layout::HIGH_BITS == 1) {
             const uint2 high = ((const uint2 *)(tile + Layout::HIGH_START))[lane];
             codes[2 * Layout::LOW_BITS] = high.x, codes[2 * Layout::LOW_BITS + 1] = high.y;
@@ -290,7 +306,7 @@ DEVICE octet read_tiled_octet(const uint8_t *panel, int row, int32_t col, const 
             factors[i] *= (float)(start[byte] - 128);
     }
 
-    const int word = index * Layout::LOW_BITS / 4;
+    const int word = Layout::word_of(index);
     const uint32_t *low = (const uint32_t *)tile + (word / 4 * WARP_LANES + lane) * 4 + word % 4;
     const int high_bit = index * Layout::HIGH_BITS;
     const uint32_t *high = (const uint32_t *)(tile + Layout::HIGH_START) + lane * 2 * Layout::HIGH_BITS;

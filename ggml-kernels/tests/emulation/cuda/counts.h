@@ -11,6 +11,7 @@ typedef struct emulation_counts {
     int64_t n_failures; /* that INFER_EMULATED_FAIL caused */
     int64_t n_launches; /* of kernels, whether run or captured */
     int64_t n_graph_launches;
+    int64_t n_copied_bytes; /* by cp.async */
     int64_t n_live_objects; /* allocations, streams, events, graphs and cuBLAS handles */
 } emulation_counts;
 

@@ -248,6 +248,7 @@ void copy_async(void *shared, const void *global, bool is_wanted) {
     if (is_wanted) {
         check_global(global, sizeof copy.bytes, sizeof copy.bytes);
         memcpy(copy.bytes, global, sizeof copy.bytes);
+        infer_emulation_counts.n_copied_bytes += sizeof copy.bytes;
     }
     *static_cast<uint4 *>(shared) = {GARBAGE, GARBAGE, GARBAGE, GARBAGE};
 }
