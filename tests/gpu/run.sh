@@ -10,7 +10,7 @@ usage: run.sh [-m MODEL.gguf] [-o FOLDER] [-j N] [-t SECONDS] [STAGE...]
   suites      the op suites, with each set of kernel families
   sanitizer   some of their cases under compute-sanitizer's memcheck and racecheck
   logits      a model's logits against the CPU's, and against a second run
-  kernels     the benchmarks of products, experts, attention and a step's other costs
+  kernels     the benchmarks of products, MLPs, experts, attention and a step's other costs
   models      `infer bench` on random weights in the shapes of real models
 
   -m   the model for `logits`, instead of random ones
@@ -80,7 +80,7 @@ start() {
 
 stage_suites() {
     local suite variant shard n_shards
-    for suite in matmul attention caches linear chains recurrent rows; do
+    for suite in matmul attention caches linear chains recurrent rows sparse_mlp sparse_weights; do
         for variant in all sm80 blas plain; do
             # cuBLAS has no part in these.
             [[ $variant != blas || $suite != @(attention|caches|recurrent|rows) ]] || continue
@@ -115,6 +115,9 @@ stage_sanitizer() {
     start memcheck-caches sanitize memcheck caches cuda_all F16 ''
     start memcheck-recurrent sanitize memcheck recurrent cuda_all F16 head_sizes,tap_counts
     start memcheck-rows sanitize memcheck rows cuda_all Q4_K,IQ2_XS,HIGGS2,F16 ''
+    start memcheck-sparse-mlp sanitize memcheck sparse_mlp cuda_all Q4_0,Q4_K ''
+    start memcheck-sparse-weights sanitize memcheck sparse_weights cuda_all F16 ''
+    start racecheck-sparse-mlp sanitize racecheck sparse_mlp cuda_all Q4_0 ''
     start racecheck-linear sanitize racecheck linear cuda_all Q4_0 "$jobs"
     start racecheck-own sanitize racecheck matmul cuda_all W4A8,W4A4 long_rows_are_split_among_blocks
     # Only in these do the pipelines' buffers come round again.
@@ -174,7 +177,11 @@ stage_kernels() {
     show products-tables limited bench_cuda_products "$INFER_CUDA_PLUGIN" NF4,HIGGS4,HIGGS3,HIGGS2 70b 1,512 16 0
     show products-integers limited bench_cuda_products "$INFER_CUDA_PLUGIN" W4A8,W4A4 70b 1,512,2048 0
     show attention limited bench_cuda_attention "$INFER_CUDA_PLUGIN" \
-        32,1,128,1,512,1 8,4,128,{1,32},4096,1 8,4,128,1,32768,1 32,1,128,1,0,512 8,4,128,1,{0,8192},2048
+        32,1,128,1,512,1 8,4,128,{1,32},4096,1 8,4,128,1,32768,1 8,4,128,1,{512,4096},{1,4,8} \
+        32,1,128,1,0,512 8,4,128,1,{0,8192},2048
+    show sparse-mlp limited bench_cuda_mlp "$INFER_CUDA_PLUGIN" Q4_0,Q4_K 1,2,4,8,16,512 0.5
+    show sparse-weights limited bench_cuda_mlp "$INFER_CUDA_PLUGIN" \
+        Q4_0,Q4_0_BLOCKS8,Q8_0,Q8_0_MASK16,F16_MASK16 1,4,32,512
     show expert-products limited bench_cuda_experts "$INFER_CUDA_PLUGIN" Q4_0,W4A8,BF16 1,512
     show step limited bench_cuda_step "$INFER_CUDA_PLUGIN"
 }
