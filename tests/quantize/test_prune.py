@@ -160,6 +160,13 @@ class AlreadyPruned(PruneTest):
         self.use_matrices()
         self.assertNotIn("prune", self.quantize("F16").stderr.replace(str(self.out), ""))
 
+    def test_an_undeclared_sparse_tensor_is_copied(self) -> None:
+        model, odd = self.use_matrices(), tiny.Tensor((64, 3), "Q4_0_BLOCKS32")
+        odd.data = b"\x03" * odd.n_bytes
+        model.tensors["blk.0.odd.weight"] = odd
+        model.save(self.source)
+        self.assertEqual(self.result("Q4_0", "--prune", 0.5)["blk.0.odd.weight"], odd)
+
     def test_calibration_leaves_the_zeros_where_they_are(self) -> None:
         self.quantize("F16", "--prune", "2:4")
         self.source = self.out.rename(self.scratch / "pruned.gguf")

@@ -192,8 +192,9 @@ uint64_t infer_convert_tensor_bytes(const conversion *c, size_t index, const typ
 /* The source's own bytes, if writing would copy them for this type; else zeroed. */
 encoded_tensor infer_convert_unchanged(const conversion *c, size_t index, const type_info *type);
 
-static inline bool is_pruned_as(const conversion *c, const type_info *type) {
-    return type_is_sparse(type) && prune_changes_weights(&c->options->pruning);
+/* Whether writing sets weights to zero. */
+static inline bool is_pruned_as(const conversion *c, size_t index, const type_info *type) {
+    return c->is_free[index] && type_is_sparse(type) && prune_changes_weights(&c->options->pruning);
 }
 
 /* Whether writing would lose nothing, as it keeps the source's bytes or codes. */

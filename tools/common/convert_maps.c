@@ -108,7 +108,7 @@ encoded_tensor infer_convert_unchanged(const conversion *c, size_t index, const 
 bool infer_convert_keeps_values(const conversion *c, size_t index, const type_info *type) {
     const gguf_tensor *stored = &c->source->tensors[index];
     const type_info *dense = type_dense(type);
-    return !is_pruned_as(c, type) &&
+    return !is_pruned_as(c, index, type) &&
            (infer_convert_unchanged(c, index, dense).data || holds_sparse_form(stored, dense) ||
             source_keeps_codes(c->source, stored, dense));
 }

@@ -18,9 +18,9 @@ typedef struct tensor_job {
     const char *in;
     const model_source *source;
     size_t index;
-    gguf_tensor written; /* for a sparse type, as its twin */
+    gguf_tensor written; /* as it is encoded */
     int n_threads;
-    const type_info *type;
+    const type_info *type;    /* that same type, or a sparse form into which it is then compacted */
     const pruning *pruning;   /* NULL unless weights are set to zero */
     const uint8_t *unchanged; /* the bytes to copy, or NULL */
     const float *map;         /* or NULL */
@@ -88,9 +88,8 @@ static void prune_run(float *floats, uint8_t *scratch, const tensor_job *job, in
     for (int64_t row = first_row; row < first_row + n_rows;
          row += (int64_t)height, floats += height * n_cols) {
         const size_t matrix = (size_t)(row / job->written.shape[1]);
-        const prune_rows tile = {floats, job->importance ? job->importance + matrix * n_cols : NULL,
-                                 height, n_cols,
-                                 kind,   (uint32_t *)scratch};
+        const float *importance = job->importance ? job->importance + matrix * n_cols : NULL;
+        const prune_rows tile = {floats, importance, height, n_cols, kind, (uint32_t *)scratch};
         memset(is_pruned, false, height * n_cols);
         infer_prune_mark(is_pruned, &tile, job->pruning->pattern, job->pruning->share);
         for (size_t i = 0; i < height * n_cols; i++)
@@ -137,7 +136,7 @@ static infer_status convert_run(uint8_t *out, const tensor_job *job, int64_t fir
                                 int64_t run_rows, infer_error *error) {
     const size_t thread = (size_t)omp_get_thread_num(), n_cols = (size_t)job->written.shape[0];
     float *floats = job->floats + thread * (size_t)run_rows * n_cols;
-    if (!type_is_sparse(job->type))
+    if (job->type == job->written.type)
         return encode_run(out, floats, job, first_row, n_rows, error);
     uint8_t *twin = job->sparse_scratch + thread * sparse_scratch_bytes(job, run_rows);
     TRY(encode_run(twin, floats, job, first_row, n_rows, error));
@@ -188,7 +187,7 @@ static infer_status convert_tensor(tensor_job *job, gguf_sink_fn *sink, void *us
     const gguf_tensor *tensor = &job->written;
     int64_t n_cols = tensor->shape[0], n_rows = count_tensor_rows(tensor);
     int64_t run_rows = (RUN_WEIGHTS + n_cols - 1) / n_cols;
-    if (type_is_sparse(job->type)) {
+    if (job->type != tensor->type) {
         run_rows = (run_rows + SPARSE_TILE_ROWS - 1) / SPARSE_TILE_ROWS * SPARSE_TILE_ROWS;
         if (!(job->sparse_scratch =
                   infer_alloc(NULL, (size_t)job->n_threads, sparse_scratch_bytes(job, run_rows))))
@@ -217,8 +216,8 @@ static infer_status encode_tensor(float *map, const conversion *c, size_t index,
     tensor_job job = {c->in, c->source, index, c->source->tensors[index],
                       (int)least(n_threads > 0 ? n_threads : omp_get_max_threads(), MAX_THREADS)};
     job.type = type;
-    job.written.type = type_dense(type);
-    job.pruning = is_pruned_as(c, type) ? &c->options->pruning : NULL;
+    job.pruning = is_pruned_as(c, index, type) ? &c->options->pruning : NULL;
+    job.written.type = !job.pruning && infer_convert_unchanged(c, index, type).data ? type : type_dense(type);
     job.unchanged = job.pruning ? NULL : infer_convert_unchanged(c, index, job.written.type).data;
     job.map = map;
     infer_status status =

@@ -26,7 +26,7 @@ static const gguf_tensor *tensor_at(const calibrator *c, size_t tensor) {
 static bool gains_by_calibration(const calibrator *c, size_t index) {
     const type_info *type = c->conversion->types[index];
     const bool rounds = type_dense(type)->codes.bits > 0 && type_can_encode(type_dense(type));
-    return (rounds || is_pruned_as(c->conversion, type)) &&
+    return (rounds || is_pruned_as(c->conversion, index, type)) &&
            !infer_convert_keeps_values(c->conversion, index, type);
 }
 
