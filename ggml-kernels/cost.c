@@ -30,9 +30,11 @@ static double multiplied_cols(const tensor_rows *rows) {
 }
 
 /* The share of a matrix's rows or columns that a row of the step needs, on average. The mask of the columns
- * is that of the op before. */
+ * is that of the op that makes the input. */
 static double loud_share(const program *p, const op *node, const op_weight *matrix, const step_batch *batch) {
-    const op *masking = matrix->skips == SKIPS_COLUMNS && node > p->ops ? node - 1 : node;
+    const op *masking = node;
+    while (matrix->skips == SKIPS_COLUMNS && masking > p->ops && masking->outputs[0] != node->inputs[0])
+        masking--;
     const int32_t n_rows = matrix->skips == SKIPS_NOTHING ? 0 : op_rows(masking, batch);
     double quiet_share = 0;
     for (int32_t row = 0; row < n_rows; row++)

@@ -91,6 +91,7 @@ void infer_by_row_pack(uint8_t *matrix, const panel_layout *layout, const tensor
     }
 }
 
+/* One copy for both callers. */
 static void gather_headers(const exchange *e) {
     exchange_headers(e, true);
 }

@@ -116,6 +116,7 @@ typedef struct row_product {
 
 enum {
     MAX_COLUMN_TOKENS = 4,
+    COLUMN_ROOM_BYTES = STRIP_BANDS * BAND_PANELS * 13 * LINE_BYTES,
     COLUMNS_AHEAD = GROUP_COLS /* in a list, of the column that is being fetched */
 };
 
@@ -141,6 +142,7 @@ typedef struct column_product {
     const input_row *inputs;
     int32_t n_tokens;
     const column_list *lists; /* [n_tokens] */
+    void *room;               /* of COLUMN_ROOM_BYTES */
 } column_product;
 
 /* ---- Attention ---- */

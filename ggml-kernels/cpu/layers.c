@@ -66,6 +66,7 @@ check_verdict infer_cpu_compare_backends(const backend *tested, const backend *t
          {1, n_tokens}},
         {PROBLEM_PRODUCTS, own, sizeof own / sizeof *own, 128 + 64, 0, tolerance, {1, n_tokens}},
         {PROBLEM_PRODUCTS, &exact, 1, MAX_BLOCK_SIZE, 16, tolerance, {1, n_tokens}},
+        {PROBLEM_MASKED_MLP, rounded, 1, 2 * GROUP_COLS, 8, tolerance, {1}, MASK_GROUP},
         {PROBLEM_ATTENTION, NULL, 0, 16, 8, tolerance, {n_tokens}}};
     return infer_compare_backends(tested, trusted, problems, sizeof problems / sizeof *problems, memory);
 }

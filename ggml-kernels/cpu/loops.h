@@ -2,7 +2,7 @@
 #ifndef INFER_CPU_LOOPS_H
 #define INFER_CPU_LOOPS_H
 
-#include <stdint.h>
+#include "integers.h"
 
 #define ALWAYS_INLINE inline __attribute__((always_inline))
 
@@ -15,17 +15,5 @@
 #else
 #define unrolled_for _Pragma("GCC unroll 16") for
 #endif
-
-static inline int32_t min_i32(int32_t a, int32_t b) {
-    return a < b ? a : b;
-}
-
-static inline int32_t max_i32(int32_t a, int32_t b) {
-    return a > b ? a : b;
-}
-
-static inline int32_t divide_up(int32_t n, int32_t divisor) {
-    return (n + divisor - 1) / divisor;
-}
 
 #endif

@@ -168,7 +168,7 @@ static const void *sparse_panel_at(const product *p, const tile_range *range, in
 }
 
 /* Blocks of the panel that starts `row` rows into the range: in the packed copy, or made for this use. A band
- * is made whole, so a matrix that is BY_COLUMN must be asked for one chunk of all its rows at a time. */
+ * is made whole, so the range of a matrix that is BY_COLUMN is one band, asked for a chunk at a time. */
 static const uint8_t *fetch_blocks(const tile_scratch *memory, const product *p, const tile_range *range,
                                    int32_t row, int32_t first_block, int32_t n_blocks) {
     const int32_t panel = (range->first_row + row) / PANEL_ROWS;
@@ -187,7 +187,7 @@ static const uint8_t *fetch_blocks(const tile_scratch *memory, const product *p,
         break;
     case BY_ROW: infer_by_row_unpack(memory->panel, &p->layout, matrix, panel, first_block, n_blocks); break;
     case BY_COLUMN:
-        if (row == 0 || panel % BAND_PANELS == 0)
+        if (row == 0)
             infer_by_column_unpack(memory->panel, &p->layout, matrix, panel / BAND_PANELS, first_block,
                                    n_blocks);
         return memory->panel + (size_t)(panel % BAND_PANELS) * block_offset(&p->layout, n_blocks);

@@ -173,8 +173,14 @@ static const block_shape block_shapes[N_SHAPES] = {
     default: break;                                                                                          \
     }
 
+static inline void find_shape(const block_shape **out, const block_shape *shape) {
+    *out = shape;
+}
+
 static inline bool is_skipping_shape(shape_id id) {
-    return id == PLAIN_4 || id == PLAIN_4_OFFSET || id == PLAIN_TABLE || id == SUPER_4 || id == SUPER_TABLE;
+    const block_shape *found = NULL;
+    WITH_SKIPPING_SHAPE(id, find_shape, &found)
+    return found;
 }
 
 enum {

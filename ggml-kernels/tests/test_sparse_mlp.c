@@ -1,5 +1,5 @@
 /* Neuron masks, and the matrices that are packed so that quiet neurons can be skipped. */
-#include "cpu/loops.h"
+#include "cpu/kernels.h"
 #include "reference.h"
 
 static const int32_t token_counts[] = {1, 2, 3, 4, 5, 8, 9, 19, 70};
@@ -12,13 +12,15 @@ typedef struct masked_case {
     int32_t n_neurons, n_cols;
     neuron_mask mask;
     bool is_gated, has_biases;
+    const type_info *gate_type; /* if it differs */
 } masked_case;
 
 /* Every third row is left dense. */
 static op add_masked_linear(rig *r, masked_case c) {
     op node = {OP_LINEAR, .linear = {.n_products = 1 + c.is_gated, .is_gated = c.is_gated, .mask = c.mask}};
     for (int32_t i = 0; i < node.linear.n_products; i++) {
-        const matrix_spec spec = {c.type, c.n_neurons, c.n_cols, .skips = i ? SKIPS_ROWS : SKIPS_NOTHING};
+        const matrix_spec spec = {i == 0 && c.gate_type ? c.gate_type : c.type, c.n_neurons, c.n_cols,
+                                  .skips = i ? SKIPS_ROWS : SKIPS_NOTHING};
         node.linear.products[i] =
             (product_step){add_matrix(r, spec), c.has_biases ? add_floats(r, c.n_neurons, 1, -1, 1) : NULL,
                            i ? ACTIVATION_NONE : ACTIVATION_SILU};
@@ -119,6 +121,17 @@ static void long_rows_on_a_gpu(rig *r) {
     }
 }
 
+static void a_gate_of_another_type_before_many_neurons(rig *r) {
+    static const char *const names[] = {"Q8_0", "Q8_0_MASK16", "F16"};
+    for (size_t i = 0; i < COUNT(names); i++) {
+        begin_scenario(r, 2, "%s", names[i]);
+        const op node = add_masked_linear(
+            r, (masked_case){
+                   infer_type_info(TYPE_Q4_0), 1100, 64, {0.875f}, true, true, infer_type_named(names[i])});
+        check_masked_linear(r, &node);
+    }
+}
+
 /* The gates are their biases alone. */
 static void later_neurons_lose_ties_and_a_nan_is_loud(rig *r) {
     begin_scenario(r, 1, "ties");
@@ -215,17 +228,60 @@ static void extreme_columns_in_several_strips(rig *r) {
     }
 }
 
+/* ---- That anything is skipped at all ---- */
+
+static struct {
+    cpu_kernels sound;
+    int32_t n_rows, n_columns;
+} seen;
+
+static void count_rows(const row_product *job) {
+    seen.n_rows += PANEL_ROWS;
+    seen.sound.multiply_by_row(job);
+}
+
+static void count_columns(const column_product *job) {
+    seen.sound.multiply_by_column(job);
+    seen.n_columns += job->lists[0].groups[job->n_blocks].first;
+}
+
+static void install_counters(cpu_kernels *table) {
+    *table = seen.sound;
+    table->multiply_by_row = count_rows;
+    table->multiply_by_column = count_columns;
+}
+
+static void a_token_meets_only_its_loud_weights(rig *given) {
+    const type_info *type = infer_type_info(TYPE_Q4_0);
+    memset(&seen, 0, sizeof seen);
+    runnable_layer(given->device->name)->install(&seen.sound);
+    rig r = {infer_cpu_open(&(cpu_layer){"counting", install_counters}, system_memory())};
+    begin_scenario(&r, 1, "counted");
+    const op neurons = add_masked_linear(&r, (masked_case){type, 512, 64, {0.75f}, true});
+    op down = {OP_LINEAR, .inputs = {neurons.outputs[0]}, .outputs = {add_value(&r, 128)},
+               .linear.n_products = 1};
+    down.linear.products[0].matrix = add_matrix(&r, (matrix_spec){type, 128, 512, .skips = SKIPS_COLUMNS});
+    run_op(&r, &neurons);
+    run_op(&r, &down);
+    assert_int_equal(seen.n_rows, 128);
+    assert_in_range(seen.n_columns, 1, 128 + 3 * 512 / GROUP_COLS); /* each group's are padded to a quad */
+    end_scenario(&r);
+    r.device->close(r.device);
+}
+
 int main(void) {
     const kernel_case cases[] = {
         KERNEL_CASE(masks_on_every_type),
         KERNEL_CASE(rows_are_skipped_in_batches_of_any_size),
         KERNEL_CASE_ON(ON_GPU, long_rows_on_a_gpu),
+        KERNEL_CASE(a_gate_of_another_type_before_many_neurons),
         KERNEL_CASE(later_neurons_lose_ties_and_a_nan_is_loud),
         KERNEL_CASE(selected_rows_keep_their_marks),
         KERNEL_CASE(zeros_meet_every_type),
         KERNEL_CASE(columns_are_skipped_in_batches_of_any_size),
         KERNEL_CASE_ON(ON_GPU, columns_are_skipped_in_stripes),
         KERNEL_CASE(extreme_columns_in_several_strips),
+        KERNEL_CASE_ON(ON_CPU, a_token_meets_only_its_loud_weights),
     };
     return run_on_every_device(cases, COUNT(cases));
 }

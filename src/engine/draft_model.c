@@ -2,6 +2,12 @@
 
 #include <math.h>
 
+#include "integers.h"
+
+enum {
+    MAX_EXTRA_TOKENS = 128 /* that one model of a family may add at the end, as for images */
+};
+
 /* ---- Setting up ---- */
 
 /* Empty for padding: rows of the embedding that no text reaches, which converters spell [PAD123]. */
@@ -15,11 +21,15 @@ static infer_status check_vocabulary(const infer_model *draft, const infer_model
                                      infer_error *error) {
     const int32_t n_draft = draft->info.n_vocab, n_main = main_model->info.n_vocab;
     const bool has_texts = draft->tokenizer && main_model->tokenizer;
-    if (!has_texts && n_draft != n_main)
+    const int32_t n_shared = min_i32(n_draft, n_main);
+    int32_t n_extra = has_texts ? 0 : max_i32(n_draft, n_main) - n_shared;
+    for (infer_token token = n_shared; has_texts && token < max_i32(n_draft, n_main); token++)
+        n_extra += spelling(n_draft > n_main ? draft : main_model, token).length > 0;
+    if (n_extra > (has_texts ? MAX_EXTRA_TOKENS : 0))
         return FAIL(error, INFER_ERROR_UNSUPPORTED,
                     "the draft model has another vocabulary: %d tokens, where the main model has %d", n_draft,
                     n_main);
-    for (infer_token token = 0; has_texts && (token < n_draft || token < n_main); token++) {
+    for (infer_token token = 0; has_texts && token < n_shared; token++) {
         const str found = spelling(draft, token), expected = spelling(main_model, token);
         if (!str_equal(found, expected))
             return FAIL(
@@ -63,8 +73,7 @@ infer_status infer_draft_model_init(draft_model *d, const infer_model *main_mode
                     "the draft model was loaded with INFER_MODEL_VOCABULARY_ONLY");
     TRY(check_vocabulary(draft, main_model, error));
     const infer_engine_options options = choose_options(draft, main_model, limits);
-    d->n_vocab =
-        draft->info.n_vocab < main_model->info.n_vocab ? draft->info.n_vocab : main_model->info.n_vocab;
+    d->n_vocab = min_i32(draft->info.n_vocab, main_model->info.n_vocab);
     d->max_length = options.flags & INFER_ENGINE_ENDLESS ? MAX_CONTEXT : draft->info.context_length;
 
     engine_limits own;
@@ -137,11 +146,11 @@ bool infer_shadow_ask(shadow *s, draft_model *d, const job *original, const step
 
 void infer_shadow_settle(shadow *s, draft_model *d, int32_t length) {
     job *j = &s->job;
-    j->next_output = j->n_tokens = j->n_tokens < length ? j->n_tokens : length;
+    j->next_output = j->n_tokens = min_i32(j->n_tokens, length);
     if (!j->cache)
         return;
     const int32_t n_read = infer_kv_length(j->cache);
-    if (!infer_kv_rewind(j->cache, n_read < length ? n_read : length))
+    if (!infer_kv_rewind(j->cache, min_i32(n_read, length)))
         infer_shadow_drop(s, d); /* it was recomputed in mid-draft, and so lost its mark */
 }
 
@@ -181,7 +190,8 @@ static bool take_guesses(draft_model *d, const float *logits, step_outlook *outl
     return goes_on;
 }
 
-infer_status infer_draft_model_guess(draft_model *d, step_outlook *outlook, infer_error *fault) {
+/* Only the first round reads prompts in earnest, since the whole step waits for all of them. */
+static infer_status guess_in_rounds(draft_model *d, step_outlook *outlook, infer_error *fault) {
     scheduler *s = &d->runner.scheduler;
     const float *logits;
     do {
@@ -194,6 +204,14 @@ infer_status infer_draft_model_guess(draft_model *d, step_outlook *outlook, infe
         TRY(infer_executor_run(&logits, d->runner.executor, &s->batch, fault));
         infer_scheduler_commit(s);
         outlook->time += time_of_step(d, outlook, s->batch.n_selected);
+        s->limits.max_step_tokens = s->limits.max_running;
     } while (take_guesses(d, logits, outlook));
     return INFER_OK;
+}
+
+infer_status infer_draft_model_guess(draft_model *d, step_outlook *outlook, infer_error *fault) {
+    const scheduler_limits limits = d->runner.scheduler.limits;
+    const infer_status status = guess_in_rounds(d, outlook, fault);
+    d->runner.scheduler.limits = limits;
+    return status;
 }

@@ -3,16 +3,13 @@
 #include <string.h>
 
 #include "base/memory.h"
+#include "integers.h"
 
 enum {
     MIN_SHARED_TOKENS = 32,  /* fewer are worth neither a wait nor a snapshot */
     MIN_TOKENS_TO_END = 128, /* a snapshot near the end costs a step, which a short prompt would notice */
     REWRITTEN_TOKENS = 8 /* at a prompt's end, which a chat's template may spell otherwise in the next turn */
 };
-
-static int32_t smaller(int32_t a, int32_t b) {
-    return a < b ? a : b;
-}
 
 static const infer_allocator *allocator_of(const scheduler *s) {
     return s->store->pool.allocator;
@@ -100,14 +97,14 @@ static prefix_match match_running(const scheduler *s, const job *j, prefix_match
 static bool follows_running_job(const scheduler *s, const job *j, int32_t n_reusable) {
     const kv_losses *losses = &s->prefixes.losses;
     for (job *leader = s->jobs; leader && leader->cache && !losses->eviction.policy; leader = leader->next) {
-        const int32_t limit = smaller(most_reusable(j), leader->n_tokens);
+        const int32_t limit = min_i32(most_reusable(j), leader->n_tokens);
         const int32_t n = infer_prefix_count_common(losses, text_of(j), text_of(leader), limit);
         const int32_t length = infer_kv_length(leader->cache);
         if (n <= length || n < n_reusable + MIN_SHARED_TOKENS)
             continue;
         int32_t *branch = &leader->snapshots[SNAPSHOT_AT_BRANCH];
         if (!infer_kv_keeps_all(s->store))
-            *branch = *branch > length ? smaller(*branch, n) : n;
+            *branch = *branch > length ? min_i32(*branch, n) : n;
         return true;
     }
     return false;
@@ -271,28 +268,28 @@ static int32_t next_stop(const scheduler *s, const job *j) {
     const int32_t length = infer_kv_length(j->cache);
     int32_t end = infer_eviction_next_stop(&s->prefixes.losses.eviction, j->cache, text_of(j));
     if (s->prefixes.losses.skips_pages) /* each such row chooses its own pages */
-        end = smaller(end, skips_pages(s, j) ? length + 1 : j->n_context);
+        end = min_i32(end, skips_pages(s, j) ? length + 1 : j->n_context);
     for (int i = 0; i < N_SNAPSHOTS; i++)
-        end = j->snapshots[i] > length ? smaller(end, j->snapshots[i]) : end;
+        end = j->snapshots[i] > length ? min_i32(end, j->snapshots[i]) : end;
     return end;
 }
 
 static int32_t count_ready_rows(const scheduler *s, const job *j) {
     return j->replay.sequence ? infer_replay_count_left(&j->replay, j->cache)
-                              : smaller(j->n_tokens, next_stop(s, j)) - infer_kv_length(j->cache);
+                              : min_i32(j->n_tokens, next_stop(s, j)) - infer_kv_length(j->cache);
 }
 
 static int32_t count_outputs(const job *j) {
     int32_t end = infer_kv_length(j->cache) + j->n_planned;
-    return end > j->next_output && !j->replay.sequence ? smaller(end - j->next_output, j->n_planned) : 0;
+    return end > j->next_output && !j->replay.sequence ? min_i32(end - j->next_output, j->n_planned) : 0;
 }
 
 static void share_budget(scheduler *s) {
     int32_t spare_tokens = s->limits.max_step_tokens - s->n_running;
     int32_t spare_outputs = s->limits.max_outputs - s->n_running;
     for (job *j = s->jobs; j && j->cache; j = j->next) {
-        j->n_planned = smaller(count_ready_rows(s, j), 1 + spare_tokens);
-        int32_t n_outputs = count_outputs(j), n_allowed = smaller(n_outputs, 1 + spare_outputs);
+        j->n_planned = min_i32(count_ready_rows(s, j), 1 + spare_tokens);
+        int32_t n_outputs = count_outputs(j), n_allowed = min_i32(n_outputs, 1 + spare_outputs);
         j->n_planned -= n_outputs - n_allowed;
         spare_tokens -= j->n_planned - 1;
         spare_outputs -= n_allowed > 0 ? n_allowed - 1 : 0;

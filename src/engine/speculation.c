@@ -5,6 +5,7 @@
 #include "cost.h"
 #include "engine/request.h"
 #include "graph/compiled.h"
+#include "integers.h"
 
 enum {
     DEFAULT_DRAFT_TOKENS = 15 /* with the token before them, whole tiles of every kernel */
@@ -105,10 +106,6 @@ static void guess_by_ngrams(scheduler *s, step_outlook *outlook) {
 
 /* ---- A step ---- */
 
-static int32_t least(int32_t a, int32_t b) {
-    return a < b ? a : b;
-}
-
 /* Returns whether the request is decoding, and so can take guesses. */
 static bool prepare_guesses(const speculator *sp, const scheduler *s, request *r) {
     const job *j = &r->job;
@@ -117,7 +114,7 @@ static bool prepare_guesses(const speculator *sp, const scheduler *s, request *r
         return false;
     const int32_t n_to_come = j->n_prompt + r->max_tokens - j->n_tokens; /* the last of them needs no row */
     const int32_t max_drafted =
-        least(least(sp->max_drafted, n_to_come - 1), infer_scheduler_count_room(s, j));
+        min_i32(min_i32(sp->max_drafted, n_to_come - 1), infer_scheduler_count_room(s, j));
     const int32_t n_rows_at_stake = infer_kv_has_states(s->store) ? j->n_planned : 0;
     infer_guesses_begin_step(&sn->by_ngrams, max_drafted, n_rows_at_stake);
     infer_guesses_begin_step(&sn->shadow.guesses, max_drafted, n_rows_at_stake);
@@ -148,7 +145,7 @@ infer_status infer_speculate(speculator *sp, runner *main_runner, infer_error *f
         return INFER_OK;
 
     const int32_t n_spare_rows =
-        least(s->limits.max_step_tokens - s->batch.n_rows, s->limits.max_outputs - s->batch.n_selected);
+        min_i32(s->limits.max_step_tokens - s->batch.n_rows, s->limits.max_outputs - s->batch.n_selected);
     step_outlook outlook = infer_outlook_of(s->batch.n_rows, n_spare_rows, sp->row_time);
     guess_by_ngrams(s, &outlook);
     if (sp->model.runner.model)

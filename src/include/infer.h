@@ -283,7 +283,7 @@ typedef struct infer_engine_options {
      * and so may give it several. It changes no logits on the CPU, and no rule of sampling.
      *
      * A smaller model to guess with, or NULL. It must outlive the engine, and have the same vocabulary but
-     * for padding, or creation fails with INFER_ERROR_UNSUPPORTED. */
+     * for its very end, or creation fails with INFER_ERROR_UNSUPPORTED. */
     const infer_model *draft_model;
     uint64_t max_draft_cache_bytes; /* for that model's own cache; 0: as much again as max_cache_bytes */
     int32_t max_draft_tokens;       /* for one request in one step, and lowered to 32; 0: 15 */

@@ -1,15 +1,12 @@
 #include "kv/eviction.h"
 
 #include "base/memory.h"
+#include "integers.h"
 #include "kv/ranking.h"
 
 enum {
     REPLAY_OVERLAP = 8 /* tokens that a piece repeats, so that the model finds its place in the text */
 };
-
-static int32_t smaller(int32_t a, int32_t b) {
-    return a < b ? a : b;
-}
 
 static bool needs(const kv_eviction *e, uint32_t what) {
     return e->policy && e->policy->needs & what;
@@ -29,7 +26,7 @@ kv_eviction infer_eviction_schedule(const kv_policy *policy, float share, int32_
         const int32_t unit = needs(&e, NEEDS_CHUNKS) ? n_chunk_rows : PAGE_SLOTS;
         e.cap = max_slots / unit * unit;
         e.period = period > unit ? period / unit * unit : unit;
-        n_recent_rows = smaller(n_recent_rows, e.period);
+        n_recent_rows = min_i32(n_recent_rows, e.period);
     }
     e.n_chunk_rows = needs(&e, NEEDS_CHUNKS | NEEDS_REPLAY) ? n_chunk_rows : 0;
     e.n_recent_rows = needs(&e, NEEDS_RECENT) ? n_recent_rows : 0;
@@ -54,7 +51,7 @@ uint64_t infer_eviction_overhead(const kv_eviction *e, const kv_store *store, in
     if (!frees_pages(e, n_context))
         return 0;
     const uint64_t queries = infer_kv_side_bytes(store, SIDE_QUERIES);
-    const uint64_t piece = infer_kv_bytes_at(store, smaller(e->n_chunk_rows, n_context) + PAGE_SLOTS);
+    const uint64_t piece = infer_kv_bytes_at(store, min_i32(e->n_chunk_rows, n_context) + PAGE_SLOTS);
     return (needs(e, NEEDS_CHUNKS | NEEDS_RECENT) ? queries : 0) +
            (needs(e, NEEDS_REPLAY) ? queries + piece : 0);
 }
@@ -71,7 +68,7 @@ int32_t infer_eviction_next_stop(const kv_eviction *e, const kv_sequence *s, kv_
     const int32_t end = next_eviction(e, s, text);
     if (end == INT32_MAX || !needs(e, NEEDS_CHUNKS))
         return end;
-    return smaller(end, (s->history.n_tallied / e->n_chunk_rows + 1) * e->n_chunk_rows);
+    return min_i32(end, (s->history.n_tallied / e->n_chunk_rows + 1) * e->n_chunk_rows);
 }
 
 bool infer_eviction_is_due(const kv_eviction *e, const kv_sequence *s, kv_text text) {
@@ -93,11 +90,11 @@ int32_t infer_eviction_resumable(const kv_eviction *e, const kv_sequence *s, kv_
         return 0;
     if (end == INT32_MAX)
         return n_common;
-    const int32_t n = smaller(n_common, end - smaller(end, e->n_recent_rows));
+    const int32_t n = min_i32(n_common, end - min_i32(end, e->n_recent_rows));
     if (!needs(e, NEEDS_CHUNKS))
         return n;
     /* The last chunk is tallied as part of the eviction. */
-    return smaller(smaller(n, end - 1), s->history.n_tallied) / e->n_chunk_rows * e->n_chunk_rows;
+    return min_i32(min_i32(n, end - 1), s->history.n_tallied) / e->n_chunk_rows * e->n_chunk_rows;
 }
 
 uint64_t infer_eviction_bytes(const kv_eviction *e, const kv_sequence *s, kv_text text) {
@@ -178,8 +175,8 @@ static bool begin_piece(const kv_eviction *e, kv_sequence *s, kv_replay *replay)
     if (!(replay->sequence = infer_kv_fork(s)))
         return false;
     infer_kv_want(replay->sequence, SIDE_QUERIES, true);
-    replay->first = replay->end - smaller(replay->end, REPLAY_OVERLAP);
-    replay->end = smaller(replay->first + e->n_chunk_rows, length);
+    replay->first = replay->end - min_i32(replay->end, REPLAY_OVERLAP);
+    replay->end = min_i32(replay->first + e->n_chunk_rows, length);
     const int32_t n_lacking = length + replay->end - replay->first - e->n_learned_positions;
     replay->sequence->history.shift = e->n_learned_positions > 0 && n_lacking > 0 ? n_lacking : 0;
     return true;

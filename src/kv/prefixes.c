@@ -3,15 +3,12 @@
 #include <string.h>
 
 #include "base/memory.h"
-
-static int32_t smaller(int32_t a, int32_t b) {
-    return a < b ? a : b;
-}
+#include "integers.h"
 
 int32_t infer_prefix_count_common(const kv_losses *losses, kv_text a, kv_text b, int32_t limit) {
     /* A choice of pages is not kept, and sparse rows are not those of a prompt. */
     if (losses->skips_pages || losses->skips_neurons)
-        limit = smaller(limit, smaller(a.n_context, b.n_context));
+        limit = min_i32(limit, min_i32(a.n_context, b.n_context));
     int32_t n = 0;
     while (n < limit && a.tokens[n] == b.tokens[n])
         n++;
@@ -20,7 +17,7 @@ int32_t infer_prefix_count_common(const kv_losses *losses, kv_text a, kv_text b,
 
 void infer_prefix_consider(prefix_match *match, const kv_losses *losses, const kv_prefix *candidate,
                            kv_text text, int32_t max_tokens) {
-    const int32_t limit = smaller(max_tokens, infer_kv_length(candidate->sequence));
+    const int32_t limit = min_i32(max_tokens, infer_kv_length(candidate->sequence));
     int32_t n = infer_prefix_count_common(losses, text, candidate->text, limit);
     match->n_common = n > match->n_common ? n : match->n_common;
     n = infer_eviction_resumable(&losses->eviction, candidate->sequence, text, n);

@@ -13,7 +13,7 @@ infer_status infer_reply_create(reply_stream **out, const char *const *stops, si
                                 size_t max_piece_bytes, const infer_allocator *allocator, infer_error *error);
 void infer_reply_free(reply_stream *reply);
 
-/* Adds one token's bytes and returns the text that is now certain, */
+/* Adds one token's bytes and returns the text that is now certain. */
 str infer_reply_push(reply_stream *reply, str piece);
 
 /* Takes back the room of all text that was returned, which is valid until then. */

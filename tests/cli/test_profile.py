@@ -29,6 +29,15 @@ class ProfileTest(InferTest):
         chosen = [t for t in tensors if len(t["shape"]) > 1 and any(part in t["name"] for part in parts)]
         return sum(math.prod(t["shape"]) for t in chosen), sum(t["bytes"] for t in chosen)
 
+    def test_quiet_neurons_are_not_counted(self) -> None:
+        model = self.quantized("Q4_0")
+        (gen,) = self.profile(model, "-p", 0, "-n", 2, "--mlp-sparsity", 0.5)
+        n_bytes, n_halved = (
+            self.matrices(model, "blk.", "output.")[1],
+            self.matrices(model, "ffn_up", "ffn_down")[1],
+        )
+        self.assertEqual((gen["mlp_sparsity"], total(gen, "bytes", *PRODUCTS)), (0.5, n_bytes - n_halved / 2))
+
     def test_products_and_their_limits(self) -> None:
         model = self.quantized("Q8_0")
         prompt, gen = self.profile(model, "-p", 40, "-n", 3, "-d", 5, "--parallel", 2)

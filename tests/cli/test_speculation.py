@@ -50,19 +50,24 @@ class Speculation(InferTest):
         others = ("--draft-min", 4, "--draft-p-min", 0.9, "-ngld", 99, "-devd", "none", "-cd", 512)
         self.assertEqual(self.counts("-md", PLAIN, *others), self.counts("-md", PLAIN))
 
-    def test_padding_may_differ(self) -> None:
+    def test_the_end_of_the_vocabulary_may_differ(self) -> None:
         """The wider model often picks tokens that the other lacks."""
         variant = BY_NAME["qwen3"]
         shapes = {k: [400 if n == N_VOCAB else n for n in v] for k, v in stored_shapes(variant).items()}
         wider = self.quantized(
             "F16", write_checkpoint(self.scratch / "wider", variant, {"vocab_size": 400}, shapes)
         )
-        for model, draft in [(PLAIN, wider), (wider, PLAIN)]:
+        longer = self.patched(b"[PAD300]", b"<image1>", wider)
+        for model, draft in [(PLAIN, wider), (wider, PLAIN), (longer, PLAIN)]:
             self.assertGreater(self.counts("-md", draft, "--draft-cost", 0.01, model=model)[1], 0)
 
     def test_another_vocabulary_is_refused(self) -> None:
         result = infer("-m", PLAIN, *REQUEST, "-md", self.patched(b"<unk>", b"<odd>", PLAIN))
         self.assert_error(result, "another vocabulary", "283", '"<odd>"', '"<unk>"')
+
+    def test_sparse_attention_says_that_it_drafts_nothing(self) -> None:
+        result = self.infer("-m", PLAIN, *REQUEST, "-md", PLAIN, "--attn-sparsity", 0.5)
+        self.assertIn("nothing is drafted with --attn-sparsity", result.stderr)
 
     def test_errors(self) -> None:
         self.assert_error(infer("-m", PLAIN, *REQUEST, "-md", self.scratch / "absent.gguf"), "absent.gguf")
@@ -71,6 +76,8 @@ class Speculation(InferTest):
             (["--draft", -1], "--draft needs"),
             (["--draft", 8], "add --draft ngram or -md"),
             (["--draft", "ngram", "--draft-cost", 2], "--draft-cost"),
+            (["--draft", "ngram", "--draft-cost", 0], "--draft-cost"),
+            (["--draft-cost", 0.2], "add --draft ngram or -md"),
             (["-md", PLAIN, "-hfd", "user/repo"], "more than one draft model"),
             (["-md", PLAIN, "-ngld", "some"], "-ngld"),
             (["-md", PLAIN, "-devd", "Vulkan0"], "--device-draft"),

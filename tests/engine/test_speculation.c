@@ -476,8 +476,43 @@ static void any_allocation_of_a_step_may_fail(void **state) {
     assert_int_equal(s.allocator.n_live, 0);
 }
 
+static void a_draft_model_reads_one_step_of_a_prompt_at_a_time(void **state) {
+    (void)state;
+    infer_model *draft = load_rounded("llama", (infer_model_options){0});
+    const test_path widened =
+        scratch_path("widened"); /* so that the draft is cheap, and nearly always right */
+    infer_error error;
+    assert_ok(infer_convert(widened.text, scratch_path("llama").text,
+                            &(convert_options){"F32", .n_threads = 1}, &error),
+              error);
+    infer_model *model = load_model(widened.text, (infer_model_options){0});
+    infer_engine *engine = create_engine(
+        model, (infer_engine_options){
+                   .max_step_tokens = 32, .max_running = 2, .draft_model = draft, .draft_token_cost = 0.01f});
+    const infer_engine_stats *stats = infer_engine_get_stats(engine);
+    const infer_request talker = make_request(1, 4, 800), reader = make_request(2, 640, 200);
+    submit(engine, &talker);
+    step(engine);
+    const uint64_t bytes_of_32_tokens = stats->cache_bytes;
+    for (int i = 0; i < 20; i++) /* in which its drafts grow long */
+        step(engine);
+    submit(engine, &reader);
+    uint64_t most_bytes = 0;
+    while (stats->n_requests > 0) {
+        const uint64_t held = stats->draft_cache_bytes;
+        step(engine);
+        assert_true(stats->draft_cache_bytes <= held + 3 * bytes_of_32_tokens);
+        most_bytes = stats->n_requests == 2 ? stats->draft_cache_bytes : most_bytes;
+    }
+    assert_true(most_bytes > 640 / 32 * bytes_of_32_tokens);
+    infer_engine_free(engine);
+    infer_model_free(draft);
+    infer_model_free(model);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_draft_model_reads_one_step_of_a_prompt_at_a_time),
         cmocka_unit_test(drafts_change_no_event),
         cmocka_unit_test(sparse_attention_takes_no_drafts),
         cmocka_unit_test(a_model_that_drafts_for_itself_is_always_right),

@@ -64,6 +64,30 @@ class Thresholds(TextTest):
         self.assertEqual(self.table("Q8_0", "--prune", 0.5), [])
         self.assertNotIn(self.table("F16", "--drop", "attn.0", "--calib", self.text), ([], measured))
 
+    def logits(self, model: tiny.Model, *flags: Argument) -> bytes:
+        path = model.save(self.scratch / "run.gguf")
+        return self.succeed(
+            "infer", "logits", "-m", path, "--ids", 50, "-o", "/dev/stdout", *flags
+        ).raw_stdout
+
+    def test_the_engine_takes_each_layers_own_for_the_share(self) -> None:
+        model = self.editable()
+        dense, by_share = self.logits(model), self.logits(model, "--mlp-sparsity", 0.97)
+        without = self.editable()
+        down = without.tensors["blk.1.ffn_down.weight"]
+        down.data = bytes(down.n_bytes)
+
+        def sparse(share: float, second_layer: dict[int, float]) -> bytes:
+            model.keys[KEY] = [0.0] * N_STEPS + [second_layer.get(step, 0.0) for step in range(1, 20)]
+            return self.logits(model, "--mlp-sparsity", share)
+
+        self.assertEqual(sparse(0.25, {5: 1e9}), self.logits(without))
+        self.assertEqual(sparse(0.25, {4: 1e9, 6: 1e9}), dense)
+        between = sparse(0.3125, {6: 0.25, 7: 0.5})
+        self.assertEqual(between, sparse(0.25, {5: 0.3125}))
+        self.assertNotIn(between, (sparse(0.25, {5: 0.25}), sparse(0.25, {5: 0.4375})))
+        self.assertEqual(sparse(0.97, {19: 1e9}), by_share)
+
     def test_experts_have_none(self) -> None:
         self.source = self.checkpoint("mixtral")
         self.assertEqual(self.table("F16", "--calib", self.text), [])

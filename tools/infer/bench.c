@@ -320,7 +320,7 @@ static json_t *json_row(const result *r, const benchmark *b, const model_flags *
         output_json_append(&samples_ts, output_json_number(speed_of(r->runs[i])));
     }
     // clang-format off
-    json_t *row = json_pack("{ss ss so so so sI sI si si si si si si si si sI sI so so so so}",
+    json_t *row = json_pack("{ss ss so so so sI sI si si si si si si si si so sI sI so so so so}",
                             "backends", info->n_gpu_layers > 0 ? "CUDA" : "CPU",
                             "kernel_layer", info->kernel_layer,
                             "placement", output_json_string(str_from(info->placement)),
@@ -336,6 +336,7 @@ static json_t *json_row(const result *r, const benchmark *b, const model_flags *
                             "n_prompt", r->work.n_prompt,
                             "n_gen", r->work.n_gen,
                             "n_depth", r->work.n_depth,
+                            "mlp_sparsity", output_json_number(model->mlp_sparsity),
                             "avg_ns", (json_int_t)llround(r->nanoseconds.mean),
                             "stddev_ns", (json_int_t)llround(series_stddev(&r->nanoseconds)),
                             "avg_ts", output_json_number(r->speed.mean),

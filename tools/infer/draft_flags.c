@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "engine/device.h"
+#include "output.h"
 
 #define FIELD(name) offsetof(draft_flags, name)
 
@@ -16,8 +17,8 @@ const flag draft_flag_table[] = {
      FIELD(model.repository)},
     {"--draft-max --draft-n --spec-draft-n-max", "N", "most guesses in one step (default: 15)", FLAG_INT,
      FIELD(max_tokens), 0, INT32_MAX},
-    {"--draft-cost", "X", "what a guess adds to a step's time, up to 1; lower is bolder (CPU: 0.4)",
-     FLAG_FLOAT, FIELD(token_cost), 0, 1},
+    {"--draft-cost", "X", "what a guess adds to a step's time, 0.01 to 1; lower is bolder (CPU: 0.4)",
+     FLAG_FLOAT, FIELD(token_cost), 0.01, 1},
     {"-cd --ctx-size-draft", "N", "-c for the draft model", FLAG_INT, FIELD(model.context_length), 0,
      INT32_MAX},
     {"-ngld --gpu-layers-draft --n-gpu-layers-draft", "N|all|auto", "-ngl for it", FLAG_TEXT,
@@ -46,14 +47,18 @@ static infer_status read_draft(draft_flags *flags, const char *text, infer_error
     return INFER_OK;
 }
 
-infer_status draft_flags_settle(draft_flags *flags, infer_error *error) {
+infer_status draft_flags_settle(draft_flags *flags, const model_flags *main_model, infer_error *error) {
     for (size_t i = 0; i < flags->drafts.n_items; i++)
         TRY(read_draft(flags, flags->drafts.items[i], error));
     if (flags->model.path && flags->model.repository)
         return FAIL(error, INFER_ERROR_ARGUMENT, "more than one draft model: give -md FILE or -hfd REPO");
-    if (flags->max_tokens > 0 && !flags->uses_ngrams && !names_model(flags))
+    if ((flags->max_tokens > 0 || flags->token_cost > 0) && !flags->uses_ngrams && !names_model(flags))
         return FAIL(error, INFER_ERROR_ARGUMENT,
-                    "a length of draft needs something to guess with: add --draft ngram or -md FILE");
+                    "a draft's length or cost needs something to guess with: add --draft ngram or -md FILE");
+    if (main_model->cache.sparsity > 0 && (flags->uses_ngrams || names_model(flags))) {
+        output_note("nothing is drafted with --attn-sparsity");
+        flags->max_tokens = 0;
+    }
     if (infer_devices_check_names(flags->model.devices, error) != INFER_OK) {
         infer_error_prefix(error, "--device-draft");
         return INFER_ERROR_ARGUMENT;

@@ -16,7 +16,7 @@ typedef struct draft_flags {
 extern const flag draft_flag_table[];
 
 /* Checks all that can be without a model. */
-infer_status draft_flags_settle(draft_flags *flags, infer_error *error);
+infer_status draft_flags_settle(draft_flags *flags, const model_flags *main_model, infer_error *error);
 
 /* `*out` stays NULL if none is wanted. Call it before loading the main model, which fills the GPUs. */
 infer_status draft_flags_load_model(infer_model **out, const draft_flags *flags, model_flags *main_model,

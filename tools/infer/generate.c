@@ -291,7 +291,7 @@ static infer_status generate(void *state, model_flags *model, infer_error *error
         return FAIL(error, INFER_ERROR_ARGUMENT,
                     "--raw uses no chat template; drop it or the template flags");
     TRY(prepare_request(&s->request, g, error));
-    TRY(draft_flags_settle(&g->draft, error));
+    TRY(draft_flags_settle(&g->draft, model, error));
     TRY(template_prepare(&s->chat, &g->template_source, &g->template, error));
     bool gave_up_on_stdin = false;
     TRY(gather_prompt(&gave_up_on_stdin, g, error));

@@ -1,5 +1,6 @@
 /* One op as a program of its own, with its weights packed and a cache for one sequence. */
 #include "graph/split.h"
+#include "integers.h"
 #include "quantize/stage.h"
 
 enum {
@@ -31,10 +32,6 @@ struct bound_op {
     const page_list **lists; /* [layer][head] */
 };
 
-static int32_t least(int32_t a, int32_t b) {
-    return a < b ? a : b;
-}
-
 /* ---- Weights ---- */
 
 static encoded_tensor stand_in_for(const op_weight *weight, const staged_model *model,
@@ -49,8 +46,8 @@ static infer_status fill_ring(const tensor_rows *ring, const staged_model *model
     const size_t tensor = infer_stage_tensor_of(model, weight);
     const int32_t run_rows = weight->rows.run_rows;
     for (int32_t count; n_rows > 0; row += count, n_rows -= count) {
-        count = least(n_rows, least(run_rows - (int32_t)(row % run_rows),
-                                    ring->run_rows - (int32_t)(row % ring->run_rows)));
+        count = min_i32(n_rows, min_i32(run_rows - (int32_t)(row % run_rows),
+                                        ring->run_rows - (int32_t)(row % ring->run_rows)));
         TRY(model->source->read_rows((float *)tensor_row(ring, (size_t)row), model->source, tensor,
                                      infer_stage_source_row(model, weight, row), count, error));
     }
@@ -59,7 +56,7 @@ static infer_status fill_ring(const tensor_rows *ring, const staged_model *model
 
 static int32_t rows_per_piece(const tensor_rows *rows) {
     const size_t row_bytes = type_row_bytes(rows->type, (size_t)rows->n_cols);
-    return least((int32_t)align_up(PIECE_BYTES / row_bytes + 1, PACK_ROW_MULTIPLE), rows->n_rows);
+    return min_i32((int32_t)align_up(PIECE_BYTES / row_bytes + 1, PACK_ROW_MULTIPLE), rows->n_rows);
 }
 
 /* If `to_read` is not NULL, the rows of `out` are a ring that is filled from that weight's. */
@@ -74,7 +71,7 @@ static infer_status pack_pieces(op_weight *out, const bound_op *b, const op_weig
     const int32_t piece_rows = rows_per_piece(rows);
     for (int32_t matrix = 0; matrix < rows->n_matrices; matrix++)
         for (int32_t row = 0; row < rows->n_rows; row += piece_rows) {
-            const int32_t n_rows = least(piece_rows, rows->n_rows - row);
+            const int32_t n_rows = min_i32(piece_rows, rows->n_rows - row);
             if (to_read)
                 TRY(fill_ring(rows, b->model, to_read, (int64_t)matrix * rows->n_rows + row, n_rows, error));
             b->cpu->pack(b->cpu, out, matrix, row, n_rows, b->model->n_threads);

@@ -3,6 +3,11 @@
 
 #include "cpu/ops/linear.h"
 
+enum {
+    MIN_TILES_PER_THREAD = 4,
+    MIN_BLOCK_TOKENS = 32 /* fewer do not repay unpacking the weights once more */
+};
+
 void infer_cpu_write_outputs(const worker *w, const op *node, float *sums, const tile_range *range,
                              int32_t first_token, int32_t index) {
     const bool is_gated = node->linear.is_gated, is_last = !is_gated || index == 1;
@@ -28,13 +33,27 @@ typedef struct tiling {
     int32_t n_tiles;                       /* per block of tokens */
 } tiling;
 
-static tiling plan_tiles(const worker *w, const op *node) {
-    tiling t = {divide_up(w->n_rows, MAX_TILE_TOKENS)};
-    t.block_tokens = (int32_t)align_up((size_t)divide_up(w->n_rows, t.n_token_blocks), TOKEN_MULTIPLE);
-    int64_t n_panels = 0;
+/* A mask chooses within a whole group, and a band is unpacked whole. */
+static bool needs_full_tiles(const op *node, const product *products) {
+    bool is_by_column = false;
+    for (int32_t i = 0; i < node->linear.n_products; i++)
+        is_by_column |= products[i].order == BY_COLUMN;
+    return is_by_column || has_mask(node);
+}
+
+static tiling plan_tiles(const worker *w, const op *node, const product *products) {
+    int32_t n_panels = 0, n_blocks = divide_up(w->n_rows, MAX_TILE_TOKENS);
     for (int i = 0; i < MAX_OP_VALUES; i++)
         n_panels += count_panels(value_width(w, node->outputs[i]));
-    t.tile_rows = has_mask(node) ? MASK_GROUP : infer_cpu_tile_rows(w, n_panels * t.n_token_blocks);
+    tiling t = {.tile_rows = infer_cpu_tile_rows(w, (int64_t)n_panels * n_blocks)};
+    if (needs_full_tiles(node, products)) { /* then the threads get their shares by tokens */
+        const int32_t n_wanted =
+            divide_up(MIN_TILES_PER_THREAD * w->team.n_threads * MAX_TILE_PANELS, n_panels);
+        n_blocks = max_i32(n_blocks, min_i32(n_wanted, w->n_rows / MIN_BLOCK_TOKENS));
+        t.tile_rows = MAX_TILE_PANELS * PANEL_ROWS;
+    }
+    t.block_tokens = (int32_t)align_up((size_t)divide_up(w->n_rows, n_blocks), TOKEN_MULTIPLE);
+    t.n_token_blocks = divide_up(w->n_rows, t.block_tokens);
     for (int i = 0; i < MAX_OP_VALUES; i++)
         t.first_tile[i + 1] = t.first_tile[i] + divide_up(value_width(w, node->outputs[i]), t.tile_rows);
     t.n_tiles = t.first_tile[MAX_OP_VALUES];
@@ -51,7 +70,7 @@ void infer_cpu_linear(worker *w, const op *node) {
     if (infer_cpu_skip_quiet_neurons(w, node, &inputs, &memory) || is_measuring(w))
         return;
 
-    const tiling t = plan_tiles(w, node);
+    const tiling t = plan_tiles(w, node, products);
     for (int64_t item; infer_team_next(&w->team, &item, (int64_t)t.n_tiles * t.n_token_blocks);) {
         int32_t first_token = (int32_t)(item / t.n_tiles) * t.block_tokens,
                 tile = (int32_t)(item % t.n_tiles);

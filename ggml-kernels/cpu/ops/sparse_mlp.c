@@ -92,43 +92,53 @@ static void gate_loud_rows(worker *w, const op *node, const input_set *inputs, c
 
 /* ---- Down ---- */
 
+/* A thread's room. */
+typedef struct column_scratch {
+    float *sums;
+    column_list lists[MAX_COLUMN_TOKENS];
+    void *room;
+} column_scratch;
+
+static column_scratch take_column_scratch(worker *w, size_t n_cols) {
+    column_scratch memory;
+    memory.sums = scratch_take(&w->own, STRIP_BANDS * MAX_COLUMN_TOKENS, SUMS_STRIDE * sizeof(float));
+    memory.room = scratch_take(&w->own, 1, COLUMN_ROOM_BYTES);
+    for (column_list *list = memory.lists; list < memory.lists + MAX_COLUMN_TOKENS; list++) {
+        list->codes = scratch_take(&w->own, n_cols + COLUMNS_AHEAD, sizeof *list->codes);
+        list->offsets = scratch_take(&w->own, n_cols + COLUMNS_AHEAD, sizeof *list->offsets);
+        list->groups = scratch_take(&w->own, n_cols / GROUP_COLS + 1, sizeof *list->groups);
+    }
+    return memory;
+}
+
 /* Returns how many it took, since it stops at the end of a strip. */
 static int32_t multiply_bands(const worker *w, const op *node, const input_set *inputs,
-                              const column_list *lists, int32_t first, int32_t end) {
+                              const column_scratch *memory, int32_t first, int32_t end) {
     const product *p = &inputs->products[0];
     const band_place place = infer_by_column_place(&p->layout, p->rows, first);
     const int32_t n_bands = min_i32(place.n_left, end - first), band_floats = w->n_rows * SUMS_STRIDE;
-    _Alignas(LINE_BYTES) float sums[STRIP_BANDS * MAX_COLUMN_TOKENS * SUMS_STRIDE];
-    memset(sums, 0, (size_t)(n_bands * band_floats) * sizeof *sums);
-    w->kernels->multiply_by_column(&(column_product){sums, &p->layout, p->step->matrix->packed, place,
-                                                     n_bands, count_blocks(&p->layout, p->rows->n_cols),
-                                                     inputs->rows[0], w->n_rows, lists});
+    memset(memory->sums, 0, (size_t)(n_bands * band_floats) * sizeof(float));
+    w->kernels->multiply_by_column(&(column_product){
+        memory->sums, &p->layout, p->step->matrix->packed, place, n_bands,
+        count_blocks(&p->layout, p->rows->n_cols), inputs->rows[0], w->n_rows, memory->lists, memory->room});
     for (int32_t i = 0; i < n_bands; i++) {
         const int32_t row = (first + i) * BAND_ROWS;
         const tile_range range = {0, row, min_i32(BAND_ROWS, p->rows->n_rows - row), inputs->rows[0],
                                   w->n_rows};
-        infer_cpu_finish_tile(w, sums + i * band_floats, p, &range);
-        infer_cpu_write_outputs(w, node, sums + i * band_floats, &range, 0, 0);
+        infer_cpu_finish_tile(w, memory->sums + i * band_floats, p, &range);
+        infer_cpu_write_outputs(w, node, memory->sums + i * band_floats, &range, 0, 0);
     }
     return n_bands;
 }
 
 /* Each thread has one long share, since it lists the loud columns anew for each. */
 static void multiply_loud_columns(worker *w, const op *node, const input_set *inputs,
-                                  const column_list *lists) {
+                                  const column_scratch *memory) {
     const int64_t n_bands = count_bands(value_width(w, node->outputs[0])), n_shares = w->team.n_threads;
     for (int64_t share; infer_team_next(&w->team, &share, n_shares);) {
         const int32_t end = (int32_t)(n_bands * (share + 1) / n_shares);
         for (int32_t band = (int32_t)(n_bands * share / n_shares); band < end;)
-            band += multiply_bands(w, node, inputs, lists, band, end);
-    }
-}
-
-static void take_lists(column_list *lists, worker *w, size_t n_cols) {
-    for (int32_t t = 0; t < min_i32(w->n_rows, MAX_COLUMN_TOKENS); t++) {
-        lists[t].codes = scratch_take(&w->own, n_cols + COLUMNS_AHEAD, sizeof *lists->codes);
-        lists[t].offsets = scratch_take(&w->own, n_cols + COLUMNS_AHEAD, sizeof *lists->offsets);
-        lists[t].groups = scratch_take(&w->own, n_cols / GROUP_COLS + 1, sizeof *lists->groups);
+            band += multiply_bands(w, node, inputs, memory, band, end);
     }
 }
 
@@ -138,9 +148,8 @@ bool infer_cpu_skip_quiet_neurons(worker *w, const op *node, const input_set *in
     const bool can_skip = last->kernel->arithmetic == ARITHMETIC_INTEGER;
     const bool skips_rows = can_skip && last->order == BY_ROW && has_mask(node) && node->linear.is_gated;
     const bool skips_columns = can_skip && last->order == BY_COLUMN && inputs->n_products == 1;
-    column_list lists[MAX_COLUMN_TOKENS];
-    if (skips_columns)
-        take_lists(lists, w, (size_t)last->rows->n_cols);
+    const column_scratch columns =
+        skips_columns ? take_column_scratch(w, (size_t)last->rows->n_cols) : (column_scratch){0};
     if (is_measuring(w) || w->n_rows > (skips_rows      ? MAX_GATED_TOKENS
                                         : skips_columns ? MAX_COLUMN_TOKENS
                                                         : 0))
@@ -148,6 +157,6 @@ bool infer_cpu_skip_quiet_neurons(worker *w, const op *node, const input_set *in
     if (skips_rows)
         gate_loud_rows(w, node, inputs, memory);
     else
-        multiply_loud_columns(w, node, inputs, lists);
+        multiply_loud_columns(w, node, inputs, &columns);
     return true;
 }

@@ -133,19 +133,21 @@ static ALWAYS_INLINE void multiply_plain_columns(const column_product *job, intp
 typedef struct running_block {
     uvec totals[STRIP_VECS];
     int8_t sub_scales[SUPER_GROUPS][PANEL_ROWS];
+    block_factors factors;
 } running_block;
+
+_Static_assert(sizeof(running_block[STRIP_BANDS][BAND_PANELS]) <= COLUMN_ROOM_BYTES, "a strip's must fit");
 
 static ALWAYS_INLINE void multiply_super_columns(const column_product *job, intptr_t token, intptr_t b,
                                                  const operand_tables *tables, const block_shape *shape) {
-    running_block running[STRIP_BANDS][BAND_PANELS];
-    block_factors factors[STRIP_BANDS][BAND_PANELS];
+    running_block(*running)[BAND_PANELS] = job->room;
     for (intptr_t band = 0; band < job->n_bands; band++) {
         const uint8_t *headers = find_headers(job, b, band);
 #pragma GCC unroll 1
         for (intptr_t p = 0; p < BAND_PANELS; p++) {
             super_block opened;
             open_block(&opened, job->layout, headers + p * job->layout->header_bytes, shape);
-            load_block_factors(&factors[band][p], &opened, shape);
+            load_block_factors(&running[band][p].factors, &opened, shape);
             memset(running[band][p].totals, 0, sizeof running[band][p].totals);
             memcpy(running[band][p].sub_scales, opened.factors, sizeof running[band][p].sub_scales);
         }
@@ -169,7 +171,8 @@ static ALWAYS_INLINE void multiply_super_columns(const column_product *job, intp
 #pragma GCC unroll 1
         for (intptr_t p = 0; p < BAND_PANELS; p++)
             finish_block(find_sums(job, token, band) + p * PANEL_ROWS, running[band][p].totals,
-                         &factors[band][p], (const super_input *)job->inputs[token].blocks + b, shape);
+                         &running[band][p].factors, (const super_input *)job->inputs[token].blocks + b,
+                         shape);
 }
 
 /* Tokens take turns at each block, so that columns which they share come from memory once. */
