@@ -39,8 +39,8 @@ enum class scale_form {
  *
  * - codes are [chunk][lane] of 16 bytes, in which a lane's octet 2 * group + (row >= 8) takes one word, or
  *   two at 8 bits. Pair j is nibbles j and j + 4; for a table it is byte j, and at 8 bits the bytes are in
- *   order. Below 4 bits, the two low bits of a group's two octets share the nibbles of one word. From 4 bits
- *   to 6, the chunk is row >= 8 instead. So each row's nibbles are one line, which a reader can leave out.
+ *   order. Below 4 bits, the two low bits of a group's two octets share the nibbles of one word. At exactly
+ *   4 bits, the chunk is row >= 8 instead. So each row's codes are one line, which a reader can leave out.
  * - higher bits follow as [lane] of 8 or 16 bytes. In a word, they sit in the nibbles of their low
  *   bits, with those of 4 or 2 octets side by side.
  * - scales and offsets are [g][group] of pairs, for rows g and g + 8. Bytes count from -128. Narrow ones
@@ -73,7 +73,7 @@ template <int CODE_BITS, scale_form FORM, bool OFFSET, bool TABLE = false> struc
 
     /* Among a lane's words of low bits, the first that has this octet's. */
     static ANYWHERE constexpr int word_of(int octet) {
-        return LOW_BITS == 4 ? octet % 2 * 4 + octet / 2 : octet * LOW_BITS / 4;
+        return BITS == 4 ? octet % 2 * 4 + octet / 2 : octet * LOW_BITS / 4;
     }
 };
 
@@ -182,7 +182,7 @@ template <class Layout> struct lane_tile {
             set_words(words + 4 * chunk, ((const uint4 *)tile)[chunk * WARP_LANES + lane]);
 #pragma unroll
         for (int i = 0; i < 2 * Layout::LOW_BITS; i++)
-            codes[i] = words[Layout::LOW_BITS == 4 ? Layout::word_of(i) : i];
+            codes[i] = words[Layout::BITS == 4 ? Layout::word_of(i) : i];
         if constexpr (Layout::HIGH_BITS == 1) {
             const uint2 high = ((const uint2 *)(tile + Layout::HIGH_START))[lane];
             codes[2 * Layout::LOW_BITS] = high.x, codes[2 * Layout::LOW_BITS + 1] = high.y;
