@@ -114,17 +114,20 @@ static void write_coded_row(check *c, uint8_t *bytes, const type_info *type, int
     }
 }
 
-/* Of each two weights or blocks, one is zero. */
+/* Of each two units, one is zero. They are blocks, or else by turns a tile's weights, as in 2:4, and its
+ * quads. */
 static void write_pruned_rows(check *c, uint8_t *bytes, const type_info *type, int32_t n_cols,
                               size_t n_rows) {
-    const size_t n = n_rows * (size_t)n_cols,
-                 unit = type->sparse.kind == SPARSE_BLOCKS ? SPARSE_GROUP_COLS : 1;
+    const size_t n = n_rows * (size_t)n_cols;
+    const bool has_blocks = type->sparse.kind == SPARSE_BLOCKS;
     float *values = take(c, &c->host, n * sizeof *values);
     uint8_t *twin = take(c, &c->host, type_row_bytes(type_dense(type), n));
     if (!goes_on(c))
         return;
-    for (size_t first = 0; first < n; first += 2 * unit) {
-        const size_t kept = unit == 1 ? next_random(c) % 2 : first / (size_t)n_cols / SPARSE_TILE_ROWS % 2;
+    for (size_t first = 0, unit; first < n; first += 2 * unit) {
+        const size_t turn = first / (size_t)n_cols / SPARSE_TILE_ROWS % 2;
+        const size_t kept = has_blocks ? turn : next_random(c) % 2;
+        unit = has_blocks ? SPARSE_GROUP_COLS : turn ? 4 : 1;
         for (size_t i = 0; i < 2 * unit; i++)
             values[first + i] = i / unit == kept ? random_fraction(c) : 0;
     }

@@ -20,10 +20,12 @@ enum {
     MAX_PROBLEM_LENGTH = 12 * PAGE_SLOTS
 };
 
+#define HALF_FULL(kind, twin) ((tensor_type)(((kind) + 1) << 16 | (twin) << 8 | FULL_CAPACITY / 2))
+
 typedef struct check_problem {
     problem_kind kind;
     const tensor_type *types;
-    size_t n_types; /* a sparse one needs room for half of its units */
+    size_t n_types; /* a sparse one is HALF_FULL */
     int32_t size;   /* the columns of a matrix, or the width of a head */
     int32_t activation_bits;
     float tolerance;                      /* as a share of a token's largest output */

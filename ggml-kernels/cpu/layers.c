@@ -54,6 +54,9 @@ check_verdict infer_cpu_compare_backends(const backend *tested, const backend *t
                                           TYPE_IQ2_S, TYPE_F16,  TYPE_BF16};
     static const tensor_type own[] = {TYPE_W4A8, TYPE_W4A4, TYPE_HIGGS4, TYPE_HIGGS3};
     static const tensor_type exact = TYPE_Q5_K;
+    static const tensor_type sparse[] = {HALF_FULL(SPARSE_BITMASK, TYPE_Q8_0),
+                                         HALF_FULL(SPARSE_BITMASK, TYPE_BF16),
+                                         HALF_FULL(SPARSE_BLOCKS, TYPE_Q4_0)};
     const int32_t n_tokens = 32 + 4 + 2 + 1; /* the largest tile of tokens, and the smaller ones after it */
     const float tolerance = 1e-4f;           /* layers round differently, by a hundredth of this */
     const check_problem problems[] = {
@@ -65,6 +68,7 @@ check_verdict infer_cpu_compare_backends(const backend *tested, const backend *t
          tolerance,
          {1, n_tokens}},
         {PROBLEM_PRODUCTS, own, sizeof own / sizeof *own, 128 + 64, 0, tolerance, {1, n_tokens}},
+        {PROBLEM_PRODUCTS, sparse, sizeof sparse / sizeof *sparse, 128, 8, tolerance, {1, n_tokens}},
         {PROBLEM_PRODUCTS, &exact, 1, MAX_BLOCK_SIZE, 16, tolerance, {1, n_tokens}},
         {PROBLEM_MASKED_MLP, rounded, 1, 2 * GROUP_COLS, 8, tolerance, {1}, MASK_GROUP},
         {PROBLEM_ATTENTION, NULL, 0, 16, 8, tolerance, {n_tokens}}};

@@ -58,6 +58,7 @@ size_t infer_sparse_panel_offset(const panel_layout *layout, const tensor_rows *
 /* ---- Packing ---- */
 
 typedef struct sparse_source {
+    const sparse_format *format;
     sparse_reader rows[PANEL_ROWS];
     int32_t n_rows, n_groups;
 } sparse_source;
@@ -88,8 +89,7 @@ void infer_sparse_panel_blank(uint8_t *block, const panel_layout *layout) {
 }
 
 static bool fits_pairs(const sparse_source *source) {
-    const sparse_format *format = &source->rows[0].type->sparse;
-    if (format->twin != TYPE_Q8_0 || format->capacity < FULL_CAPACITY / 2)
+    if (source->format->twin != TYPE_Q8_0 || source->format->capacity < FULL_CAPACITY / 2)
         return false;
     for (int32_t r = 0; r < source->n_rows; r++)
         for (int32_t g = 0; g < source->n_groups; g++) {
@@ -168,14 +168,15 @@ static void pack_bitmask(bitmask_panel *panel, const panel_layout *layout, spars
 
 void infer_sparse_panel_pack(void *packed, const panel_layout *layout, const tensor_rows *rows,
                              int32_t matrix, int32_t panel) {
-    sparse_source source = {.n_rows = min_i32(PANEL_ROWS, rows->n_rows - panel * PANEL_ROWS),
+    sparse_source source = {.format = &rows->type->sparse,
+                            .n_rows = min_i32(PANEL_ROWS, rows->n_rows - panel * PANEL_ROWS),
                             .n_groups = rows->n_cols / GROUP_COLS};
     const size_t first_row = (size_t)matrix * (size_t)rows->n_rows + (size_t)panel * PANEL_ROWS;
     for (int32_t r = 0; r < source.n_rows; r++)
         source.rows[r] =
             infer_sparse_open(rows->type, tensor_row(rows, first_row + (size_t)r), (size_t)rows->n_cols, 0);
     void *out = (uint8_t *)packed + infer_sparse_panel_offset(layout, rows, matrix, panel);
-    if (rows->type->sparse.kind == SPARSE_BLOCKS)
+    if (source.format->kind == SPARSE_BLOCKS)
         pack_list(out, layout, &source);
     else
         pack_bitmask(out, layout, &source);

@@ -26,12 +26,8 @@ constexpr tensor_type W4A4[] = {TYPE_W4A4};
 constexpr tensor_type UNTILED[] = {TYPE_Q3_K, TYPE_IQ2_XS, TYPE_F16, TYPE_BF16};
 constexpr tensor_type MIXED[] = {TYPE_Q4_0, TYPE_Q6_K, TYPE_Q2_K, TYPE_IQ2_S, TYPE_F16, TYPE_BF16, TYPE_F32};
 
-constexpr tensor_type half_full(sparse_kind kind, tensor_type twin) {
-    return (tensor_type)((kind + 1) << 16 | twin << 8 | FULL_CAPACITY / 2);
-}
-
-constexpr tensor_type SPARSE[] = {half_full(SPARSE_BLOCKS, TYPE_Q4_0), half_full(SPARSE_BLOCKS, TYPE_Q8_0),
-                                  half_full(SPARSE_BITMASK, TYPE_Q8_0), half_full(SPARSE_BITMASK, TYPE_F16)};
+constexpr tensor_type SPARSE[] = {HALF_FULL(SPARSE_BLOCKS, TYPE_Q4_0), HALF_FULL(SPARSE_BLOCKS, TYPE_Q8_0),
+                                  HALF_FULL(SPARSE_BITMASK, TYPE_Q8_0), HALF_FULL(SPARSE_BITMASK, TYPE_F16)};
 
 template <class T, size_t N> constexpr size_t count_of(const T (&)[N]) {
     return N;
