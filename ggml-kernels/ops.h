@@ -82,8 +82,8 @@ typedef enum weight_skips {
 typedef struct op_weight {
     tensor_rows rows;
     weight_use use;
-    void *packed; /* the backend's copy; if NULL, it works from `rows` */
     weight_skips skips;
+    void *packed; /* the backend's copy; if NULL, it works from `rows` */
 } op_weight;
 
 /* Normalizes each run of gain->rows.n_rows values. Without a gain there is no norm. */

@@ -146,7 +146,7 @@ static void experts_are_read_by_the_threads_that_placed_them(rig *r) {
 static void one_node_leaves_the_pages_alone(rig *r) {
     (void)r;
     const size_t n_bytes = 64 * PAGE_BYTES;
-    const op_weight matrix = {{.n_rows = 512, .n_matrices = 1}, WEIGHT_MATRIX, map_pages(n_bytes)};
+    const op_weight matrix = {{.n_rows = 512, .n_matrices = 1}, WEIGHT_MATRIX, .packed = map_pages(n_bytes)};
     const numa_nodes nodes = make_nodes(1);
     start_watching(matrix.packed, n_bytes, 0);
     infer_numa_place(&nodes, &matrix, n_bytes, NULL, 0, N_THREADS);
@@ -177,7 +177,7 @@ static void no_huge_page_spans_two_nodes(rig *r) {
     char *mapping = map_pages(n_bytes + huge), *memory = mapping + -(uintptr_t)mapping % huge;
     infer_cpu_advise_huge_pages(memory, n_bytes);
     const bool is_heeded = has_advice(memory, " hg");
-    const op_weight matrix = {{.n_rows = 512, .n_matrices = 1}, WEIGHT_MATRIX, memory};
+    const op_weight matrix = {{.n_rows = 512, .n_matrices = 1}, WEIGHT_MATRIX, .packed = memory};
     const numa_nodes nodes = make_nodes(2);
     infer_numa_place(&nodes, &matrix, n_bytes, NULL, 0, N_THREADS);
     for (size_t page = 0; page < 5 && is_heeded; page++)

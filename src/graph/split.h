@@ -55,7 +55,7 @@ int32_t infer_op_weight_fields(const op_weight **fields[MAX_OP_WEIGHTS], op *nod
 
 /* The weight as a device holds it for this op alone: a matrix that is only looked up is a table. */
 static inline op_weight weight_as_used(const op_weight *w, const op *node) {
-    return (op_weight){w->rows, node->kind == OP_EMBED ? WEIGHT_TABLE : w->use, .skips = w->skips};
+    return (op_weight){w->rows, node->kind == OP_EMBED ? WEIGHT_TABLE : w->use, w->skips};
 }
 
 #endif
