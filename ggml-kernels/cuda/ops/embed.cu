@@ -16,7 +16,7 @@ struct embed_arguments {
 };
 
 /* A thread for each octet. */
-__global__ void __launch_bounds__(N_THREADS) look_up_rows(const __grid_constant__ embed_arguments a) {
+__global__ void __launch_bounds__(N_THREADS, 8) look_up_rows(const __grid_constant__ embed_arguments a) {
     let_next_kernel_start();
     const int32_t row = a.rows[blockIdx.x], n_cols = a.format.n_cols;
     const int32_t col = 8 * (int32_t)(blockIdx.y * N_THREADS + threadIdx.x);
