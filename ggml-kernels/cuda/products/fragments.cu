@@ -97,7 +97,8 @@ template <class WeightPiece, int TOKENS_AT_ONCE> struct warp_work {
                         multiply_step(sums[octave][i], steps[i][0], x[octave].x, x[octave].y);
                         multiply_step(sums[octave][i], steps[i][1], x[octave].z, x[octave].w);
                     }
-                    if (group + 1 < BLOCK_GROUPS && has_tokens(octave) && pieces[0].keeps(group + 1))
+                    if (group + 1 < BLOCK_GROUPS && has_tokens(octave) &&
+                        (pieces[0].keeps(group + 1) || pieces[N_PANELS - 1].keeps(group + 1)))
                         x[octave] = input[octave * OCTAVE_OCTETS + (group + 1) * WARP_LANES];
                 }
             }
