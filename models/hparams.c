@@ -202,7 +202,10 @@ typedef struct key_reader {
 static infer_status read_key_of_layers(hparams *layers, int32_t n_layers, const key_reader *reader,
                                        const key_decl *key, infer_error *error) {
     char name[128];
-    snprintf(name, sizeof name, "%s.%s", reader->arch->name, key->name);
+    if (str_starts_with(str_from(key->name), str_from(OWN_KEY_PREFIX)))
+        snprintf(name, sizeof name, "%s", key->name);
+    else
+        snprintf(name, sizeof name, "%s.%s", reader->arch->name, key->name);
     const gguf_entry *entry = NULL;
     for (size_t i = 0; i < reader->n_entries && !entry; i++)
         if (str_is(reader->entries[i].key, name))

@@ -25,9 +25,10 @@ typedef enum sublayer_kind {
     N_SUBLAYERS
 } sublayer_kind;
 
-/* After "ARCHITECTURE.". Each has a flag for every layer. */
-#define DROPPED_ATTENTION_KEY "attention.dropped"
-#define DROPPED_MLP_KEY       "feed_forward.dropped"
+/* infer's own keys are the same for every architecture. These have a flag for each layer. */
+#define OWN_KEY_PREFIX        "infer."
+#define DROPPED_ATTENTION_KEY OWN_KEY_PREFIX "dropped_attention"
+#define DROPPED_MLP_KEY       OWN_KEY_PREFIX "dropped_mlps"
 
 typedef struct rope_hparams {
     int32_t width; /* of the part of a head that turns */
@@ -83,7 +84,7 @@ typedef enum key_kind {
 #define ALL_LAYERS    (MAX_LAYERS + 1) /* as a period */
 
 typedef struct key_decl {
-    const char *name; /* after "ARCHITECTURE." */
+    const char *name; /* after "ARCHITECTURE.", unless it is one of infer's own */
     key_kind kind;
     size_t field;
     double fallback;    /* REQUIRED, or what an absent key means; 0 leaves the field as it is */

@@ -72,8 +72,8 @@ class Named(DropTest):
             name for name in tiny.load(self.source).tensors if not re.match(r"blk\.(1\.attn|0\.ffn)", name)
         ]
         self.assertEqual(list(model.tensors), kept)
-        self.assertEqual(model.keys["llama.attention.dropped"], [False, True])
-        self.assertEqual(model.keys["llama.feed_forward.dropped"], [True, False])
+        self.assertEqual(model.keys["infer.dropped_attention"], [False, True])
+        self.assertEqual(model.keys["infer.dropped_mlps"], [True, False])
         self.assertEqual(2 * cache_bytes(self.out), cache_bytes(self.source))
 
         flags: list[Argument] = ["-f", self.text, "-t", 1, "--json", "-ctk", "q8_0", "--kv-budget", "50%"]
@@ -91,21 +91,20 @@ class Named(DropTest):
         at_once = tiny.load(self.out)
         self.drop("--drop", "attn.1,ffn.1")
         self.source = self.out.rename(self.scratch / "first.gguf")
-        self.drop("--drop", "attn.0,attn.2")
+        self.drop("--drop", "attn.0-1", "--drop", "attn.2,ffn.1")
         self.assertEqual(tiny.load(self.out), at_once)
         self.assertLess(self.divergence("Q8_0", "--calib", self.text), 0.01)
-        self.assert_error(self.attempt("--drop", "ffn.1"), "has no ffn.1")
 
     def test_the_keys_and_the_tensors_must_agree(self) -> None:
         whole = self.as_gguf(self.source)
         self.drop("--drop", "attn.1")
         for path, change, message in [
-            (self.out, "attention.dropped=bool:false", "blk.1.attn_norm.weight: this tensor is missing"),
-            (self.out, "attention.dropped=bool:true", "attention.dropped is true for every layer"),
-            (whole, "feed_forward.dropped=bool:true", "blk.0.ffn_norm.weight: a llama model with these keys"),
+            (self.out, "dropped_attention=bool:false", "blk.1.attn_norm.weight: this tensor is missing"),
+            (self.out, "dropped_attention=bool:true", "dropped_attention is true for every layer"),
+            (whole, "dropped_mlps=bool:true", "blk.0.ffn_norm.weight: a llama model with these keys"),
         ]:
             self.assert_error(
-                run("infer", "-m", path, "-p", "1", "--override-kv", f"llama.{change}"), message
+                run("infer", "-m", path, "-p", "1", "--override-kv", f"infer.{change}"), message
             )
 
     def test_the_report_and_a_budget_count_what_is_written(self) -> None:
@@ -130,7 +129,7 @@ class Named(DropTest):
     def test_wrong_requests_are_refused(self) -> None:
         for names in ("", "attn", "attn.", "mlp.1", "attn.1,", "attn.1-0", "attn.-1", "ffn.1x"):
             self.assert_error(self.attempt("--drop", names), "such as attn.3,ffn.7-9", status=2)
-        self.assert_error(self.attempt("--drop", "ffn.0-99999999999999999999"), "has no ffn.2")
+        self.assert_error(self.attempt("--drop", "ffn.0-99999999999999999999"), "layers are 0 to 1")
         self.assert_error(self.attempt("--drop", "attn.0-1"), "must stay")
         self.assert_error(self.attempt("--drop-attention", 2), "has 2 attention sublayers")
         self.assert_error(self.attempt("--drop-kl", 0.1), "needs --calib", status=2)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import tiny
-from models.logits import LogitsTest, largest_error
+from models.logits import LogitsTest
 from running import CHUNK, TextTest, digits
 
 from support.programs import Argument, Result, run
@@ -99,6 +99,8 @@ class ByWeight(PruneTest):
     def test_the_ends_of_the_range_and_pinned_matrices(self) -> None:
         self.use_matrices()
         self.assertEqual(self.result("Q4_K_M", "--prune", 0), self.result("Q4_K_M"))
+        self.assertEqual(self.result("Q4_0", "--prune", 0.01), self.result("Q4_0"))
+        self.assertIn("lose all their weights", self.quantize("Q4_0", "--prune", 0.9).stderr)
         self.assertFalse(any(tiny.floats(self.result("Q8_0", "--prune", 1)[UP])))
         self.assertIn("larger than dense", self.quantize("Q8_0", "--prune", 0.05).stderr)
         tensors = self.result("Q4_0", "--prune", 0.5, "--tensor-type", "ffn_up=Q4_0")
@@ -129,6 +131,7 @@ class AlreadyPruned(PruneTest):
         patterns: dict[str, Callable[[int, int], bool]] = {
             "MASK16": lambda row, col: (row + col) % 4 < 2,
             "MASK11": lambda row, col: col % 32 < 8 or (row == 31 and col < 17),
+            "BLOCKS17": lambda row, col: col // 32 in ((1,), (0, 2, 3))[row // 16],
             "BLOCKS1": lambda row, col: col // 32 == row // 16,
         }
         for kind, form in [
@@ -137,6 +140,7 @@ class AlreadyPruned(PruneTest):
             ("Q8_0", "MASK16"),
             ("Q8_0", "BLOCKS1"),
             ("Q4_0", "BLOCKS1"),
+            ("Q4_0", "BLOCKS17"),
         ]:
             with self.subTest(kind=kind, form=form):
                 model = self.use_matrices(keep=patterns[form])
@@ -152,6 +156,21 @@ class AlreadyPruned(PruneTest):
                 self.source = self.out.rename(self.scratch / "sparse.gguf")
                 self.assertEqual(self.result(kind, "--prune", "keep")[UP], sparse[UP])
                 self.assertEqual(self.result(kind)[UP], tiny.spread(sparse[UP]))
+
+    def test_a_gate_and_its_up_get_one_type(self) -> None:
+        gate = UP.replace("up", "gate")
+        fuller = self.use_matrices(keep=lambda _, col: col % 2 == 0).tensors[UP]
+        model = self.use_matrices(keep=lambda _, col: col % 4 == 0)
+        model.tensors[gate] = fuller
+        model.save(self.source)
+        self.quantize("F16", "--prune", "keep")
+        self.assertEqual(
+            [self.kinds()[name] for name in (gate, UP, DOWN)], ["F16_MASK16", "F16_MASK16", "F16_MASK8"]
+        )
+
+        self.source = self.out.rename(self.scratch / "sparse.gguf")
+        lines = self.quantize("Q8_0", "--dry-run").stdout.splitlines()
+        self.assertEqual(len({line.index("->") for line in lines}), 1)
 
     def test_too_few_zeros_stay_dense(self) -> None:
         self.use_matrices(keep=lambda row, col: row == 20 or col % 2 == 0)
@@ -196,7 +215,7 @@ class WholeModels(PruneTest):
                         self.logits(path, range(20), "-t", 1, "--act", 16)
                         for path in (self.out, self.dense_twin())
                     ]
-                    self.assertLess(largest_error(*logits), 0.01)
+                    self.assertEqual(*logits)
 
     def test_no_way_of_loading_changes_a_bit(self) -> None:
         self.source = self.checkpoint("phi3")

@@ -62,6 +62,7 @@ class Thresholds(TextTest):
         self.assertEqual(self.table("Q8_0"), measured)
         self.assertEqual(self.table("Q8_0", "--drop", "attn.0"), [])
         self.assertEqual(self.table("Q8_0", "--prune", 0.5), [])
+        self.assertEqual(self.table("Q4_0", "--prune", 0.01), measured)  # which comes to no tile
         self.assertNotIn(self.table("F16", "--drop", "attn.0", "--calib", self.text), ([], measured))
 
     def logits(self, model: tiny.Model, *flags: Argument) -> bytes:

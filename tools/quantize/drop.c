@@ -40,15 +40,11 @@ static bool take_range(sublayer_range *out, const char **text) {
 }
 
 static infer_status mark_range(sublayer_list *list, sublayer_range range, infer_error *error) {
-    long next = range.first;
-    for (sublayer *s = list->items; s < list->items + list->n_items && next <= range.last; s++)
-        if (s->kind == range.kind && s->layer == next) {
-            s->is_dropped = true;
-            next++;
-        }
-    if (next <= range.last)
-        return FAIL(error, INFER_ERROR_ARGUMENT, "--drop: the model has no %s.%ld; layers count from 0",
-                    sublayer_name(range.kind), next);
+    if (range.last >= list->n_layers)
+        return FAIL(error, INFER_ERROR_ARGUMENT, "--drop: the model's layers are 0 to %d",
+                    list->n_layers - 1);
+    for (sublayer *s = list->items; s < list->items + list->n_items; s++)
+        s->is_dropped |= s->kind == range.kind && s->layer >= range.first && s->layer <= range.last;
     return INFER_OK;
 }
 
@@ -77,16 +73,14 @@ int32_t infer_drop_count_attention(const sublayer_list *list) {
 /* ---- The file ---- */
 
 /* What the source has dropped already is not in the list, and stays dropped. */
-static void set_key(conversion *c, const sublayer_list *list, sublayer_kind kind, int32_t n_layers) {
+static void set_key(conversion *c, const sublayer_list *list, sublayer_kind kind) {
     uint8_t is_gone[MAX_LAYERS];
     memset(is_gone, true, sizeof is_gone);
     for (const sublayer *s = list->items; s < list->items + list->n_items; s++)
         if (s->kind == kind)
             is_gone[s->layer] = s->is_dropped;
-    char key[256];
-    snprintf(key, sizeof key, "%.*s.%s", STR_ARGS(infer_convert_architecture(c)),
-             kind == SUBLAYER_ATTENTION ? DROPPED_ATTENTION_KEY : DROPPED_MLP_KEY);
-    infer_gguf_set_array(c->new_keys, key, GGUF_BOOL, is_gone, (size_t)n_layers);
+    const char *key = kind == SUBLAYER_ATTENTION ? DROPPED_ATTENTION_KEY : DROPPED_MLP_KEY;
+    infer_gguf_set_array(c->new_keys, key, GGUF_BOOL, is_gone, (size_t)list->n_layers);
 }
 
 static bool belongs_to(const conversion *c, size_t tensor, const sublayer *s) {
@@ -96,7 +90,7 @@ static bool belongs_to(const conversion *c, size_t tensor, const sublayer *s) {
            place.layer == s->layer && place.kind == s->kind;
 }
 
-void infer_drop_apply(conversion *c, const sublayer_list *list, int32_t n_layers) {
+void infer_drop_apply(conversion *c, const sublayer_list *list) {
     for (const sublayer *s = list->items; s < list->items + list->n_items; s++) {
         if (!s->is_dropped)
             continue;
@@ -105,7 +99,7 @@ void infer_drop_apply(conversion *c, const sublayer_list *list, int32_t n_layers
                 c->types[i] = &infer_convert_dropped;
                 c->is_free[i] = false;
             }
-        set_key(c, list, s->kind, n_layers);
+        set_key(c, list, s->kind);
         c->changes_model = true;
     }
 }

@@ -21,6 +21,6 @@ int32_t infer_drop_count_attention(const sublayer_list *list);
 
 /* Takes the marked sublayers' tensors out of a conversion that has its types, and sets the keys that say so.
  */
-void infer_drop_apply(conversion *c, const sublayer_list *list, int32_t n_layers);
+void infer_drop_apply(conversion *c, const sublayer_list *list);
 
 #endif

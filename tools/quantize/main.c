@@ -56,7 +56,7 @@ static const flag prune_flags[] = {
 };
 
 static const flag drop_flags[] = {
-    {"--drop", "LIST", "leave these sublayers out, as in attn.3,ffn.7-9", FLAG_TEXT,
+    {"--drop", "LIST", "leave these sublayers out, as in attn.3,ffn.7-9; may be repeated", FLAG_LIST,
      offsetof(settings, dropped_names)},
     {"--drop-attention", "N",
      "leave out the N attention sublayers that their weights rank lowest (Gate-Norm)", FLAG_INT,
@@ -126,8 +126,9 @@ static int check_text_flags(const settings *s, const flag_command *command) {
 
 static int check_drop_flags(const settings *s, const flag_command *command) {
     infer_error error;
-    if (s->dropped_names && infer_drop_named(NULL, s->dropped_names, &error) != INFER_OK)
-        return infer_usage_error(command, "%s", error.message);
+    for (size_t i = 0; i < s->dropped_names.n_items; i++)
+        if (infer_drop_named(NULL, s->dropped_names.items[i], &error) != INFER_OK)
+            return infer_usage_error(command, "%s", error.message);
     if (s->drop_limit != NOT_GIVEN && !s->convert.calibration_text)
         return infer_usage_error(command, "--drop-kl needs --calib TEXT");
     if (drops_sublayers(s) && !s->convert.type)

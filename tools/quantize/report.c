@@ -29,12 +29,8 @@ void infer_report_requantizing(const conversion *c) {
 }
 
 /* Of a column of types. Those with a capacity have longer names. */
-static int name_width(const conversion *c, int usual) {
-    int width = usual;
-    for (size_t i = 0; i < c->source->n_tensors; i++)
-        if (type_is_sparse(c->types[i]) && (int)strlen(c->types[i]->name) > width)
-            width = (int)strlen(c->types[i]->name);
-    return width;
+static int widen(int width, const type_info *type) {
+    return type_is_sparse(type) && (int)strlen(type->name) > width ? (int)strlen(type->name) : width;
 }
 
 static void list_tensor(const gguf_tensor *tensor, const type_info *type, int width) {
@@ -43,12 +39,14 @@ static void list_tensor(const gguf_tensor *tensor, const type_info *type, int wi
     char shape[GGUF_MAX_DIMS * 24] = "";
     for (int i = 0, at = 0; i < tensor->n_dims; i++)
         at += sprintf(shape + at, "%s%" PRId64, i > 0 ? " x " : "", tensor->shape[i]);
-    printf("%-36s %-22s %-7s -> %-*s %10s\n", name.message, shape, tensor->type->name, width, type->name,
-           infer_size_text(tensor_bytes_as(tensor, type)).text);
+    printf("%-36s %-22s %-*s -> %-*s %10s\n", name.message, shape, width, tensor->type->name, width,
+           type->name, infer_size_text(tensor_bytes_as(tensor, type)).text);
 }
 
 void infer_report_tensors(const conversion *c) {
-    const int width = name_width(c, 7);
+    int width = 7;
+    for (size_t i = 0; i < c->source->n_tensors; i++)
+        width = widen(widen(width, c->source->tensors[i].type), c->types[i]);
     for (size_t i = 0; i < c->source->n_tensors; i++)
         list_tensor(&c->source->tensors[i], c->types[i], width);
 }
@@ -80,8 +78,11 @@ void infer_report_sizes(const conversion *c, const encoded_tensor *finished, con
         if (is_finished ? finished[i].column_map != NULL : infer_convert_has_map(c, i, type))
             count_tensor(by_type, infer_type_info(TYPE_F32), column_map_bytes(tensor));
     }
+    int width = 6;
+    for (const tally *t = by_type; t->type; t++)
+        width = widen(width, t->type);
     for (const tally *t = by_type; t->type; t++) {
-        fprintf(stderr, "%-*s %5zu tensor%s %10s\n", name_width(c, 6), t->type->name, t->n_tensors,
+        fprintf(stderr, "%-*s %5zu tensor%s %10s\n", width, t->type->name, t->n_tensors,
                 t->n_tensors == 1 ? " " : "s", infer_size_text(t->n_bytes).text);
         n_bytes_out += t->n_bytes;
     }

@@ -52,13 +52,16 @@ static const type_info *type_for(const conversion *c, size_t index, sparse_kind 
     return type;
 }
 
-static void choose_for_share(conversion *c, size_t index) {
+/* Returns whether the share rounds to the whole matrix. One of which it takes nothing stays dense. */
+static bool choose_for_share(conversion *c, size_t index) {
     const sparse_kind kind = first_possible(c->options);
-    if (!can_be_sparse(c, index, kind))
-        return;
     const size_t n_units = sparse_units(&(sparse_format){kind}, (size_t)c->source->tensors[index].shape[0]);
-    c->types[index] = type_for(c, index, kind, n_units - count_pruned(c->options->pruning.share, n_units));
+    const size_t n_pruned = count_pruned(c->options->pruning.share, n_units);
+    if (!can_be_sparse(c, index, kind) || n_pruned == 0)
+        return false;
+    c->types[index] = type_for(c, index, kind, n_units - n_pruned);
     c->changes_model = true;
+    return n_pruned == n_units;
 }
 
 /* `floats` holds SPARSE_TILE_ROWS rows. Gives up as soon as the type would take more than `max_bytes`. */
@@ -113,7 +116,7 @@ static infer_status looks_pruned(bool *out, const conversion *c, size_t index, f
 typedef struct outcome {
     size_t n_sparse, n_dense; /* of the matrices that could have a bitmask */
     size_t n_larger;          /* than their twins */
-    size_t n_looking_pruned;
+    size_t n_erased, n_looking_pruned;
 } outcome;
 
 static infer_status choose_one(outcome *counts, conversion *c, size_t index, float *floats,
@@ -122,7 +125,7 @@ static infer_status choose_one(outcome *counts, conversion *c, size_t index, flo
     const pruning *p = &c->options->pruning;
     bool is_pruned = false;
     if (prune_changes_weights(p))
-        choose_for_share(c, index);
+        counts->n_erased += choose_for_share(c, index);
     else if (p->pattern == PRUNE_ZEROS)
         TRY(choose_for_zeros(c, index, floats, error));
     else
@@ -136,11 +139,38 @@ static infer_status choose_one(outcome *counts, conversion *c, size_t index, flo
     return INFER_OK;
 }
 
+/* The layer in which this is the gate or the up matrix, and is sparse. Else -1. */
+static int32_t layer_of_gate_or_up(const conversion *c, size_t index) {
+    const str architecture = infer_convert_architecture(c);
+    const char *name = c->source->tensors[index].name;
+    sublayer_place place;
+    tensor_role role;
+    const bool is_one =
+        type_is_sparse(c->types[index]) && infer_models_find_sublayer(&place, architecture, name) &&
+        place.kind == SUBLAYER_MLP && infer_models_tensor_role(&role, architecture, name, NULL) == INFER_OK &&
+        role == ROLE_MATRIX;
+    return is_one ? place.layer : -1;
+}
+
+/* A GPU fuses the two only if they have one type. */
+static void match_gates_and_ups(conversion *c) {
+    for (size_t i = 0; i < c->source->n_tensors; i++) {
+        const int32_t layer = layer_of_gate_or_up(c, i);
+        for (size_t other = 0; layer >= 0 && other < c->source->n_tensors; other++) {
+            const sparse_format *own = &c->types[i]->sparse, *its = &c->types[other]->sparse;
+            if (its->kind == own->kind && its->capacity > own->capacity &&
+                layer_of_gate_or_up(c, other) == layer)
+                c->types[i] = c->types[other];
+        }
+    }
+}
+
 static void tell(const outcome *counts, const convert_options *options) {
     const prune_pattern pattern = options->pruning.pattern;
     if (counts->n_looking_pruned > 0)
         infer_convert_inform(options,
-                             "%zu matrices look pruned; --prune keep would leave their zeros out of the file",
+                             "matrices that look pruned: %zu; with Q8_0, F16 or BF16, or Q4_0 for whole "
+                             "tiles, --prune keep may make them smaller",
                              counts->n_looking_pruned);
     if (pattern == PRUNE_ZEROS && counts->n_sparse == 0)
         infer_convert_warn(options, "no matrix has enough zeros in every row%s, so all stay dense",
@@ -151,9 +181,13 @@ static void tell(const outcome *counts, const convert_options *options) {
         infer_convert_inform(options, "matrices that stay dense, as they have too few zeros: %zu",
                              counts->n_dense);
     else if (pattern != PRUNE_NOTHING && counts->n_sparse == 0)
-        infer_convert_warn(
-            options,
-            "no matrix is pruned: their sizes must be multiples of 32, and no flag may set their types");
+        infer_convert_warn(options,
+                           "no matrix is pruned: the share must come to a weight or a tile in each row, "
+                           "their sizes must be multiples of 32, and no flag may set their types");
+    if (counts->n_erased > 0)
+        infer_convert_warn(options,
+                           "matrices that lose all their weights, as the share rounds to whole rows: %zu",
+                           counts->n_erased);
     if (counts->n_larger > 0)
         infer_convert_warn(options,
                            "pruned matrices that are larger than dense ones, as the share is so small: %zu",
@@ -172,6 +206,7 @@ infer_status infer_sparse_types_choose(conversion *c, infer_error *error) {
         infer_release(NULL, floats);
         TRY(status);
     }
+    match_gates_and_ups(c);
     tell(&counts, c->options);
     return INFER_OK;
 }

@@ -180,8 +180,8 @@ static infer_status save_imatrix(job *j, infer_error *error) {
 
 static infer_status drop_sublayers(job *j, infer_error *error) {
     const settings *s = j->settings;
-    if (s->dropped_names)
-        TRY(infer_drop_named(&j->sublayers, s->dropped_names, error));
+    for (size_t i = 0; i < s->dropped_names.n_items; i++)
+        TRY(infer_drop_named(&j->sublayers, s->dropped_names.items[i], error));
     if (s->n_dropped_attention > 0) {
         begin_phase(j, "ranking attention");
         TRY(infer_drop_by_gate_norm(&j->sublayers, j->model, s->n_dropped_attention, &j->options, error));
@@ -193,7 +193,7 @@ static infer_status drop_sublayers(job *j, infer_error *error) {
     }
     infer_progress_end(&j->bar);
     infer_report_dropped(&j->sublayers);
-    infer_drop_apply(&j->conversion, &j->sublayers, j->model->graph->n_layers);
+    infer_drop_apply(&j->conversion, &j->sublayers);
     return INFER_OK;
 }
 

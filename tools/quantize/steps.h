@@ -21,14 +21,14 @@ typedef struct settings {
     const char *size;
     int32_t calibration_tokens, evaluation_tokens; /* or NOT_GIVEN */
     const char *prune, *prune_format;
-    const char *dropped_names; /* or NULL */
+    flag_list dropped_names;
     int32_t n_dropped_attention;
     float drop_limit; /* or NOT_GIVEN */
     bool allow_requantize, dry_run;
 } settings;
 
 static inline bool drops_sublayers(const settings *s) {
-    return s->dropped_names || s->n_dropped_attention > 0 || s->drop_limit != NOT_GIVEN;
+    return s->dropped_names.n_items > 0 || s->n_dropped_attention > 0 || s->drop_limit != NOT_GIVEN;
 }
 
 /* Prints progress, warnings and the report, but not the error. */

@@ -24,7 +24,8 @@ static sublayer describe(const staged_model *model, const op *last) {
 /* Follows the residual stream back from the output. */
 infer_status infer_sublayers_list(sublayer_list *out, const staged_model *model, infer_error *error) {
     const size_t capacity = N_SUBLAYERS * (size_t)model->graph->n_layers;
-    *out = (sublayer_list){infer_alloc(NULL, capacity, sizeof *out->items)};
+    *out =
+        (sublayer_list){infer_alloc(NULL, capacity, sizeof *out->items), .n_layers = model->graph->n_layers};
     if (!out->items)
         return FAIL_MEMORY(error, "the list of sublayers");
     sublayer *first = out->items + capacity;

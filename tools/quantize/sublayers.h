@@ -17,6 +17,7 @@ typedef struct sublayer {
 typedef struct sublayer_list {
     sublayer *items;
     size_t n_items;
+    int32_t n_layers;
 } sublayer_list;
 
 static inline const char *sublayer_name(sublayer_kind kind) {
