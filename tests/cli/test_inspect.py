@@ -64,6 +64,11 @@ class InspectTest(InferTest):
         ]:
             self.assertRegex(text, pattern)
 
+    def test_the_longest_type_name_stands_apart(self) -> None:
+        model = self.scratch / "pruned.gguf"
+        self.succeed("quantize", LLAMA, model, "Q4_0", "--prune", 0.5, "-t", 1)
+        self.assertRegex(self.infer("inspect", model).stdout, r"ffn_up.weight +Q4_0_BLOCKS\d\d \d+ x \d+")
+
     def test_the_share_of_four_bit_activations(self) -> None:
         for name, flags, share in [("Q4_0", (), 0), ("Q4_0", ("--act", 4), 1), ("Q8_0", ("--act", 4), 0)]:
             report = self.json("inspect", self.quantized(name), "--json", *flags)

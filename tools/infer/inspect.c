@@ -152,7 +152,7 @@ static void print_tensors(const gguf_file *file) {
         const gguf_tensor *tensor = &file->tensors[i];
         fputs("  ", stdout);
         pad(output_escaped(str_from(tensor->name)), 44);
-        printf("%-9s", tensor->type->name);
+        printf("%-14s", tensor->type->name);
         int width = 0;
         for (int32_t d = 0; d < tensor->n_dims; d++)
             width += printf("%s%" PRId64, d > 0 ? " x " : "", tensor->shape[d]);
@@ -162,11 +162,11 @@ static void print_tensors(const gguf_file *file) {
 }
 
 static void print_types(const inspection *s) {
-    printf("\n%-11s%7s%15s%11s%7s  kernel\n", "Types", "tensors", "parameters", "size", "bits");
+    printf("\n%-16s%7s%15s%11s%7s  kernel\n", "Types", "tensors", "parameters", "size", "bits");
     for (size_t i = 0; i < s->n_types; i++) {
         const totals *sum = &s->types[i];
         const char *kernel = kernel_for(s, sum->type), *gpu_kernel = gpu_kernel_for(s, sum->type);
-        printf("  %-9s%7zu%15" PRIu64 "%11s%7.2f  %s%s%s\n", sum->type->name, sum->n_tensors,
+        printf("  %-14s%7zu%15" PRIu64 "%11s%7.2f  %s%s%s\n", sum->type->name, sum->n_tensors,
                sum->n_parameters, infer_size_text(sum->n_bytes).text, bits_per_weight(sum),
                kernel ? kernel : "none", gpu_kernel ? "; on the GPU: " : "", gpu_kernel ? gpu_kernel : "");
     }
