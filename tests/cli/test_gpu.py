@@ -128,6 +128,14 @@ class Placement(GpuTest):
         self.assert_matches_oracle("gemma3", *flags, "--no-mmap")
         self.assert_matches_oracle("qwen3", "--device", "CUDA0", "-ngl", 1)
 
+    def test_a_split_beside_dropped_sublayers(self) -> None:
+        model = self.scratch / "short.gguf"
+        self.succeed("quantize", tiny_model("gemma3"), model, "F16", "--drop", "attn.1,ffn.1,attn.2", "-t", 1)
+        expected = self.logits(TOKENS, "-ngl", 0, model=model)
+        for n_layers in (2, 3, 4):
+            found = self.logits(TOKENS, "--device", "CUDA0", "-ngl", n_layers, model=model)
+            self.assertLess(mean_kl(expected, found), MAX_MEAN_KL)
+
     def test_experts_on_the_cpu(self) -> None:
         for flags, work in [(("--cpu-moe",), "experts of layers 0-1"), (("-ncmoe", 1), "experts of layer 0")]:
             self.assertEqual(self.placement(tiny_model("qwen3moe"), *GPU, *flags)["CPU"], work)
