@@ -155,7 +155,7 @@ enum {
 };
 
 static inline int32_t count_quiet(float share, int32_t n_neurons) {
-    return (int32_t)(share * (float)n_neurons + 0.5f);
+    return ((int32_t)(2 * share * (float)n_neurons) + 1) / 2; /* the nearest, and halves go up */
 }
 
 /* Values are named by id, and 0 is none. In the comments, in0 is inputs[0] and out is outputs[0]. */
