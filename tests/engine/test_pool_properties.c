@@ -172,9 +172,9 @@ static void count_holders(holders *pages, const kv_sequence *s) {
             holders *page = &pages[s->lists[i].pages[p]];
             *page = (holders){page->n_active + !s->is_idle, page->n_idle + s->is_idle, state->page_bytes};
         }
-        const size_t side_bytes[] = {(size_t)(2 * cache->n_watched * cache->group_size *
-                                              stored_size(cache->key_type, cache->key_size)),
-                                     page_choice_bytes(cache)};
+        const size_t side_bytes[N_SIDE_PAGES] = {(size_t)(2 * cache->n_watched * cache->group_size *
+                                                          stored_size(cache->key_type, cache->key_size)),
+                                                 page_choice_bytes(cache), state->page_bytes};
         for (side_page kind = 0; kind < N_SIDE_PAGES; kind++)
             if (state->side_pages[kind] != NO_PAGE) {
                 assert_true(!s->is_idle && pages[state->side_pages[kind]].n_bytes == 0);

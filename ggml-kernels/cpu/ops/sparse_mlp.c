@@ -145,18 +145,19 @@ static void multiply_loud_columns(worker *w, const op *node, const input_set *in
 bool infer_cpu_skip_quiet_neurons(worker *w, const op *node, const input_set *inputs,
                                   const tile_scratch *memory) {
     const product *last = &inputs->products[inputs->n_products - 1];
-    const bool can_skip = last->kernel->arithmetic == ARITHMETIC_INTEGER;
-    const bool skips_rows = can_skip && last->order == BY_ROW && has_mask(node) && node->linear.is_gated;
-    const bool skips_columns = can_skip && last->order == BY_COLUMN && inputs->n_products == 1;
-    const column_scratch columns =
-        skips_columns ? take_column_scratch(w, (size_t)last->rows->n_cols) : (column_scratch){0};
-    if (is_measuring(w) || w->n_rows > (skips_rows      ? MAX_GATED_TOKENS
-                                        : skips_columns ? MAX_COLUMN_TOKENS
-                                                        : 0))
+    if (last->kernel->arithmetic != ARITHMETIC_INTEGER)
         return false;
-    if (skips_rows)
+    if (last->order == BY_ROW && has_mask(node) && node->linear.is_gated) {
+        if (is_measuring(w) || w->n_rows > MAX_GATED_TOKENS)
+            return false;
         gate_loud_rows(w, node, inputs, memory);
-    else
-        multiply_loud_columns(w, node, inputs, &columns);
+        return true;
+    }
+    if (last->order != BY_COLUMN || inputs->n_products > 1)
+        return false;
+    const column_scratch columns = take_column_scratch(w, (size_t)last->rows->n_cols);
+    if (is_measuring(w) || w->n_rows > MAX_COLUMN_TOKENS)
+        return false;
+    multiply_loud_columns(w, node, inputs, &columns);
     return true;
 }
