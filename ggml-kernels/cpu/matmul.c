@@ -125,7 +125,7 @@ static size_t count_panel_room(const product *p) {
         return 0;
     const int32_t chunk_cols =
         max_i32(p->kernel->chunk_cols, p->batch_kernel ? p->batch_kernel->chunk_cols : 0);
-    if (p->order == BY_ROW)
+    if (p->order == IN_PANELS || p->order == BY_ROW)
         return panel_bytes(&p->layout, p->rows->n_cols);
     return (p->order == BY_COLUMN ? BAND_PANELS : 1) * panel_bytes(&p->layout, chunk_cols);
 }
@@ -229,11 +229,11 @@ static void multiply_chunk(const tile_scratch *memory, const product *p, const t
  * several passes, the chunks are so small that the next one arrives while this one is multiplied. */
 static void multiply_thin(const tile_scratch *memory, const product *p, const tile_range *range) {
     const matmul_kernel *kernel = kernel_for(p, range->n_tokens);
-    const bool is_one_pass = (is_kept_in_panels(p) || has_bitmask_gemv(p)) && kernel->gemv &&
+    const bool is_one_pass = (p->order == IN_PANELS || has_bitmask_gemv(p)) && kernel->gemv &&
                              range->n_tokens <= count_gemv_tokens(&block_shapes[p->layout.id]);
     const int32_t end = count_blocks(&p->layout, p->rows->n_cols);
     const int32_t chunk_blocks = is_one_pass ? end : THIN_CHUNK_COLS / p->layout.block_cols;
-    const bool takes_pairs = is_one_pass && kernel->paired_gemv && range->n_tokens == 1;
+    const bool takes_pairs = is_kept_in_panels(p) && kernel->paired_gemv && range->n_tokens == 1;
     int32_t row = 0;
     for (; takes_pairs && range->n_rows - row > PANEL_ROWS; row += 2 * PANEL_ROWS)
         kernel->paired_gemv(memory->sums + row, &p->layout, fetch_blocks(memory, p, range, row, 0, end),
