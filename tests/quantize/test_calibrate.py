@@ -117,7 +117,8 @@ class OddModels(TextTest):
     def test_damage_and_overflow_are_named_and_leave_nothing(self) -> None:
         for name, value, cause in (("ffn_up", math.nan, "has a NaN"), ("ffn_norm", 1e30, "overflow")):
             model = self.editable()
-            model.tensors[f"blk.1.{name}.weight"].data = tiny.pack_floats([value])
+            tensor = model.tensors[f"blk.1.{name}.weight"]
+            tensor.data = tiny.pack_floats([value]) + tensor.data[4:]
             source = model.save(self.scratch / "damaged.gguf")
             self.assert_error(
                 run("quantize", source, self.out, "Q8_0", "--calib", self.text, "--calib-tokens", 64), cause
