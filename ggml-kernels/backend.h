@@ -100,16 +100,28 @@ typedef struct step_batch {
     top_logit *top;
     int32_t n_top;
     const bool *is_sparse; /* [n_rows]: where a neuron_mask acts. NULL: nowhere */
+    /* [n_rows]: 0, or 1 in the second text of a pair. It may be NULL if no op looks rows up by it. */
+    const int32_t *token_types;
 } step_batch;
 
 static inline int32_t op_rows(const op *node, const step_batch *batch) {
     return node->on_selected_rows ? batch->n_selected : batch->n_rows;
 }
 
+/* Which of the step's rows this one of an op's is. */
+static inline int32_t step_row(const op *node, const step_batch *batch, int32_t row) {
+    return node->on_selected_rows ? batch->selected_rows[row] : row;
+}
+
+/* The rows of its table that an OP_EMBED looks up. */
+static inline const int32_t *table_rows(const op *node, const step_batch *batch) {
+    const table_index index = node->embed.index;
+    return index == BY_TOKEN ? batch->tokens : index == BY_POSITION ? batch->positions : batch->token_types;
+}
+
 /* Whether the op masks this one of its rows. */
 static inline bool is_masked(const op *node, const step_batch *batch, int32_t row) {
-    return has_mask(node) && batch->is_sparse &&
-           batch->is_sparse[node->on_selected_rows ? batch->selected_rows[row] : row];
+    return has_mask(node) && batch->is_sparse && batch->is_sparse[step_row(node, batch, row)];
 }
 
 typedef struct value_buffer {

@@ -92,7 +92,7 @@ op_cost infer_op_cost(const backend *device, const program *p, const op *node, c
     switch (node->kind) {
     case OP_EMBED: return (op_cost){.bytes = n_rows * row_bytes(&node->embed.table->rows)};
     case OP_LINEAR: return products_cost(device, p, node, 1, batch);
-    case OP_EXPERTS: return products_cost(device, p, node, node->experts.n_used, batch);
+    case OP_EXPERTS: return products_cost(device, p, node, node->experts.routing.n_used, batch);
     case OP_ATTENTION: return attention_cost(p, node, batch);
     case OP_CONVOLVE: {
         const cache_spec *cache = &p->caches[node->layer];

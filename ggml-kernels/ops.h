@@ -26,8 +26,15 @@ typedef enum activation {
     ACTIVATION_GELU,     /* the tanh form */
     ACTIVATION_GELU_ERF, /* the exact form */
     ACTIVATION_SIGMOID,
-    ACTIVATION_TANH
+    ACTIVATION_TANH,
+    ACTIVATION_RELU_SQUARED,
+    /* gpt-oss's gate and its partner: */
+    ACTIVATION_CAPPED_SWISH,    /* g * sigmoid(SWISH_SLOPE * g), with g = min(x, GLU_LIMIT) */
+    ACTIVATION_CLAMPED_PLUS_ONE /* 1 + x, with x clamped to ±GLU_LIMIT */
 } activation;
+
+#define SWISH_SLOPE 1.702f
+#define GLU_LIMIT   7.0f
 
 typedef enum rope_pairing {
     ROPE_ADJACENT, /* (2i, 2i + 1) */
@@ -55,6 +62,11 @@ typedef struct cache_spec {
     int32_t key_size, value_size;
     int32_t window;
     int32_t conv_channels, conv_taps;
+    /* A value is the last value_size numbers of its key, which RoPE does not turn, and is not stored again.
+     */
+    bool is_latent;
+    /* Of a full cache: a row sees the later rows of its segment too, so a sequence must come in one step. */
+    bool is_mutual;
 
     /* An engine's choices, which a model leaves 0. */
     row_type key_type, value_type;
@@ -133,7 +145,7 @@ static inline int32_t w4a4_wide_columns(int32_t n_cols) {
 
 /* function(map(x) · matrixᵀ * scale + bias) */
 typedef struct product_step {
-    const op_weight *matrix, *bias;
+    const op_weight *matrix, *bias; /* the bias is [n_matrices][n_rows] */
     activation function;
     const op_weight *scales; /* one for each of the weight's matrices; NULL stands for 1 */
     /* NULL, or one column_map for all of the weight's matrices. Equal maps of a graph are one weight, so
@@ -158,9 +170,39 @@ static inline int32_t count_quiet(float share, int32_t n_neurons) {
     return ((int32_t)(2 * share * (float)n_neurons) + 1) / 2; /* the nearest, and halves go up */
 }
 
+/* How a token chooses its experts. Each has a score: the softmax of the router's logits, or the sigmoid of
+ * its own. The n_used highest of score + bias win, and the lower index on a tie. Their scores are their
+ * shares. */
+typedef struct routing_step {
+    int32_t n_used;
+    bool renormalizes; /* the shares are scaled to sum to 1 */
+    bool is_sigmoid;
+    float factor;          /* then multiplies them; 0 stands for 1 */
+    const op_weight *bias; /* NULL, or one for each expert */
+    /* With groups, of consecutive experts, only those of the n_groups_used best can win. A group is worth the
+     * sum of its n_voters highest score + bias, which is 1 or 2. */
+    int32_t n_groups, n_groups_used, n_voters;
+} routing_step;
+
+/* From the product of a query and a key to a logit of the softmax. */
+typedef struct score_step {
+    float scale;
+    float cap; /* above 0, the scaled product s becomes cap * tanh(s / cap) */
+    /* With a period, the scale is multiplied by 1 + growth * ln(1 + floor(the query's position / period)). */
+    float growth;
+    int32_t growth_period;
+    const op_weight *sinks; /* NULL, or a further logit for each query head, whose value is zero */
+} score_step;
+
+typedef enum table_index {
+    BY_TOKEN,
+    BY_POSITION,
+    BY_TOKEN_TYPE
+} table_index;
+
 /* Values are named by id, and 0 is none. In the comments, in0 is inputs[0] and out is outputs[0]. */
 typedef enum op_kind {
-    OP_EMBED,       /* out = the table's row for each token or position */
+    OP_EMBED,       /* out = the table's row for each token, position or token type */
     OP_ROPE_ANGLES, /* out = the cosines of position * frequencies, then the sines, all times magnitude */
     OP_SELECT,      /* out = the rows of in0 whose logits are wanted */
     OP_NORM,
@@ -169,12 +211,19 @@ typedef enum op_kind {
     OP_MUL,
     OP_SCALE,
     OP_ACTIVATE,
+    /* out[c] = the sources[c]th value of in0 followed by in1, if there is one. It cuts, joins and repeats. */
+    OP_GATHER,
     /* outputs[i] = products[i](norm(in0)). If gated, out = products[0] * products[1] instead. With a single
      * output, in1 is added to it. */
     OP_LINEAR,
+    /* Each head of out = by_head's matrix of that number, with its scale, times that head of in0. */
+    OP_LINEAR_BY_HEAD,
     /* out = in1 + the sum over chosen experts of share * down(gate(in0) * up(in0)); in2 is the router. */
     OP_EXPERTS,
-    /* in0, in1, in2 = queries, keys, values; in3 = angles. Queries and keys are normalized, then turned. */
+    /* in0, in1, in2 = queries, keys, values; in3 = angles. Queries and keys are normalized, then turned.
+     * A latent cache takes no values. Without keys too, the op stores nothing and reads the cache of an
+     * earlier layer, the lender, which already holds the step's rows. Only then may it run on the selected
+     * rows. */
     OP_ATTENTION,
     OP_CONVOLVE,
     /* in0, in1, in2 = qkv, alpha, beta. Value head h uses query and key head h % n_key_heads, both scaled to
@@ -198,7 +247,7 @@ typedef struct op {
     union {
         struct {
             const op_weight *table;
-            bool by_position;
+            table_index index;
         } embed;
         struct {
             const op_weight *frequencies;
@@ -208,6 +257,7 @@ typedef struct op {
         rope_step rope;
         float factor;
         activation function;
+        const op_weight *sources; /* WEIGHT_FLOATS, which hold them exactly */
         struct {
             norm_step norm;
             product_step products[MAX_OP_VALUES];
@@ -215,15 +265,16 @@ typedef struct op {
             bool is_gated;
             neuron_mask mask; /* only with a single output, and no in1 */
         } linear;
+        product_step by_head; /* without a bias or a function */
         struct {
-            product_step gate, up, down; /* without biases */
-            int32_t n_used;
-            bool renormalizes;
+            product_step gate, up, down; /* down has no function */
+            routing_step routing;
         } experts;
         struct {
             norm_step query_norm, key_norm;
             rope_step rope;
-            float scale;
+            score_step scores;
+            int32_t lender;
         } attention;
         const op_weight *taps;
         struct {
@@ -233,6 +284,19 @@ typedef struct op {
         } scan;
     };
 } op;
+
+static inline bool borrows_cache(const op *node) {
+    return node->kind == OP_ATTENTION && !node->inputs[1];
+}
+
+/* The layer whose cache an op uses. */
+static inline int32_t cache_layer(const op *node) {
+    return borrows_cache(node) ? node->attention.lender : node->layer;
+}
+
+static inline bool uses_cache(const op *node) {
+    return node->kind == OP_ATTENTION || node->kind == OP_CONVOLVE || node->kind == OP_DELTA_SCAN;
+}
 
 static inline bool has_mask(const op *node) {
     return node->kind == OP_LINEAR && node->linear.mask.share > 0;

@@ -235,7 +235,7 @@ static void write_products(check *c, int32_t n_cols) {
 }
 
 static void write_experts(check *c, int32_t width) {
-    op node = {OP_EXPERTS, .experts = {.n_used = 2, .renormalizes = true}};
+    op node = {OP_EXPERTS, .experts.routing = {.n_used = 2, .renormalizes = true}};
     node.inputs[0] = node.inputs[1] = add_input(c, width);
     node.inputs[2] = add_input(c, N_EXPERTS);
     node.experts.gate = add_product(c, width, width, N_EXPERTS, ACTIVATION_SILU);
@@ -267,7 +267,7 @@ static void write_masked_mlp(check *c, int32_t width) {
 static void write_attention(check *c, int32_t head_size) {
     c->cache = (cache_spec){
         CACHE_FULL, 1, head_size, head_size, .key_type = c->problem->rows, .value_type = c->problem->rows};
-    op node = {OP_ATTENTION, .attention.scale = 4 / sqrtf((float)head_size)};
+    op node = {OP_ATTENTION, .attention.scores.scale = 4 / sqrtf((float)head_size)};
     for (int i = 0; i < 3; i++)
         node.inputs[i] = add_input(c, i == 0 ? N_QUERY_HEADS * head_size : head_size);
     add_op(c, "attention", node, N_QUERY_HEADS * head_size);
@@ -280,7 +280,7 @@ static void write_layer(check *c, int32_t head_size) {
     int32_t x = add_input(c, width);
 
     op attention = {OP_ATTENTION, .attention = {.rope = {ROPE_HALVES, head_size, head_size / 2},
-                                                .scale = 1 / sqrtf((float)head_size)}};
+                                                .scores.scale = 1 / sqrtf((float)head_size)}};
     attention.inputs[3] =
         add_op(c, name, (op){OP_ROPE_ANGLES, .angles = {add_floats(c, head_size / 2), 1}}, head_size);
     op qkv = {OP_LINEAR, .inputs = {x}, .linear = {add_norm(c, width), .n_products = 3}};

@@ -43,18 +43,16 @@ value infer_models_gated_mlp(const builder *b, value x, activation function) {
 
 value infer_models_experts(const builder *b, value x, activation function) {
     const experts_spec experts = {
-        .gate = tensor(b, "ffn_gate_exps").weight,
-        .up = tensor(b, "ffn_up_exps").weight,
-        .down = tensor(b, "ffn_down_exps").weight,
-        .function = function,
-        .n_used = b->hp->n_experts_used,
-        .renormalize = b->hp->renormalizes_experts,
+        .gate = {tensor(b, "ffn_gate_exps").weight, .function = function},
+        .up = {tensor(b, "ffn_up_exps").weight},
+        .down = {tensor(b, "ffn_down_exps").weight},
+        .routing = {b->hp->n_experts_used, b->hp->renormalizes_experts},
     };
     return infer_op_experts(b->g, x, linear(b, x, "ffn_gate_inp"), &experts);
 }
 
 value infer_models_embed_tokens(const builder *b) {
-    return infer_op_embed_tokens(b->g, tensor(b, "token_embd").weight);
+    return infer_op_embed(b->g, tensor(b, "token_embd").weight, BY_TOKEN);
 }
 
 value infer_models_unembed(const builder *b, value x) {

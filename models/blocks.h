@@ -67,7 +67,7 @@ static inline value rope(const builder *b, value x) {
 
 static inline value attend(const builder *b, value q, value k, value v) {
     float divisor = b->hp->query_divisor > 0 ? b->hp->query_divisor : (float)b->hp->key_size;
-    return infer_op_attention(b->g, q, k, v, 1 / sqrtf(divisor));
+    return infer_op_attention(b->g, &(attention_spec){q, k, v, .scores.scale = 1 / sqrtf(divisor)});
 }
 
 typedef struct qkv {

@@ -37,7 +37,7 @@ static const config_rule config_rules[] = {
 
 static value embed(const builder *b) {
     value tokens = infer_models_embed_tokens(b);
-    return add(b, tokens, infer_op_embed_positions(b->g, tensor(b, "position_embd").weight));
+    return add(b, tokens, infer_op_embed(b->g, tensor(b, "position_embd").weight, BY_POSITION));
 }
 
 static value attention(const builder *b, value x) {

@@ -19,6 +19,15 @@ typedef enum rope_scaling {
     ROPE_SCALING_LONGROPE
 } rope_scaling;
 
+/* How the rows of a text become one, numbered as in files. */
+typedef enum pooling_kind {
+    POOLING_NONE,
+    POOLING_MEAN,
+    POOLING_FIRST,
+    POOLING_LAST,
+    POOLING_RANK /* a classifier scores the text */
+} pooling_kind;
+
 typedef enum sublayer_kind {
     SUBLAYER_ATTENTION, /* or the recurrence that stands in its place */
     SUBLAYER_MLP,       /* or experts */

@@ -111,6 +111,7 @@ static infer_status build(model_graph *out, const gguf_file *file, int32_t conte
     TRY(count_vocabulary(&out->n_vocab, file, error));
     TRY(infer_models_read_hparams(&hp, arch, file->entries, file->n_entries, out->n_vocab, memory, error));
     TRY(check_context(arch, &hp.model, context_length, error));
+    out->output_width = out->n_vocab;
     out->architecture = arch->name;
     out->n_layers = hp.model.n_layers;
     out->trained_context_length = hp.model.context_length;
@@ -125,9 +126,9 @@ static infer_status build(model_graph *out, const gguf_file *file, int32_t conte
 }
 
 infer_status infer_models_build(model_graph *out, const gguf_file *file, int32_t context_length,
-                                const infer_allocator *allocator, infer_error *error) {
+                                model_output output, const infer_allocator *allocator, infer_error *error) {
     arena memory = {.allocator = allocator};
-    *out = (model_graph){0};
+    *out = (model_graph){.output = output == OUTPUT_USUAL ? OUTPUT_LOGITS : output};
     infer_status status = build(out, file, context_length, &memory, error);
     infer_arena_release(&memory);
     if (status != INFER_OK) {

@@ -6,11 +6,26 @@
 #include "graph/graph.h"
 #include "models/hparams.h"
 
+/* What a graph gives for each selected row. */
+typedef enum model_output {
+    OUTPUT_USUAL, /* in a request: scores if the file's pooling is POOLING_RANK, else logits if it can, else
+                     states */
+    OUTPUT_LOGITS,
+    OUTPUT_STATES, /* the last hidden state, after any final norm */
+    OUTPUT_SCORES  /* the classifier's, which mean something in the first row if attention is mutual, else in
+                      the last */
+} model_output;
+
 typedef struct model_graph {
     graph *graph; /* finished; it borrows from the file, and is the caller's to free */
     const char *architecture;
     int32_t n_layers;
-    int32_t n_vocab; /* the width of the logits */
+    int32_t n_vocab;
+    model_output output;
+    int32_t output_width;
+    pooling_kind pooling;  /* the file's */
+    bool is_mutual;        /* a token sees later ones too, so a text must fit in one step */
+    int32_t n_token_types; /* above 0, steps need token_types, which must be below it */
     int32_t context_length;
     int32_t trained_context_length;
 } model_graph;
@@ -19,7 +34,7 @@ typedef struct model_graph {
  * data is read. `context_length` is the limit in force, which some RoPE scalings depend on; 0 takes the
  * trained one. */
 infer_status infer_models_build(model_graph *out, const gguf_file *file, int32_t context_length,
-                                const infer_allocator *allocator, infer_error *error);
+                                model_output output, const infer_allocator *allocator, infer_error *error);
 
 /* What a tensor does, as far as the choice of its type depends on it. */
 typedef enum tensor_role {

@@ -122,7 +122,7 @@ static void create(timed_attention *t, const backend *device, const attention_ca
 
     op node = {OP_ATTENTION, .inputs = {QUERIES, KEYS, VALUES, ANGLES}, .outputs = {OUTPUT}};
     node.attention.rope = (rope_step){ROPE_ADJACENT, c->head_size, c->head_size / 2};
-    node.attention.scale =
+    node.attention.scores.scale =
         100 / sqrtf((float)c->head_size); /* the inputs are small; scores spread by about 1 */
     for (node.layer = 0; node.layer < t->n_layers; node.layer++) {
         t->ops[node.layer] = t->ops[t->n_layers + node.layer] = node;

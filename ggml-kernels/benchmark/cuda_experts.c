@@ -61,9 +61,10 @@ static void time_type(const backend *device, const op *routers, const type_info 
     op ops[2 * N_LAYERS];
     for (int i = 0; i < N_LAYERS; i++) {
         ops[2 * i] = routers[i];
-        ops[2 * i + 1] = (op){
-            OP_EXPERTS, .inputs = {INPUT, INPUT, LOGITS}, .outputs = {OUTPUT},
-            .experts = {{&matrices[0], NULL, ACTIVATION_SILU}, {&matrices[1]}, {&matrices[2]}, N_USED, true}};
+        ops[2 * i + 1] =
+            (op){OP_EXPERTS, .inputs = {INPUT, INPUT, LOGITS}, .outputs = {OUTPUT},
+                 .experts = {
+                     {&matrices[0], NULL, ACTIVATION_SILU}, {&matrices[1]}, {&matrices[2]}, {N_USED, true}}};
     }
     for (char *next = token_counts; *next; next += *next != '\0') {
         const long n_tokens = strtol(next, &next, 10);

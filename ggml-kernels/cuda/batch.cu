@@ -78,7 +78,7 @@ list_totals choose_layers(batch_mirror &mirror, const program &p, const step_bat
         mirror.layers[layer] = {};
     list_totals totals = {};
     for (const op *node = first_op_of(&p, &batch); node < end_op_of(&p, &batch); node++) {
-        if (!uses_cache(*node) || mirror.layers[node->layer].is_used)
+        if (!uses_cache(node) || mirror.layers[node->layer].is_used)
             continue;
         mirror.layers[node->layer].is_used = true;
         visit_lists(p, batch, node->layer, [&](const page_list &, int32_t n_pages) {
@@ -251,7 +251,7 @@ size_t write_lists(batch_writer &writer, step &s, const step_batch &batch, size_
 
 device_fault open_mirror(batch_mirror &mirror, const gpu &device, const program &p) {
     for (const op *node = p.ops; node < p.ops + p.n_ops; node++)
-        if (uses_cache(*node))
+        if (uses_cache(node))
             mirror.n_layers = larger(mirror.n_layers, node->layer + 1);
     mirror.layers = allocate_zeros<mirrored_layer>(device.memory, larger(mirror.n_layers, 1));
     return mirror.layers ? nullptr : NO_HOST_MEMORY;

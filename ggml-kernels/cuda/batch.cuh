@@ -47,10 +47,6 @@ inline void forget_contents(batch_mirror &mirror) {
     mirror.n_pages = 0;
 }
 
-inline bool uses_cache(const op &node) {
-    return node.kind == OP_ATTENTION || node.kind == OP_CONVOLVE || node.kind == OP_DELTA_SCAN;
-}
-
 } // namespace infer
 
 #endif

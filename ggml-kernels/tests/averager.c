@@ -32,7 +32,7 @@ device_fault open_averager(averager *a, const backend *device, int32_t max_rows)
     for (int32_t layer = 0; layer < N_LAYERS; layer++) {
         a->caches[layer] = (cache_spec){CACHE_FULL, N_HEADS, N_LOGITS / N_HEADS, N_LOGITS / N_HEADS};
         a->ops[layer] = (op){OP_ATTENTION, layer, .inputs = {ZEROS, ZEROS, FIRST_INPUT + layer},
-                             .outputs = {FIRST_MEAN + layer}, .attention.scale = 1};
+                             .outputs = {FIRST_MEAN + layer}, .attention.scores.scale = 1};
     }
     a->ops[N_LAYERS] = (op){OP_ADD, .inputs = {FIRST_MEAN, FIRST_MEAN + 1}, .outputs = {SUM}};
     a->ops[N_LAYERS + 1] = (op){OP_SELECT, .on_selected_rows = true, .inputs = {SUM}, .outputs = {LOGITS}};

@@ -29,6 +29,9 @@ static double apply(double x, activation function) {
     case ACTIVATION_GELU_ERF: return x / 2 * erfc(-x / M_SQRT2);
     case ACTIVATION_SIGMOID: return 1 / (1 + exp(-x));
     case ACTIVATION_TANH: return tanh(x);
+    case ACTIVATION_RELU_SQUARED: return fmax(x, 0) * fmax(x, 0);
+    case ACTIVATION_CAPPED_SWISH: return fmin(x, 7) / (1 + exp(-1.702 * fmin(x, 7)));
+    case ACTIVATION_CLAMPED_PLUS_ONE: return 1 + fmax(-7, fmin(x, 7));
     case ACTIVATION_NONE: break;
     }
     return x;

@@ -20,7 +20,7 @@ static op begin_attention(rig *r, const attention_case *c) {
                    c->group_size, c->key_size, c->value_size, c->window, c->set.position_gap);
     r->cache = (cache_spec){c->window ? CACHE_WINDOW : CACHE_FULL, c->n_heads, c->key_size, c->value_size,
                             c->window};
-    op node = {OP_ATTENTION, .attention.scale = 1 / sqrtf((float)c->key_size)};
+    op node = {OP_ATTENTION, .attention.scores.scale = 1 / sqrtf((float)c->key_size)};
     node.inputs[0] = add_random_value(r, c->n_heads * c->group_size * c->key_size, 2);
     /* Queries that F16 holds keep the bound tight where a kernel rounds them. */
     float *queries = row_of(r, node.inputs[0], 0);
@@ -118,7 +118,7 @@ static void expect_attention(rig *r, const op *node, const attention_case *c) {
                 continue;
             for (int32_t h = 0; h < n_queries; h++) {
                 int32_t first = (row + 1 - n_seen) * c->n_heads + h / c->group_size;
-                attend(expected + h * c->value_size, r, node->attention.scale,
+                attend(expected + h * c->value_size, r, node->attention.scores.scale,
                        queries + (row * n_queries + h) * c->key_size, keys + first * c->key_size,
                        values + first * c->value_size, n_seen);
             }
@@ -260,7 +260,7 @@ static void many_sequences_decode_together(rig *r) {
 static void sharp_scores(rig *r) {
     const attention_case c = {{{300}}, 1, 2, 4, 4};
     op node = begin_attention(r, &c);
-    node.attention.scale = 400;
+    node.attention.scores.scale = 400;
     check_attention(r, &node, &c);
 }
 
@@ -270,7 +270,7 @@ static void real_heads_meet_ever_higher_scores(rig *r) {
     for (int32_t size = 64; size <= 256; size *= 2) {
         const attention_case c = {{{is_real_gpu(r) ? 700 : 150}}, 1, 3, size, size, 0, 2};
         op node = begin_attention(r, &c);
-        node.attention.scale *= 4;
+        node.attention.scores.scale *= 4;
         for (int32_t row = 0; row < r->options.max_rows; row++)
             for (int32_t i = 0; i < size; i++)
                 row_of(r, node.inputs[1], row)[i] *= 2 * (float)row / (float)r->options.max_rows;
@@ -281,7 +281,7 @@ static void real_heads_meet_ever_higher_scores(rig *r) {
 static void the_cache_saturates(rig *r) {
     const attention_case c = {{{20}}, 1, 1, 17, r->gpu ? 20 : 17};
     op node = begin_attention(r, &c);
-    node.attention.scale = 1e-5f;
+    node.attention.scores.scale = 1e-5f;
     row_of(r, node.inputs[1], 3)[16] = row_of(r, node.inputs[2], 5)[0] = 1e6f;
     row_of(r, node.inputs[1], 9)[0] = row_of(r, node.inputs[2], 7)[16] = -1e30f;
     check_attention(r, &node, &c);

@@ -70,7 +70,7 @@ static bench *begin(rig *r, cache_spec cache, int32_t n_threads) {
     }
     r->cache = cache;
     r->options.n_threads = n_threads;
-    b->node = (op){OP_ATTENTION, .attention.scale = 1 / sqrtf((float)cache.key_size)};
+    b->node = (op){OP_ATTENTION, .attention.scores.scale = 1 / sqrtf((float)cache.key_size)};
     b->node.inputs[0] = add_random_value(r, N_HEADS * cache.group_size * cache.key_size, 2);
     b->node.inputs[1] = add_random_value(r, N_HEADS * cache.key_size, 2);
     b->node.inputs[2] = add_random_value(r, N_HEADS * cache.value_size, 1);
@@ -160,7 +160,7 @@ static void find_query(double *out, const bench *b, int32_t row, int32_t head, i
     const float *query =
         row_of(b->rig, b->node.inputs[0], row) + (head * b->rig->cache.group_size + g) * size;
     for (int32_t i = 0; i < size; i++)
-        out[i] = (double)query[i] * b->node.attention.scale /
+        out[i] = (double)query[i] * b->node.attention.scores.scale /
                  (basis_of(b, head) ? basis_of(b, head)[size + i] : 1);
 }
 

@@ -41,14 +41,14 @@ static void add_layers(rig *r, op *ops, decoder d) {
                   a = add_value(r, d.width), b = add_value(r, d.width), k = add_value(r, 2 * HEAD_SIZE),
                   v = add_value(r, 2 * HEAD_SIZE), router = add_value(r, N_EXPERTS);
     ops[0] = linear_op(r, d.type, x, 0, (int32_t[]){a, k, v}, 3);
-    ops[1] = (op){OP_ATTENTION, .inputs = {a, k, v}, .outputs = {b}, .attention.scale = 0.125f};
+    ops[1] = (op){OP_ATTENTION, .inputs = {a, k, v}, .outputs = {b}, .attention.scores.scale = 0.125f};
     ops[2] = linear_op(r, d.type, b, x, &a, 1);
     ops[3] = linear_op(r, d.type, a, 0, (int32_t[]){x, x}, 2);
     ops[3].linear.is_gated = true, ops[3].outputs[1] = 0;
     ops[3].linear.products[0].function = ACTIVATION_TANH;
     ops[4] = linear_op(r, d.down_type, x, a, &b, 1);
     ops[5] = linear_op(r, TYPE_F32, b, 0, &router, 1);
-    ops[6] = (op){OP_EXPERTS, .inputs = {b, b, router}, .outputs = {x}, .experts.n_used = 2};
+    ops[6] = (op){OP_EXPERTS, .inputs = {b, b, router}, .outputs = {x}, .experts.routing.n_used = 2};
     ops[6].experts.gate = expert_step(r, d.type, d.width, ACTIVATION_TANH);
     ops[6].experts.up = expert_step(r, d.type, d.width, ACTIVATION_NONE);
     ops[6].experts.down = expert_step(r, d.down_type, d.width, ACTIVATION_NONE);

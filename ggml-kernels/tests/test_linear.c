@@ -181,8 +181,8 @@ static void route(estimate *shares, const op *node, const float *logits, int32_t
         int32_t rank = 0;
         for (int32_t other = 0; other < n_experts; other++)
             rank += logits[other] > logits[e] || (logits[other] == logits[e] && other < e);
-        shares[e] = exactly(rank < node->experts.n_used ? exp(logits[e] - highest) : 0);
-        total += node->experts.renormalizes ? shares[e].value : exp(logits[e] - highest);
+        shares[e] = exactly(rank < node->experts.routing.n_used ? exp(logits[e] - highest) : 0);
+        total += node->experts.routing.renormalizes ? shares[e].value : exp(logits[e] - highest);
     }
     /* Above and below the line: an exponential, whose argument was rounded. Then a sum and a division. */
     for (int32_t e = 0; e < n_experts; e++)
@@ -221,7 +221,7 @@ typedef struct experts_case {
 } experts_case;
 
 static op add_experts(rig *r, experts_case c) {
-    op node = {OP_EXPERTS, .experts = {.gate.function = ACTIVATION_SILU, .n_used = c.n_used}};
+    op node = {OP_EXPERTS, .experts = {.gate.function = ACTIVATION_SILU, .routing.n_used = c.n_used}};
     node.experts.gate.matrix = add_matrix(r, (matrix_spec){c.gate, c.n_hidden, c.width, c.n_experts});
     /* Sliced, as from a file that keeps each expert's gate and up together. */
     node.experts.up.matrix =
@@ -316,7 +316,7 @@ static void experts_share_by_softmax(rig *r) {
         begin_scenario(r, i % 3 ? 9 : 1, "%d of %d experts, mix %zu", counts[i / 4][1], counts[i / 4][0],
                        i % 4);
         op node = add_small_experts(r, counts[i / 4][0], counts[i / 4][1]);
-        node.experts.renormalizes = i & 1;
+        node.experts.routing.renormalizes = i & 1;
         node.inputs[1] = i & 2 ? add_random_value(r, 32, 1) : 0;
         check_experts(r, &node);
     }
@@ -349,7 +349,7 @@ static void a_nan_in_the_router_spoils_its_token_alone(rig *r) {
     for (int32_t e = 0; e < 6; e++) {
         begin_scenario(r, 3, "a NaN logit for expert %d", e);
         op node = add_small_experts(r, 6, 2);
-        node.experts.renormalizes = true;
+        node.experts.routing.renormalizes = true;
         row_of(r, node.inputs[2], 1)[e] = NAN;
         run_op(r, &node);
         for (int32_t i = 0; i < 3 * 32; i++)

@@ -118,7 +118,7 @@ static void check_scattered_tokens(rig *r, product_case c, int32_t period) {
     const int32_t n_tokens = 34, width = whole_blocks(c, 531), n_hidden = 16;
     begin_scenario(r, n_tokens, "%s experts, %d bits, period %d", c.type->name, c.bits, period);
     r->options.activation_bits = c.bits;
-    op node = {OP_EXPERTS, .experts.n_used = 1};
+    op node = {OP_EXPERTS, .experts.routing.n_used = 1};
     node.experts.gate.matrix = node.experts.up.matrix =
         add_matrix(r, (matrix_spec){c.type, n_hidden, width, 2});
     node.experts.down.matrix = add_matrix(r, (matrix_spec){infer_type_info(TYPE_F32), width, n_hidden, 2});

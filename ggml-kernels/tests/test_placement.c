@@ -136,7 +136,7 @@ static void products_are_read_by_the_threads_that_placed_them(rig *r) {
 static void experts_are_read_by_the_threads_that_placed_them(rig *r) {
     begin_scenario(r, 1, "experts");
     op node = {OP_EXPERTS, .inputs = {add_random_value(r, WIDTH, 1), 0, add_random_value(r, N_EXPERTS, 1)},
-               .outputs = {add_value(r, WIDTH)}, .experts.n_used = N_EXPERTS / 2};
+               .outputs = {add_value(r, WIDTH)}, .experts.routing.n_used = N_EXPERTS / 2};
     product_step *steps[] = {&node.experts.gate, &node.experts.up, &node.experts.down};
     for (size_t i = 0; i < COUNT(steps); i++)
         steps[i]->matrix = add_halves(r, WIDTH, N_EXPERTS);

@@ -20,7 +20,7 @@ static void check_lookups(rig *r, op node, int32_t n_threads) {
     program p = build_program(r, &node, 1);
     run_program(r, &p, &(step_batch){tokens, positions, COUNT(tokens)});
     for (size_t row = 0; row < COUNT(tokens); row++) {
-        size_t index = (size_t)(node.embed.by_position ? positions : tokens)[row];
+        size_t index = (size_t)(node.embed.index == BY_POSITION ? positions : tokens)[row];
         expect_same_bits(r, node.embed.table->packed ? "packed" : "unpacked",
                          row_of(r, node.outputs[0], (int32_t)row),
                          weight_of(node.embed.table)->floats + index * width, width);
@@ -42,7 +42,7 @@ static void embeddings_are_the_decoded_rows(rig *r) {
             op node = {OP_EMBED, .outputs = {add_value(r, spec.n_cols)}, .embed = {add_matrix(r, spec)}};
             check_lookups(r, node, 1);
             use_packed_matrices(r, false);
-            node.embed.by_position = true;
+            node.embed.index = BY_POSITION;
             check_lookups(r, node, 3);
         }
     }

@@ -117,7 +117,7 @@ static void experts_give_the_twins_bits(rig *r) {
     for (const sparse_case *c = sparse_cases; c < end_of_cases; c++) {
         matrix_spec spec = begin_case(r, c, 36, n_hidden, width);
         spec.n_matrices = n_experts;
-        op node = {OP_EXPERTS, .experts = {.gate.function = ACTIVATION_SILU, .n_used = 1}};
+        op node = {OP_EXPERTS, .experts = {.gate.function = ACTIVATION_SILU, .routing.n_used = 1}};
         node.experts.gate.matrix = add_matrix(r, spec);
         node.experts.up.matrix = add_matrix(r, spec);
         spec.n_rows = width;

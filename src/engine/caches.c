@@ -92,7 +92,7 @@ static bool has_full_layer(const graph *g) {
 
 static int32_t count_learned_positions(const graph *g) {
     for (const op *node = g->ops; node < g->ops + g->n_ops; node++)
-        if (node->kind == OP_EMBED && node->embed.by_position)
+        if (node->kind == OP_EMBED && node->embed.index == BY_POSITION)
             return node->embed.table->rows.n_rows;
     return 0;
 }

@@ -112,7 +112,7 @@ infer_status infer_model_build_graph(graph **out, infer_model_info *info, const 
                                      const infer_model_options *options, const infer_allocator *allocator,
                                      infer_error *error) {
     model_graph built;
-    TRY(infer_models_build(&built, file, options->context_length, allocator, error));
+    TRY(infer_models_build(&built, file, options->context_length, OUTPUT_LOGITS, allocator, error));
     *out = built.graph;
     info->n_vocab = built.n_vocab;
     info->n_layers = built.n_layers;

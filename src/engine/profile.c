@@ -40,6 +40,8 @@ static const char *op_name(const op *node) {
     case OP_MUL: return "multiply";
     case OP_SCALE: return "scale";
     case OP_ACTIVATE: return "activate";
+    case OP_GATHER: return "gather";
+    case OP_LINEAR_BY_HEAD: return "linear by head";
     case OP_LINEAR: return node->linear.is_gated ? "gated linear" : "linear";
     case OP_EXPERTS: return "experts";
     case OP_ATTENTION: return "attention";
@@ -78,7 +80,7 @@ static void describe_shape(char shape[MAX_LABEL], const program *program, const 
     switch (node->kind) {
     case OP_LINEAR: return;
     case OP_EXPERTS:
-        infer_text_append(shape, MAX_LABEL, "%d of %d: ", node->experts.n_used,
+        infer_text_append(shape, MAX_LABEL, "%d of %d: ", node->experts.routing.n_used,
                           node->experts.up.matrix->rows.n_matrices);
         return;
     case OP_EMBED:

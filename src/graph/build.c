@@ -17,9 +17,13 @@ static bool is_sound(const graph *g) {
 #define REQUIRE(g, condition, ...)                                                                           \
     (is_sound(g) && ((condition) || (infer_error_set(&(g)->error, INFER_ERROR_FORMAT, __VA_ARGS__), false)))
 
+static bool is_width(graph *g, int64_t width) {
+    return REQUIRE(g, width > 0 && width <= MAX_WIDTH, "layer %d: a width of %lld is out of range", g->layer,
+                   (long long)width);
+}
+
 static value emit(graph *g, op node, int64_t width) {
-    if (!REQUIRE(g, width > 0 && width <= MAX_WIDTH, "layer %d: a width of %lld is out of range", g->layer,
-                 (long long)width))
+    if (!is_width(g, width))
         return NO_VALUE;
     node.layer = g->layer;
     node.outputs[0] = infer_graph_new_value(g, (int32_t)width);
@@ -48,6 +52,27 @@ weight infer_weight_slice(graph *g, weight whole, int32_t first, int32_t count, 
     rows->run_rows = count;
     rows->period_rows = period;
     return whole;
+}
+
+/* A vector of the graph's own, for the caller to fill. NULL after a fault. */
+static float *new_vector(weight *out, graph *g, const char *name, int64_t length) {
+    *out = NO_WEIGHT;
+    if (!is_width(g, length))
+        return NULL;
+    float *values = infer_arena_alloc(&g->arena, (size_t)length, sizeof *values);
+    if (values)
+        *out = infer_weight_whole(name, infer_type_info(TYPE_F32), values, 1, (int32_t)length, 1);
+    else
+        (void)FAIL_MEMORY(&g->error, "the graph");
+    return values;
+}
+
+weight infer_weight_ones(graph *g, int32_t length) {
+    weight ones;
+    float *values = new_vector(&ones, g, "ones", length);
+    for (int32_t i = 0; values && i < length; i++)
+        values[i] = 1;
+    return ones;
 }
 
 static bool same_rows(const tensor_rows *a, const tensor_rows *b) {
@@ -120,17 +145,9 @@ static product_step use_product(graph *g, weight w, int32_t n_cols, int32_t n_ro
 
 /* ---- Ops on each row alone ---- */
 
-static value embed(graph *g, weight table, bool by_position) {
+value infer_op_embed(graph *g, weight table, table_index index) {
     const op_weight *rows = use_weight(g, table, WEIGHT_TABLE, table.rows.n_cols, table.rows.n_rows, 1);
-    return emit(g, (op){OP_EMBED, .embed = {rows, by_position}}, table.rows.n_cols);
-}
-
-value infer_op_embed_tokens(graph *g, weight table) {
-    return embed(g, table, false);
-}
-
-value infer_op_embed_positions(graph *g, weight table) {
-    return embed(g, table, true);
+    return emit(g, (op){OP_EMBED, .embed = {rows, index}}, table.rows.n_cols);
 }
 
 static value norm(graph *g, value x, weight gain, weight bias, float epsilon, bool subtracts_mean) {
@@ -156,6 +173,55 @@ value infer_op_linear(graph *g, value x, weight matrix, weight bias) {
     product.bias = use_bias(g, bias, width);
     return emit(g, (op){OP_LINEAR, .inputs = {x.id}, .linear = {.products = {product}, .n_products = 1}},
                 width);
+}
+
+value infer_op_linear_by_head(graph *g, value x, weight matrices) {
+    const int32_t n_heads = matrices.rows.n_matrices, n_rows = matrices.rows.n_rows;
+    if (!REQUIRE(g, n_heads > 0 && x.width % n_heads == 0, "layer %d: cannot divide %d values among %d heads",
+                 g->layer, x.width, n_heads))
+        return NO_VALUE;
+    const product_step product = use_product(g, matrices, x.width / n_heads, n_rows, n_heads);
+    return emit(g, (op){OP_LINEAR_BY_HEAD, .inputs = {x.id}, .by_head = product}, (int64_t)n_heads * n_rows);
+}
+
+static value gather(graph *g, value a, value b, weight sources) {
+    const int32_t width = sources.rows.n_rows;
+    return emit(g, (op){OP_GATHER, .inputs = {a.id, b.id}, .sources = use_vector(g, sources, width)}, width);
+}
+
+value infer_op_slice(graph *g, value x, int32_t first, int32_t count) {
+    if (!REQUIRE(g, first >= 0 && count > 0 && first <= x.width - count,
+                 "layer %d: cannot take %d of %d values from value %d on", g->layer, count, x.width, first))
+        return NO_VALUE;
+    weight list;
+    float *sources = new_vector(&list, g, "slice", count);
+    for (int32_t i = 0; sources && i < count; i++)
+        sources[i] = (float)(first + i);
+    return gather(g, x, NO_VALUE, list);
+}
+
+value infer_op_repeat(graph *g, value x, int32_t n_times) {
+    weight list;
+    float *sources = new_vector(&list, g, "repeat", (int64_t)x.width * n_times);
+    for (int32_t i = 0; sources && i < list.rows.n_rows; i++)
+        sources[i] = (float)(i % x.width);
+    return gather(g, x, NO_VALUE, list);
+}
+
+value infer_op_join_heads(graph *g, value a, value b, int32_t n_heads) {
+    if (!REQUIRE(g, n_heads > 0 && a.width % n_heads == 0 && b.width % n_heads == 0,
+                 "layer %d: cannot join widths %d and %d in %d heads", g->layer, a.width, b.width, n_heads))
+        return NO_VALUE;
+    const int32_t a_size = a.width / n_heads, b_size = b.width / n_heads;
+    weight list;
+    float *sources = new_vector(&list, g, "join", (int64_t)a.width + b.width);
+    for (int32_t head = 0; sources && head < n_heads; head++) {
+        for (int32_t i = 0; i < a_size; i++)
+            *sources++ = (float)(head * a_size + i);
+        for (int32_t i = 0; i < b_size; i++)
+            *sources++ = (float)(a.width + head * b_size + i);
+    }
+    return gather(g, a, b, list);
 }
 
 static value binary(graph *g, op_kind kind, value a, value b) {
@@ -190,13 +256,11 @@ static int32_t rope_angles(graph *g, const rope_spec *rope) {
             memcmp(node->angles.frequencies->rows.data, rope->frequencies, n_bytes) == 0)
             return node->outputs[0];
 
-    void *copy = infer_arena_alloc(&g->arena, 1, n_bytes);
-    if (!copy) {
-        (void)FAIL_MEMORY(&g->error, "the graph");
+    weight frequencies;
+    float *copy = new_vector(&frequencies, g, "RoPE", rope->n_pairs);
+    if (!copy)
         return 0;
-    }
     memcpy(copy, rope->frequencies, n_bytes);
-    weight frequencies = infer_weight_whole("RoPE", infer_type_info(TYPE_F32), copy, 1, rope->n_pairs, 1);
     op node = {OP_ROPE_ANGLES, .angles = {use_vector(g, frequencies, rope->n_pairs), rope->magnitude}};
     return emit(g, node, 2 * (int64_t)rope->n_pairs).id;
 }
@@ -210,55 +274,94 @@ value infer_op_rope(graph *g, value x, const rope_spec *rope) {
     return emit(g, (op){OP_ROPE, .inputs = {x.id, rope_angles(g, rope)}, .rope = step}, x.width);
 }
 
+static product_step use_experts(graph *g, const expert_matrices *e, int32_t n_cols, int32_t n_rows,
+                                int32_t n_experts) {
+    product_step step = use_product(g, e->matrices, n_cols, n_rows, n_experts);
+    if (weight_present(e->biases))
+        step.bias = use_weight(g, e->biases, WEIGHT_FLOATS, n_rows, n_experts, 1);
+    step.function = e->function;
+    return step;
+}
+
+static bool has_sound_groups(const routing_step *r, int32_t n_experts) {
+    if (r->n_groups <= 0)
+        return r->n_groups == 0;
+    const int32_t size = n_experts / r->n_groups;
+    return n_experts % r->n_groups == 0 && r->n_groups_used > 0 && r->n_groups_used <= r->n_groups &&
+           r->n_groups_used * size >= r->n_used && (r->n_voters == 1 || r->n_voters == 2) &&
+           r->n_voters <= size;
+}
+
 value infer_op_experts(graph *g, value x, value router, const experts_spec *experts) {
-    int32_t n_experts = router.width, hidden = experts->gate.rows.n_rows;
-    if (!REQUIRE(g, experts->n_used > 0 && experts->n_used <= n_experts && n_experts <= MAX_EXPERTS,
-                 "layer %d: cannot use %d of %d experts", g->layer, experts->n_used, n_experts) ||
+    const int32_t n_experts = router.width, hidden = experts->gate.matrices.rows.n_rows;
+    routing_step routing = experts->routing;
+    if (!REQUIRE(g, routing.n_used > 0 && routing.n_used <= n_experts && n_experts <= MAX_EXPERTS,
+                 "layer %d: cannot use %d of %d experts", g->layer, routing.n_used, n_experts) ||
+        !REQUIRE(g, has_sound_groups(&routing, n_experts),
+                 "layer %d: cannot choose %d of %d experts from %d of %d groups", g->layer, routing.n_used,
+                 n_experts, routing.n_groups_used, routing.n_groups) ||
         !REQUIRE(g, hidden <= MAX_WIDTH, "layer %d: experts of width %d are too wide", g->layer, hidden))
         return NO_VALUE;
-    op node = {OP_EXPERTS, .inputs = {x.id, 0, router.id},
-               .experts = {.n_used = experts->n_used, .renormalizes = experts->renormalize}};
-    node.experts.gate = use_product(g, experts->gate, x.width, hidden, n_experts);
-    node.experts.gate.function = experts->function;
-    node.experts.up = use_product(g, experts->up, x.width, hidden, n_experts);
-    node.experts.down = use_product(g, experts->down, hidden, x.width, n_experts);
+    routing.bias = use_bias(g, experts->routing_bias, n_experts);
+    op node = {OP_EXPERTS, .inputs = {x.id, 0, router.id}, .experts.routing = routing};
+    node.experts.gate = use_experts(g, &experts->gate, x.width, hidden, n_experts);
+    node.experts.up = use_experts(g, &experts->up, x.width, hidden, n_experts);
+    node.experts.down = use_experts(g, &experts->down, hidden, x.width, n_experts);
     return emit(g, node, x.width);
 }
 
 /* ---- Ops with a cache ---- */
 
-/* The current layer's cache, or NULL after a fault. */
-static const cache_spec *use_cache(graph *g, bool is_recurrent) {
-    if (!REQUIRE(g, g->layer >= 0 && g->layer < g->n_layers, "there is no layer %d", g->layer))
+/* A layer's cache, or NULL after a fault. */
+static const cache_spec *use_cache(graph *g, int32_t layer, bool is_recurrent) {
+    if (!REQUIRE(g, layer >= 0 && layer < g->n_layers, "there is no layer %d", layer))
         return NULL;
-    const cache_spec *cache = &g->caches[g->layer];
-    bool is_attention = cache->kind == CACHE_FULL || (cache->kind == CACHE_WINDOW && cache->window > 0);
+    const cache_spec *cache = &g->caches[layer];
+    bool is_attention =
+        cache->kind == CACHE_FULL || (cache->kind == CACHE_WINDOW && cache->window > 0 && !cache->is_mutual);
     if (!REQUIRE(g, is_recurrent ? cache->kind == CACHE_RECURRENT : is_attention,
-                 "layer %d: its cache is of the wrong kind", g->layer) ||
+                 "layer %d: its cache is of the wrong kind", layer) ||
         !REQUIRE(g,
                  cache->n_heads > 0 && cache->key_size > 0 && cache->key_size <= MAX_HEAD_SIZE &&
-                     cache->value_size > 0 && cache->value_size <= MAX_HEAD_SIZE,
-                 "layer %d: %d heads of sizes %d and %d are out of range", g->layer, cache->n_heads,
+                     cache->value_size > 0 &&
+                     cache->value_size <= (cache->is_latent ? cache->key_size : MAX_HEAD_SIZE),
+                 "layer %d: %d heads of sizes %d and %d are out of range", layer, cache->n_heads,
                  cache->key_size, cache->value_size))
         return NULL;
     return cache;
 }
 
-value infer_op_attention(graph *g, value q, value k, value v, float scale) {
-    const cache_spec *cache = use_cache(g, false);
-    if (!cache ||
+/* The lender must have filled its cache by now, for queries in the same groups. */
+static bool lends_to(const graph *g, int32_t lender, value q) {
+    for (const op *node = g->ops; node < g->ops + g->n_ops; node++)
+        if (node->kind == OP_ATTENTION && node->layer == lender && !borrows_cache(node))
+            return g->widths[node->inputs[0]] == q.width;
+    return false;
+}
+
+value infer_op_attention(graph *g, const attention_spec *attention) {
+    const value q = attention->q, k = attention->k, v = attention->v;
+    const cache_spec *cache = use_cache(g, k.id ? g->layer : attention->lender, false);
+    if (!cache)
+        return NO_VALUE;
+    const int64_t keys_width = (int64_t)cache->n_heads * cache->key_size;
+    const int64_t values_width = (int64_t)cache->n_heads * cache->value_size;
+    if (!REQUIRE(g, k.id || lends_to(g, attention->lender, q),
+                 "layer %d: its queries do not fit the cache of layer %d", g->layer, attention->lender) ||
         !REQUIRE(g,
-                 k.width == (int64_t)cache->n_heads * cache->key_size &&
-                     v.width == (int64_t)cache->n_heads * cache->value_size && q.width % k.width == 0,
+                 k.width == (k.id ? keys_width : 0) &&
+                     v.width == (k.id && !cache->is_latent ? values_width : 0) && q.width % keys_width == 0,
                  "layer %d: Q, K and V of widths %d, %d and %d do not fit %d KV heads", g->layer, q.width,
                  k.width, v.width, cache->n_heads))
         return NO_VALUE;
-    return emit(g, (op){OP_ATTENTION, .inputs = {q.id, k.id, v.id}, .attention = {.scale = scale}},
-                (int64_t)(q.width / k.width) * v.width);
+    op node = {OP_ATTENTION, .inputs = {q.id, k.id, v.id},
+               .attention = {.scores = attention->scores, .lender = attention->lender}};
+    node.attention.scores.sinks = use_bias(g, attention->sinks, q.width / cache->key_size);
+    return emit(g, node, q.width / keys_width * values_width);
 }
 
 value infer_op_convolve(graph *g, value x, weight taps) {
-    const cache_spec *cache = use_cache(g, true);
+    const cache_spec *cache = use_cache(g, g->layer, true);
     if (!cache || !REQUIRE(g, x.width == cache->conv_channels && cache->conv_taps <= MAX_TAPS,
                            "layer %d: cannot convolve %d channels of %d with %d taps", g->layer, x.width,
                            cache->conv_channels, cache->conv_taps))
@@ -268,7 +371,7 @@ value infer_op_convolve(graph *g, value x, weight taps) {
 }
 
 value infer_op_delta_scan(graph *g, const delta_scan_spec *scan) {
-    const cache_spec *cache = use_cache(g, true);
+    const cache_spec *cache = use_cache(g, g->layer, true);
     if (!cache)
         return NO_VALUE;
     int64_t keys_width = (int64_t)scan->n_key_heads * cache->key_size;

@@ -124,21 +124,30 @@ static void fuse_input_norm(fusion *f, op *node) {
         absorb_norm(f, node, 0, &node->linear.norm, f->graph->widths[node->inputs[0]]);
 }
 
+/* Moves the RoPE that makes node->inputs[input] into the attention. */
+static void absorb_rope(fusion *f, op *node, int input) {
+    op *rope = f->values[node->inputs[input]].maker, fused = *node;
+    fused.inputs[input] = rope->inputs[0];
+    fused.inputs[3] = rope->inputs[1];
+    fused.attention.rope = rope->rope;
+    remove_op(f, rope);
+    replace_op(f, node, &fused);
+}
+
+static bool turn_alike(const op *a, const op *b) {
+    return a->inputs[1] == b->inputs[1] && a->rope.pairing == b->rope.pairing &&
+           a->rope.head_size == b->rope.head_size;
+}
+
 static void fuse_heads(fusion *f, op *node) {
     if (node->kind != OP_ATTENTION)
         return;
-    int32_t head_size = f->graph->caches[node->layer].key_size;
-    op *q = absorbable(f, node->inputs[0], OP_ROPE), *k = absorbable(f, node->inputs[1], OP_ROPE);
-    if (q && k && q->inputs[1] == k->inputs[1] && q->rope.pairing == k->rope.pairing &&
-        q->rope.head_size == head_size && k->rope.head_size == head_size) {
-        op fused = *node;
-        fused.inputs[0] = q->inputs[0];
-        fused.inputs[1] = k->inputs[0];
-        fused.inputs[3] = q->inputs[1];
-        fused.attention.rope = q->rope;
-        remove_op(f, q);
-        remove_op(f, k);
-        replace_op(f, node, &fused);
+    const int32_t head_size = f->graph->caches[cache_layer(node)].key_size;
+    const op *q = absorbable(f, node->inputs[0], OP_ROPE), *k = absorbable(f, node->inputs[1], OP_ROPE);
+    if (q && q->rope.head_size == head_size && (borrows_cache(node) || (k && turn_alike(q, k)))) {
+        absorb_rope(f, node, 0);
+        if (k)
+            absorb_rope(f, node, 1);
     }
     absorb_norm(f, node, 0, &node->attention.query_norm, head_size);
     absorb_norm(f, node, 1, &node->attention.key_norm, head_size);

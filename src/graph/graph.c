@@ -58,17 +58,8 @@ bool infer_graph_insert(graph *g, size_t index, const op *node) {
     return true;
 }
 
-/* Any token that the logits can name may be fed back. */
-static void check_embeddings(graph *g) {
-    int32_t n_vocab = g->widths[g->logits];
-    for (const op *node = g->ops; node < g->ops + g->n_ops; node++)
-        if (node->kind == OP_EMBED && !node->embed.by_position && node->embed.table->rows.n_rows < n_vocab)
-            infer_error_set(&g->error, INFER_ERROR_FORMAT, "the model predicts %d tokens but embeds only %d",
-                            n_vocab, node->embed.table->rows.n_rows);
-}
-
 infer_status infer_graph_finish(graph *g, value logits, infer_error *error) {
-    void (*const passes[])(graph *) = {check_embeddings, infer_graph_fuse, infer_graph_select_rows};
+    void (*const passes[])(graph *) = {infer_graph_fuse, infer_graph_select_rows};
     g->logits = logits.id;
     if (g->error.status == INFER_OK && logits.id == 0)
         infer_error_set(&g->error, INFER_ERROR_FORMAT, "the model has no output");

@@ -42,6 +42,9 @@ weight infer_weight_whole(const char *name, const type_info *type, const void *d
  * absent weight stays absent. */
 weight infer_weight_slice(graph *g, weight whole, int32_t first, int32_t count, int32_t period);
 
+/* A vector of `length` ones, as the gain of a norm that has learned none. */
+weight infer_weight_ones(graph *g, int32_t length);
+
 /* `caches` is [n_layers], and is copied. */
 infer_status infer_graph_create(graph **out, const cache_spec *caches, int32_t n_layers,
                                 const infer_allocator *allocator, infer_error *error);
@@ -50,12 +53,12 @@ void infer_graph_free(graph *g);
 /* The ops that follow belong to this layer and use its cache. */
 void infer_graph_begin_layer(graph *g, int32_t layer);
 
-/* Names the result and optimizes the graph, or returns the first fault. */
+/* Names the result, which is most often logits, and optimizes the graph; or returns the first fault. */
 infer_status infer_graph_finish(graph *g, value logits, infer_error *error);
 
-/* The table's row for each token, or for its position. The latter limits the context to the table's rows. */
-value infer_op_embed_tokens(graph *g, weight table);
-value infer_op_embed_positions(graph *g, weight table);
+/* The table's row for each token, or for its position or type. Positions limit the context to the table's
+ * rows. */
+value infer_op_embed(graph *g, weight table, table_index index);
 
 /* Each run of x that is as long as `gain` is normalized alone, so a short gain gives a norm per head. */
 value infer_op_rms_norm(graph *g, value x, weight gain, float epsilon);
@@ -63,6 +66,18 @@ value infer_op_layer_norm(graph *g, value x, weight gain, weight bias, float eps
 
 /* x · matrixᵀ + bias. Any bias may be absent. */
 value infer_op_linear(graph *g, value x, weight matrix, weight bias);
+
+/* Each head of x meets a matrix of its own. */
+value infer_op_linear_by_head(graph *g, value x, weight matrices);
+
+/* The `count` values of x from `first` on. */
+value infer_op_slice(graph *g, value x, int32_t first, int32_t count);
+
+/* x, `n_times` over. */
+value infer_op_repeat(graph *g, value x, int32_t n_times);
+
+/* For each of `n_heads`, that head of `a` and then that of `b`. */
+value infer_op_join_heads(graph *g, value a, value b, int32_t n_heads);
 
 value infer_op_add(graph *g, value a, value b);
 value infer_op_mul(graph *g, value a, value b);
@@ -79,19 +94,30 @@ typedef struct rope_spec {
 
 value infer_op_rope(graph *g, value x, const rope_spec *rope);
 
-/* Appends k and v to the layer's cache and attends causally over it. Head sizes and the window are the
+typedef struct attention_spec {
+    value q, k, v;     /* A latent cache takes no v. With no k either, the lender's cache is read. */
+    int32_t lender;    /* an earlier layer */
+    score_step scores; /* but for the sinks */
+    weight sinks;
+} attention_spec;
+
+/* Appends k and v to the layer's cache and attends over it. Head sizes, the window and causality are the
  * cache's, and each KV head serves a run of consecutive query heads. */
-value infer_op_attention(graph *g, value q, value k, value v, float scale);
+value infer_op_attention(graph *g, const attention_spec *attention);
+
+typedef struct expert_matrices {
+    weight matrices, biases; /* a matrix for each expert, and perhaps a row of biases */
+    activation function;
+} expert_matrices;
 
 typedef struct experts_spec {
-    weight gate, up, down; /* one matrix per expert */
-    activation function;
-    int32_t n_used;
-    bool renormalize; /* the chosen experts' shares are scaled to sum to 1 */
+    expert_matrices gate, up, down;
+    routing_step routing; /* but for the bias */
+    weight routing_bias;
 } experts_spec;
 
-/* The sum, over the n_used experts with the highest router logits, of
- * softmax(router)[e] * down[e](function(gate[e](x)) * up[e](x)). */
+/* The sum, over the experts e that the router's logits choose, of share[e] * down[e](gate[e](x) * up[e](x)).
+ */
 value infer_op_experts(graph *g, value x, value router, const experts_spec *experts);
 
 /* A causal convolution of each channel, with its history in the layer's recurrent cache. `taps` has a row

@@ -1,10 +1,10 @@
-/* After the last op that touches a cache, only the rows whose logits are wanted matter. For a prompt that
- * spares most of the last layer as well as the output matrix. */
+/* After the last op that writes to a cache, only the rows whose logits are wanted matter. For a prompt that
+ * spares the output matrix, most of the last layer, and whole layers that only borrow a cache. */
 #include "graph/compiled.h"
 
-static bool needs_every_row(op_kind kind) {
-    return kind == OP_EMBED || kind == OP_ROPE_ANGLES || kind == OP_ATTENTION || kind == OP_CONVOLVE ||
-           kind == OP_DELTA_SCAN;
+static bool needs_every_row(const op *node) {
+    return node->kind == OP_EMBED || node->kind == OP_ROPE_ANGLES ||
+           (uses_cache(node) && !borrows_cache(node));
 }
 
 /* Points a reader of `id` at `*selected`, which is made on first use. */
@@ -30,7 +30,7 @@ static void select_value(graph *g, size_t cut, int32_t id) {
 
 void infer_graph_select_rows(graph *g) {
     size_t cut = g->n_ops;
-    while (cut > 0 && !needs_every_row(g->ops[cut - 1].kind))
+    while (cut > 0 && !needs_every_row(&g->ops[cut - 1]))
         cut--;
     for (size_t i = 0; i < cut; i++)
         for (int j = 0; j < MAX_OP_VALUES && g->ops[i].outputs[j]; j++)

@@ -33,7 +33,10 @@ int32_t infer_op_weight_fields(const op_weight **fields[MAX_OP_WEIGHTS], op *nod
         for (int32_t i = 0; i < node->linear.n_products; i++)
             add_product(&list, &node->linear.products[i]);
         break;
+    case OP_GATHER: add_field(&list, &node->sources); break;
+    case OP_LINEAR_BY_HEAD: add_product(&list, &node->by_head); break;
     case OP_EXPERTS:
+        add_field(&list, &node->experts.routing.bias);
         add_product(&list, &node->experts.gate);
         add_product(&list, &node->experts.up);
         add_product(&list, &node->experts.down);
@@ -41,6 +44,7 @@ int32_t infer_op_weight_fields(const op_weight **fields[MAX_OP_WEIGHTS], op *nod
     case OP_ATTENTION:
         add_norm(&list, &node->attention.query_norm);
         add_norm(&list, &node->attention.key_norm);
+        add_field(&list, &node->attention.scores.sinks);
         break;
     case OP_CONVOLVE: add_field(&list, &node->taps); break;
     case OP_DELTA_SCAN:
@@ -86,7 +90,7 @@ static void add_ops(split_graph *s, const uint8_t *op_devices, whereabouts *valu
         op_range *range = &s->ranges[s->n_ranges - 1];
         range->n_ops++;
         add_op(&s->parts[part], g, node);
-        if (node->kind == OP_ATTENTION || node->kind == OP_CONVOLVE || node->kind == OP_DELTA_SCAN)
+        if (uses_cache(node) && !borrows_cache(node))
             s->cache_devices[node->layer] = s->parts[part].device;
 
         for (int j = 0; j < MAX_OP_VALUES; j++) {

@@ -48,15 +48,21 @@ static value rope(graph *g, value x, rope_pairing pairing) {
 }
 
 static value experts(graph *g, value x, value routed_by) {
-    experts_spec spec = {tensor(WIDTH, HEAD, 3), tensor(WIDTH, HEAD, 3), tensor(HEAD, WIDTH, 3),
-                         ACTIVATION_SILU, 2};
+    experts_spec spec = {{tensor(WIDTH, HEAD, 3), .function = ACTIVATION_SILU},
+                         {tensor(WIDTH, HEAD, 3)},
+                         {tensor(HEAD, WIDTH, 3)},
+                         {2}};
     return infer_op_experts(g, x, infer_op_linear(g, routed_by, tensor(WIDTH, 3, 1), NO_WEIGHT), &spec);
+}
+
+static value attend(graph *g, value q, value k, value v) {
+    return infer_op_attention(g, &(attention_spec){q, k, v, .scores.scale = 1});
 }
 
 static graph *begin(value *embedded) {
     graph *g;
     assert_int_equal(infer_graph_create(&g, caches, N_LAYERS, NULL, NULL), INFER_OK);
-    *embedded = infer_op_embed_tokens(g, tensor(WIDTH, WIDTH, 1));
+    *embedded = infer_op_embed(g, tensor(WIDTH, WIDTH, 1), BY_TOKEN);
     return g;
 }
 
@@ -71,7 +77,7 @@ static value llama_layer(graph *g, value x) {
     value h = norm(g, x, WIDTH);
     value q = rope(g, norm(g, linear(g, h), HEAD), ROPE_HALVES);
     value k = rope(g, norm(g, linear(g, h), HEAD), ROPE_HALVES);
-    x = infer_op_add(g, x, linear(g, infer_op_attention(g, q, k, linear(g, h), 1)));
+    x = infer_op_add(g, x, linear(g, attend(g, q, k, linear(g, h))));
     h = norm(g, x, WIDTH);
     value gate = infer_op_activate(g, linear(g, h), ACTIVATION_SILU);
     return infer_op_add(g, x, linear(g, infer_op_mul(g, gate, linear(g, h))));
@@ -81,7 +87,7 @@ static value llama_layer(graph *g, value x) {
 static value gated_layer(graph *g, value x) {
     value h = norm(g, x, WIDTH), q = linear(g, h);
     value gate = infer_op_activate(g, linear(g, h), ACTIVATION_SIGMOID), k = linear(g, h);
-    return infer_op_mul(g, gate, infer_op_attention(g, q, k, linear(g, h), 1));
+    return infer_op_mul(g, gate, attend(g, q, k, linear(g, h)));
 }
 
 static value stack(graph *g, value x, value (*layer)(graph *, value)) {
@@ -129,13 +135,17 @@ static value make_fault(graph *g, value x, size_t which) {
     case 3: return norm(g, x, 48);
     case 4: return infer_op_add(g, x, narrow);
     case 5: return infer_op_rope(g, x, &(rope_spec){ROPE_HALVES, 0, 1, numbers, 1});
-    case 6: return infer_op_attention(g, x, narrow, x, 1);
+    case 6: return attend(g, x, narrow, x);
     case 7: return infer_op_convolve(g, x, tensor(4, WIDTH, 1));
-    case 8: return infer_op_experts(g, x, narrow, &(experts_spec){.n_used = HEAD + 1});
+    case 8: return infer_op_experts(g, x, narrow, &(experts_spec){.routing.n_used = HEAD + 1});
     case 9:
         return infer_op_linear(g, x, infer_weight_slice(g, tensor(WIDTH, WIDTH, 1), 40, 32, 64), NO_WEIGHT);
-    case 10: return infer_op_linear(g, x, tensor(WIDTH, WIDTH + 1, 1), NO_WEIGHT);
-    default: infer_graph_begin_layer(g, N_LAYERS); return infer_op_attention(g, x, x, x, 1);
+    case 10: return infer_op_slice(g, x, 40, 32);
+    case 11: return infer_op_join_heads(g, x, narrow, 3);
+    case 12: return infer_op_linear_by_head(g, x, tensor(HEAD, HEAD, 4));
+    case 13: return attend(g, x, NO_VALUE, NO_VALUE);
+    case 14: return infer_op_experts(g, x, narrow, &(experts_spec){.routing = {9, .n_groups = 4, 1, 1}});
+    default: infer_graph_begin_layer(g, N_LAYERS); return attend(g, x, x, x);
     }
 }
 
@@ -151,7 +161,11 @@ static void the_first_shape_fault_is_reported(void **state) {
                                            "cache is of the wrong kind",
                                            "cannot use 33 of 32 experts",
                                            "cannot take 32 of every 64 rows",
-                                           "predicts 65 tokens but embeds only 64",
+                                           "cannot take 32 of 64 values",
+                                           "cannot join widths 64 and 32 in 3 heads",
+                                           "w: expected [16, 32, 4], found [32, 32, 4]",
+                                           "do not fit the cache of layer 0",
+                                           "cannot choose 9 of 32 experts from 1 of 4 groups",
                                            "there is no layer 2"};
     for (size_t i = 0; i < COUNT(messages); i++) {
         value x;
@@ -198,7 +212,7 @@ static value random_layer(graph *g, value x) {
         if (i == attention_at) {
             rope_pairing pairing = (rope_pairing)draw(2);
             value q = perhaps_norm_and_rope(g, a, pairing), k = perhaps_norm_and_rope(g, b, pairing);
-            made = infer_op_attention(g, q, k, recent[0], 1);
+            made = attend(g, q, k, recent[0]);
         } else {
             made = random_op(g, a, b);
         }

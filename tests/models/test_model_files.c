@@ -147,7 +147,7 @@ static infer_status build(const char *path, const char *override, int32_t contex
     gguf_file *file;
     model_graph model;
     assert_ok(infer_gguf_open(&file, path, &options, error), *error);
-    infer_status status = infer_models_build(&model, file, context_length, allocator, error);
+    infer_status status = infer_models_build(&model, file, context_length, OUTPUT_USUAL, allocator, error);
     assert_int_equal(model.graph != NULL, status == INFER_OK);
     infer_graph_free(model.graph);
     infer_gguf_close(file);
@@ -428,7 +428,7 @@ static void equal_column_maps_become_one_weight(void **state) {
     gguf_file *file;
     model_graph model;
     assert_ok(infer_gguf_open(&file, finish(&d).text, NULL, &error), error);
-    assert_ok(infer_models_build(&model, file, 0, NULL, &error), error);
+    assert_ok(infer_models_build(&model, file, 0, OUTPUT_USUAL, NULL, &error), error);
 
     op *node = model.graph->ops;
     while (node->kind != OP_LINEAR)

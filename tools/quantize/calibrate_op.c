@@ -79,7 +79,8 @@ static double work_of_moments(const calibrator *c, const matrix_group *group) {
     const op *node = group->query.node;
     const int64_t *shape = tensor_at(c, group->tensors[0])->shape;
     const int64_t goal_cols = group->goal == GOAL_NONE ? 0 : shape[group->goal == GOAL_OUTPUTS];
-    const int64_t n_rows = count_tokens(c->text) * (node->kind == OP_EXPERTS ? node->experts.n_used : 1);
+    const int64_t n_rows =
+        count_tokens(c->text) * (node->kind == OP_EXPERTS ? node->experts.routing.n_used : 1);
     return (double)n_rows * (double)shape[0] * ((double)shape[0] / 2 + (double)goal_cols);
 }
 

@@ -11,7 +11,7 @@ typedef struct choice {
 
 /* As a backend does: the highest logits win, and the lower index on a tie. */
 static void choose_experts(choice *chosen, const op *node, const float *logits, int32_t n_experts) {
-    const int32_t n_used = node->experts.n_used;
+    const int32_t n_used = node->experts.routing.n_used;
     bool is_taken[MAX_EXPERTS];
     memset(is_taken, 0, (size_t)n_experts * sizeof *is_taken);
     for (int32_t i = 0; i < n_used; i++) {
@@ -23,7 +23,7 @@ static void choose_experts(choice *chosen, const op *node, const float *logits, 
     }
     float largest = logits[chosen[0].expert], total = 0;
     for (int32_t expert = 0; expert < n_experts; expert++)
-        if (is_taken[expert] || !node->experts.renormalizes)
+        if (is_taken[expert] || !node->experts.routing.renormalizes)
             total += expf(logits[expert] - largest);
     for (int32_t i = 0; i < n_used; i++)
         chosen[i].share = expf(logits[chosen[i].expert] - largest) / total;
@@ -47,7 +47,7 @@ infer_status infer_inputs_route(routing *out, const staged_model *model, const o
     *out = (routing){0};
     if (node->kind != OP_EXPERTS)
         return INFER_OK;
-    const int32_t n_experts = model->graph->widths[node->inputs[2]], n_used = node->experts.n_used;
+    const int32_t n_experts = model->graph->widths[node->inputs[2]], n_used = node->experts.routing.n_used;
     const int64_t n_choices = count_tokens(s->text) * n_used;
     out->starts = infer_alloc(NULL, (size_t)n_experts + 1, sizeof *out->starts);
     out->rows = infer_alloc(NULL, (size_t)n_choices, sizeof *out->rows);

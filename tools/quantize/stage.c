@@ -92,10 +92,10 @@ static void select_all_rows(graph *g) {
 
 /* Some RoPE scalings depend on the context, so it is the one that `infer perplexity` would take. */
 static infer_status build_graph(stage *self, infer_error *error) {
-    TRY(infer_models_build(&self->built, self->file, 0, NULL, error));
+    TRY(infer_models_build(&self->built, self->file, 0, OUTPUT_LOGITS, NULL, error));
     if (self->built.context_length > DEFAULT_CHUNK_TOKENS) {
         infer_graph_free(self->built.graph);
-        TRY(infer_models_build(&self->built, self->file, DEFAULT_CHUNK_TOKENS, NULL, error));
+        TRY(infer_models_build(&self->built, self->file, DEFAULT_CHUNK_TOKENS, OUTPUT_LOGITS, NULL, error));
     }
     select_all_rows(self->built.graph);
     self->model.graph = self->built.graph;

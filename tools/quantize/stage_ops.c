@@ -175,7 +175,7 @@ double infer_stage_work(const staged_model *model, size_t first_op, size_t end_o
     double work = 0;
     for (const op *node = model->graph->ops + first_op; node < model->graph->ops + end_op; node++) {
         const product_step *products[MAX_OP_VALUES];
-        const double n_uses = node->kind == OP_EXPERTS ? node->experts.n_used : 1;
+        const double n_uses = node->kind == OP_EXPERTS ? node->experts.routing.n_used : 1;
         for (int32_t i = 0, n_products = infer_stage_products(products, node); i < n_products; i++)
             work += n_uses * products[i]->matrix->rows.n_rows * products[i]->matrix->rows.n_cols;
     }
@@ -332,7 +332,7 @@ static infer_status look_up(float *out, const bound_op *b, token_set text, infer
     const op_weight *table = b->node.embed.table;
     const size_t tensor = infer_stage_tensor_of(b->model, table), n_cols = (size_t)table->rows.n_cols;
     for (int64_t i = 0; i < count_tokens(text); i++, out += n_cols) {
-        const int64_t row = b->node.embed.by_position ? i % text.length : text.tokens[i];
+        const int64_t row = b->node.embed.index == BY_POSITION ? i % text.length : text.tokens[i];
         if (b->table.type)
             infer_decode_row(
                 out, b->table.type,

@@ -152,7 +152,7 @@ void infer_cpu_prepare_queries(float *out, const worker *w, const attention_laye
     const float *query = value_row(w, node->inputs[0], row) + head * layer->group_size * size;
     for (int32_t g = 0; g < layer->group_size; g++, query += size, out += layer->layout.keys.size) {
         prepare_head(w, node, out, query, &node->attention.query_norm, size, row);
-        w->kernels->scale(out, out, node->attention.scale * (float)M_LOG2E, NULL, size);
+        w->kernels->scale(out, out, node->attention.scores.scale * (float)M_LOG2E, NULL, size);
         for (int32_t i = 0; basis && i < size; i++)
             out[i] /= basis[size + i];
     }

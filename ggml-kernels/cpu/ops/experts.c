@@ -37,7 +37,7 @@ typedef struct experts_work {
 
 /* Chooses the experts with the highest logits; the lower index wins a tie. */
 static void route(job *chosen, const op *node, const float *logits, int32_t n_experts, int32_t token) {
-    const int32_t n_used = node->experts.n_used;
+    const int32_t n_used = node->experts.routing.n_used;
     for (int32_t expert = 0; expert < n_experts; expert++) {
         int32_t place = min_i32(expert, n_used);
         for (; place > 0 && logits[expert] > logits[chosen[place - 1].expert]; place--)
@@ -49,8 +49,8 @@ static void route(job *chosen, const op *node, const float *logits, int32_t n_ex
     float largest = logits[chosen[0].expert], total = 0;
     for (int32_t expert = 0; expert < n_experts; expert++)
         total += logits[expert] * 0; /* a NaN loses every comparison, but must not go unnoticed */
-    for (int32_t i = 0; i < (node->experts.renormalizes ? n_used : n_experts); i++)
-        total += expf(logits[node->experts.renormalizes ? chosen[i].expert : i] - largest);
+    for (int32_t i = 0; i < (node->experts.routing.renormalizes ? n_used : n_experts); i++)
+        total += expf(logits[node->experts.routing.renormalizes ? chosen[i].expert : i] - largest);
     for (int32_t i = 0; i < n_used; i++)
         chosen[i].share = expf(logits[chosen[i].expert] - largest) / total;
 }
@@ -125,7 +125,7 @@ static void compute_outputs(worker *w, const op *node, const experts_work *work)
 }
 
 void infer_cpu_experts(worker *w, const op *node) {
-    const int32_t n_experts = value_width(w, node->inputs[2]), n_used = node->experts.n_used;
+    const int32_t n_experts = value_width(w, node->inputs[2]), n_used = node->experts.routing.n_used;
     const size_t n_jobs = (size_t)w->n_rows * (size_t)n_used,
                  width = (size_t)node->experts.up.matrix->rows.n_rows;
     experts_work work = {.products = {infer_cpu_product(w, &node->experts.gate),

@@ -35,6 +35,12 @@ static ALWAYS_INLINE vec activated(vec x, activation function) {
     case ACTIVATION_GELU_ERF: return x * vec_normal_cdf(x);
     case ACTIVATION_SIGMOID: return vec_times_sigmoid(vec_splat(1), x);
     case ACTIVATION_TANH: return vec_times_sigmoid(vec_splat(2), x + x) - 1.0f;
+    case ACTIVATION_RELU_SQUARED: return vec_max(vec_splat(0), x) * vec_max(vec_splat(0), x);
+    case ACTIVATION_CAPPED_SWISH:
+        x = vec_min(vec_splat(GLU_LIMIT), x);
+        return vec_times_sigmoid(x, x * SWISH_SLOPE);
+    case ACTIVATION_CLAMPED_PLUS_ONE:
+        return vec_max(vec_splat(-GLU_LIMIT), vec_min(vec_splat(GLU_LIMIT), x)) + 1.0f;
     case ACTIVATION_NONE: break;
     }
     return x;

@@ -14,7 +14,7 @@ static attention_job describe(const step &s, const op &node) {
     job.query_norm = norm_of(node.attention.query_norm);
     job.key_norm = norm_of(node.attention.key_norm);
     job.rope = node.attention.rope;
-    job.scale = node.attention.scale * (float)M_LOG2E;
+    job.scale = node.attention.scores.scale * (float)M_LOG2E;
     job.n_rows = s.n_rows;
     job.n_heads = cache.n_heads;
     job.group_size = s.width(node.inputs[0]) / s.width(node.inputs[1]);

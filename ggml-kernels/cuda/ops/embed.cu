@@ -39,7 +39,7 @@ void run_embed(step &s, const op &node) {
     launch(s, look_up_rows, {dim3(s.n_rows, divide_up(count_octets(n_cols), N_THREADS)), N_THREADS},
            embed_arguments{stored_format_of(type, n_cols), static_cast<const uint8_t *>(table.packed),
                            panel_bytes(type, n_cols),
-                           node.embed.by_position ? s.batch.positions : s.batch.tokens,
+                           node.embed.index == BY_POSITION ? s.batch.positions : s.batch.tokens,
                            s.value(node.outputs[0])});
 }
 

@@ -162,14 +162,14 @@ __global__ void __launch_bounds__(N_THREADS) combine_experts(const __grid_consta
 }
 
 routing route_tokens(step &s, const op &node, const chosen_experts &chosen) {
-    const int32_t n_experts = s.width(node.inputs[2]), n_used = node.experts.n_used,
+    const int32_t n_experts = s.width(node.inputs[2]), n_used = node.experts.routing.n_used,
                   n_uses = s.n_rows * n_used;
     const int32_t group_tokens = n_uses <= NARROW_GROUP * n_experts ? NARROW_GROUP : WIDE_GROUP;
     const routing_arguments a = {s.value(node.inputs[2]),
                                  s.n_rows,
                                  n_experts,
                                  n_used,
-                                 node.experts.renormalizes,
+                                 node.experts.routing.renormalizes,
                                  chosen,
                                  s.take<int32_t>(n_uses),
                                  s.take<int32_t>(n_uses),
@@ -193,7 +193,7 @@ routing route_tokens(step &s, const op &node, const chosen_experts &chosen) {
 } // namespace
 
 void run_experts(step &s, const op &node) {
-    const int32_t n_used = node.experts.n_used, n_uses = s.n_rows * n_used;
+    const int32_t n_used = node.experts.routing.n_used, n_uses = s.n_rows * n_used;
     const int32_t n_hidden = node.experts.up.matrix->rows.n_rows, width = s.width(node.outputs[0]);
     const chosen_experts chosen = {s.take<int32_t>(n_uses), s.take<float>(n_uses), s.take<int32_t>(n_uses)};
     float *const hidden = s.take<float>((size_t)n_uses * n_hidden);
