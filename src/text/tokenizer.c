@@ -1,9 +1,11 @@
 #include "text/tokenizer.h"
 
+#include "base/utf8.h"
 #include "text/tokenizer/model.h"
 #include "text/tokenizer/special.h"
 
-static const tokenizer_model *const models[] = {&infer_tokenizer_sentencepiece, &infer_tokenizer_byte_bpe};
+static const tokenizer_model *const models[] = {&infer_tokenizer_sentencepiece, &infer_tokenizer_byte_bpe,
+                                                &infer_tokenizer_piece_bpe, &infer_tokenizer_wordpiece};
 
 enum {
     /* Offsets are 32 bits wide, and a model may spell one byte of text with six. */
@@ -65,6 +67,24 @@ static infer_status decode_texts(tokenizer *self, infer_error *error) {
     return INFER_OK;
 }
 
+/* Applies the file's BOS, EOS and SEP over the model's defaults. */
+static infer_status read_frame(vocabulary *vocab, const tokenizer_model *model, const gguf_file *file,
+                               infer_error *error) {
+    vocabulary_info *info = &vocab->info;
+    TRY(infer_vocabulary_get_token(&info->bos, vocab, file, "tokenizer.ggml.bos_token_id", error));
+    TRY(infer_vocabulary_get_token(&info->eos, vocab, file, "tokenizer.ggml.eos_token_id", error));
+    TRY(infer_vocabulary_get_token(&info->sep, vocab, file, "tokenizer.ggml.seperator_token_id", error));
+    TRY(infer_gguf_get_bool(&info->adds_bos, file, "tokenizer.ggml.add_bos_token", error));
+    TRY(infer_gguf_get_bool(&info->adds_eos, file, "tokenizer.ggml.add_eos_token", error));
+    TRY(infer_gguf_get_bool(&info->adds_sep, file, "tokenizer.ggml.add_sep_token", error));
+    if (model->overrule)
+        model->overrule(info);
+    info->adds_bos &= info->bos >= 0;
+    info->adds_eos &= info->eos >= 0;
+    info->adds_sep &= info->sep >= 0;
+    return INFER_OK;
+}
+
 static infer_status load(tokenizer *self, const gguf_file *file, infer_error *error) {
     TRY(find_model(&self->model, file, error));
     TRY(infer_vocabulary_load(&self->vocab, file, &self->memory, error));
@@ -72,6 +92,7 @@ static infer_status load(tokenizer *self, const gguf_file *file, infer_error *er
     if (!self->state)
         return FAIL_MEMORY(error, "the tokenizer");
     TRY(self->model->load(self->state, &self->vocab, file, &self->memory, error));
+    TRY(read_frame(&self->vocab, self->model, file, error));
     TRY(infer_vocabulary_assign_roles(&self->vocab, file, error));
     TRY(infer_special_build(&self->special, &self->vocab, self->memory.allocator, error));
     return decode_texts(self, error);
@@ -121,6 +142,36 @@ bool infer_tokenizer_ends_generation(const tokenizer *tokenizer, infer_token tok
     return tokenizer->vocab.traits[token].ends_generation;
 }
 
+/* As in llama.cpp, each faulty byte becomes a U+FFFD of its own. */
+static bool make_valid(str *text, str_buffer *copy) {
+    size_t n_copied = 0;
+    copy->length = 0;
+    for (size_t at = 0; at < text->length;) {
+        int32_t code_point;
+        size_t n_bytes = infer_utf8_decode(&code_point, text->data + at, text->length - at);
+        if (code_point >= 0) {
+            at += n_bytes;
+            continue;
+        }
+        if (!infer_str_append(copy, text->data + n_copied, at - n_copied) ||
+            !infer_str_append(copy, UTF8_REPLACEMENT, strlen(UTF8_REPLACEMENT)))
+            return false;
+        n_copied = ++at;
+    }
+    if (n_copied == 0)
+        return true;
+    if (!infer_str_append(copy, text->data + n_copied, text->length - n_copied))
+        return false;
+    *text = (str){copy->data, copy->length};
+    return true;
+}
+
+static infer_status encode_plain(encoder *encoder, const tokenizer_model *model, str text) {
+    if (model->needs_valid_text && !make_valid(&text, &encoder->valid))
+        return FAIL_MEMORY(encoder->error, "tokenizing");
+    return model->encode(encoder, text);
+}
+
 static infer_status encode_marked(encoder *encoder, const tokenizer_model *model, str text,
                                   const infer_token *marks) {
     for (size_t start = 0, end; start < text.length; start = end) {
@@ -128,7 +179,7 @@ static infer_status encode_marked(encoder *encoder, const tokenizer_model *model
         while (end < text.length && (!marks || marks[end] == MARK_PLAIN))
             end++;
         if (end > start)
-            TRY(model->encode(encoder, (str){text.data + start, end - start}));
+            TRY(encode_plain(encoder, model, (str){text.data + start, end - start}));
         else if (marks[end++] != MARK_TAKEN)
             TRY(emit_token(encoder, marks[start]));
     }
@@ -158,7 +209,8 @@ infer_status infer_tokenizer_encode(token_list *out, const tokenizer *tokenizer,
                     MAX_TEXT_BYTES);
     const infer_allocator *allocator = tokenizer->memory.allocator;
     encoder encoder = {out, &tokenizer->vocab, tokenizer->state, error};
-    encoder.merger.queue.allocator = encoder.text.allocator = encoder.word.allocator = allocator;
+    encoder.merger.queue.allocator = allocator;
+    encoder.valid.allocator = encoder.spelled.allocator = encoder.key.allocator = allocator;
     size_t first = out->n_tokens;
 
     infer_token *marks;
@@ -172,7 +224,8 @@ infer_status infer_tokenizer_encode(token_list *out, const tokenizer *tokenizer,
 
     infer_release(allocator, marks);
     infer_merger_release(&encoder.merger);
-    infer_str_release(&encoder.text);
-    infer_str_release(&encoder.word);
+    infer_str_release(&encoder.valid);
+    infer_str_release(&encoder.spelled);
+    infer_str_release(&encoder.key);
     return status;
 }

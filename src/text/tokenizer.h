@@ -12,10 +12,12 @@ infer_status infer_tokenizer_load(tokenizer **out, const gguf_file *file, const 
                                   infer_error *error);
 void infer_tokenizer_free(tokenizer *tokenizer);
 
+/* A pair of texts is BOS first EOS SEP second EOS, each of the three if it is added. In WordPiece, BOS is
+ * [CLS] and EOS is [SEP], which is thus not added again. */
 typedef struct vocabulary_info {
     int32_t n_tokens;
-    infer_token bos, eos; /* -1 if absent */
-    bool adds_bos, adds_eos;
+    infer_token bos, eos, sep; /* -1 if absent */
+    bool adds_bos, adds_eos, adds_sep;
     bool adds_space_prefix; /* encoding puts a space before the text */
 } vocabulary_info;
 

@@ -34,7 +34,8 @@ static void test_vocabulary(void **state) {
 }
 
 int main(void) {
-    static char *names[] = {"deepseek-coder", "falcon", "gpt-2", "llama-spm", "phi-3", "starcoder"};
+    static char *names[] = {"bert-bge",  "deepseek-coder", "falcon",   "gpt-2",
+                            "llama-spm", "phi-3",          "starcoder"};
     struct CMUnitTest tests[COUNT(names)];
     for (size_t i = 0; i < COUNT(names); i++)
         tests[i] =

@@ -116,7 +116,7 @@ static infer_status read_spellings(importer *self, const json_t *added) {
             return FAIL(self->error, INFER_ERROR_FORMAT, "two tokens have the id %d", id);
         self->spellings[id] = str_from(key);
         TRY(replace_all(&self->spellings[id], self, JSON_KEY_NUL, '\0'));
-        bool is_byte = !self->pipeline.pre && infer_spelled_byte(self->spellings[id]) >= 0;
+        bool is_byte = self->pipeline.model == TEXT_PIECE_BPE && infer_spelled_byte(self->spellings[id]) >= 0;
         self->types[id] = is_byte ? TOKEN_BYTE : TOKEN_NORMAL;
     }
     for (size_t i = 0; i < json_array_size(added); i++) {
@@ -172,7 +172,16 @@ static infer_status score_merge(importer *self, str left, str right, size_t rank
     return INFER_OK;
 }
 
+/* Scores can only imitate the merges, but every reader of GGUF takes them. Gemma 4's tokenizer, known by its
+ * turn marker, was published without scores, and has a model of its own that takes the merges. */
+static bool is_scored(const importer *self) {
+    return self->pipeline.model == TEXT_PIECE_BPE &&
+           (self->pipeline.adds_space_prefix ||
+            infer_string_index_find(&self->index, str_from("<|turn>")) < 0);
+}
+
 static infer_status convert_merges(importer *self) {
+    bool keeps_list = !is_scored(self);
     const json_t *list = model_field(self, "merges");
     size_t n_merges = json_array_size(list);
     str *merges = infer_arena_alloc(&self->memory, n_merges, sizeof *merges);
@@ -182,15 +191,28 @@ static infer_status convert_merges(importer *self) {
         str left, right;
         if (!split_merge(&left, &right, json_array_get(list, i)))
             return FAIL(self->error, INFER_ERROR_FORMAT, "merge %zu is not a pair of tokens", i);
-        TRY(self->pipeline.pre ? join(&merges[i], self, left, " ", right)
-                               : score_merge(self, left, right, i));
+        if (self->pipeline.model == TEXT_PIECE_BPE)
+            TRY(score_merge(self, left, right, i));
+        if (keeps_list)
+            TRY(join(&merges[i], self, left, " ", right));
     }
-    if (self->pipeline.pre)
+    if (keeps_list)
         infer_gguf_set_array(self->writer, "tokenizer.ggml.merges", GGUF_STRING, merges, n_merges);
     else
         infer_gguf_set_array(self->writer, "tokenizer.ggml.scores", GGUF_F32, self->scores,
                              (size_t)self->n_tokens);
     return INFER_OK;
+}
+
+/* Whether the model finds this added token unaided, and in more spellings than a search of the text would. */
+static bool is_ordinary(const importer *self, infer_token id, bool is_normalized) {
+    str spelling = self->spellings[id];
+    if (self->pipeline.model == TEXT_WORDPIECE)
+        return is_normalized &&
+               strspn(spelling.data, "abcdefghijklmnopqrstuvwxyz0123456789") == spelling.length;
+    /* Gemma lists its runs of space marks as added tokens, but spaces reach them only through merges. */
+    return !is_normalized && self->scores[id] != UNMERGED_SCORE &&
+           str_starts_with(spelling, str_from(SPACE_MARK));
 }
 
 static void assign_added_types(importer *self, const json_t *added) {
@@ -203,11 +225,14 @@ static void assign_added_types(importer *self, const json_t *added) {
         /* Checkpoints often leave `special` off tokens that are plainly not text. */
         bool is_control =
             json_is_true(json_object_get(token, "special")) || infer_is_control_spelling(spelling);
-        /* Gemma lists its runs of space marks as added tokens, but spaces reach them only through merges. */
-        bool is_merged = self->scores[id] != UNMERGED_SCORE &&
-                         str_starts_with(spelling, str_from(SPACE_MARK)) &&
-                         !json_is_true(json_object_get(token, "normalized"));
-        self->types[id] = is_control ? TOKEN_CONTROL : is_merged ? TOKEN_NORMAL : TOKEN_USER_DEFINED;
+        if (infer_is_markup_spelling(spelling))
+            self->types[id] = TOKEN_USER_DEFINED;
+        else if (is_control)
+            self->types[id] = TOKEN_CONTROL;
+        else if (is_ordinary(self, id, json_is_true(json_object_get(token, "normalized"))))
+            self->types[id] = TOKEN_NORMAL;
+        else
+            self->types[id] = TOKEN_USER_DEFINED;
     }
 }
 
@@ -255,18 +280,23 @@ static void set_token(importer *self, const char *key, infer_token token) {
         infer_gguf_set_u32(self->writer, key, (uint32_t)token);
 }
 
-/* The post-processor that says which tokens surround a text, or NULL. */
+/* The post-processor that says which tokens surround a text, or NULL. It has a template, or else BERT's or
+ * RoBERTa's fixed form. */
 static const json_t *find_frame(const json_t *processor) {
     const json_t *list = json_object_get(processor, "processors");
-    for (size_t i = 0; i < json_array_size(list); i++)
-        if (json_object_get(json_array_get(list, i), "single"))
-            return json_array_get(list, i);
-    return json_object_get(processor, "single") ? processor : NULL;
+    for (size_t i = 0; i < json_array_size(list); i++) {
+        const json_t *frame = find_frame(json_array_get(list, i));
+        if (frame)
+            return frame;
+    }
+    return json_object_get(processor, "single") || json_object_get(processor, "cls") ? processor : NULL;
 }
 
 /* The token that the frame puts at one end of a text, or -1. */
 static infer_token framing_token(const importer *self, const json_t *frame, bool at_end) {
     const json_t *items = json_object_get(frame, "single");
+    if (!items) /* [spelling, id] */
+        return to_id(json_array_get(json_object_get(frame, at_end ? "sep" : "cls"), 1), self->n_tokens);
     const json_t *item = json_array_get(items, at_end ? json_array_size(items) - 1 : 0);
     str name = json_text(json_object_get(json_object_get(item, "SpecialToken"), "id"));
     const json_t *special = json_object_get(json_object_get(frame, "special_tokens"), name.data);
@@ -285,7 +315,25 @@ static void set_further_ends(importer *self, infer_token eos) {
     set_token(self, "tokenizer.ggml.eom_token_id", eom);
 }
 
-static void convert_special_ids(importer *self) {
+/* What BERT needs besides. Its [SEP] also serves as EOS, which is all that stands between two texts. */
+static infer_status set_wordpiece_keys(importer *self, infer_token first, infer_token last,
+                                       infer_token unknown) {
+    if (first < 0 || last < 0)
+        return FAIL(self->error, INFER_ERROR_UNSUPPORTED,
+                    "WordPiece needs a post-processor that puts [CLS] and [SEP] around a text");
+    if (unknown < 0)
+        return FAIL(self->error, INFER_ERROR_FORMAT, "model.unk_token is not in the vocabulary");
+    self->types[first] = self->types[last] = TOKEN_CONTROL;
+    set_token(self, "tokenizer.ggml.seperator_token_id", last);
+    set_token(self, "tokenizer.ggml.mask_token_id", named_token(self, "mask_token"));
+    infer_gguf_set_bool(self->writer, "tokenizer.ggml.add_sep_token", false);
+    infer_gguf_set_bool(self->writer, "tokenizer.ggml.normalizer.lowercase", self->pipeline.lowercases);
+    infer_gguf_set_bool(self->writer, "tokenizer.ggml.normalizer.strip_accents",
+                        self->pipeline.strips_accents);
+    return INFER_OK;
+}
+
+static infer_status convert_special_ids(importer *self) {
     const json_t *frame = find_frame(json_object_get(self->tokenizer, "post_processor"));
     infer_token first = framing_token(self, frame, false), last = framing_token(self, frame, true);
     infer_token bos = first >= 0 ? first : find_token(self, "bos_token", "bos_token_id");
@@ -309,8 +357,36 @@ static void convert_special_ids(importer *self) {
     for (size_t i = 0; i < COUNT(named); i++)
         if (named[i] >= 0)
             self->types[named[i]] = TOKEN_CONTROL;
-    if (unknown >= 0 && !self->pipeline.pre && unknown != bos && unknown != eos)
+    if (unknown >= 0 && self->pipeline.model != TEXT_BYTE_BPE && unknown != bos && unknown != eos)
         self->types[unknown] = TOKEN_UNKNOWN;
+    return self->pipeline.model == TEXT_WORDPIECE ? set_wordpiece_keys(self, first, last, unknown) : INFER_OK;
+}
+
+/* From the checkpoint's spelling of a token to GGUF's. */
+static infer_status respell(importer *self, str *spelling, token_type type) {
+    /* A user-defined token is looked for in the text as it is, before spaces become marks. */
+    if (self->pipeline.model == TEXT_PIECE_BPE && type == TOKEN_USER_DEFINED)
+        return replace_all(spelling, self, SPACE_MARK, ' ');
+    if (self->pipeline.model != TEXT_WORDPIECE || type != TOKEN_NORMAL)
+        return INFER_OK;
+    str prefix = str_from(WORD_CONTINUES);
+    if (spelling->length <= prefix.length || !str_starts_with(*spelling, prefix))
+        return join(spelling, self, str_from(SPACE_MARK), "", *spelling);
+    *spelling = (str){spelling->data + prefix.length, spelling->length - prefix.length};
+    return INFER_OK;
+}
+
+static void set_model_keys(importer *self) {
+    static const char *const names[] = {
+        [TEXT_BYTE_BPE] = "gpt2", [TEXT_PIECE_BPE] = "gemma4", [TEXT_WORDPIECE] = "bert"};
+    const text_pipeline *pipeline = &self->pipeline;
+    infer_gguf_set_string(self->writer, "tokenizer.ggml.model",
+                          str_from(is_scored(self) ? "llama" : names[pipeline->model]));
+    infer_gguf_set_string(self->writer, "tokenizer.ggml.pre", str_from(pipeline->pre));
+    infer_gguf_set_bool(self->writer, "tokenizer.ggml.add_space_prefix", pipeline->adds_space_prefix);
+    infer_token n_segments = to_id(json_object_get(self->config, "type_vocab_size"), INT32_MAX);
+    if (n_segments > 0)
+        infer_gguf_set_u32(self->writer, "tokenizer.ggml.token_type_count", (uint32_t)n_segments);
 }
 
 static infer_status convert_tokenizer(importer *self, int32_t n_rows) {
@@ -325,19 +401,15 @@ static infer_status convert_tokenizer(importer *self, int32_t n_rows) {
     if (!self->spellings || !self->types || !self->scores)
         return FAIL_MEMORY(self->error, "the vocabulary");
 
-    const char *pre = self->pipeline.pre;
-    infer_gguf_set_string(self->writer, "tokenizer.ggml.model", str_from(pre ? "gpt2" : "llama"));
-    infer_gguf_set_string(self->writer, "tokenizer.ggml.pre", str_from(pre ? pre : "default"));
-    infer_gguf_set_bool(self->writer, "tokenizer.ggml.add_space_prefix", self->pipeline.adds_space_prefix);
     TRY(read_spellings(self, added));
-    TRY(convert_merges(self));
+    set_model_keys(self);
+    if (self->pipeline.model != TEXT_WORDPIECE)
+        TRY(convert_merges(self));
     assign_added_types(self, added);
-    convert_special_ids(self);
+    TRY(convert_special_ids(self));
 
-    /* A user-defined token is looked for in the text as it is, before spaces become marks. */
-    for (size_t i = 0; i < n_tokens && !pre; i++)
-        if (self->types[i] == TOKEN_USER_DEFINED)
-            TRY(replace_all(&self->spellings[i], self, SPACE_MARK, ' '));
+    for (size_t i = 0; i < n_tokens; i++)
+        TRY(respell(self, &self->spellings[i], (token_type)self->types[i]));
     infer_gguf_set_array(self->writer, "tokenizer.ggml.tokens", GGUF_STRING, self->spellings, n_tokens);
     infer_gguf_set_array(self->writer, "tokenizer.ggml.token_type", GGUF_I32, self->types, n_tokens);
     return INFER_OK;

@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/memory.h"
 #include "text/tokenizer/splitter.h"
+#include "text/tokenizer/vocabulary.h"
 
 /* Patterns as checkpoints spell them. */
 #define CONTRACTION      "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -115,6 +116,12 @@ static bool read_step(steps *steps, const json_t *step) {
     return false;
 }
 
+static infer_status refuse_step(const json_t *step, infer_error *error) {
+    char text[256] = {0};
+    json_dumpb(step, text, sizeof text - 1, JSON_ENCODE_ANY);
+    return FAIL(error, INFER_ERROR_UNSUPPORTED, "GGUF has no equivalent of the step %s", text);
+}
+
 static infer_status read_steps(steps *steps, const json_t *step, const char *list_key, infer_error *error) {
     if (!step || json_is_null(step))
         return INFER_OK;
@@ -123,9 +130,7 @@ static infer_status read_steps(steps *steps, const json_t *step, const char *lis
         for (size_t i = 0; i < json_array_size(list); i++)
             TRY(read_steps(steps, json_array_get(list, i), list_key, error));
     } else if (!read_step(steps, step)) {
-        char text[256] = {0};
-        json_dumpb(step, text, sizeof text - 1, JSON_ENCODE_ANY);
-        return FAIL(error, INFER_ERROR_UNSUPPORTED, "GGUF has no equivalent of the step %s", text);
+        return refuse_step(step, error);
     }
     return INFER_OK;
 }
@@ -157,25 +162,22 @@ static const struct known_splitting *find_splitting(const steps *steps) {
     return NULL;
 }
 
-infer_status infer_import_pipeline(text_pipeline *out, const json_t *tokenizer, infer_error *error) {
+static infer_status read_bpe(text_pipeline *out, const json_t *tokenizer, infer_error *error) {
     const json_t *model = json_object_get(tokenizer, "model");
-    str type = json_text(json_object_get(model, "type"));
-    if (type.length > 0 && !str_is(type, "BPE"))
-        return FAIL(error, INFER_ERROR_UNSUPPORTED, "%.*s tokenizers are not supported, only BPE",
-                    STR_ARGS(type));
     if (!json_is_object(json_object_get(model, "vocab")) || !json_is_array(json_object_get(model, "merges")))
         return FAIL(error, INFER_ERROR_FORMAT, "expected an object model.vocab and an array model.merges");
     if (!field_is(model, "continuing_subword_prefix", "") || !field_is(model, "end_of_word_suffix", ""))
         return FAIL(error, INFER_ERROR_UNSUPPORTED,
                     "BPE with a subword prefix or a word suffix is not supported");
 
-    *out = (text_pipeline){0};
     steps steps = {.pipeline = out};
     TRY(read_steps(&steps, json_object_get(tokenizer, "normalizer"), "normalizers", error));
     TRY(read_steps(&steps, json_object_get(tokenizer, "pre_tokenizer"), "pretokenizers", error));
     if (steps.marks_spaces && !steps.is_byte_level && steps.n_passes == 0 &&
-        json_is_true(json_object_get(model, "byte_fallback")))
+        json_is_true(json_object_get(model, "byte_fallback"))) {
+        out->model = TEXT_PIECE_BPE;
         return INFER_OK;
+    }
     if (!steps.is_byte_level || steps.marks_spaces || out->adds_space_prefix)
         return FAIL(error, INFER_ERROR_UNSUPPORTED,
                     "this BPE is neither byte-level nor in SentencePiece's style with byte fallback");
@@ -188,6 +190,44 @@ infer_status infer_import_pipeline(text_pipeline *out, const json_t *tokenizer, 
                     STR_ARGS(last));
     }
     bool prefers_whole_words = json_is_true(json_object_get(model, "ignore_merges"));
+    out->model = TEXT_BYTE_BPE;
     out->pre = prefers_whole_words && known->whole_word_pre ? known->whole_word_pre : known->pre;
     return INFER_OK;
+}
+
+static infer_status read_wordpiece(text_pipeline *out, const json_t *tokenizer, infer_error *error) {
+    const json_t *model = json_object_get(tokenizer, "model");
+    const json_t *normalizer = json_object_get(tokenizer, "normalizer");
+    const json_t *splitter = json_object_get(tokenizer, "pre_tokenizer");
+    if (!field_is(model, "continuing_subword_prefix", WORD_CONTINUES))
+        return FAIL(error, INFER_ERROR_UNSUPPORTED,
+                    "WordPiece is supported only with the prefix " WORD_CONTINUES);
+    if (!json_is_object(normalizer) || !json_is_object(splitter))
+        return FAIL(error, INFER_ERROR_UNSUPPORTED,
+                    "WordPiece needs a BertNormalizer and a BertPreTokenizer");
+    if (!field_is(normalizer, "type", "BertNormalizer") ||
+        json_is_false(json_object_get(normalizer, "handle_chinese_chars")))
+        return refuse_step(normalizer, error);
+    if (!field_is(splitter, "type", "BertPreTokenizer"))
+        return refuse_step(splitter, error);
+
+    const json_t *strips_accents = json_object_get(normalizer, "strip_accents");
+    out->model = TEXT_WORDPIECE;
+    out->lowercases = !json_is_false(json_object_get(normalizer, "lowercase"));
+    out->strips_accents = json_is_boolean(strips_accents) ? json_is_true(strips_accents) : out->lowercases;
+    return INFER_OK;
+}
+
+infer_status infer_import_pipeline(text_pipeline *out, const json_t *tokenizer, infer_error *error) {
+    *out = (text_pipeline){.pre = "default"};
+    const json_t *model = json_object_get(tokenizer, "model");
+    str type = json_text(json_object_get(model, "type"));
+    if (type.length == 0) /* older files leave it to be told by the fields */
+        type = str_from(json_object_get(model, "max_input_chars_per_word") ? "WordPiece" : "BPE");
+    if (str_is(type, "BPE"))
+        return read_bpe(out, tokenizer, error);
+    if (str_is(type, "WordPiece"))
+        return read_wordpiece(out, tokenizer, error);
+    return FAIL(error, INFER_ERROR_UNSUPPORTED, "%.*s tokenizers are not supported, only BPE and WordPiece",
+                STR_ARGS(type));
 }

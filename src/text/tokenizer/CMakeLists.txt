@@ -1,2 +1,3 @@
-target_sources(infer_objects PRIVATE byte_bpe.c merge.c pre_tokenizers.c roles.c sentencepiece.c special.c
-                                     splitter.c string_index.c vocabulary.c)
+target_sources(infer_objects PRIVATE byte_bpe.c piece_bpe.c sentencepiece.c wordpiece.c)
+target_sources(infer_objects PRIVATE merge.c pieces.c pre_tokenizers.c roles.c special.c splitter.c string_index.c
+                                     vocabulary.c)

@@ -1,14 +1,14 @@
 /* Byte-level BPE ("gpt2"): a pre-tokenizer splits the text into words, each byte is spelled as a printable
  * character, and neighbours merge in the order of the file's list of merges. */
 #include "base/utf8.h"
-#include "text/tokenizer/model.h"
+#include "text/tokenizer/merge_list.h"
 #include "text/tokenizer/pre_tokenizers.h"
 #include "text/tokenizer/splitter.h"
 
 typedef struct byte_bpe {
     const pre_tokenizer *pre;
     splitter *splitter;
-    string_index merges; /* of "LEFT RIGHT"; the position is the rank */
+    string_index merges;
 } byte_bpe;
 
 /* GPT-2's alphabet. A byte that prints in Latin-1 stands for itself, and the 68 others take U+0100 onwards:
@@ -42,11 +42,8 @@ static infer_status load(void *state, vocabulary *vocab, const gguf_file *file, 
             "unknown pre-tokenizer \"%.*s\"; if a known one splits alike, override tokenizer.ggml.pre",
             STR_ARGS(name));
     vocab->info.adds_bos = self->pre->adds_bos;
-
-    const gguf_entry *merges;
-    TRY(infer_vocabulary_get_strings(&merges, file, "tokenizer.ggml.merges", error));
-    if (!infer_string_index_build(&self->merges, merges->strings, merges->n_items, memory))
-        return FAIL_MEMORY(error, "the merges");
+    vocab->info.adds_sep = self->pre->adds_sep;
+    TRY(load_merge_list(&self->merges, file, memory, error));
     return infer_splitter_create(&self->splitter, self->pre->passes, memory->allocator, error);
 }
 
@@ -72,16 +69,10 @@ static size_t decode(char *out, str spelling) {
     return length;
 }
 
-/* The key is built in the room that encode_word leaves after the word. */
 static uint32_t rank_by_merges(void *user, str pair, size_t n_left) {
     encoder *encoder = user;
     const byte_bpe *self = encoder->state;
-    char *key = encoder->word.data + encoder->word.length;
-    memcpy(key, pair.data, n_left);
-    key[n_left] = ' ';
-    memcpy(key + n_left + 1, pair.data + n_left, pair.length - n_left);
-    int32_t rank = infer_string_index_find(&self->merges, (str){key, pair.length + 1});
-    return rank < 0 ? NO_RANK : (uint32_t)rank;
+    return rank_in_merge_list(&self->merges, encoder, pair, n_left);
 }
 
 /* Trained vocabularies lack the bytes that their corpus lacked, such as some control characters, and their
@@ -103,8 +94,8 @@ static infer_status encode_letters(encoder *encoder, str symbol) {
 static infer_status encode_word(void *user, str bytes) {
     encoder *encoder = user;
     const byte_bpe *self = encoder->state;
-    str_buffer *buffer = &encoder->word;
-    TRY(reset_buffer(encoder, buffer, 2 * (2 * bytes.length) + 4));
+    str_buffer *buffer = &encoder->spelled;
+    TRY(reset_buffer(encoder, buffer, 2 * bytes.length + 4));
     for (size_t at = 0; at < bytes.length; at++)
         buffer->length +=
             infer_utf8_encode(buffer->data + buffer->length, letter_of((uint8_t)bytes.data[at]));
@@ -113,8 +104,7 @@ static infer_status encode_word(void *user, str bytes) {
     infer_token token = self->pre->prefers_whole_words ? find_plain_token(encoder->vocab, word) : -1;
     if (token >= 0)
         return emit_token(encoder, token);
-    if (!infer_merge(&encoder->merger, word, rank_by_merges, encoder))
-        return FAIL_MEMORY(encoder->error, "tokenizing");
+    TRY(merge_word(encoder, word, rank_by_merges));
     for (size_t start = 0, end; start < word.length; start = end) {
         end = encoder->merger.symbols[start].end;
         str symbol = {word.data + start, end - start};
@@ -124,40 +114,15 @@ static infer_status encode_word(void *user, str bytes) {
     return INFER_OK;
 }
 
-/* Patterns need valid UTF-8. As in llama.cpp, each faulty byte becomes a U+FFFD of its own. */
-static bool make_valid(str *text, str_buffer *copy) {
-    size_t n_copied = 0;
-    copy->length = 0;
-    for (size_t at = 0; at < text->length;) {
-        int32_t code_point;
-        size_t n_bytes = infer_utf8_decode(&code_point, text->data + at, text->length - at);
-        if (code_point >= 0) {
-            at += n_bytes;
-            continue;
-        }
-        if (!infer_str_append(copy, text->data + n_copied, at - n_copied) ||
-            !infer_str_append(copy, UTF8_REPLACEMENT, strlen(UTF8_REPLACEMENT)))
-            return false;
-        n_copied = ++at;
-    }
-    if (n_copied == 0)
-        return true;
-    if (!infer_str_append(copy, text->data + n_copied, text->length - n_copied))
-        return false;
-    *text = (str){copy->data, copy->length};
-    return true;
-}
-
 static infer_status encode(encoder *encoder, str text) {
     const byte_bpe *self = encoder->state;
-    if (!make_valid(&text, &encoder->text))
-        return FAIL_MEMORY(encoder->error, "tokenizing");
     return infer_splitter_run(self->splitter, text, encode_word, encoder, encoder->error);
 }
 
 const tokenizer_model infer_tokenizer_byte_bpe = {
     .name = "gpt2",
     .state_bytes = sizeof(byte_bpe),
+    .needs_valid_text = true,
     .load = load,
     .release = release,
     .decode = decode,

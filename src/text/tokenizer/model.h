@@ -15,25 +15,30 @@ typedef struct encoder {
     const void *state; /* the model's */
     infer_error *error;
     merger merger;
-    str_buffer text; /* the model's copy of the text, with whatever it replaces */
-    str_buffer word; /* likewise for one word */
+    str_buffer valid;   /* a copy of text that had faulty bytes */
+    str_buffer spelled; /* the text or one word, as tokens spell it */
+    str_buffer key;     /* room to look a pair up */
 } encoder;
 
 typedef struct tokenizer_model {
     const char *name;
     size_t state_bytes;
+    bool needs_valid_text; /* `encode` then gets U+FFFD for each faulty byte */
     /* Fills the zeroed `state`, and puts the model's defaults in vocab->info. */
     infer_status (*load)(void *state, vocabulary *vocab, const gguf_file *file, arena *memory,
                          infer_error *error);
+    /* Optional. Sets what holds whatever the file's ids and flags say. */
+    void (*overrule)(vocabulary_info *info);
     /* Optional. Also called after a failed load. */
     void (*release)(void *state);
     /* Writes the bytes of a normal token, which are no more than its spelling's, and counts them. */
     size_t (*decode)(char *out, str spelling);
-    /* Appends the tokens of the text between two special tokens. It is not empty and may be invalid UTF-8. */
+    /* Appends the tokens of the text between two special tokens. It is not empty. */
     infer_status (*encode)(encoder *encoder, str text);
 } tokenizer_model;
 
-extern const tokenizer_model infer_tokenizer_sentencepiece, infer_tokenizer_byte_bpe;
+extern const tokenizer_model infer_tokenizer_sentencepiece, infer_tokenizer_byte_bpe,
+    infer_tokenizer_piece_bpe, infer_tokenizer_wordpiece;
 
 static inline infer_status emit_token(encoder *encoder, infer_token token) {
     token_list *out = encoder->out;
@@ -47,6 +52,14 @@ static inline infer_status emit_token(encoder *encoder, infer_token token) {
 static inline infer_status reset_buffer(encoder *encoder, str_buffer *buffer, size_t n_bytes) {
     buffer->length = 0;
     if (!infer_reserve(buffer->allocator, &buffer->data, &buffer->capacity, n_bytes, 1))
+        return FAIL_MEMORY(encoder->error, "tokenizing");
+    return INFER_OK;
+}
+
+/* Leaves the word's symbols in encoder->merger. `rank` gets the encoder as its user. */
+static inline infer_status merge_word(encoder *encoder, str word, pair_rank_fn *rank) {
+    TRY(reset_buffer(encoder, &encoder->key, word.length + 1));
+    if (!infer_merge(&encoder->merger, word, rank, encoder))
         return FAIL_MEMORY(encoder->error, "tokenizing");
     return INFER_OK;
 }

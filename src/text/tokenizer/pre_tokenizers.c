@@ -66,9 +66,10 @@
 /* The passes are joined from the parts above on purpose. NOLINTBEGIN(bugprone-suspicious-missing-comma) */
 static const pre_tokenizer pre_tokenizers[] = {
     {"default", {"[\\p{P}$+<=>^~|]+", GPT2, "\\p{N}+", "[0-9]{3}"}},
-    {"gpt-2 a.x-4.0 exaone4 gigachat granite-docling jais jina-de jina-es jina-v1-en jina-v2-code jina-v2-de "
-     "jina-v2-es mellum modern-bert mpt olmo phi-2 roberta-bpe trillion",
+    {"gpt-2 a.x-4.0 exaone4 gigachat granite-docling jais jina-de jina-es jina-v2-de jina-v2-es mellum "
+     "modern-bert mpt olmo phi-2 trillion",
      {GPT2}},
+    {"roberta-bpe jina-v1-en jina-v2-code", {GPT2}, .adds_sep = true},
     {"smollm codeshell command-r exaone mellum2 minerva-7b refact starcoder", {DIGIT, GPT2}},
     {"falcon", {"[\\p{P}$+<=>^~|`]+", GPT2, "[0-9]{3}"}},
 

@@ -8,7 +8,7 @@ typedef struct pre_tokenizer {
     const char *names; /* separated by spaces */
     const char *passes[MAX_PASSES];
     bool prefers_whole_words; /* a word that is a token is not merged */
-    bool adds_bos;            /* unless the file says otherwise */
+    bool adds_bos, adds_sep;  /* unless the file says otherwise */
 } pre_tokenizer;
 
 /* NULL for an unknown name. */

@@ -29,8 +29,11 @@ static const char *const end_spellings[] = {
     "<｜end▁of▁sentence｜>",
 };
 
-/* gpt-oss frames its channels with these, and whoever reads the reply needs to see them. */
-static const char *const markup_spellings[] = {"<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"};
+/* gpt-oss and Gemma 4 frame their channels and tool calls with these, and whoever reads the reply needs to
+ * see them. */
+static const char *const markup_spellings[] = {
+    "<|start|>",  "<|channel|>",  "<|constrain|>", "<|message|>",      "<|channel>",
+    "<channel|>", "<|tool_call>", "<tool_call|>",  "<tool_response|>", "<|\"|>"};
 
 /* A role goes to the token that a key names, or else to the first spelling found, which becomes control. */
 static const struct role {
@@ -59,11 +62,19 @@ static const struct role {
       "<|middle|>"}},
 };
 
-bool infer_is_end_spelling(str spelling) {
-    for (size_t i = 0; i < COUNT(end_spellings); i++)
-        if (str_is(spelling, end_spellings[i]))
+static bool is_among(str spelling, const char *const *list, size_t n_listed) {
+    for (size_t i = 0; i < n_listed; i++)
+        if (str_is(spelling, list[i]))
             return true;
     return false;
+}
+
+bool infer_is_end_spelling(str spelling) {
+    return is_among(spelling, end_spellings, COUNT(end_spellings));
+}
+
+bool infer_is_markup_spelling(str spelling) {
+    return is_among(spelling, markup_spellings, COUNT(markup_spellings));
 }
 
 bool infer_is_control_spelling(str spelling) {
@@ -88,38 +99,11 @@ static void set_traits(vocabulary *vocab, const char *spelling, token_traits val
         *traits = value;
 }
 
-/* Converters write -1 or 2^32 - 1 for "none", so an id outside the vocabulary counts as absent. */
-static infer_status get_token(infer_token *token, const vocabulary *vocab, const gguf_file *file,
-                              const char *key, infer_error *error) {
-    const gguf_entry *entry = infer_gguf_find(file, key);
-    int64_t id = -1;
-    if (entry && (entry->is_array || !infer_gguf_item_int(&id, entry, 0)))
-        return FAIL(error, INFER_ERROR_FORMAT, "%s: expected an integer", key);
-    if (id >= 0 && id < vocab->info.n_tokens)
-        *token = (infer_token)id;
-    else if (*token >= vocab->info.n_tokens)
-        *token = -1;
-    return INFER_OK;
-}
-
-static infer_status read_bos_and_eos(vocabulary *vocab, const gguf_file *file, infer_error *error) {
-    vocabulary_info *info = &vocab->info;
-    TRY(get_token(&info->bos, vocab, file, "tokenizer.ggml.bos_token_id", error));
-    TRY(get_token(&info->eos, vocab, file, "tokenizer.ggml.eos_token_id", error));
-    TRY(infer_gguf_get_bool(&info->adds_bos, file, "tokenizer.ggml.add_bos_token", error));
-    TRY(infer_gguf_get_bool(&info->adds_eos, file, "tokenizer.ggml.add_eos_token", error));
-    info->adds_bos &= info->bos >= 0;
-    info->adds_eos &= info->eos >= 0;
-    if (info->eos >= 0)
-        vocab->traits[info->eos].ends_generation = true;
-    return INFER_OK;
-}
-
 static infer_status assign_role(vocabulary *vocab, const struct role *role, const gguf_file *file,
                                 infer_error *error) {
     infer_token token = -1;
     for (size_t i = 0; i < COUNT(role->keys) && role->keys[i]; i++)
-        TRY(get_token(&token, vocab, file, role->keys[i], error));
+        TRY(infer_vocabulary_get_token(&token, vocab, file, role->keys[i], error));
     for (size_t i = 0; token < 0 && i < COUNT(role->spellings) && role->spellings[i]; i++) {
         token = infer_string_index_find(&vocab->index, str_from(role->spellings[i]));
         if (token >= 0)
@@ -186,7 +170,8 @@ static infer_status mark_stripping(vocabulary *vocab, const gguf_file *file, inf
 }
 
 infer_status infer_vocabulary_assign_roles(vocabulary *vocab, const gguf_file *file, infer_error *error) {
-    TRY(read_bos_and_eos(vocab, file, error));
+    if (vocab->info.eos >= 0)
+        vocab->traits[vocab->info.eos].ends_generation = true;
     for (size_t i = 0; i < COUNT(roles); i++)
         TRY(assign_role(vocab, &roles[i], file, error));
     mark_by_spelling(vocab);

@@ -25,13 +25,27 @@ infer_status infer_vocabulary_get_numbers(const gguf_entry **out, const vocabula
     return INFER_OK;
 }
 
+/* Converters write -1 or 2^32 - 1 for "none", so an id outside the vocabulary counts as absent. */
+infer_status infer_vocabulary_get_token(infer_token *token, const vocabulary *vocab, const gguf_file *file,
+                                        const char *key, infer_error *error) {
+    const gguf_entry *entry = infer_gguf_find(file, key);
+    int64_t id = -1;
+    if (entry && (entry->is_array || !infer_gguf_item_int(&id, entry, 0)))
+        return FAIL(error, INFER_ERROR_FORMAT, "%s: expected an integer", key);
+    if (id >= 0 && id < vocab->info.n_tokens)
+        *token = (infer_token)id;
+    else if (*token >= vocab->info.n_tokens)
+        *token = -1;
+    return INFER_OK;
+}
+
 infer_status infer_vocabulary_load(vocabulary *vocab, const gguf_file *file, arena *memory,
                                    infer_error *error) {
     const gguf_entry *tokens, *types;
     TRY(infer_vocabulary_get_strings(&tokens, file, "tokenizer.ggml.tokens", error));
     if (tokens->n_items == 0)
         return FAIL(error, INFER_ERROR_FORMAT, "tokenizer.ggml.tokens is empty");
-    vocab->info = (vocabulary_info){.n_tokens = (int32_t)tokens->n_items, .bos = -1, .eos = -1};
+    vocab->info = (vocabulary_info){.n_tokens = (int32_t)tokens->n_items, .bos = -1, .eos = -1, .sep = -1};
     vocab->spellings = tokens->strings;
     TRY(infer_vocabulary_get_numbers(&types, vocab, file, "tokenizer.ggml.token_type", error));
 

@@ -5,6 +5,8 @@
 #include "text/tokenizer.h"
 #include "text/tokenizer/string_index.h"
 
+#define SPACE_MARK "\xE2\x96\x81" /* U+2581 */
+
 /* The values of tokenizer.ggml.token_type. */
 typedef enum token_type {
     TOKEN_UNDEFINED = 0,
@@ -34,12 +36,14 @@ typedef struct vocabulary {
 infer_status infer_vocabulary_load(vocabulary *vocab, const gguf_file *file, arena *memory,
                                    infer_error *error);
 
-/* Applies the file's special ids and flags over the model's defaults in `info`, and gives tokens the roles
- * that files leave to be known by spelling. */
+/* Gives tokens the roles that the file's ids name, and those that files leave to be known by spelling. */
 infer_status infer_vocabulary_assign_roles(vocabulary *vocab, const gguf_file *file, infer_error *error);
 
 /* Whether this spelling alone makes a token end generation. */
 bool infer_is_end_spelling(str spelling);
+
+/* Whether this spelling alone makes a token markup. */
+bool infer_is_markup_spelling(str spelling);
 
 /* Whether this is spelled as control tokens are, such as <|user|>. */
 bool infer_is_control_spelling(str spelling);
@@ -51,6 +55,10 @@ infer_status infer_vocabulary_get_strings(const gguf_entry **out, const gguf_fil
 /* An optional array with a number for each token; NULL if absent. */
 infer_status infer_vocabulary_get_numbers(const gguf_entry **out, const vocabulary *vocab,
                                           const gguf_file *file, const char *key, infer_error *error);
+
+/* An optional id. `*token` holds the default, which becomes -1 if it is outside the vocabulary. */
+infer_status infer_vocabulary_get_token(infer_token *token, const vocabulary *vocab, const gguf_file *file,
+                                        const char *key, infer_error *error);
 
 /* The byte that a spelling such as <0x0A> stands for, or -1. */
 int infer_spelled_byte(str spelling);
