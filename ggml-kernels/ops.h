@@ -225,7 +225,7 @@ typedef enum op_kind {
      * earlier layer, the lender, which already holds the step's rows. Only then may it run on the selected
      * rows. */
     OP_ATTENTION,
-    OP_CONVOLVE,
+    OP_CONVOLVE, /* out = function(each channel of in0 under its own taps, which run from old to new) */
     /* in0, in1, in2 = qkv, alpha, beta. Value head h uses query and key head h % n_key_heads, both scaled to
      * unit length. For each token, with S the head's state:
      *     S *= exp(decay_rate * softplus(alpha + alpha_bias))
@@ -276,7 +276,10 @@ typedef struct op {
             score_step scores;
             int32_t lender;
         } attention;
-        const op_weight *taps;
+        struct {
+            const op_weight *taps;
+            activation function;
+        } convolution;
         struct {
             const op_weight *alpha_bias, *decay_rate;
             int32_t n_key_heads;

@@ -97,7 +97,7 @@ static void time_recurrence(bench *b) {
     const value_buffer values[] = {
         {0}, {b->input, 8192}, {b->output, 8192}, {b->input, 32}, {b->output, 4096}};
     const op ops[] = {
-        {OP_CONVOLVE, .inputs = {1}, .outputs = {2}, .taps = &floats},
+        {OP_CONVOLVE, .inputs = {1}, .outputs = {2}, .convolution.taps = &floats},
         {OP_DELTA_SCAN, .inputs = {1, 3, 3}, .outputs = {4}, .scan = {&floats, &floats, 16, 1e-6f}}};
     b->caches[0] = (cache_spec){CACHE_RECURRENT, 32, 128, 128, 0, 8192, 4};
     const page_list list = {(int32_t[]){0}}, *layer = &list;

@@ -12,7 +12,7 @@ typedef struct recurrent_case {
 
 static void expect_convolution(rig *r, const op *node, int32_t first_row, int32_t n_rows) {
     const int32_t width = r->cache.conv_channels, n_taps = r->cache.conv_taps;
-    const float *taps = weight_of(node->taps)->floats;
+    const float *taps = weight_of(node->convolution.taps)->floats;
     estimate *expected = take_memory(r, (size_t)width, sizeof *expected);
     for (int32_t row = first_row; row < first_row + n_rows; row++) {
         for (int32_t c = 0; c < width; c++) {
@@ -103,7 +103,7 @@ static void check_case(rig *r, recurrent_case c) {
                    c.key_size, c.n_heads, c.value_size, c.n_taps);
     r->cache = (cache_spec){CACHE_RECURRENT, c.n_heads, c.key_size, c.value_size, 0, width, c.n_taps};
 
-    op ops[] = {{OP_CONVOLVE, .taps = add_floats(r, width, c.n_taps, -1, 1)},
+    op ops[] = {{OP_CONVOLVE, .convolution.taps = add_floats(r, width, c.n_taps, -1, 1)},
                 {OP_DELTA_SCAN, .scan = {.n_key_heads = c.n_key_heads, .epsilon = 1e-3f}}};
     op *scan = &ops[1];
     ops[0].inputs[0] = add_random_value(r, width, 1);

@@ -367,7 +367,7 @@ value infer_op_convolve(graph *g, value x, weight taps) {
                            cache->conv_channels, cache->conv_taps))
         return NO_VALUE;
     const op_weight *weights = use_weight(g, taps, WEIGHT_FLOATS, cache->conv_taps, x.width, 1);
-    return emit(g, (op){OP_CONVOLVE, .inputs = {x.id}, .taps = weights}, x.width);
+    return emit(g, (op){OP_CONVOLVE, .inputs = {x.id}, .convolution.taps = weights}, x.width);
 }
 
 value infer_op_delta_scan(graph *g, const delta_scan_spec *scan) {

@@ -46,7 +46,7 @@ int32_t infer_op_weight_fields(const op_weight **fields[MAX_OP_WEIGHTS], op *nod
         add_norm(&list, &node->attention.key_norm);
         add_field(&list, &node->attention.scores.sinks);
         break;
-    case OP_CONVOLVE: add_field(&list, &node->taps); break;
+    case OP_CONVOLVE: add_field(&list, &node->convolution.taps); break;
     case OP_DELTA_SCAN:
         add_field(&list, &node->scan.alpha_bias);
         add_field(&list, &node->scan.decay_rate);

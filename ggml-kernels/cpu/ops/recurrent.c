@@ -32,7 +32,7 @@ static void convolve_channels(const worker *w, const op *node, const batch_segme
     const cache_spec *cache = &w->program->caches[node->layer];
     const int32_t n_taps = cache->conv_taps, n_kept = n_taps - 1;
     const size_t stride = (size_t)cache->conv_channels, n_bytes = (size_t)n * sizeof(float);
-    const float *taps = (const float *)node->taps->packed + (size_t)first * (size_t)n_taps;
+    const float *taps = (const float *)node->convolution.taps->packed + (size_t)first * (size_t)n_taps;
     float *history = state_of(w, node, segment) + (size_t)cache->n_heads * matrix_floats(cache) + first;
     const float *inputs = value_row(w, node->inputs[0], segment->first_row) + first;
     for (int32_t i = 0; i < n_kept && starts_sequence(w, segment); i++)

@@ -234,7 +234,7 @@ size_t state_bytes(const cache_spec &cache) {
 }
 
 void run_convolve(step &s, const op &node) {
-    const convolve_job job = {job_of(s, node), floats_of(node.taps)};
+    const convolve_job job = {job_of(s, node), floats_of(node.convolution.taps)};
     launch(s, convolve, {dim3(s.n_rows, divide_up(job.cache.conv_channels, N_THREADS)), N_THREADS}, job);
 }
 
