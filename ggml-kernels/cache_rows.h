@@ -3,7 +3,12 @@
  * A quantized row is padded with zeros to whole groups of 32, turned by a Hadamard matrix, which spreads its
  * outliers, and stored as Q8_0 or Q4_0 blocks. Queries are turned too, and attention's output is turned back.
  * Before that a key goes into its head's basis: (key - centres) * factors. Queries are divided by the
- * factors, so all of a query's scores move by one amount, which a softmax ignores. */
+ * factors, so all of a query's products fall by query · centres. A softmax ignores that if its sink falls
+ * as well. A cap would not, so under one the centres must be zero.
+ *
+ * A latent cache keeps keys alone, like any others, and its value_type is its key_type. Attention takes the
+ * mean of the stored keys from first_value_dim on, turns it back by the keys' spans, takes it out of their
+ * basis, and puts out its last value_size numbers. */
 #ifndef INFER_CACHE_ROWS_H
 #define INFER_CACHE_ROWS_H
 
@@ -34,6 +39,19 @@ static inline int32_t turn_span(int32_t n_stored) {
     return lowest_bit < MAX_TURN_SPAN ? lowest_bit : MAX_TURN_SPAN;
 }
 
+/* In a latent cache: the first stored dimension that the value has a part in. */
+static inline int32_t first_value_dim(const cache_spec *cache) {
+    const row_type type = cache->key_type;
+    const int32_t span = type == ROW_F16 ? 1 : turn_span(stored_size(type, cache->key_size));
+    return (cache->key_size - cache->value_size) / span * span;
+}
+
+/* Of a slot's key and value. */
+static inline int32_t stored_slot_bytes(const cache_spec *cache) {
+    return stored_bytes(cache->key_type, cache->key_size) +
+           (cache->is_latent ? 0 : stored_bytes(cache->value_type, cache->value_size));
+}
+
 /* A 4-bit group tries grids on which its value of largest magnitude falls at -(FIRST + grid * STEP). */
 #define Q4_FIRST_REACH 6.9f
 #define Q4_REACH_STEP  0.3f
@@ -43,7 +61,7 @@ static inline const float *basis_of_head(const float *key_basis, int32_t key_siz
     return key_basis ? key_basis + (size_t)head * 2 * (size_t)key_size : NULL;
 }
 
-/* ---- Records: one slot as  position i32 | key | value,  padded to a multiple of 4 bytes ---- */
+/* ---- Records: one slot as  position i32 | key | value (unless latent),  padded to whole words ---- */
 
 typedef struct record_layout {
     int32_t key_offset, value_offset, n_bytes;
@@ -51,8 +69,7 @@ typedef struct record_layout {
 
 static inline record_layout record_layout_of(const cache_spec *cache) {
     const int32_t value_offset = 4 + stored_bytes(cache->key_type, cache->key_size);
-    const int32_t end = value_offset + stored_bytes(cache->value_type, cache->value_size);
-    const record_layout layout = {4, value_offset, (end + 3) / 4 * 4};
+    const record_layout layout = {4, value_offset, 4 + (stored_slot_bytes(cache) + 3) / 4 * 4};
     return layout;
 }
 
