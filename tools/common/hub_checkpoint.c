@@ -2,7 +2,7 @@
 
 #include "base/error.h"
 #include "common/import_config.h"
-#include "common/json_file.h"
+#include "common/import_vocab_source.h"
 
 #define CONFIG  "config.json"
 #define WEIGHTS "model.safetensors"
@@ -82,13 +82,24 @@ static infer_status fetch_shards(hub_repo *repo, infer_error *error) {
     return status;
 }
 
+static infer_status fetch_tokenizer(hub_repo *repo, infer_error *error) {
+    for (size_t i = 0; infer_tokenizer_file_name(i); i++) {
+        bool has;
+        TRY(infer_hub_repo_has(&has, repo, infer_tokenizer_file_name(i), error));
+        if (has)
+            return infer_hub_repo_fetch(repo, infer_tokenizer_file_name(i), error);
+    }
+    return infer_hub_repo_require(repo, infer_tokenizer_file_name(0), error);
+}
+
 infer_status infer_hub_fetch_checkpoint(hub_repo *repo, infer_error *error) {
-    static const char *const optional[] = {"tokenizer_config.json", "special_tokens_map.json",
-                                           "generation_config.json", "chat_template.jinja",
-                                           "chat_template.json"};
+    static const char *const optional[] = {
+        "tokenizer_config.json", "special_tokens_map.json", "generation_config.json",
+        "chat_template.jinja",   "chat_template.json",      "added_tokens.json",
+        "modules.json",          "1_Pooling/config.json",   "sentence_bert_config.json"};
     quant_scheme scheme;
     TRY(fetch_supported_config(&scheme, repo, error));
-    TRY(infer_hub_repo_fetch(repo, "tokenizer.json", error));
+    TRY(fetch_tokenizer(repo, error));
     for (size_t i = 0; i < COUNT(optional); i++)
         TRY(fetch_if_present(repo, optional[i], error));
     bool has;

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "common/import_vocab_chat.h"
 #include "common/import_vocab_pipeline.h"
+#include "common/import_vocab_source.h"
 #include "text/tokenizer/vocabulary.h"
 
 typedef struct importer {
@@ -236,13 +237,12 @@ static void assign_added_types(importer *self, const json_t *added) {
     }
 }
 
-/* The token that a field such as `bos_token` spells, as a string or as {content}; -1 if none does. */
+/* The token that a field such as `bos_token` spells; -1 if none does. */
 static infer_token named_token(const importer *self, const char *field) {
     const json_t *sources[] = {self->tokenizer_config, self->special_tokens,
                                json_object_get(self->tokenizer, "model")};
     for (size_t i = 0; i < COUNT(sources); i++) {
-        const json_t *value = json_object_get(sources[i], field);
-        str spelling = json_text(json_is_object(value) ? json_object_get(value, "content") : value);
+        str spelling = named_spelling(sources[i], field);
         infer_token token = spelling.length > 0 ? infer_string_index_find(&self->index, spelling) : -1;
         if (token >= 0)
             return token;
@@ -417,11 +417,9 @@ static infer_status convert_tokenizer(importer *self, int32_t n_rows) {
 
 static infer_status import(importer *self, const char *folder, int32_t n_rows) {
     infer_error *error = self->error;
-    TRY(infer_json_file_load(&self->tokenizer, folder, "tokenizer.json", FILE_OPTIONAL, error));
-    if (!self->tokenizer)
-        return FAIL(error, INFER_ERROR_IO,
-                    "%s has no tokenizer.json; transformers' save_pretrained writes one", folder);
     TRY(infer_json_file_load(&self->tokenizer_config, folder, "tokenizer_config.json", FILE_OPTIONAL, error));
+    const char *name;
+    TRY(infer_import_tokenizer_file(&self->tokenizer, &name, folder, self->tokenizer_config, error));
     TRY(infer_json_file_load(&self->special_tokens, folder, "special_tokens_map.json", FILE_OPTIONAL, error));
     TRY(infer_json_file_load(&self->generation_config, folder, "generation_config.json", FILE_OPTIONAL,
                              error));
@@ -429,7 +427,7 @@ static infer_status import(importer *self, const char *folder, int32_t n_rows) {
 
     infer_status status = convert_tokenizer(self, n_rows);
     if (status != INFER_OK) {
-        infer_error_prefix(error, "%s/tokenizer.json", folder);
+        infer_error_prefix(error, "%s/%s", folder, name);
         return status;
     }
     TRY(infer_import_chat_templates(self->writer, folder, self->tokenizer_config, error));

@@ -1,16 +1,19 @@
 #include "common/import_vocab_pipeline.h"
 
+#include <stdlib.h>
+
 #include "base/error.h"
 #include "base/memory.h"
-#include "text/tokenizer/splitter.h"
+#include "base/utf8.h"
+#include "text/tokenizer/pre_tokenizers.h"
 #include "text/tokenizer/vocabulary.h"
 
 /* Patterns as checkpoints spell them. */
 #define CONTRACTION      "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 #define WORD_LEAD        "[^\\r\\n\\p{L}\\p{N}]?"
 #define LINES_AND_SPACES "\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
-#define UPPER            "[\\p{Lu}\\p{Lt}\\p{Lm}\\p{Lo}\\p{M}]"
-#define LOWER            "[\\p{Ll}\\p{Lm}\\p{Lo}\\p{M}]"
+#define UPPER(but)       "[\\p{Lu}\\p{Lt}\\p{Lm}\\p{Lo}\\p{M}" but "]"
+#define LOWER(but)       "[\\p{Ll}\\p{Lm}\\p{Lo}\\p{M}" but "]"
 
 #define GPT2 "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+"
 
@@ -21,9 +24,18 @@
     CONTRACTION "|" WORD_LEAD "[\\p{L}\\p{M}]+|\\p{N}| "                                                     \
                 "?[^\\s\\p{L}\\p{M}\\p{N}]+[\\r\\n]*|" LINES_AND_SPACES
 
+#define CASED_WORDS(but, end)                                                                                \
+    WORD_LEAD UPPER(but) "*" LOWER(but) "+" end "|" WORD_LEAD UPPER(but) "+" LOWER(but) "*" end
+
 #define GPT4O(word_end, number)                                                                              \
-    WORD_LEAD UPPER "*" LOWER "+" word_end "|" WORD_LEAD UPPER "+" LOWER "*" word_end "|" number             \
-                    "| ?[^\\s\\p{L}\\p{N}]+[\\r\\n/]*|" LINES_AND_SPACES
+    CASED_WORDS("", word_end) "|" number "| ?[^\\s\\p{L}\\p{N}]+[\\r\\n/]*|" LINES_AND_SPACES
+
+#define KIMI_WORDS CASED_WORDS("&&[^\\p{Han}]", CONTRACTION "?")
+
+const char infer_kimi_pattern[] =
+    "[\\p{Han}]+|" KIMI_WORDS "|\\p{N}{1,3}| ?[^\\s\\p{L}\\p{N}]+[\\r\\n]*|" LINES_AND_SPACES;
+
+#define DEEPSEEK_SCRIPTS "[\u4E00-\u9FA5\u0800-\u4E00\uAC00-\uD7FF]+"
 
 #define DEEPSEEK_V3                                                                                          \
     "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+|[^\\r\\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+"      \
@@ -45,8 +57,12 @@ static const struct known_splitting {
     {"gpt-4o", {GPT4O(CONTRACTION "?", "\\p{N}{1,3}")}},
     {"tekken", {GPT4O("", "\\p{N}")}},
     {"deepseek-v3", {"\\p{N}{1,3}", "[\u4E00-\u9FA5\u3040-\u309F\u30A0-\u30FF]+", DEEPSEEK_V3}},
-    {"deepseek-coder",
-     {"[\\r\\n]", "\\s?\\p{L}+", "\\s?\\p{P}+", "[\u4E00-\u9FA5\u0800-\u4E00\uAC00-\uD7FF]+", "\\p{N}"}},
+    {"deepseek-coder", {"[\\r\\n]", "\\s?\\p{L}+", "\\s?\\p{P}+", DEEPSEEK_SCRIPTS, "\\p{N}"}},
+    {"deepseek-llm",
+     {"[\\r\\n]", "\\s?[" DEEPSEEK_LETTERS "]+",
+      "\\s?[!-/:-~\uFF01-\uFF0F\uFF1A-\uFF5E\u2018-\u201F\u3000-\u3002]+", "\\s+$", DEEPSEEK_SCRIPTS,
+      "\\p{N}"}},
+    {"kimi-k2", {infer_kimi_pattern}},
 };
 
 /* What the normalizer and the pre-tokenizer do, together. */
@@ -135,16 +151,28 @@ static infer_status read_steps(steps *steps, const json_t *step, const char *lis
     return INFER_OK;
 }
 
-/* A checkpoint may hold a line break itself where `known` has its escape. */
-static bool is_same_pattern(str pattern, const char *known) {
-    for (size_t i = 0; i < pattern.length; i++) {
-        const char *escape = pattern.data[i] == '\r' ? "\\r" : pattern.data[i] == '\n' ? "\\n" : NULL;
-        str expected = escape ? str_from(escape) : (str){pattern.data + i, 1};
-        if (!str_starts_with(str_from(known), expected))
-            return false;
-        known += expected.length;
+/* Takes one character off `*pattern`. The escapes \r, \n and \x{HEX} count as what they stand for. */
+static int32_t take_character(str *pattern) {
+    int32_t character;
+    size_t n_bytes = infer_utf8_decode(&character, pattern->data, pattern->length);
+    if (str_starts_with(*pattern, str_from("\\r")) || str_starts_with(*pattern, str_from("\\n"))) {
+        character = pattern->data[1] == 'r' ? '\r' : '\n';
+        n_bytes = 2;
+    } else if (str_starts_with(*pattern, str_from("\\x{"))) {
+        char *end;
+        character = (int32_t)strtol(pattern->data + strlen("\\x{"), &end, 16);
+        n_bytes = (size_t)(end - pattern->data) + (*end == '}');
     }
-    return *known == '\0';
+    *pattern = (str){pattern->data + n_bytes, pattern->length - n_bytes};
+    return character;
+}
+
+/* A NUL follows both. */
+static bool is_same_pattern(str a, str b) {
+    while (a.length > 0 && b.length > 0)
+        if (take_character(&a) != take_character(&b))
+            return false;
+    return a.length == b.length;
 }
 
 static const struct known_splitting *find_splitting(const steps *steps) {
@@ -154,7 +182,7 @@ static const struct known_splitting *find_splitting(const steps *steps) {
     for (size_t i = 0; i < COUNT(known_splittings); i++) {
         const char *const *passes = known_splittings[i].passes;
         size_t n = 0;
-        while (n < steps->n_passes && passes[n] && is_same_pattern(steps->passes[n], passes[n]))
+        while (n < steps->n_passes && passes[n] && is_same_pattern(steps->passes[n], str_from(passes[n])))
             n++;
         if (n == steps->n_passes && (n == MAX_PASSES || !passes[n]))
             return &known_splittings[i];

@@ -21,6 +21,9 @@ typedef struct text_pipeline {
     bool lowercases, strips_accents;          /* TEXT_WORDPIECE */
 } text_pipeline;
 
+/* As Kimi's checkpoints spell it. */
+extern const char infer_kimi_pattern[];
+
 infer_status infer_import_pipeline(text_pipeline *out, const json_t *tokenizer, infer_error *error);
 
 #endif

@@ -11,23 +11,13 @@ typedef struct byte_bpe {
     string_index merges;
 } byte_bpe;
 
-/* GPT-2's alphabet. A byte that prints in Latin-1 stands for itself, and the 68 others take U+0100 onwards:
- *   00..20 -> 100..120     7F..A0 -> 121..142     AD -> 143 */
-static int32_t letter_of(uint8_t byte) {
-    if (byte <= 0x20)
-        return byte + 0x100;
-    if (byte >= 0x7F && byte <= 0xA0)
-        return byte - 0x7F + 0x121;
-    return byte == 0xAD ? 0x143 : byte;
-}
-
 /* -1 for a character outside the alphabet. */
 static int byte_of(int32_t letter) {
     int byte = letter < 0x100    ? letter
                : letter <= 0x120 ? letter - 0x100
                : letter <= 0x142 ? letter - 0x121 + 0x7F
                                  : 0xAD;
-    return letter_of((uint8_t)byte) == letter ? byte : -1;
+    return letter_of_byte((uint8_t)byte) == letter ? byte : -1;
 }
 
 static infer_status load(void *state, vocabulary *vocab, const gguf_file *file, arena *memory,
@@ -98,7 +88,7 @@ static infer_status encode_word(void *user, str bytes) {
     TRY(reset_buffer(encoder, buffer, 2 * bytes.length + 4));
     for (size_t at = 0; at < bytes.length; at++)
         buffer->length +=
-            infer_utf8_encode(buffer->data + buffer->length, letter_of((uint8_t)bytes.data[at]));
+            infer_utf8_encode(buffer->data + buffer->length, letter_of_byte((uint8_t)bytes.data[at]));
     str word = {buffer->data, buffer->length};
 
     infer_token token = self->pre->prefers_whole_words ? find_plain_token(encoder->vocab, word) : -1;

@@ -63,6 +63,16 @@ infer_status infer_vocabulary_get_token(infer_token *token, const vocabulary *vo
 /* The byte that a spelling such as <0x0A> stands for, or -1. */
 int infer_spelled_byte(str spelling);
 
+/* GPT-2's alphabet. A byte that prints in Latin-1 stands for itself, and the 68 others take U+0100 onwards:
+ *   00..20 -> 100..120     7F..A0 -> 121..142     AD -> 143 */
+static inline int32_t letter_of_byte(uint8_t byte) {
+    if (byte <= 0x20)
+        return byte + 0x100;
+    if (byte >= 0x7F && byte <= 0xA0)
+        return byte - 0x7F + 0x121;
+    return byte == 0xAD ? 0x143 : byte;
+}
+
 static inline bool is_control(token_traits traits) {
     return traits.type == TOKEN_CONTROL || traits.type == TOKEN_UNKNOWN;
 }
