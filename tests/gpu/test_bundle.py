@@ -17,14 +17,17 @@ EMULATION = BUILD_DIR / "lib" / "libinfer-cuda-emulated.so"
 
 
 class Bundle(ProgramTest):
-    def model(self, name: str = "tiny.gguf", type_name: str = "Q4_K_M") -> Path:
-        self.succeed("make_model", self.scratch / name, "tiny", type_name)
+    def model(self, name: str = "tiny.gguf", type_name: str = "Q4_K_M", shape: str = "tiny") -> Path:
+        self.succeed("make_model", self.scratch / name, shape, type_name)
         return self.scratch / name
 
     def test_random_models_repeat_and_keep_their_logits_in_range(self) -> None:
-        for name in ("Q4_K_M", "W4A4"):
-            model, out = self.model(f"{name}.gguf", name), self.scratch / f"{name}.logits"
-            self.assertEqual(model.read_bytes(), self.model(f"{name}-again.gguf", name).read_bytes())
+        for shape, type_name in (("tiny", "Q4_K_M"), ("tiny", "W4A4"), ("tiny-qwen3.5", "Q4_K_M")):
+            name = f"{shape}-{type_name}"
+            model, out = self.model(f"{name}.gguf", type_name, shape), self.scratch / f"{name}.logits"
+            self.assertEqual(
+                model.read_bytes(), self.model(f"{name}-again.gguf", type_name, shape).read_bytes()
+            )
             self.succeed("infer", "logits", "-m", model, "--ids", "1,2,3,4", "-t", 1, "-o", out)
             logits = array.array("f", out.read_bytes())
             self.assertAlmostEqual(math.sqrt(sum(x * x for x in logits) / len(logits)), 3, delta=0.3)
