@@ -193,15 +193,28 @@ typedef struct page_estimate {
     int32_t out_stride;
 } page_estimate;
 
-/* ---- One head and token of the gated delta rule ---- */
+/* ---- Recurrent layers ---- */
 
-typedef struct delta_step {
-    int32_t key_size, value_size;
-    const float *q, *k, *v; /* q and k are already scaled */
+enum {
+    USUAL_TAPS = 4,  /* of a convolution */
+    DELTA_STRIPS = 2 /* of a state, that the kernel likes to have side by side */
+};
+
+typedef struct delta_token {
+    const float *query, *key; /* [key_size], already scaled */
+    const float *value;       /* [n_columns] */
+    float *out;               /* likewise */
     float decay, beta;
-    float *state; /* [strips][key_size][16] */
-    float *out;
-} delta_step;
+} delta_token;
+
+/* Some consecutive tokens of the gated delta rule, on some columns of one head's state. */
+typedef struct delta_tile {
+    int32_t key_size, n_columns;
+    float *state;          /* [strips][key_size][16] */
+    const float *upcoming; /* the next call's state, to be fetched meanwhile */
+    const delta_token *tokens;
+    int32_t n_tokens; /* at least 1 */
+} delta_tile;
 
 /* In the row kernels, `out` may be one of the inputs, and a bias may be NULL. */
 typedef struct cpu_kernels {
@@ -229,7 +242,11 @@ typedef struct cpu_kernels {
     void (*attend)(const attention_split *split);
     int32_t max_queries; /* in one such call */
     void (*estimate_page)(const page_estimate *job);
-    void (*delta_rule)(const delta_step *step);
+
+    /* out[i] = the sum of inputs[tap][i] * taps[tap * n + i] */
+    void (*convolve)(float *restrict out, const float *const *inputs, const float *taps, int32_t n_taps,
+                     int32_t n);
+    void (*delta_rule)(const delta_tile *tile);
 
     void (*add)(float *out, const float *a, const float *b, int32_t n);
     void (*multiply)(float *out, const float *a, const float *b, int32_t n);

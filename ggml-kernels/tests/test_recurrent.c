@@ -8,6 +8,7 @@ enum {
 
 typedef struct recurrent_case {
     int32_t n_key_heads, n_heads, key_size, value_size, n_taps;
+    activation function;
 } recurrent_case;
 
 static void expect_convolution(rig *r, const op *node, int32_t first_row, int32_t n_rows) {
@@ -21,6 +22,7 @@ static void expect_convolution(rig *r, const op *node, int32_t first_row, int32_
                 if (row - age >= first_row)
                     expected[c] = plus(expected[c], times(exactly(row_of(r, node->inputs[0], row - age)[c]),
                                                           exactly(taps[c * n_taps + n_taps - 1 - age])));
+            expected[c] = activated(expected[c], node->convolution.function);
         }
         expect_row(r, node->outputs[0], row, expected);
     }
@@ -95,15 +97,14 @@ static void expect_scan(rig *r, const op *node, int32_t first_row, int32_t n_row
 
 /* ---- Cases ---- */
 
-static void check_case(rig *r, recurrent_case c) {
-    static const sequence_set set = {{21, 1, 2, 9}};
-    static const schedule others[] = {{1, 1}, {2, 3}, {3, 1}, {4, 1}, {8, 11}};
+static void check_sequences(rig *r, recurrent_case c, sequence_set set, const schedule *others,
+                            size_t n_others) {
     const int32_t width = 2 * c.n_key_heads * c.key_size + c.n_heads * c.value_size;
-    begin_scenario(r, count_rows(&set), "%d key heads of %d, %d value heads of %d, %d taps", c.n_key_heads,
-                   c.key_size, c.n_heads, c.value_size, c.n_taps);
+    begin_scenario(r, count_rows(&set), "%d key heads of %d, %d value heads of %d, %d taps, function %d",
+                   c.n_key_heads, c.key_size, c.n_heads, c.value_size, c.n_taps, c.function);
     r->cache = (cache_spec){CACHE_RECURRENT, c.n_heads, c.key_size, c.value_size, 0, width, c.n_taps};
 
-    op ops[] = {{OP_CONVOLVE, .convolution.taps = add_floats(r, width, c.n_taps, -1, 1)},
+    op ops[] = {{OP_CONVOLVE, .convolution = {add_floats(r, width, c.n_taps, -1, 1), c.function}},
                 {OP_DELTA_SCAN, .scan = {.n_key_heads = c.n_key_heads, .epsilon = 1e-3f}}};
     op *scan = &ops[1];
     ops[0].inputs[0] = add_random_value(r, width, 1);
@@ -124,12 +125,22 @@ static void check_case(rig *r, recurrent_case c) {
         expect_convolution(r, &ops[0], row, set.lengths[s]);
         expect_scan(r, scan, row, set.lengths[s]);
     }
-    expect_same_on_schedules(r, ops, 2, &set, others, COUNT(others));
+    expect_same_on_schedules(r, ops, 2, &set, others, n_others);
+}
+
+static void check_case(rig *r, recurrent_case c) {
+    static const schedule others[] = {{1, 1}, {2, 3}, {3, 1}, {4, 1}, {8, 11}};
+    check_sequences(r, c, (sequence_set){{21, 1, 2, 9}}, others, COUNT(others));
 }
 
 static void tap_counts(rig *r) {
     for (int32_t n_taps = 1; n_taps <= 5; n_taps++)
         check_case(r, (recurrent_case){1, 2, 8, 8, n_taps});
+}
+
+static void functions_of_the_convolution(rig *r) {
+    check_case(r, (recurrent_case){1, 2, 8, 9, 4, ACTIVATION_SILU});
+    check_case(r, (recurrent_case){1, 2, 8, 9, 3, ACTIVATION_GELU});
 }
 
 static void head_sizes(rig *r) {
@@ -148,12 +159,38 @@ static void channels_around_a_piece_of_work(rig *r) {
         check_case(r, (recurrent_case){1, 1, 100, width - 200, 4});
 }
 
+/* With more threads than heads, each takes some strips of a state, alone or in pairs. */
+static void columns_around_a_slice_of_a_head(rig *r) {
+    static const int32_t sizes[] = {31, 32, 33, 48, 49, 65, 100};
+    for (size_t i = 0; i < COUNT(sizes); i++)
+        check_case(r, (recurrent_case){1, 4, 5, sizes[i], 4});
+}
+
+/* Both backends take 32 tokens at a time. */
+static void steps_around_a_tile_of_tokens(rig *r) {
+    static const schedule others[] = {{1, 2}, {31, 1}, {32, 3}, {33, 7}, {64, 2, .n_decoded = 3}};
+    check_sequences(r, (recurrent_case){1, 2, 19, 40, 4, ACTIVATION_SILU},
+                    (sequence_set){{97, 31, 32, 33, 65}}, others, COUNT(others));
+}
+
+static void many_sequences_in_the_shape_of_a_model(rig *r) {
+    static const schedule others[] = {{1, 2}, {2, 9}};
+    sequence_set set = {{9}};
+    for (int32_t s = 1; s < 8; s++)
+        set.lengths[s] = 9 - s;
+    check_sequences(r, (recurrent_case){2, 4, 128, 128, 4, ACTIVATION_SILU}, set, others, COUNT(others));
+}
+
 int main(void) {
     const kernel_case cases[] = {
         KERNEL_CASE(tap_counts),
+        KERNEL_CASE(functions_of_the_convolution),
         KERNEL_CASE(head_sizes),
         KERNEL_CASE(value_heads_share_key_heads),
         KERNEL_CASE(channels_around_a_piece_of_work),
+        KERNEL_CASE(columns_around_a_slice_of_a_head),
+        KERNEL_CASE(steps_around_a_tile_of_tokens),
+        KERNEL_CASE(many_sequences_in_the_shape_of_a_model),
     };
     return run_on_every_device(cases, COUNT(cases));
 }

@@ -53,12 +53,20 @@ static op take_over(fusion *f, op *maker, const op *reader) {
     return fused;
 }
 
+/* Of a lone product or a convolution. */
+static activation *function_of(op *node) {
+    return node->kind == OP_CONVOLVE ? &node->convolution.function : &node->linear.products[0].function;
+}
+
 static void fuse_activation(fusion *f, op *node) {
-    op *linear = node->kind == OP_ACTIVATE ? absorbable_product(f, node->inputs[0]) : NULL;
-    if (!linear || linear->linear.products[0].function != ACTIVATION_NONE)
+    if (node->kind != OP_ACTIVATE)
         return;
-    op fused = take_over(f, linear, node);
-    fused.linear.products[0].function = node->function;
+    op *maker = absorbable_product(f, node->inputs[0]);
+    maker = maker ? maker : absorbable(f, node->inputs[0], OP_CONVOLVE);
+    if (!maker || *function_of(maker) != ACTIVATION_NONE)
+        return;
+    op fused = take_over(f, maker, node);
+    *function_of(&fused) = node->function;
     replace_op(f, node, &fused);
 }
 

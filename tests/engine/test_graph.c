@@ -124,6 +124,23 @@ static void products_of_one_input_fuse_across_an_activation(void **state) {
     assert_layers_become(gated_layer, (op_kind[]){OP_LINEAR, OP_ATTENTION, OP_MUL}, 3);
 }
 
+static void a_convolution_absorbs_one_activation(void **state) {
+    (void)state;
+    const cache_spec cache = {CACHE_RECURRENT, 1, HEAD, HEAD, .conv_channels = WIDTH, .conv_taps = 4};
+    graph *g;
+    assert_int_equal(infer_graph_create(&g, &cache, 1, NULL, NULL), INFER_OK);
+    value x = infer_op_embed(g, tensor(WIDTH, WIDTH, 1), BY_TOKEN);
+    infer_graph_begin_layer(g, 0);
+    x = infer_op_activate(g, infer_op_convolve(g, x, tensor(4, WIDTH, 1)), ACTIVATION_SILU);
+    finish(g, infer_op_activate(g, x, ACTIVATION_TANH));
+    assert_int_equal(g->ops[1].kind, OP_CONVOLVE);
+    assert_int_equal(g->ops[1].convolution.function, ACTIVATION_SILU);
+    assert_int_equal(g->ops[2].kind, OP_SELECT);
+    assert_int_equal(g->ops[3].function, ACTIVATION_TANH);
+    assert_int_equal(g->n_ops, 4);
+    infer_graph_free(g);
+}
+
 /* ---- Faults ---- */
 
 static value make_fault(graph *g, value x, size_t which) {
@@ -347,6 +364,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_common_layer_becomes_five_ops),
         cmocka_unit_test(products_of_one_input_fuse_across_an_activation),
+        cmocka_unit_test(a_convolution_absorbs_one_activation),
         cmocka_unit_test(the_first_shape_fault_is_reported),
         cmocka_unit_test(experts_absorb_a_residual),
         cmocka_unit_test(fusion_and_splits_change_no_result_and_buffers_never_overlap),

@@ -2,6 +2,7 @@
 #include "cpu/vector/attention.h"
 #include "cpu/vector/bitmask.h"
 #include "cpu/vector/columns.h"
+#include "cpu/vector/convolution.h"
 #include "cpu/vector/delta_rule.h"
 #include "cpu/vector/float_matmul.h"
 #include "cpu/vector/four_bit.h"
@@ -38,6 +39,7 @@ static void install_vector_kernels(cpu_kernels *table) {
     table->attend = attend_split;
     table->max_queries = TILE_QUERIES;
     table->estimate_page = estimate_page;
-    table->delta_rule = delta_rule_step;
+    table->convolve = convolve_row;
+    table->delta_rule = scan_delta_tile;
     install_row_kernels(table);
 }

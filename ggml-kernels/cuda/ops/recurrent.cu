@@ -38,6 +38,7 @@ recurrent_job job_of(const step &s, const op &node) {
 
 struct convolve_job : recurrent_job {
     const float *taps; /* [channels][taps] */
+    activation function;
 };
 
 /* A thread has one row and channel. But that of a segment's first row has all the rows that reach back into
@@ -66,7 +67,7 @@ __global__ void __launch_bounds__(N_THREADS) convolve(convolve_job job) {
 #pragma unroll 4
         for (int32_t tap = 0; tap < n_taps; tap++)
             sum += input(row - n_kept + tap) * job.taps[channel * n_taps + tap];
-        job.out[start + (size_t)row * width] = sum;
+        job.out[start + (size_t)row * width] = activate(sum, job.function);
     }
     for (int32_t kept = 0; kept < n_kept && history; kept++)
         history[(size_t)kept * width] = input(segment.n_rows - n_kept + kept);
@@ -234,7 +235,7 @@ size_t state_bytes(const cache_spec &cache) {
 }
 
 void run_convolve(step &s, const op &node) {
-    const convolve_job job = {job_of(s, node), floats_of(node.convolution.taps)};
+    const convolve_job job = {job_of(s, node), floats_of(node.convolution.taps), node.convolution.function};
     launch(s, convolve, {dim3(s.n_rows, divide_up(job.cache.conv_channels, N_THREADS)), N_THREADS}, job);
 }
 
