@@ -7,7 +7,7 @@ endif()
 
 find_package(OpenMP REQUIRED COMPONENTS C)
 
-add_library(infer_kernels OBJECT cache_rows.c cost.c self_check.c)
+add_library(infer_kernels OBJECT cache_rows.c cost.c routing.c self_check.c)
 target_include_directories(infer_kernels PUBLIC .)
 target_link_libraries(infer_kernels PUBLIC OpenMP::OpenMP_C m)
 

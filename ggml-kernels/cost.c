@@ -9,6 +9,8 @@ int32_t infer_op_matrices(const op_weight *matrices[MAX_OP_VALUES], const op *no
     if (node->kind == OP_LINEAR) {
         for (; n < node->linear.n_products; n++)
             matrices[n] = node->linear.products[n].matrix;
+    } else if (node->kind == OP_LINEAR_BY_HEAD) {
+        matrices[n++] = node->by_head.matrix;
     } else if (node->kind == OP_EXPERTS) {
         matrices[n++] = node->experts.gate.matrix;
         matrices[n++] = node->experts.up.matrix;
@@ -42,15 +44,14 @@ static double loud_share(const program *p, const op *node, const op_weight *matr
     return 1 - quiet_share;
 }
 
-/* Each row of the step meets `n_used` of a weight's matrices. */
-static op_cost products_cost(const backend *device, const program *p, const op *node, int32_t n_used,
+static op_cost products_cost(const backend *device, const program *p, const op *node,
                              const step_batch *batch) {
     const int32_t n_rows = op_rows(node, batch);
     op_cost cost = {0};
     const op_weight *matrices[MAX_OP_VALUES];
     for (int32_t i = 0, n = infer_op_matrices(matrices, node); i < n; i++) {
         const tensor_rows *m = &matrices[i]->rows;
-        const double n_met = n_used * loud_share(p, node, matrices[i], batch);
+        const double n_met = count_matrices_met(node) * loud_share(p, node, matrices[i], batch);
         product_kernel kernel = device->product_kernel(device, matrices[i], &p->options);
         cost.macs[kernel.arithmetic] += n_rows * n_met * m->n_rows * multiplied_cols(m);
         double unread_share = pow(1 - n_met / m->n_matrices, n_rows);
@@ -67,32 +68,51 @@ static int32_t count_old_slots(const cache_spec *cache, const page_list *list) {
     return (n_chosen - 1) * PAGE_SLOTS + list->end_slot % PAGE_SLOTS;
 }
 
-static op_cost attention_cost(const program *p, const op *node, const step_batch *batch) {
-    const cache_spec *cache = &p->caches[node->layer];
+typedef struct slot_counts {
+    double n_pairs; /* of a row and a slot that it sees */
+    double n_slots; /* that any row sees */
+} slot_counts;
+
+/* Adds those of the op's rows that lie in a segment. Each sees one slot more than the one before it, until
+ * the window is full. */
+static void count_seen_slots(slot_counts *counts, const cache_spec *cache, const op *node,
+                             const step_batch *batch, const batch_segment *s, int32_t n_old) {
     const double window = cache->kind == CACHE_WINDOW ? (double)cache->window : INFINITY;
-    double n_pairs = 0, n_slots = 0; /* of a row and a slot that it sees; that any row sees */
-    for (const batch_segment *s = batch->segments; s < batch->segments + batch->n_segments; s++) {
-        for (int32_t head = 0; head < cache->n_heads; head++) {
-            /* Each row sees one slot more than the last, until the window is full. */
-            double n_old = fmin(count_old_slots(cache, &s->lists[node->layer][head]), window - 1);
-            double n_growing = fmin(s->n_rows, window - n_old), n_most = n_old + n_growing;
-            n_pairs += n_growing * (n_old + 1 + n_most) / 2 + (s->n_rows - n_growing) * n_most;
-            n_slots += n_old + s->n_rows;
-        }
+    double first_slot = INFINITY, end_slot = 0;
+    for (int32_t row = 0; row < op_rows(node, batch); row++) {
+        const int32_t place = step_row(node, batch, row) - s->first_row;
+        if (place < 0 || place >= s->n_rows)
+            continue;
+        const double end = (double)n_old + (cache->is_mutual ? s->n_rows : place + 1),
+                     n_seen = fmin(end, window);
+        counts->n_pairs += n_seen;
+        first_slot = fmin(first_slot, end - n_seen);
+        end_slot = fmax(end_slot, end);
     }
+    counts->n_slots += fmax(0, end_slot - first_slot);
+}
+
+static op_cost attention_cost(const program *p, const op *node, const step_batch *batch) {
+    const int32_t layer = cache_layer(node);
+    const cache_spec *cache = &p->caches[layer];
+    slot_counts counts = {0};
+    for (const batch_segment *s = batch->segments; s < batch->segments + batch->n_segments; s++)
+        for (int32_t head = 0; head < cache->n_heads; head++)
+            count_seen_slots(&counts, cache, node, batch, s, count_old_slots(cache, &s->lists[layer][head]));
     const int32_t widths = p->values[node->inputs[0]].width + p->values[node->outputs[0]].width;
-    const int32_t slot_bytes =
-        stored_bytes(cache->key_type, cache->key_size) + stored_bytes(cache->value_type, cache->value_size);
-    return (op_cost){.macs[ARITHMETIC_FLOAT] = n_pairs * widths / cache->n_heads,
-                     .bytes = n_slots * slot_bytes};
+    const int32_t slot_bytes = stored_bytes(cache->key_type, cache->key_size) +
+                               (cache->is_latent ? 0 : stored_bytes(cache->value_type, cache->value_size));
+    return (op_cost){.macs[ARITHMETIC_FLOAT] = counts.n_pairs * widths / cache->n_heads,
+                     .bytes = counts.n_slots * slot_bytes};
 }
 
 op_cost infer_op_cost(const backend *device, const program *p, const op *node, const step_batch *batch) {
     const int32_t n_rows = op_rows(node, batch);
     switch (node->kind) {
     case OP_EMBED: return (op_cost){.bytes = n_rows * row_bytes(&node->embed.table->rows)};
-    case OP_LINEAR: return products_cost(device, p, node, 1, batch);
-    case OP_EXPERTS: return products_cost(device, p, node, node->experts.routing.n_used, batch);
+    case OP_LINEAR:
+    case OP_LINEAR_BY_HEAD:
+    case OP_EXPERTS: return products_cost(device, p, node, batch);
     case OP_ATTENTION: return attention_cost(p, node, batch);
     case OP_CONVOLVE: {
         const cache_spec *cache = &p->caches[node->layer];

@@ -133,7 +133,8 @@ static cpu_op *const ops[] = {
     [OP_SELECT] = infer_cpu_rowwise,       [OP_NORM] = infer_cpu_rowwise,
     [OP_ROPE] = infer_cpu_rowwise,         [OP_ADD] = infer_cpu_elementwise,
     [OP_MUL] = infer_cpu_elementwise,      [OP_SCALE] = infer_cpu_elementwise,
-    [OP_ACTIVATE] = infer_cpu_elementwise, [OP_LINEAR] = infer_cpu_linear,
+    [OP_ACTIVATE] = infer_cpu_elementwise, [OP_GATHER] = infer_cpu_gather,
+    [OP_LINEAR] = infer_cpu_linear,        [OP_LINEAR_BY_HEAD] = infer_cpu_linear_by_head,
     [OP_EXPERTS] = infer_cpu_experts,      [OP_ATTENTION] = infer_cpu_attention,
     [OP_CONVOLVE] = infer_cpu_convolve,    [OP_DELTA_SCAN] = infer_cpu_delta_scan,
 };

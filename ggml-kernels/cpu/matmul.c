@@ -349,9 +349,10 @@ void infer_cpu_multiply_tile(const worker *w, const tile_scratch *memory, const 
 
 void infer_cpu_finish_tile(const worker *w, float *sums, const product *p, const tile_range *range) {
     float biases[MAX_TILE_PANELS * PANEL_ROWS], *bias = p->step->bias ? biases : NULL;
+    const float *stored =
+        bias ? (const float *)p->step->bias->packed + (size_t)range->matrix * (size_t)p->rows->n_rows : NULL;
     for (int32_t row = 0; bias && row < range->n_rows; row++)
-        bias[row] = ((const float *)p->step->bias
-                         ->packed)[range->listed_rows ? range->listed_rows[row] : range->first_row + row];
+        bias[row] = stored[range->listed_rows ? range->listed_rows[row] : range->first_row + row];
     const float scale = p->step->scales ? ((const float *)p->step->scales->packed)[range->matrix] : 1;
     float row_scales[MAX_TILE_PANELS * PANEL_ROWS];
     if (has_row_scales(&p->layout))

@@ -44,8 +44,8 @@ void infer_numa_run(const numa_nodes *nodes, int32_t n_threads, thread_fn *work,
 /* ---- Weights ----
  *
  * Linux puts a page on the node of the thread that first touches it. In decoding, thread t of n reads part t
- * of n of each matrix's rows, or of the rows of all of an op's outputs together. It takes over a little from
- * its neighbours at the end, which matters only at the border of a node. */
+ * of n of each matrix's rows, or of the rows of all of an op's outputs or heads together. It takes over a
+ * little from its neighbours at the end, which matters only at the border of a node. */
 
 typedef struct placement {
     char *packed;
@@ -57,6 +57,11 @@ typedef struct placement {
 
 static void find_pool(placement *p, const op_weight *weight, const op *ops, int32_t n_ops) {
     for (const op *node = ops; node < ops + n_ops; node++) {
+        if (node->kind == OP_LINEAR_BY_HEAD && node->by_head.matrix == weight) {
+            const int64_t n_rows = p->n_rows * p->n_matrices;
+            *p = (placement){p->packed, p->matrix_bytes * (size_t)p->n_matrices, 1, n_rows, 0, n_rows};
+            return;
+        }
         if (node->kind != OP_LINEAR || node->linear.is_gated)
             continue;
         int64_t first_row = -1, n_rows = 0;

@@ -37,15 +37,22 @@ static double apply(double x, activation function) {
     return x;
 }
 
-/* Each function is x, 1 or 2 times a factor between 0 and 1. That factor may be off by 8 roundings: 4 for an
- * exponential or a polynomial, and 4 for the steps around it. No function has a slope above 1.13. */
+/* Most functions are x, 1 or 2 times a factor between 0 and 1. That factor may be off by 8 roundings: 4 for
+ * an exponential or a polynomial, and 4 for the steps around it. Only the square has a slope above 1.13. */
 estimate activated(estimate x, activation function) {
-    if (function == ACTIVATION_NONE)
-        return x;
-    double size = function == ACTIVATION_SIGMOID ? 1
-                  : function == ACTIVATION_TANH  ? 2
-                                                 : fabs(x.value) + x.error;
-    return (estimate){apply(x.value, function), 1.13 * x.error + 8 * ROUNDOFF * size};
+    const double value = apply(x.value, function);
+    double size = fabs(x.value) + x.error;
+    switch (function) {
+    case ACTIVATION_NONE: return x;
+    case ACTIVATION_RELU_SQUARED:
+        return rounded((estimate){value, apply(x.value + x.error, function) - value}, 1);
+    case ACTIVATION_CLAMPED_PLUS_ONE: return rounded((estimate){value, x.error}, 1);
+    case ACTIVATION_CAPPED_SWISH: size = fabs(fmin(x.value, 7)) + x.error; break;
+    case ACTIVATION_SIGMOID: size = 1; break;
+    case ACTIVATION_TANH: size = 2; break;
+    default: break;
+    }
+    return (estimate){value, 1.13 * x.error + 8 * ROUNDOFF * size};
 }
 
 estimate *read_value(rig *r, int32_t id) {
@@ -307,12 +314,12 @@ void multiply(estimate *out, const rig *r, const product_step *step, int32_t mat
     if (kind == INPUT_ANY || step->map || rows->type->is_rotated || a.n_four_bit_cols > 0)
         find_input_shifts(shifts, seen, rows->n_cols, &a);
     for (int32_t row = 0; row < rows->n_rows; row++) {
-        estimate sum = multiply_row(weight_of(step->matrix),
-                                    (size_t)matrix * (size_t)rows->n_rows + (size_t)row, seen, shifts, &a);
+        const size_t index = (size_t)matrix * (size_t)rows->n_rows + (size_t)row;
+        estimate sum = multiply_row(weight_of(step->matrix), index, seen, shifts, &a);
         if (step->scales)
             sum = times(sum, exactly(weight_of(step->scales)->floats[matrix]));
         if (step->bias)
-            sum = plus(sum, exactly(weight_of(step->bias)->floats[row]));
+            sum = plus(sum, exactly(weight_of(step->bias)->floats[index]));
         out[row] = activated(sum, step->function);
     }
     free(seen);

@@ -40,6 +40,10 @@ static inline double tensor_roundings(int32_t n) {
     return (9 + 2) * ceil(n / 8.0);
 }
 
+enum {
+    N_ACTIVATIONS = ACTIVATION_CLAMPED_PLUS_ONE + 1
+};
+
 estimate inverse_root(estimate x);
 estimate activated(estimate x, activation function);
 

@@ -143,6 +143,15 @@ static void experts_are_read_by_the_threads_that_placed_them(rig *r) {
     expect_readers_to_own_their_pages(r, &node, steps, COUNT(steps), 0.5);
 }
 
+static void heads_are_read_by_the_threads_that_placed_them(rig *r) {
+    for (int32_t n_heads = 2; n_heads <= 8; n_heads += 3) {
+        begin_scenario(r, 1, "%d heads", n_heads);
+        op node = {OP_LINEAR_BY_HEAD, .inputs = {add_random_value(r, n_heads * WIDTH, 1)},
+                   .outputs = {add_value(r, n_heads * 128)}, .by_head = {add_halves(r, 128, n_heads)}};
+        expect_readers_to_own_their_pages(r, &node, &(product_step *){&node.by_head}, 1, 1);
+    }
+}
+
 static void one_node_leaves_the_pages_alone(rig *r) {
     (void)r;
     const size_t n_bytes = 64 * PAGE_BYTES;
@@ -191,6 +200,7 @@ int main(void) {
     const kernel_case cases[] = {
         KERNEL_CASE(products_are_read_by_the_threads_that_placed_them),
         KERNEL_CASE(experts_are_read_by_the_threads_that_placed_them),
+        KERNEL_CASE(heads_are_read_by_the_threads_that_placed_them),
         KERNEL_CASE(one_node_leaves_the_pages_alone),
         KERNEL_CASE(no_huge_page_spans_two_nodes),
     };

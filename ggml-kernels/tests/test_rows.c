@@ -14,13 +14,15 @@ static void check_rows(rig *r, const op *node, const estimate *expected) {
 }
 
 static void check_lookups(rig *r, op node, int32_t n_threads) {
-    static const int32_t tokens[] = {0, 15, 16, 34, 15, 7}, positions[] = {1, 2, 31, 32, 33, 0};
+    static const int32_t tokens[] = {0, 15, 16, 34, 15, 7}, positions[] = {1, 2, 31, 32, 33, 0},
+                         types[] = {0, 0, 1, 1, 0, 1};
+    const int32_t *const rows[] = {[BY_TOKEN] = tokens, [BY_POSITION] = positions, [BY_TOKEN_TYPE] = types};
     const size_t width = (size_t)node.embed.table->rows.n_cols;
     r->options.n_threads = n_threads;
     program p = build_program(r, &node, 1);
-    run_program(r, &p, &(step_batch){tokens, positions, COUNT(tokens)});
+    run_program(r, &p, &(step_batch){tokens, positions, COUNT(tokens), .token_types = types});
     for (size_t row = 0; row < COUNT(tokens); row++) {
-        size_t index = (size_t)(node.embed.index == BY_POSITION ? positions : tokens)[row];
+        size_t index = (size_t)rows[node.embed.index][row];
         expect_same_bits(r, node.embed.table->packed ? "packed" : "unpacked",
                          row_of(r, node.outputs[0], (int32_t)row),
                          weight_of(node.embed.table)->floats + index * width, width);
@@ -42,7 +44,7 @@ static void embeddings_are_the_decoded_rows(rig *r) {
             op node = {OP_EMBED, .outputs = {add_value(r, spec.n_cols)}, .embed = {add_matrix(r, spec)}};
             check_lookups(r, node, 1);
             use_packed_matrices(r, false);
-            node.embed.index = BY_POSITION;
+            node.embed.index = mix % 3 ? BY_POSITION : BY_TOKEN_TYPE;
             check_lookups(r, node, 3);
         }
     }
@@ -74,6 +76,32 @@ static void later_ops_run_on_the_selected_rows(rig *r) {
     }
 }
 
+/* Runs of sources go on over the border between the inputs, and over the ends of blocks of work. */
+static void gathered_values_are_copies(rig *r) {
+    static const int32_t longest_runs[] = {1, 70, 5000};
+    for (size_t i = 0; i < 2 * COUNT(widths); i++) {
+        const int32_t width = widths[i / 2], a_width = 1 + width / 3, b_width = i % 2 ? 1 + width / 2 : 0;
+        begin_scenario(r, i % 4 < 2 ? 18 : 1, "%d of %d and %d", width, a_width, b_width);
+        const int32_t a = add_random_value(r, a_width, 9), b = b_width ? add_random_value(r, b_width, 9) : 0;
+        float *sources = take_memory(r, (size_t)width, sizeof *sources);
+        for (int32_t col = 0, source = 0; col < width; col++, source++) {
+            if (source == a_width + b_width || random_below(r, (uint32_t)longest_runs[i % 3]) == 0)
+                source = (int32_t)random_below(r, (uint32_t)(a_width + b_width));
+            sources[col] = (float)source;
+        }
+        const op node = {OP_GATHER, .inputs = {a, b}, .outputs = {add_value(r, width)},
+                         .sources = add_given_floats(r, sources, width, 1)};
+        estimate *expected = read_value(r, node.outputs[0]), *next = expected;
+        for (int32_t row = 0; row < r->options.max_rows; row++)
+            for (int32_t col = 0; col < width; col++) {
+                const int32_t source = (int32_t)sources[col];
+                *next++ = exactly(source < a_width ? row_of(r, a, row)[source]
+                                                   : row_of(r, b, row)[source - a_width]);
+            }
+        check_rows(r, &node, expected);
+    }
+}
+
 static void sums_products_and_scaling(rig *r) {
     static const op_kind kinds[] = {OP_ADD, OP_MUL, OP_SCALE};
     for (size_t i = 0; i < COUNT(kinds) * COUNT(widths); i++) {
@@ -93,15 +121,16 @@ static void sums_products_and_scaling(rig *r) {
     }
 }
 
-/* One row walks from -20 to 20, and two go through every size of either sign. */
+/* One row walks from -20 to 20, and two go through every size of either sign that does not overflow. */
 static void activations_match_libm(rig *r) {
     const int32_t width = 4001;
-    for (activation function = ACTIVATION_NONE; function <= ACTIVATION_TANH; function++) {
+    for (activation function = ACTIVATION_NONE; (int)function < N_ACTIVATIONS; function++) {
         begin_scenario(r, 3, "activation %d", function);
         const int32_t x = add_value(r, width), out = add_value(r, width);
         for (int32_t i = 0; i < width; i++) {
             row_of(r, x, 0)[i] = (float)(i - 2000) / 100;
-            row_of(r, x, 1)[i] = powf(10, (float)(i - 2000) / 55);
+            row_of(r, x, 1)[i] =
+                powf(10, (float)(i - 2000) / (function == ACTIVATION_RELU_SQUARED ? 110 : 55));
             row_of(r, x, 2)[i] = -row_of(r, x, 1)[i];
         }
         row_of(r, x, 2)[0] = -FLT_MAX;
@@ -110,8 +139,7 @@ static void activations_match_libm(rig *r) {
             expected[i] = activated(expected[i], function);
         const op node = {OP_ACTIVATE, .inputs = {x}, .outputs = {out}, .function = function};
         check_rows(r, &node, expected);
-        if (function != ACTIVATION_NONE)
-            assert_true(row_of(r, out, 2)[0] == (function == ACTIVATION_TANH ? -1 : 0));
+        assert_true(row_of(r, out, 2)[0] == expected[2 * width].value);
 
         row_of(r, x, 0)[0] = row_of(r, x, 2)[width - 1] = NAN;
         run_op(r, &node);
@@ -182,7 +210,7 @@ int main(void) {
         KERNEL_CASE(embeddings_are_the_decoded_rows), KERNEL_CASE(later_ops_run_on_the_selected_rows),
         KERNEL_CASE(sums_products_and_scaling),       KERNEL_CASE(activations_match_libm),
         KERNEL_CASE(norms_of_rows_and_of_heads),      KERNEL_CASE(angles_follow_positions),
-        KERNEL_CASE(whole_and_partial_rotations),
+        KERNEL_CASE(whole_and_partial_rotations),     KERNEL_CASE(gathered_values_are_copies),
     };
     return run_on_every_device(cases, COUNT(cases));
 }

@@ -317,6 +317,15 @@ const op_weight *add_floats(rig *r, int32_t n_rows, int32_t n_cols, float low, f
     return &w->base;
 }
 
+const op_weight *add_given_floats(rig *r, const float *data, int32_t n_rows, int32_t n_cols) {
+    const tensor_rows rows = {
+        infer_type_info(TYPE_F32), (const uint8_t *)data, n_cols, n_rows, 1, n_rows, n_rows};
+    weight *w = add_weight(r, rows, WEIGHT_FLOATS);
+    memcpy(w->floats, data, (size_t)n_rows * (size_t)n_cols * sizeof *data);
+    pack_weight(r, w);
+    return &w->base;
+}
+
 const op_weight *add_map(rig *r, int32_t n_cols) {
     float *data = take_memory(r, 2 * (size_t)n_cols, sizeof *data);
     for (int32_t col = 0; col < n_cols; col++) {
@@ -325,11 +334,7 @@ const op_weight *add_map(rig *r, int32_t n_cols) {
         data[other] = (float)col;
         data[n_cols + col] = random_between(r, 0.25f, 2) * (random_below(r, 2) ? 1.0f : -1.0f);
     }
-    const tensor_rows rows = {infer_type_info(TYPE_F32), (const uint8_t *)data, n_cols, 2, 1, 2, 2};
-    weight *w = add_weight(r, rows, WEIGHT_FLOATS);
-    memcpy(w->floats, data, 2 * (size_t)n_cols * sizeof *data);
-    pack_weight(r, w);
-    return &w->base;
+    return add_given_floats(r, data, 2, n_cols);
 }
 
 norm_step add_norm(rig *r, int32_t length, bool is_layer_norm) {

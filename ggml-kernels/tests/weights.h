@@ -46,6 +46,12 @@ typedef struct matrix_spec {
 /* The supported types that $INFER_TEST_TYPE allows, in turn, from and to NULL. */
 const type_info *next_type(const type_info *type);
 
+/* Steps through them without end, so that neighbouring products differ. */
+static inline const type_info *cycle(const type_info **type) {
+    *type = next_type(*type) ? next_type(*type) : next_type(NULL);
+    return *type;
+}
+
 /* Its data is at an odd address. Weights are about as large as keeps a product near the size of its input. */
 const op_weight *add_matrix(rig *r, matrix_spec spec);
 
@@ -54,6 +60,7 @@ const op_weight *add_twin(rig *r, const op_weight *sparse);
 
 /* WEIGHT_FLOATS */
 const op_weight *add_floats(rig *r, int32_t n_rows, int32_t n_cols, float low, float high);
+const op_weight *add_given_floats(rig *r, const float *data, int32_t n_rows, int32_t n_cols);
 
 /* A random column_map. */
 const op_weight *add_map(rig *r, int32_t n_cols);

@@ -79,6 +79,9 @@ static void describe_shape(char shape[MAX_LABEL], const program *program, const 
     const int32_t width = program->values[node->outputs[0]].width;
     switch (node->kind) {
     case OP_LINEAR: return;
+    case OP_LINEAR_BY_HEAD:
+        infer_text_append(shape, MAX_LABEL, "%d heads: ", count_matrices_met(node));
+        return;
     case OP_EXPERTS:
         infer_text_append(shape, MAX_LABEL, "%d of %d: ", node->experts.routing.n_used,
                           node->experts.up.matrix->rows.n_matrices);
@@ -89,7 +92,7 @@ static void describe_shape(char shape[MAX_LABEL], const program *program, const 
         return;
     case OP_ATTENTION:
     case OP_DELTA_SCAN: {
-        const cache_spec *cache = &program->caches[node->layer];
+        const cache_spec *cache = &program->caches[cache_layer(node)];
         infer_text_append(shape, MAX_LABEL, "%d heads on %d x %d", width / cache->value_size, cache->n_heads,
                           cache->key_size);
         if (cache->kind == CACHE_WINDOW)

@@ -2,34 +2,11 @@
 
 #include <math.h>
 
+#include "routing.h"
+
 /* ---- Routing ---- */
 
-typedef struct choice {
-    int32_t expert;
-    float share;
-} choice;
-
-/* As a backend does: the highest logits win, and the lower index on a tie. */
-static void choose_experts(choice *chosen, const op *node, const float *logits, int32_t n_experts) {
-    const int32_t n_used = node->experts.routing.n_used;
-    bool is_taken[MAX_EXPERTS];
-    memset(is_taken, 0, (size_t)n_experts * sizeof *is_taken);
-    for (int32_t i = 0; i < n_used; i++) {
-        int32_t best = -1;
-        for (int32_t expert = 0; expert < n_experts; expert++)
-            if (!is_taken[expert] && (best < 0 || logits[expert] > logits[best]))
-                best = expert;
-        is_taken[chosen[i].expert = best] = true;
-    }
-    float largest = logits[chosen[0].expert], total = 0;
-    for (int32_t expert = 0; expert < n_experts; expert++)
-        if (is_taken[expert] || !node->experts.routing.renormalizes)
-            total += expf(logits[expert] - largest);
-    for (int32_t i = 0; i < n_used; i++)
-        chosen[i].share = expf(logits[chosen[i].expert] - largest) / total;
-}
-
-static void sort_by_expert(routing *out, const choice *choices, int64_t n_choices, int32_t n_used,
+static void sort_by_expert(routing *out, const expert_choice *choices, int64_t n_choices, int32_t n_used,
                            int32_t n_experts) {
     for (int64_t i = 0; i < n_choices; i++)
         out->starts[choices[i].expert]++;
@@ -47,17 +24,19 @@ infer_status infer_inputs_route(routing *out, const staged_model *model, const o
     *out = (routing){0};
     if (node->kind != OP_EXPERTS)
         return INFER_OK;
-    const int32_t n_experts = model->graph->widths[node->inputs[2]], n_used = node->experts.routing.n_used;
+    const routing_step *step = &node->experts.routing;
+    const int32_t n_experts = model->graph->widths[node->inputs[2]], n_used = step->n_used;
     const int64_t n_choices = count_tokens(s->text) * n_used;
     out->starts = infer_alloc(NULL, (size_t)n_experts + 1, sizeof *out->starts);
     out->rows = infer_alloc(NULL, (size_t)n_choices, sizeof *out->rows);
     out->shares = infer_alloc(NULL, (size_t)n_choices, sizeof *out->shares);
-    choice *choices = infer_alloc(NULL, (size_t)n_choices, sizeof *choices);
+    expert_choice *choices = infer_alloc(NULL, (size_t)n_choices, sizeof *choices);
     const bool has_memory = out->starts && out->rows && out->shares && choices;
     if (has_memory) {
+        const float *bias = step->bias ? (const float *)step->bias->rows.data : NULL;
         for (int64_t row = 0; row < count_tokens(s->text); row++)
-            choose_experts(choices + row * n_used, node, s->values[node->inputs[2]] + row * n_experts,
-                           n_experts);
+            infer_route_token(choices + row * n_used, step, bias,
+                              s->values[node->inputs[2]] + row * n_experts, n_experts);
         sort_by_expert(out, choices, n_choices, n_used, n_experts);
     }
     infer_release(NULL, choices);

@@ -1,9 +1,9 @@
 /* OP_EXPERTS. Each use of an expert by a token is a job. Jobs are sorted by expert, so that every expert is
  * one product over its own tokens, which it reads in place. A token adds its experts in ascending order. */
-#include <math.h>
 #include <string.h>
 
 #include "cpu/matmul.h"
+#include "routing.h"
 
 enum {
     GATE,
@@ -27,7 +27,7 @@ typedef struct experts_work {
     tile_scratch tile;
     input_set inputs, hidden_inputs; /* by token; by job */
     float *hidden;                   /* [job][the experts' width] */
-    job *chosen;                     /* [token][n_used] */
+    expert_choice *chosen;           /* [token][n_used] */
     /* Each thread sorts for itself, which is quicker than waiting for one to do it. */
     job *jobs;
     job_run *runs;
@@ -35,29 +35,9 @@ typedef struct experts_work {
     int32_t *next_job; /* by expert */
 } experts_work;
 
-/* Chooses the experts with the highest logits; the lower index wins a tie. */
-static void route(job *chosen, const op *node, const float *logits, int32_t n_experts, int32_t token) {
-    const int32_t n_used = node->experts.routing.n_used;
-    for (int32_t expert = 0; expert < n_experts; expert++) {
-        int32_t place = min_i32(expert, n_used);
-        for (; place > 0 && logits[expert] > logits[chosen[place - 1].expert]; place--)
-            if (place < n_used)
-                chosen[place] = chosen[place - 1];
-        if (place < n_used)
-            chosen[place] = (job){expert, token};
-    }
-    float largest = logits[chosen[0].expert], total = 0;
-    for (int32_t expert = 0; expert < n_experts; expert++)
-        total += logits[expert] * 0; /* a NaN loses every comparison, but must not go unnoticed */
-    for (int32_t i = 0; i < (node->experts.routing.renormalizes ? n_used : n_experts); i++)
-        total += expf(logits[node->experts.routing.renormalizes ? chosen[i].expert : i] - largest);
-    for (int32_t i = 0; i < n_used; i++)
-        chosen[i].share = expf(logits[chosen[i].expert] - largest) / total;
-}
-
-static void sort_jobs(experts_work *work, int32_t n_jobs, int32_t n_experts) {
+static void sort_jobs(experts_work *work, int32_t n_tokens, int32_t n_used, int32_t n_experts) {
     memset(work->next_job, 0, (size_t)n_experts * sizeof *work->next_job);
-    for (int32_t i = 0; i < n_jobs; i++)
+    for (int32_t i = 0; i < n_tokens * n_used; i++)
         work->next_job[work->chosen[i].expert]++;
     for (int32_t expert = 0, first = 0; expert < n_experts; expert++) {
         int32_t count = work->next_job[expert];
@@ -66,8 +46,10 @@ static void sort_jobs(experts_work *work, int32_t n_jobs, int32_t n_experts) {
         work->next_job[expert] = first;
         first += count;
     }
-    for (int32_t i = 0; i < n_jobs; i++)
-        work->jobs[work->next_job[work->chosen[i].expert]++] = work->chosen[i];
+    const expert_choice *choice = work->chosen;
+    for (int32_t token = 0; token < n_tokens; token++)
+        for (int32_t i = 0; i < n_used; i++, choice++)
+            work->jobs[work->next_job[choice->expert]++] = (job){choice->expert, token, choice->share};
 }
 
 /* A thread takes the same rows of whichever experts are chosen, and numa.c has put those on its node. */
@@ -125,7 +107,8 @@ static void compute_outputs(worker *w, const op *node, const experts_work *work)
 }
 
 void infer_cpu_experts(worker *w, const op *node) {
-    const int32_t n_experts = value_width(w, node->inputs[2]), n_used = node->experts.routing.n_used;
+    const routing_step *routing = &node->experts.routing;
+    const int32_t n_experts = value_width(w, node->inputs[2]), n_used = routing->n_used;
     const size_t n_jobs = (size_t)w->n_rows * (size_t)n_used,
                  width = (size_t)node->experts.up.matrix->rows.n_rows;
     experts_work work = {.products = {infer_cpu_product(w, &node->experts.gate),
@@ -135,7 +118,7 @@ void infer_cpu_experts(worker *w, const op *node) {
     work.inputs = infer_cpu_take_inputs(w, &w->shared, work.products, DOWN, (size_t)w->n_rows);
     work.hidden_inputs = infer_cpu_take_inputs(w, &w->shared, &work.products[DOWN], 1, n_jobs);
     work.hidden = scratch_take(&w->shared, n_jobs * width, sizeof(float));
-    work.chosen = scratch_take(&w->shared, n_jobs, sizeof(job));
+    work.chosen = scratch_take(&w->shared, n_jobs, sizeof(expert_choice));
     work.jobs = scratch_take(&w->own, n_jobs, sizeof(job));
     work.runs = scratch_take(&w->own, n_jobs, sizeof(job_run));
     work.next_job = scratch_take(&w->own, (size_t)n_experts, sizeof(int32_t));
@@ -143,12 +126,12 @@ void infer_cpu_experts(worker *w, const op *node) {
         return;
 
     for (int64_t token; infer_team_next(&w->team, &token, w->n_rows);) {
-        route(work.chosen + token * n_used, node, value_row(w, node->inputs[2], token), n_experts,
-              (int32_t)token);
+        infer_route_token(work.chosen + token * n_used, routing, routing->bias ? routing->bias->packed : NULL,
+                          value_row(w, node->inputs[2], token), n_experts);
         infer_cpu_prepare_input(w, &work.inputs, token, value_row(w, node->inputs[0], token));
     }
     infer_team_barrier(&w->team);
-    sort_jobs(&work, (int32_t)n_jobs, n_experts);
+    sort_jobs(&work, w->n_rows, n_used, n_experts);
     compute_hidden(w, &work);
     infer_team_barrier(&w->team);
     for (int64_t i; infer_team_next(&w->team, &i, (int64_t)n_jobs);)

@@ -4,6 +4,7 @@
 
 #include "cpu/worker.h"
 #include "formats/rotation.h"
+#include "integers.h"
 
 void infer_cpu_rotate_head(float *head, const rope_step *rope, const float *angles) {
     const int32_t n_pairs = rope->n_pairs;
@@ -107,5 +108,35 @@ void infer_cpu_elementwise(worker *w, const op *node) {
         case OP_SCALE: w->kernels->scale(out, x, node->factor, NULL, n); break;
         default: w->kernels->activate(out, x, node->function, n); /* OP_ACTIVATE */
         }
+    }
+}
+
+/* Sources come in runs, which are found once for a block of rows. */
+static void gather_block(const worker *w, const op *node, int32_t first_row, int32_t end_row, int32_t col,
+                         int32_t end_col) {
+    const float *sources = node->sources->packed;
+    const int32_t border = value_width(w, node->inputs[0]);
+    for (int32_t length; col < end_col; col += length) {
+        const int32_t source = (int32_t)sources[col];
+        const bool is_second = source >= border;
+        const int32_t max_length = is_second ? end_col - col : min_i32(end_col - col, border - source);
+        for (length = 1; length < max_length && (int32_t)sources[col + length] == source + length;)
+            length++;
+        for (int32_t row = first_row; row < end_row; row++)
+            memcpy(value_row(w, node->outputs[0], row) + col,
+                   value_row(w, node->inputs[is_second], row) + (is_second ? source - border : source),
+                   (size_t)length * sizeof(float));
+    }
+}
+
+void infer_cpu_gather(worker *w, const op *node) {
+    const int32_t block_rows = 16, block_cols = 2048, width = value_width(w, node->outputs[0]);
+    const int32_t n_across = divide_up(width, block_cols);
+    const int64_t n_blocks = (int64_t)divide_up(w->n_rows, block_rows) * n_across;
+    for (int64_t item; !is_measuring(w) && infer_team_next(&w->team, &item, n_blocks);) {
+        const int32_t row = (int32_t)(item / n_across) * block_rows,
+                      col = (int32_t)(item % n_across) * block_cols;
+        gather_block(w, node, row, min_i32(row + block_rows, w->n_rows), col,
+                     min_i32(col + block_cols, width));
     }
 }
