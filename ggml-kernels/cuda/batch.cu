@@ -78,10 +78,11 @@ list_totals choose_layers(batch_mirror &mirror, const program &p, const step_bat
         mirror.layers[layer] = {};
     list_totals totals = {};
     for (const op *node = first_op_of(&p, &batch); node < end_op_of(&p, &batch); node++) {
-        if (!uses_cache(node) || mirror.layers[node->layer].is_used)
+        const int32_t layer = cache_layer(node);
+        if (!uses_cache(node) || mirror.layers[layer].is_used)
             continue;
-        mirror.layers[node->layer].is_used = true;
-        visit_lists(p, batch, node->layer, [&](const page_list &, int32_t n_pages) {
+        mirror.layers[layer].is_used = true;
+        visit_lists(p, batch, layer, [&](const page_list &, int32_t n_pages) {
             totals = {totals.n_lists + 1, totals.n_pages + n_pages};
         });
     }
@@ -173,16 +174,18 @@ struct batch_writer {
 };
 
 size_t row_bytes(const step_batch &batch) {
-    return round_up((3 * (size_t)batch.n_rows + batch.n_selected) * sizeof(int32_t) +
+    return round_up((4 * (size_t)batch.n_rows + batch.n_selected) * sizeof(int32_t) +
                         round_up(batch.n_rows * sizeof(bool), sizeof(int32_t)) +
-                        batch.n_segments * (2 * sizeof(device_segment) + sizeof(int32_t)),
+                        batch.n_segments * (3 * sizeof(device_segment) + sizeof(int32_t)),
                     alignof(device_list));
 }
 
 void write_rows(batch_writer &writer, device_batch &out, const step_batch &batch) {
     out.tokens = writer.append_copy(batch.tokens, batch.n_rows);
     out.positions = writer.append_copy(batch.positions, batch.n_rows);
+    out.token_types = writer.append_copy(batch.token_types, batch.n_rows);
     out.selected_rows = writer.append_copy(batch.selected_rows, batch.n_selected);
+    out.n_rows = batch.n_rows;
     out.n_segments = batch.n_segments;
     int32_t *row_segments = writer.append(out.row_segments, batch.n_rows);
     device_segment *segments = writer.append(out.segments, batch.n_segments);
@@ -190,6 +193,17 @@ void write_rows(batch_writer &writer, device_batch &out, const step_batch &batch
         segments[i] = {batch.segments[i].first_row, batch.segments[i].n_rows};
         for (int32_t row = 0; row < segments[i].n_rows; row++)
             row_segments[segments[i].first_row + row] = i;
+    }
+}
+
+void write_selected_segments(batch_writer &writer, device_batch &out, const step_batch &batch) {
+    device_segment *ranges = writer.append(out.selected_segments, batch.n_segments);
+    const int32_t n_selected = batch.selected_rows ? batch.n_selected : 0;
+    for (int32_t i = 0, next = 0; i < batch.n_segments; i++) {
+        const int32_t first = next, end_row = batch.segments[i].first_row + batch.segments[i].n_rows;
+        while (next < n_selected && batch.selected_rows[next] < end_row)
+            next++;
+        ranges[i] = {first, next - first};
     }
 }
 
@@ -252,7 +266,7 @@ size_t write_lists(batch_writer &writer, step &s, const step_batch &batch, size_
 device_fault open_mirror(batch_mirror &mirror, const gpu &device, const program &p) {
     for (const op *node = p.ops; node < p.ops + p.n_ops; node++)
         if (uses_cache(node))
-            mirror.n_layers = larger(mirror.n_layers, node->layer + 1);
+            mirror.n_layers = larger(mirror.n_layers, cache_layer(node) + 1);
     mirror.layers = allocate_zeros<mirrored_layer>(device.memory, larger(mirror.n_layers, 1));
     return mirror.layers ? nullptr : NO_HOST_MEMORY;
 }
@@ -282,6 +296,7 @@ void send_batch(step &s, batch_mirror &mirror, const step_batch &batch) {
 
     batch_writer writer = {mirror, 0};
     write_rows(writer, s.batch, batch);
+    write_selected_segments(writer, s.batch, batch);
     write_marks(writer, s, batch);
     const size_t n_changed = write_lists(writer, s, batch, totals.n_lists);
     s.check(cudaMemcpyAsync(mirror.on_device.data, mirror.pinned.data, n_changed, cudaMemcpyHostToDevice,

@@ -20,8 +20,8 @@ struct mirrored_layer {
 /* Start from zeros. Until a buffer moves, the addresses in a device_batch depend only on the range of ops and
  * on the counts of rows, selected rows and segments, so a graph may hold them. */
 struct batch_mirror {
-    /* Both are  tokens | positions | selected rows | row segments | segments | marks | packs | lists | page
-     * ids. */
+    /* Both are  tokens | positions | token types | selected rows | row segments | segments | selected
+     * segments | marks | packs | lists | page ids. */
     growing_buffer pinned, on_device;
     size_t n_equal_bytes; /* from their start */
 

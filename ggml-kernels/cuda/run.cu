@@ -69,7 +69,7 @@ void launch_step(step &s, program_state &state, const step_batch &batch) {
     for (int32_t i = shape.first_op; i < shape.end_op && !s.fault; i++) {
         const op &node = s.program->ops[i];
         s.n_rows = op_rows(&node, &batch);
-        s.lists = uses_cache(&node) ? state.mirror.layers[node.layer].lists : nullptr;
+        s.lists = uses_cache(&node) ? state.mirror.layers[cache_layer(&node)].lists : nullptr;
         if (batch.op_seconds)
             mark_time(s, state.events[i]);
         if (s.n_rows > 0)
@@ -187,6 +187,7 @@ size_t measure_scratch(const gpu &device, const program &p) {
             for (int i = 0; i < (uses_cache(node) || has_mask(node) ? 2 : 1); i++) {
                 s.n_rows = n_rows;
                 s.has_sparse_rows = i > 0;
+                s.batch.n_rows = i == 0 ? p.options.max_rows : n_rows;
                 s.batch.n_segments = i == 0 ? 1 : n_rows;
                 s.batch.n_packs = s.batch.n_segments / 2;
                 s.batch.n_packed_rows = s.batch.n_segments;

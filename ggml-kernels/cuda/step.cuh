@@ -31,11 +31,12 @@ struct device_segment {
 
 /* A step_batch in device memory, all in place before the step's first kernel starts. */
 struct device_batch {
-    const int32_t *tokens, *positions, *selected_rows;
+    const int32_t *tokens, *positions, *token_types, *selected_rows;
     const bool *is_sparse; /* [n_rows] */
     const device_segment *segments;
-    const int32_t *row_segments; /* [n_rows] */
-    int32_t n_segments;
+    const device_segment *selected_segments; /* the range of selected_rows that each segment has */
+    const int32_t *row_segments;             /* [n_rows] */
+    int32_t n_rows, n_segments;
     /* If every segment has one row, those that start with the same pages form packs. */
     const int32_t *packed_rows;  /* pack by pack */
     const device_segment *packs; /* ranges of those */
