@@ -71,6 +71,9 @@ infer_status infer_draft_model_init(draft_model *d, const infer_model *main_mode
     if (!draft->graph)
         return FAIL(error, INFER_ERROR_ARGUMENT,
                     "the draft model was loaded with INFER_MODEL_VOCABULARY_ONLY");
+    if (draft->info.output != INFER_OUTPUT_LOGITS)
+        return FAIL(error, INFER_ERROR_UNSUPPORTED,
+                    "the draft model gives no logits, so it cannot guess tokens");
     TRY(check_vocabulary(draft, main_model, error));
     const infer_engine_options options = choose_options(draft, main_model, limits);
     d->n_vocab = min_i32(draft->info.n_vocab, main_model->info.n_vocab);

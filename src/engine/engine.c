@@ -129,6 +129,11 @@ static infer_status report_fault(const infer_engine *e, infer_error *error) {
 
 static infer_status check_prompt_fits(const infer_engine *e, const job *j, infer_error *error) {
     const int32_t n_tokens = j->n_prompt;
+    if (e->main.scheduler.limits.is_mutual && n_tokens > e->stats.max_step_tokens)
+        return FAIL(error, INFER_ERROR_CONTEXT,
+                    "a bidirectional model reads a text in one step, but the text has %d tokens and a step "
+                    "holds %d; raise max_step_tokens (-b), or truncate to a shorter context (-c)",
+                    n_tokens, e->stats.max_step_tokens);
     unsigned long long n_bytes = infer_kv_bytes_at(&e->main.store, n_tokens) +
                                  infer_scheduler_overhead(&e->main.scheduler, j),
                        limit = e->main.scheduler.limits.max_cache_bytes;
@@ -136,6 +141,26 @@ static infer_status check_prompt_fits(const infer_engine *e, const job *j, infer
         return FAIL(error, INFER_ERROR_MEMORY,
                     "a prompt of %d tokens needs %llu bytes of cache, but max_cache_bytes is %llu", n_tokens,
                     n_bytes, limit);
+    return INFER_OK;
+}
+
+static bool is_endless(const infer_engine *e) {
+    return e->main.setup.losses.eviction.max_position > 0;
+}
+
+/* Takes the request over, even if it fails. */
+static infer_status queue_request(infer_request_id *id, infer_engine *e, request *r, infer_error *error) {
+    infer_status status = check_prompt_fits(e, &r->job, error);
+    if (status != INFER_OK) {
+        infer_request_free(r);
+        return status;
+    }
+    r->id = ++e->last_id;
+    if (id)
+        *id = r->id;
+    infer_speculation_begin(r);
+    infer_scheduler_add(&e->main.scheduler, &r->job);
+    update_stats(e);
     return INFER_OK;
 }
 
@@ -148,20 +173,22 @@ infer_status infer_engine_submit(infer_request_id *id, infer_engine *engine, con
         return FAIL(error, INFER_ERROR_ARGUMENT, "%s: request is NULL", __func__);
     TRY(report_fault(engine, error));
     request *r;
-    TRY(infer_request_create(&r, engine->model, given, engine->main.setup.losses.eviction.max_position > 0,
-                             engine->speculator.max_drafted, error));
-    infer_status status = check_prompt_fits(engine, &r->job, error);
-    if (status != INFER_OK) {
-        infer_request_free(r);
-        return status;
-    }
-    r->id = ++engine->last_id;
+    TRY(infer_request_create(&r, engine->model, given, is_endless(engine), engine->speculator.max_drafted,
+                             error));
+    return queue_request(id, engine, r, error);
+}
+
+infer_status infer_engine_submit_embedding(infer_request_id *id, infer_engine *engine,
+                                           const infer_embedding_request *given, infer_error *error) {
     if (id)
-        *id = r->id;
-    infer_speculation_begin(r);
-    infer_scheduler_add(&engine->main.scheduler, &r->job);
-    update_stats(engine);
-    return INFER_OK;
+        *id = 0;
+    REQUIRE_ARGUMENT(error, engine);
+    if (!given)
+        return FAIL(error, INFER_ERROR_ARGUMENT, "%s: request is NULL", __func__);
+    TRY(report_fault(engine, error));
+    request *r;
+    TRY(infer_request_create_embedding(&r, engine->model, given, is_endless(engine), error));
+    return queue_request(id, engine, r, error);
 }
 
 void infer_engine_cancel(infer_engine *engine, infer_request_id id) {
@@ -192,10 +219,11 @@ static int32_t choose_n_top(const infer_engine *e) {
 static void advance_request(infer_engine *e, request *r, prediction predicted, size_t row) {
     const job *j = &r->job;
     const int32_t n_accepted_before = r->n_accepted;
-    infer_reply_recycle(r->reply);
+    const size_t width = (size_t)e->model->info.output_width;
+    if (r->reply)
+        infer_reply_recycle(r->reply);
     for (int32_t position = j->next_output - j->n_outputs; position < j->next_output; position++, row++) {
-        const prediction here = {predicted.logits ? predicted.logits + row * (size_t)e->model->info.n_vocab
-                                                  : NULL,
+        const prediction here = {predicted.logits ? predicted.logits + row * width : NULL,
                                  predicted.top + row * (size_t)predicted.n_top, predicted.n_top};
         e->n_events +=
             infer_request_advance(&e->events[e->n_events], e->top[row], r, e->main.sampler, here, position);

@@ -1,4 +1,5 @@
 /* infer_generate: the loop that a host would write, for one request. */
+#include "engine/model.h"
 #include "engine/options.h"
 
 static infer_status make_prompt(infer_prompt **out, const infer_model *model, const char *text, size_t length,
@@ -31,6 +32,7 @@ infer_status infer_generate(const infer_model *model, const char *text, size_t l
     REQUIRE_ARGUMENT(error, on_text);
     infer_request request;
     TRY(infer_options_read(&request, sizeof request, settings, "infer_request", error));
+    TRY(infer_model_require_output(&model->info, INFER_OUTPUT_LOGITS, error));
     infer_prompt *prompt;
     TRY(make_prompt(&prompt, model, text, length, error));
     request.tokens = infer_prompt_tokens(&request.n_tokens, prompt);

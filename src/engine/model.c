@@ -2,12 +2,17 @@
 #include "engine/model.h"
 
 #include <fenv.h>
+#include <stdio.h>
 
 #include "cpu/cpu.h"
 #include "engine/options.h"
 #include "engine/origin.h"
 #include "engine/sparsity.h"
 #include "sample/sampler.h"
+
+_Static_assert((int)INFER_OUTPUT_DEFAULT == OUTPUT_USUAL && (int)INFER_OUTPUT_LOGITS == OUTPUT_LOGITS &&
+                   (int)INFER_OUTPUT_EMBEDDINGS == OUTPUT_STATES && (int)INFER_OUTPUT_SCORES == OUTPUT_SCORES,
+               "one is cast to the other");
 
 const char *infer_version(void) {
     return INFER_VERSION;
@@ -21,6 +26,8 @@ infer_status infer_model_read_options(infer_model_options *out, const infer_mode
     TRY(infer_options_check_range("the number of threads", out->n_threads, 0, MAX_THREADS, error));
     TRY(infer_options_check_range("n_gpu_layers", out->n_gpu_layers, 0, INT32_MAX, error));
     TRY(infer_options_check_range("n_cpu_expert_layers", out->n_cpu_expert_layers, 0, INT32_MAX, error));
+    TRY(infer_options_check_range("infer_model_options.output", out->output, 0, INFER_OUTPUT_SCORES, error));
+    TRY(infer_options_check_range("infer_model_options.reserved", out->reserved, 0, 0, error));
     if (!(out->mlp_sparsity >= 0 && out->mlp_sparsity <= 1))
         return FAIL(error, INFER_ERROR_ARGUMENT, "mlp_sparsity must be from 0 to 1, not %g",
                     (double)out->mlp_sparsity);
@@ -79,6 +86,7 @@ static infer_status read_description(infer_model *model, infer_error *error) {
     TRY(copy_string(&architecture, model, "general.architecture", error));
     TRY(copy_string(&chat->source, model, "tokenizer.chat_template", error));
     TRY(copy_string(&chat->tool_use_source, model, "tokenizer.chat_template.tool_use", error));
+    TRY(copy_string(&model->rerank_template, model, "tokenizer.chat_template.rerank", error));
     chat->bos_text =
         info->bos_token < 0 ? str_from("") : infer_tokenizer_text(model->tokenizer, info->bos_token);
     chat->eos_text =
@@ -108,14 +116,44 @@ static infer_sampling read_sampling(const gguf_file *file) {
     return infer_sampling_check(&advised, NULL) == INFER_OK ? advised : usual;
 }
 
+static int32_t find_relevant_label(const infer_model *model) {
+    const int32_t last = model->info.output_width - 1;
+    char key[128];
+    snprintf(key, sizeof key, "%s.classifier.output_labels", model->info.architecture);
+    const gguf_entry *labels = infer_gguf_find(model->file, key);
+    const size_t n_labels = labels && labels->type == GGUF_STRING ? labels->n_items : 0;
+    for (int32_t i = 0; i < last && (size_t)i < n_labels; i++)
+        if (str_is(labels->strings[i], "yes"))
+            return i;
+    return last;
+}
+
+static infer_pooling choose_pooling(const model_graph *built) {
+    if (built->output == OUTPUT_SCORES)
+        return INFER_POOLING_RANK;
+    switch (built->pooling) {
+    case POOLING_MEAN: return INFER_POOLING_MEAN;
+    case POOLING_FIRST: return INFER_POOLING_FIRST;
+    case POOLING_LAST: return INFER_POOLING_LAST;
+    default: /* in a decoder, only the last token has seen the whole text */
+        return built->is_mutual ? INFER_POOLING_MEAN : INFER_POOLING_LAST;
+    }
+}
+
 infer_status infer_model_build_graph(graph **out, infer_model_info *info, const gguf_file *file,
                                      const infer_model_options *options, const infer_allocator *allocator,
                                      infer_error *error) {
     model_graph built;
-    TRY(infer_models_build(&built, file, options->context_length, OUTPUT_LOGITS, allocator, error));
+    TRY(infer_models_build(&built, file, options->context_length, (model_output)options->output, allocator,
+                           error));
     *out = built.graph;
     info->n_vocab = built.n_vocab;
     info->n_layers = built.n_layers;
+    info->output = (int32_t)built.output;
+    info->output_width = built.output_width;
+    info->pooling = (int32_t)choose_pooling(&built);
+    info->is_bidirectional = built.is_mutual;
+    info->n_token_types = built.n_token_types;
     info->context_length = built.context_length < MAX_CONTEXT ? built.context_length : MAX_CONTEXT;
     info->trained_context_length = built.trained_context_length;
     for (const gguf_tensor *t = file->tensors; t < file->tensors + file->n_tensors; t++) {
@@ -134,6 +172,7 @@ static infer_status read_contents(infer_model *model, const infer_model_options 
     TRY(load_vocabulary(model, error));
     TRY(read_description(model, error));
     model->sampling = read_sampling(model->file);
+    model->relevant_label = find_relevant_label(model);
     return INFER_OK;
 }
 
@@ -214,6 +253,18 @@ void infer_model_free(infer_model *model) {
 
 const infer_model_info *infer_model_get_info(const infer_model *model) {
     return model ? &model->info : NULL;
+}
+
+infer_status infer_model_require_output(const infer_model_info *info, infer_output wanted,
+                                        infer_error *error) {
+    static const char *const names[] = {"nothing", "logits", "embeddings", "scores"};
+    static const char *const remedies[] = {"", "generating needs a decoder, loaded with INFER_OUTPUT_LOGITS",
+                                           "load it with INFER_OUTPUT_EMBEDDINGS",
+                                           "ranking needs a reranker, loaded with INFER_OUTPUT_SCORES"};
+    if (info->output == (int32_t)wanted)
+        return INFER_OK;
+    return FAIL(error, INFER_ERROR_UNSUPPORTED, "the model gives %s, not %s; %s", names[info->output],
+                names[wanted], remedies[wanted]);
 }
 
 const infer_device_info *infer_model_get_device(const infer_model *model, size_t index) {

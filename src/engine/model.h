@@ -24,6 +24,8 @@ struct infer_model {
     tokenizer *tokenizer; /* NULL if the file has none */
     size_t max_token_bytes;
     chat_format chat;
+    str rerank_template;    /* with {query} and {document}; empty if the file has none */
+    int32_t relevant_label; /* the classifier's output that speaks for a document */
     infer_sampling sampling;
     graph *graph; /* NULL with INFER_MODEL_VOCABULARY_ONLY, and then there are no devices */
     placement placement;
@@ -38,6 +40,10 @@ infer_status infer_model_read_options(infer_model_options *out, const infer_mode
 infer_status infer_model_build_graph(graph **out, infer_model_info *info, const gguf_file *file,
                                      const infer_model_options *options, const infer_allocator *allocator,
                                      infer_error *error);
+
+/* Fails unless the model was loaded for this output. */
+infer_status infer_model_require_output(const infer_model_info *info, infer_output wanted,
+                                        infer_error *error);
 
 /* Whether the tokenizer knows the token: the logits may be padded beyond it. */
 static inline bool model_has_text_for(const infer_model *model, infer_token token) {

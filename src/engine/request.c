@@ -2,26 +2,55 @@
 
 #include "engine/options.h"
 
-static infer_status check_prompt(const infer_request *given, const infer_model *model, int32_t max_length,
-                                 infer_error *error) {
+static infer_status check_prompt(const infer_token *tokens, size_t n_tokens, const infer_model *model,
+                                 int32_t max_length, infer_error *error) {
     const infer_model_info *info = &model->info;
-    if (given->n_tokens == 0 || !given->tokens)
+    if (n_tokens == 0 || !tokens)
         return FAIL(error, INFER_ERROR_ARGUMENT, "the prompt is empty");
-    if (given->n_tokens > (size_t)max_length)
+    if (n_tokens > (size_t)max_length)
         return FAIL(error, INFER_ERROR_CONTEXT, "the prompt has %zu tokens, but the context holds %d%s",
-                    given->n_tokens, max_length,
+                    n_tokens, max_length,
                     model->placement.has_lowered_context ? " to fit in GPU memory" : "");
-    for (size_t i = 0; i < given->n_tokens; i++)
-        if (given->tokens[i] < 0 || given->tokens[i] >= info->n_vocab)
+    for (size_t i = 0; i < n_tokens; i++)
+        if (tokens[i] < 0 || tokens[i] >= info->n_vocab)
             return FAIL(error, INFER_ERROR_ARGUMENT,
-                        "token %d at position %zu is outside the vocabulary of %d", given->tokens[i], i,
+                        "token %d at position %zu is outside the vocabulary of %d", tokens[i], i,
                         info->n_vocab);
     return INFER_OK;
 }
 
+static int32_t longest_request(const infer_model *model, bool is_endless) {
+    return is_endless ? MAX_CONTEXT : model->info.context_length;
+}
+
+/* With a copy of the prompt. NULL if memory ran out. */
+static request *allocate_request(const infer_model *model, const infer_token *tokens, size_t n_tokens,
+                                 void *user) {
+    request *r = infer_alloc(model->allocator, 1, sizeof *r);
+    if (!r || !infer_reserve(model->allocator, &r->job.tokens, &r->job.tokens_capacity, n_tokens + 1,
+                             sizeof *tokens)) {
+        infer_release(model->allocator, r);
+        return NULL;
+    }
+    r->model = model;
+    r->user = user;
+    r->job.n_tokens = r->job.n_prompt = (int32_t)n_tokens;
+    memcpy(r->job.tokens, tokens, n_tokens * sizeof *tokens);
+    return r;
+}
+
+static infer_status hand_over(request **out, request *r, infer_status status) {
+    if (status == INFER_OK)
+        *out = r;
+    else
+        infer_request_free(r);
+    return status;
+}
+
 static infer_status check_request(const infer_request *given, const infer_model *model, int32_t max_length,
                                   infer_error *error) {
-    TRY(check_prompt(given, model, max_length, error));
+    TRY(infer_model_require_output(&model->info, INFER_OUTPUT_LOGITS, error));
+    TRY(check_prompt(given->tokens, given->n_tokens, model, max_length, error));
     TRY(infer_options_check_flags("infer_request", given->flags, INFER_REQUEST_LOGITS, error));
     TRY(infer_options_check_range("max_tokens", given->max_tokens, 0, INT32_MAX, error));
     TRY(infer_options_check_range("n_top_logprobs", given->n_top_logprobs, 0, INFER_MAX_TOP_LOGPROBS, error));
@@ -40,7 +69,6 @@ static infer_status fill_request(request *r, const infer_request *given, int32_t
                                  int32_t max_drafted, infer_error *error) {
     const infer_model *model = r->model;
     const int32_t n_prompt = (int32_t)given->n_tokens, room = max_length - n_prompt;
-    r->user = given->user;
     r->flags = given->flags | (given->n_top_logprobs > 0 ? INFER_REQUEST_LOGPROBS : 0) |
                (given->flags & INFER_REQUEST_PROMPT_LOGITS ? INFER_REQUEST_LOGITS : 0);
     r->n_top = given->n_top_logprobs < model->info.n_vocab ? given->n_top_logprobs : model->info.n_vocab;
@@ -48,16 +76,11 @@ static infer_status fill_request(request *r, const infer_request *given, int32_t
         r->max_tokens = given->max_tokens > 0 && given->max_tokens < room ? given->max_tokens : room;
 
     job *j = &r->job;
-    j->n_tokens = j->n_prompt = n_prompt;
     j->n_context = given->n_context_tokens > 0 ? given->n_context_tokens : n_prompt - 1;
     j->may_reuse = !(r->flags & INFER_REQUEST_NO_REUSE);
     j->next_output = r->max_tokens > 0 ? n_prompt - 1 : n_prompt;
     if (r->flags & INFER_REQUEST_PROMPT_LOGITS && given->first_prompt_event < j->next_output)
         j->next_output = given->first_prompt_event;
-    if (!infer_reserve(model->allocator, &j->tokens, &j->tokens_capacity, given->n_tokens + 1,
-                       sizeof *j->tokens))
-        return FAIL_MEMORY(error, "the request");
-    memcpy(j->tokens, given->tokens, given->n_tokens * sizeof *j->tokens);
 
     TRY(infer_options_read(&r->sampling, sizeof r->sampling,
                            given->sampling ? given->sampling : &model->sampling, "infer_sampling", error));
@@ -68,24 +91,29 @@ static infer_status fill_request(request *r, const infer_request *given, int32_t
 
 infer_status infer_request_create(request **out, const infer_model *model, const infer_request *given,
                                   bool is_endless, int32_t max_drafted, infer_error *error) {
-    const int32_t max_length = is_endless ? MAX_CONTEXT : model->info.context_length;
+    const int32_t max_length = longest_request(model, is_endless);
     infer_request full;
     TRY(infer_options_read(&full, sizeof full, given, "infer_request", error));
     TRY(check_request(&full, model, max_length, error));
-    request *r = infer_alloc(model->allocator, 1, sizeof *r);
-    if (!r)
-        return FAIL_MEMORY(error, "the request");
-    r->model = model;
-    infer_status status = fill_request(r, &full, max_length, max_drafted, error);
-    if (status == INFER_OK)
-        *out = r;
-    else
-        infer_request_free(r);
-    return status;
+    request *r = allocate_request(model, full.tokens, full.n_tokens, full.user);
+    return r ? hand_over(out, r, fill_request(r, &full, max_length, max_drafted, error))
+             : FAIL_MEMORY(error, "the request");
+}
+
+infer_status infer_request_create_embedding(request **out, const infer_model *model,
+                                            const infer_embedding_request *given, bool is_endless,
+                                            infer_error *error) {
+    infer_embedding_request full;
+    TRY(infer_pooler_read_request(&full, &model->info, given, error));
+    TRY(check_prompt(full.tokens, full.n_tokens, model, longest_request(model, is_endless), error));
+    request *r = allocate_request(model, full.tokens, full.n_tokens, full.user);
+    return r ? hand_over(out, r, infer_pooler_create(&r->pooler, &r->job, model, &full, error))
+             : FAIL_MEMORY(error, "the request");
 }
 
 void infer_request_free(request *r) {
     infer_reply_free(r->reply);
+    infer_release(r->model->allocator, r->pooler);
     infer_release(r->model->allocator, r->job.tokens);
     infer_release(r->model->allocator, r);
 }
@@ -126,7 +154,7 @@ static str accept_token(request *r, infer_token token) {
 }
 
 int32_t infer_request_top_needed(const request *r, const sampler *s) {
-    if (r->flags & (INFER_REQUEST_LOGITS | INFER_REQUEST_LOGPROBS))
+    if (r->pooler || r->flags & (INFER_REQUEST_LOGITS | INFER_REQUEST_LOGPROBS))
         return INT32_MAX;
     return infer_sampler_top_needed(s, &r->sampling, (size_t)r->job.n_tokens + (size_t)r->job.n_drafted);
 }
@@ -142,6 +170,10 @@ bool infer_request_advance(infer_event *event, infer_logprob *top, request *r, s
                            prediction predicted, int32_t position) {
     job *j = &r->job;
     const float *logits = predicted.logits;
+    if (r->pooler) {
+        infer_pooler_add(r->pooler, logits);
+        return false;
+    }
     if (position == j->n_tokens - 1 && r->max_tokens > 0) {
         const infer_token token = choose_token(r, s, predicted);
         const bool was_drafted = position + 1 < j->next_output && j->tokens[position + 1] == token;
@@ -193,7 +225,10 @@ bool infer_request_finish(infer_event *event, request *r, const compute_device *
         r->finish_reason = INFER_FINISH_LENGTH;
     if (!r->finish_reason)
         return false;
-    *event = make_event(r, INFER_EVENT_FINISHED, infer_reply_finish(r->reply));
+    *event = make_event(r, INFER_EVENT_FINISHED, r->reply ? infer_reply_finish(r->reply) : (str){0});
+    if (r->pooler && r->finish_reason != INFER_FINISH_ERROR &&
+        infer_pooler_finish(event, r->pooler, &r->error) != INFER_OK)
+        r->finish_reason = INFER_FINISH_ERROR;
     event->finish_reason = r->finish_reason;
     event->error = r->finish_reason == INFER_FINISH_ERROR ? &r->error : NULL;
     return true;

@@ -1,7 +1,9 @@
-/* A submitted request: a job for the scheduler, and the rules that turn its logits into a reply. */
+/* A submitted request: a job for the scheduler, and the rules that turn its outputs into a reply or an
+ * embedding. */
 #ifndef INFER_ENGINE_REQUEST_H
 #define INFER_ENGINE_REQUEST_H
 
+#include "engine/pooling.h"
 #include "engine/speculation.h"
 #include "text/reply.h"
 
@@ -14,7 +16,8 @@ typedef struct request {
     int32_t max_tokens; /* to generate, with the context's limit applied */
     int32_t n_top;
     infer_sampling sampling;
-    reply_stream *reply;
+    reply_stream *reply; /* NULL for an embedding, */
+    pooler *pooler;      /* and this for a reply */
     infer_finish_reason finish_reason;
     infer_error error;
     speculation speculation;
@@ -24,6 +27,9 @@ typedef struct request {
 /* One step may give it up to `max_drafted` + 1 tokens. */
 infer_status infer_request_create(request **out, const infer_model *model, const infer_request *given,
                                   bool is_endless, int32_t max_drafted, infer_error *error);
+infer_status infer_request_create_embedding(request **out, const infer_model *model,
+                                            const infer_embedding_request *given, bool is_endless,
+                                            infer_error *error);
 void infer_request_free(request *r);
 
 /* The model's output at one position: all of it, or only its highest values. */

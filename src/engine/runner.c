@@ -2,6 +2,7 @@
 
 #include "engine/key_bases.h"
 #include "engine/options.h"
+#include "integers.h"
 
 enum {
     DEFAULT_STEP_TOKENS = 512,
@@ -13,6 +14,37 @@ enum {
 
 static int32_t at_most(int64_t value, int64_t limit) {
     return (int32_t)(value < limit ? value : limit);
+}
+
+static infer_status check_suits_model(const infer_engine_options *o, const infer_model_info *info,
+                                      infer_error *error) {
+    if (info->output != INFER_OUTPUT_LOGITS && (o->draft_model || o->flags & INFER_ENGINE_DRAFT_NGRAMS))
+        return FAIL(error, INFER_ERROR_UNSUPPORTED,
+                    "drafts are for generating, and the model gives no logits");
+    const bool is_lossy = o->key_type != INFER_CACHE_F16 || o->value_type != INFER_CACHE_F16 ||
+                          o->budget_tokens > 0 || o->budget_share > 0 || o->attention_sparsity > 0 ||
+                          o->flags & INFER_ENGINE_ENDLESS;
+    if (info->is_bidirectional && is_lossy)
+        return FAIL(
+            error, INFER_ERROR_UNSUPPORTED,
+            "a bidirectional model keeps no cache between steps, so the cache's options do not apply");
+    return INFER_OK;
+}
+
+static scheduler_limits choose_limits(const infer_engine_options *o, const infer_model_info *info) {
+    const bool is_mutual = info->is_bidirectional;
+    const int32_t usual =
+        is_mutual ? max_i32(info->context_length, DEFAULT_STEP_TOKENS) : DEFAULT_STEP_TOKENS;
+    int32_t n_tokens = at_most(o->max_step_tokens ? o->max_step_tokens : usual, MAX_STEP_TOKENS);
+    const int32_t n_running = at_most(o->max_running ? o->max_running : DEFAULT_RUNNING, n_tokens);
+    n_tokens = at_most(n_tokens, (int64_t)n_running * info->context_length);
+    const int32_t n_outputs = n_running + LOGITS_BYTES / (int32_t)sizeof(float) / info->output_width;
+    return (scheduler_limits){n_tokens,
+                              is_mutual ? n_tokens : at_most(n_outputs, n_tokens),
+                              n_running,
+                              o->max_cache_bytes ? o->max_cache_bytes : UINT64_MAX,
+                              o->max_reuse_bytes ? o->max_reuse_bytes : DEFAULT_REUSE_BYTES,
+                              is_mutual};
 }
 
 infer_status infer_engine_limits(engine_limits *out, const infer_model_info *info,
@@ -30,17 +62,11 @@ infer_status infer_engine_limits(engine_limits *out, const infer_model_info *inf
     if (!(o.draft_token_cost >= 0 && o.draft_token_cost <= 1))
         return FAIL(error, INFER_ERROR_ARGUMENT, "draft_token_cost is a share from 0 to 1, not %g",
                     (double)o.draft_token_cost);
+    TRY(check_suits_model(&o, info, error));
     out->options = o;
-
-    int32_t n_tokens = at_most(o.max_step_tokens ? o.max_step_tokens : DEFAULT_STEP_TOKENS, MAX_STEP_TOKENS);
-    int32_t n_running = at_most(o.max_running ? o.max_running : DEFAULT_RUNNING, n_tokens);
-    n_tokens = at_most(n_tokens, (int64_t)n_running * info->context_length);
-    int32_t n_outputs = at_most(n_running + LOGITS_BYTES / (int32_t)sizeof(float) / info->n_vocab, n_tokens);
-    out->scheduler =
-        (scheduler_limits){n_tokens, n_outputs, n_running, o.max_cache_bytes ? o.max_cache_bytes : UINT64_MAX,
-                           o.max_reuse_bytes ? o.max_reuse_bytes : DEFAULT_REUSE_BYTES};
-    out->run =
-        (run_options){n_tokens, n_outputs, o.n_threads ? o.n_threads : info->n_threads, o.activation_bits};
+    out->scheduler = choose_limits(&o, info);
+    out->run = (run_options){out->scheduler.max_step_tokens, out->scheduler.max_outputs,
+                             o.n_threads ? o.n_threads : info->n_threads, o.activation_bits};
     return INFER_OK;
 }
 

@@ -15,7 +15,7 @@ typedef struct engine_limits {
     infer_engine_options options; /* as given, and checked */
 } engine_limits;
 
-/* Reads n_vocab, context_length and n_threads of `info`. */
+/* Reads n_threads of `info`, and what infer_model_build_graph fills in. */
 infer_status infer_engine_limits(engine_limits *out, const infer_model_info *info,
                                  const infer_engine_options *given, infer_error *error);
 

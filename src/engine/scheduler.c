@@ -21,10 +21,11 @@ bool infer_scheduler_init(scheduler *s, kv_store *store, const kv_losses *losses
                      .prefixes = {store, *losses}};
     s->tokens = infer_alloc(allocator_of(s), (size_t)limits->max_step_tokens, sizeof *s->tokens);
     s->positions = infer_alloc(allocator_of(s), (size_t)limits->max_step_tokens, sizeof *s->positions);
+    s->token_types = infer_alloc(allocator_of(s), (size_t)limits->max_step_tokens, sizeof *s->token_types);
     s->selected_rows = infer_alloc(allocator_of(s), (size_t)limits->max_outputs, sizeof *s->selected_rows);
     s->segments = infer_alloc(allocator_of(s), (size_t)limits->max_running, sizeof *s->segments);
     s->is_sparse = infer_alloc(allocator_of(s), (size_t)limits->max_step_tokens, sizeof *s->is_sparse);
-    return s->tokens && s->positions && s->is_sparse && s->selected_rows && s->segments;
+    return s->tokens && s->positions && s->token_types && s->is_sparse && s->selected_rows && s->segments;
 }
 
 static kv_text text_of(const job *j) {
@@ -37,6 +38,7 @@ void infer_scheduler_release(scheduler *s) {
     infer_prefixes_clear(&s->prefixes);
     infer_release(allocator_of(s), s->tokens);
     infer_release(allocator_of(s), s->positions);
+    infer_release(allocator_of(s), s->token_types);
     infer_release(allocator_of(s), s->selected_rows);
     infer_release(allocator_of(s), s->is_sparse);
     infer_release(allocator_of(s), s->segments);
@@ -69,10 +71,10 @@ void infer_scheduler_remove(scheduler *s, job *j) {
 
     infer_prefixes_disown(&s->prefixes, j);
     infer_replay_abandon(&j->replay);
-    if (j->cache)
+    if (j->cache && !s->limits.is_mutual)
         infer_prefixes_add(&s->prefixes, (kv_prefix){j->cache, text_of(j)});
     else
-        infer_release(allocator_of(s), j->tokens);
+        infer_prefix_release((kv_prefix){j->cache, text_of(j)}, s->store);
     j->next = NULL;
     j->cache = NULL;
     j->tokens = NULL;
@@ -157,13 +159,24 @@ static bool has_room_for(const scheduler *s, const job *j) {
     return n_bytes <= s->cache_limit;
 }
 
+static bool fits_in_step(const scheduler *s, const job *j) {
+    int32_t n_tokens = j->n_tokens;
+    for (const job *other = s->jobs; other->cache; other = other->next)
+        n_tokens += other->n_tokens;
+    return n_tokens <= s->limits.max_step_tokens;
+}
+
+static bool may_start(const scheduler *s, const job *j) {
+    return s->n_running < s->limits.max_running && (!s->limits.is_mutual || fits_in_step(s, j)) &&
+           has_room_for(s, j);
+}
+
 /* A job that waits for another's prefix lets later ones pass. */
 static bool start_waiting_jobs(scheduler *s) {
     job **first_waiting = &s->jobs;
     while (*first_waiting && (*first_waiting)->cache)
         first_waiting = &(*first_waiting)->next;
-    for (job **link = first_waiting;
-         *link && s->n_running < s->limits.max_running && has_room_for(s, *link);) {
+    for (job **link = first_waiting; *link && may_start(s, *link);) {
         job *j = *link;
         const prefix_match match =
             match_running(s, j, infer_prefixes_find(&s->prefixes, text_of(j), most_reusable(j)));
@@ -281,6 +294,7 @@ static int32_t count_ready_rows(const scheduler *s, const job *j) {
 
 static int32_t count_outputs(const job *j) {
     int32_t end = infer_kv_length(j->cache) + j->n_planned;
+    end = j->wants_only_first ? min_i32(end, 1) : end;
     return end > j->next_output && !j->replay.sequence ? min_i32(end - j->next_output, j->n_planned) : 0;
 }
 
@@ -312,7 +326,7 @@ static bool reserve_pages(scheduler *s, job *j) {
         if (n_lacking == 0)
             break;
         if (!make_way(s, j, n_lacking))
-            j->n_planned /= 2;
+            j->n_planned = s->limits.is_mutual ? 0 : j->n_planned / 2;
     }
     j->is_too_large = has_rows && j->n_planned == 0 && s->n_running == 1;
     j->n_outputs = count_outputs(j);
@@ -326,18 +340,24 @@ static void append_rows(scheduler *s, const job *j) {
                                     : infer_kv_length(j->cache);
     s->segments[batch->n_segments++] =
         (batch_segment){batch->n_rows, j->n_planned, infer_kv_lists(target_of(j))};
+    const int32_t first_selected = batch->n_rows + (j->wants_only_first ? 0 : j->n_planned - j->n_outputs);
+    for (int32_t i = 0; i < j->n_outputs; i++)
+        s->selected_rows[batch->n_selected++] = first_selected + i;
     for (int32_t i = 0; i < j->n_planned; i++) {
-        if (i >= j->n_planned - j->n_outputs)
-            s->selected_rows[batch->n_selected++] = batch->n_rows;
         s->tokens[batch->n_rows] = j->tokens[first_token + i];
+        s->token_types[batch->n_rows] = j->second_text > 0 && first_token + i >= j->second_text;
         s->is_sparse[batch->n_rows] = first_token + i >= j->n_context;
         s->positions[batch->n_rows++] = infer_kv_position(target_of(j)) + i;
     }
 }
 
 void infer_scheduler_build_batch(scheduler *s) {
-    s->batch = (step_batch){s->tokens, s->positions, .selected_rows = s->selected_rows,
-                            .segments = s->segments, .is_sparse = s->is_sparse};
+    s->batch = (step_batch){s->tokens,
+                            s->positions,
+                            .selected_rows = s->selected_rows,
+                            .segments = s->segments,
+                            .is_sparse = s->is_sparse,
+                            .token_types = s->token_types};
     for (const job *j = s->jobs; j && j->cache; j = j->next)
         if (j->n_planned > 0)
             append_rows(s, j);

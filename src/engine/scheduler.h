@@ -7,6 +7,9 @@
  * A job starts from the longest prefix that a kept cache or a running job has, and waits if a running job is
  * about to read more of it.
  *
+ * Where attention is mutual, a job starts only if the step has room for all of it, and leaves no cache
+ * behind.
+ *
  * A planned step may also check drafts: guesses at a job's next tokens, which use only what the plan left. */
 #ifndef INFER_ENGINE_SCHEDULER_H
 #define INFER_ENGINE_SCHEDULER_H
@@ -28,7 +31,9 @@ typedef struct job {
     int32_t n_tokens, n_prompt;
     int32_t next_output; /* logits are wanted from this position on */
     int32_t n_context;   /* as infer_request.n_context_tokens */
+    int32_t second_text; /* the position from which tokens have type 1; 0: none has */
     bool may_reuse;
+    bool wants_only_first; /* of the outputs: that of position 0, where next_output then starts */
 
     /* The scheduler's own. */
     kv_sequence *cache; /* NULL while the job waits */
@@ -37,7 +42,7 @@ typedef struct job {
     bool needs_tending;             /* its cache has reached a point at which eviction has work */
     int32_t n_reused;               /* tokens whose cache came from an earlier job */
     int32_t n_planned;              /* rows in the current step */
-    int32_t n_outputs;              /* of those, the last so many give logits */
+    int32_t n_outputs;              /* of those, the last so many give logits, or only the first */
     int32_t n_drafted;              /* and of those, the last so many are a draft, which follows n_tokens */
     bool is_too_large;              /* for the cache's limit, even alone */
 } job;
@@ -45,6 +50,8 @@ typedef struct job {
 typedef struct scheduler_limits {
     int32_t max_step_tokens, max_outputs, max_running; /* in descending order */
     uint64_t max_cache_bytes, max_reuse_bytes;
+    /* Then no job may reuse a cache or be longer than a step, and max_outputs is max_step_tokens. */
+    bool is_mutual;
 } scheduler_limits;
 
 typedef struct scheduler {
@@ -57,7 +64,7 @@ typedef struct scheduler {
     prefix_index prefixes;
 
     step_batch batch;
-    int32_t *tokens, *positions, *selected_rows;
+    int32_t *tokens, *positions, *token_types, *selected_rows;
     bool *is_sparse;
     batch_segment *segments;
 } scheduler;

@@ -31,7 +31,7 @@ static traffic count_traffic(const graph *g) {
     traffic total = {0};
     for (const op *node = g->ops; node < g->ops + g->n_ops; node++) {
         const op_weight *matrices[MAX_OP_VALUES];
-        const double n_used = node->kind == OP_EXPERTS ? node->experts.routing.n_used : 1;
+        const double n_used = count_matrices_met(node);
         for (int32_t i = 0, n = infer_op_matrices(matrices, node); i < n; i++) {
             const tensor_rows *m = &matrices[i]->rows;
             const double n_bytes = n_used * m->n_rows * (double)type_row_bytes(m->type, (size_t)m->n_cols);

@@ -3,7 +3,7 @@
  * A model holds weights and a tokenizer. It is immutable once loaded, so any number of threads may share it.
  * An engine holds the requests in flight and their caches; one thread at a time may use it. The host owns
  * the loop: it submits requests, calls infer_engine_step and reads the events. infer_generate does all of
- * that for one prompt.
+ * that for one prompt, as infer_embed and infer_rerank do for a list of texts.
  *
  * Conventions
  * - The library never aborts, exits or prints. A call that can fail returns a status and, if `error` is not
@@ -91,6 +91,24 @@ enum {
 
 #define INFER_ALL_LAYERS INT32_MAX
 
+/* What a model computes. It is chosen at loading, which leaves out the weights that only the others need. */
+typedef enum infer_output {
+    INFER_OUTPUT_DEFAULT = 0,    /* what the file was made for */
+    INFER_OUTPUT_LOGITS = 1,     /* for generating */
+    INFER_OUTPUT_EMBEDDINGS = 2, /* the last hidden states, which every model has */
+    INFER_OUTPUT_SCORES = 3      /* of a reranker's classifier */
+} infer_output;
+
+/* How the states of a text's tokens become its embedding. */
+typedef enum infer_pooling {
+    INFER_POOLING_DEFAULT = 0, /* the model's */
+    INFER_POOLING_MEAN = 1,
+    INFER_POOLING_FIRST = 2, /* also known as CLS */
+    INFER_POOLING_LAST = 3,
+    INFER_POOLING_RANK = 4, /* the classifier's outputs; the one choice under INFER_OUTPUT_SCORES */
+    INFER_POOLING_NONE = 5  /* a row for each token */
+} infer_pooling;
+
 typedef struct infer_model_options {
     size_t size;
     const infer_allocator *allocator; /* for the model and all that is made from it; NULL: the system's */
@@ -115,6 +133,9 @@ typedef struct infer_model_options {
     int32_t n_cpu_expert_layers; /* the first so many keep their experts on the CPU, or INFER_ALL_LAYERS */
     const char *devices;         /* the GPUs to use, such as "CUDA0,CUDA2", or "none"; NULL: all that work */
     const struct infer_engine_options *engine_options; /* of the engine to leave room for */
+
+    int32_t output;   /* an infer_output; loading fails if the model cannot give it */
+    int32_t reserved; /* must be 0 */
 } infer_model_options;
 
 /* Loads a GGUF file; for a split model, name the first part. The file must not change while the model
@@ -143,6 +164,13 @@ typedef struct infer_model_info {
     infer_token bos_token; /* -1 if there is none */
     infer_token eos_token; /* likewise */
     int32_t adds_bos;      /* nonzero if text is to start with bos_token */
+    int32_t output;        /* the infer_output in force */
+    int32_t output_width;  /* the values in a row of logits, in an embedding, or from the classifier */
+    /* An infer_pooling: RANK for scores, or else the file's. If it names none, MEAN for a bidirectional model
+     * and LAST for the rest. */
+    int32_t pooling;
+    int32_t is_bidirectional; /* nonzero if tokens see later ones too, so that a text must fit in one step */
+    int32_t n_token_types;    /* above 1 if the model marks the tokens of a pair's second text */
 } infer_model_info;
 
 /* Valid as long as the model. */
@@ -170,13 +198,24 @@ INFER_API const char *infer_token_text(size_t *length, const infer_model *model,
 typedef struct infer_prompt infer_prompt;
 
 enum {
-    INFER_TEXT_NO_BOS = 1 << 0,       /* omit the BOS and EOS tokens that the vocabulary would add */
-    INFER_TEXT_PARSE_CONTROL = 1 << 1 /* a control token spelled in the text becomes that token */
+    INFER_TEXT_NO_BOS = 1 << 0,        /* omit the BOS and EOS tokens that the vocabulary would add */
+    INFER_TEXT_PARSE_CONTROL = 1 << 1, /* a control token spelled in the text becomes that token */
+    INFER_TEXT_TRUNCATE = 1 << 2 /* drop the last tokens until the context holds it, but keep a closing EOS */
 };
 
 /* Tokenizes text as it is, without a template. Invalid UTF-8 is accepted. */
 INFER_API infer_status infer_prompt_from_text(infer_prompt **out, const infer_model *model, const char *text,
                                               size_t length, uint32_t flags, infer_error *error);
+
+typedef struct infer_text {
+    const char *data;
+    size_t length;
+} infer_text;
+
+/* Joins a query and a document for a reranker: by the file's rerank template, or else by the vocabulary's
+ * separators. INFER_TEXT_TRUNCATE cuts the end of what fills a template, and otherwise the longer text. */
+INFER_API infer_status infer_prompt_from_pair(infer_prompt **out, const infer_model *model, infer_text query,
+                                              infer_text document, uint32_t flags, infer_error *error);
 
 typedef struct infer_message {
     const char *role; /* "system", "user", "assistant" */
@@ -259,8 +298,10 @@ typedef struct infer_engine_options {
     size_t size;
     uint64_t max_cache_bytes; /* beyond it, requests wait or are recomputed later; 0: no limit */
     int32_t n_threads;        /* 0: the model's */
-    int32_t max_step_tokens;  /* bounds the work of one step, and is lowered if memory is short; 0: 512 */
-    int32_t max_running;      /* requests that advance together, while the rest wait; 0: 32 */
+    /* Bounds the work of one step, and is lowered if memory is short. 0: 512, or a bidirectional model's
+     * context if that is more. */
+    int32_t max_step_tokens;
+    int32_t max_running; /* requests that advance together, while the rest wait; 0: 32 */
     /* 8 may round the inputs of quantized and BF16 weights to that width. 16 rounds none on the CPU, and to
      * half floats on a GPU. 4 applies to W4A4 and Q4_0 weights, and is 8 for the rest. 0: 4 for W4A4 and 8
      * for W4A8; for the rest, 8 on the CPU and 16 on a GPU. */
@@ -296,6 +337,9 @@ typedef struct infer_engine_options {
  * not depend on the other options, on what else the engine is running, or on what it has cached. On a GPU
  * their last bits do. The same calls then give the same bits under the same placement and step size. Both
  * follow the free GPU memory, unless n_gpu_layers and context_length are set and one GPU has room for them.
+ *
+ * The same holds for embeddings and scores. Drafts need a model that gives logits, and the lossy options one
+ * that is not bidirectional; otherwise creation fails with INFER_ERROR_UNSUPPORTED.
  *
  * The model must outlive the engine. */
 INFER_API infer_status infer_engine_create(infer_engine **out, const infer_model *model,
@@ -335,10 +379,34 @@ typedef struct infer_request {
     int32_t reserved; /* must be 0 */
 } infer_request;
 
-/* Queues a request. Fails with INFER_ERROR_CONTEXT if the prompt is longer than the context, and with
- * INFER_ERROR_MEMORY if it alone exceeds max_cache_bytes. `id` may be NULL. */
+/* Queues a request. Fails with INFER_ERROR_CONTEXT if the prompt is longer than the context, with
+ * INFER_ERROR_MEMORY if it alone exceeds max_cache_bytes, and with INFER_ERROR_UNSUPPORTED if the model gives
+ * no logits. `id` may be NULL. */
 INFER_API infer_status infer_engine_submit(infer_request_id *id, infer_engine *engine,
                                            const infer_request *request, infer_error *error);
+
+enum {
+    INFER_EMBEDDING_NO_NORMALIZE = 1 << 0 /* do not scale each row to a Euclidean length of 1 */
+};
+
+typedef struct infer_embedding_request {
+    size_t size;
+    /* At least one. For scores, those after the first separator are the second text of a pair. */
+    const infer_token *tokens;
+    size_t n_tokens;
+    void *user;           /* comes back in the event */
+    uint32_t flags;       /* INFER_EMBEDDING_* */
+    int32_t pooling;      /* an infer_pooling */
+    int32_t n_dimensions; /* keep the first so many values of a row, before it is normalized; 0: all */
+    int32_t reserved;     /* must be 0 */
+} infer_embedding_request;
+
+/* Queues a request for a text's embedding or scores, whose only event is INFER_EVENT_FINISHED. It fails as
+ * infer_engine_submit does, with INFER_ERROR_CONTEXT also if a bidirectional model's text is longer than
+ * max_step_tokens, and with INFER_ERROR_UNSUPPORTED if the model's output does not suit the pooling. */
+INFER_API infer_status infer_engine_submit_embedding(infer_request_id *id, infer_engine *engine,
+                                                     const infer_embedding_request *request,
+                                                     infer_error *error);
 
 /* Advances the requests by at most max_step_tokens in all, and replaces the events with this step's. With
  * nothing to do it returns INFER_OK. A step that fails has changed no request's result and may be retried,
@@ -354,7 +422,7 @@ INFER_API infer_status infer_engine_step(infer_engine *engine, infer_error *erro
  *
  * However a request ends, the engine keeps its cache until the memory is needed, so that a prompt which
  * begins with the same tokens, such as the next turn of a chat, is not read again. A cache that budget_share
- * has thinned serves only the same context. */
+ * has thinned serves only the same context, and a bidirectional model keeps none. */
 INFER_API void infer_engine_cancel(infer_engine *engine, infer_request_id id);
 
 typedef enum infer_event_kind {
@@ -366,7 +434,7 @@ typedef enum infer_event_kind {
 typedef enum infer_finish_reason {
     INFER_FINISH_NONE = 0,
     INFER_FINISH_STOP = 1,   /* an end-of-generation token or a stop string */
-    INFER_FINISH_LENGTH = 2, /* max_tokens, a full context, or INFER_REQUEST_PROMPT_ONLY */
+    INFER_FINISH_LENGTH = 2, /* max_tokens, a full context, INFER_REQUEST_PROMPT_ONLY, or an embedding */
     INFER_FINISH_ERROR = 3   /* this request alone failed: see the event's `error` */
 } infer_finish_reason;
 
@@ -398,6 +466,12 @@ typedef struct infer_event {
     int32_t n_generated_tokens;
     int32_t n_drafted_tokens;  /* guesses that were checked, all of this step's included */
     int32_t n_accepted_tokens; /* of those, the ones that became generated tokens */
+
+    /* The result of an embedding request, unless it failed. Under INFER_POOLING_RANK, `score` is a document's
+     * relevance: the classifier's only output, or else the probability of its label "yes", or of its last. */
+    float score;
+    const float *embedding; /* [n_embedding_rows][embedding_width]; scores are never normalized */
+    int32_t n_embedding_rows, embedding_width;
 } infer_event;
 
 /* The next event of the last step, or NULL. It and what it points to are valid until the next step, or until
@@ -474,17 +548,28 @@ typedef struct infer_peak_rates {
 INFER_API infer_status infer_engine_measure_peak_rates(infer_peak_rates *out, const infer_engine *engine,
                                                        size_t device, infer_error *error);
 
-/* ---- One prompt, one reply ---- */
+/* ---- One call, with an engine of its own. Any thread may make it. ---- */
 
 /* Receives the reply piece by piece. Return nonzero to end it early, which is not an error. */
 typedef int infer_text_fn(void *user, const char *text, size_t length);
 
 /* Answers `text`, as a user's message if the model has a chat template and as plain text to continue if not.
- * `settings` may be NULL; its tokens are ignored, and its `user` goes to the callback. Any thread may call
- * this. */
+ * `settings` may be NULL; its tokens are ignored, and its `user` goes to the callback. */
 INFER_API infer_status infer_generate(const infer_model *model, const char *text, size_t length,
                                       const infer_request *settings, infer_text_fn *on_text,
                                       infer_error *error);
+
+/* Fills `out`, [n_texts][n_dimensions, or else the model's output_width]. `flags` are INFER_TEXT_*.
+ * `settings` may be NULL; its tokens and `user` are ignored, and its pooling cannot be INFER_POOLING_NONE. If
+ * one text fails, the call does, and the message gives its index. */
+INFER_API infer_status infer_embed(float *out, const infer_model *model, const infer_text *texts,
+                                   size_t n_texts, uint32_t flags, const infer_embedding_request *settings,
+                                   infer_error *error);
+
+/* Likewise fills `scores`, [n_documents], with the relevance of each to the query. Higher is better. */
+INFER_API infer_status infer_rerank(float *scores, const infer_model *model, infer_text query,
+                                    const infer_text *documents, size_t n_documents, uint32_t flags,
+                                    infer_error *error);
 
 #ifdef __cplusplus
 }

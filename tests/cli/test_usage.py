@@ -9,7 +9,7 @@ from cli.tiny import LLAMA, InferTest
 
 from support.programs import REPOSITORY, Argument, run
 
-COMMANDS = ["tokenize", "template", "logits", "perplexity", "needle", "bench", "inspect"]
+COMMANDS = ["embed", "rerank", "tokenize", "template", "logits", "perplexity", "needle", "bench", "inspect"]
 
 
 class UsageTest(InferTest):

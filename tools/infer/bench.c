@@ -8,6 +8,7 @@
 #include "common/progress.h"
 #include "common/series.h"
 #include "input.h"
+#include "integers.h"
 #include "output.h"
 #include "peer.h"
 
@@ -95,17 +96,39 @@ static infer_status list_works(benchmark *b, infer_error *error) {
     return INFER_OK;
 }
 
+/* Unless generating or a depth is asked for, an embedding model or a reranker does its own work. */
+static infer_status choose_output(model_flags *model, benchmark *b, infer_error *error) {
+    for (size_t i = 0; i < b->n_works; i++)
+        if (b->works[i].n_depth > 0 || (b->works[i].n_gen > 0 && b->gen_flags.n_items > 0))
+            return INFER_OK;
+    TRY(command_locate_model(model, error));
+    const infer_output usual = command_usual_output(model);
+    if (usual == INFER_OUTPUT_LOGITS || b->works[0].n_prompt == 0)
+        return INFER_OK;
+    model->output = usual;
+    size_t n_kept = 0;
+    for (size_t i = 0; i < b->n_works; i++)
+        if (b->works[i].n_prompt > 0)
+            b->works[n_kept++] = b->works[i];
+    b->n_works = n_kept;
+    return INFER_OK;
+}
+
 /* As in llama-bench, the context is as long as the tests need, whatever the model was trained for. */
 static infer_status size_engine(model_flags *model, const benchmark *b, infer_error *error) {
-    if (model->max_step_tokens == 0)
-        model->max_step_tokens = b->n_parallel > DEFAULT_STEP_TOKENS ? b->n_parallel : DEFAULT_STEP_TOKENS;
+    const bool embeds = model->output != INFER_OUTPUT_DEFAULT;
+    if (model->max_step_tokens == 0) {
+        model->max_step_tokens = max_i32(b->n_parallel, DEFAULT_STEP_TOKENS);
+        for (size_t i = 0; embeds && i < b->n_works; i++)
+            model->max_step_tokens = max_i32(model->max_step_tokens, b->works[i].n_prompt);
+    }
     if (model->max_step_tokens < b->n_parallel)
         return FAIL(error, INFER_ERROR_ARGUMENT,
                     "-b %d is too low for --parallel %d, which needs a token each", model->max_step_tokens,
                     b->n_parallel);
     int64_t needed = 0, limit = model->context_length > 0 ? model->context_length : INT32_MAX;
     for (size_t i = 0; i < b->n_works; i++) {
-        int64_t context = workload_context(b->works[i], model->max_step_tokens);
+        int64_t context = workload_context(b->works[i], model->max_step_tokens, embeds);
         needed = context > needed ? context : needed;
     }
     if (needed > limit)
@@ -445,8 +468,9 @@ static infer_status run_and_report(benchmark *b, const model_flags *model, size_
 static infer_status run_benchmark(void *state, model_flags *model, infer_error *error) {
     benchmark *b = state;
     TRY(list_works(b, error));
-    TRY(size_engine(model, b, error));
     TRY(list_peers(b, error));
+    TRY(choose_output(model, b, error));
+    TRY(size_engine(model, b, error));
     TRY(command_load_model(&b->model, model, 0, error));
     infer_engine_options options = command_engine_options(model);
     options.max_running = b->n_parallel;

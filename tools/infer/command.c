@@ -97,6 +97,7 @@ infer_model_options command_model_options(const model_flags *flags, const infer_
         .n_cpu_expert_layers = flags->cpu_experts ? INFER_ALL_LAYERS : flags->n_cpu_expert_layers,
         .devices = flags->devices,
         .engine_options = engine,
+        .output = (int32_t)(flags->output ? flags->output : INFER_OUTPUT_LOGITS),
     };
 }
 

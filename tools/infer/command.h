@@ -17,6 +17,7 @@ typedef struct model_flags {
     int32_t context_length, n_threads, max_step_tokens;
     int32_t n_gpu_layers, n_cpu_expert_layers; /* as in infer_model_options */
     float mlp_sparsity;
+    infer_output output; /* set by a command that wants other than logits */
     bool cpu_experts, no_repack, no_mmap, mlock, verbose;
     bool lacks_gpu; /* set by loading, if -ngl asked for one */
 } model_flags;
@@ -49,6 +50,9 @@ infer_status command_create_engine(infer_engine **out, const infer_model *model,
 /* For the commands that look at the file itself, once it is located. */
 infer_status command_open_file(gguf_file **out, const model_flags *flags, infer_error *error);
 
+/* What INFER_OUTPUT_DEFAULT means for the file, once it is located. Logits, if loading is going to fail. */
+infer_output command_usual_output(const model_flags *flags);
+
 /* The options that the flags stand for, with the log on stderr. The overrides and the engine's options are
  * borrowed. */
 infer_model_options command_model_options(const model_flags *flags, const infer_engine_options *engine);
@@ -71,10 +75,12 @@ infer_status command_read_context(uint64_t *most_bytes, infer_engine *engine, co
 /* The commands. argv[0] is the command's name. */
 int generate_main(int argc, char **argv, const char *about);
 int bench_main(int argc, char **argv);
+int embed_main(int argc, char **argv);
 int inspect_main(int argc, char **argv);
 int logits_main(int argc, char **argv);
 int needle_main(int argc, char **argv);
 int perplexity_main(int argc, char **argv);
+int rerank_main(int argc, char **argv);
 int template_main(int argc, char **argv);
 int tokenize_main(int argc, char **argv);
 

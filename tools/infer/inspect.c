@@ -73,6 +73,13 @@ static uint64_t needed_bytes(const memory_plan *plan) {
     return plan->packed_bytes + plan->mapped_bytes + plan->step_bytes + plan->cache_bytes;
 }
 
+static const char *output_name(const model_plan *plan) {
+    static const char *const names[] = {[INFER_OUTPUT_LOGITS] = "logits",
+                                        [INFER_OUTPUT_EMBEDDINGS] = "embeddings",
+                                        [INFER_OUTPUT_SCORES] = "scores"};
+    return names[plan->info.output];
+}
+
 static const char *kernel_for(const inspection *s, const type_info *type) {
     const char *layer = s->obstacle.status == INFER_OK ? s->plan.info.kernel_layer : s->flags->isa;
     return infer_plan_kernel(type, layer, command_engine_options(s->flags).activation_bits);
@@ -202,6 +209,7 @@ static void print_summary(const inspection *s) {
         return;
     }
     const model_plan *plan = &s->plan;
+    printf("  output           %s, of %d values\n", output_name(plan), plan->info.output_width);
     print_fact("kernel layer", str_from(plan->info.kernel_layer));
     print_fact("runs on", str_from(plan->info.placement));
     if (plan->four_bit_share > 0)
@@ -317,7 +325,7 @@ static json_t *devices_json(const model_plan *plan) {
 
 static json_t *inspection_json(const inspection *s) {
     bool runs = s->obstacle.status == INFER_OK;
-    return json_pack("{so so so sI si sI sI sI sf ss? ss? si sf so so so so so}",
+    return json_pack("{so so so sI si sI sI sI sf ss? ss? si ss? si sf so so so so so}",
                      "file", output_json_string(str_from(s->flags->path)),
                      "name", output_json_string(string_or_empty(s->file, "general.name")),
                      "architecture", output_json_string(string_or_empty(s->file, "general.architecture")),
@@ -328,6 +336,8 @@ static json_t *inspection_json(const inspection *s) {
                      "weight_bytes", (json_int_t)s->all.n_bytes,
                      "bits_per_weight", bits_per_weight(&s->all),
                      "cannot_run", runs ? NULL : s->obstacle.message,
+                     "output", runs ? output_name(&s->plan) : NULL,
+                     "output_width", s->plan.info.output_width,
                      "kernel_layer", runs ? s->plan.info.kernel_layer : NULL,
                      "n_gpu_layers", s->plan.info.n_gpu_layers,
                      "four_bit_share", s->plan.four_bit_share,
@@ -350,6 +360,7 @@ static infer_status inspect(void *state, model_flags *model, infer_error *error)
 
     const infer_engine_options engine = command_engine_options(model);
     infer_model_options options = command_model_options(model, &engine);
+    options.output = INFER_OUTPUT_DEFAULT;
     infer_status status = infer_plan_model(&s->plan, s->file, &options, error);
     if (status == INFER_ERROR_ARGUMENT)
         return status;

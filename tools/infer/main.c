@@ -10,6 +10,8 @@ static const struct subcommand {
     const char *name, *summary;
     int (*main)(int argc, char **argv);
 } subcommands[] = {
+    {"embed", "print the embeddings of texts", embed_main},
+    {"rerank", "order documents by their relevance to a query", rerank_main},
     {"tokenize", "print the tokens of a text", tokenize_main},
     {"template", "print the prompt that a chat request renders to", template_main},
     {"logits", "write the logits of a token sequence", logits_main},

@@ -8,6 +8,7 @@ typedef struct run {
     workload work;
     infer_engine *engine;
     int32_t n_vocab;
+    bool embeds;
     infer_token *tokens;   /* room for one sequence's prompt */
     infer_request_id *ids; /* [n_sequences] */
     profile_table *profile;
@@ -42,7 +43,14 @@ static infer_request random_request(const run *r, int32_t sequence, int32_t n_to
                            .flags = INFER_REQUEST_IGNORE_EOS};
 }
 
-/* Each prompt runs up to its first token, so that the logits of its last position are paid for. */
+static infer_status submit_prompt(infer_request_id *id, const run *r, const infer_request *request,
+                                  infer_error *error) {
+    const infer_embedding_request text = {sizeof text, request->tokens, request->n_tokens};
+    return r->embeds ? infer_engine_submit_embedding(id, r->engine, &text, error)
+                     : infer_engine_submit(id, r->engine, request, error);
+}
+
+/* Each prompt runs up to its first token or its embedding, so that the model's output is paid for. */
 static infer_status time_prompts(timing *out, const run *r, infer_error *error) {
     workload work = r->work;
     infer_request_id salt = 0;
@@ -58,7 +66,7 @@ static infer_status time_prompts(timing *out, const run *r, infer_error *error) 
         r->tokens[work.n_depth] = (infer_token)(salt % (uint64_t)r->n_vocab); /* unlike any earlier run's */
         request.flags |= work.n_depth == 0 ? INFER_REQUEST_NO_REUSE : 0;
         request.max_tokens = 1;
-        TRY(infer_engine_submit(&r->ids[i], r->engine, &request, error));
+        TRY(submit_prompt(&r->ids[i], r, &request, error));
     }
     TRY(start_clock(out, r, error));
     for (int32_t n_finished = 0; n_finished < work.n_sequences;) {
@@ -118,9 +126,9 @@ static infer_status time_generation(timing *out, const run *r, infer_error *erro
     return stop_clock(out, r, error);
 }
 
-int64_t workload_context(workload work, int32_t step_tokens) {
+int64_t workload_context(workload work, int32_t step_tokens, bool embeds) {
     if (work.n_prompt > 0)
-        return (int64_t)work.n_depth + work.n_prompt + 1;
+        return (int64_t)work.n_depth + work.n_prompt + !embeds;
     return starting_tokens(work) + generated_tokens(work, step_tokens);
 }
 
@@ -131,6 +139,7 @@ infer_status workload_run(timing *out, profile_table *profile, workload work, co
              .engine = engine,
              .profile = profile,
              .n_vocab = infer_model_get_info(model)->n_vocab,
+             .embeds = infer_model_get_info(model)->output != INFER_OUTPUT_LOGITS,
              .tokens = infer_alloc(NULL, (size_t)work.n_depth + (size_t)work.n_prompt + 1, sizeof *r.tokens),
              .ids = infer_alloc(NULL, (size_t)work.n_sequences, sizeof *r.ids)};
     infer_status status = !r.tokens || !r.ids ? FAIL_MEMORY(error, "the benchmark's tokens")

@@ -2,6 +2,8 @@
 #ifndef INFER_TOOL_WORKLOAD_H
 #define INFER_TOOL_WORKLOAD_H
 
+#include <stdbool.h>
+
 #include "profile.h"
 
 /* One row of a benchmark: a prompt or a generation, never both, after n_depth tokens in each sequence. A
@@ -15,8 +17,9 @@ typedef struct timing {
     double seconds;
 } timing;
 
-/* The context that one sequence needs. `step_tokens` is at least n_sequences. */
-int64_t workload_context(workload work, int32_t step_tokens);
+/* The context that one sequence needs. `step_tokens` is at least n_sequences. A model that `embeds` gives no
+ * logits, and can run only prompts without a depth. */
+int64_t workload_context(workload work, int32_t step_tokens, bool embeds);
 
 /* Runs it once on an idle engine. No timed token comes from a cache. The timed steps are added to `profile`,
  * unless that is NULL. */
