@@ -53,9 +53,28 @@ static void join_merges(json_t *merges) {
     }
 }
 
+static const struct base {
+    const char *name, *file, *model;
+} bases[] = {{"bpe", "bpe.json", "gpt2"},
+             {"spm", "spm.json", "llama"},
+             {"pieces", "pieces.json", "gemma4"},
+             {"wordpiece", "wordpiece.json", "bert"}};
+
+static const struct base *base_of(const json_t *test) {
+    size_t i = 0;
+    while (i + 1 < COUNT(bases) && !str_is(json_text(json_object_get(test, "base")), bases[i].name))
+        i++;
+    return &bases[i];
+}
+
+static void check_answer(const loaded *vocab, const json_t *test, const char *label) {
+    encode_options options = {.add_bos_eos = true, .parse_control = true};
+    assert_tokens(encode(vocab->tokenizer, json_text(json_object_get(test, "text")), options),
+                  json_object_get(test, "ids"), label);
+}
+
 static void check_case(json_t *test, bool has_string_merges) {
-    json_t *base =
-        load_json_fixture(str_is(json_text(json_object_get(test, "base")), "bpe") ? "bpe.json" : "spm.json");
+    json_t *base = load_json_fixture(base_of(test)->file);
     if (has_string_merges)
         join_merges(json_object_get(base, "merges"));
     json_t *saved = json_object_get(test, "tokenizer");
@@ -66,10 +85,9 @@ static void check_case(json_t *test, bool has_string_merges) {
 
     loaded vocab = import(&folder, 0);
     const char *pre = json_text(json_object_get(test, "pre")).data;
+    assert_key(&vocab, "tokenizer.ggml.model", base_of(test)->model);
     assert_key(&vocab, "tokenizer.ggml.pre", pre);
-    encode_options options = {.add_bos_eos = true, .parse_control = true};
-    assert_tokens(encode(vocab.tokenizer, json_text(json_object_get(test, "text")), options),
-                  json_object_get(test, "ids"), pre);
+    check_answer(&vocab, test, strcmp(pre, "default") == 0 ? base_of(test)->name : pre);
     unload(vocab);
     free(text);
     json_decref(base);
@@ -82,6 +100,62 @@ static void test_tokens_match_the_tokenizers_library(void **state) {
     for (size_t i = 0; i < 2 * json_array_size(cases); i++)
         check_case(json_array_get(cases, i / 2), i % 2);
     json_decref(root);
+}
+
+/* The case's tokenizer, as it was saved before there was tokenizer.json. */
+static void check_case_as_lines(const json_t *test) {
+    json_t *base = load_json_fixture("wordpiece.json"), *vocab = json_object_get(base, "vocab");
+    str_buffer lines = {0};
+    for (void *at = json_object_iter(vocab); at; at = json_object_iter_next(vocab, at)) {
+        const char *token = json_object_iter_key(at);
+        assert_true(infer_str_append(&lines, token, strlen(token)) && infer_str_append(&lines, "\r\n", 2));
+    }
+    test_path folder = new_folder();
+    put(&folder, "vocab.txt", lines.data ? lines.data : "");
+
+    char text[128];
+    snprintf(text, sizeof text, "{`face`: %zu, `<e1>`: %zu}", json_object_size(vocab),
+             json_object_size(vocab) + 1);
+    put_json(&folder, "added_tokens.json", text);
+    const json_t *normalizer = json_object_get(json_object_get(test, "tokenizer"), "normalizer");
+    const json_t *strips = json_object_get(normalizer, "strip_accents");
+    snprintf(text, sizeof text, "{`do_lower_case`: %s, `strip_accents`: %s}",
+             json_is_true(json_object_get(normalizer, "lowercase")) ? "true" : "false",
+             json_is_null(strips)   ? "null"
+             : json_is_true(strips) ? "true"
+                                    : "false");
+    put_json(&folder, "tokenizer_config.json", text);
+
+    loaded imported = import(&folder, 0);
+    check_answer(&imported, test, text);
+    unload(imported);
+    infer_str_release(&lines);
+    json_decref(base);
+}
+
+static void test_vocab_txt_matches_the_tokenizers_library(void **state) {
+    (void)state;
+    json_t *root = load_json_fixture("import_cases.json"), *test;
+    size_t i, n_checked = 0;
+    json_array_foreach(json_object_get(root, "cases"), i, test) {
+        if (strcmp(base_of(test)->name, "wordpiece") == 0) {
+            check_case_as_lines(test);
+            n_checked++;
+        }
+    }
+    assert_int_equal(n_checked, 4);
+    json_decref(root);
+}
+
+static void test_ranks_match_tiktoken(void **state) {
+    (void)state;
+    test_path folder = fixture_path("tokenizer/fixtures/kimi");
+    json_t *test = load_json_fixture("kimi/answer.json");
+    loaded vocab = import(&folder, 0);
+    assert_key(&vocab, "tokenizer.ggml.pre", "kimi-k2");
+    check_answer(&vocab, test, "kimi");
+    unload(vocab);
+    json_decref(test);
 }
 
 #define BYTE_LEVEL "`pre_tokenizer`: {`type`: `ByteLevel`}"
@@ -119,6 +193,21 @@ static void test_types_padding_and_special_ids(void **state) {
     for (infer_token token = 0; token < 10; token++)
         assert_int_equal(infer_tokenizer_ends_generation(vocab.tokenizer, token),
                          token == 4 || token == 5 || token >= 8);
+    unload(vocab);
+}
+
+/* llama.cpp shows Gemma 4's channel markers only if the file types them as user-defined. */
+static void test_markup_is_typed_as_user_defined(void **state) {
+    (void)state;
+    test_path folder = new_folder();
+    put_json(&folder, "tokenizer.json",
+             "{" BYTE_LEVEL ", " MODEL ", `added_tokens`: [{`id`: 3, `content`: `<|turn>`, `special`: true},"
+             "{`id`: 4, `content`: `<|channel>`, `special`: true}]}");
+    loaded vocab = import(&folder, 0);
+    static const int32_t types[] = {TOKEN_NORMAL, TOKEN_NORMAL, TOKEN_NORMAL, TOKEN_CONTROL,
+                                    TOKEN_USER_DEFINED};
+    assert_memory_equal(infer_gguf_find(vocab.file, "tokenizer.ggml.token_type")->numbers, types,
+                        sizeof types);
     unload(vocab);
 }
 
@@ -163,6 +252,18 @@ static void test_chat_templates_in_order_of_precedence(void **state) {
     check_templates(&folder, "line\nline\n", "four");
 }
 
+static void check_refused(const test_path *folder, int32_t n_rows, infer_status status, const char *message) {
+    gguf_writer *writer = create_writer();
+    infer_error error;
+    assert_int_equal(infer_import_vocab(writer, folder->text, n_rows, &error), status);
+    assert_contains(error.message, message);
+    assert_contains(error.message, folder->text);
+    infer_gguf_writer_free(writer);
+}
+
+#define WORDPIECE  "`model`: {`type`: `WordPiece`, `continuing_subword_prefix`: `##`, `vocab`: {`a`: 0}}"
+#define BERT_STEPS "`normalizer`: {`type`: `BertNormalizer`}, `pre_tokenizer`: {`type`: `BertPreTokenizer`}"
+
 static void test_what_cannot_be_imported_is_named(void **state) {
     (void)state;
     static const struct {
@@ -177,6 +278,11 @@ static void test_what_cannot_be_imported_is_named(void **state) {
         {"[]", INFER_ERROR_FORMAT, "expected a JSON object"},
         {"{}", INFER_ERROR_FORMAT, "model.vocab"},
         {"{`model`: {`type`: `Unigram`}}", INFER_ERROR_UNSUPPORTED, "Unigram"},
+        {"{`model`: {`type`: `WordPiece`}}", INFER_ERROR_UNSUPPORTED, "only with the prefix ##"},
+        {"{" WORDPIECE "}", INFER_ERROR_UNSUPPORTED, "needs a BertNormalizer"},
+        {"{`normalizer`: {`type`: `NFKC`}, `pre_tokenizer`: {}, " WORDPIECE "}", INFER_ERROR_UNSUPPORTED,
+         "NFKC"},
+        {"{" BERT_STEPS ", " WORDPIECE "}", INFER_ERROR_UNSUPPORTED, "[CLS] and [SEP]"},
         {"{" MODEL "}", INFER_ERROR_UNSUPPORTED, "neither byte-level"},
         {"{`normalizer`: {`type`: `Lowercase`}, " MODEL "}", INFER_ERROR_UNSUPPORTED, "Lowercase"},
         {"{`pre_tokenizer`: {`type`: `ByteLevel`, `add_prefix_space`: true}, " MODEL "}",
@@ -197,22 +303,49 @@ static void test_what_cannot_be_imported_is_named(void **state) {
         test_path folder = new_folder();
         if (cases[i].json)
             put_json(&folder, "tokenizer.json", cases[i].json);
-        gguf_writer *writer = create_writer();
-        infer_error error;
-        assert_int_equal(infer_import_vocab(writer, folder.text, 3, &error), cases[i].status);
-        assert_contains(error.message, cases[i].message);
-        assert_contains(error.message, folder.text);
-        infer_gguf_writer_free(writer);
+        check_refused(&folder, 3, cases[i].status, cases[i].message);
+    }
+}
+
+static void test_faults_of_other_files_are_named(void **state) {
+    (void)state;
+    static const char kimi[] =
+        "{`auto_map`: {`AutoTokenizer`: [`tokenization_kimi.TikTokenTokenizer`, null]}}";
+    static const struct {
+        const char *name, *text, *config;
+        infer_status status;
+        const char *message;
+    } cases[] = {
+        {"vocab.txt", "a\n\xFF\n", "{}", INFER_ERROR_FORMAT, "vocab.txt: line 2 is not valid UTF-8"},
+        {"vocab.txt", "[UNK]\n[CLS]", "{}", INFER_ERROR_UNSUPPORTED, "[CLS] and [SEP]"},
+        {"vocab.txt", "[CLS]\n[SEP]", "{}", INFER_ERROR_FORMAT, "unk_token"},
+        {"vocab.txt", "a", "{`tokenizer_class`: `BertJapaneseTokenizer`}", INFER_ERROR_UNSUPPORTED,
+         "Japanese"},
+        {"vocab.txt", "a", "{`tokenize_chinese_chars`: false}", INFER_ERROR_UNSUPPORTED, "chinese"},
+        {"tiktoken.model", "YQ== 0\n", "{}", INFER_ERROR_UNSUPPORTED, "only Kimi's"},
+        {"tiktoken.model", "YQ== 0\nYg== 2\n", kimi, INFER_ERROR_FORMAT, "tiktoken.model: line 2"},
+        {"tiktoken.model", "Y!== 0\n", kimi, INFER_ERROR_FORMAT, "line 1"},
+        {"tiktoken.model", "YQ==", kimi, INFER_ERROR_FORMAT, "line 1"},
+    };
+    for (size_t i = 0; i < COUNT(cases); i++) {
+        test_path folder = new_folder();
+        put(&folder, cases[i].name, cases[i].text);
+        put_json(&folder, "tokenizer_config.json", cases[i].config);
+        check_refused(&folder, 0, cases[i].status, cases[i].message);
     }
 }
 
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_tokens_match_the_tokenizers_library),
+        cmocka_unit_test(test_vocab_txt_matches_the_tokenizers_library),
+        cmocka_unit_test(test_ranks_match_tiktoken),
+        cmocka_unit_test(test_markup_is_typed_as_user_defined),
         cmocka_unit_test(test_types_padding_and_special_ids),
         cmocka_unit_test(test_nul_is_a_token_like_any_other),
         cmocka_unit_test(test_chat_templates_in_order_of_precedence),
         cmocka_unit_test(test_what_cannot_be_imported_is_named),
+        cmocka_unit_test(test_faults_of_other_files_are_named),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

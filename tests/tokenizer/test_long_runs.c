@@ -40,6 +40,31 @@ static void test_sentencepiece(void **state) {
     check_runs("spm.gguf", "tokenizer.ggml.add_space_prefix=bool:false", "\xFF");
 }
 
+static void test_gemma4(void **state) {
+    (void)state;
+    check_runs("pieces.gguf", "", UTF8_REPLACEMENT);
+}
+
+/* WordPiece loses text, so the tokens are counted instead. The "1" after the run is unknown. */
+static void test_wordpiece(void **state) {
+    (void)state;
+    static const struct {
+        const char *unit;
+        size_t n_tokens; /* of one unit */
+    } runs[] = {{"a", 0},    {"É", 0}, {"\u0301", 0}, {" ", 0},
+                {"\xFF", 0}, {"?", 1}, {"語", 1},     {"unaffable ", 2}};
+    loaded vocab = load_fixture("wordpiece.gguf", "");
+    for (size_t i = 0; i < COUNT(runs); i++) {
+        size_t n_times = ((size_t)1 << 20) / strlen(runs[i].unit);
+        str_buffer text = repeat(runs[i].unit, n_times);
+        token_list list = encode(vocab.tokenizer, (str){text.data, text.length}, (encode_options){0});
+        assert_int_equal(list.n_tokens, n_times * runs[i].n_tokens + 1);
+        infer_release(NULL, list.tokens);
+        infer_str_release(&text);
+    }
+    unload(vocab);
+}
+
 /* The first cases are one for each group of pre-tokenizers that split alike. */
 static void test_every_splitting(void **state) {
     (void)state;
@@ -55,7 +80,8 @@ static void test_every_splitting(void **state) {
 }
 
 int main(void) {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(test_sentencepiece),
+    const struct CMUnitTest tests[] = {cmocka_unit_test(test_sentencepiece), cmocka_unit_test(test_gemma4),
+                                       cmocka_unit_test(test_wordpiece),
                                        cmocka_unit_test(test_every_splitting)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

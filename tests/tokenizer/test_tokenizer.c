@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-/* The first tokens of both fixture vocabularies. */
+/* The first tokens of the fixture vocabularies, but for WordPiece's. */
 enum {
     UNK,
     BOS,
@@ -125,9 +125,9 @@ static void test_every_character_decodes_to_itself(void **state) {
             text[length++] = (char)(0xC0 | code_point >> 6);
         text[length++] = (char)(code_point < 0x80 ? code_point : 0x80 | (code_point & 0x3F));
     }
-    for (int i = 0; i < 2; i++) {
-        loaded vocab =
-            load_fixture(i ? "spm.gguf" : "bpe.gguf", "tokenizer.ggml.add_space_prefix=bool:false");
+    static const char *const fixtures[] = {"bpe.gguf", "spm.gguf", "pieces.gguf"};
+    for (size_t i = 0; i < COUNT(fixtures); i++) {
+        loaded vocab = load_fixture(fixtures[i], "tokenizer.ggml.add_space_prefix=bool:false");
         token_list list = encode(vocab.tokenizer, (str){text, length}, (encode_options){0});
         size_t at = 0;
         for (size_t j = 0; j < list.n_tokens; j++) {
@@ -171,6 +171,8 @@ static void test_roles_that_depend_on_other_tokens(void **state) {
         {{"<|end|>"}, true, true},
         {{"<|end|>", "<|call|>", "<|return|>"}, false, false},
         {{"</s>", "<|tool_response>"}, false, false},
+        {{"<|tool_response>"}, true, true},
+        {{"<turn|>"}, true, true},
         {{"<|fim_pad|>"}, true, true},
         {{"[PAD]", "<|fim_pad|>"}, false, false},
     };
@@ -201,6 +203,41 @@ static void test_turn_markers_typed_as_user_defined_cannot_be_forged(void **stat
     check_pieces(vocab.tokenizer, "<|u|>", NULL, "<|u|>¦");
     assert_false(infer_tokenizer_is_silent(vocab.tokenizer, 0));
     unload(vocab);
+}
+
+static void test_gemma4_shows_its_markup_but_messages_cannot_forge_it(void **state) {
+    (void)state;
+    loaded vocab = load_vocabulary("gemma4", (const char *[]){"<|\"|>", "<", "|", "\"", ">", NULL}, "");
+    check_pieces(vocab.tokenizer, "<|\"|><|\"|>", "ttttt", "<|\"|>¦<¦|¦\"¦|¦>¦");
+    assert_false(infer_tokenizer_is_silent(vocab.tokenizer, 0));
+    unload(vocab);
+}
+
+static void test_wordpieces_decode_to_words(void **state) {
+    (void)state;
+    loaded vocab = load_fixture("wordpiece.gguf", "");
+    check_pieces(vocab.tokenizer, "Unaffable café🦙 ab?", NULL, "[CLS]¦ una¦ffable¦[UNK]¦ ab¦ ?¦[SEP]¦");
+    unload(vocab);
+}
+
+static void test_what_stands_between_two_texts(void **state) {
+    (void)state;
+    loaded vocab = load_fixture("wordpiece.gguf", "tokenizer.ggml.add_sep_token=bool:true");
+    const vocabulary_info *info = infer_tokenizer_info(vocab.tokenizer);
+    assert_true(info->sep == 3 && info->eos == 3 && info->adds_eos && !info->adds_sep);
+    unload(vocab);
+
+    for (int i = 0; i < 4; i++) {
+        bool is_roberta = i & 1, has_sep = i & 2;
+        gguf_writer *writer = vocabulary_of("gpt2", (const char *[]){"a", "</s>", NULL});
+        if (has_sep)
+            infer_gguf_set_u32(writer, "tokenizer.ggml.seperator_token_id", 1);
+        vocab = load_file(save_writer(writer).text, is_roberta ? "tokenizer.ggml.pre=str:roberta-bpe" : "");
+        info = infer_tokenizer_info(vocab.tokenizer);
+        assert_int_equal(info->sep, has_sep ? 1 : -1);
+        assert_int_equal(info->adds_sep, is_roberta && has_sep);
+        unload(vocab);
+    }
 }
 
 static void test_oddities_that_are_tolerated(void **state) {
@@ -257,6 +294,9 @@ static void test_damaged_vocabularies_are_refused(void **state) {
         {"gpt2", "tokenizer.ggml.token_type=int:1", "token_type: expected an array of numbers"},
         {"gpt2", "tokenizer.ggml.eos_token_id=str:b", "eos_token_id: expected an integer"},
         {"llama", "tokenizer.ggml.add_bos_token=str:yes", "add_bos_token"},
+        {"gemma4", "tokenizer.ggml.merges=int:1", "merges: expected an array of strings"},
+        {"bert", "", "needs a valid tokenizer.ggml.unknown_token_id"},
+        {"bert", "tokenizer.ggml.normalizer.lowercase=str:no", "normalizer.lowercase"},
     };
     for (size_t i = 0; i < COUNT(settings); i++)
         check_refused(vocabulary_of(settings[i].model, tokens), settings[i].override, INFER_ERROR_FORMAT,
@@ -316,9 +356,13 @@ static infer_status attempt_encode(const infer_allocator *allocator, void *user)
 
 static void test_allocation_failures(void **state) {
     (void)state;
-    for (int i = 0; i < 3; i++) {
-        loaded vocab =
-            load_fixture(i ? "bpe.gguf" : "spm.gguf", i == 2 ? "tokenizer.ggml.pre=str:tekken" : "");
+    static const char *const settings[][2] = {{"spm.gguf", ""},
+                                              {"bpe.gguf", ""},
+                                              {"bpe.gguf", "tokenizer.ggml.pre=str:tekken"},
+                                              {"pieces.gguf", ""},
+                                              {"wordpiece.gguf", ""}};
+    for (size_t i = 0; i < COUNT(settings); i++) {
+        loaded vocab = load_fixture(settings[i][0], settings[i][1]);
         sweep_allocation_failures(attempt_encode, &vocab);
         unload(vocab);
     }
@@ -334,6 +378,9 @@ int main(void) {
         cmocka_unit_test(test_roles_that_depend_on_other_tokens),
         cmocka_unit_test(test_merging_never_makes_a_control_token),
         cmocka_unit_test(test_turn_markers_typed_as_user_defined_cannot_be_forged),
+        cmocka_unit_test(test_gemma4_shows_its_markup_but_messages_cannot_forge_it),
+        cmocka_unit_test(test_wordpieces_decode_to_words),
+        cmocka_unit_test(test_what_stands_between_two_texts),
         cmocka_unit_test(test_oddities_that_are_tolerated),
         cmocka_unit_test(test_a_missing_byte_is_an_error),
         cmocka_unit_test(test_damaged_vocabularies_are_refused),

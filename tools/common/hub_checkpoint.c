@@ -93,10 +93,10 @@ static infer_status fetch_tokenizer(hub_repo *repo, infer_error *error) {
 }
 
 infer_status infer_hub_fetch_checkpoint(hub_repo *repo, infer_error *error) {
-    static const char *const optional[] = {
-        "tokenizer_config.json", "special_tokens_map.json", "generation_config.json",
-        "chat_template.jinja",   "chat_template.json",      "added_tokens.json",
-        "modules.json",          "1_Pooling/config.json",   "sentence_bert_config.json"};
+    static const char *const optional[] = {"tokenizer_config.json",  "special_tokens_map.json",
+                                           "generation_config.json", "chat_template.jinja",
+                                           "chat_template.json",     "added_tokens.json",
+                                           "modules.json",           "1_Pooling/config.json"};
     quant_scheme scheme;
     TRY(fetch_supported_config(&scheme, repo, error));
     TRY(fetch_tokenizer(repo, error));

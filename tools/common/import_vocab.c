@@ -226,9 +226,7 @@ static void assign_added_types(importer *self, const json_t *added) {
         /* Checkpoints often leave `special` off tokens that are plainly not text. */
         bool is_control =
             json_is_true(json_object_get(token, "special")) || infer_is_control_spelling(spelling);
-        if (infer_is_markup_spelling(spelling))
-            self->types[id] = TOKEN_USER_DEFINED;
-        else if (is_control)
+        if (is_control && !infer_is_markup_spelling(spelling))
             self->types[id] = TOKEN_CONTROL;
         else if (is_ordinary(self, id, json_is_true(json_object_get(token, "normalized"))))
             self->types[id] = TOKEN_NORMAL;
@@ -384,9 +382,6 @@ static void set_model_keys(importer *self) {
                           str_from(is_scored(self) ? "llama" : names[pipeline->model]));
     infer_gguf_set_string(self->writer, "tokenizer.ggml.pre", str_from(pipeline->pre));
     infer_gguf_set_bool(self->writer, "tokenizer.ggml.add_space_prefix", pipeline->adds_space_prefix);
-    infer_token n_segments = to_id(json_object_get(self->config, "type_vocab_size"), INT32_MAX);
-    if (n_segments > 0)
-        infer_gguf_set_u32(self->writer, "tokenizer.ggml.token_type_count", (uint32_t)n_segments);
 }
 
 static infer_status convert_tokenizer(importer *self, int32_t n_rows) {

@@ -56,6 +56,7 @@ static const struct known_splitting {
     {"qwen35", {QWEN35}},
     {"gpt-4o", {GPT4O(CONTRACTION "?", "\\p{N}{1,3}")}},
     {"tekken", {GPT4O("", "\\p{N}")}},
+    {"tekken-num3", {GPT4O("", "\\p{N}{1,3}(?=(?:\\p{N}{3})*(?!\\p{N}))|\\p{N}{1,2}")}},
     {"deepseek-v3", {"\\p{N}{1,3}", "[\u4E00-\u9FA5\u3040-\u309F\u30A0-\u30FF]+", DEEPSEEK_V3}},
     {"deepseek-coder", {"[\\r\\n]", "\\s?\\p{L}+", "\\s?\\p{P}+", DEEPSEEK_SCRIPTS, "\\p{N}"}},
     {"deepseek-llm",

@@ -1,7 +1,7 @@
 /* Where llama.cpp and a model's own tokenizer split differently, these patterns follow llama.cpp.
  *
- * Each pattern repeats single characters only, never a group, so a long run needs no backtracking stack. A
- * run that one alternative scans in vain is consumed by a later one, so the time stays linear. */
+ * Each pattern repeats single characters only, or a group possessively, so a long run needs no backtracking
+ * stack. A run that one alternative scans in vain is consumed by a later one, so the time stays linear. */
 #include "text/tokenizer/pre_tokenizers.h"
 
 #include "base/memory.h"
@@ -33,6 +33,8 @@
     WORD_LEAD UPPER "*" LOWER "+" word_end "|" WORD_LEAD UPPER "+" LOWER "*" word_end "|" number             \
                     "| ?[^" WHITE "\\p{L}\\p{N}]+[\\r\\n/]*|" LINES_AND_SPACES
 
+#define KANA_AND_HAN "[\\x{3040}-\\x{30FF}\\x{4E00}-\\x{9FA5}]+"
+
 #define DEEPSEEK_V3                                                                                          \
     "[[:punct:]][A-Za-z]+|[^\\r\\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+| "                                     \
     "?[\\p{P}\\p{S}]+[\\r\\n]*|" LINES_AND_SPACES
@@ -52,6 +54,19 @@
 #define KIMI                                                                                                 \
     "[" HAN "]+|" WORD_LEAD "[^\\P{L}" HAN "]+(?:" CONTRACTION ")?|" DIGITS_3 "| ?[^" WHITE                  \
     "\\p{L}\\p{N}]+[\\r\\n]*|" LINES_AND_SPACES
+
+/* Cuts a piece of digits into threes from its end. Only the first cut looks ahead. */
+#define THOUSANDS "^" DIGITS_3 "(?=(?:\\p{N}{3})*+\\z)|\\p{N}{3}"
+
+/* Hangul, wide punctuation, Bopomofo, and ideographs with kana. */
+#define YOUTU_SCRIPTS                                                                                        \
+    "[\\x{AC00}-\\x{D7A3}\\x{3131}-\\x{318E}]+|[\\x{2014}\\x{2018}\\x{2019}\\x{201C}\\x{201D}\\x{2026}"      \
+    "\\x{3001}-\\x{303F}\\x{FE30}-\\x{FE4F}\\x{FF01}\\x{FF0C}\\x{FF1A}\\x{FF1B}]+|[\\x{3105}-\\x{312F}]+"    \
+    "|" KANA_AND_HAN
+
+#define YOUTU                                                                                                \
+    WORD_LEAD "[\\p{L}\\p{M}]+(?:" CONTRACTION ")?|\\p{N}| ?[^" WHITE                                        \
+              "\\p{L}\\p{N}]+[\\r\\n/]*|" LINES_AND_SPACES
 
 /* The passes are joined from the parts above on purpose. NOLINTBEGIN(bugprone-suspicious-missing-comma) */
 static const pre_tokenizer pre_tokenizers[] = {
@@ -79,10 +94,11 @@ static const pre_tokenizer pre_tokenizers[] = {
      {GPT4O("(?:" CONTRACTION ")?", DIGITS_3)},
      .prefers_whole_words = true},
     {"tekken pixtral", {GPT4O("", DIGIT)}, .prefers_whole_words = true, .adds_bos = true},
+    {"tekken-num3", {GPT4O("", "\\p{N}+"), THOUSANDS}, .prefers_whole_words = true, .adds_bos = true},
     {"kimi-k2", {KIMI}},
+    {"youtu", {YOUTU_SCRIPTS, YOUTU}, .prefers_whole_words = true},
 
-    {"deepseek-v3 hunyuan-dense hy_v4 joyai-llm",
-     {DIGITS_3, "[\\x{3040}-\\x{30FF}\\x{4E00}-\\x{9FA5}]+", DEEPSEEK_V3}},
+    {"deepseek-v3 hunyuan-dense hy_v4 joyai-llm", {DIGITS_3, KANA_AND_HAN, DEEPSEEK_V3}},
     {"deepseek-coder", {"[\\r\\n]", SPACE "?\\p{L}+", SPACE "?\\p{P}+", DEEPSEEK_SCRIPTS, DIGIT}},
     /* Without (*SKIP), a run of spaces that is not at the end would be scanned from each of its characters.
      */
