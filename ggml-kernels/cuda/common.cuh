@@ -134,6 +134,10 @@ static __device__ __noinline__ float activate_rare(float x, activation function)
     case ACTIVATION_GELU: return x * sigmoid(1.5957691216f * (x + 0.044715f * x * x * x));
     case ACTIVATION_GELU_ERF: return 0.5f * x * (1 + erff(x * (float)M_SQRT1_2));
     case ACTIVATION_SIGMOID: return sigmoid(x);
+    /* Comparisons keep a NaN, which fminf and fmaxf would drop. */
+    case ACTIVATION_RELU_SQUARED: return x < 0 ? 0 : x * x;
+    case ACTIVATION_CAPPED_SWISH: return smaller(x, GLU_LIMIT) * sigmoid(SWISH_SLOPE * smaller(x, GLU_LIMIT));
+    case ACTIVATION_CLAMPED_PLUS_ONE: return 1 + larger(smaller(x, GLU_LIMIT), -GLU_LIMIT);
     default: return tanhf(x);
     }
 }

@@ -49,6 +49,7 @@ void run_op(step &s, const op &node) {
     switch (node.kind) {
     case OP_EMBED: return run_embed(s, node);
     case OP_LINEAR: return run_linear(s, node);
+    case OP_LINEAR_BY_HEAD: return run_linear_by_head(s, node);
     case OP_EXPERTS: return run_experts(s, node);
     case OP_ATTENTION: return run_attention(s, node);
     case OP_CONVOLVE: return run_convolve(s, node);

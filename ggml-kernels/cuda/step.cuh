@@ -136,6 +136,7 @@ void launch(step &s, void (*kernel)(Arguments), const launch_shape &shape, Argum
 void run_rowwise(step &s, const op &node); /* all that need neither a weight matrix nor a cache */
 void run_embed(step &s, const op &node);
 void run_linear(step &s, const op &node);
+void run_linear_by_head(step &s, const op &node);
 void run_experts(step &s, const op &node);
 void run_attention(step &s, const op &node);
 void run_convolve(step &s, const op &node);

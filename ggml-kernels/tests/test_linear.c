@@ -192,10 +192,11 @@ static void heads_of_every_type(rig *r) {
     for (const type_info *type = next_type(NULL); type; type = next_type(type)) {
         for (int n = 0; n < 2; n++, mix++) {
             const int32_t n_cols = (int32_t)align_up(type->unpack ? 96 : 45, (size_t)type->block_size);
-            begin_scenario(r, counts[mix % COUNT(counts)], "%s heads, mix %zu", type->name, mix);
+            const int32_t n_tokens = counts[mix % COUNT(counts)], n_heads = n_tokens < 3 ? 19 : 3;
+            begin_scenario(r, n_tokens, "%s heads, mix %zu", type->name, mix);
             r->options.activation_bits = mix % 4 == 3 ? 16 : 0;
-            op node = add_heads(r, (matrix_spec){type, 37, n_cols, 3, 37 * n, 50 * n});
-            node.by_head.scales = mix % 3 == 0 ? add_floats(r, 3, 1, -3, 3) : NULL;
+            op node = add_heads(r, (matrix_spec){type, 37, n_cols, n_heads, 37 * n, 50 * n});
+            node.by_head.scales = mix % 3 == 0 ? add_floats(r, n_heads, 1, -3, 3) : NULL;
             node.by_head.map = mix % 3 == 1 ? add_map(r, n_cols) : NULL;
             check_heads(r, &node);
         }

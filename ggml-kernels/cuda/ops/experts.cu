@@ -16,8 +16,9 @@ struct chosen_experts {
 
 struct routing_arguments {
     const float *logits; /* [token][expert] */
-    int32_t n_tokens, n_experts, n_used;
-    bool renormalizes;
+    const float *bias;   /* that of `rule` */
+    int32_t n_tokens, n_experts;
+    routing_step rule;
     chosen_experts chosen;
     /* As in `routing`. */
     int32_t *input_rows, *matrices;
@@ -29,64 +30,138 @@ struct routing_arguments {
 /* ---- Choosing ---- */
 
 /* In the order of the numbers, with both zeros alike. A NaN gets some place too, so the order is total. */
-DEVICE int32_t key_of(float logit) {
-    const int32_t bits = (int32_t)__float_as_uint(logit);
+DEVICE int32_t key_of(float merit) {
+    const int32_t bits = (int32_t)__float_as_uint(merit);
     return bits < 0 ? -(bits & INT32_MAX) : bits;
 }
 
-/* How many experts beat this one; the lower index wins a tie. `keys` is padded with losers to whole fours. */
-DEVICE int32_t rank_of(int32_t expert, const int32_t *keys, int32_t n_experts) {
-    const int32_t key = keys[expert];
+DEVICE float merit_of(int32_t key) {
+    return key < 0 ? -__uint_as_float(-key) : __uint_as_float(key);
+}
+
+constexpr int32_t LOSER = INT32_MIN; /* below every key */
+
+/* How many beat this one; the lower index wins a tie. `keys` is padded with losers to whole fours. */
+DEVICE int32_t rank_of(int32_t index, const int32_t *keys, int32_t n_keys) {
+    const int32_t key = keys[index];
     int32_t rank = 0;
 #pragma unroll 8
-    for (int32_t other = 0; other < n_experts; other += 4) {
+    for (int32_t other = 0; other < n_keys; other += 4) {
         const int4 four = *(const int4 *)(keys + other);
-        const int32_t bar = other < expert / 4 * 4 ? key - 1 : key;
+        const int32_t bar = other < index / 4 * 4 ? key - 1 : key;
         rank += (four.x > bar) + (four.y > bar) + (four.z > bar) + (four.w > bar);
     }
-    for (int32_t other = expert / 4 * 4; other < expert; other++)
+    for (int32_t other = index / 4 * 4; other < index; other++)
         rank += keys[other] == key;
     return rank;
 }
 
+/* An expert's score is raw(logit) / total. */
+struct scoring {
+    bool is_sigmoid;
+    float largest = -INFINITY, total = 1;
+
+    DEVICE float raw(float logit) const {
+        return is_sigmoid ? 1 / (1 + expf(-logit)) : expf(logit - largest);
+    }
+
+    /* By a warp: makes the scores of some experts add up to 1. Without a list, they are the first `n`. */
+    DEVICE void share_among(const float *logits, const int32_t *list, int32_t n) {
+        constexpr float LEAST_TOTAL = 1e-20f; /* for sigmoids that have all underflowed */
+        for (int32_t i = lane_index(); i < n; i += WARP_LANES)
+            largest = fmaxf(largest, logits[list ? list[i] : i]);
+        largest = warp_max(largest);
+        float sum = 0;
+        for (int32_t i = lane_index(); i < n; i += WARP_LANES)
+            sum += raw(logits[list ? list[i] : i]);
+        total = warp_sum(sum) + LEAST_TOTAL;
+    }
+};
+
+/* Scores rise with their logits, which serve as long as nothing is added up. */
+DEVICE void find_keys(int32_t *keys, const routing_arguments &a, const float *logits) {
+    const bool needs_scores = a.bias || (a.rule.n_groups > 0 && a.rule.n_voters > 1);
+    scoring scores = {a.rule.is_sigmoid};
+    if (needs_scores && !a.rule.is_sigmoid)
+        scores.share_among(logits, nullptr, a.n_experts);
+    const auto merit = [&](int32_t expert) {
+        return needs_scores ? scores.raw(logits[expert]) / scores.total + (a.bias ? a.bias[expert] : 0)
+                            : logits[expert];
+    };
+    for (int32_t expert = (int32_t)threadIdx.x; expert < round_up(a.n_experts, 4);
+         expert += (int32_t)blockDim.x)
+        keys[expert] = expert < a.n_experts ? key_of(merit(expert)) : LOSER;
+}
+
+DEVICE int32_t key_of_group(const int32_t *keys, int32_t size, int32_t n_voters) {
+    int32_t best = LOSER, second = LOSER;
+    for (int32_t i = 0; i < size; i++) {
+        second = larger(second, smaller(best, keys[i]));
+        best = larger(best, keys[i]);
+    }
+    return n_voters == 1 ? best : key_of(merit_of(best) + merit_of(second));
+}
+
+/* By the whole block: makes losers of the experts in all but the best groups. */
+DEVICE void close_lesser_groups(int32_t *keys, int32_t *group_keys, const routing_arguments &a) {
+    const int32_t n_groups = a.rule.n_groups, size = a.n_experts / n_groups;
+    const int32_t first = (int32_t)threadIdx.x, stride = (int32_t)blockDim.x;
+    for (int32_t group = first; group < round_up(n_groups, 4); group += stride)
+        group_keys[group] =
+            group < n_groups ? key_of_group(keys + group * size, size, a.rule.n_voters) : LOSER;
+    __syncthreads();
+    for (int32_t expert = first; expert < a.n_experts; expert += stride)
+        if (rank_of(expert / size, group_keys, n_groups) >= a.rule.n_groups_used)
+            keys[expert] = LOSER;
+    __syncthreads();
+}
+
+/* The dynamic shared memory is  the keys of experts | those of groups | the best experts. */
+ANYWHERE int32_t count_keys(const routing_arguments &a) {
+    return round_up(a.n_experts, 4) + round_up(a.rule.n_groups, 4);
+}
+
 /* A block for each token. The uses of a lone token are in order as they stand, so it needs no sorting. */
 __global__ void __launch_bounds__(N_THREADS) choose_experts(const __grid_constant__ routing_arguments a) {
-    __shared__ sum_and_max per_warp[WARP_LANES];
-    const int32_t n_keys = round_up(a.n_experts, 4), first = (int32_t)threadIdx.x,
-                  stride = (int32_t)blockDim.x;
-    int32_t *const keys = (int32_t *)shared_memory(), *const best = keys + n_keys;
+    const int32_t n_used = a.rule.n_used, first = (int32_t)threadIdx.x, stride = (int32_t)blockDim.x;
+    int32_t *const keys = (int32_t *)shared_memory(), *const best = keys + count_keys(a);
     const float *logits = a.logits + (size_t)blockIdx.x * a.n_experts;
     let_next_kernel_start();
     wait_for_previous_kernel();
 
-    for (int32_t expert = first; expert < n_keys; expert += stride)
-        keys[expert] = expert < a.n_experts ? key_of(logits[expert]) : INT32_MIN;
+    find_keys(keys, a, logits);
     __syncthreads();
+    if (a.rule.n_groups > 0)
+        close_lesser_groups(keys, keys + round_up(a.n_experts, 4), a);
     for (int32_t expert = first; expert < a.n_experts; expert += stride)
-        if (const int32_t rank = rank_of(expert, keys, a.n_experts); rank < a.n_used)
+        if (const int32_t rank = keys[expert] == LOSER ? n_used : rank_of(expert, keys, a.n_experts);
+            rank < n_used)
             best[rank] = expert;
     __syncthreads();
+    if (warp_index() * WARP_LANES >= n_used)
+        return;
 
-    const float largest = logits[best[0]];
-    float total = 0;
-    for (int32_t i = first; i < a.n_experts; i += stride) {
-        total += logits[i] * 0; /* a NaN must not go unnoticed, chosen or not */
-        if (!a.renormalizes || i < a.n_used)
-            total += expf(logits[a.renormalizes ? best[i] : i] - largest);
-    }
-    total = block_reduce({total, 0}, per_warp).sum;
+    scoring scores = {a.rule.is_sigmoid};
+    if (a.rule.renormalizes)
+        scores.share_among(logits, best, n_used);
+    else if (!a.rule.is_sigmoid)
+        scores.share_among(logits, nullptr, a.n_experts);
+    float zero = 0; /* a NaN must not go unnoticed, chosen or not */
+    for (int32_t expert = lane_index(); expert < a.n_experts; expert += WARP_LANES)
+        zero += logits[expert] * 0;
+    const float factor = warp_sum(zero) + (a.rule.factor != 0 ? a.rule.factor : 1);
 
-    for (int32_t rank = first; rank < a.n_used; rank += stride) {
+    for (int32_t rank = first; rank < n_used; rank += stride) {
         const int32_t expert = best[rank];
-        int32_t use = (int32_t)blockIdx.x * a.n_used;
-        for (int32_t other = 0; other < a.n_used; other++)
+        int32_t use = (int32_t)blockIdx.x * n_used;
+        for (int32_t other = 0; other < n_used; other++)
             use += best[other] < expert;
         a.chosen.experts[use] = expert;
-        a.chosen.shares[use] = expf(logits[expert] - largest) / total;
+        a.chosen.shares[use] = scores.raw(logits[expert]) / scores.total * factor;
         if (a.n_tokens == 1) {
             a.chosen.places[use] = use, a.input_rows[use] = 0, a.matrices[use] = expert;
             a.groups[use] = {expert, use, 1};
-            *a.n_groups = a.n_used;
+            *a.n_groups = n_used;
         }
     }
 }
@@ -96,7 +171,8 @@ __global__ void __launch_bounds__(N_THREADS) choose_experts(const __grid_constan
 /* A warp for each expert. Each block counts for itself, which is quicker than another kernel. */
 __global__ void __launch_bounds__(N_THREADS) sort_uses(const __grid_constant__ routing_arguments a) {
     int32_t *const counts = (int32_t *)shared_memory(); /* by expert */
-    const int32_t n_uses = a.n_tokens * a.n_used, expert = (int32_t)blockIdx.x * N_WARPS + warp_index();
+    const int32_t n_used = a.rule.n_used, n_uses = a.n_tokens * n_used;
+    const int32_t expert = (int32_t)blockIdx.x * N_WARPS + warp_index();
     const int lane = lane_index();
     let_next_kernel_start();
     for (int32_t i = (int32_t)threadIdx.x; i < a.n_experts; i += N_THREADS)
@@ -125,7 +201,7 @@ __global__ void __launch_bounds__(N_THREADS) sort_uses(const __grid_constant__ r
     for (int32_t token = lane; place < end; token += WARP_LANES) {
         int32_t found = -1;
 #pragma unroll 8
-        for (int32_t use = token * a.n_used; token < a.n_tokens && use < (token + 1) * a.n_used; use++)
+        for (int32_t use = token * n_used; token < a.n_tokens && use < (token + 1) * n_used; use++)
             found = a.chosen.experts[use] == expert ? use : found;
         const uint32_t finders = __ballot_sync(ALL_LANES, found >= 0);
         if (found >= 0) {
@@ -166,10 +242,10 @@ routing route_tokens(step &s, const op &node, const chosen_experts &chosen) {
                   n_uses = s.n_rows * n_used;
     const int32_t group_tokens = n_uses <= NARROW_GROUP * n_experts ? NARROW_GROUP : WIDE_GROUP;
     const routing_arguments a = {s.value(node.inputs[2]),
+                                 floats_of(node.experts.routing.bias),
                                  s.n_rows,
                                  n_experts,
-                                 n_used,
-                                 node.experts.routing.renormalizes,
+                                 node.experts.routing,
                                  chosen,
                                  s.take<int32_t>(n_uses),
                                  s.take<int32_t>(n_uses),
@@ -178,7 +254,7 @@ routing route_tokens(step &s, const op &node, const chosen_experts &chosen) {
                                  group_tokens};
     launch(s, choose_experts,
            {dim3(s.n_rows), smaller(N_THREADS, round_up(n_experts, WARP_LANES)),
-            (round_up(n_experts, 4) + n_used) * (int32_t)sizeof(int32_t)},
+            (count_keys(a) + n_used) * (int32_t)sizeof(int32_t)},
            a);
     if (s.n_rows > 1)
         launch(s, sort_uses,

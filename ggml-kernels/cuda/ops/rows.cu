@@ -53,6 +53,23 @@ __global__ void select_rows(select_job job) {
         job.out[(size_t)blockIdx.x * job.width + col] = job.input[(size_t)row * job.width + col];
 }
 
+struct gather_job {
+    float *out;
+    const float *a, *b, *sources;
+    int32_t width, a_width, b_width;
+};
+
+__global__ void gather_columns(gather_job job) {
+    let_next_kernel_start();
+    const int32_t col = column_index(), source = (int32_t)job.sources[smaller(col, job.width - 1)];
+    const size_t row = blockIdx.x;
+    wait_for_previous_kernel();
+    if (col < job.width)
+        job.out[row * job.width + col] = source < job.a_width
+                                             ? job.a[row * job.a_width + source]
+                                             : job.b[row * job.b_width + (source - job.a_width)];
+}
+
 struct rope_job {
     float *out;
     const float *input, *angles;
@@ -162,6 +179,10 @@ void run_rowwise(step &s, const op &node) {
     }
     case OP_SELECT:
         return launch(s, select_rows, over_columns(s, width), {out, a, s.batch.selected_rows, width});
+    case OP_GATHER:
+        return launch(
+            s, gather_columns, over_columns(s, width),
+            {out, a, b, floats_of(node.sources), width, s.width(node.inputs[0]), s.width(node.inputs[1])});
     case OP_ROPE: return launch(s, rotate_heads, over_columns(s, width), {out, a, b, width, node.rope});
     case OP_NORM: {
         const int32_t length = node.norm.gain->rows.n_rows;

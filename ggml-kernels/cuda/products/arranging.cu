@@ -25,11 +25,12 @@ DEVICE void round_to_four_bits(octet &o, float row_peak) {
 /* A block for each token. */
 __global__ void __launch_bounds__(MAX_THREADS) arrange_rows(const __grid_constant__ arranging_arguments a) {
     const product_job &job = a.job;
+    const int32_t token = (int32_t)blockIdx.x;
     let_next_kernel_start();
     wait_for_previous_kernel();
-    const scaled_input input = normalized_input(input_of(job, (int32_t)blockIdx.x), job.n_cols, job.norm);
+    const scaled_input input = normalized_input(input_of(job, token), job.n_cols, job.norm);
     const float row_peak = a.has_four_bits ? find_row_peak(job, input) : 0;
-    float *const out = a.out + (size_t)blockIdx.x * job.n_cols;
+    float *const out = a.out + (size_t)place_of(job, matrix_of(job, token), token) * job.n_cols;
     for_each_arranged(job, input, job.n_cols, [&](octet o, int32_t col) {
         if (a.has_four_bits)
             round_to_four_bits(o, row_peak);

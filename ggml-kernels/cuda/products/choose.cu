@@ -13,7 +13,6 @@ namespace {
 
 constexpr int32_t MIN_WGMMA_TOKENS = 65;
 constexpr int32_t MIN_INT8_TOKENS = 65; /* below this, memory sets the pace and rounding would gain nothing */
-constexpr int32_t MAX_ROUTED_GEMV_TOKENS = 16; /* so few seldom share an expert */
 
 struct family_choice {
     void (*multiply)(step &, const product_job &);
@@ -29,7 +28,7 @@ family_choice choose_family(const gpu &device, bool has_blas, const product_job 
         return {multiply_loud_rows, {"loud rows", ARITHMETIC_FLOAT}};
     if (is_tiled(*job.type)) {
         if (has(FAMILY_GEMV) && !job.is_transposed &&
-            job.n_tokens <= (is_routed(job) ? MAX_ROUTED_GEMV_TOKENS : 1) &&
+            (is_routed(job) ? seldom_shares_matrices(job) : job.n_tokens == 1) &&
             gemv_has_room(device, *job.type, job.n_cols))
             return {multiply_by_gemv, {"gemv", ARITHMETIC_FLOAT}, job.type->is_rotated};
         if (!is_routed(job) && job.n_tokens >= MIN_INT8_TOKENS && suits_int8(job)) {

@@ -164,7 +164,7 @@ __device__ __noinline__ void write_results(const fragment_arguments &a, const fl
             return sum * units[side];
         };
         const float result = finish_sums(job, p, tokens.matrix, row, total(0), job.is_gated ? total(1) : 0);
-        store_result(p, tokens.first_token + i, row, result, terms);
+        store_result(p, place_of(job, tokens.matrix, tokens.first_token + i), row, result, terms);
     }
 }
 

@@ -195,7 +195,7 @@ __global__ void __launch_bounds__(N_THREADS, RESIDENT_BLOCKS) gemv(const __grid_
     const int32_t row = smaller(place.panel * PANEL_ROWS + row_in_panel, p.n_rows - 1);
 
     if (p.bias)
-        prefetch_to_l2(p.bias + row);
+        prefetch_to_l2(p.bias + (matrix * p.n_rows + row));
     const octet first_gain =
         job.norm.gain ? load_octet(job.norm.gain, 8 * (int32_t)threadIdx.x, whole_groups(job.n_cols))
                       : octet{};
@@ -249,7 +249,8 @@ __global__ void __launch_bounds__(N_THREADS, RESIDENT_BLOCKS) gemv(const __grid_
     if (job.is_gated)
         result *= __shfl_xor_sync(ALL_LANES, result, PANEL_ROWS);
     if (my_panel < n_panels && row % PANEL_ROWS == row_in_panel && p.out)
-        store_result(p, token, row, result, {fetch_terms(job, p, token, row).factor, addend});
+        store_result(p, place_of(job, matrix, token), row, result,
+                     {fetch_terms(job, p, token, row).factor, addend});
 }
 
 template <class Layout> void launch_gemv(step &s, const product_job &job) {

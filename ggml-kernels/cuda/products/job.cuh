@@ -23,15 +23,19 @@ struct token_group {
     int32_t matrix, first_token, n_tokens;
 };
 
-/* For experts; all NULL otherwise. An earlier kernel writes these, with the tokens in order of matrix. */
+/* For a stack of matrices, with the tokens in order of matrix; zeroed otherwise. */
 struct routing {
+    /* For experts, an earlier kernel writes these. */
     const int32_t *input_rows; /* [n_tokens]; if NULL, token t reads row t */
     const int32_t *matrices;   /* [n_tokens] */
     const token_group *groups;
     const int32_t *n_groups;
+
     int32_t max_groups;
     int32_t group_tokens; /* at most; NARROW_GROUP or WIDE_GROUP */
     int32_t max_matrix_tokens;
+    /* Heads need no lists, since each has max_matrix_tokens. Their input and output are [token][head]. */
+    int32_t n_heads;
 };
 
 constexpr int NARROW_GROUP = 16, WIDE_GROUP = 64;
@@ -54,7 +58,8 @@ struct product_job {
     product products[MAX_OP_VALUES];
     int32_t n_products;
     bool is_gated;
-    const float *factors, *residual; /* may be NULL; shaped like `out`, which `factors` may be */
+    /* Shaped like `out`, which `factors` may be. Either may be NULL, and heads have neither. */
+    const float *factors, *residual;
     routing routes;
 };
 
@@ -88,12 +93,40 @@ DEVICE const uint8_t *panel_data(const product_job &job, panel_place place, int3
     return p.panels + (size_t)(matrix * count_panels(p) + place.panel) * job.panel_bytes;
 }
 
+/* ---- Tokens. What reads a routing's lists must have waited for them. ---- */
+
+ANYWHERE bool is_routed(const product_job &job) {
+    return job.routes.max_groups > 0;
+}
+
 DEVICE int32_t matrix_of(const product_job &job, int32_t token) {
-    return job.routes.matrices ? job.routes.matrices[token] : 0;
+    const routing &r = job.routes;
+    return r.matrices ? r.matrices[token] : r.n_heads ? token / r.max_matrix_tokens : 0;
+}
+
+/* The token's row of the output. */
+DEVICE int32_t place_of(const product_job &job, int32_t matrix, int32_t token) {
+    const routing &r = job.routes;
+    return r.n_heads ? (token - matrix * r.max_matrix_tokens) * r.n_heads + matrix : token;
 }
 
 DEVICE const float *input_of(const product_job &job, int32_t token) {
-    return job.input + (size_t)(job.routes.input_rows ? job.routes.input_rows[token] : token) * job.n_cols;
+    const routing &r = job.routes;
+    const int32_t row = r.input_rows ? r.input_rows[token]
+                        : r.n_heads  ? place_of(job, matrix_of(job, token), token)
+                                     : token;
+    return job.input + (size_t)row * job.n_cols;
+}
+
+DEVICE int32_t count_groups(const routing &r) {
+    return r.n_groups ? *r.n_groups : r.max_groups;
+}
+
+DEVICE token_group group_at(const routing &r, int32_t index) {
+    if (r.groups)
+        return r.groups[index];
+    const int32_t head = index % r.n_heads, first = index / r.n_heads * r.group_tokens;
+    return {head, head * r.max_matrix_tokens + first, smaller(r.group_tokens, r.max_matrix_tokens - first)};
 }
 
 /* ---- The two halves of an epilogue. A gate is applied between them. ---- */
@@ -101,7 +134,7 @@ DEVICE const float *input_of(const product_job &job, int32_t token) {
 DEVICE float finish_sum(const product &p, int32_t matrix, int32_t row, float sum) {
     if (p.scales)
         sum *= p.scales[matrix];
-    return activate(p.bias ? sum + p.bias[row] : sum, p.function);
+    return activate(p.bias ? sum + p.bias[matrix * p.n_rows + row] : sum, p.function);
 }
 
 /* No load moves above a store that might overlap it, so a kernel that has many results fetches several of
@@ -133,6 +166,11 @@ DEVICE void store_result(const product_job &job, const product &p, int32_t token
 /* Runs products of any types: `common` has all that does not come from `steps`. */
 void run_products(step &s, product_job common, const product_step *steps, float *const *outputs,
                   int32_t n_products);
+
+/* Whether a routed job loses little if each token reads its matrix anew. */
+inline bool seldom_shares_matrices(const product_job &job) {
+    return job.n_tokens <= NARROW_GROUP || job.routes.max_matrix_tokens == 1;
+}
 
 bool share_a_job(const gpu &device, const product_step &a, const product_step &b);
 

@@ -1,5 +1,5 @@
 /* W4A16 and its siblings for a batch, on mma.sync, after Marlin. With routing it is the grouped GEMM of
- * experts.
+ * experts and heads.
  *
  * An item is a group of tokens times a band of rows, of which each warp has two panels. A turn is one tile's
  * width of an item. All turns, item after item, are dealt to the blocks in equal stripes, so every block has
@@ -123,8 +123,8 @@ template <class Shape> struct stripe_cursor {
     DEVICE void seek(const mma_arguments &a, int32_t new_item, int32_t new_tile) {
         item = new_item, tile = new_tile;
         const int32_t index = item / a.n_bands, first_token = index * Shape::TOKENS;
-        group = a.job.routes.groups
-                    ? a.job.routes.groups[index]
+        group = is_routed(a.job)
+                    ? group_at(a.job.routes, index)
                     : token_group{0, first_token, smaller(Shape::TOKENS, a.job.n_tokens - first_token)};
     }
 };
@@ -304,8 +304,8 @@ DEVICE void write_octave(float (&sums)[WARP_PANELS][4], const mma_arguments &a,
     });
     for_each_result([&](int i, int k, const product &p, int32_t row, bool stores) {
         if (stores)
-            store_result(p, tokens[k % 2], row, a.job.is_gated ? sums[0][k] * sums[1][k] : sums[i][k],
-                         terms[i][k]);
+            store_result(p, place_of(a.job, matrix, tokens[k % 2]), row,
+                         a.job.is_gated ? sums[0][k] * sums[1][k] : sums[i][k], terms[i][k]);
     });
 }
 
@@ -340,7 +340,7 @@ __global__ void __launch_bounds__(Shape::N_THREADS, Shape::TOKENS == NARROW_GROU
 
     const int32_t n_tiles = count_tiles(job.n_cols);
     const int32_t n_groups =
-        job.routes.groups ? *job.routes.n_groups : divide_up(job.n_tokens, Shape::TOKENS);
+        is_routed(job) ? count_groups(job.routes) : divide_up(job.n_tokens, Shape::TOKENS);
     const int32_t n_turns = n_groups * a.n_bands * n_tiles;
     const int32_t stripe_turns = larger(MIN_STRIPE_TURNS, divide_up(n_turns, (int)gridDim.x));
     const int32_t first_turn = (int32_t)blockIdx.x * stripe_turns,
@@ -402,8 +402,7 @@ __global__ void __launch_bounds__(Shape::N_THREADS, Shape::TOKENS == NARROW_GROU
 template <class Shape> void launch_mma(step &s, const product_job &job, rounded_input input) {
     const int32_t n_panels = round_up(count_panels(job), Shape::IS_TRANSPOSED ? SHEAF_PANELS : 1);
     const int32_t n_bands = divide_up(n_panels, Shape::BAND_PANELS);
-    const int32_t n_groups =
-        job.routes.groups ? job.routes.max_groups : divide_up(job.n_tokens, Shape::TOKENS);
+    const int32_t n_groups = is_routed(job) ? job.routes.max_groups : divide_up(job.n_tokens, Shape::TOKENS);
     const int64_t n_turns = (int64_t)n_groups * n_bands * count_tiles(job.n_cols);
     const int32_t max_blocks = smaller(s.device->n_multiprocessors, N_COUNTERS / MAX_WARPS);
     const int32_t n_blocks = (int32_t)smaller<int64_t>(max_blocks, divide_up(n_turns, MIN_STRIPE_TURNS));
@@ -424,7 +423,7 @@ template <class Shape> void launch_mma(step &s, const product_job &job, rounded_
 
 template <class Layout, bool TRANSPOSED>
 void launch_for_tokens(step &s, const product_job &job, rounded_input input) {
-    if ((job.routes.groups ? job.routes.group_tokens : job.n_tokens) <= NARROW_GROUP)
+    if ((is_routed(job) ? job.routes.group_tokens : job.n_tokens) <= NARROW_GROUP)
         launch_mma<mma_shape<Layout, NARROW_GROUP, TRANSPOSED>>(s, job, input);
     else
         launch_mma<mma_shape<Layout, WIDE_GROUP, TRANSPOSED>>(s, job, input);

@@ -37,7 +37,8 @@ DEVICE void write_result(const product_job &job, int32_t index, int32_t matrix, 
     const product &p = job.products[place.panel.product];
     const int32_t row = place.panel.panel * PANEL_ROWS + place.row;
     if (row < p.n_rows && p.out)
-        store_result(job, p, token, row, finish_sums(job, p, matrix, row, sum, partner));
+        store_result(job, p, place_of(job, matrix, token), row,
+                     finish_sums(job, p, matrix, row, sum, partner));
 }
 
 DEVICE float add_products(float sum, float4 a, float4 b) {
@@ -81,7 +82,7 @@ __global__ void __launch_bounds__(BLOCK_THREADS, 3) float_gemv(const __grid_cons
     const int32_t row_bytes = n_octets * Stored::BYTES, stride = 2 * BLOCK_WARPS * (int32_t)gridDim.x;
     float4 *const input = (float4 *)shared_memory(); /* [2][octet] */
     let_next_kernel_start();
-    if (is_routed(job))
+    if (job.routes.matrices)
         wait_for_previous_kernel();
 
     const int32_t matrix = matrix_of(job, token);
@@ -234,8 +235,8 @@ bool suits_float_gemv(const product_job &job) {
     constexpr size_t MAX_REREAD_BYTES = 32 << 20; /* which the L2 cache delivers in a few microseconds */
     if (!is_float(*job.type) || gemv_shared_bytes(job) > PORTABLE_SHARED_BYTES - MAX_STATIC_BYTES)
         return false;
-    if (is_routed(job)) /* so few seldom share an expert */
-        return job.n_tokens <= NARROW_GROUP && job.routes.max_groups == job.n_tokens;
+    if (is_routed(job))
+        return seldom_shares_matrices(job) && job.routes.max_groups == job.n_tokens;
     return job.n_tokens == 1 || (job.type->type == TYPE_F32 && job.n_tokens <= 2 * SIDE &&
                                  job.n_tokens * job.panel_bytes * count_panels(job) <= MAX_REREAD_BYTES);
 }

@@ -8,10 +8,6 @@ namespace infer {
 
 constexpr int BLOCK_WARPS = 8, BLOCK_THREADS = BLOCK_WARPS * WARP_LANES;
 
-ANYWHERE bool is_routed(const product_job &job) {
-    return job.routes.max_groups > 0;
-}
-
 /* For blocks that take some tokens at once. Along y are the groups, which without routing are cut to size,
  * and along z the parts of a group. */
 inline dim3 grid_of(const product_job &job, int32_t n_bands, int n_at_once) {
@@ -26,7 +22,7 @@ DEVICE token_group tokens_of_block(const product_job &job, int n_at_once) {
     const int32_t index = (int32_t)blockIdx.y;
     token_group group = {0, 0, job.n_tokens};
     if (is_routed(job))
-        group = index < *job.routes.n_groups ? job.routes.groups[index] : token_group{};
+        group = index < count_groups(job.routes) ? group_at(job.routes, index) : token_group{};
     const int32_t skipped = n_at_once * (is_routed(job) ? (int32_t)blockIdx.z : index);
     return {group.matrix, group.first_token + skipped, smaller(n_at_once, group.n_tokens - skipped)};
 }
