@@ -26,7 +26,7 @@ typedef struct page_list {
 /* Sparse attention. A full page has a sketch of its keys (cache_rows.h), and a row reads the pages in which
  * that promises the highest scores, besides the first and the last two. The choice stands until the list
  * gains a page, or the mean cosine between a row's queries and those that chose falls below
- * MIN_CHOICE_COSINE. */
+ * MIN_CHOICE_COSINE. In a lent cache, each op makes its own. */
 typedef struct page_choice {
     int32_t n_chosen; /* the caller starts it at 0 */
     int32_t n_pages;  /* that the list had */
@@ -55,7 +55,8 @@ static inline int32_t count_chosen_pages(float sparsity, int32_t n_pages) {
     return n_read > MIN_CHOSEN_PAGES ? n_read : n_pages < MIN_CHOSEN_PAGES ? n_pages : MIN_CHOSEN_PAGES;
 }
 
-/* The attention that the last rows of a full layer's lists gave to each slot, found after their step. */
+/* The attention that the last rows of a full layer's lists gave to each slot, found after their step. It
+ * knows no cap and no sinks. */
 typedef struct attention_tally {
     const cache_spec *cache;
     const page_list *lists; /* [n_heads], with the queries of those rows */
@@ -86,7 +87,7 @@ typedef struct top_logit {
 typedef struct step_batch {
     const int32_t *tokens, *positions; /* [n_rows] */
     int32_t n_rows;
-    const int32_t *selected_rows; /* those whose logits are wanted */
+    const int32_t *selected_rows; /* those whose logits are wanted, in ascending order */
     int32_t n_selected;
     const batch_segment *segments;
     int32_t n_segments;

@@ -75,6 +75,7 @@ typedef struct cache_spec {
     int32_t n_watched;      /* the rows that page_list.queries holds */
     float sparsity;         /* the share of pages that a page_choice skips. Above 0, pages have sketches. */
     int32_t max_pages;      /* of a list, with sparsity */
+    bool is_lent;           /* other layers read it with their own queries, so no page_choice stands */
 } cache_spec;
 
 typedef enum weight_use {

@@ -1,7 +1,7 @@
-/* Moves slots between pages and records. */
+/* Moves slots between pages and records, and from the layout of keys to that of values. */
 #include "cpu/page.h"
 
-#include "cpu/loops.h"
+#include "cpu/weave.h"
 
 /* Where a slot's code for dimension i of a group is, counted in codes from the group's first block. */
 static ALWAYS_INLINE int32_t code_index(bool is_key, int32_t slot, int32_t i) {
@@ -78,7 +78,8 @@ void infer_cpu_put_slot(uint8_t *page, const cache_spec *cache, int32_t slot, co
     slot = (int32_t)((uint32_t)slot % PAGE_SLOTS);
     memcpy(page + layout.positions_offset + 4 * slot, record, 4);
     put_row(page, layout.keys, true, slot, record + fields.key_offset);
-    put_row(page, layout.values, false, slot, record + fields.value_offset);
+    if (!cache->is_latent)
+        put_row(page, layout.values, false, slot, record + fields.value_offset);
 }
 
 void infer_cpu_unpack_page(uint8_t *records, const cache_spec *cache, const void *page) {
@@ -88,7 +89,8 @@ void infer_cpu_unpack_page(uint8_t *records, const cache_spec *cache, const void
         memset(records + fields.n_bytes - 4, 0, 4); /* any padding */
         memcpy(records, (const uint8_t *)page + layout.positions_offset + 4 * slot, 4);
         get_row(records + fields.key_offset, layout.keys, true, slot, page);
-        get_row(records + fields.value_offset, layout.values, false, slot, page);
+        if (!cache->is_latent)
+            get_row(records + fields.value_offset, layout.values, false, slot, page);
     }
 }
 
@@ -98,4 +100,79 @@ void infer_cpu_pack_page(void *page, const cache_spec *cache, const uint8_t *rec
     for (int32_t slot = 0; slot < PAGE_SLOTS; slot++)
         infer_cpu_put_slot(page, cache, slot, records + slot * record_layout_of(cache).n_bytes);
     infer_row_sketch_keys((uint8_t *)page + layout.sketch_offset, cache, records);
+}
+
+/* ---- The values of a latent page ---- */
+
+enum {
+    PIECE_HALVES = PIECE_BYTES / 2
+};
+
+/* Of STRIP slots and PIECE_HALVES dimensions, of which only the first `n_dims` exist. */
+static ALWAYS_INLINE void transpose_halves(uint8_t *values, const uint8_t *keys, int32_t n_dims) {
+    unrolled_for (int slot = 0; slot < STRIP; slot += PIECE_HALVES) {
+        piece pieces[PIECE_HALVES];
+        unrolled_for (int i = 0; i < PIECE_HALVES; i++)
+            pieces[i] = i < n_dims ? load_piece(keys + 2 * (i * STRIP + slot)) : (piece){0};
+        transpose_pieces(pieces, PIECE_HALVES, 2, PIECE_HALVES);
+        unrolled_for (int i = 0; i < PIECE_HALVES; i++)
+            store_piece(values + 2 * (slot + i) * STRIP, pieces[i]);
+    }
+}
+
+static void extract_halves(uint8_t *values, const page_layout *layout, const uint8_t *page) {
+    const page_part from = layout->keys, to = layout->values;
+    for (int32_t slot = 0; slot < PAGE_SLOTS; slot += STRIP) {
+        const uint8_t *keys = page + half_offset(&from, true, slot, from.size - to.size);
+        int32_t dim = 0;
+        for (; dim + PIECE_HALVES <= to.size; dim += PIECE_HALVES, keys += 2 * PIECE_HALVES * STRIP)
+            transpose_halves(values + half_offset(&to, false, slot, dim), keys, PIECE_HALVES);
+        for (; dim < to.size || dim % STRIP != 0; dim += PIECE_HALVES)
+            transpose_halves(values + half_offset(&to, false, slot, dim), keys, to.size - dim);
+    }
+}
+
+/* STRIP runs of STRIP bytes. */
+static void transpose_runs(uint8_t *out, const uint8_t *runs) {
+    piece pieces[STRIP];
+    unrolled_for (int i = 0; i < STRIP; i++)
+        pieces[i] = load_piece(runs + i * STRIP);
+    transpose_pieces(pieces, STRIP, 1, STRIP);
+    unrolled_for (int i = 0; i < STRIP; i++)
+        store_piece(out + i * STRIP, pieces[i]);
+}
+
+/* A group's codes are two by two squares: [half of the slots][strip] for keys, and the reverse for values.
+ * With 4 bits, the second index picks a nibble. */
+static void transpose_codes(uint8_t *values, const uint8_t *keys, row_type type) {
+    enum {
+        SQUARE = STRIP * STRIP
+    };
+    if (type == ROW_Q8) {
+        for (int i = 0; i < 4; i++)
+            transpose_runs(values + (i % 2 * 2 + i / 2) * SQUARE, keys + i * SQUARE);
+        return;
+    }
+    transpose_runs(values, keys);
+    transpose_runs(values + SQUARE, keys + SQUARE);
+    for (int i = 0; i < SQUARE; i += PIECE_BYTES) {
+        const piece first = load_piece(values + i), second = load_piece(values + SQUARE + i);
+        const piece differences = (first >> 4 ^ second) & 0x0F0F0F0F;
+        store_piece(values + i, first ^ differences << 4);
+        store_piece(values + SQUARE + i, second ^ differences);
+    }
+}
+
+void infer_cpu_extract_values(uint8_t *values, const page_layout *layout, const uint8_t *page) {
+    const page_part keys = layout->keys;
+    if (keys.type == ROW_F16) {
+        extract_halves(values, layout, page);
+        return;
+    }
+    for (int32_t dim = keys.size - layout->values.size; dim < keys.size;
+         dim += ROW_GROUP, values += keys.group_bytes) {
+        const uint8_t *group = page + dim / ROW_GROUP * keys.group_bytes;
+        memcpy(values, group, GROUP_SCALES_BYTES);
+        transpose_codes(values + GROUP_SCALES_BYTES, group + GROUP_SCALES_BYTES, keys.type);
+    }
 }

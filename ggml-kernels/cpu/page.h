@@ -9,7 +9,9 @@
  *     scales f16[32 slots] | block | block
  *
  * A block is 32 runs of signed codes: one half of the slots for keys, and one strip for values. With 4 bits,
- * run k has the low nibbles of 16 bytes, and run k + 16 their high ones. */
+ * run k has the low nibbles of 16 bytes, and run k + 16 their high ones.
+ *
+ * A latent page has no values. Their part of the layout then describes a copy, made when it is needed. */
 #ifndef INFER_CPU_PAGE_H
 #define INFER_CPU_PAGE_H
 
@@ -32,6 +34,7 @@ typedef struct page_part {
 typedef struct page_layout {
     page_part keys, values;
     int32_t positions_offset, sketch_offset, sketch_size, n_bytes;
+    int32_t latent_bytes; /* of that copy, or 0 */
 } page_layout;
 
 static inline int32_t block_offset_in_group(const page_part *part, int32_t block) {
@@ -43,16 +46,21 @@ static inline page_part page_part_of(row_type type, int32_t size, int32_t offset
 }
 
 static inline page_layout page_layout_of(const cache_spec *cache) {
-    const int32_t values = PAGE_SLOTS * stored_bytes(cache->key_type, cache->key_size);
-    const int32_t padded_size = (int32_t)align_up((size_t)cache->value_size, STRIP);
-    const int32_t positions = values + PAGE_SLOTS * stored_bytes(cache->value_type, padded_size);
+    const page_part keys = page_part_of(cache->key_type, cache->key_size, 0);
+    const int32_t key_bytes = PAGE_SLOTS * stored_bytes(keys.type, keys.size);
+    const page_part values = cache->is_latent ? page_part_of(keys.type, keys.size - first_value_dim(cache), 0)
+                                              : page_part_of(cache->value_type, cache->value_size, key_bytes);
+    const int32_t value_bytes =
+        PAGE_SLOTS * stored_bytes(values.type, (int32_t)align_up((size_t)values.size, STRIP));
+    const int32_t positions = key_bytes + (cache->is_latent ? 0 : value_bytes);
     const int32_t sketch = positions + PAGE_SLOTS * (int32_t)sizeof(int32_t);
-    return (page_layout){page_part_of(cache->key_type, cache->key_size, 0),
-                         page_part_of(cache->value_type, cache->value_size, values),
+    return (page_layout){keys,
+                         values,
                          positions,
                          sketch,
                          sketch_size(cache),
-                         sketch + sketch_bytes(sketch_size(cache))};
+                         sketch + sketch_bytes(sketch_size(cache)),
+                         cache->is_latent ? value_bytes : 0};
 }
 
 /* A page must be zeroed before its first slot, since kernels read whole strips. */
@@ -61,5 +69,8 @@ void infer_cpu_put_slot(uint8_t *page, const cache_spec *cache, int32_t slot, co
 /* The backend table's entries. */
 void infer_cpu_unpack_page(uint8_t *records, const cache_spec *cache, const void *page);
 void infer_cpu_pack_page(void *page, const cache_spec *cache, const uint8_t *records);
+
+/* From the keys of a latent page. */
+void infer_cpu_extract_values(uint8_t *values, const page_layout *layout, const uint8_t *page);
 
 #endif

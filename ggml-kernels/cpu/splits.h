@@ -36,7 +36,7 @@ typedef struct attention_split {
     void *results;                         /* n_queries partial_attention */
     /* If not NULL, receives 2^(score - max) of each query's visible slots, and no values are read. */
     float (*weights)[SPLIT_SLOTS];
-    const uint8_t *const *value_pages; /* [SPLIT_PAGES], to read the values from; NULL stands for `pages` */
+    const uint8_t *const *value_pages; /* [SPLIT_PAGES]: `pages`, or the values extracted from them */
     float cap;                         /* as in score_step, but in units of log2 */
 } attention_split;
 

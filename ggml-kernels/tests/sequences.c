@@ -22,7 +22,8 @@ typedef struct feeder {
     int32_t n_lists; /* of a sequence */
     void **page_memory;
     int32_t n_pages;
-    int32_t *positions;
+    int32_t *positions, *selected_rows;
+    bool is_compact[MAX_VALUES]; /* in a step, the value has the selected rows alone */
     program program;
 } feeder;
 
@@ -80,10 +81,19 @@ static void advance(feeder *f, sequence *q, int32_t n_rows) {
     }
 }
 
-static void copy_rows(const rig *to, int32_t to_row, const rig *from, int32_t from_row, int32_t n_rows) {
-    for (int32_t id = 1; id < to->n_values; id++)
-        memcpy(row_of(to, id, to_row), row_of(from, id, from_row),
-               (size_t)n_rows * (size_t)to->values[id].width * sizeof(float));
+/* Between the step's values and the whole ones, in either direction. */
+static void copy_rows(const feeder *f, const rig *whole, const int32_t *n_rows, bool is_to_step) {
+    for (int32_t id = 1; id < whole->n_values; id++)
+        for (int32_t s = 0, row = 0; s < MAX_SEQUENCES; s++) {
+            const sequence *q = &f->sequences[s];
+            for (int32_t slot = q->n_done; slot < q->n_done + n_rows[s]; slot++) {
+                if (f->is_compact[id] && !is_selected(f->set, slot))
+                    continue;
+                float *part = row_of(&f->step, id, row++), *all = row_of(whole, id, q->first_row + slot);
+                memcpy(is_to_step ? part : all, is_to_step ? all : part,
+                       (size_t)whole->values[id].width * sizeof(float));
+            }
+        }
 }
 
 /* Runs n_rows[s] of each sequence. Without `whole` to take them from and return them to, they are NaNs. */
@@ -91,6 +101,7 @@ static void run_step(feeder *f, const rig *whole, const int32_t *n_rows, bool is
     rig *r = &f->step;
     batch_segment segments[MAX_SEQUENCES];
     step_batch batch = {.positions = f->positions,
+                        .selected_rows = f->selected_rows,
                         .segments = segments,
                         .page_memory = f->page_memory,
                         .n_pages = f->n_pages};
@@ -101,19 +112,22 @@ static void run_step(feeder *f, const rig *whole, const int32_t *n_rows, bool is
         if (n_rows[s] == 0)
             continue;
         segments[batch.n_segments++] = (batch_segment){batch.n_rows, n_rows[s], &q->layer};
-        if (whole)
-            copy_rows(r, batch.n_rows, whole, q->first_row + q->n_done, n_rows[s]);
-        for (int32_t i = 0; i < n_rows[s]; i++)
-            f->positions[batch.n_rows++] = position_of(f->set, q->n_done + i);
+        for (int32_t slot = q->n_done; slot < q->n_done + n_rows[s]; slot++) {
+            if (is_selected(f->set, slot))
+                f->selected_rows[batch.n_selected++] = batch.n_rows;
+            f->positions[batch.n_rows++] = position_of(f->set, slot);
+        }
     }
+    if (whole)
+        copy_rows(f, whole, n_rows, true);
     batch.n_ops = is_op_by_op;
     for (; batch.first_op < (is_op_by_op ? f->program.n_ops : 1); batch.first_op++)
         run_program(r, &f->program, &batch);
-    for (int32_t s = 0, row = 0; s < MAX_SEQUENCES && whole; row += n_rows[s++]) {
-        sequence *q = &f->sequences[s];
-        copy_rows(whole, q->first_row + q->n_done, r, row, n_rows[s]);
-        advance(f, q, n_rows[s]);
-    }
+    if (!whole)
+        return;
+    copy_rows(f, whole, n_rows, false);
+    for (int s = 0; s < MAX_SEQUENCES; s++)
+        advance(f, &f->sequences[s], n_rows[s]);
 }
 
 static int32_t next_rows(const sequence *q, schedule plan) {
@@ -136,11 +150,15 @@ void run_sequences(rig *r, const op *ops, int32_t n_ops, const sequence_set *set
     for (int32_t id = 1; id < r->n_values; id++)
         add_value(&f.step, r->values[id].width);
     f.positions = take_memory(&f.step, (size_t)f.step.options.max_rows, sizeof *f.positions);
+    f.selected_rows = take_memory(&f.step, (size_t)f.step.options.max_rows, sizeof *f.selected_rows);
+    for (const op *node = ops; node < ops + n_ops; node++)
+        for (int i = 0; i < MAX_OP_VALUES && node->on_selected_rows; i++)
+            f.is_compact[node->inputs[i]] = f.is_compact[node->outputs[i]] = true;
     f.program = build_program(&f.step, ops, n_ops);
 
     for (int32_t step = 0, n_left = count_rows(set); n_left > 0; step++) {
         int32_t n_rows[MAX_SEQUENCES] = {0}, n_tried[MAX_SEQUENCES] = {0};
-        for (int s = 0; s < MAX_SEQUENCES && s <= step; s++) {
+        for (int s = 0; s < MAX_SEQUENCES && (s <= step || plan.starts_together); s++) {
             n_rows[s] = next_rows(&f.sequences[s], plan);
             n_tried[s] = n_rows[s] ? n_rows[s] + n_extra : 0;
             n_left -= n_rows[s];

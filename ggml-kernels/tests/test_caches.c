@@ -5,16 +5,23 @@
 
 #include "cache_rows.h"
 #include "formats/half.h"
-#include "rig.h"
+#include "integers.h"
+#include "weights.h"
 
 enum {
     N_HEADS = 2,
     MAX_SEGMENTS = 5,
     MAX_PAGES = 32, /* of a list */
     MAX_SLOTS = MAX_PAGES * PAGE_SLOTS,
-    MAX_SIZE = 256,
-    MAX_GROUP = 7,
+    USUAL_MAX_SIZE = 256,
+    MAX_SIZE = 576,
+    MAX_GROUP = 16,
     MAX_ROWS = 80
+};
+
+enum { /* forms */
+    SINKS = 1 << 0,
+    CAP = 1 << 1
 };
 
 typedef struct sequence {
@@ -28,7 +35,8 @@ typedef struct sequence {
 
 typedef struct bench {
     rig *rig;
-    op node;
+    op node, borrower; /* which is the program's second op if the cache is lent */
+    const op *reader;  /* the one that is checked */
     program program;
     float basis[N_HEADS * 2 * MAX_SIZE];
     sequence sequences[MAX_SEGMENTS];
@@ -51,7 +59,18 @@ static size_t page_bytes(const bench *b) {
     return b->rig->device->page_bytes(b->rig->device, &b->rig->cache);
 }
 
-static bench *begin(rig *r, cache_spec cache, int32_t n_threads) {
+static op add_reader(rig *r, uint32_t forms) {
+    const cache_spec *cache = &r->cache;
+    op node = {OP_ATTENTION, .attention.scores.scale = 1 / sqrtf((float)cache->key_size)};
+    node.inputs[0] = add_random_value(r, N_HEADS * cache->group_size * cache->key_size, 2);
+    if (forms & SINKS)
+        node.attention.scores.sinks = add_floats(r, N_HEADS * cache->group_size, 1, 2, 8);
+    if (forms & CAP)
+        node.attention.scores.cap = 3;
+    return node;
+}
+
+static bench *begin_with(rig *r, cache_spec cache, int32_t n_threads, uint32_t forms) {
     begin_scenario(r, MAX_ROWS, "keys %d of type %d, values %d of type %d, groups of %d, %d threads",
                    cache.key_size, cache.key_type, cache.value_size, cache.value_type, cache.group_size,
                    n_threads);
@@ -63,6 +82,8 @@ static bench *begin(rig *r, cache_spec cache, int32_t n_threads) {
     cache.max_pages = MAX_PAGES;
     for (int32_t i = 0; i < N_HEADS * 2 * cache.key_size; i++)
         b->basis[i] = i / cache.key_size % 2 ? random_between(r, 0.5f, 2) : random_between(r, -1, 1);
+    for (int32_t head = 0; head < N_HEADS && forms & CAP; head++)
+        memset(b->basis + head * 2 * cache.key_size, 0, (size_t)cache.key_size * sizeof(float));
     if (cache.key_type != ROW_F16) {
         float *on_device = take_device_memory(r, sizeof b->basis);
         copy(b, on_device, b->basis, sizeof b->basis);
@@ -70,15 +91,28 @@ static bench *begin(rig *r, cache_spec cache, int32_t n_threads) {
     }
     r->cache = cache;
     r->options.n_threads = n_threads;
-    b->node = (op){OP_ATTENTION, .attention.scores.scale = 1 / sqrtf((float)cache.key_size)};
-    b->node.inputs[0] = add_random_value(r, N_HEADS * cache.group_size * cache.key_size, 2);
+    b->node = add_reader(r, forms);
     b->node.inputs[1] = add_random_value(r, N_HEADS * cache.key_size, 2);
-    b->node.inputs[2] = add_random_value(r, N_HEADS * cache.value_size, 1);
+    if (!cache.is_latent)
+        b->node.inputs[2] = add_random_value(r, N_HEADS * cache.value_size, 1);
     b->node.outputs[0] = add_value(r, N_HEADS * cache.group_size * cache.value_size);
-    b->program = build_program(r, &b->node, 1);
+    if (cache.is_lent) {
+        b->borrower = add_reader(r, forms);
+        b->borrower.layer = 1;
+        b->borrower.outputs[0] = add_value(r, N_HEADS * cache.group_size * cache.value_size);
+    }
+    b->reader = cache.is_lent ? &b->borrower : &b->node;
+    op *ops = take_memory(r, 2, sizeof *ops);
+    ops[0] = b->node;
+    ops[1] = b->borrower;
+    b->program = build_program(r, ops, 1 + cache.is_lent);
     b->page = take_memory(r, 1, page_bytes(b));
     b->records = take_memory(r, PAGE_SLOTS, (size_t)record_layout_of(&cache).n_bytes);
     return b;
+}
+
+static bench *begin(rig *r, cache_spec cache, int32_t n_threads) {
+    return begin_with(r, cache, n_threads, 0);
 }
 
 /* Pages differ in the size of their keys, so that their best scores are far apart. */
@@ -89,13 +123,14 @@ static void fill_page(bench *b, int32_t id, int32_t head, int32_t first_slot) {
     for (int32_t slot = first_slot; slot < first_slot + PAGE_SLOTS; slot++) {
         uint8_t *record = memset(b->records + slot % PAGE_SLOTS * fields.n_bytes, 0, (size_t)fields.n_bytes);
         float key[MAX_SIZE], value[MAX_SIZE];
-        for (int32_t i = 0; i < MAX_SIZE; i++) {
+        for (int32_t i = 0; i < max_i32(cache->key_size, USUAL_MAX_SIZE); i++) {
             key[i] = random_between(b->rig, -magnitude, magnitude);
             value[i] = random_between(b->rig, -1, 1);
         }
         memcpy(record, &slot, sizeof slot);
         infer_row_store(record + fields.key_offset, cache->key_type, key, cache->key_size, basis_of(b, head));
-        infer_row_store(record + fields.value_offset, cache->value_type, value, cache->value_size, NULL);
+        if (!cache->is_latent)
+            infer_row_store(record + fields.value_offset, cache->value_type, value, cache->value_size, NULL);
     }
     b->rig->device->pack_page(b->page, cache, b->records);
     copy(b, b->page_memory[id], b->page, page_bytes(b));
@@ -141,7 +176,12 @@ static void read_row(double *out, row_type type, const uint8_t *row, int32_t siz
     }
 }
 
-static void read_list(bench *b, const page_list *list) {
+static void find_latent_value(double *value, const cache_spec *cache, const double *key, const float *basis) {
+    for (int32_t i = cache->key_size - cache->value_size; i < cache->key_size; i++)
+        *value++ = basis ? key[i] / basis[cache->key_size + i] + basis[i] : key[i];
+}
+
+static void read_list(bench *b, const page_list *list, int32_t head) {
     const cache_spec *cache = &b->rig->cache;
     const record_layout fields = record_layout_of(cache);
     for (int32_t slot = 0; slot < list->end_slot; slot++) {
@@ -151,14 +191,17 @@ static void read_list(bench *b, const page_list *list) {
         }
         const uint8_t *record = b->records + slot % PAGE_SLOTS * fields.n_bytes;
         read_row(b->keys[slot], cache->key_type, record + fields.key_offset, cache->key_size);
-        read_row(b->values[slot], cache->value_type, record + fields.value_offset, cache->value_size);
+        if (cache->is_latent)
+            find_latent_value(b->values[slot], cache, b->keys[slot], basis_of(b, head));
+        else
+            read_row(b->values[slot], cache->value_type, record + fields.value_offset, cache->value_size);
     }
 }
 
 static void find_query(double *out, const bench *b, int32_t row, int32_t head, int32_t g) {
     const int32_t size = b->rig->cache.key_size;
     const float *query =
-        row_of(b->rig, b->node.inputs[0], row) + (head * b->rig->cache.group_size + g) * size;
+        row_of(b->rig, b->reader->inputs[0], row) + (head * b->rig->cache.group_size + g) * size;
     for (int32_t i = 0; i < size; i++)
         out[i] = (double)query[i] * b->node.attention.scores.scale /
                  (basis_of(b, head) ? basis_of(b, head)[size + i] : 1);
@@ -171,13 +214,26 @@ static double dot(const double *a, const double *b, int32_t n) {
     return sum;
 }
 
+/* With the key as it was before it went into its basis. */
+static double find_logit(const bench *b, const double *query, int32_t head, int32_t slot) {
+    const int32_t size = b->rig->cache.key_size;
+    const float *basis = basis_of(b, head);
+    const double cap = b->node.attention.scores.cap;
+    double score = dot(query, b->keys[slot], size);
+    for (int32_t i = 0; basis && i < size; i++)
+        score += query[i] * basis[size + i] * basis[i];
+    return cap > 0 ? cap * tanh(score / cap) : score;
+}
+
 /* Over the slots from `first` up to `end`, in the pages that `is_read` marks, if it is not NULL. */
-static void softmax(double *weights, const bench *b, const double *query, int32_t first, int32_t end,
-                    const bool *is_read) {
-    double total = 0;
+static void softmax(double *weights, const bench *b, const double *query, int32_t query_head, int32_t first,
+                    int32_t end, const bool *is_read) {
+    const op_weight *sinks = b->reader->attention.scores.sinks;
+    const int32_t head = query_head / b->rig->cache.group_size;
+    double total = sinks ? exp((double)weight_of(sinks)->floats[query_head]) : 0;
     for (int32_t slot = 0; slot < MAX_SLOTS; slot++) {
         const bool is_seen = slot >= first && slot < end && (!is_read || is_read[slot / PAGE_SLOTS]);
-        total += weights[slot] = is_seen ? exp(dot(query, b->keys[slot], b->rig->cache.key_size)) : 0;
+        total += weights[slot] = is_seen ? exp(find_logit(b, query, head, slot)) : 0;
     }
     for (int32_t slot = first; slot < end; slot++)
         weights[slot] /= total;
@@ -215,7 +271,8 @@ static bool choose_pages(const bench *b, sequence *q, int32_t head, int32_t row)
         cosines +=
             dot(queries[g], then, size) / sqrt(dot(queries[g], queries[g], size) * dot(then, then, size));
     }
-    if (q->n_pages_then[head] == n_pages && cosines / cache->group_size >= MIN_CHOICE_COSINE)
+    if (!cache->is_lent && q->n_pages_then[head] == n_pages &&
+        cosines / cache->group_size >= MIN_CHOICE_COSINE)
         return false;
     q->n_pages_then[head] = n_pages;
     memcpy(q->choosing[head], queries, sizeof queries);
@@ -252,16 +309,17 @@ static void expect_stored(const bench *b, const double *stored, const float *giv
         fail_msg("%s: a stored row is off by %g", b->rig->label, sqrt(errors / squares));
 }
 
-/* Values are about 1 at most. Tensor cores round queries, keys, weights and values to F16. */
+/* Values are about 1 at most, or 4 if they are keys. Tensor cores round queries, keys, weights and values to
+ * F16. */
 static void expect_output(const bench *b, int32_t row, int32_t head, int32_t end, const bool *is_read) {
     const cache_spec *cache = &b->rig->cache;
-    const double allowed = has_family(b->rig, FAMILY_FLASH) ? 0x1p-8 : 0x1p-16;
+    const double allowed = (has_family(b->rig, FAMILY_FLASH) ? 0x1p-8 : 0x1p-16) * (cache->is_latent ? 4 : 1);
     for (int32_t g = 0; g < cache->group_size; g++) {
         double query[MAX_SIZE], weights[MAX_SLOTS];
         find_query(query, b, row, head, g);
-        softmax(weights, b, query, 0, end, is_read);
+        softmax(weights, b, query, head * cache->group_size + g, 0, end, is_read);
         const float *found =
-            row_of(b->rig, b->node.outputs[0], row) + (head * cache->group_size + g) * cache->value_size;
+            row_of(b->rig, b->reader->outputs[0], row) + (head * cache->group_size + g) * cache->value_size;
         for (int32_t i = 0; i < cache->value_size; i++) {
             double expected = 0;
             for (int32_t slot = 0; slot < end; slot++)
@@ -297,16 +355,17 @@ static int32_t check_step(bench *b, const int32_t n_rows[MAX_SEGMENTS]) {
             sequence *q = &b->sequences[s];
             page_list *list = &q->lists[head];
             list->end_slot += n_rows[s];
-            read_list(b, list);
+            read_list(b, list, head);
             n_chosen += list->choice && choose_pages(b, q, head, first_row);
             for (int32_t row = first_row, slot = list->end_slot - n_rows[s]; slot < list->end_slot;
                  row++, slot++) {
                 expect_stored(b, b->keys[slot],
                               row_of(b->rig, b->node.inputs[1], row) + head * cache->key_size,
                               cache->key_type, cache->key_size, basis_of(b, head));
-                expect_stored(b, b->values[slot],
-                              row_of(b->rig, b->node.inputs[2], row) + head * cache->value_size,
-                              cache->value_type, cache->value_size, NULL);
+                if (!cache->is_latent)
+                    expect_stored(b, b->values[slot],
+                                  row_of(b->rig, b->node.inputs[2], row) + head * cache->value_size,
+                                  cache->value_type, cache->value_size, NULL);
                 expect_output(b, row, head, slot + 1, list->choice ? q->is_read[head] : NULL);
             }
         }
@@ -323,6 +382,9 @@ static const cache_spec shapes[] = {
     {.key_size = 17, 24, .key_type = ROW_F16, ROW_Q8, .group_size = 2},
     {.key_size = 256, 256, .key_type = ROW_Q4, ROW_Q8, .group_size = 1},
     {.key_size = 20, 20, .group_size = 2},
+    {.key_size = 48, 32, .is_latent = true, .key_type = ROW_Q8, ROW_Q8, .group_size = 4},
+    {.key_size = 96, 50, .is_latent = true, .key_type = ROW_Q4, ROW_Q4, .group_size = 3},
+    {.key_size = 24, 16, .is_latent = true, .group_size = 2},
 };
 
 static void every_type_in_heads_of_unequal_length(rig *r) {
@@ -332,6 +394,36 @@ static void every_type_in_heads_of_unequal_length(rig *r) {
         add_sequence(b, 1, 0, 0, 0);
         check_step(b, (int32_t[MAX_SEGMENTS]){37, 3});
         check_step(b, (int32_t[MAX_SEGMENTS]){1, 1});
+    }
+}
+
+static void quantized_heads_of_real_models(rig *r) {
+    static const cache_spec widest[] = {
+        {.key_size = 576, 512, .is_latent = true, .key_type = ROW_Q8, ROW_Q8, .group_size = 16},
+        {.key_size = 576, 512, .is_latent = true, .key_type = ROW_Q4, ROW_Q4, .group_size = 4},
+        {.key_size = 512, 512, .key_type = ROW_Q8, ROW_Q8, .group_size = 8, .is_lent = true},
+    };
+    for (size_t i = 0; i < COUNT(widest); i++) {
+        bench *b = begin(r, widest[i], 6);
+        add_sequence(b, 0, 30, 0, 0);
+        check_step(b, (int32_t[MAX_SEGMENTS]){3});
+        check_step(b, (int32_t[MAX_SEGMENTS]){1});
+    }
+}
+
+static void a_latent_page_holds_no_values(rig *r) {
+    const cache_spec cache = {CACHE_FULL, 1, 576, 512, .is_latent = true};
+    assert_int_equal(record_layout_of(&cache).n_bytes, 4 + 2 * 576);
+    assert_in_range(r->device->page_bytes(r->device, &cache), PAGE_SLOTS * 2 * 576, PAGE_SLOTS * 2 * 580);
+}
+
+static void sinks_and_caps_meet_keys_in_a_basis(rig *r) {
+    for (uint32_t forms = SINKS; forms <= (SINKS | CAP); forms++) {
+        bench *b = begin_with(r, shapes[forms == CAP ? 3 : 0], 3, forms);
+        add_sequence(b, 0, 290, 1, 0);
+        add_sequence(b, 1, 270, 0, 8);
+        check_step(b, (int32_t[MAX_SEGMENTS]){1, 1});
+        check_step(b, (int32_t[MAX_SEGMENTS]){7, 1});
     }
 }
 
@@ -393,7 +485,7 @@ static void move_queries(const bench *b, float distance) {
 }
 
 static void sparse_rows_read_the_best_pages_until_their_queries_drift(rig *r) {
-    static const size_t chosen_shapes[] = {0, 3, 4, 6};
+    static const size_t chosen_shapes[] = {0, 3, 4, 6, 7};
     for (size_t i = 0; i < COUNT(chosen_shapes); i++) {
         cache_spec cache = shapes[chosen_shapes[i]];
         cache.sparsity = 0.625f;
@@ -415,17 +507,33 @@ static void sparse_rows_read_the_best_pages_until_their_queries_drift(rig *r) {
     }
 }
 
+/* Its queries are so near the lender's that a choice would otherwise stand. */
+static void a_borrower_chooses_its_own_pages(rig *r) {
+    cache_spec cache = shapes[0];
+    cache.sparsity = 0.625f;
+    cache.is_lent = true;
+    bench *b = begin(r, cache, 2);
+    add_sequence(b, 0, 790, -3, 0);
+    make_sparse(b, &b->sequences[0]);
+    for (int step = 0; step < 2; step++) {
+        memcpy(row_of(r, b->node.inputs[0], 0), row_of(r, b->borrower.inputs[0], 0),
+               (size_t)r->values[b->node.inputs[0]].width * sizeof(float));
+        move_queries(b, 0.8f);
+        check_step(b, (int32_t[MAX_SEGMENTS]){1});
+    }
+}
+
 /* The queries are kept as F16, which moves a score by up to 2^-11 of the sum of its terms' sizes. */
 static void expect_tally(bench *b, const attention_tally *tally, int32_t first_row) {
     const int32_t group_size = b->rig->cache.group_size;
     for (int32_t h = 0; h < N_HEADS * group_size; h++) {
         const int32_t end = tally->lists[h / group_size].end_slot, first = end - tally->n_rows;
         double expected[MAX_SLOTS] = {0}, query[MAX_SIZE], weights[MAX_SLOTS];
-        read_list(b, &tally->lists[h / group_size]);
+        read_list(b, &tally->lists[h / group_size], h / group_size);
         for (int32_t i = 0; i < tally->n_rows; i++) {
             find_query(query, b, first_row + i, h / group_size, h % group_size);
-            softmax(weights, b, query, tally->is_mutual ? first : 0, tally->is_mutual ? end : first + i + 1,
-                    NULL);
+            softmax(weights, b, query, h, tally->is_mutual ? first : 0,
+                    tally->is_mutual ? end : first + i + 1, NULL);
             for (int32_t slot = 0; slot < end; slot++)
                 expected[slot] =
                     tally->takes_max ? fmax(expected[slot], weights[slot]) : expected[slot] + weights[slot];
@@ -440,7 +548,7 @@ static void expect_tally(bench *b, const attention_tally *tally, int32_t first_r
 }
 
 static void tallies_are_sums_or_maxima_of_attention(rig *r) {
-    static const size_t chosen_shapes[] = {2, 3, 6};
+    static const size_t chosen_shapes[] = {2, 3, 6, 8};
     for (size_t i = 0; i < COUNT(chosen_shapes); i++) {
         cache_spec cache = shapes[chosen_shapes[i]];
         cache.n_watched = 24;
@@ -480,10 +588,14 @@ static void zero_rows_stay_zero_and_a_nan_spreads(rig *r) {
 int main(void) {
     const kernel_case cases[] = {
         KERNEL_CASE(every_type_in_heads_of_unequal_length),
+        KERNEL_CASE(quantized_heads_of_real_models),
+        KERNEL_CASE(a_latent_page_holds_no_values),
+        KERNEL_CASE(sinks_and_caps_meet_keys_in_a_basis),
         KERNEL_CASE(a_context_is_split_among_blocks),
         KERNEL_CASE(sequences_that_share_pages_get_their_own_results),
         KERNEL_CASE(packs_need_not_be_neighbours_or_share_in_every_head),
         KERNEL_CASE(sparse_rows_read_the_best_pages_until_their_queries_drift),
+        KERNEL_CASE(a_borrower_chooses_its_own_pages),
         KERNEL_CASE(tallies_are_sums_or_maxima_of_attention),
         KERNEL_CASE(zero_rows_stay_zero_and_a_nan_spreads),
     };

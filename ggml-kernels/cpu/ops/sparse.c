@@ -109,7 +109,7 @@ static void choose(const worker *w, const choice_work *work, const page_list *li
     const cache_spec *cache = work->layer->cache;
     page_choice *choice = list->choice;
     const int32_t n_full = list->end_slot / PAGE_SLOTS, n_pages = n_full + 1;
-    if (choice->n_chosen > 0 && choice->n_pages == n_pages && !has_drifted(work, choice))
+    if (!cache->is_lent && choice->n_chosen > 0 && choice->n_pages == n_pages && !has_drifted(work, choice))
         return;
     *choice = (page_choice){count_chosen_pages(cache->sparsity, n_pages), n_pages};
     take_queries(work, choice);
@@ -136,14 +136,14 @@ void infer_cpu_choose_pages(worker *w, const attention_layer *layer) {
     if (is_measuring(w))
         return;
 
-    const int64_t n_lists = (int64_t)w->batch->n_segments * cache->n_heads;
+    const int64_t n_lists = (int64_t)layer->n_runs * cache->n_heads;
     for (int64_t index; infer_team_next(&w->team, &index, n_lists);) {
-        const batch_segment *segment = &w->batch->segments[index / cache->n_heads];
+        const row_run *run = &layer->runs[index / cache->n_heads];
         const int32_t head = (int32_t)(index % cache->n_heads);
-        if (!list_of(layer, segment, head)->choice)
+        if (!list_of(layer, run, head)->choice)
             continue;
-        infer_cpu_prepare_queries(work.queries, w, layer, segment->first_row, head);
-        choose(w, &work, list_of(layer, segment, head));
+        infer_cpu_prepare_queries(work.queries, w, layer, run->first_row, whole_group(layer, head));
+        choose(w, &work, list_of(layer, run, head));
     }
     infer_team_barrier(&w->team);
 }

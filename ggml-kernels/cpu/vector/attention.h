@@ -73,6 +73,14 @@ static ALWAYS_INLINE void score_quantized_keys(split_scores *scores, const atten
     }
 }
 
+/* tanh x = 2 sigmoid 2x - 1 */
+static void cap_scores(float *scores, slot_range strips, float cap) {
+    const float slope = 2 / cap;
+    for (int32_t slot = strips.first; slot < strips.end; slot += LANES)
+        vec_store(scores + slot,
+                  vec_times_sigmoid(vec_splat(2 * cap), vec_load(scores + slot) * slope) - cap);
+}
+
 static void scores_to_weights(partial_attention *result, float *scores, slot_range strips,
                               slot_range visible) {
     for (int32_t slot = strips.first; slot < strips.end && slot < visible.first; slot++)
@@ -112,7 +120,8 @@ static ALWAYS_INLINE void weigh_values(partial_attention *const *results, const 
             end = (slot / PAGE_SLOTS + 1) * PAGE_SLOTS;
             end = end < slots.end ? end : slots.end;
             const int32_t offset = dim * PAGE_SLOTS * 2;
-            const uint8_t *strip = split->pages[slot / PAGE_SLOTS] + split->layout.values.offset + offset;
+            const uint8_t *strip =
+                split->value_pages[slot / PAGE_SLOTS] + split->layout.values.offset + offset;
             const uint8_t *next = split->next_pages ? split->next_pages[slot / PAGE_SLOTS] : NULL;
             accumulate_tile(&t, rows, slot, strip + slot % PAGE_SLOTS * STRIP * 2,
                             next ? next + offset : strip, end - slot, n_queries, FLOAT_16);
@@ -127,7 +136,7 @@ static ALWAYS_INLINE void scale_weights(split_scores *out, const attention_split
                                         split_scores *weights, int32_t group_offset, slot_range strips,
                                         int n_queries) {
     for (int32_t slot = strips.first; slot < strips.end; slot += LANES) {
-        const vec scales = load_group_scales(split->pages[slot / PAGE_SLOTS] + group_offset, slot,
+        const vec scales = load_group_scales(split->value_pages[slot / PAGE_SLOTS] + group_offset, slot,
                                              split->layout.values.type);
         unrolled_for (int q = 0; q < n_queries; q++) {
             const vec weight = vec_load(weights[q] + slot);
@@ -153,7 +162,7 @@ static ALWAYS_INLINE void weigh_quantized_values(partial_attention *const *resul
         for (int32_t slot = strips.first, end; slot < strips.end; slot = end) {
             end = min_i32((slot / PAGE_SLOTS + 1) * PAGE_SLOTS, strips.end);
             _Alignas(64) uint8_t spare[BLOCK_CODES];
-            const uint8_t *own = split->pages[slot / PAGE_SLOTS] + values->offset;
+            const uint8_t *own = split->value_pages[slot / PAGE_SLOTS] + values->offset;
             const uint8_t *next = split->next_pages ? split->next_pages[slot / PAGE_SLOTS] : NULL;
             const uint8_t *upcoming = next ? next : own;
             __builtin_prefetch(upcoming + group);
@@ -188,6 +197,8 @@ static ALWAYS_INLINE void attend_tile(const attention_split *split, int n_querie
         score_keys(scores, split, strips, n_queries);
     else
         score_quantized_keys(scores, split, strips, n_queries);
+    for (int q = 0; q < n_queries && split->cap > 0; q++)
+        cap_scores(scores[q], strips, split->cap);
     for (int q = 0; q < n_queries; q++)
         scores_to_weights(results[q], scores[q], strips, visible[q]);
     if (split->weights)
