@@ -97,7 +97,17 @@ static int32_t count_learned_positions(const graph *g) {
     return 0;
 }
 
+/* For an option that acts between the steps of a text. */
+static infer_status check_causal(const graph *g, const char *option, infer_error *error) {
+    for (int32_t layer = 0; layer < g->n_layers; layer++)
+        if (g->caches[layer].is_mutual)
+            return FAIL(error, INFER_ERROR_UNSUPPORTED,
+                        "%s cannot apply: this model reads each text at once, in both directions", option);
+    return INFER_OK;
+}
+
 infer_status infer_caches_check_endless(const graph *g, int32_t context_length, infer_error *error) {
+    TRY(check_causal(g, "an endless stream (--context-shift)", error));
     if (count_learned_positions(g) > 0)
         return FAIL(error, INFER_ERROR_UNSUPPORTED,
                     "this model has learned positions, which an endless stream cannot renumber");
@@ -120,6 +130,9 @@ static infer_status choose_losses(kv_losses *out, const graph *g, int32_t contex
     if (is_endless(o))
         TRY(infer_caches_check_endless(g, context_length, error));
     const bool has_budget = o->budget_share > 0 || o->budget_tokens > 0;
+    if (has_budget || o->attention_sparsity > 0)
+        TRY(check_causal(g, has_budget ? "eviction (--kv-budget)" : "sparse attention (--attn-sparsity)",
+                         error));
     if (!has_full_layer(g) && (o->attention_sparsity > 0 || (has_budget && !is_endless(o))))
         return FAIL(
             error, INFER_ERROR_UNSUPPORTED,
@@ -136,6 +149,26 @@ static infer_status choose_losses(kv_losses *out, const graph *g, int32_t contex
     return INFER_OK;
 }
 
+static infer_status set_up_layer(cache_setup *out, const graph *g, const op *node, int32_t context_length,
+                                 const infer_engine_options *o, infer_error *error) {
+    cache_spec *cache = &out->caches[node->layer];
+    if (cache->is_latent && o->value_type != INFER_CACHE_F16 && o->value_type != o->key_type)
+        return FAIL(error, INFER_ERROR_UNSUPPORTED,
+                    "this model's values are part of its keys, so their type (-ctv) cannot differ from the "
+                    "keys' (-ctk)");
+    out->keys[node->layer] = find_key_format(g, node);
+    cache->key_type = (row_type)o->key_type;
+    cache->value_type = cache->is_latent ? cache->key_type : (row_type)o->value_type;
+    cache->group_size = g->widths[node->inputs[0]] / g->widths[node->inputs[1]];
+    if (cache->kind != CACHE_FULL)
+        return INFER_OK;
+    const kv_eviction *e = &out->losses.eviction;
+    cache->n_watched = e->n_chunk_rows > e->n_recent_rows ? e->n_chunk_rows : e->n_recent_rows;
+    cache->sparsity = o->attention_sparsity;
+    cache->max_pages = out->losses.skips_pages ? context_length / PAGE_SLOTS + 1 : 0;
+    return INFER_OK;
+}
+
 infer_status infer_caches_set_up(cache_setup *out, const graph *g, int32_t context_length,
                                  const infer_engine_options *options, infer_error *error) {
     TRY(choose_losses(&out->losses, g, context_length, options, error));
@@ -144,20 +177,14 @@ infer_status infer_caches_set_up(cache_setup *out, const graph *g, int32_t conte
     if (!out->caches || !out->keys)
         return FAIL_MEMORY(error, "the caches");
     memcpy(out->caches, g->caches, (size_t)g->n_layers * sizeof *out->caches);
-    const kv_eviction *e = &out->losses.eviction;
     for (const op *node = g->ops; node < g->ops + g->n_ops; node++) {
         if (node->kind != OP_ATTENTION)
             continue;
-        cache_spec *cache = &out->caches[node->layer];
-        out->keys[node->layer] = find_key_format(g, node);
-        cache->key_type = (row_type)options->key_type;
-        cache->value_type = (row_type)options->value_type;
-        cache->group_size = g->widths[node->inputs[0]] / g->widths[node->inputs[1]];
-        if (cache->kind != CACHE_FULL)
-            continue;
-        cache->n_watched = e->n_chunk_rows > e->n_recent_rows ? e->n_chunk_rows : e->n_recent_rows;
-        cache->sparsity = options->attention_sparsity;
-        cache->max_pages = out->losses.skips_pages ? context_length / PAGE_SLOTS + 1 : 0;
+        if (borrows_cache(node))
+            out->caches[cache_layer(node)].is_lent = true;
+        else
+            TRY(set_up_layer(out, g, node, context_length, options, error));
+        out->keys[cache_layer(node)].meets_cap |= node->attention.scores.cap > 0;
     }
     return INFER_OK;
 }

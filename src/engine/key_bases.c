@@ -56,12 +56,15 @@ static infer_status run_sample(sampling *s, const cache_setup *setup, run_option
         return fail_store(&s->store, error);
     for (int32_t layer = 0; layer < n_layers; layer++) {
         const cache_spec *c = &setup->caches[layer];
-        caches[layer] = c->group_size == 0 ? *c : (cache_spec){CACHE_FULL,
-                                                               c->n_heads,
-                                                               c->key_size,
-                                                               c->value_size,
-                                                               .group_size = c->group_size,
-                                                               .n_watched = s->n_tokens};
+        caches[layer] = c->group_size == 0 ? *c
+                                           : (cache_spec){CACHE_FULL,
+                                                          c->n_heads,
+                                                          c->key_size,
+                                                          c->value_size,
+                                                          .is_latent = c->is_latent,
+                                                          .is_mutual = c->is_mutual,
+                                                          .group_size = c->group_size,
+                                                          .n_watched = s->n_tokens};
     }
     options.max_rows = s->n_tokens;
     options.max_selected = 1;
@@ -77,7 +80,8 @@ static infer_status run_sample(sampling *s, const cache_setup *setup, run_option
                               .segments = &(batch_segment){0, s->n_tokens, infer_kv_lists(s->sequence)},
                               .n_segments = 1,
                               .page_memory = s->store.pool.memory,
-                              .n_pages = (int32_t)s->store.pool.n_pages};
+                              .n_pages = (int32_t)s->store.pool.n_pages,
+                              .token_types = (const int32_t[MAX_SAMPLE_TOKENS]){0}};
     const float *logits;
     TRY(infer_executor_run(&logits, s->executor, &batch, error));
     infer_kv_commit(s->sequence, s->n_tokens);

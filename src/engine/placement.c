@@ -46,14 +46,34 @@ static int32_t stage_of(const planner *p, size_t index) {
                                          : 1 + node->layer;
 }
 
+/* A second table for the tokens feeds all layers, and is so large that a GPU's memory is better spent on the
+ * cache. Only a row of it crosses for each token. */
+static bool is_second_token_table(const graph *g, const op *node) {
+    if (node->kind != OP_EMBED || node->embed.index != BY_TOKEN)
+        return false;
+    for (const op *earlier = g->ops; earlier < node; earlier++)
+        if (earlier->kind == OP_EMBED && earlier->embed.index == BY_TOKEN)
+            return true;
+    return false;
+}
+
 static bool stays_on_cpu(const planner *p, const op *node) {
-    return node->kind == OP_EXPERTS && node->layer < p->options->n_cpu_expert_layers;
+    return (node->kind == OP_EXPERTS && node->layer < p->options->n_cpu_expert_layers) ||
+           is_second_token_table(p->graph, node);
+}
+
+/* Attention goes where its cache is, even if that is another layer's. */
+static uint8_t device_of(const planner *p, size_t index) {
+    const op *node = &p->graph->ops[index];
+    if (stays_on_cpu(p, node))
+        return 0;
+    return p->stage_devices[borrows_cache(node) ? 1 + cache_layer(node) : stage_of(p, index)];
 }
 
 static infer_status split_by_stages(split_graph *out, const planner *p, infer_error *error) {
     const graph *g = p->graph;
     for (size_t i = 0; i < g->n_ops; i++)
-        p->op_devices[i] = stays_on_cpu(p, &g->ops[i]) ? 0 : p->stage_devices[stage_of(p, i)];
+        p->op_devices[i] = device_of(p, i);
     return infer_graph_split(out, g, p->out->devices.all, p->out->devices.count, p->op_devices, error);
 }
 
@@ -178,24 +198,30 @@ static void add_item(char work[MAX_WORK_TEXT], const char *item) {
     infer_text_append(work, MAX_WORK_TEXT, "%s%s", *work ? ", " : "", item);
 }
 
-static void add_layers(char work[MAX_WORK_TEXT], const char *what, int32_t first, int32_t count) {
-    if (count == 0)
+typedef struct layer_span {
+    int32_t first, count;
+} layer_span;
+
+static void add_layers(char work[MAX_WORK_TEXT], const char *what, layer_span span) {
+    if (span.count == 0)
         return;
     add_item(work, what);
-    infer_text_append(work, MAX_WORK_TEXT, "%s %d", count > 1 ? "s" : "", first);
-    if (count > 1)
-        infer_text_append(work, MAX_WORK_TEXT, "-%d", first + count - 1);
+    infer_text_append(work, MAX_WORK_TEXT, "%s %d", span.count > 1 ? "s" : "", span.first);
+    if (span.count > 1)
+        infer_text_append(work, MAX_WORK_TEXT, "-%d", span.first + span.count - 1);
 }
 
-/* Those whose layer is elsewhere. */
-static void add_experts(char work[MAX_WORK_TEXT], const planner *p) {
-    int32_t first = -1, last = -2;
-    for (size_t i = 0; i < p->graph->n_ops; i++)
-        if (p->op_devices[i] != p->stage_devices[stage_of(p, i)]) {
-            last = p->graph->ops[i].layer;
-            first = first < 0 ? last : first;
+/* Of the device's ops of one kind whose stage is elsewhere. */
+static layer_span find_guests(const planner *p, int32_t d, op_kind kind) {
+    layer_span span = {0};
+    for (size_t i = 0; i < p->graph->n_ops; i++) {
+        const op *node = &p->graph->ops[i];
+        if (node->kind == kind && p->op_devices[i] == d && p->stage_devices[stage_of(p, i)] != d) {
+            span.first = span.count > 0 ? span.first : node->layer;
+            span.count = node->layer - span.first + 1;
         }
-    add_layers(work, "experts of layer", first, last - first + 1);
+    }
+    return span;
 }
 
 static void describe_device(const planner *p, int32_t d) {
@@ -210,11 +236,13 @@ static void describe_device(const planner *p, int32_t d) {
         }
     if (p->stage_devices[0] == d)
         add_item(work, "embedding");
-    add_layers(work, "layer", info->first_layer, info->n_layers);
+    if (find_guests(p, d, OP_EMBED).count > 0)
+        add_item(work, "per-layer embedding");
+    add_layers(work, "layer", (layer_span){info->first_layer, info->n_layers});
     if (p->stage_devices[p->problem.n_stages - 1] == d)
         add_item(work, "output");
-    if (d == 0)
-        add_experts(work, p);
+    add_layers(work, "experts of layer", find_guests(p, d, OP_EXPERTS));
+    add_layers(work, "attention of layer", find_guests(p, d, OP_ATTENTION));
 }
 
 static void describe(const planner *p) {

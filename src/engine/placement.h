@@ -6,7 +6,7 @@
 #include "graph/split.h"
 
 enum {
-    MAX_WORK_TEXT = 80
+    MAX_WORK_TEXT = 112
 };
 
 /* Start from zero, and open the CPU. It must not move from then on. */

@@ -29,8 +29,7 @@ static double find_four_bit_share(const graph *g, int32_t activation_bits) {
         const op_weight *matrices[MAX_OP_VALUES];
         for (int32_t i = 0, n = infer_op_matrices(matrices, node); i < n; i++) {
             const tensor_rows *m = &matrices[i]->rows;
-            const double n_rows =
-                (double)m->n_rows * (node->kind == OP_EXPERTS ? node->experts.routing.n_used : 1);
+            const double n_rows = (double)m->n_rows * count_matrices_met(node);
             all += n_rows * m->n_cols;
             if (product_bits(m->type, activation_bits, 8) == 4)
                 narrow +=

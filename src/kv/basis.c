@@ -99,6 +99,8 @@ bool infer_kv_fit_basis(float *out, const kv_sequence *sample, int32_t layer) {
             const rope_pair where = rope_pair_of(&format->rope, pair);
             average_over_positions(&dims[where.first], &dims[where.second], format->frequencies[pair]);
         }
+        for (int32_t d = 0; is_done && format->meets_cap && d < cache->key_size; d++)
+            dims[d].key_mean = 0;
         if (is_done)
             write_basis(out, dims, cache->key_size);
         infer_arena_release(&memory);

@@ -57,9 +57,13 @@ static void sketch_key(float *restrict out, sketcher *k, int32_t size, int32_t p
     memcpy(out, sums, sizeof sums);
 }
 
+/* `row` holds the record's key, and may be overwritten. */
 static float value_norm(float *row, const cache_spec *cache, const uint8_t *record) {
-    infer_row_load(row, cache->value_type, record + record_layout_of(cache).value_offset, cache->value_size,
-                   NULL);
+    if (cache->is_latent)
+        row += cache->key_size - cache->value_size;
+    else
+        infer_row_load(row, cache->value_type, record + record_layout_of(cache).value_offset,
+                       cache->value_size, NULL);
     float squares = 0;
     for (int32_t dim = 0; dim < cache->value_size; dim++)
         squares += row[dim] * row[dim];
