@@ -5,6 +5,7 @@
 
 #include <math.h>
 
+#include "models/tables.h"
 #include "models/tensors.h"
 
 struct builder {
@@ -12,11 +13,16 @@ struct builder {
     const hparams *hp; /* of the layer at hand */
     tensor_set model, sublayer;
     rope_spec rope;
+    value layer_inputs; /* of all layers, side by side */
 };
 
 static inline parameter tensor(const builder *b, const char *name) {
     parameter own = infer_models_parameter(&b->sublayer, name);
     return weight_present(own.weight) ? own : infer_models_parameter(&b->model, name);
+}
+
+static inline bool has(const builder *b, const char *name) {
+    return weight_present(tensor(b, name).weight);
 }
 
 static inline int32_t size_of(const builder *b, dimension which) {
@@ -62,40 +68,52 @@ static inline value linear_part(const builder *b, value x, const char *name, int
 }
 
 static inline value rope(const builder *b, value x) {
-    return infer_op_rope(b->g, x, &b->rope);
-}
-
-static inline value attend(const builder *b, value q, value k, value v) {
-    float divisor = b->hp->query_divisor > 0 ? b->hp->query_divisor : (float)b->hp->key_size;
-    return infer_op_attention(b->g, &(attention_spec){q, k, v, .scores.scale = 1 / sqrtf(divisor)});
+    return b->rope.n_pairs ? infer_op_rope(b->g, x, &b->rope) : x;
 }
 
 typedef struct qkv {
     value q, k, v;
 } qkv;
 
-/* The three parts of attn_qkv's output. */
-qkv infer_models_fused_qkv(const builder *b, value x);
+/* With the layer's scale, cap and sinks. Absent keys and values are as in attention_spec. */
+value infer_models_attend(const builder *b, qkv heads);
 
-/* From attn_q to attn_output, with RoPE. Heads are normalized first if the layer has attn_q_norm. */
+/* The outputs of attn_q, attn_k and attn_v, or the three parts of attn_qkv's. */
+qkv infer_models_project_heads(const builder *b, value x);
+
+/* Those, and attention with RoPE. Heads are normalized first if the layer has attn_q_norm. */
+value infer_models_rotary_heads(const builder *b, value x);
+
+/* The same, and attn_output. */
 value infer_models_rotary_attention(const builder *b, value x);
 
 /* ffn_down(f(ffn_up x)) */
 value infer_models_mlp(const builder *b, value x, activation function);
 
-/* ffn_down(f(ffn_gate x) * ffn_up x) */
+/* f(ffn_gate x) * ffn_up x, and ffn_down of that. */
+value infer_models_gated_neurons(const builder *b, value x, activation function);
 value infer_models_gated_mlp(const builder *b, value x, activation function);
 
-/* Gated MLPs, chosen for each token by ffn_gate_inp. */
+/* The layer's gated experts and their routing, for infer_op_experts. */
+experts_spec infer_models_expert_bank(const builder *b, activation function);
+
+/* Those experts, as ffn_gate_inp chooses them, and any shared one. */
 value infer_models_experts(const builder *b, value x, activation function);
+
+/* The usual sublayers: attn_norm and rotary attention; ffn_norm, and experts or a gated MLP with SiLU. */
+value infer_models_attention_sublayer(const builder *b, value x);
+value infer_models_mlp_sublayer(const builder *b, value x);
 
 value infer_models_embed_tokens(const builder *b);
 
-/* The output matrix, or the token embedding if the two are tied. */
-value infer_models_unembed(const builder *b, value x);
+/* By output_norm. */
+value infer_models_last_rms_norm(const builder *b, value x);
+value infer_models_last_layer_norm(const builder *b, value x);
 
-/* output_norm, then the above. */
-value infer_models_rms_norm_logits(const builder *b, value x);
-value infer_models_layer_norm_logits(const builder *b, value x);
+/* By the output matrix, or by the token embedding if the two are tied; capped if the keys say so. */
+value infer_models_logits(const builder *b, value states);
+
+/* tanh(cls x) if the model has cls, and cls.output of that if it has one. */
+value infer_models_classify(const builder *b, value states);
 
 #endif

@@ -1,41 +1,10 @@
-/* Gemma 3: most layers see a sliding window, and each block has a norm before it and after it. */
-#include "models/blocks.h"
+/* Gemma 3: Gemma 2's layer with a norm on each query and key head, and a window in five layers of six. */
+#include "models/families.h"
 
 static const key_decl keys[] = {
-    {"attention.sliding_window", KEY_COUNT, FIELD(window), 0, "sliding_window"},
     {"attention.sliding_window_pattern", KEY_PERIOD, FIELD(is_windowed), 6,
      "layer_types=sliding_attention|sliding_window_pattern"},
-    {"attention.query_pre_attn_scalar", KEY_POSITIVE, FIELD(query_divisor), 0, "query_pre_attn_scalar"},
-    {"rope.freq_base_swa", KEY_POSITIVE, FIELD(window_rope_base), 10000, "rope_local_base_freq"},
-    {"final_logit_softcapping", KEY_REAL, FIELD(logit_cap), 0, "final_logit_softcapping"},
-    {0},
-};
-
-static const tensor_decl tensors[] = {
-    {"token_embd", {DIM_MODEL, DIM_VOCAB}, ROLE_TOKEN_EMBEDDING, 0, "embed_tokens"},
-    {"output_norm", {DIM_MODEL}, ROLE_FLOAT, 0, "norm", ADD_ONE},
-    {"output", {DIM_MODEL, DIM_VOCAB}, ROLE_OUTPUT, OPTIONAL, "lm_head"},
-    {0},
-};
-
-static const tensor_decl attention_tensors[] = {
-    {"attn_norm", {DIM_MODEL}, ROLE_FLOAT, 0, "input_layernorm", ADD_ONE},
-    {"attn_q", {DIM_MODEL, DIM_Q}, ROLE_MATRIX, 0, "self_attn.q_proj"},
-    {"attn_k", {DIM_MODEL, DIM_K}, ROLE_ATTENTION_KEY, 0, "self_attn.k_proj"},
-    {"attn_v", {DIM_MODEL, DIM_V}, ROLE_ATTENTION_VALUE, 0, "self_attn.v_proj"},
-    {"attn_q_norm", {DIM_HEAD}, ROLE_FLOAT, 0, "self_attn.q_norm", ADD_ONE},
-    {"attn_k_norm", {DIM_HEAD}, ROLE_FLOAT, 0, "self_attn.k_norm", ADD_ONE},
-    {"attn_output", {DIM_ATTENDED, DIM_MODEL}, ROLE_ATTENTION_OUTPUT, 0, "self_attn.o_proj"},
-    {"post_attention_norm", {DIM_MODEL}, ROLE_FLOAT, 0, "post_attention_layernorm", ADD_ONE},
-    {0},
-};
-
-static const tensor_decl mlp_tensors[] = {
-    {"ffn_norm", {DIM_MODEL}, ROLE_FLOAT, 0, "pre_feedforward_layernorm", ADD_ONE},
-    {"ffn_gate", {DIM_MODEL, DIM_FFN}, ROLE_MATRIX, 0, "mlp.gate_proj"},
-    {"ffn_up", {DIM_MODEL, DIM_FFN}, ROLE_MATRIX, 0, "mlp.up_proj"},
-    {"ffn_down", {DIM_FFN, DIM_MODEL}, ROLE_FFN_DOWN, 0, "mlp.down_proj"},
-    {"post_ffw_norm", {DIM_MODEL}, ROLE_FLOAT, 0, "post_feedforward_layernorm", ADD_ONE},
+    {"rope.freq_base_swa", KEY_POSITIVE, FIELD(in_window.rope_base), 10000, "rope_local_base_freq"},
     {0},
 };
 
@@ -57,6 +26,19 @@ static const config_rule config_rules[] = {
     {0},
 };
 
+void infer_models_shape_gemma3_window(hparams *hp) {
+    if (!hp->window || !hp->is_windowed)
+        return;
+    const window_hparams *own = &hp->in_window;
+    hp->cache = CACHE_WINDOW;
+    if (own->key_size)
+        hp->key_size = hp->rope.width = own->key_size;
+    if (own->value_size)
+        hp->value_size = own->value_size;
+    hp->rope = (rope_hparams){own->rope_width ? own->rope_width : hp->rope.width, own->rope_base,
+                              ROPE_SCALING_NONE, .magnitude = 1, .ignores_divisors = true};
+}
+
 static void shape_layer(hparams *hp) {
     /* llama.cpp's files do not state the divisor. It is the head size except in the 27B model. */
     enum {
@@ -64,43 +46,23 @@ static void shape_layer(hparams *hp) {
     };
     if (hp->query_divisor == 0 && hp->n_layers == LAYERS_OF_27B && hp->n_heads)
         hp->query_divisor = (float)hp->width / (float)hp->n_heads;
-
-    if (hp->window && hp->is_windowed) {
-        hp->cache = CACHE_WINDOW;
-        hp->rope.base = hp->window_rope_base;
-        hp->rope.scaling = ROPE_SCALING_NONE;
-        hp->rope.magnitude = 1;
-    }
-}
-
-static value embed(const builder *b) {
-    return scale(b, infer_models_embed_tokens(b), sqrtf((float)b->hp->width));
-}
-
-static value attention(const builder *b, value x) {
-    value h = infer_models_rotary_attention(b, rms_norm(b, x, "attn_norm"));
-    return rms_norm(b, h, "post_attention_norm");
-}
-
-static value mlp(const builder *b, value x) {
-    value h = infer_models_gated_mlp(b, rms_norm(b, x, "ffn_norm"), ACTIVATION_GELU);
-    return rms_norm(b, h, "post_ffw_norm");
-}
-
-static value logits(const builder *b, value x) {
-    float cap = b->hp->logit_cap;
-    x = infer_models_rms_norm_logits(b, x);
-    return cap > 0 ? scale(b, activate(b, scale(b, x, 1 / cap), ACTIVATION_TANH), cap) : x;
+    infer_models_shape_gemma3_window(hp);
 }
 
 const architecture infer_models_gemma3 = {
     .name = "gemma3",
-    .keys = {infer_models_common_keys, infer_models_rope_keys, infer_models_rms_norm_keys, keys},
-    .tensors = tensors,
+    .keys = {infer_models_common_keys, infer_models_rope_keys, infer_models_rms_norm_keys,
+             infer_models_gemma_keys, keys},
+    .tensors = {infer_models_decoder_tensors},
     .pairing = ROPE_HALVES,
-    .checkpoint = {"gemma3_text|gemma3", "layers", "rotary_emb.", config_rules},
+    .checkpoint = {"gemma3_text|gemma3", "layers", "rotary_emb.", config_rules, .gains_lack_one = true},
     .shape_layer = shape_layer,
-    .embed = embed,
-    .sublayers = {{attention_tensors, attention}, {mlp_tensors, mlp}},
-    .logits = logits,
+    .embed = infer_models_gemma_embed,
+    .sublayers[SUBLAYER_ATTENTION] = {infer_models_gemma_attention,
+                                      .tensors = {infer_models_gemma_attention_norm_tensors,
+                                                  infer_models_attention_tensors,
+                                                  infer_models_head_norm_tensors}},
+    .sublayers[SUBLAYER_MLP] = {infer_models_gemma_mlp, .tensors = {infer_models_gemma_mlp_norm_tensors,
+                                                                    infer_models_gated_mlp_tensors}},
+    .last_norm = infer_models_last_rms_norm,
 };

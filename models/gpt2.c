@@ -41,8 +41,8 @@ static value embed(const builder *b) {
 }
 
 static value attention(const builder *b, value x) {
-    qkv heads = infer_models_fused_qkv(b, layer_norm(b, x, "attn_norm"));
-    return linear(b, attend(b, heads.q, heads.k, heads.v), "attn_output");
+    qkv heads = infer_models_project_heads(b, layer_norm(b, x, "attn_norm"));
+    return linear(b, infer_models_attend(b, heads), "attn_output");
 }
 
 static value mlp(const builder *b, value x) {
@@ -52,9 +52,10 @@ static value mlp(const builder *b, value x) {
 const architecture infer_models_gpt2 = {
     .name = "gpt2",
     .keys = {infer_models_common_keys, infer_models_layer_norm_keys, keys},
-    .tensors = tensors,
+    .tensors = {tensors},
     .checkpoint = {"gpt2", "h", ".attn.bias|.attn.masked_bias", config_rules},
     .embed = embed,
-    .sublayers = {{attention_tensors, attention}, {mlp_tensors, mlp}},
-    .logits = infer_models_layer_norm_logits,
+    .sublayers[SUBLAYER_ATTENTION] = {attention, .tensors = {attention_tensors}},
+    .sublayers[SUBLAYER_MLP] = {mlp, .tensors = {mlp_tensors}},
+    .last_norm = infer_models_last_layer_norm,
 };

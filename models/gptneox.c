@@ -46,10 +46,11 @@ static value mlp(const builder *b, value x) {
 const architecture infer_models_gptneox = {
     .name = "gptneox",
     .keys = {infer_models_common_keys, infer_models_rope_keys, infer_models_layer_norm_keys, keys},
-    .tensors = tensors,
+    .tensors = {tensors},
     .pairing = ROPE_HALVES,
     .checkpoint = {"gpt_neox", "layers", "rotary_emb.|.attention.bias|.attention.masked_bias", config_rules},
     .embed = infer_models_embed_tokens,
-    .sublayers = {{attention_tensors, attention}, {mlp_tensors, mlp}},
-    .logits = infer_models_layer_norm_logits,
+    .sublayers[SUBLAYER_ATTENTION] = {attention, .tensors = {attention_tensors}},
+    .sublayers[SUBLAYER_MLP] = {mlp, .tensors = {mlp_tensors}},
+    .last_norm = infer_models_last_layer_norm,
 };

@@ -9,67 +9,16 @@ enum {
     MAX_CONV_TAPS = 64
 };
 
-const key_decl infer_models_common_keys[] = {
-    {"block_count", KEY_SIZE, FIELD(n_layers), REQUIRED, "num_hidden_layers|n_layer"},
-    {"context_length", KEY_SIZE, FIELD(context_length), REQUIRED, "max_position_embeddings|n_positions"},
-    {"embedding_length", KEY_SIZE, FIELD(width), REQUIRED, "hidden_size|n_embd"},
-    {"feed_forward_length", KEY_COUNT, FIELD(ffn_width), 0, "intermediate_size|n_inner|4*n_embd"},
-    {"attention.head_count", KEY_COUNT, FIELD(n_heads), REQUIRED, "num_attention_heads|n_head"},
-    {"attention.head_count_kv", KEY_COUNT, FIELD(n_kv_heads), 0, "num_key_value_heads"},
-    {"attention.key_length", KEY_SIZE, FIELD(key_size), 0, "head_dim"},
-    {"attention.value_length", KEY_SIZE, FIELD(value_size), 0, "head_dim"},
-    {"attention.causal", KEY_FLAG, FIELD(is_causal), true},
-    {DROPPED_ATTENTION_KEY, KEY_FLAG, FIELD(is_dropped[SUBLAYER_ATTENTION])},
-    {DROPPED_MLP_KEY, KEY_FLAG, FIELD(is_dropped[SUBLAYER_MLP])},
-    {0},
-};
-
-const key_decl infer_models_rope_keys[] = {
-    {"rope.dimension_count", KEY_SIZE, FIELD(rope.width)},
-    {"rope.freq_base", KEY_POSITIVE, FIELD(rope.base), 10000, "rope_theta|rotary_emb_base"},
-    {"rope.scale_linear", KEY_REAL, FIELD(rope.factor)},
-    {"rope.scaling.type", KEY_ROPE_SCALING, FIELD(rope.scaling)},
-    {"rope.scaling.factor", KEY_REAL, FIELD(rope.factor)},
-    {"rope.scaling.attn_factor", KEY_POSITIVE, FIELD(rope.magnitude), 1},
-    {"rope.scaling.original_context_length", KEY_COUNT, FIELD(rope.original_context_length), 0,
-     "original_max_position_embeddings"},
-    {"rope.scaling.yarn_beta_fast", KEY_POSITIVE, FIELD(rope.yarn_beta_fast), 32, "beta_fast"},
-    {"rope.scaling.yarn_beta_slow", KEY_POSITIVE, FIELD(rope.yarn_beta_slow), 1, "beta_slow"},
-    {"rope.scaling.yarn_truncate", KEY_FLAG, FIELD(rope.yarn_truncates), true, "truncate"},
-    {0},
-};
-
-const key_decl infer_models_rms_norm_keys[] = {
-    {"attention.layer_norm_rms_epsilon", KEY_REAL, FIELD(epsilon), REQUIRED, "rms_norm_eps"},
-    {0},
-};
-
-const key_decl infer_models_layer_norm_keys[] = {
-    {"attention.layer_norm_epsilon", KEY_REAL, FIELD(epsilon), REQUIRED, "layer_norm_eps|layer_norm_epsilon"},
-    {0},
-};
-
-const key_decl infer_models_expert_keys[] = {
-    {"expert_count", KEY_COUNT, FIELD(n_experts), 0, "num_local_experts|num_experts"},
-    {"expert_used_count", KEY_COUNT, FIELD(n_experts_used), 0, "num_experts_per_tok"},
-    {"expert_feed_forward_length", KEY_COUNT, FIELD(expert_width), 0, "moe_intermediate_size"},
-    {"expert_weights_norm", KEY_FLAG, FIELD(renormalizes_experts), true, "norm_topk_prob"},
-    {0},
-};
-
 typedef struct named_value {
     const char *name;
     int32_t value;
 } named_value;
 
 static const named_value activations[] = {
-    {"gelu", ACTIVATION_GELU_ERF},
-    {"gelu_new", ACTIVATION_GELU},
-    {"gelu_fast", ACTIVATION_GELU},
-    {"gelu_pytorch_tanh", ACTIVATION_GELU},
-    {"silu", ACTIVATION_SILU},
-    {"swish", ACTIVATION_SILU},
-    {0},
+    {"gelu", ACTIVATION_GELU_ERF},      {"gelu_new", ACTIVATION_GELU},
+    {"gelu_fast", ACTIVATION_GELU},     {"gelu_pytorch_tanh", ACTIVATION_GELU},
+    {"relu2", ACTIVATION_RELU_SQUARED}, {"silu", ACTIVATION_SILU},
+    {"swish", ACTIVATION_SILU},         {0},
 };
 
 static const named_value rope_scalings[] = {
@@ -80,55 +29,17 @@ static const named_value rope_scalings[] = {
     {0},
 };
 
-/* ---- Dimensions ---- */
-
-int64_t infer_models_dimension(const hparams *hp, dimension which) {
-    int64_t recurs = hp->cache == CACHE_RECURRENT, attends = !recurs;
-    int64_t q = attends * hp->n_heads * hp->key_size;
-    int64_t k = attends * hp->n_kv_heads * hp->key_size;
-    int64_t v = attends * hp->n_kv_heads * hp->value_size;
-    int64_t delta_k = recurs * hp->n_delta_key_heads * hp->delta_key_size;
-    int64_t delta_v = recurs * hp->delta_value_width;
-    switch (which) {
-    case DIM_VOCAB: return hp->n_vocab;
-    case DIM_CONTEXT: return hp->context_length;
-    case DIM_MODEL: return hp->width;
-    case DIM_ROPE_PAIRS: return hp->rope.width / 2;
-    case DIM_HEAD: return attends * hp->key_size;
-    case DIM_Q: return q;
-    case DIM_GATED_Q: return 2 * q;
-    case DIM_K: return k;
-    case DIM_V: return v;
-    case DIM_QKV: return q + k + v;
-    case DIM_ATTENDED: return attends * hp->n_heads * hp->value_size;
-    case DIM_DELTA_HEADS: return recurs * hp->n_delta_value_heads;
-    case DIM_DELTA_HEAD: return recurs ? delta_v / hp->n_delta_value_heads : 0;
-    case DIM_DELTA_V: return delta_v;
-    case DIM_DELTA_QKV: return 2 * delta_k + delta_v;
-    case DIM_TAPS: return recurs * hp->conv_taps;
-    case DIM_FFN: return hp->ffn_width;
-    case DIM_GATE_UP: return 2 * (int64_t)hp->ffn_width;
-    case DIM_EXPERTS: return hp->n_experts;
-    case DIM_EXPERT_FFN: return hp->expert_width;
-    default: return 1;
-    }
-}
-
-cache_spec infer_models_cache(const hparams *hp) {
-    if (hp->is_dropped[SUBLAYER_ATTENTION])
-        return (cache_spec){CACHE_NONE};
-    if (hp->cache != CACHE_RECURRENT)
-        return (cache_spec){hp->cache, hp->n_kv_heads, hp->key_size, hp->value_size,
-                            .window = hp->cache == CACHE_WINDOW ? hp->window : 0};
-    return (cache_spec){CACHE_RECURRENT,
-                        hp->n_delta_value_heads,
-                        hp->delta_key_size,
-                        (int32_t)infer_models_dimension(hp, DIM_DELTA_HEAD),
-                        .conv_channels = (int32_t)infer_models_dimension(hp, DIM_DELTA_QKV),
-                        .conv_taps = hp->conv_taps};
-}
-
 /* ---- Keys ---- */
+
+key_name infer_models_key_name(const char *architecture_name, const char *name) {
+    key_name out;
+    if (str_starts_with(str_from(name), str_from(OWN_KEY_PREFIX)) ||
+        str_starts_with(str_from(name), str_from("tokenizer.")))
+        snprintf(out.text, sizeof out.text, "%s", name);
+    else
+        snprintf(out.text, sizeof out.text, "%s.%s", architecture_name, name);
+    return out;
+}
 
 static infer_status read_word(double *out, const gguf_entry *entry, const named_value *words,
                               infer_error *error) {
@@ -173,6 +84,11 @@ static infer_status read_key(hparams *hp, const key_decl *key, const gguf_entry 
     if (!entry) {
         if (number == REQUIRED)
             return FAIL(error, INFER_ERROR_FORMAT, "this key is missing");
+        number = number == CLEARED ? 0 : number;
+    } else if (key->kind == KEY_LABELS) {
+        if (entry->type != GGUF_STRING || entry->n_items < 1 || entry->n_items > MAX_DIMENSION)
+            return FAIL(error, INFER_ERROR_FORMAT, "expected a list of strings");
+        number = (double)entry->n_items;
     } else if (key->kind == KEY_ACTIVATION || key->kind == KEY_ROPE_SCALING) {
         TRY(read_word(&number, entry, key->kind == KEY_ACTIVATION ? activations : rope_scalings, error));
     } else if (entry->is_array && entry->n_items <= (size_t)layer) {
@@ -201,20 +117,12 @@ typedef struct key_reader {
 
 static infer_status read_key_of_layers(hparams *layers, int32_t n_layers, const key_reader *reader,
                                        const key_decl *key, infer_error *error) {
-    char name[128];
-    if (str_starts_with(str_from(key->name), str_from(OWN_KEY_PREFIX)))
-        snprintf(name, sizeof name, "%s", key->name);
-    else
-        snprintf(name, sizeof name, "%s.%s", reader->arch->name, key->name);
-    const gguf_entry *entry = NULL;
-    for (size_t i = 0; i < reader->n_entries && !entry; i++)
-        if (str_is(reader->entries[i].key, name))
-            entry = &reader->entries[i];
-
+    const key_name name = infer_models_key_name(reader->arch->name, key->name);
+    const gguf_entry *entry = infer_gguf_scan(reader->entries, reader->n_entries, str_from(name.text));
     for (int32_t layer = 0; layer < n_layers; layer++) {
         infer_status status = read_key(&layers[layer], key, entry, layer, error);
         if (status != INFER_OK) {
-            infer_error_prefix(error, "%s", name);
+            infer_error_prefix(error, "%s", name.text);
             return status;
         }
     }
@@ -256,9 +164,6 @@ static infer_status check_multiple(const char *what, int32_t number, const char 
 }
 
 static infer_status check_attention(const hparams *hp, infer_error *error) {
-    if (!hp->is_causal)
-        return FAIL(error, INFER_ERROR_UNSUPPORTED,
-                    "attention.causal is false, as in an embedding model; only causal models are supported");
     TRY(check_multiple("attention.head_count", hp->n_heads, "attention.head_count_kv", hp->n_kv_heads,
                        error));
     TRY(check_range("attention.key_length", hp->key_size, MAX_HEAD_SIZE, error));
@@ -268,6 +173,14 @@ static infer_status check_attention(const hparams *hp, infer_error *error) {
                     "rope.dimension_count is %d, but must be even and at most the head size, %d",
                     hp->rope.width, hp->key_size);
     return INFER_OK;
+}
+
+static infer_status check_latent(const hparams *hp, infer_error *error) {
+    const latent_hparams *latent = &hp->latent;
+    TRY(check_range("attention.kv_lora_rank", latent->rank, MAX_HEAD_SIZE, error));
+    TRY(check_range("attention.value_length_mla", latent->value_size, MAX_HEAD_SIZE, error));
+    return check_range("attention.key_length_mla less rope.dimension_count",
+                       infer_models_dimension(hp, DIM_UNTURNED_HEAD), MAX_HEAD_SIZE, error);
 }
 
 static infer_status check_recurrence(const hparams *hp, infer_error *error) {
@@ -285,20 +198,45 @@ static infer_status check_ffn(const hparams *hp, infer_error *error) {
     if (!hp->n_experts && !hp->expert_width)
         return check_range("feed_forward_length", hp->ffn_width, MAX_DIMENSION / 2, error);
     TRY(check_range("expert_count", hp->n_experts, MAX_EXPERTS, error));
+    if (hp->gating > GATING_SIGMOID)
+        return FAIL(error, INFER_ERROR_UNSUPPORTED,
+                    "expert_gating_func is %d; only 1 (softmax) and 2 (sigmoid) are supported", hp->gating);
     TRY(check_range("expert_used_count", hp->n_experts_used, hp->n_experts, error));
     return check_range("expert_feed_forward_length", hp->expert_width, MAX_DIMENSION / 2, error);
 }
 
-static infer_status check_layer(const hparams *hp, const hparams *model, infer_error *error) {
-    if (hp->width != model->width)
+static infer_status check_layer(const hparams *hp, const hparams *first, infer_error *error) {
+    if (hp->width != first->width || hp->layer_input_width != first->layer_input_width)
         return FAIL(error, INFER_ERROR_FORMAT, "embedding_length differs between layers");
+    if (hp->is_causal != first->is_causal || (!hp->is_causal && hp->cache != CACHE_FULL))
+        return FAIL(error, INFER_ERROR_UNSUPPORTED,
+                    "attention.causal may be false only if every layer sees the whole text");
+    if (hp->pooling > POOLING_RANK)
+        return FAIL(error, INFER_ERROR_UNSUPPORTED, "pooling_type is %d, but must be 0 to %d", hp->pooling,
+                    POOLING_RANK);
     TRY(check_range("embedding_length", hp->width, MAX_DIMENSION, error));
     TRY(hp->cache == CACHE_RECURRENT ? check_recurrence(hp, error) : check_attention(hp, error));
+    if (hp->latent.rank)
+        TRY(check_latent(hp, error));
     TRY(check_ffn(hp, error));
-    for (dimension which = DIM_HEAD; which < N_DIMENSIONS; which++)
+    for (dimension which = DIM_LAYER_INPUT; which < N_DIMENSIONS; which++)
         if (infer_models_dimension(hp, which) > MAX_DIMENSION)
             return FAIL(error, INFER_ERROR_FORMAT,
                         "attention.head_count or another size gives tensors of over %d rows", MAX_DIMENSION);
+    return INFER_OK;
+}
+
+static infer_status find_lender(hparams *layers, int32_t borrower, infer_error *error) {
+    hparams *hp = &layers[borrower];
+    hp->lender = borrower - 1;
+    while (hp->lender >= 0 && (is_borrower(&layers[hp->lender]) || layers[hp->lender].cache != hp->cache))
+        hp->lender--;
+    if (hp->lender < 0 || layers[hp->lender].is_dropped[SUBLAYER_ATTENTION])
+        return FAIL(
+            error, INFER_ERROR_FORMAT,
+            "by attention.shared_kv_layers, layer %d reads the cache of an earlier layer of its kind, "
+            "but there is none",
+            borrower);
     return INFER_OK;
 }
 
@@ -325,7 +263,7 @@ infer_status infer_models_read_hparams(model_hparams *out, const architecture *a
         return FAIL_MEMORY(error, "the hyperparameters");
 
     for (int32_t i = 0; i < n_layers; i++)
-        layers[i] = (hparams){.n_vocab = n_vocab, .n_kv_heads = -1};
+        layers[i] = (hparams){.biases = arch->biases, .layer = i, .n_vocab = n_vocab, .n_kv_heads = -1};
     for (const key_decl *const *list = arch->keys; *list; list++)
         for (const key_decl *key = *list; key->name; key++)
             TRY(read_key_of_layers(layers, n_layers, &reader, key, error));
@@ -339,8 +277,12 @@ infer_status infer_models_read_hparams(model_hparams *out, const architecture *a
     for (int32_t i = 0; i < n_layers; i++) {
         if (arch->shape_layer)
             arch->shape_layer(&layers[i]);
-        TRY(check_layer(&layers[i], &out->model, error));
-        has_attention |= !layers[i].is_dropped[SUBLAYER_ATTENTION];
+        TRY(check_layer(&layers[i], &layers[0], error));
+        if (layers[i].is_dropped[SUBLAYER_ATTENTION])
+            continue;
+        has_attention = true;
+        if (is_borrower(&layers[i]))
+            TRY(find_lender(layers, i, error));
     }
     if (!has_attention)
         return FAIL(error, INFER_ERROR_FORMAT, "%s is true for every layer", DROPPED_ATTENTION_KEY);

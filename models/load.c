@@ -50,7 +50,8 @@ static infer_status count_vocabulary(int32_t *out, const gguf_file *file, infer_
 
 static infer_status check_context(const architecture *arch, const hparams *hp, int32_t context_length,
                                   infer_error *error) {
-    for (const tensor_decl *decl = arch->tensors; decl->name; decl++)
+    const tensor_decl *decl;
+    for (size_t i = 0; (decl = infer_models_tensor_decl(arch->tensors, i)); i++)
         if (decl->shape[1] == DIM_CONTEXT && context_length > hp->context_length)
             return FAIL(error, INFER_ERROR_ARGUMENT,
                         "a context of %d tokens was asked for, but this model has learned only %d positions",
@@ -73,34 +74,64 @@ static infer_status create_graph(graph **out, const model_hparams *hp, int32_t c
 }
 
 static infer_status add_layer(value *x, builder *b, const tensor_binder *binder, const architecture *arch,
-                              int32_t layer, infer_error *error) {
+                              infer_error *error) {
     const value input = *x;
-    infer_graph_begin_layer(b->g, layer);
+    infer_graph_begin_layer(b->g, b->hp->layer);
     for (sublayer_kind kind = 0; kind < N_SUBLAYERS; kind++) {
         if (b->hp->is_dropped[kind])
             continue;
         const sublayer_decl *decl = &arch->sublayers[kind];
-        TRY(infer_models_bind(&b->sublayer, binder, decl->tensors, b->hp, layer, error));
+        TRY(infer_models_bind(&b->sublayer, binder, decl->tensors, b->hp, b->hp->layer, error));
         *x = add(b, *x, decl->build(b, b->hp->has_parallel_residual ? input : *x));
+        if (decl->settle)
+            *x = decl->settle(b, *x);
     }
     return INFER_OK;
 }
 
-static infer_status add_ops(const tensor_binder *binder, const architecture *arch, const model_hparams *hp,
-                            int32_t context_length, infer_error *error) {
+/* Settles out->output and out->pooling. llama.cpp's converter gives a BERT that ranks no pooling_type. */
+static infer_status choose_output(model_graph *out, const builder *outside, infer_error *error) {
+    const bool classifies = has(outside, "cls") || has(outside, "cls.output");
+    out->pooling = classifies && outside->hp->pooling == POOLING_NONE ? POOLING_RANK : outside->hp->pooling;
+    if (out->output == OUTPUT_USUAL)
+        out->output = out->pooling == POOLING_RANK                     ? OUTPUT_SCORES
+                      : out->is_mutual || out->pooling != POOLING_NONE ? OUTPUT_STATES
+                                                                       : OUTPUT_LOGITS;
+    if (out->output == OUTPUT_SCORES && !classifies)
+        return FAIL(error, INFER_ERROR_UNSUPPORTED,
+                    "this model cannot rank texts, as it has no classifier (cls.output.weight)");
+    if (out->output == OUTPUT_LOGITS && out->is_mutual)
+        return FAIL(error, INFER_ERROR_UNSUPPORTED,
+                    "this model embeds or ranks texts, and cannot predict tokens");
+    return INFER_OK;
+}
+
+static infer_status add_ops(model_graph *out, const tensor_binder *binder, const architecture *arch,
+                            const model_hparams *hp, infer_error *error) {
     builder outside = {.g = binder->g, .hp = &hp->model, .rope.pairing = arch->pairing};
     TRY(infer_models_bind(&outside.model, binder, arch->tensors, outside.hp, NO_LAYER, error));
+    TRY(choose_output(out, &outside, error));
+    out->n_token_types = has(&outside, "token_types") ? hp->model.n_token_types : 0;
 
     value x = arch->embed(&outside);
+    if (hp->model.layer_input_width)
+        outside.layer_inputs = arch->embed_layer_inputs(&outside, x);
     for (int32_t i = 0; i < hp->model.n_layers; i++) {
         builder b = outside;
         b.hp = &hp->layers[i];
         if (b.hp->cache != CACHE_RECURRENT && b.hp->rope.width)
-            TRY(infer_models_rope(&b.rope, b.hp, &b.model, context_length, binder->memory, error));
-        TRY(add_layer(&x, &b, binder, arch, i, error));
+            TRY(infer_models_rope(&b.rope, b.hp, &b.model, out->context_length, binder->memory, error));
+        TRY(add_layer(&x, &b, binder, arch, error));
     }
     TRY(infer_models_check_all_bound(binder, arch, &hp->model, error));
-    return infer_graph_finish(binder->g, arch->logits(&outside, x), error);
+
+    if (arch->last_norm)
+        x = arch->last_norm(&outside, x);
+    if (out->output != OUTPUT_STATES)
+        x = out->output == OUTPUT_LOGITS ? infer_models_logits(&outside, x)
+                                         : infer_models_classify(&outside, x);
+    out->output_width = x.width;
+    return infer_graph_finish(binder->g, x, error);
 }
 
 static infer_status build(model_graph *out, const gguf_file *file, int32_t context_length, arena *memory,
@@ -111,7 +142,7 @@ static infer_status build(model_graph *out, const gguf_file *file, int32_t conte
     TRY(count_vocabulary(&out->n_vocab, file, error));
     TRY(infer_models_read_hparams(&hp, arch, file->entries, file->n_entries, out->n_vocab, memory, error));
     TRY(check_context(arch, &hp.model, context_length, error));
-    out->output_width = out->n_vocab;
+    out->is_mutual = !hp.layers[0].is_causal;
     out->architecture = arch->name;
     out->n_layers = hp.model.n_layers;
     out->trained_context_length = hp.model.context_length;
@@ -122,13 +153,13 @@ static infer_status build(model_graph *out, const gguf_file *file, int32_t conte
                                   infer_arena_alloc(memory, file->n_tensors, sizeof(bool))};
     if (!binder.is_bound)
         return FAIL_MEMORY(error, "the list of tensors");
-    return add_ops(&binder, arch, &hp, out->context_length, error);
+    return add_ops(out, &binder, arch, &hp, error);
 }
 
 infer_status infer_models_build(model_graph *out, const gguf_file *file, int32_t context_length,
                                 model_output output, const infer_allocator *allocator, infer_error *error) {
     arena memory = {.allocator = allocator};
-    *out = (model_graph){.output = output == OUTPUT_USUAL ? OUTPUT_LOGITS : output};
+    *out = (model_graph){.output = output};
     infer_status status = build(out, file, context_length, &memory, error);
     infer_arena_release(&memory);
     if (status != INFER_OK) {

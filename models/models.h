@@ -8,8 +8,7 @@
 
 /* What a graph gives for each selected row. */
 typedef enum model_output {
-    OUTPUT_USUAL, /* in a request: scores if the file's pooling is POOLING_RANK, else logits if it can, else
-                     states */
+    OUTPUT_USUAL, /* in a request: what the file is for, by its pooling and its attention */
     OUTPUT_LOGITS,
     OUTPUT_STATES, /* the last hidden state, after any final norm */
     OUTPUT_SCORES  /* the classifier's, which mean something in the first row if attention is mutual, else in
@@ -39,8 +38,9 @@ infer_status infer_models_build(model_graph *out, const gguf_file *file, int32_t
 /* What a tensor does, as far as the choice of its type depends on it. */
 typedef enum tensor_role {
     ROLE_UNDECLARED,
-    ROLE_FLOAT,  /* never quantized: gains, biases, scales, routers, convolutions and position tables */
-    ROLE_MATRIX, /* any matrix that has none of the roles below */
+    ROLE_FLOAT,       /* never quantized: gains, biases, scales, routers, convolutions and position tables */
+    ROLE_MATRIX,      /* any matrix that has none of the roles below */
+    ROLE_FINE_MATRIX, /* one that gets 8 bits in every mix */
     ROLE_TOKEN_EMBEDDING,
     ROLE_OUTPUT,
     ROLE_ATTENTION_KEY,

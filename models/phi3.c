@@ -39,10 +39,6 @@ static void shape_layer(hparams *hp) {
         hp->cache = CACHE_WINDOW;
 }
 
-static value attention(const builder *b, value x) {
-    return infer_models_rotary_attention(b, rms_norm(b, x, "attn_norm"));
-}
-
 static value mlp(const builder *b, value x) {
     int32_t width = b->hp->ffn_width;
     value h = rms_norm(b, x, "ffn_norm");
@@ -54,11 +50,12 @@ static value mlp(const builder *b, value x) {
 const architecture infer_models_phi3 = {
     .name = "phi3",
     .keys = {infer_models_common_keys, infer_models_rope_keys, infer_models_rms_norm_keys, keys},
-    .tensors = tensors,
+    .tensors = {tensors},
     .pairing = ROPE_HALVES,
     .checkpoint = {"phi3", "layers", "rotary_emb.", config_rules},
     .shape_layer = shape_layer,
     .embed = infer_models_embed_tokens,
-    .sublayers = {{attention_tensors, attention}, {mlp_tensors, mlp}},
-    .logits = infer_models_rms_norm_logits,
+    .sublayers[SUBLAYER_ATTENTION] = {infer_models_attention_sublayer, .tensors = {attention_tensors}},
+    .sublayers[SUBLAYER_MLP] = {mlp, .tensors = {mlp_tensors}},
+    .last_norm = infer_models_last_rms_norm,
 };

@@ -1,29 +1,8 @@
-/* Qwen3: Llama's layer, with a norm on each query and key head. */
+/* Qwen3, with its embedders and rerankers: Llama's layer, with a norm on each query and key head. */
 #include "models/blocks.h"
 
 static const tensor_decl tensors[] = {
-    {"token_embd", {DIM_MODEL, DIM_VOCAB}, ROLE_TOKEN_EMBEDDING, 0, "embed_tokens"},
-    {"output_norm", {DIM_MODEL}, ROLE_FLOAT, 0, "norm"},
-    {"output", {DIM_MODEL, DIM_VOCAB}, ROLE_OUTPUT, OPTIONAL, "lm_head"},
-    {0},
-};
-
-static const tensor_decl attention_tensors[] = {
-    {"attn_norm", {DIM_MODEL}, ROLE_FLOAT, 0, "input_layernorm"},
-    {"attn_q", {DIM_MODEL, DIM_Q}, ROLE_MATRIX, ANY_BIAS, "self_attn.q_proj"},
-    {"attn_k", {DIM_MODEL, DIM_K}, ROLE_ATTENTION_KEY, ANY_BIAS, "self_attn.k_proj"},
-    {"attn_v", {DIM_MODEL, DIM_V}, ROLE_ATTENTION_VALUE, ANY_BIAS, "self_attn.v_proj"},
-    {"attn_q_norm", {DIM_HEAD}, ROLE_FLOAT, 0, "self_attn.q_norm"},
-    {"attn_k_norm", {DIM_HEAD}, ROLE_FLOAT, 0, "self_attn.k_norm"},
-    {"attn_output", {DIM_ATTENDED, DIM_MODEL}, ROLE_ATTENTION_OUTPUT, ANY_BIAS, "self_attn.o_proj"},
-    {0},
-};
-
-static const tensor_decl mlp_tensors[] = {
-    {"ffn_norm", {DIM_MODEL}, ROLE_FLOAT, 0, "post_attention_layernorm"},
-    {"ffn_gate", {DIM_MODEL, DIM_FFN}, ROLE_MATRIX, 0, "mlp.gate_proj"},
-    {"ffn_up", {DIM_MODEL, DIM_FFN}, ROLE_MATRIX, 0, "mlp.up_proj"},
-    {"ffn_down", {DIM_FFN, DIM_MODEL}, ROLE_FFN_DOWN, 0, "mlp.down_proj"},
+    {"cls.output", {DIM_MODEL, DIM_CLASSES}, ROLE_FLOAT, OPTIONAL | CLASSIFIER, "score"},
     {0},
 };
 
@@ -35,21 +14,20 @@ static const config_rule config_rules[] = {
     {0},
 };
 
-static value attention(const builder *b, value x) {
-    return infer_models_rotary_attention(b, rms_norm(b, x, "attn_norm"));
-}
-
-static value mlp(const builder *b, value x) {
-    return infer_models_gated_mlp(b, rms_norm(b, x, "ffn_norm"), ACTIVATION_SILU);
-}
-
 const architecture infer_models_qwen3 = {
     .name = "qwen3",
-    .keys = {infer_models_common_keys, infer_models_rope_keys, infer_models_rms_norm_keys},
-    .tensors = tensors,
+    .keys = {infer_models_common_keys, infer_models_rope_keys, infer_models_rms_norm_keys,
+             infer_models_classifier_keys},
+    .tensors = {infer_models_decoder_tensors, tensors},
+    .biases = QKV_BIAS | ATTENTION_OUTPUT_BIAS,
     .pairing = ROPE_HALVES,
     .checkpoint = {"qwen3", "layers", "rotary_emb.", config_rules},
     .embed = infer_models_embed_tokens,
-    .sublayers = {{attention_tensors, attention}, {mlp_tensors, mlp}},
-    .logits = infer_models_rms_norm_logits,
+    .sublayers[SUBLAYER_ATTENTION] = {infer_models_attention_sublayer,
+                                      .tensors = {infer_models_attention_norm_tensors,
+                                                  infer_models_attention_tensors,
+                                                  infer_models_head_norm_tensors}},
+    .sublayers[SUBLAYER_MLP] = {infer_models_mlp_sublayer,
+                                .tensors = {infer_models_mlp_norm_tensors, infer_models_gated_mlp_tensors}},
+    .last_norm = infer_models_last_rms_norm,
 };

@@ -1,8 +1,8 @@
 /* Qwen3.5: gated delta nets, which keep a state of fixed size, with gated attention in every fourth layer.
  * The delta net's keys and tensors borrow Mamba's names. */
-#include "models/blocks.h"
+#include "models/families.h"
 
-static const key_decl keys[] = {
+const key_decl infer_models_qwen35_keys[] = {
     {"nextn_predict_layers", KEY_COUNT, FIELD(n_draft_layers)},
     {"full_attention_interval", KEY_PERIOD, FIELD(is_recurrent), 4, "full_attention_interval"},
     {"attention.recurrent_layers", KEY_FLAG, FIELD(is_recurrent), 0, "layer_types=linear_attention"},
@@ -16,21 +16,14 @@ static const key_decl keys[] = {
     {0},
 };
 
-static const tensor_decl tensors[] = {
-    {"token_embd", {DIM_MODEL, DIM_VOCAB}, ROLE_TOKEN_EMBEDDING, 0, "embed_tokens"},
-    {"output_norm", {DIM_MODEL}, ROLE_FLOAT, 0, "norm", ADD_ONE},
-    {"output", {DIM_MODEL, DIM_VOCAB}, ROLE_OUTPUT, OPTIONAL, "lm_head"},
-    {0},
-};
-
-static const tensor_decl attention_tensors[] = {
-    {"attn_norm", {DIM_MODEL}, ROLE_FLOAT, 0, "input_layernorm", ADD_ONE},
+const tensor_decl infer_models_qwen35_attention_tensors[] = {
+    {"attn_norm", {DIM_MODEL}, ROLE_FLOAT, 0, "input_layernorm"},
 
     {"attn_q", {DIM_MODEL, DIM_GATED_Q}, ROLE_MATRIX, 0, "self_attn.q_proj"},
     {"attn_k", {DIM_MODEL, DIM_K}, ROLE_ATTENTION_KEY, 0, "self_attn.k_proj"},
     {"attn_v", {DIM_MODEL, DIM_V}, ROLE_ATTENTION_VALUE, 0, "self_attn.v_proj"},
-    {"attn_q_norm", {DIM_HEAD}, ROLE_FLOAT, 0, "self_attn.q_norm", ADD_ONE},
-    {"attn_k_norm", {DIM_HEAD}, ROLE_FLOAT, 0, "self_attn.k_norm", ADD_ONE},
+    {"attn_q_norm", {DIM_HEAD}, ROLE_FLOAT, 0, "self_attn.q_norm"},
+    {"attn_k_norm", {DIM_HEAD}, ROLE_FLOAT, 0, "self_attn.k_norm"},
     {"attn_output", {DIM_ATTENDED, DIM_MODEL}, ROLE_ATTENTION_OUTPUT, 0, "self_attn.o_proj"},
 
     {"attn_qkv", {DIM_MODEL, DIM_DELTA_QKV}, ROLE_ATTENTION_VALUE, 0, "linear_attn.in_proj_qkv", TILE_HEADS},
@@ -40,20 +33,17 @@ static const tensor_decl attention_tensors[] = {
     {"ssm_conv1d", {DIM_TAPS, DIM_DELTA_QKV}, ROLE_FLOAT, 0, "linear_attn.conv1d", TILE_HEADS},
     {"ssm_dt.bias", {DIM_DELTA_HEADS}, ROLE_FLOAT, FULL_NAME, "linear_attn.dt_bias", TILE_HEADS},
     {"ssm_a", {DIM_DELTA_HEADS}, ROLE_FLOAT, FULL_NAME, "linear_attn.A_log", TILE_HEADS | NEGATE_EXP},
-    {"ssm_norm", {DIM_DELTA_HEAD}, ROLE_FLOAT, 0, "linear_attn.norm"},
+    {"ssm_norm", {DIM_DELTA_HEAD}, ROLE_FLOAT, 0, "linear_attn.norm", AS_STORED},
     {"ssm_out", {DIM_DELTA_V, DIM_MODEL}, ROLE_MATRIX, 0, "linear_attn.out_proj", TILE_HEAD_COLS},
     {0},
 };
 
-static const tensor_decl mlp_tensors[] = {
-    {"post_attention_norm", {DIM_MODEL}, ROLE_FLOAT, 0, "post_attention_layernorm", ADD_ONE},
-    {"ffn_gate", {DIM_MODEL, DIM_FFN}, ROLE_MATRIX, 0, "mlp.gate_proj"},
-    {"ffn_up", {DIM_MODEL, DIM_FFN}, ROLE_MATRIX, 0, "mlp.up_proj"},
-    {"ffn_down", {DIM_FFN, DIM_MODEL}, ROLE_FFN_DOWN, 0, "mlp.down_proj"},
+const tensor_decl infer_models_qwen35_mlp_norm_tensors[] = {
+    {"post_attention_norm", {DIM_MODEL}, ROLE_FLOAT, 0, "post_attention_layernorm"},
     {0},
 };
 
-static const config_rule config_rules[] = {
+const config_rule infer_models_qwen35_rules[] = {
     {"hidden_act", MUST_BE, "silu|swish"},
     {"head_dim", DEFAULTS_TO, "256"},
     {"mrope_section", DEFAULTS_TO, "[11, 11, 10]"},
@@ -61,7 +51,7 @@ static const config_rule config_rules[] = {
     {0},
 };
 
-static void shape_layer(hparams *hp) {
+void infer_models_shape_qwen35_layer(hparams *hp) {
     if (hp->is_recurrent)
         hp->cache = CACHE_RECURRENT;
 }
@@ -74,7 +64,7 @@ static value gated_attention(const builder *b, value x) {
     value v = linear(b, x, "attn_v");
     q = rope(b, rms_norm(b, q, "attn_q_norm"));
     k = rope(b, rms_norm(b, k, "attn_k_norm"));
-    value attended = attend(b, q, k, v);
+    value attended = infer_models_attend(b, (qkv){q, k, v});
     return linear(b, mul(b, attended, activate(b, gate, ACTIVATION_SIGMOID)), "attn_output");
 }
 
@@ -96,25 +86,32 @@ static value delta_net(const builder *b, value x) {
     return linear(b, mul(b, recalled, activate(b, gate, ACTIVATION_SILU)), "ssm_out");
 }
 
-static value attention(const builder *b, value x) {
+value infer_models_qwen35_attention(const builder *b, value x) {
     value h = rms_norm(b, x, "attn_norm");
     return b->hp->is_recurrent ? delta_net(b, h) : gated_attention(b, h);
 }
 
-static value mlp(const builder *b, value x) {
-    return infer_models_gated_mlp(b, rms_norm(b, x, "post_attention_norm"), ACTIVATION_SILU);
+value infer_models_qwen35_mlp(const builder *b, value x) {
+    value h = rms_norm(b, x, "post_attention_norm");
+    return b->hp->n_experts ? infer_models_experts(b, h, ACTIVATION_SILU)
+                            : infer_models_gated_mlp(b, h, ACTIVATION_SILU);
 }
 
 const architecture infer_models_qwen35 = {
     .name = "qwen35",
-    .keys = {infer_models_common_keys, infer_models_rope_keys, infer_models_rms_norm_keys, keys},
-    .tensors = tensors,
+    .keys = {infer_models_common_keys, infer_models_rope_keys, infer_models_rms_norm_keys,
+             infer_models_qwen35_keys},
+    .tensors = {infer_models_decoder_tensors},
     .pairing = ROPE_HALVES,
-    .checkpoint = {"qwen3_5_text|qwen3_5", "layers", "mtp.", config_rules},
+    .checkpoint = {"qwen3_5_text|qwen3_5", "layers", "mtp.", infer_models_qwen35_rules,
+                   .gains_lack_one = true},
     .foreign_tensor = "blk.0.ssm_dt",
     .foreign_program = "Ollama",
-    .shape_layer = shape_layer,
+    .shape_layer = infer_models_shape_qwen35_layer,
     .embed = infer_models_embed_tokens,
-    .sublayers = {{attention_tensors, attention}, {mlp_tensors, mlp}},
-    .logits = infer_models_rms_norm_logits,
+    .sublayers[SUBLAYER_ATTENTION] = {infer_models_qwen35_attention,
+                                      .tensors = {infer_models_qwen35_attention_tensors}},
+    .sublayers[SUBLAYER_MLP] = {infer_models_qwen35_mlp, .tensors = {infer_models_qwen35_mlp_norm_tensors,
+                                                                     infer_models_gated_mlp_tensors}},
+    .last_norm = infer_models_last_rms_norm,
 };

@@ -7,8 +7,16 @@ double infer_models_rope_frequency(const rope_hparams *rope, int32_t pair) {
     return pow(rope->base, -2.0 * pair / rope->width);
 }
 
-double infer_models_yarn_magnitude(double factor) {
-    return factor > 1 ? 1 + 0.1 * log(factor) : 1;
+static double scaling_factor(const rope_hparams *rope) {
+    return rope->scaling == ROPE_SCALING_NONE || rope->factor == 0 ? 1 : rope->factor;
+}
+
+double infer_models_yarn_log(const rope_hparams *rope) {
+    return rope->scaling == ROPE_SCALING_YARN ? log(fmax(scaling_factor(rope), 1)) : 0;
+}
+
+double infer_models_rope_magnitude(const rope_hparams *rope) {
+    return rope->magnitude * (1 + YARN_LOG_MULTIPLIER * infer_models_yarn_log(rope));
 }
 
 /* The pair, as a real number, that makes this many turns over the original context. */
@@ -28,7 +36,7 @@ static double yarn_share(const rope_hparams *rope, int32_t pair) {
 
 static infer_status choose_divisors(weight *out, const rope_hparams *rope, const tensor_set *model,
                                     int32_t context_length, infer_error *error) {
-    weight fixed = infer_models_parameter(model, "rope_freqs").weight;
+    weight fixed = rope->ignores_divisors ? NO_WEIGHT : infer_models_parameter(model, "rope_freqs").weight;
     weight if_long = infer_models_parameter(model, "rope_factors_long").weight;
     weight if_short = infer_models_parameter(model, "rope_factors_short").weight;
     bool is_longrope =
@@ -55,11 +63,9 @@ infer_status infer_models_rope(rope_spec *out, const hparams *hp, const tensor_s
         return FAIL_MEMORY(error, "the RoPE frequencies");
 
     bool is_yarn = rope->scaling == ROPE_SCALING_YARN;
-    double factor = rope->scaling == ROPE_SCALING_NONE || rope->factor == 0 ? 1 : rope->factor;
+    double factor = scaling_factor(rope);
     for (int32_t pair = 0; pair < n_pairs; pair++) {
-        float divisor = 1;
-        if (weight_present(divisors))
-            infer_decode_row(&divisor, divisors.rows.type, tensor_row(&divisors.rows, (size_t)pair), 1);
+        float divisor = weight_present(divisors) ? vector_item(divisors, pair) : 1;
         if (!(divisor > 0))
             return FAIL(error, INFER_ERROR_FORMAT, "%s: value %d is not above 0", divisors.name, pair);
 
@@ -73,6 +79,6 @@ infer_status infer_models_rope(rope_spec *out, const hparams *hp, const tensor_s
     out->head_size = hp->key_size;
     out->n_pairs = n_pairs;
     out->frequencies = frequencies;
-    out->magnitude = rope->magnitude * (is_yarn ? (float)infer_models_yarn_magnitude(factor) : 1);
+    out->magnitude = (float)infer_models_rope_magnitude(rope);
     return INFER_OK;
 }

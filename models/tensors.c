@@ -18,23 +18,38 @@ static const fusion fusions[] = {
     {"ssm_beta_alpha", {"ssm_beta", "ssm_alpha"}, ROLE_MATRIX},
 };
 
-const tensor_decl *infer_models_find_tensor_decl(const tensor_decl *decls, str name) {
-    for (; decls->name; decls++)
-        if (str_is(name, decls->name))
-            return decls;
+const tensor_decl *infer_models_tensor_decl(const tensor_tables tables, size_t index) {
+    for (const tensor_decl *const *table = tables; table && *table; table++)
+        for (const tensor_decl *decl = *table; decl->name; decl++)
+            if (index-- == 0)
+                return decl;
     return NULL;
 }
 
-size_t infer_models_count_tensor_decls(const tensor_decl *decls) {
+size_t infer_models_count_tensor_decls(const tensor_tables tables) {
     size_t count = 0;
-    while (decls[count].name)
+    while (infer_models_tensor_decl(tables, count))
         count++;
     return count;
 }
 
+/* The count of declarations, if none has the name. */
+static size_t find_index(const tensor_tables tables, str name) {
+    size_t index = 0;
+    for (const tensor_decl *const *table = tables; table && *table; table++)
+        for (const tensor_decl *decl = *table; decl->name; decl++, index++)
+            if (str_is(name, decl->name))
+                return index;
+    return index;
+}
+
+const tensor_decl *infer_models_find_tensor_decl(const tensor_tables tables, str name) {
+    return infer_models_tensor_decl(tables, find_index(tables, name));
+}
+
 parameter infer_models_parameter(const tensor_set *set, const char *name) {
-    const tensor_decl *decl = set->decls ? infer_models_find_tensor_decl(set->decls, str_from(name)) : NULL;
-    return decl ? set->parameters[decl - set->decls] : (parameter){0};
+    const size_t index = find_index(set->tables, str_from(name));
+    return infer_models_tensor_decl(set->tables, index) ? set->parameters[index] : (parameter){0};
 }
 
 /* ---- Names and shapes ---- */
@@ -77,10 +92,13 @@ static bool is_calibration(str name) {
 
 bool infer_models_expect_tensor(expected_tensor *out, const tensor_decl *decl, bool is_bias,
                                 const hparams *hp, int32_t layer) {
-    if (is_bias && !(decl->flags & (BIAS | ANY_BIAS)))
+    if (is_bias && !(decl->flags & (BIAS | ANY_BIAS | hp->biases)))
+        return false;
+    if (infer_models_dimension(hp, decl->only_with) == 0)
         return false;
     *out = (expected_tensor){.shape = {1, 1, 1, 1},
-                             .is_required = is_bias ? decl->flags & BIAS : !(decl->flags & OPTIONAL)};
+                             .is_idle = decl->flags & UNLESS_BORROWING && is_borrower(hp)};
+    out->is_required = !out->is_idle && !(decl->flags & OPTIONAL) && (!is_bias || decl->flags & BIAS);
     name_tensor(out, decl->name, is_bias ? ".bias" : decl->flags & FULL_NAME ? "" : ".weight", layer);
     for (size_t i = 0; i < COUNT(decl->shape) && decl->shape[i] != DIM_NONE; i++) {
         int64_t size = infer_models_dimension(hp, decl->shape[i]);
@@ -115,9 +133,10 @@ static infer_status fail_type(const gguf_tensor *tensor, infer_error *error) {
                 tensor->name, tensor->type->name, supported.text);
 }
 
-/* A bias, or a gain, is a column: one row for each value. */
+/* A vector is a column: one row for each value. */
 static infer_status bind_whole(weight *out, const tensor_binder *binder, const gguf_tensor *tensor,
-                               const expected_tensor *expected, bool is_column, infer_error *error) {
+                               const expected_tensor *expected, infer_error *error) {
+    const bool is_column = expected->n_dims == 1;
     if (memcmp(tensor->shape, expected->shape, sizeof tensor->shape) != 0)
         return FAIL(error, INFER_ERROR_FORMAT, "%s: expected %s, found %s", tensor->name,
                     infer_models_shape_text(expected->shape, expected->n_dims).text,
@@ -145,7 +164,7 @@ static infer_status bind_scales(weight *matrices, const tensor_binder *binder, i
     const gguf_tensor *tensor = infer_gguf_find_tensor(binder->file, expected.name);
     weight scales = NO_WEIGHT;
     if (tensor)
-        TRY(bind_whole(&scales, binder, tensor, &expected, true, error));
+        TRY(bind_whole(&scales, binder, tensor, &expected, error));
     matrices->scales = scales.rows;
     return INFER_OK;
 }
@@ -165,7 +184,7 @@ static infer_status bind_map(weight *matrices, const tensor_binder *binder, infe
 }
 
 typedef struct tensor_scope {
-    const tensor_decl *decls;
+    const tensor_decl *const *tables;
     const hparams *hp;
     int32_t layer;
 } tensor_scope;
@@ -177,8 +196,9 @@ static infer_status bind_part(weight *out, const tensor_binder *binder, const te
     expected_tensor whole = {0};
     int32_t axis = is_bias ? 0 : 1, first = 0, count = 0, n_rows = 0;
     for (const char *const *name = fused->parts; *name; name++) {
-        const tensor_decl *part = infer_models_find_tensor_decl(scope->decls, str_from(*name));
-        if (!part || !infer_models_expect_tensor(&whole, part, is_bias, scope->hp, scope->layer))
+        const tensor_decl *part = infer_models_find_tensor_decl(scope->tables, str_from(*name));
+        if (!part || !infer_models_expect_tensor(&whole, part, is_bias, scope->hp, scope->layer) ||
+            (is_bias && whole.n_dims > 1))
             return INFER_OK;
         if (part == decl) {
             first = n_rows;
@@ -192,7 +212,7 @@ static infer_status bind_part(weight *out, const tensor_binder *binder, const te
     const gguf_tensor *tensor = count ? infer_gguf_find_tensor(binder->file, whole.name) : NULL;
     if (!tensor)
         return INFER_OK;
-    TRY(bind_whole(out, binder, tensor, &whole, is_bias, error));
+    TRY(bind_whole(out, binder, tensor, &whole, error));
     *out = infer_weight_slice(binder->g, *out, first, count, n_rows);
     if (out->rows.n_matrices == 1) /* one run of rows, which the model may want to slice again */
         out->rows.period_rows = out->rows.run_rows;
@@ -206,7 +226,7 @@ static infer_status bind_tensor(weight *out, const tensor_binder *binder, const 
         return INFER_OK;
     const gguf_tensor *tensor = infer_gguf_find_tensor(binder->file, expected.name);
     if (tensor)
-        return bind_whole(out, binder, tensor, &expected, is_bias || expected.n_dims == 1, error);
+        return bind_whole(out, binder, tensor, &expected, error);
 
     for (size_t i = 0; i < COUNT(fusions) && !weight_present(*out); i++)
         TRY(bind_part(out, binder, scope, decl, is_bias, &fusions[i], error));
@@ -215,19 +235,20 @@ static infer_status bind_tensor(weight *out, const tensor_binder *binder, const 
     return INFER_OK;
 }
 
-infer_status infer_models_bind(tensor_set *out, const tensor_binder *binder, const tensor_decl *decls,
+infer_status infer_models_bind(tensor_set *out, const tensor_binder *binder, const tensor_tables tables,
                                const hparams *hp, int32_t layer, infer_error *error) {
-    const tensor_scope scope = {decls, hp, layer};
-    size_t n_decls = infer_models_count_tensor_decls(decls);
-    *out = (tensor_set){decls, infer_arena_alloc(binder->memory, n_decls, sizeof(parameter))};
+    const tensor_scope scope = {tables, hp, layer};
+    size_t n_decls = infer_models_count_tensor_decls(tables);
+    *out = (tensor_set){tables, infer_arena_alloc(binder->memory, n_decls, sizeof(parameter))};
     if (!out->parameters)
         return FAIL_MEMORY(error, "the list of tensors");
 
     for (size_t i = 0; i < n_decls; i++) {
+        const tensor_decl *decl = infer_models_tensor_decl(tables, i);
         parameter *bound = &out->parameters[i];
-        TRY(bind_tensor(&bound->weight, binder, &scope, &decls[i], false, error));
-        TRY(bind_tensor(&bound->bias, binder, &scope, &decls[i], true, error));
-        if (weight_present(bound->weight) && role_is_product(decls[i].role)) {
+        TRY(bind_tensor(&bound->weight, binder, &scope, decl, false, error));
+        TRY(bind_tensor(&bound->bias, binder, &scope, decl, true, error));
+        if (weight_present(bound->weight) && role_is_product(decl->role)) {
             TRY(bind_scales(&bound->weight, binder, error));
             TRY(bind_map(&bound->weight, binder, error));
         }
@@ -283,10 +304,12 @@ static str stem_of(const char *name) {
     return (str){name, strcspn(name, ".")};
 }
 
-static bool declares_stem(const tensor_decl *decls, str stem) {
-    while (decls->name && !str_equal(stem_of(decls->name), stem))
-        decls++;
-    return decls->name;
+static bool declares_stem(const tensor_tables tables, str stem) {
+    const tensor_decl *decl;
+    for (size_t i = 0; (decl = infer_models_tensor_decl(tables, i)); i++)
+        if (str_equal(stem_of(decl->name), stem))
+            return true;
+    return false;
 }
 
 bool infer_models_find_sublayer(sublayer_place *out, str architecture_name, const char *tensor_name) {
@@ -300,8 +323,8 @@ bool infer_models_find_sublayer(sublayer_place *out, str architecture_name, cons
     for (size_t i = 0; i < COUNT(fusions); i++)
         first_part = str_is(stem, fusions[i].name) ? str_from(fusions[i].parts[0]) : first_part;
     for (out->kind = 0; out->kind < N_SUBLAYERS; out->kind++) {
-        const tensor_decl *decls = arch->sublayers[out->kind].tensors;
-        if (declares_stem(decls, stem) || declares_stem(decls, first_part))
+        const sublayer_decl *sublayer = &arch->sublayers[out->kind];
+        if (declares_stem(sublayer->tensors, stem) || declares_stem(sublayer->tensors, first_part))
             return true;
     }
     return false;

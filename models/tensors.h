@@ -9,8 +9,11 @@ enum {
 };
 
 /* NULL if absent. */
-const tensor_decl *infer_models_find_tensor_decl(const tensor_decl *decls, str name);
-size_t infer_models_count_tensor_decls(const tensor_decl *decls);
+const tensor_decl *infer_models_find_tensor_decl(const tensor_tables tables, str name);
+
+/* Declarations are numbered through their tables. NULL past the last. */
+const tensor_decl *infer_models_tensor_decl(const tensor_tables tables, size_t index);
+size_t infer_models_count_tensor_decls(const tensor_tables tables);
 
 /* One tensor that a declaration calls for: its weight or its bias, in some layer. */
 typedef struct expected_tensor {
@@ -18,6 +21,7 @@ typedef struct expected_tensor {
     int32_t n_dims;
     int64_t shape[GGUF_MAX_DIMS]; /* 1 past n_dims */
     bool is_required;
+    bool is_idle; /* it may be there, but takes no part */
 } expected_tensor;
 
 /* False if there can be no such tensor in a layer with these hyperparameters. */
@@ -31,13 +35,19 @@ typedef struct shape_text {
 /* As in "[8192, 2048]". */
 shape_text infer_models_shape_text(const int64_t *shape, int32_t n_dims);
 
+static inline float vector_item(weight vector, int32_t index) {
+    float item;
+    infer_decode_row(&item, vector.rows.type, tensor_row(&vector.rows, (size_t)index), 1);
+    return item;
+}
+
 typedef struct parameter {
     weight weight, bias;
 } parameter;
 
 /* The tensors of a sublayer, or those outside the layers. */
 typedef struct tensor_set {
-    const tensor_decl *decls;
+    const tensor_decl *const *tables;
     parameter *parameters; /* one for each declaration */
 } tensor_set;
 
@@ -48,9 +58,9 @@ typedef struct tensor_binder {
     bool *is_bound; /* [file->n_tensors] */
 } tensor_binder;
 
-/* Finds every tensor of `decls`, alone or inside a fused one, and checks its type and shape. A matrix
+/* Finds every tensor of `tables`, alone or inside a fused one, and checks its type and shape. A matrix
  * that is multiplied gets its NAME.scale and NAME.column_map too. */
-infer_status infer_models_bind(tensor_set *out, const tensor_binder *binder, const tensor_decl *decls,
+infer_status infer_models_bind(tensor_set *out, const tensor_binder *binder, const tensor_tables tables,
                                const hparams *hp, int32_t layer, infer_error *error);
 
 /* Fails on a tensor that was left unbound, unless it belongs to a draft layer or only calibrates rounding. */

@@ -9,6 +9,7 @@ from __future__ import annotations
 import hashlib
 import json
 import math
+import string
 import struct
 import subprocess
 import sys
@@ -17,7 +18,7 @@ from pathlib import Path
 from statistics import NormalDist
 from typing import Any
 
-from models.variants import VARIANTS, Config, Variant
+from models.variants import BY_NAME, FIRST_WORD, N_VOCAB, RANKERS, RERANK_TEMPLATE, Config, Variant
 
 Shapes = dict[str, list[int]]
 
@@ -39,11 +40,19 @@ def distribution(name: str, shape: list[int], model_type: str) -> tuple[float, f
         return -2.0, 1.0
     if name.endswith("bias"):
         return 0.0, 0.3
+    if name.endswith("sinks"):
+        return 2.0, 2.0
+    if name.endswith("weight_scale"):
+        return 0.1, 0.01
+    if model_type == "gemma4_text" and name.endswith(("q_norm.weight", "k_norm.weight")):
+        return 0.5, 0.1  # nothing else scales its scores
+    if model_type == "gpt_oss" and ".experts." in name:  # stored transposed, and wide enough to be clamped
+        return 0.0, (4.0 if "gate_up" in name else 0.1) / math.sqrt(shape[1])
     if len(shape) == 1:
-        adds_one = model_type.startswith(("gemma3", "qwen3_5")) and "linear_attn" not in name
+        adds_one = model_type.startswith(("gemma2", "gemma3", "qwen3_5")) and "linear_attn" not in name
         return (0.0 if adds_one else 1.0), 0.25
     n_inputs = shape[0] if ".c_" in name else shape[-1]  # GPT-2 stores its matrices transposed
-    if any(part in name for part in ("embed", "wte", "wpe", "lm_head", ".gate.")):
+    if any(part in name for part in ("embed", "wte", "wpe", "lm_head", ".gate.", ".router.")):
         return 0.0, 2.0 / math.sqrt(n_inputs)
     is_sharpened = any(part in name for part in ("q_proj", "k_proj", "qkv_proj", "c_attn", "query_key_value"))
     return 0.0, (1.4 if is_sharpened else 1.0) / math.sqrt(n_inputs)
@@ -71,6 +80,20 @@ def tensor_bytes(variant: Variant, name: str, shape: list[int]) -> bytes:
     return bytes(data)
 
 
+def coded_bytes(variant: Variant, name: str, shapes: Shapes) -> bytes | None:
+    """Those of a U8 tensor of MXFP4's codes or exponents, or of BitNet's packed levels."""
+    if name.endswith("_blocks"):
+        choices = list(range(256))
+    elif name.endswith("_scales"):
+        choices = [124, 125] if "gate_up" in name else [118, 119]
+    elif variant.config["model_type"] == "bitnet" and f"{name}_scale" in shapes:
+        choices = [byte for byte in range(256) if not byte & byte >> 1 & 0b01010101]
+    else:
+        return None
+    picks = hashlib.shake_128(name.encode()).digest(math.prod(shapes[name]))
+    return picks.translate(bytes(choices[i % len(choices)] for i in range(256)))
+
+
 def write_json(path: Path, content: Any) -> None:
     path.write_text(json.dumps(content, indent=1) + "\n")
 
@@ -80,8 +103,13 @@ def write_safetensors(path: Path, variant: Variant, shapes: Shapes) -> None:
     data = bytearray()
     for name, shape in shapes.items():
         start = len(data)
-        data += tensor_bytes(variant, name, shape)
-        header[name] = {"dtype": variant.dtype, "shape": shape, "data_offsets": [start, len(data)]}
+        coded = coded_bytes(variant, name, shapes)
+        data += coded or tensor_bytes(variant, name, shape)
+        header[name] = {
+            "dtype": "U8" if coded else variant.dtype,
+            "shape": shape,
+            "data_offsets": [start, len(data)],
+        }
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     path.write_bytes(struct.pack("<Q", len(text)) + text + data)
@@ -98,7 +126,7 @@ def write_weights(folder: Path, variant: Variant, shapes: Shapes) -> None:
     write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": shard_of})
 
 
-def write_tokenizer(folder: Path, has_template: bool) -> None:
+def write_tokenizer(folder: Path, has_template: bool, reranks: bool = False) -> None:
     """Byte-level BPE: token b is byte b, then come the merges, then the control tokens."""
     unprintable = [byte for byte in range(256) if byte <= 32 or 127 <= byte <= 160 or byte == 173]
     pieces = [chr(256 + unprintable.index(byte) if byte in unprintable else byte) for byte in range(256)]
@@ -122,9 +150,27 @@ def write_tokenizer(folder: Path, has_template: bool) -> None:
         "eos_token": "<|im_end|>" if has_template else "<|endoftext|>",
         "add_bos_token": False,
         **({"chat_template": CHAT_TEMPLATE} if has_template else {}),
+        **({"chat_template": [{"name": "rerank", "template": RERANK_TEMPLATE}]} if reranks else {}),
     }
     write_json(folder / "tokenizer.json", tokenizer)
     write_json(folder / "tokenizer_config.json", settings)
+
+
+def write_wordpiece(folder: Path) -> None:
+    letters = [*string.ascii_lowercase, *(f"##{letter}" for letter in string.ascii_lowercase)]
+    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters]
+    (folder / "vocab.txt").write_text(
+        "\n".join([*pieces, *(f"w{i}" for i in range(FIRST_WORD, N_VOCAB)), ""])
+    )
+
+
+def write_modules(folder: Path, pooling: str) -> None:
+    """As sentence-transformers saves them."""
+    parts = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
+    modules = [{"path": path, "type": f"sentence_transformers.models.{name}"} for name, path in parts.items()]
+    write_json(folder / "modules.json", modules)
+    (folder / "1_Pooling").mkdir(exist_ok=True)
+    write_json(folder / "1_Pooling" / "config.json", {"pooling_mode": pooling})
 
 
 def stored_shapes(variant: Variant) -> Shapes:
@@ -139,12 +185,17 @@ def write_checkpoint(
     folder.mkdir(parents=True, exist_ok=True)
     write_json(folder / "config.json", {**variant.config, **(changes or {})})
     write_weights(folder, variant, shapes or stored_shapes(variant))
-    write_tokenizer(folder, has_template=variant.name == "llama")
+    if variant.config["model_type"] == "bert":
+        write_wordpiece(folder)
+    else:
+        write_tokenizer(folder, has_template=variant.name == "llama", reranks=variant in RANKERS)
+    if variant.pooling:
+        write_modules(folder, variant.pooling)
     return folder
 
 
 def main(quantize: str, folder: Path) -> None:
-    for variant in VARIANTS:
+    for variant in BY_NAME.values():
         checkpoint = write_checkpoint(folder / variant.name, variant)
         command = [quantize, str(checkpoint), f"{checkpoint}.gguf", "F16", "-t", "1"]
         done = subprocess.run(command, capture_output=True, text=True, check=False)

@@ -14,7 +14,11 @@ from models.variants import BY_NAME, LLAMA3_ROPE, LONGROPE, Config
 from support.programs import run
 
 BAD_CONFIGS: list[tuple[str, Config, str]] = [
-    ("qwen3", {"model_type": "mamba"}, "unsupported model_type 'mamba'; the supported ones are gemma3_text,"),
+    (
+        "qwen3",
+        {"model_type": "mamba"},
+        "unsupported model_type 'mamba'; the supported ones are bert, bitnet,",
+    ),
     ("qwen3", {"model_type": None}, "model_type is missing"),
     ("qwen3", {"quantization_config": {"quant_method": "fp8"}}, "already quantized"),
     ("qwen3", {"hidden_act": "relu"}, 'hidden_act is "relu", but must be silu'),

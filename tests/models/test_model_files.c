@@ -287,7 +287,7 @@ static void bad_keys_are_named(void **state) {
         const char *model, *override, *message;
     } cases[] = {
         {"qwen3", "general.architecture=str:mamba",
-         "architecture 'mamba'; the supported ones are gemma3, gpt2,"},
+         "architecture 'mamba'; the supported ones are bert, bitnet,"},
         {"qwen3", "general.type=str:adapter", "LoRA adapter"},
         {"qwen3", "general.type=str:imatrix", "importance matrix"},
         {"qwen3", "general.architecture=str:clip", "mmproj"},
@@ -306,7 +306,7 @@ static void bad_keys_are_named(void **state) {
         {"qwen3", "qwen3.attention.head_count_kv=int:3",
          "(4) is not a multiple of attention.head_count_kv (3)"},
         {"qwen3", "qwen3.attention.key_length=int:2147483647", "key_length is 2147483647"},
-        {"qwen3", "qwen3.attention.causal=bool:false", "only causal models"},
+        {"gemma3", "gemma3.attention.causal=bool:false", "only if every layer sees the whole text"},
         {"qwen3", "qwen3.attention.layer_norm_rms_epsilon=float:-1", "not negative"},
         {"qwen3", "qwen3.rope.dimension_count=int:34", "at most the head size, 32"},
         {"qwen3", "qwen3.rope.freq_base=float:0", "freq_base: expected a finite number above 0"},

@@ -21,10 +21,12 @@ class Variant:
     dtype: str = "BF16"
     n_shards: int = 1
     stacked_experts: bool = False  # as transformers holds them in memory, not as it saves them
+    pooling: str = ""  # the mode of a sentence-transformers model
+    ids: list[int] | None = None  # in place of the usual tokens
 
     @property
     def tokens(self) -> list[int]:
-        return [(i * i * 7 + i * 31 + 5) % 283 for i in range(self.n_tokens)]
+        return self.ids or [(i * i * 7 + i * 31 + 5) % 283 for i in range(self.n_tokens)]
 
     @property
     def positions(self) -> list[int]:
@@ -111,6 +113,77 @@ def qwen35(**settings: Any) -> Config:
     return decoder("qwen3_5_text", "Qwen3_5ForCausalLM", **{**usual, **settings})
 
 
+def qwen35moe(**settings: Any) -> Config:
+    experts = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    config = qwen35(**experts, shared_expert_intermediate_size=64, **settings)
+    del config["intermediate_size"]
+    return config | {"model_type": "qwen3_5_moe_text", "architectures": ["Qwen3_5MoeForCausalLM"]}
+
+
+def qwen2moe(**settings: Any) -> Config:
+    experts = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    return decoder(
+        "qwen2_moe", "Qwen2MoeForCausalLM", **experts, shared_expert_intermediate_size=64, **settings
+    )
+
+
+def gemma4(**settings: Any) -> Config:
+    usual = {
+        "head_dim": 32,
+        "global_head_dim": 64,
+        "sliding_window": 24,
+        "hidden_size_per_layer_input": 0,
+        "vocab_size_per_layer_input": N_VOCAB,
+        "final_logit_softcapping": 8.0,
+        "tie_word_embeddings": True,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "rope_parameters": gemma4_rope(0.25),
+    }
+    return decoder("gemma4_text", "Gemma4ForCausalLM", **{**usual, **settings})
+
+
+def gemma4_rope(share: float) -> Config:
+    return {
+        "full_attention": {"rope_type": "proportional", "partial_rotary_factor": share, "rope_theta": 1000.0},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+    }
+
+
+def gpt_oss(**settings: Any) -> Config:
+    experts = {"num_local_experts": 6, "num_experts_per_tok": 2}
+    return decoder("gpt_oss", "GptOssForCausalLM", head_dim=32, sliding_window=24, **experts, **settings)
+
+
+def deepseek(version: int, **settings: Any) -> Config:
+    usual = {
+        "num_key_value_heads": 4,
+        "rms_norm_eps": 1e-6,
+        "kv_lora_rank": 32,
+        "qk_rope_head_dim": 16,
+        "qk_nope_head_dim": 32,
+        "v_head_dim": 24,
+        "first_k_dense_replace": 1,
+        "n_routed_experts": 12,
+        "num_experts_per_tok": 3,
+        "n_shared_experts": 2,
+        "moe_intermediate_size": 32,
+        "routed_scaling_factor": 1.5,
+        "n_group": 4,
+        "topk_group": 2,
+    }
+    return decoder(f"deepseek_v{version}", f"DeepseekV{version}ForCausalLM", **{**usual, **settings})
+
+
+def bitnet(**settings: Any) -> Config:
+    usual = {"bos_token_id": 0, "eos_token_id": 1, "tie_word_embeddings": True, "rope_theta": 1000.0}
+    return decoder("bitnet", "BitNetForCausalLM", **{**usual, **settings})
+
+
+def bert(architecture: str, **settings: Any) -> Config:
+    config = decoder("bert", architecture, max_position_embeddings=128, layer_norm_eps=1e-12, **settings)
+    return {key: value for key, value in config.items() if key not in ("num_key_value_heads", "rms_norm_eps")}
+
+
 # Rows of 256 values can be quantized to the K types.
 K_SIZES = {"hidden_size": 256, "intermediate_size": 256}
 
@@ -123,6 +196,15 @@ LLAMA3_ROPE = {
 }
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512, "rope_theta": 1000.0}
 TUNED_YARN = {**YARN, "beta_fast": 8.0, "beta_slow": 3.0, "truncate": False, "attention_factor": 0.9}
+DEEPSEEK_YARN = {**YARN, "mscale": 0.707, "mscale_all_dim": 0.707}
+MINISTRAL_YARN = {
+    **YARN,
+    "original_max_position_embeddings": 32,
+    "factor": 64.0,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "llama_4_scaling_beta": 0.3,
+}
 LONGROPE = {
     "type": "longrope",
     "short_factor": [1.0, 1.1, 1.3, 1.6, 2.0, 2.5],
@@ -294,6 +376,135 @@ VARIANTS = [
     ),
     Variant("qwen35", qwen35(), [{"rope_parameters": {"rope_theta": 1000.0, "partial_rotary_factor": 1.0}}]),
     Variant("qwen35-vision", QWEN35_VISION),
+    Variant("qwen35moe", qwen35moe(), [{"num_experts_per_tok": 3}], stacked_experts=True),
+    Variant("qwen2moe", qwen2moe(), [{"norm_topk_prob": True}]),
+    Variant(
+        "gemma2",
+        decoder(
+            "gemma2",
+            "Gemma2ForCausalLM",
+            head_dim=32,
+            query_pre_attn_scalar=32,
+            sliding_window=24,
+            attn_logit_softcapping=3.0,
+            final_logit_softcapping=8.0,
+            tie_word_embeddings=True,
+        ),
+        [
+            {"sliding_window": 25},
+            {"attn_logit_softcapping": None},
+            {"final_logit_softcapping": None},
+            {"query_pre_attn_scalar": 16},
+        ],
+    ),
+    Variant(
+        "gemma4",
+        gemma4(attention_k_eq_v=True, num_global_key_value_heads=1),
+        [{"sliding_window": 25}, {"rope_parameters": gemma4_rope(1.0)}],
+    ),
+    Variant(
+        "gemma4-shared",
+        gemma4(
+            num_hidden_layers=6,
+            layer_types=["sliding_attention", "sliding_attention", "full_attention"] * 2,
+            num_kv_shared_layers=3,
+            use_double_wide_mlp=True,
+            hidden_size_per_layer_input=32,
+        ),
+        [{"sliding_window": 25}],
+    ),
+    Variant(
+        "gemma4-experts",
+        gemma4(enable_moe_block=True, num_experts=6, top_k_experts=2, moe_intermediate_size=32),
+        [{"top_k_experts": 3}],
+    ),
+    Variant(
+        "gpt-oss",
+        gpt_oss(rope_parameters=YARN),
+        [{"sliding_window": 25}, {"rope_parameters": {**YARN, "truncate": False}}],
+    ),
+    Variant(
+        "gpt-oss-mxfp4",
+        gpt_oss(rope_parameters={**YARN, "truncate": False}, quantization_config={"quant_method": "mxfp4"}),
+    ),
+    Variant(
+        "deepseek2-lite",
+        deepseek(2, q_lora_rank=None, topk_method="greedy", rope_parameters=DEEPSEEK_YARN),
+        [{"topk_method": "group_limited_greedy"}, {"routed_scaling_factor": 1.0}, {"rope_parameters": YARN}],
+    ),
+    Variant(
+        "deepseek2-groups",
+        deepseek(2, q_lora_rank=32, topk_method="group_limited_greedy"),
+        [{"topk_method": "greedy"}],
+    ),
+    Variant(
+        "deepseek2-v3",
+        deepseek(
+            3,
+            q_lora_rank=64,
+            norm_topk_prob=True,
+            rope_parameters={**YARN, "mscale": 1.0, "mscale_all_dim": 1.0},
+        ),
+        [{"topk_group": 4}, {"norm_topk_prob": False}],
+    ),
+    Variant(
+        "mistral3",
+        decoder("ministral3", "Ministral3ForCausalLM", head_dim=32, rope_parameters=MINISTRAL_YARN),
+        [
+            {"rope_parameters": {**MINISTRAL_YARN, key: None}}
+            for key in ("llama_4_scaling_beta", "mscale_all_dim")
+        ],
+    ),
+    Variant(
+        "smollm3",
+        decoder(
+            "smollm3",
+            "SmolLM3ForCausalLM",
+            num_hidden_layers=4,
+            pad_token_id=0,
+            bos_token_id=0,
+            eos_token_id=1,
+            no_rope_layers=[1, 1, 1, 0],
+        ),
+        [{"no_rope_layers": [1, 1, 1, 1]}, {"no_rope_layers": None, "no_rope_layer_interval": 2}],
+    ),
+    Variant(
+        "bitnet",
+        bitnet(
+            hidden_act="silu",
+            quantization_config={
+                "quant_method": "bitnet",
+                "linear_class": "autobitlinear",
+                "quantization_mode": "online",
+            },
+        ),
+        [{"quantization_config": None}],
+    ),
+    Variant(
+        "bitnet-packed",
+        bitnet(**K_SIZES, quantization_config={"quant_method": "bitnet", "linear_class": "autobitlinear"}),
+        [{"hidden_act": "silu"}, {"quantization_config": {"quant_method": "bitnet"}}],
+    ),
 ]
 
-BY_NAME = {variant.name: variant for variant in VARIANTS}
+# These give no logits. The oracle has an embedder's last states at the positions, and a ranker's scores.
+# In BERT's vocabulary the word "w100" is token 100, and in the other each digit and capital is its own byte.
+CLS, SEP, FIRST_WORD = 2, 3, 57
+WORDS = [FIRST_WORD + (i * i * 7 + i * 31) % (N_VOCAB - FIRST_WORD) for i in range(98)]
+QUERY, DOCUMENT = " ".join(f"w{word}" for word in WORDS[:28]), " ".join(f"w{word}" for word in WORDS[28:])
+RERANK_TEMPLATE = "Q{query}D{document}A"
+EMBEDDERS = [Variant("bert", bert("BertModel"), pooling="mean", dtype="F32", ids=[CLS, *WORDS, SEP])]
+RANKERS = [
+    Variant(
+        "bert-reranker",
+        bert("BertForSequenceClassification", id2label={"0": "LABEL_0"}),
+        ids=[CLS, *WORDS[:28], SEP, *WORDS[28:], SEP],
+    ),
+    Variant(
+        "qwen3-reranker",
+        qwen3(architectures=["Qwen3ForSequenceClassification"], id2label={"0": "yes", "1": "no"}),
+        ids=list(RERANK_TEMPLATE.format(query="31415", document="2718281828").encode()),
+    ),
+]
+
+BY_NAME = {variant.name: variant for variant in VARIANTS + EMBEDDERS + RANKERS}

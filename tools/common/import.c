@@ -4,6 +4,7 @@
 #include <limits.h>
 #include <stdlib.h>
 
+#include "common/import_pooling.h"
 #include "common/import_tensors.h"
 #include "common/import_vocab.h"
 #include "common/json_file.h"
@@ -58,6 +59,15 @@ static infer_status set_sampling(gguf_writer *keys, const char *folder, infer_er
     return INFER_OK;
 }
 
+static infer_status set_pooling(checkpoint_source *self, const char *folder, infer_error *error) {
+    pooling_kind pooling;
+    TRY(infer_import_pooling(&pooling, self->config.values, folder, error));
+    if (pooling != POOLING_NONE)
+        infer_gguf_set_u32(self->keys, infer_import_key_name(&self->config, "pooling_type").text, pooling);
+    self->config.classifies = pooling == POOLING_RANK;
+    return INFER_OK;
+}
+
 /* Reading the keys back as the loader will also checks them. */
 static infer_status read_back(model_hparams *out, checkpoint_source *self, infer_error *error) {
     size_t n_entries;
@@ -73,6 +83,8 @@ static infer_status set_hparams(model_hparams *out, checkpoint_source *self, inf
     infer_gguf_set_u32(self->keys, infer_import_key_name(&self->config, "vocab_size").text,
                        (uint32_t)out->model.n_vocab);
     TRY(infer_import_rope(&self->rope, self->keys, &self->config, &out->model, error));
+    TRY(read_back(out, self, error));
+    infer_import_rope_magnitude(self->keys, &self->rope, &self->config, out);
     return read_back(out, self, error);
 }
 
@@ -93,6 +105,7 @@ static infer_status import(checkpoint_source *self, const char *folder, infer_er
     infer_gguf_set_string(self->keys, "general.type", str_from("model"));
     set_name(self->keys, folder);
     TRY(set_sampling(self->keys, folder, error));
+    TRY(set_pooling(self, folder, error));
 
     model_hparams hp;
     TRY(within(set_hparams(&hp, self, error), folder, "/config.json", error));
@@ -113,9 +126,7 @@ static infer_status read_rows(float *out, const model_source *source, size_t ten
 }
 
 static bool keeps_codes(const model_source *source, size_t tensor, const type_info *type) {
-    uint32_t traits;
-    return infer_import_is_packed(&traits, &((const checkpoint_source *)source)->plan, tensor) &&
-           infer_packed_fits(traits, type);
+    return infer_import_keeps_codes(&((const checkpoint_source *)source)->plan, tensor, type);
 }
 
 static void read_blocks(uint8_t *out, const type_info *type, const model_source *source, size_t tensor,

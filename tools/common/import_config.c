@@ -18,12 +18,6 @@ json_t *infer_import_config_get(const import_config *config, const char *keys) {
     return value;
 }
 
-key_name infer_import_key_name(const import_config *config, const char *name) {
-    key_name out;
-    snprintf(out.text, sizeof out.text, "%s.%s", config->arch->name, name);
-    return out;
-}
-
 /* A value as a declaration spells it: JSON, or a bare word. */
 static json_t *parse_declared(str text) {
     json_t *value = json_loadb(text.data, text.length, JSON_DECODE_ANY, NULL);
@@ -85,22 +79,38 @@ static infer_status flatten(import_config *config, json_t *root, infer_error *er
 
 /* ---- The architecture and its rules ---- */
 
-static infer_status find_architecture(import_config *config, str model_type, infer_error *error) {
-    if (model_type.length == 0)
+static bool is_among(str word, const char *choices) {
+    for (str choice; take_choice(&choice, &choices);)
+        if (str_equal(choice, word))
+            return true;
+    return false;
+}
+
+static const architecture *architecture_of(str model_type) {
+    const architecture *const *arch = infer_models_architectures;
+    while (*arch && !is_among(model_type, (*arch)->checkpoint.model_types))
+        arch++;
+    return *arch;
+}
+
+/* Gives the type that rules go by, which is the checkpoint's class if an architecture names that. */
+static infer_status find_architecture(import_config *config, str *model_type, infer_error *error) {
+    *model_type = json_text(json_array_get(infer_import_config_get(config, "architectures"), 0));
+    if (!architecture_of(*model_type))
+        *model_type = json_text(infer_import_config_get(config, "model_type"));
+    if (model_type->length == 0)
         return FAIL(error, INFER_ERROR_FORMAT, "model_type is missing");
+    if ((config->arch = architecture_of(*model_type)))
+        return INFER_OK;
     name_list known = {0};
     for (const architecture *const *arch = infer_models_architectures; *arch; arch++) {
         const char *types = (*arch)->checkpoint.model_types;
-        for (str type; take_choice(&type, &types);) {
-            if (str_equal(type, model_type)) {
-                config->arch = *arch;
-                return INFER_OK;
-            }
-            infer_models_list_name(&known, type);
-        }
+        for (str type; take_choice(&type, &types);)
+            if (type.data[0] >= 'a') /* not a class */
+                infer_models_list_name(&known, type);
     }
     return FAIL(error, INFER_ERROR_UNSUPPORTED, "unsupported model_type '%.*s'; the supported ones are %s",
-                STR_ARGS(model_type), known.text);
+                STR_ARGS(*model_type), known.text);
 }
 
 static bool is_one_of(const json_t *value, const char *choices) {
@@ -129,11 +139,14 @@ static infer_status apply_rule(json_t *values, const config_rule *rule, infer_er
 
 static infer_status interpret(import_config *config, json_t *root, infer_error *error) {
     TRY(flatten(config, root, error));
-    str model_type = json_text(infer_import_config_get(config, "model_type"));
-    TRY(find_architecture(config, model_type, error));
-    for (const config_rule *rule = config->arch->checkpoint.rules; rule->key; rule++)
-        if (!rule->model_type || str_is(model_type, rule->model_type))
+    str model_type;
+    TRY(find_architecture(config, &model_type, error));
+    const checkpoint_decl *decl = &config->arch->checkpoint;
+    for (const config_rule *rule = decl->rules; rule->key; rule++)
+        if (!rule->model_types || is_among(model_type, rule->model_types))
             TRY(apply_rule(config->values, rule, error));
+    if (decl->complete && !decl->complete(config->values))
+        return FAIL_MEMORY(error, "the config");
     config->ties_output = json_is_true(json_object_get(root, "tie_word_embeddings")) ||
                           json_is_true(json_object_get(config->values, "tie_word_embeddings"));
     return INFER_OK;
@@ -182,13 +195,58 @@ static infer_status set_matches(gguf_writer *writer, const char *name, str sourc
     return INFER_OK;
 }
 
+/* A count, or for a period a 0 or 1, for each layer. Equal counts are written as one. */
+static infer_status set_by_layer(gguf_writer *writer, const char *name, key_kind kind, str source,
+                                 const json_t *list, infer_error *error) {
+    const size_t n_items = json_array_size(list);
+    int32_t counts[MAX_LAYERS];
+    uint8_t flags[MAX_LAYERS];
+    bool is_valid = n_items > 0 && n_items <= MAX_LAYERS, are_equal = true;
+    for (size_t i = 0; is_valid && i < n_items; i++) {
+        is_valid = is_count(json_array_get(list, i));
+        counts[i] = is_valid ? (int32_t)json_number_value(json_array_get(list, i)) : 0;
+        flags[i] = counts[i] != 0;
+        are_equal &= counts[i] == counts[0];
+    }
+    if (!is_valid)
+        return fail_value(INFER_ERROR_FORMAT, source, list, "a whole number, or one for each layer", error);
+    if (kind == KEY_PERIOD)
+        infer_gguf_set_array(writer, name, GGUF_BOOL, flags, n_items);
+    else if (are_equal)
+        infer_gguf_set_u32(writer, name, (uint32_t)counts[0]);
+    else
+        infer_gguf_set_array(writer, name, GGUF_I32, counts, n_items);
+    return INFER_OK;
+}
+
+/* From an object with the keys "0", "1" and so on. transformers leaves out its default, which is two. */
+static infer_status set_labels(gguf_writer *writer, const char *name, const json_t *by_number,
+                               infer_error *error) {
+    const size_t n_labels = by_number ? json_object_size(by_number) : 2;
+    str *labels = infer_alloc(NULL, n_labels, sizeof *labels);
+    if (!labels)
+        return FAIL_MEMORY(error, "the labels");
+    for (size_t i = 0; i < n_labels; i++) {
+        char number[24];
+        snprintf(number, sizeof number, "%zu", i);
+        labels[i] =
+            by_number ? json_text(json_object_get(by_number, number)) : str_from(i ? "LABEL_1" : "LABEL_0");
+    }
+    infer_gguf_set_array(writer, name, GGUF_STRING, labels, n_labels);
+    infer_release(NULL, labels);
+    return INFER_OK;
+}
+
 static infer_status set_value(gguf_writer *writer, const char *name, key_kind kind, str source,
                               const json_t *value, infer_error *error) {
     switch (kind) {
     case KEY_SECTIONS: return set_sections(writer, name, source, value, error);
+    case KEY_LABELS: return set_labels(writer, name, value, error);
     case KEY_SIZE:
     case KEY_COUNT:
     case KEY_PERIOD:
+        if (json_is_array(value))
+            return set_by_layer(writer, name, kind, source, value, error);
         if (!is_count(value))
             return fail_value(INFER_ERROR_FORMAT, source, value, "a whole number from 0 to 2147483647",
                               error);
@@ -227,6 +285,10 @@ static infer_status set_key(gguf_writer *writer, const import_config *config, co
                             infer_error *error) {
     key_name name = infer_import_key_name(config, key->name);
     const char *choices = key->config;
+    if (key->kind == KEY_LABELS)
+        return config->classifies
+                   ? set_labels(writer, name.text, infer_import_config_get(config, choices), error)
+                   : INFER_OK;
     for (str choice, left, right; take_choice(&choice, &choices);) {
         if (split_at(&left, &right, choice, '*')) {
             double product = factor_of(config->values, left) * factor_of(config->values, right);
@@ -243,6 +305,14 @@ static infer_status set_key(gguf_writer *writer, const import_config *config, co
     }
     if (key->fallback == REQUIRED)
         return FAIL(error, INFER_ERROR_FORMAT, "%s is missing", key->config);
+    /* In a config null turns a window or a cap off, where a file's silence would mean the default. */
+    if (key->fallback > 0 && (key->kind == KEY_COUNT || key->kind == KEY_REAL) &&
+        json_is_null(json_object_get(config->values, key->config))) {
+        if (key->kind == KEY_COUNT)
+            infer_gguf_set_u32(writer, name.text, 0);
+        else
+            infer_gguf_set_f32(writer, name.text, 0);
+    }
     return INFER_OK;
 }
 

@@ -16,6 +16,7 @@ typedef struct import_config {
     quant_scheme scheme;
     bool is_multimodal;
     bool ties_output;
+    bool classifies; /* the caller's to set: a config may have labels even so */
 } import_config;
 
 infer_status infer_import_config_load(import_config *out, const char *folder, infer_error *error);
@@ -26,12 +27,9 @@ json_t *infer_import_config_get(const import_config *config, const char *keys);
 /* Sets the architecture's keys that have a source in the config. */
 infer_status infer_import_config_keys(gguf_writer *writer, const import_config *config, infer_error *error);
 
-typedef struct key_name {
-    char text[128];
-} key_name;
-
-/* "ARCHITECTURE.name" */
-key_name infer_import_key_name(const import_config *config, const char *name);
+static inline key_name infer_import_key_name(const import_config *config, const char *name) {
+    return infer_models_key_name(config->arch->name, name);
+}
 
 /* Takes the next of the choices "a|b" off `*rest`. False when there are no more. */
 static inline bool take_choice(str *choice, const char **rest) {

@@ -179,7 +179,7 @@ static bool is_all_zero(const safetensor *tensor) {
 infer_status infer_packed_open(packed_matrix *out, const safetensors *checkpoint, const safetensor *codes,
                                const quant_scheme *scheme, int64_t n_rows, int64_t n_cols,
                                infer_error *error) {
-    if (scheme->packing == PACKING_NONE)
+    if (!is_gptq_or_awq(scheme->packing))
         return FAIL(error, INFER_ERROR_FORMAT,
                     "%s: is quantized, but nothing says how; restore quantization_config in config.json, "
                     "or " GPTQ_SETTINGS_FILE,
@@ -255,14 +255,12 @@ void infer_packed_read(float *out, const packed_matrix *matrix, int64_t row, int
 }
 
 /* The zero point goes into the offset, where it is rounded, or else moves the codes. */
-void infer_packed_read_block(uint8_t *out, const type_info *type, const packed_matrix *matrix, int64_t row,
-                             int64_t first_col) {
+void infer_packed_read_block(block_codes *out, const type_info *type, const packed_matrix *matrix,
+                             int64_t row, int64_t first_col) {
     int64_t group = group_at(matrix, first_col);
     int32_t zero = zero_at(matrix, group, row), shift = type->codes.has_offset ? 0 : type->codes.zero - zero;
-    block_codes block;
-    block.scale = f16_from_float(scale_at(matrix, group, row));
-    block.offset = f16_from_float(-(float)zero * f16_to_float(block.scale));
+    out->scale = f16_from_float(scale_at(matrix, group, row));
+    out->offset = f16_from_float(-(float)zero * f16_to_float(out->scale));
     for (int64_t i = 0; i < PACKED_BLOCK_SIZE; i++)
-        block.codes[i] = (uint8_t)(code_at(matrix, row, first_col + i) + shift);
-    type->pack(out, &block);
+        out->codes[i] = (uint8_t)(code_at(matrix, row, first_col + i) + shift);
 }

@@ -53,7 +53,7 @@ void infer_packed_read(float *out, const packed_matrix *matrix, int64_t row, int
                        int64_t count);
 
 /* One block of a type that fits, from a multiple of PACKED_BLOCK_SIZE on. */
-void infer_packed_read_block(uint8_t *out, const type_info *type, const packed_matrix *matrix, int64_t row,
-                             int64_t first_col);
+void infer_packed_read_block(block_codes *out, const type_info *type, const packed_matrix *matrix,
+                             int64_t row, int64_t first_col);
 
 #endif

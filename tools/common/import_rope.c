@@ -48,7 +48,7 @@ static infer_status import_linear(const rope_import *self, infer_error *error) {
 static infer_status import_yarn(const rope_import *self, infer_error *error) {
     double factor = self->context_ratio;
     TRY(get_positive(&factor, self, "factor", error));
-    double usual = infer_models_yarn_magnitude(factor), magnitude = usual;
+    double usual = 1 + YARN_LOG_MULTIPLIER * log(fmax(factor, 1)), magnitude = usual;
     double mscale = json_number_value(infer_import_config_get(self->config, "mscale"));
     double mscale_all = json_number_value(infer_import_config_get(self->config, "mscale_all_dim"));
     if (mscale != 0 && mscale_all != 0)
@@ -57,8 +57,19 @@ static infer_status import_yarn(const rope_import *self, infer_error *error) {
 
     set_type(self, "yarn");
     set_number(self, "rope.scaling.factor", factor);
-    if (magnitude != usual) /* which is applied without a key */
-        set_number(self, "rope.scaling.attn_factor", magnitude / usual);
+    self->out->yarn_magnitude = magnitude;
+    return INFER_OK;
+}
+
+/* The pairs after a share of the first stand still, but the frequencies are those of a whole head. */
+static infer_status import_proportional(const rope_import *self, double share, infer_error *error) {
+    const float standstill = 1e30f;
+    double factor = 1;
+    TRY(get_positive(&factor, self, "factor", error));
+    rope_divisors *divisors = &self->out->divisors[0];
+    divisors->name = "rope_freqs";
+    for (int32_t pair = 0; pair < self->rope.width / 2; pair++)
+        divisors->values[pair] = pair < (int32_t)(share * self->rope.width / 2) ? (float)factor : standstill;
     return INFER_OK;
 }
 
@@ -121,15 +132,16 @@ static infer_status import_scaling(const rope_import *self, infer_error *error) 
         return import_llama3(self, error);
     if (str_is(type, "default"))
         return INFER_OK;
-    return FAIL(
-        error, INFER_ERROR_UNSUPPORTED,
-        "unsupported rope_type '%.*s'; the supported ones are default, linear, llama3, longrope, yarn",
-        STR_ARGS(type));
+    return FAIL(error, INFER_ERROR_UNSUPPORTED,
+                "unsupported rope_type '%.*s'; the supported ones are default, linear, llama3, longrope, "
+                "proportional, yarn",
+                STR_ARGS(type));
 }
 
 infer_status infer_import_rope(imported_rope *out, gguf_writer *writer, const import_config *config,
                                const hparams *hp, infer_error *error) {
     out->divisors[0].name = out->divisors[1].name = NULL;
+    out->yarn_magnitude = 0;
     if (hp->rope.width == 0)
         return INFER_OK;
 
@@ -137,16 +149,29 @@ infer_status infer_import_rope(imported_rope *out, gguf_writer *writer, const im
                         (double)hp->context_length / hp->rope.original_context_length};
     double share = 1;
     TRY(get_positive(&share, &self, "partial_rotary_factor|rotary_pct", error));
-    if (share > 1 || hp->key_size > MAX_HEAD_SIZE)
+    if (share > 1 || hp->rope.width > MAX_HEAD_SIZE)
         return FAIL(error, INFER_ERROR_FORMAT, "partial_rotary_factor or head_dim is too large");
-    self.rope.width = (int32_t)(hp->key_size * share);
+    const bool is_proportional =
+        str_is(json_text(infer_import_config_get(config, "rope_type")), "proportional");
+    if (!is_proportional)
+        self.rope.width = (int32_t)(hp->rope.width * share);
     infer_gguf_set_u32(writer, infer_import_key_name(config, "rope.dimension_count").text,
                        (uint32_t)self.rope.width);
-    TRY(import_scaling(&self, error));
+    TRY(is_proportional ? import_proportional(&self, share, error) : import_scaling(&self, error));
 
     const char *needed = out->divisors[0].name;
     if (needed && !infer_models_find_tensor_decl(config->arch->tensors, str_from(needed)))
         return FAIL(error, INFER_ERROR_UNSUPPORTED, "this rope_type needs %s, which a %s file cannot hold",
                     needed, config->arch->name);
     return INFER_OK;
+}
+
+void infer_import_rope_magnitude(gguf_writer *writer, const imported_rope *rope, const import_config *config,
+                                 const model_hparams *hp) {
+    for (const hparams *layer = hp->layers; layer < hp->layers + hp->model.n_layers; layer++) {
+        const double missing = rope->yarn_magnitude / infer_models_rope_magnitude(&layer->rope);
+        if (layer->rope.scaling == ROPE_SCALING_YARN && fabs(missing - 1) > 4 * FLT_EPSILON)
+            infer_gguf_set_f32(writer, infer_import_key_name(config, "rope.scaling.attn_factor").text,
+                               (float)missing);
+    }
 }

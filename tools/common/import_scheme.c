@@ -90,6 +90,18 @@ static infer_status read_awq(quant_scheme *out, const settings *s, infer_error *
     return INFER_OK;
 }
 
+static infer_status read_bitnet(quant_scheme *out, const json_t *settings, infer_error *error) {
+    const bool is_latent = is_word(json_object_get(settings, "quantization_mode"), "online");
+    if (is_latent && json_array_size(json_object_get(settings, "modules_to_not_convert")) > 0)
+        return FAIL(error, INFER_ERROR_UNSUPPORTED,
+                    "modules_to_not_convert is not read for BitNet's online mode");
+    out->packing = is_latent ? PACKING_TERNARY_LATENT
+                   : is_word(json_object_get(settings, "linear_class"), "autobitlinear")
+                       ? PACKING_TERNARY_MULTIPLIED
+                       : PACKING_TERNARY_DIVIDED;
+    return INFER_OK;
+}
+
 static infer_status read_sizes(quant_scheme *out, const settings *s, infer_error *error) {
     const json_t *bits, *group_size;
     TRY(find(&bits, s, "bits|w_bit", error));
@@ -111,13 +123,20 @@ static infer_status read_sizes(quant_scheme *out, const settings *s, infer_error
 static infer_status read_scheme(quant_scheme *out, const settings *s, infer_error *error) {
     const json_t *method;
     TRY(find(&method, s, "quant_method", error));
+    if (is_word(method, "bitnet"))
+        return read_bitnet(out, s->in_config, error);
+    if (is_word(method, "mxfp4")) {
+        out->packing = PACKING_MXFP4;
+        return INFER_OK;
+    }
     if (method ? is_word(method, "gptq") : s->gptq_file != NULL)
         TRY(read_gptq(out, s, error));
     else if (method ? is_word(method, "awq") : s->awq_file != NULL)
         TRY(read_awq(out, s, error));
     else
         return FAIL(error, INFER_ERROR_UNSUPPORTED,
-                    "this checkpoint is already quantized with %.40s, and only GPTQ and AWQ are read" WAY_OUT,
+                    "this checkpoint is already quantized with %.40s, and only GPTQ, AWQ, MXFP4 and BitNet "
+                    "are read" WAY_OUT,
                     json_is_string(method) ? json_string_value(method) : "an unnamed method");
     if (is_set(s, "rotation"))
         return FAIL(error, INFER_ERROR_UNSUPPORTED, "weights with a rotation are not read" WAY_OUT);
@@ -147,6 +166,8 @@ infer_status infer_import_scheme_load(quant_scheme *out, const json_t *config, c
 const type_info *infer_import_scheme_type(const quant_scheme *scheme) {
     if (scheme->packing == PACKING_NONE)
         return NULL;
+    if (!is_gptq_or_awq(scheme->packing))
+        return infer_type_info(scheme->packing == PACKING_MXFP4 ? TYPE_MXFP4 : TYPE_TQ2_0);
     bool splits_blocks = scheme->is_act_order || (scheme->group_size > 0 && scheme->group_size % 32 != 0);
     if (scheme->bits == 8 || splits_blocks)
         return infer_type_info(TYPE_Q8_0);

@@ -1,4 +1,4 @@
-/* How a checkpoint says that its matrices are quantized: the settings of GPTQ and AWQ. */
+/* How a checkpoint says that its matrices are quantized: the settings of GPTQ, AWQ, MXFP4 and BitNet. */
 #ifndef INFER_TOOLS_IMPORT_SCHEME_H
 #define INFER_TOOLS_IMPORT_SCHEME_H
 
@@ -16,8 +16,20 @@ typedef enum packing {
     PACKING_GPTQ_V1,          /* each zero point is stored less 1 */
     PACKING_GPTQ_V1_BORROWED, /* GPTQModel subtracts from whole words, so a 0 borrows from its neighbour */
     PACKING_GPTQ_V2,
-    PACKING_AWQ_GEMM
+    PACKING_AWQ_GEMM,
+    PACKING_MXFP4,
+    PACKING_TERNARY_LATENT,     /* floats that are still to be rounded */
+    PACKING_TERNARY_MULTIPLIED, /* by the stored scale */
+    PACKING_TERNARY_DIVIDED
 } packing;
+
+static inline bool is_gptq_or_awq(packing kind) {
+    return kind >= PACKING_GPTQ_V1 && kind <= PACKING_AWQ_GEMM;
+}
+
+static inline bool is_ternary_packing(packing kind) {
+    return kind >= PACKING_TERNARY_LATENT;
+}
 
 typedef struct quant_scheme {
     packing packing;

@@ -1,26 +1,13 @@
 #include "common/import_tensors.h"
 
-#include <math.h>
 #include <stdio.h>
+#include <stdlib.h>
 
+#include "common/import_recipe.h"
 #include "models/tensors.h"
 
-/* A reordering of one axis: from `first` on, the source's [..][a][b][run] is wanted as [..][b][a][run].
- * Zeroed, it keeps the order. */
-typedef struct regrouping {
-    int64_t first, a, b, run;
-} regrouping;
-
-struct tensor_recipe {
-    const float *computed;      /* the values of a vector that has no source */
-    const safetensor **sources; /* one for all matrices, or one for each */
-    int64_t n_sources;
-    packed_matrix *packed;          /* NULL, or one for each source, zeroed where that is of floats */
-    uint32_t traits;                /* of all those */
-    int64_t source_rows, first_row; /* within one matrix */
-    regrouping rows, cols;
-    uint32_t transforms;
-};
+#define MXFP4_CODES_SUFFIX  "_blocks"
+#define MXFP4_SCALES_SUFFIX "_scales"
 
 typedef struct source_name {
     char text[256];
@@ -62,6 +49,7 @@ typedef struct source_query {
     str prefix, pattern;
     int32_t layer;
     const char *suffix;
+    bool is_bias, may_be_ternary;
 } source_query;
 
 static source_name name_source(const tensor_import *self, const source_query *query, int64_t expert) {
@@ -88,26 +76,26 @@ static const safetensor *find_source(const tensor_import *self, const source_que
     return infer_safetensors_find(self->checkpoint, name_source(self, &packed, expert).text);
 }
 
-/* Tries each of the declared names. A parameter that is not a module's has no ".weight", and the output
- * matrix lies outside the model proper, under some shorter prefix. If none is found, `out` is the first. */
+/* Tries each of the declared names, with each ending that checkpoints give a weight or a bias. The output
+ * matrix and a classifier may lie outside the model proper, under some shorter prefix. If none is found,
+ * `out` is the first. */
 static bool locate(source_query *out, const tensor_import *self, const tensor_decl *decl, bool is_bias,
                    int32_t layer) {
-    const char *choices = decl->source, *usual = is_bias ? ".bias" : ".weight";
-    size_t shortest = decl->role == ROLE_OUTPUT ? 0 : self->prefix.length;
-    for (str pattern; take_choice(&pattern, &choices);) {
-        for (size_t length = shortest; length <= self->prefix.length; length++) {
-            *out = (source_query){{self->prefix.data, length}, pattern, layer, usual};
-            if (find_source(self, out, 0))
-                return true;
-            out->suffix = "";
-            if (!is_bias && find_source(self, out, 0))
-                return true;
-        }
-    }
+    static const char *const endings[2][5] = {{".weight", "", ".gamma", MXFP4_CODES_SUFFIX},
+                                              {".bias", "_bias", ".beta"}};
+    const char *choices = decl->source;
+    size_t shortest = decl->role == ROLE_OUTPUT || decl->flags & CLASSIFIER ? 0 : self->prefix.length;
+    for (str pattern; take_choice(&pattern, &choices);)
+        for (size_t length = shortest; length <= self->prefix.length; length++)
+            for (const char *const *ending = endings[is_bias]; *ending; ending++) {
+                *out = (source_query){{self->prefix.data, length}, pattern, layer, *ending};
+                if (find_source(self, out, 0))
+                    return true;
+            }
     *out = (source_query){{self->prefix.data, shortest},
                           {decl->source, strcspn(decl->source, "|")},
                           layer,
-                          decl->flags & FULL_NAME ? "" : usual};
+                          decl->flags & FULL_NAME ? "" : endings[is_bias][0]};
     return false;
 }
 
@@ -127,22 +115,30 @@ static bool has_shape(const safetensor *source, const int64_t *shape, int32_t n_
     }
 }
 
-static infer_status check_source(const safetensor *source, const tensor_recipe *recipe,
+static infer_status check_shape(const safetensor *source, const int64_t *shape, int32_t n_dims,
+                                infer_error *error) {
+    if (has_shape(source, shape, n_dims))
+        return INFER_OK;
+    return FAIL(error, INFER_ERROR_FORMAT, "%s: expected %s by config.json, found %s", source->name,
+                infer_models_shape_text(shape, n_dims).text,
+                infer_models_shape_text(source->shape, source->n_dims).text);
+}
+
+static infer_status check_floats(const safetensor *source, const tensor_recipe *recipe,
                                  const expected_tensor *wanted, infer_error *error) {
     if (!source->type)
         return FAIL(error, INFER_ERROR_UNSUPPORTED,
                     "%s: unsupported dtype %s; weights must be F32, F16 or BF16", source->name,
                     source->dtype);
-    bool transposed = recipe->transforms & TRANSPOSE;
-    const int64_t full[] = {wanted->shape[2], transposed ? wanted->shape[0] : recipe->source_rows,
-                            transposed ? recipe->source_rows : wanted->shape[0]};
+    const bool transposed = recipe->transforms & TRANSPOSE;
+    int64_t shape[] = {wanted->shape[2], transposed ? recipe->cols.length : recipe->rows.length,
+                       transposed ? recipe->rows.length : recipe->cols.length};
     int32_t n_dims = recipe->n_sources > 1 ? 2 : wanted->n_dims;
-    const int64_t *shape = full + COUNT(full) - n_dims;
-    if (!has_shape(source, shape, n_dims))
-        return FAIL(error, INFER_ERROR_FORMAT, "%s: expected %s by config.json, found %s", source->name,
-                    infer_models_shape_text(shape, n_dims).text,
-                    infer_models_shape_text(source->shape, source->n_dims).text);
-    return INFER_OK;
+    if (recipe->transforms & (HEAD_KEYS | HEAD_VALUES)) { /* the heads' matrices are stacked into one */
+        shape[1] *= shape[0];
+        n_dims = 2;
+    }
+    return check_shape(source, shape + COUNT(shape) - n_dims, n_dims, error);
 }
 
 /* The value heads are the last part of an axis of `length`, or all of it. */
@@ -152,22 +148,39 @@ static regrouping tile_heads(const hparams *hp, int64_t length) {
                         span / hp->n_delta_value_heads};
 }
 
-static infer_status plan_order(tensor_recipe *recipe, const expected_tensor *wanted, const hparams *hp,
-                               infer_error *error) {
-    /* A vector is one row, so what moves a matrix's rows moves its columns. */
-    regrouping *outputs = wanted->n_dims == 1 ? &recipe->cols : &recipe->rows;
-    int64_t n_outputs = wanted->shape[wanted->n_dims == 1 ? 0 : 1];
-    if (recipe->transforms & PAIR_HALVES)
-        *outputs = (regrouping){0, 2, hp->key_size / 2, 1};
-    if (recipe->transforms & GROUP_QKV)
-        *outputs = (regrouping){0, hp->n_heads, 3, hp->key_size};
-    if (recipe->transforms & TILE_HEADS)
-        *outputs = tile_heads(hp, n_outputs);
-    if (recipe->transforms & TILE_HEAD_COLS)
-        recipe->cols = tile_heads(hp, wanted->shape[0]);
-    if (outputs->run && (n_outputs - outputs->first) % (outputs->a * outputs->b * outputs->run) != 0)
+/* A bias or a gain is a row with a value for each output, so what acts on a matrix's rows acts on its
+ * columns. */
+static infer_status plan_axes(tensor_recipe *recipe, const expected_tensor *wanted, bool is_vector,
+                              const hparams *hp, infer_error *error) {
+    const uint32_t transforms = recipe->transforms;
+    recipe->cols = (source_axis){wanted->shape[0], .step = 1};
+    recipe->rows = (source_axis){wanted->shape[1], .step = 1};
+    source_axis *outputs = is_vector ? &recipe->cols : &recipe->rows;
+    const int64_t n_outputs = outputs->length;
+    if (transforms & (FIRST_IF_FUSED | SECOND_IF_FUSED)) {
+        const int64_t second = transforms & ALTERNATING ? 1 : n_outputs;
+        *outputs = (source_axis){2 * n_outputs, transforms & SECOND_IF_FUSED ? second : 0,
+                                 transforms & ALTERNATING ? 2 : 1};
+    }
+    if (transforms & HEAD_KEYS)
+        recipe->cols.length += hp->latent.value_size;
+    if (transforms & HEAD_VALUES) {
+        outputs->first = infer_models_dimension(hp, DIM_UNTURNED_HEAD);
+        outputs->length += outputs->first;
+    }
+
+    regrouping *order = &outputs->order;
+    if (transforms & PAIR_HALVES)
+        *order = (regrouping){0, 2, hp->key_size / 2, 1};
+    if (transforms & GROUP_QKV)
+        *order = (regrouping){0, hp->n_heads, 3, hp->key_size};
+    if (transforms & TILE_HEADS)
+        *order = tile_heads(hp, n_outputs);
+    if (transforms & TILE_HEAD_COLS)
+        recipe->cols.order = tile_heads(hp, wanted->shape[0]);
+    if (order->run && (n_outputs - order->first) % (order->a * order->b * order->run) != 0)
         return FAIL(error, INFER_ERROR_FORMAT, "%s: its rows do not divide into the heads of config.json",
-                    recipe->sources[0]->name);
+                    wanted->name);
     return INFER_OK;
 }
 
@@ -187,7 +200,8 @@ static void mark_used(tensor_import *self, const safetensor *source) {
 static infer_status plan_packed(tensor_import *self, tensor_recipe *recipe, int64_t index,
                                 const expected_tensor *wanted, infer_error *error) {
     const safetensor *codes = recipe->sources[index];
-    if (wanted->n_dims == 1 || wanted->shape[2] != recipe->n_sources)
+    if (wanted->n_dims == 1 || wanted->shape[2] != recipe->n_sources ||
+        recipe->transforms & (HEAD_KEYS | HEAD_VALUES))
         return FAIL(error, INFER_ERROR_UNSUPPORTED,
                     "%s: only single matrices are read as GPTQ or AWQ; use the original checkpoint",
                     codes->name);
@@ -196,7 +210,7 @@ static infer_status plan_packed(tensor_import *self, tensor_recipe *recipe, int6
     if (!recipe->packed)
         return FAIL_MEMORY(error, "the list of tensors");
     packed_matrix *matrix = &recipe->packed[index];
-    TRY(infer_packed_open(matrix, self->checkpoint, codes, &self->config->scheme, recipe->source_rows,
+    TRY(infer_packed_open(matrix, self->checkpoint, codes, &self->config->scheme, recipe->rows.length,
                           wanted->shape[0], error));
     mark_used(self, matrix->zeros);
     mark_used(self, matrix->scales);
@@ -209,8 +223,8 @@ static infer_status plan_packed(tensor_import *self, tensor_recipe *recipe, int6
 
 /* Codes are kept only if each matrix has them, and its blocks move whole. */
 static const type_info *settle_packed_type(tensor_recipe *recipe) {
-    bool is_whole = recipe->cols.first % PACKED_BLOCK_SIZE == 0 &&
-                    recipe->cols.run % PACKED_BLOCK_SIZE == 0 &&
+    bool is_whole = recipe->cols.order.first % PACKED_BLOCK_SIZE == 0 &&
+                    recipe->cols.order.run % PACKED_BLOCK_SIZE == 0 &&
                     !(recipe->transforms & (ADD_ONE | NEGATE_EXP));
     for (int64_t i = 0; i < recipe->n_sources; i++)
         is_whole &= recipe->packed[i].codes != NULL;
@@ -220,16 +234,57 @@ static const type_info *settle_packed_type(tensor_recipe *recipe) {
     return type ? type : infer_type_info(TYPE_F16);
 }
 
+static infer_status plan_mxfp4(tensor_import *self, tensor_recipe *recipe, const source_query *query,
+                               const expected_tensor *wanted, infer_error *error) {
+    source_query beside = *query;
+    beside.suffix = MXFP4_SCALES_SUFFIX;
+    const safetensor *codes = recipe->sources[0], *scales = find_source(self, &beside, 0);
+    const int32_t block_size = infer_type_info(TYPE_MXFP4)->block_size;
+    if (!scales)
+        return FAIL(error, INFER_ERROR_FORMAT, "%s: this tensor is missing",
+                    name_source(self, &beside, 0).text);
+    if (!safetensor_holds_bytes(codes) || !safetensor_holds_bytes(scales) ||
+        !(recipe->transforms & TRANSPOSE) || wanted->shape[0] % block_size != 0 ||
+        recipe->cols.length != wanted->shape[0])
+        return FAIL(error, INFER_ERROR_UNSUPPORTED,
+                    "%s: only stacked experts in whole blocks of U8 are read as MXFP4", codes->name);
+    const int64_t shape[] = {wanted->shape[2], recipe->rows.length, wanted->shape[0] / block_size,
+                             block_size / 2};
+    TRY(check_shape(codes, shape, COUNT(shape), error));
+    TRY(check_shape(scales, shape, COUNT(shape) - 1, error));
+    mark_used(self, scales);
+    recipe->mxfp4_scales = scales;
+    recipe->transforms &= ~(uint32_t)TRANSPOSE; /* as with GPTQ, they are turned before they are packed */
+    return INFER_OK;
+}
+
+/* Checks a source, and settles how its values are coded. */
+static infer_status plan_source(tensor_import *self, tensor_recipe *recipe, const source_query *query,
+                                int64_t index, const expected_tensor *wanted, infer_error *error) {
+    const safetensor *source = recipe->sources[index];
+    const quant_scheme *scheme = &self->config->scheme;
+    if (str_ends_with(str_from(source->name), str_from(PACKED_SUFFIX)))
+        return plan_packed(self, recipe, index, wanted, error);
+    if (strcmp(query->suffix, MXFP4_CODES_SUFFIX) == 0)
+        return plan_mxfp4(self, recipe, query, wanted, error);
+    if (query->may_be_ternary && is_ternary_packing(scheme->packing)) {
+        TRY(infer_ternary_open(&recipe->ternary, self->checkpoint, source, scheme, recipe->rows.length,
+                               recipe->cols.length, error));
+        mark_used(self, recipe->ternary.stored_scale);
+    }
+    return recipe->ternary.source ? INFER_OK : check_floats(source, recipe, wanted, error);
+}
+
 static infer_status plan_tensor(tensor_import *self, const expected_tensor *wanted, const source_query *query,
                                 uint32_t transforms, const hparams *hp, infer_error *error) {
-    bool is_per_expert = memchr(query->pattern.data, '*', query->pattern.length) != NULL;
-    bool is_fused = !is_per_expert && transforms & (FIRST_IF_FUSED | SECOND_IF_FUSED);
-    tensor_recipe recipe = {
-        .n_sources = is_per_expert ? wanted->shape[2] : 1,
-        .source_rows = wanted->shape[1] * (is_fused ? 2 : 1),
-        .first_row = is_fused && transforms & SECOND_IF_FUSED ? wanted->shape[1] : 0,
-        .transforms = wanted->n_dims == 1 ? transforms & ~(uint32_t)TRANSPOSE : transforms,
-    };
+    const bool is_per_expert = memchr(query->pattern.data, '*', query->pattern.length) != NULL;
+    const bool is_vector = query->is_bias || wanted->n_dims == 1;
+    if (is_per_expert)
+        transforms &= ~(uint32_t)(FIRST_IF_FUSED | SECOND_IF_FUSED);
+    if (is_vector)
+        transforms &= ~(uint32_t)TRANSPOSE;
+    tensor_recipe recipe = {.n_sources = is_per_expert ? wanted->shape[2] : 1, .transforms = transforms};
+    TRY(plan_axes(&recipe, wanted, is_vector, hp, error));
     recipe.sources = infer_arena_alloc(self->memory, (size_t)recipe.n_sources, sizeof(const safetensor *));
     if (!recipe.sources)
         return FAIL_MEMORY(error, "the list of tensors");
@@ -239,21 +294,20 @@ static infer_status plan_tensor(tensor_import *self, const expected_tensor *want
         if (!source)
             return FAIL(error, INFER_ERROR_FORMAT, "%s: this tensor is missing",
                         name_source(self, query, i).text);
-        if (str_ends_with(str_from(source->name), str_from(PACKED_SUFFIX)))
-            TRY(plan_packed(self, &recipe, i, wanted, error));
-        else
-            TRY(check_source(source, &recipe, wanted, error));
+        TRY(plan_source(self, &recipe, query, i, wanted, error));
         mark_used(self, source);
         type = source->type;
     }
-    TRY(plan_order(&recipe, wanted, hp, error));
+    const bool is_coded = recipe.packed || recipe.mxfp4_scales || recipe.ternary.source;
     if (recipe.packed) {
         type = settle_packed_type(&recipe);
         infer_safetensors_discard(self->checkpoint); /* the scales and zero points have been read */
+    } else if (is_coded) {
+        type = infer_type_info(recipe.mxfp4_scales ? TYPE_MXFP4 : TYPE_F32);
     }
 
     *add_tensor(self, wanted, type) = recipe;
-    if (!is_per_expert && !recipe.transforms && !recipe.packed) {
+    if (!is_per_expert && !recipe.transforms && !is_coded) {
         self->tensors[self->n_tensors - 1].data = recipe.sources[0]->data;
         self->tensors[self->n_tensors - 1].n_bytes = recipe.sources[0]->n_bytes;
     }
@@ -273,20 +327,40 @@ static infer_status plan_tied_output(tensor_import *self, const expected_tensor 
     return wanted->is_required ? plan_tensor(self, wanted, &embedding, 0, hp, error) : INFER_OK;
 }
 
+/* Those of the declaration that apply to this architecture. */
+static uint32_t transforms_of(const tensor_decl *decl, const architecture *arch) {
+    uint32_t transforms = decl->transforms & ~(uint32_t)AS_STORED;
+    if (arch->checkpoint.gains_lack_one && str_ends_with(str_from(decl->name), str_from("_norm")) &&
+        !(decl->transforms & AS_STORED))
+        transforms |= ADD_ONE;
+    return arch->pairing == ROPE_ADJACENT ? transforms : transforms & ~(uint32_t)PAIR_HALVES;
+}
+
 static infer_status plan_stored(tensor_import *self, const tensor_decl *decl, bool is_bias, const hparams *hp,
                                 int32_t layer, infer_error *error) {
     expected_tensor wanted;
     source_query query;
-    if (!infer_models_expect_tensor(&wanted, decl, is_bias, hp, layer))
+    const bool is_classifier = decl->flags & CLASSIFIER, is_output = decl->role == ROLE_OUTPUT && !is_bias;
+    if (!infer_models_expect_tensor(&wanted, decl, is_bias, hp, layer) ||
+        (is_classifier && hp->pooling != POOLING_RANK))
         return INFER_OK;
     const safetensor *found =
         locate(&query, self, decl, is_bias, layer) ? find_source(self, &query, 0) : NULL;
-    bool is_output = decl->role == ROLE_OUTPUT && !is_bias;
+    if (wanted.is_idle) {
+        mark_used(self, found);
+        return INFER_OK;
+    }
     if (is_output && self->config->ties_output && (!found || is_copy(found, self->embedding)))
         return plan_tied_output(self, &wanted, found, hp, error);
-    if (!found && !wanted.is_required && !is_output)
+    /* A file may lack these two, but not a checkpoint that is meant to generate, or to classify. */
+    const bool is_needed =
+        wanted.is_required || (is_output && hp->pooling == POOLING_NONE) || (is_classifier && !is_bias);
+    if (!found && !is_needed)
         return INFER_OK;
-    return plan_tensor(self, &wanted, &query, decl->transforms, hp, error);
+    query.is_bias = is_bias;
+    query.may_be_ternary = !is_bias && layer != NO_LAYER && role_is_product(decl->role) &&
+                           wanted.n_dims == 2 && !(decl->transforms & TRANSPOSE);
+    return plan_tensor(self, &wanted, &query, transforms_of(decl, self->config->arch), hp, error);
 }
 
 static void plan_computed(tensor_import *self, const tensor_decl *decl, const hparams *hp,
@@ -298,9 +372,10 @@ static void plan_computed(tensor_import *self, const tensor_decl *decl, const hp
             add_tensor(self, &wanted, infer_type_info(TYPE_F32))->computed = rope->divisors[i].values;
 }
 
-static infer_status plan_table(tensor_import *self, const tensor_decl *decls, const hparams *hp,
+static infer_status plan_table(tensor_import *self, const tensor_tables tables, const hparams *hp,
                                int32_t layer, const imported_rope *rope, infer_error *error) {
-    for (const tensor_decl *decl = decls; decl->name; decl++) {
+    const tensor_decl *decl;
+    for (size_t i = 0; (decl = infer_models_tensor_decl(tables, i)); i++) {
         if (decl->source) {
             TRY(plan_stored(self, decl, false, hp, layer, error));
             TRY(plan_stored(self, decl, true, hp, layer, error));
@@ -311,12 +386,26 @@ static infer_status plan_table(tensor_import *self, const tensor_decl *decls, co
     return INFER_OK;
 }
 
-static infer_status check_all_used(const tensor_import *self, infer_error *error) {
+/* Layers that predict further tokens may follow the model's own. */
+static bool is_of_draft_layer(const tensor_import *self, const char *name, int32_t n_layers) {
+    const double n_drafting =
+        json_number_value(infer_import_config_get(self->config, "num_nextn_predict_layers|num_mtp_layers"));
+    source_name start;
+    snprintf(start.text, sizeof start.text, "%.*s%s.", STR_ARGS(self->prefix),
+             self->config->arch->checkpoint.layers);
+    if (!str_starts_with(str_from(name), str_from(start.text)))
+        return false;
+    const long layer = strtol(name + strlen(start.text), NULL, 10);
+    return layer >= n_layers && (double)layer < n_layers + n_drafting;
+}
+
+static infer_status check_all_used(const tensor_import *self, int32_t n_layers, infer_error *error) {
     for (size_t i = 0; i < self->checkpoint->n_tensors; i++) {
         const char *name = self->checkpoint->tensors[i].name;
         bool is_other_modality = self->config->is_multimodal &&
                                  !str_starts_with(str_from(name), self->prefix) && !strstr(name, "lm_head.");
-        if (!self->is_used[i] && !is_other_modality && !is_ignored(self, name))
+        if (!self->is_used[i] && !is_other_modality && !is_ignored(self, name) &&
+            !is_of_draft_layer(self, name, n_layers))
             return FAIL(error, INFER_ERROR_UNSUPPORTED,
                         "%s: a %s model with this config has no such tensor, and leaving it out could change "
                         "the results",
@@ -343,101 +432,5 @@ infer_status infer_import_plan_tensors(tensor_import *self, const model_hparams 
     for (int32_t i = 0; i < hp->model.n_layers; i++)
         for (sublayer_kind kind = 0; kind < N_SUBLAYERS; kind++)
             TRY(plan_table(self, arch->sublayers[kind].tensors, &hp->layers[i], i, rope, error));
-    return check_all_used(self, error);
-}
-
-/* ---- Reading ---- */
-
-static int64_t source_index(const regrouping *order, int64_t index) {
-    if (!order->run || index < order->first)
-        return index;
-    int64_t run = (index - order->first) / order->run, in_group = run % (order->a * order->b);
-    int64_t source_run = run - in_group + in_group % order->a * order->b + in_group / order->a;
-    return index + (source_run - run) * order->run;
-}
-
-typedef struct row_origin {
-    int64_t source, row;
-} row_origin;
-
-static row_origin trace_row(const gguf_tensor *tensor, const tensor_recipe *recipe, int64_t row) {
-    int64_t matrix = row / tensor->shape[1];
-    int64_t in_matrix = recipe->first_row + source_index(&recipe->rows, row % tensor->shape[1]);
-    return recipe->n_sources > 1 ? (row_origin){matrix, in_matrix}
-                                 : (row_origin){0, matrix * recipe->source_rows + in_matrix};
-}
-
-static infer_status read_row(float *out, const gguf_tensor *tensor, const tensor_recipe *recipe, int64_t row,
-                             infer_error *error) {
-    int64_t n_cols = tensor->shape[0];
-    row_origin from = trace_row(tensor, recipe, row);
-    for (int64_t col = 0, count; col < n_cols; col += count) {
-        count = !recipe->cols.run ? n_cols : col < recipe->cols.first ? recipe->cols.first : recipe->cols.run;
-        int64_t source_col = source_index(&recipe->cols, col);
-        if (recipe->packed && recipe->packed[from.source].codes)
-            infer_packed_read(out + col, &recipe->packed[from.source], from.row, source_col, count);
-        else
-            TRY(infer_safetensors_read(out + col, recipe->sources[from.source],
-                                       from.row * n_cols + source_col, count, error));
-    }
-    if (recipe->transforms & (ADD_ONE | NEGATE_EXP))
-        for (int64_t col = 0; col < n_cols; col++)
-            out[col] = recipe->transforms & ADD_ONE ? out[col] + 1 : -expf(out[col]);
-    return INFER_OK;
-}
-
-/* The wanted rows are adjacent columns of the source, so a strip of them is read from each of its rows. */
-static infer_status read_transposed(float *out, const gguf_tensor *tensor, const safetensor *source,
-                                    int64_t first_row, int64_t n_rows, infer_error *error) {
-    enum {
-        STRIP = 64
-    };
-    float strip[STRIP];
-    int64_t n_cols = tensor->shape[0];
-    for (int64_t row = 0; row < n_rows; row += STRIP) {
-        int64_t count = n_rows - row < STRIP ? n_rows - row : STRIP;
-        for (int64_t col = 0; col < n_cols; col++) {
-            TRY(infer_safetensors_read(strip, source, col * tensor->shape[1] + first_row + row, count,
-                                       error));
-            for (int64_t i = 0; i < count; i++)
-                out[(row + i) * n_cols + col] = strip[i];
-        }
-    }
-    return INFER_OK;
-}
-
-infer_status infer_import_read_rows(float *out, const tensor_import *self, size_t tensor, int64_t first_row,
-                                    int64_t n_rows, infer_error *error) {
-    const gguf_tensor *wanted = &self->tensors[tensor];
-    const tensor_recipe *recipe = &self->recipes[tensor];
-    if (recipe->computed) {
-        memcpy(out, recipe->computed, (size_t)(n_rows * wanted->shape[0]) * sizeof *out);
-        return INFER_OK;
-    }
-    if (recipe->transforms & TRANSPOSE)
-        return read_transposed(out, wanted, recipe->sources[0], first_row, n_rows, error);
-    for (int64_t i = 0; i < n_rows; i++)
-        TRY(read_row(out + i * wanted->shape[0], wanted, recipe, first_row + i, error));
-    return INFER_OK;
-}
-
-bool infer_import_is_packed(uint32_t *traits, const tensor_import *self, size_t tensor) {
-    *traits = self->recipes[tensor].traits;
-    return self->recipes[tensor].packed != NULL;
-}
-
-/* Neighbouring rows share the source's cache lines, so the inner loop is over rows. */
-void infer_import_read_blocks(uint8_t *out, const type_info *type, const tensor_import *self, size_t tensor,
-                              int64_t first_row, int64_t n_rows) {
-    const gguf_tensor *wanted = &self->tensors[tensor];
-    const tensor_recipe *recipe = &self->recipes[tensor];
-    size_t row_bytes = type_row_bytes(type, (size_t)wanted->shape[0]);
-    for (int64_t col = 0; col < wanted->shape[0]; col += PACKED_BLOCK_SIZE, out += type->block_bytes) {
-        int64_t source_col = source_index(&recipe->cols, col);
-        for (int64_t i = 0; i < n_rows; i++) {
-            row_origin from = trace_row(wanted, recipe, first_row + i);
-            infer_packed_read_block(out + (size_t)i * row_bytes, type, &recipe->packed[from.source], from.row,
-                                    source_col);
-        }
-    }
+    return check_all_used(self, hp->model.n_layers, error);
 }

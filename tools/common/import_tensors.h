@@ -36,7 +36,8 @@ infer_status infer_import_read_rows(float *out, const tensor_import *self, size_
 /* Whether a tensor comes from GPTQ or AWQ matrices, and if so their packed_traits. */
 bool infer_import_is_packed(uint32_t *traits, const tensor_import *self, size_t tensor);
 
-/* As model_source's read_blocks, for a type that fits those traits. */
+/* As model_source's keeps_codes and read_blocks. */
+bool infer_import_keeps_codes(const tensor_import *self, size_t tensor, const type_info *type);
 void infer_import_read_blocks(uint8_t *out, const type_info *type, const tensor_import *self, size_t tensor,
                               int64_t first_row, int64_t n_rows);
 

@@ -112,8 +112,8 @@ static bool respell(str_buffer *out, str text) {
     return replace(&self, text.length, text.length, "");
 }
 
-infer_status infer_json_file_load(json_t **out, const char *folder, const char *name, file_need need,
-                                  infer_error *error) {
+static infer_status load(json_t **out, json_type type, const char *folder, const char *name, file_need need,
+                         infer_error *error) {
     char path[PATH_MAX];
     str_buffer text, respelled = {0};
     *out = NULL;
@@ -132,10 +132,21 @@ infer_status infer_json_file_load(json_t **out, const char *folder, const char *
     if (!root)
         return FAIL(error, INFER_ERROR_FORMAT, "%s: invalid JSON at line %d: %s", path, fault.line,
                     fault.text);
-    if (!json_is_object(root)) {
+    if (json_typeof(root) != type) {
         json_decref(root);
-        return FAIL(error, INFER_ERROR_FORMAT, "%s: expected a JSON object", path);
+        return FAIL(error, INFER_ERROR_FORMAT, "%s: expected a JSON %s", path,
+                    type == JSON_ARRAY ? "list" : "object");
     }
     *out = root;
     return INFER_OK;
+}
+
+infer_status infer_json_file_load(json_t **out, const char *folder, const char *name, file_need need,
+                                  infer_error *error) {
+    return load(out, JSON_OBJECT, folder, name, need, error);
+}
+
+infer_status infer_json_list_load(json_t **out, const char *folder, const char *name, file_need need,
+                                  infer_error *error) {
+    return load(out, JSON_ARRAY, folder, name, need, error);
 }

@@ -21,6 +21,10 @@ infer_status infer_text_file_load(str_buffer *out, const char *folder, const cha
 infer_status infer_json_file_load(json_t **out, const char *folder, const char *name, file_need need,
                                   infer_error *error);
 
+/* Likewise for one list. */
+infer_status infer_json_list_load(json_t **out, const char *folder, const char *name, file_need need,
+                                  infer_error *error);
+
 /* Jansson parses no NUL in a key, so the noncharacter U+FDD0 stands for it there. */
 #define JSON_KEY_NUL "\xEF\xB7\x90"
 

@@ -8,7 +8,7 @@
 
 #include "base/memory.h"
 #include "common/flags.h"
-#include "models/models.h"
+#include "models/architecture.h"
 
 enum {
     MAX_EXCEPTIONS = 6
@@ -221,6 +221,7 @@ infer_status infer_convert_check(const convert_options *options, infer_error *er
 typedef struct model_outline {
     str architecture;
     int32_t n_layers, n_experts, n_queries_per_key;
+    bool is_ternary;
     bool has_output;                         /* else the embedding serves as the output */
     int32_t n_values_before[MAX_LAYERS + 1]; /* attention value matrices in the layers below each */
 } model_outline;
@@ -253,6 +254,9 @@ static infer_status outline_model(model_outline *out, const model_source *source
     *out = (model_outline){find_string(source, "general.architecture", "")};
     if (out->architecture.length == 0)
         return FAIL(error, INFER_ERROR_FORMAT, "is not a model: it has no general.architecture");
+    const architecture *arch;
+    TRY(infer_models_find_architecture(&arch, out->architecture, error));
+    out->is_ternary = arch->is_ternary;
     out->n_layers = find_count(source, out->architecture, "block_count");
     out->n_experts = find_count(source, out->architecture, "expert_count");
     int32_t n_kv_heads = find_count(source, out->architecture, "attention.head_count_kv");
@@ -299,6 +303,8 @@ static tensor_type listed_type(const mix *m, tensor_role role, unsigned met) {
 
 static tensor_type mixed_type(const recipe *r, const model_outline *model, const gguf_tensor *tensor,
                               tensor_role role) {
+    if (role == ROLE_FINE_MATRIX)
+        return TYPE_Q8_0;
     if (r->mix->is_for_experts)
         return tensor->shape[2] > 1 ? r->mix->base : TYPE_Q8_0;
     /* In the shapes of Mixtral and of the 70B Llamas attention is a small share, so more bits cost little. */
@@ -334,7 +340,11 @@ static const type_info *wanted_type(const recipe *r, const model_source *source,
     const type_info *base = infer_type_info(r->mix->base);
     if (r->is_pure || base->codes.bits == 0 || source_keeps_codes(source, tensor, base))
         return base;
-    return infer_type_info(mixed_type(r, model, tensor, role_in_mix(model, role)));
+    const type_info *mixed = infer_type_info(mixed_type(r, model, tensor, role_in_mix(model, role)));
+    /* Experts that were trained in MXFP4 could only lose by taking more room. */
+    const bool keeps_mxfp4 =
+        tensor->type->type == TYPE_MXFP4 && tensor->shape[2] > 1 && mixed->codes.bits >= 4;
+    return keeps_mxfp4 ? tensor->type : mixed;
 }
 
 /* The wanted type if its blocks divide the row, or else one with smaller blocks that is no less exact. */
@@ -367,7 +377,7 @@ static void warn_of_poor_choice(const recipe *r, const model_outline *model, con
     if (r->mix->is_for_experts && !r->is_pure && model->n_experts == 0)
         infer_convert_warn(options, "%s leaves a model without experts at Q8_0; --pure gives every matrix %s",
                            r->mix->name, infer_type_info(r->mix->base)->name);
-    if (r->mix->base == TYPE_TQ2_0)
+    if (r->mix->base == TYPE_TQ2_0 && !model->is_ternary)
         infer_convert_warn(options, "%s ruins a model that was not trained with ternary weights",
                            r->mix->name);
 }

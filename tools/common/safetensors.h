@@ -2,6 +2,8 @@
 #ifndef INFER_TOOLS_SAFETENSORS_H
 #define INFER_TOOLS_SAFETENSORS_H
 
+#include <string.h>
+
 #include "formats/formats.h"
 #include "infer.h"
 
@@ -19,6 +21,11 @@ typedef struct safetensor {
     const void *data; /* with any alignment */
     size_t n_bytes;
 } safetensor;
+
+/* The size of a tensor is checked on opening only if its dtype can be read. */
+static inline bool safetensor_holds_bytes(const safetensor *tensor) {
+    return strcmp(tensor->dtype, "U8") == 0 && tensor->n_bytes == (uint64_t)tensor->n_values;
+}
 
 typedef struct safetensors {
     const safetensor *tensors; /* of all shards, sorted by name */
