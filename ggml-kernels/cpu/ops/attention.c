@@ -179,10 +179,6 @@ static partial_attention *total_of(const attention_work *work, int32_t query) {
     return (partial_attention *)(work->merged + (size_t)query * work->result_bytes);
 }
 
-static void begin_merging(const attention_work *work, const row_tile *tile) {
-    memset(work->merged, 0, (size_t)count_queries(tile) * work->result_bytes);
-}
-
 static void merge(const worker *w, const attention_work *work, int32_t query, const void *result) {
     partial_attention *total = total_of(work, query);
     const partial_attention *part = result;
@@ -306,9 +302,8 @@ static void attend_by_tiles(worker *w, const attention_work *work) {
         if (!work->is_stored)
             store_tile(w, work, &tile);
         load_queries(w, work, &tile);
-        begin_merging(work, &tile);
         for (int32_t split = tile.splits.first; split < tile.splits.end; split++)
-            attend_split(w, work, &tile, split, NULL);
+            attend_split(w, work, &tile, split, split == tile.splits.first ? work->merged : NULL);
         write_outputs(w, work, &tile);
     }
 }
@@ -338,10 +333,12 @@ static void attend_by_splits(worker *w, const attention_work *work, spreading pl
     for (int64_t index; infer_team_next(&w->team, &index, count_tiles(work));) {
         find_tile(&tile, w, work, index);
         const char *results = work->spread + (size_t)(index * plan.max_splits) * plan.split_bytes;
-        begin_merging(work, &tile);
-        for (int32_t split = tile.splits.first; split < tile.splits.end; split++, results += plan.split_bytes)
+        memcpy(work->merged, results, (size_t)count_queries(&tile) * work->result_bytes);
+        for (int32_t split = tile.splits.first + 1; split < tile.splits.end; split++) {
+            results += plan.split_bytes;
             for (int32_t query = 0; query < count_queries(&tile); query++)
                 merge(w, work, query, results + (size_t)query * work->result_bytes);
+        }
         write_outputs(w, work, &tile);
     }
 }
