@@ -97,17 +97,7 @@ static int32_t count_learned_positions(const graph *g) {
     return 0;
 }
 
-/* For an option that acts between the steps of a text. */
-static infer_status check_causal(const graph *g, const char *option, infer_error *error) {
-    for (int32_t layer = 0; layer < g->n_layers; layer++)
-        if (g->caches[layer].is_mutual)
-            return FAIL(error, INFER_ERROR_UNSUPPORTED,
-                        "%s cannot apply: this model reads each text at once, in both directions", option);
-    return INFER_OK;
-}
-
 infer_status infer_caches_check_endless(const graph *g, int32_t context_length, infer_error *error) {
-    TRY(check_causal(g, "an endless stream (--context-shift)", error));
     if (count_learned_positions(g) > 0)
         return FAIL(error, INFER_ERROR_UNSUPPORTED,
                     "this model has learned positions, which an endless stream cannot renumber");
@@ -130,9 +120,6 @@ static infer_status choose_losses(kv_losses *out, const graph *g, int32_t contex
     if (is_endless(o))
         TRY(infer_caches_check_endless(g, context_length, error));
     const bool has_budget = o->budget_share > 0 || o->budget_tokens > 0;
-    if (has_budget || o->attention_sparsity > 0)
-        TRY(check_causal(g, has_budget ? "eviction (--kv-budget)" : "sparse attention (--attn-sparsity)",
-                         error));
     if (!has_full_layer(g) && (o->attention_sparsity > 0 || (has_budget && !is_endless(o))))
         return FAIL(
             error, INFER_ERROR_UNSUPPORTED,

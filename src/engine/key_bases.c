@@ -62,7 +62,6 @@ static infer_status run_sample(sampling *s, const cache_setup *setup, run_option
                                                           c->key_size,
                                                           c->value_size,
                                                           .is_latent = c->is_latent,
-                                                          .is_mutual = c->is_mutual,
                                                           .group_size = c->group_size,
                                                           .n_watched = s->n_tokens};
     }

@@ -31,8 +31,11 @@ typedef struct planner {
 
 /* ---- Stages ---- */
 
-/* The output is the last product, with what follows it. */
-static size_t find_output(const graph *g) {
+/* The output is the last product, with what follows it. Embeddings have no such product, and only their last
+ * op is left for it. */
+static size_t find_output(const graph *g, const infer_model_info *info) {
+    if (info->output == INFER_OUTPUT_EMBEDDINGS && g->ops[g->n_ops - 1].on_selected_rows)
+        return g->n_ops - 1;
     for (size_t i = g->n_ops; i-- > 0 && g->ops[i].on_selected_rows;)
         if (g->ops[i].kind == OP_LINEAR)
             return i;
@@ -283,7 +286,7 @@ infer_status infer_place(placement *out, infer_model_info *info, const graph *g,
                  options,
                  limits.run,
                  &setup,
-                 find_output(g),
+                 find_output(g, info),
                  .problem = {.n_stages = g->n_layers + 2, .n_gpus = out->devices.count - 1}};
     infer_status status = infer_caches_set_up(&setup, g, info->context_length, &limits.options, error);
     if (status == INFER_OK)

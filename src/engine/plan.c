@@ -20,12 +20,12 @@ static void measure_caches(memory_plan *out, const model_plan *plan, const compu
     out->cache_bytes_per_token /= PAGE_SLOTS;
 }
 
-static double find_four_bit_share(const graph *g, int32_t activation_bits) {
+static double find_four_bit_share(const graph *g, bool has_output_matrix, int32_t activation_bits) {
     double all = 0, narrow = 0;
-    const op *output = g->ops + g->n_ops - 1; /* the last product, which belongs to no layer */
-    while (output > g->ops && output->kind != OP_LINEAR)
-        output--;
-    for (const op *node = g->ops; node < output; node++) {
+    const op *end = g->ops + g->n_ops - has_output_matrix; /* which belongs to no layer */
+    while (has_output_matrix && end > g->ops && end->kind != OP_LINEAR)
+        end--;
+    for (const op *node = g->ops; node < end; node++) {
         const op_weight *matrices[MAX_OP_VALUES];
         for (int32_t i = 0, n = infer_op_matrices(matrices, node); i < n; i++) {
             const tensor_rows *m = &matrices[i]->rows;
@@ -48,7 +48,8 @@ static infer_status measure(model_plan *plan, const infer_model_options *options
     TRY(infer_caches_set_up(&plan->setup, plan->graph, plan->info.context_length, &limits.options, error));
     TRY(infer_executor_measure(step_bytes, split, plan->setup.caches, &limits.run, error));
     plan->run = limits.run;
-    plan->four_bit_share = find_four_bit_share(plan->graph, plan->run.activation_bits);
+    plan->four_bit_share = find_four_bit_share(plan->graph, plan->info.output != INFER_OUTPUT_EMBEDDINGS,
+                                               plan->run.activation_bits);
 
     const bool packs_matrices = !(options->flags & INFER_MODEL_NO_REPACK);
     for (int32_t part = 0; part < split->n_parts; part++) {
