@@ -6,6 +6,11 @@ static const key_decl keys[] = {
     {0},
 };
 
+static const key_decl microsoft_keys[] = {
+    {"hidden_activation", KEY_ACTIVATION, FIELD(activation), ACTIVATION_RELU_SQUARED},
+    {0},
+};
+
 static const tensor_decl attention_tensors[] = {
     {"attn_sub_norm", {DIM_ATTENDED}, ROLE_FLOAT, 0, "self_attn.attn_sub_norm|self_attn.inner_attn_ln"},
     {0},
@@ -36,18 +41,32 @@ static value mlp(const builder *b, value x) {
     return linear(b, rms_norm(b, neurons, "ffn_sub_norm"), "ffn_down");
 }
 
+#define BITNET_LAYOUT                                                                                        \
+    .tensors = {infer_models_decoder_tensors}, .pairing = ROPE_HALVES, .is_ternary = true,                   \
+    .embed = infer_models_embed_tokens,                                                                      \
+    .sublayers[SUBLAYER_ATTENTION] = {attention,                                                             \
+                                      .tensors = {infer_models_attention_norm_tensors,                       \
+                                                  infer_models_attention_tensors, attention_tensors}},       \
+    .sublayers[SUBLAYER_MLP] = {mlp, .tensors = {infer_models_mlp_norm_tensors,                              \
+                                                 infer_models_gated_mlp_tensors, mlp_tensors}},              \
+    .last_norm = infer_models_last_rms_norm
+
 const architecture infer_models_bitnet = {
     .name = "bitnet",
     .keys = {infer_models_common_keys, infer_models_rope_keys, infer_models_rms_norm_keys, keys},
-    .tensors = {infer_models_decoder_tensors},
-    .pairing = ROPE_HALVES,
-    .is_ternary = true,
     .checkpoint = {"bitnet|BitnetForCausalLM", "layers", "rotary_emb.", config_rules},
-    .embed = infer_models_embed_tokens,
-    .sublayers[SUBLAYER_ATTENTION] = {attention,
-                                      .tensors = {infer_models_attention_norm_tensors,
-                                                  infer_models_attention_tensors, attention_tensors}},
-    .sublayers[SUBLAYER_MLP] = {mlp, .tensors = {infer_models_mlp_norm_tensors,
-                                                 infer_models_gated_mlp_tensors, mlp_tensors}},
-    .last_norm = infer_models_last_rms_norm,
+    BITNET_LAYOUT,
+};
+
+/* Microsoft's own files of its 2B model have had two names, which imply its activation. */
+const architecture infer_models_bitnet_b158 = {
+    .name = "bitnet-b1.58",
+    .keys = {infer_models_common_keys, infer_models_rope_keys, infer_models_rms_norm_keys, microsoft_keys},
+    BITNET_LAYOUT,
+};
+
+const architecture infer_models_bitnet_25 = {
+    .name = "bitnet-25",
+    .keys = {infer_models_common_keys, infer_models_rope_keys, infer_models_rms_norm_keys, microsoft_keys},
+    BITNET_LAYOUT,
 };

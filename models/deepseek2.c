@@ -81,6 +81,9 @@ static bool complete_config(json_t *config) {
     }
     const double turned = config_number(config, "qk_rope_head_dim");
     return set_config_number(config, "num_key_value_heads", 1) &&
+           set_config_number(config, "q_lora_rank",
+                             config_number(config, "q_lora_rank")) && /* not null, for llama.cpp */
+
            set_config_number(config, "head_dim", turned + config_number(config, "kv_lora_rank")) &&
            set_config_number(config, "qk_head_dim", turned + config_number(config, "qk_nope_head_dim")) &&
            set_config_number(config, "yarn_log_multiplier",

@@ -3,18 +3,24 @@
 
 #include "models/architecture.h"
 
-extern const architecture infer_models_bert, infer_models_bitnet, infer_models_deepseek2, infer_models_gemma2,
-    infer_models_gemma3, infer_models_gemma4, infer_models_gpt2, infer_models_gpt_oss, infer_models_gptneox,
-    infer_models_llama, infer_models_mistral3, infer_models_phi3, infer_models_qwen2, infer_models_qwen2moe,
-    infer_models_qwen3, infer_models_qwen3moe, infer_models_qwen35, infer_models_qwen35moe,
-    infer_models_smollm3;
+extern const architecture infer_models_bert, infer_models_bitnet, infer_models_bitnet_25,
+    infer_models_bitnet_b158, infer_models_deepseek2, infer_models_gemma2, infer_models_gemma3,
+    infer_models_gemma4, infer_models_gpt2, infer_models_gpt_oss, infer_models_gptneox, infer_models_llama,
+    infer_models_mistral3, infer_models_phi3, infer_models_qwen2, infer_models_qwen2moe, infer_models_qwen3,
+    infer_models_qwen3moe, infer_models_qwen35, infer_models_qwen35moe, infer_models_smollm3;
 
 const architecture *const infer_models_architectures[] = {
-    &infer_models_bert,    &infer_models_bitnet,    &infer_models_deepseek2, &infer_models_gemma2,
-    &infer_models_gemma3,  &infer_models_gemma4,    &infer_models_gpt2,      &infer_models_gpt_oss,
-    &infer_models_gptneox, &infer_models_llama,     &infer_models_mistral3,  &infer_models_phi3,
-    &infer_models_qwen2,   &infer_models_qwen2moe,  &infer_models_qwen3,     &infer_models_qwen3moe,
-    &infer_models_qwen35,  &infer_models_qwen35moe, &infer_models_smollm3,   NULL,
+    &infer_models_bert,      &infer_models_bitnet,
+    &infer_models_bitnet_25, &infer_models_bitnet_b158,
+    &infer_models_deepseek2, &infer_models_gemma2,
+    &infer_models_gemma3,    &infer_models_gemma4,
+    &infer_models_gpt2,      &infer_models_gpt_oss,
+    &infer_models_gptneox,   &infer_models_llama,
+    &infer_models_mistral3,  &infer_models_phi3,
+    &infer_models_qwen2,     &infer_models_qwen2moe,
+    &infer_models_qwen3,     &infer_models_qwen3moe,
+    &infer_models_qwen35,    &infer_models_qwen35moe,
+    &infer_models_smollm3,   NULL,
 };
 
 void infer_models_list_name(name_list *list, str name) {

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import json
 import unittest
 from pathlib import Path
+from typing import Any
 
 from models.checkpoints import ORACLE, write_checkpoint
 from models.logits import MAX_MEAN_KL, LogitsTest, Rows, largest_error, mean_kl, read_rows
-from models.variants import N_VOCAB, VARIANTS, Variant
+from models.variants import BY_NAME, DIGITS, DOCUMENT, N_VOCAB, QUERY, VARIANTS, Variant
 
 from support.programs import BUILD_DIR
 
 # The weights are exact, so only the F16 cache rounds. The logits have a deviation of 2.
 MAX_ERROR = 0.02
+MAX_STATE_ERROR = 0.005  # their deviation is 1
 
 
 def oracle(variant: Variant) -> Rows:
@@ -42,6 +45,29 @@ class Architectures(LogitsTest):
                     model = self.convert(write_checkpoint(self.scratch / variant.name, variant, changes))
                     found = self.run_variant(variant, model)
                     self.assertGreater(largest_error(oracle(variant), found), 5 * MAX_ERROR)
+
+
+class WithoutLogits(LogitsTest):
+    def embed(self, name: str, *flags: str) -> Any:
+        model = BUILD_DIR / "tiny-models" / f"{name}.gguf"
+        return json.loads(
+            self.succeed("infer", "embed", "-m", model, "--embd-normalize", "-1", *flags).stdout
+        )
+
+    def test_states_match(self) -> None:
+        variant = BY_NAME["bert"]
+        states = self.embed(variant.name, "--pooling", "none", "-p", f"{QUERY} {DOCUMENT}")
+        self.assertEqual(len(states), len(variant.tokens))
+        self.assertLess(
+            largest_error(oracle(variant), [states[at] for at in variant.positions]), MAX_STATE_ERROR
+        )
+
+    def test_scores_match(self) -> None:
+        for name, pair in (("bert-reranker", f"{QUERY}\t{DOCUMENT}"), ("qwen3-reranker", "\t".join(DIGITS))):
+            with self.subTest(name):
+                expected, found = read_rows(ORACLE / f"{name}.logits", 1), self.embed(name, "-p", pair)
+                self.assertEqual(len(found), len(expected[0]))
+                self.assertLess(largest_error(expected, [found]), MAX_STATE_ERROR)
 
 
 if __name__ == "__main__":

@@ -7,8 +7,9 @@ import struct
 import unittest
 from pathlib import Path
 
-from models.checkpoints import Shapes, stored_shapes, write_checkpoint, write_json
-from models.logits import LogitsTest
+from models.checkpoints import Shapes, stored_shapes, write_checkpoint, write_json, write_modules
+from models.logits import MAX_MEAN_KL, LogitsTest, mean_kl
+from models.test_architectures import oracle
 from models.variants import BY_NAME, LLAMA3_ROPE, LONGROPE, Config
 
 from support.programs import run
@@ -49,6 +50,25 @@ BAD_CONFIGS: list[tuple[str, Config, str]] = [
     ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx is true"),
     ("gptneox", {"rotary_pct": 0.125}, "rope.dimension_count is 5, but must be even"),
     ("qwen35", {"linear_num_key_heads": 4}, "is not a multiple of"),
+    ("gemma4", {"use_bidirectional_attention": "all"}, 'use_bidirectional_attention is "all"'),
+    ("gemma4-shared", {"use_double_wide_mlp": False}, "layers.3.mlp.gate_proj.weight: expected [96, 64]"),
+    ("gpt-oss", {"swiglu_limit": 5}, "swiglu_limit is 5"),
+    ("gpt-oss-mxfp4", {"intermediate_size": 64}, "gate_up_proj_blocks: expected [6, 128, 2, 16]"),
+    ("deepseek2-lite", {"scoring_func": "sigmoid"}, 'scoring_func is "sigmoid"'),
+    (
+        "deepseek2-v3",
+        {"v_head_dim": 16},
+        "kv_b_proj.weight: expected [192, 32] by config.json, found [224, 32]",
+    ),
+    ("smollm3", {"no_rope_layers": [1, "no"]}, "must be a whole number, or one for each layer"),
+    ("bitnet-packed", {"quantization_config": None}, "unsupported dtype U8"),
+    ("bitnet-packed", {"intermediate_size": 512}, "expected 512 rows of 256 weights"),
+    ("bert", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
+    (
+        "bert",
+        {"architectures": ["BertForSequenceClassification"]},
+        "classifier.weight: this tensor is missing",
+    ),
 ]
 
 
@@ -128,11 +148,77 @@ class Import(LogitsTest):
             ("gptneox", {}, {"gpt_neox.layers.0.attention.rotary_emb.inv_freq": [5]}),
             ("qwen35", {}, {"mtp.fc.weight": [64, 128]}),
             ("llama-linear", {"sliding_window": 8}, {}),
+            ("deepseek2-v3", {"num_nextn_predict_layers": 1}, {"model.layers.2.eh_proj.weight": [64, 128]}),
+            ("gemma4-shared", {}, {"model.layers.4.self_attn.k_proj.weight": [64, 64]}),
+            ("bert", {"id2label": {"0": "a"}}, {"embeddings.position_ids": [1, 128]}),
+            (
+                "gemma4",
+                {
+                    "global_head_dim": 8,
+                    "num_global_key_value_heads": None,
+                    "per_layer_config": {"1": {"head_dim": 64, "num_key_value_heads": 1}},
+                },
+                {},
+            ),
         ]
         for name, changes, extra in cases:
             with self.subTest(name):
                 plain = self.convert(self.checkpoint(name)).read_bytes()
                 self.assertTrue(self.convert(self.checkpoint(name, changes, extra)).read_bytes() == plain)
+
+    def test_the_first_bitnets_are_known_by_their_class(self) -> None:
+        plain = self.convert(self.checkpoint("bitnet")).read_bytes()
+        checkpoint = self.checkpoint("bitnet")
+        config = BY_NAME["bitnet"].config | {"model_type": "llama", "architectures": ["BitnetForCausalLM"]}
+        del config["quantization_config"]
+        write_json(checkpoint / "config.json", config)
+        self.assertTrue(self.convert(checkpoint).read_bytes() == plain)
+
+    def test_trained_codes_are_kept(self) -> None:
+        """So that the logits are those of the exact weights, but for the order of sums."""
+        floats = ("--tensor-type", "attn_|token_embd|^output=F16")
+        for name, type_name, kept, flags in (
+            ("gpt-oss-mxfp4", "MXFP4_MOE", "MXFP4", floats),
+            ("gpt-oss-mxfp4", "Q4_K_M", "MXFP4", floats),
+            ("bitnet-packed", "TQ2_0", "TQ2_0", ("--token-embedding-type", "F16")),
+        ):
+            with self.subTest(type_name):
+                variant, model = BY_NAME[name], self.scratch / "out.gguf"
+                result = self.succeed("quantize", self.checkpoint(name), model, type_name, *flags)
+                self.assertRegex(result.stderr, rf"(?m)^{kept} +\d+ tensors")
+                self.assertNotIn("ruins", result.stderr)
+                rows = self.logits(model, variant.tokens, "--act", 16)
+                self.assertLess(mean_kl(oracle(variant), [rows[at] for at in variant.positions]), MAX_MEAN_KL)
+
+    def test_pooling_comes_from_the_modules(self) -> None:
+        checkpoint = self.checkpoint("bert")
+        for settings, number in (
+            ({"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False}, 2),
+            ({"pooling_mode": "lasttoken"}, 3),
+        ):
+            write_json(checkpoint / "1_Pooling" / "config.json", settings)
+            self.assertTrue(
+                key_bytes("bert.pooling_type", 4, struct.pack("<I", number))
+                in self.convert(checkpoint).read_bytes()
+            )
+        write_json(
+            checkpoint / "1_Pooling" / "config.json",
+            {"pooling_mode_cls_token": True, "pooling_mode_max_tokens": True},
+        )
+        self.assert_refused(checkpoint, "1_Pooling/config.json", "just one of")
+        write_json(checkpoint / "modules.json", [{"path": "../x", "type": "models.Pooling"}])
+        self.assert_refused(checkpoint, "not the name of a folder")
+        write_json(checkpoint / "modules.json", [{"path": "2_Dense", "type": "models.Dense"}])
+        self.assert_refused(checkpoint, "'models.Dense' is not supported")
+
+    def test_an_embedder_needs_no_output_matrix(self) -> None:
+        variant = BY_NAME["qwen3"]
+        shapes = {name: shape for name, shape in stored_shapes(variant).items() if name != "lm_head.weight"}
+        checkpoint = write_checkpoint(self.scratch / "in", variant, shapes=shapes)
+        self.assert_refused(checkpoint, "lm_head.weight: this tensor is missing")
+        write_modules(checkpoint, "lasttoken")
+        result = self.succeed("infer", "embed", "-m", self.convert(checkpoint), "-p", "Hello")
+        self.assertEqual(len(json.loads(result.stdout)), variant.config["hidden_size"])
 
     def test_a_repeated_tied_output_is_written_once(self) -> None:
         weights = self.checkpoint("gemma3") / "model.safetensors"

@@ -265,6 +265,90 @@ static void older_spellings_of_keys_run(void **state) {
     assert_same_logits(&d, "llama-linear");
 }
 
+/* The two graphs round their caches differently. */
+static void latent_attention_runs_from_one_matrix_too(void **state) {
+    (void)state;
+    enum {
+        N_HEADS = 4,
+        RANK = 32,
+        TURNED = 16,
+        UNTURNED = 32,
+        VALUE = 24
+    };
+    draft d;
+    begin(&d, "deepseek2-lite", "deepseek2.attention.key_length");
+    infer_gguf_set_u32(d.writer, "deepseek2.attention.head_count_kv", N_HEADS);
+    infer_gguf_set_u32(d.writer, "deepseek2.attention.key_length", TURNED + UNTURNED);
+    infer_gguf_set_u32(d.writer, "deepseek2.attention.value_length", VALUE);
+    static const char *const names[][3] = {
+        {"blk.0.attn_k_b.weight", "blk.0.attn_v_b.weight", "blk.0.attn_kv_b.weight"},
+        {"blk.1.attn_k_b.weight", "blk.1.attn_v_b.weight", "blk.1.attn_kv_b.weight"}};
+    for (size_t layer = 0; layer < COUNT(names); layer++) {
+        const uint16_t *keys = take_tensor(&d, names[layer][0]).data,
+                       *values = take_tensor(&d, names[layer][1]).data;
+        uint16_t *both = add_tensor(&d, names[layer][2], "F16", RANK, N_HEADS * (UNTURNED + VALUE), 1);
+        for (int head = 0; head < N_HEADS; head++)
+            for (int row = 0; row < UNTURNED + VALUE; row++)
+                for (int col = 0; col < RANK; col++)
+                    *both++ = row < UNTURNED ? keys[(head * RANK + col) * UNTURNED + row]
+                                             : values[(head * VALUE + row - UNTURNED) * RANK + col];
+    }
+    float expected[N_VOCAB] = {0}, found[N_VOCAB] = {0};
+    last_logits(expected, tiny_model("deepseek2-lite").text);
+    last_logits(found, finish(&d).text);
+    for (int i = 0; i < N_VOCAB; i++)
+        assert_float_equal(found[i], expected[i], 0.02f);
+}
+
+static void what_files_leave_unsaid_has_the_models_own_value(void **state) {
+    (void)state;
+    static const struct {
+        const char *model, *key;
+    } cases[] = {
+        {"deepseek2-v3", "deepseek2.expert_gating_func"},
+        {"gpt-oss-mxfp4", "gpt-oss.rope.scaling.yarn_truncate"},
+        {"smollm3", "smollm3.attention.rope_pattern"},
+        {"bitnet", "bitnet.hidden_activation"},
+    };
+    for (size_t i = 0; i < COUNT(cases); i++) {
+        draft d;
+        begin(&d, cases[i].model, cases[i].key);
+        assert_non_null(infer_gguf_find(d.original, cases[i].key));
+        assert_same_logits(&d, cases[i].model);
+    }
+}
+
+static void microsofts_names_for_bitnet_imply_squared_relu(void **state) {
+    (void)state;
+    static const char *const names[] = {"bitnet-b1.58", "bitnet-25"};
+    for (size_t n = 0; n < COUNT(names); n++) {
+        draft d;
+        begin(&d, "bitnet-packed", "bitnet.");
+        infer_gguf_set_string(d.writer, "general.architecture", str_from(names[n]));
+        for (size_t i = 0; i < d.original->n_entries; i++) {
+            gguf_entry entry = d.original->entries[i];
+            if (!str_starts_with(entry.key, str_from("bitnet.")) ||
+                str_is(entry.key, "bitnet.hidden_activation"))
+                continue;
+            char key[128];
+            snprintf(key, sizeof key, "%s%.*s", names[n], (int)entry.key.length - 6, entry.key.data + 6);
+            entry.key = str_from(key);
+            infer_gguf_set_entry(d.writer, &entry);
+        }
+        assert_same_logits(&d, "bitnet-packed");
+    }
+}
+
+static void borrowing_layers_may_keep_tensors_for_keys_and_values(void **state) {
+    (void)state;
+    draft d;
+    begin(&d, "gemma4-shared", NULL);
+    add_tensor(&d, "blk.3.attn_k.weight", "F16", 64, 64, 1);
+    add_tensor(&d, "blk.3.attn_v.weight", "F16", 64, 64, 1);
+    add_tensor(&d, "blk.3.attn_k_norm.weight", "F32", 32, 0, 1);
+    assert_same_logits(&d, "gemma4-shared");
+}
+
 static void an_output_bias_is_added(void **state) {
     (void)state;
     float plain[N_VOCAB] = {0}, biased[N_VOCAB] = {0};
@@ -317,6 +401,15 @@ static void bad_keys_are_named(void **state) {
         {"qwen3moe", "qwen3moe.expert_count=int:0", "expert_count is 0"},
         {"qwen35", "qwen35.ssm.group_count=int:4", "(6) is not a multiple of ssm.group_count (4)"},
         {"qwen35", "qwen35.nextn_predict_layers=int:4", "nextn_predict_layers is 0"},
+        {"gemma4-shared", "gemma4.attention.shared_kv_layers=int:4",
+         "layer 2 reads the cache of an earlier layer"},
+        {"gemma4-shared", "infer.dropped_attention=bool:true", "is true for every layer"},
+        {"deepseek2-v3", "deepseek2.expert_gating_func=int:3", "only 1 (softmax) and 2 (sigmoid)"},
+        {"deepseek2-v3", "deepseek2.expert_group_count=int:5", "3 of 12 experts from 2 of 5 groups"},
+        {"deepseek2-v3", "deepseek2.attention.key_length_mla=int:16", "less rope.dimension_count is 0"},
+        {"bert", "bert.pooling_type=int:5", "pooling_type is 5"},
+        {"bert", "bert.pooling_type=int:4", "it has no classifier"},
+        {"bert-reranker", "bert.classifier.output_labels=int:1", "expected a list of strings"},
     };
     for (size_t i = 0; i < COUNT(cases); i++) {
         infer_error error;
@@ -470,8 +563,10 @@ static void only_learned_positions_limit_the_context(void **state) {
 static void extreme_keys_are_survived(void **state) {
     (void)state;
     static const char *const models[] = {
-        "mixtral-stacked",    "qwen3moe", "qwen3-tuned-yarn", "gemma3", "gpt2", "gptneox",
-        "phi3-longrope-long", "qwen35"};
+        "mixtral-stacked", "qwen3moe",           "qwen3-tuned-yarn", "gemma3",       "gpt2",
+        "gptneox",         "phi3-longrope-long", "qwen35",           "qwen35moe",    "gemma2",
+        "gemma4-shared",   "gemma4-experts",     "gpt-oss",          "deepseek2-v3", "mistral3",
+        "smollm3",         "bert-reranker"};
     static const char *const values[] = {"int:0",          "int:1",      "int:-1",      "int:16777216",
                                          "int:2147483647", "float:3e38", "float:1e-37", "str:"};
     for (size_t m = 0; m < COUNT(models); m++) {
@@ -497,7 +592,9 @@ static infer_status build_with(const infer_allocator *allocator, void *path) {
 
 static void allocations_may_fail(void **state) {
     (void)state;
-    sweep_allocation_failures(build_with, tiny_model("qwen35").text);
+    static const char *const models[] = {"qwen35moe", "gemma4-shared", "deepseek2-v3"};
+    for (size_t i = 0; i < COUNT(models); i++)
+        sweep_allocation_failures(build_with, tiny_model(models[i]).text);
     draft d;
     begin(&d, "qwen3moe", NULL);
     add_map(&d, "blk.0.ffn_up_exps.column_map", 64, 1);
@@ -545,6 +642,10 @@ int main(void) {
         cmocka_unit_test(the_parts_of_a_fused_tensor_share_its_scales),
         cmocka_unit_test(draft_layers_are_skipped),
         cmocka_unit_test(older_spellings_of_keys_run),
+        cmocka_unit_test(latent_attention_runs_from_one_matrix_too),
+        cmocka_unit_test(what_files_leave_unsaid_has_the_models_own_value),
+        cmocka_unit_test(microsofts_names_for_bitnet_imply_squared_relu),
+        cmocka_unit_test(borrowing_layers_may_keep_tensors_for_keys_and_values),
         cmocka_unit_test(an_output_bias_is_added),
         cmocka_unit_test(bad_keys_are_named),
         cmocka_unit_test(absent_and_misshapen_keys_are_named),

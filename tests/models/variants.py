@@ -492,6 +492,7 @@ VARIANTS = [
 CLS, SEP, FIRST_WORD = 2, 3, 57
 WORDS = [FIRST_WORD + (i * i * 7 + i * 31) % (N_VOCAB - FIRST_WORD) for i in range(98)]
 QUERY, DOCUMENT = " ".join(f"w{word}" for word in WORDS[:28]), " ".join(f"w{word}" for word in WORDS[28:])
+DIGITS = ("31415", "2718281828")
 RERANK_TEMPLATE = "Q{query}D{document}A"
 EMBEDDERS = [Variant("bert", bert("BertModel"), pooling="mean", dtype="F32", ids=[CLS, *WORDS, SEP])]
 RANKERS = [
@@ -503,7 +504,7 @@ RANKERS = [
     Variant(
         "qwen3-reranker",
         qwen3(architectures=["Qwen3ForSequenceClassification"], id2label={"0": "yes", "1": "no"}),
-        ids=list(RERANK_TEMPLATE.format(query="31415", document="2718281828").encode()),
+        ids=list(RERANK_TEMPLATE.format(query=DIGITS[0], document=DIGITS[1]).encode()),
     ),
 ]
 
