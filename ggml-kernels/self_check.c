@@ -11,6 +11,7 @@ enum {
     N_DISTINCT = 3, /* tokens without a cache; the rest repeat them, and spare the slower backend */
     FEW_OUTPUTS = 32,
     N_QUERY_HEADS = 2,
+    SELECTION_PERIOD = 3,
     N_EXPERTS = 4,
     MAX_OPS = MAX_PROBLEM_TYPES,
     MAX_WEIGHTS = 16,
@@ -265,12 +266,29 @@ static void write_masked_mlp(check *c, int32_t width) {
 }
 
 static void write_attention(check *c, int32_t head_size) {
-    c->cache = (cache_spec){
-        CACHE_FULL, 1, head_size, head_size, .key_type = c->problem->rows, .value_type = c->problem->rows};
+    const uint32_t extras = c->problem->extras;
+    const bool is_latent = extras & WITH_LATENT_CACHE;
+    const int32_t value_size = is_latent ? head_size / 9 * 8 : head_size;
+    c->cache = (cache_spec){CACHE_FULL,
+                            1,
+                            head_size,
+                            value_size,
+                            .is_latent = is_latent,
+                            .is_mutual = extras & WITH_MUTUAL_CACHE,
+                            .key_type = c->problem->rows,
+                            .value_type = c->problem->rows};
     op node = {OP_ATTENTION, .attention.scores.scale = 4 / sqrtf((float)head_size)};
-    for (int i = 0; i < 3; i++)
+    if (extras & WITH_SCORE_STEPS)
+        node.attention.scores = (score_step){node.attention.scores.scale, .cap = 2, .growth = 0.5f,
+                                             .growth_period = 16, add_floats(c, N_QUERY_HEADS)};
+    for (int i = 0; i < (is_latent ? 2 : 3); i++)
         node.inputs[i] = add_input(c, i == 0 ? N_QUERY_HEADS * head_size : head_size);
-    add_op(c, "attention", node, N_QUERY_HEADS * head_size);
+    add_op(c, "attention", node, N_QUERY_HEADS * value_size);
+    if (extras & WITH_BORROWER) {
+        node.inputs[1] = node.inputs[2] = 0;
+        node.on_selected_rows = true;
+        add_op(c, "attention over a borrowed cache", node, N_QUERY_HEADS * value_size);
+    }
 }
 
 static void write_layer(check *c, int32_t head_size) {
@@ -358,11 +376,12 @@ static void load_problem(check *c, attempt *a) {
             a->page_memory[a->n_pages++] = take(c, &a->memory, device->page_bytes(device, &c->cache));
         }
     }
-    a->program = (program){c->ops,
-                           c->n_ops,
-                           c->values,
-                           &c->cache,
-                           {c->max_rows, .n_threads = 1, .activation_bits = c->problem->activation_bits}};
+    a->program =
+        (program){c->ops,
+                  c->n_ops,
+                  c->values,
+                  &c->cache,
+                  {c->max_rows, c->max_rows, .n_threads = 1, .activation_bits = c->problem->activation_bits}};
     a->program.workspace = take(c, &a->memory, device->workspace_bytes(device, &a->program));
 }
 
@@ -402,6 +421,12 @@ static void run_step(check *c, const attempt *a, int32_t n_rows) {
             is_sparse[row] = row % N_DISTINCT < N_DISTINCT - 1;
         batch.is_sparse = is_sparse;
     }
+    int32_t selected_rows[MAX_PROBLEM_LENGTH];
+    if (c->problem->extras & WITH_BORROWER) {
+        for (int32_t row = 0; row < n_rows; row += SELECTION_PERIOD)
+            selected_rows[batch.n_selected++] = row;
+        batch.selected_rows = selected_rows;
+    }
     const page_list list = {(int32_t *)a->page_ids, 0, a->n_done}, *layer = &list;
     const batch_segment segment = {0, n_rows, &layer};
     if (c->cache.kind != CACHE_NONE) {
@@ -413,7 +438,7 @@ static void run_step(check *c, const attempt *a, int32_t n_rows) {
         c->verdict.fault = device->run(device, &a->program, &batch);
     for (int32_t i = 0; i < c->n_ops; i++)
         for (int j = 0; j < MAX_OP_VALUES && c->ops[i].outputs[j]; j++)
-            read_output(c, a, c->ops[i].outputs[j], n_rows, c->names[i]);
+            read_output(c, a, c->ops[i].outputs[j], op_rows(&c->ops[i], &batch), c->names[i]);
 }
 
 static void solve(check *c, const backend *device, bool is_trusted) {

@@ -14,6 +14,14 @@ typedef enum problem_kind {
     PROBLEM_LAYER /* of a transformer, in the first type: a chain in which each op waits for the one before */
 } problem_kind;
 
+/* What a PROBLEM_ATTENTION may have. */
+enum {
+    WITH_SCORE_STEPS = 1 << 0, /* sinks, a cap and a growing scale */
+    WITH_MUTUAL_CACHE = 1 << 1,
+    WITH_LATENT_CACHE = 1 << 2, /* whose values are the last 8/9 of a key */
+    WITH_BORROWER = 1 << 3      /* a second op, on every third row */
+};
+
 enum {
     MAX_PROBLEM_TYPES = 12,
     MAX_PROBLEM_STEPS = 4,
@@ -33,6 +41,7 @@ typedef struct check_problem {
     int32_t n_outputs;                    /* a product's rows, or an MLP's neurons; 0 for a few */
     bool has_map;                         /* products see their input through a column map */
     row_type rows;                        /* of attention's keys and values */
+    uint32_t extras;                      /* of attention */
 } check_problem;
 
 /* All zero if the backends agree. */

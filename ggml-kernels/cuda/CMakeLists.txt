@@ -6,6 +6,7 @@ set(sources
     backend.cu batch.cu launch.cu limits.cu run.cu self_check.cu weights.cu
     attention/attention.cu attention/decode.cu attention/packs.cu attention/pages.cu
     attention/plain.cu attention/prefill.cu attention/sparse.cu attention/store.cu attention/tally.cu
+    attention/wide.cu
     ops/embed.cu ops/experts.cu ops/linear.cu ops/recurrent.cu ops/rows.cu ops/top.cu
     products/arranging.cu products/blas.cu products/choose.cu products/compact.cu products/fragments.cu
     products/gemv.cu products/int8.cu products/mma.cu products/neurons.cu products/patches.cu

@@ -66,8 +66,10 @@ constexpr check_problem masked_mlp(int32_t width, int32_t n_neurons, int32_t n_r
     return {PROBLEM_MASKED_MLP, TILED, 1, width, 16, F16_TOLERANCE, {n_rows, more_rows}, n_neurons};
 }
 
-constexpr check_problem attention(int32_t head_size, int32_t n_rows) {
-    return {PROBLEM_ATTENTION, nullptr, 0, head_size, 16, F16_TOLERANCE, {n_rows, 1}};
+constexpr check_problem attention(int32_t head_size, int32_t n_rows, uint32_t extras = 0) {
+    check_problem problem = {PROBLEM_ATTENTION, nullptr, 0, head_size, 16, F16_TOLERANCE, {n_rows, 1}};
+    problem.extras = extras;
+    return problem;
 }
 
 constexpr check_problem QUANTIZED_ATTENTION = {PROBLEM_ATTENTION, nullptr, 0, 64,    16,
@@ -77,7 +79,8 @@ constexpr check_problem QUANTIZED_ATTENTION = {PROBLEM_ATTENTION, nullptr, 0, 64
 constexpr check_problem DECODING[] = {{PROBLEM_LAYER, TILED, 1, 64, 16, F16_TOLERANCE, {30, 1, 1, 1}}};
 
 constexpr check_problem PLAIN[] = {products(MIXED, 16, F16_TOLERANCE, 3), rotated_tiles(3), experts(1),
-                                   attention(16, 3)};
+                                   attention(16, 3),
+                                   attention(18, 4, WITH_SCORE_STEPS | WITH_LATENT_CACHE | WITH_BORROWER)};
 constexpr check_problem GEMV[] = {tiles(1), rotated_tiles(1), long_product(16, F16_TOLERANCE, 1), experts(1)};
 constexpr check_problem MMA[] = {tiles(5, 39),
                                  rotated_tiles(5, 39),
@@ -91,8 +94,13 @@ constexpr check_problem INT8[] = {products(FOUR_BITS, 8, INT8_TOLERANCE, 70),
 constexpr check_problem INT4[] = {W4A4_PRODUCT};
 constexpr check_problem SKIPPING[] = {masked_mlp(1024, 128, 2, 3), masked_mlp(128, 640, 1, 20),
                                       masked_mlp(128, 128, 70, 0)};
-constexpr check_problem FLASH[] = {attention(64, 39), attention(128, MAX_PROBLEM_LENGTH - 5),
-                                   QUANTIZED_ATTENTION};
+constexpr check_problem FLASH[] = {attention(64, 39),
+                                   attention(128, MAX_PROBLEM_LENGTH - 5),
+                                   QUANTIZED_ATTENTION,
+                                   attention(256, 20, WITH_SCORE_STEPS | WITH_BORROWER),
+                                   attention(32, 20, WITH_MUTUAL_CACHE),
+                                   attention(512, 33),
+                                   attention(576, 100, WITH_LATENT_CACHE)};
 constexpr check_problem BLAS[] = {products(MIXED, 16, BF16_TOLERANCE, 20)};
 
 struct family_check {

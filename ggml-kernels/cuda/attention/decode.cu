@@ -28,7 +28,7 @@ DEVICE int32_t query_head_in_row(const flash_job &job, const work_item &work, in
 template <int SIZE>
 DEVICE void take_in_row(const flash_job &job, const work_item &work, uint8_t *queries, uint8_t *newest_page) {
     constexpr int TEAM_LANES = team_lanes(SIZE);
-    const int32_t row = work.cache.segment.first_row, slot = work.cache.list.end_slot;
+    const int32_t row = work.first_row, slot = work.cache.list.end_slot;
     const int32_t key = work.n_queries, value = key + 1, n_heads = newest_page ? value + 1 : key;
     const int strip = lane_index() % TEAM_LANES;
 #pragma unroll 1
@@ -54,19 +54,15 @@ DEVICE void take_in_row(const flash_job &job, const work_item &work, uint8_t *qu
 
 template <int SIZE>
 DEVICE void merge_warps_and_parts(const flash_job &job, const work_item &work, record_sets of_warps) {
-    const auto to_output = [&](int query) {
-        const int32_t head = query_head_in_row(job, work, query);
-        const int32_t row = work.cache.segment.first_row;
-        return merge_target{output_head(job, row, head), job.value_size, false, log_total_of(job, row, head)};
-    };
-    const auto to_record = [&](int query) {
-        return merge_target{work.records_of(job, work.part, SIZE) + query * record_floats(SIZE), SIZE, true};
+    const auto output_of = [&](int query) {
+        return to_output(job, work.first_row, query_head_in_row(job, work, query));
     };
     const bool is_split = work.n_parts > 1;
-    merge_records<SIZE, 1, max_warps(SIZE)>(
-        of_warps, work.n_queries, [&](int query) { return is_split ? to_record(query) : to_output(query); });
+    merge_records<SIZE, 1, max_warps(SIZE)>(of_warps, work.n_queries, [&](int query) {
+        return is_split ? to_record(work.records_of(job, work.part, SIZE), query, SIZE) : output_of(query);
+    });
     if (is_split && is_last_to_finish(job, work))
-        merge_records<SIZE, 1, 8>(records_of_parts(job, work, SIZE), work.n_queries, to_output);
+        merge_records<SIZE, 1, 8>(records_of_parts(job, work, SIZE), work.n_queries, output_of);
 }
 
 /* Shared memory is a page for each warp, and then the queries. */
@@ -82,7 +78,7 @@ __global__ void __launch_bounds__(max_warps(SIZE) * WARP_LANES, 2) decode(flash_
     const int n_warps = (int)blockDim.x / WARP_LANES;
     uint8_t *buffer = shared_memory() + warp_index() * shared_page_bytes(SIZE);
     uint8_t *queries = shared_memory() + n_warps * shared_page_bytes(SIZE);
-    const int32_t row = work.cache.segment.first_row, new_slot = work.cache.list.end_slot;
+    const int32_t row = work.first_row, new_slot = work.cache.list.end_slot;
     const int32_t position = job.batch.positions[row];
     uint8_t *newest_page =
         !IS_STORED && work.part == work.n_parts - 1 ? work.cache.page_of(job, new_slot) : nullptr;
@@ -100,7 +96,7 @@ __global__ void __launch_bounds__(max_warps(SIZE) * WARP_LANES, 2) decode(flash_
     }
     commit_copies();
     for (int round = 1; round < smaller(walk.n_pages, 1 + PREFETCHED_ROUNDS); round++)
-        prefetch_bytes(walk.peek(round), job.page.positions_offset());
+        prefetch_bytes(walk.peek(round), job.page.positions_offset);
     wait_for_copies<0>();
     __syncthreads();
 
@@ -119,7 +115,7 @@ __global__ void __launch_bounds__(max_warps(SIZE) * WARP_LANES, 2) decode(flash_
     for (int32_t round = 0; round < walk.n_pages; round++) {
         const uint8_t *next = round + 1 < walk.n_pages ? walk.page(job, work.cache, round + 1) : nullptr;
         if (IS_STORED && round + 2 < walk.n_pages && (round + 2) % WARP_LANES != 0)
-            prefetch_bytes(walk.peek(round + 2), job.page.positions_offset());
+            prefetch_bytes(walk.peek(round + 2), job.page.positions_offset);
         wait_for_copies<1>();
         __syncwarp();
         attention.compute_scores(query, buffer);
@@ -128,13 +124,14 @@ __global__ void __launch_bounds__(max_warps(SIZE) * WARP_LANES, 2) decode(flash_
             fetch_keys<SIZE, 1, IS_STORED>(buffer, job, next, PAGE_SLOTS, 0);
         commit_copies();
 
+        attention.cap(job.scores);
         attention.mask(0, visible, walk.first_slot + round * walk.stride);
         attention.mask(1, visible, walk.first_slot + round * walk.stride);
-        attention.weigh(job.scale);
+        attention.weigh(job.scores.scale);
 
         wait_for_copies<1>();
         __syncwarp();
-        attention.add_values(buffer);
+        attention.add_values(buffer + keys_bytes(SIZE));
         __syncwarp();
         if (next)
             fetch_values<SIZE, 1, IS_STORED>(buffer, job, next, PAGE_SLOTS, 0);
@@ -145,8 +142,7 @@ __global__ void __launch_bounds__(max_warps(SIZE) * WARP_LANES, 2) decode(flash_
 #pragma unroll
     for (int q = 0; q < attention.N_QUERIES; q++)
         if (attention.query_of(q) < work.n_queries)
-            attention.write_record(q, reinterpret_cast<float *>(buffer) +
-                                          attention.query_of(q) * record_floats(SIZE));
+            attention.write(q, to_record(reinterpret_cast<float *>(buffer), attention.query_of(q), SIZE));
     __syncthreads();
 
     const record_sets of_warps = {reinterpret_cast<float *>(shared_memory()), n_warps,

@@ -84,8 +84,49 @@ DEVICE void fetch_keys(uint8_t *buffer, const flash_job &job, const uint8_t *pag
 template <int SIZE, int N_WARPS, bool IS_STORED>
 DEVICE void fetch_values(uint8_t *buffer, const flash_job &job, const uint8_t *page, int32_t n_slots,
                          int warp) {
-    fetch_strips<SIZE, N_WARPS, IS_STORED>(buffer + keys_bytes(SIZE), page + job.page.values_offset(),
+    fetch_strips<SIZE, N_WARPS, IS_STORED>(buffer + keys_bytes(SIZE), page + job.page.values_offset,
                                            job.page.value_type, job.page.n_value_strips, n_slots, warp);
+}
+
+/* Where a query's result goes: to a head of the op's output, or to a record. */
+struct query_target {
+    float *values;
+    int32_t n_dims;
+    bool is_record;
+    float *log_total;
+    float sink;
+
+    /* What the weighted sum of values is to be multiplied by. One thread of the query `is_first`. */
+    DEVICE float close_softmax(float peak, float total, bool is_first) const {
+        if (is_record) {
+            if (is_first)
+                *reinterpret_cast<float2 *>(values + n_dims) = {peak, total};
+            return 1;
+        }
+        total += fast_exp2(sink - peak);
+        if (log_total && is_first)
+            *log_total = peak + log2f(total);
+        return __fdividef(1, total);
+    }
+};
+
+DEVICE query_target to_output(const flash_job &job, int32_t row, int32_t query_head) {
+    return {output_head(job, row, query_head), job.value_size, false, log_total_of(job, row, query_head),
+            job.scores.sink(query_head)};
+}
+
+DEVICE query_target to_output(const flash_job &job, const work_item &work, int query) {
+    return to_output(job, work.row_of(job, query), work.query_head_of(job, query));
+}
+
+DEVICE query_target to_record(float *records, int query, int size) {
+    return {records + query * record_floats(size), size, true};
+}
+
+/* For a block that is done with its part. */
+DEVICE query_target target_of_part(const flash_job &job, const work_item &work, int query, int size) {
+    return work.n_parts == 1 ? to_output(job, work, query)
+                             : to_record(work.records_of(job, work.part, size), query, size);
 }
 
 /* A warp's state for N_TILES * MMA_QUERIES queries, which meet N_PAGES pages at a time. A lane has part of
@@ -150,6 +191,16 @@ template <int SIZE, int N_TILES, int N_PAGES> struct online_attention {
         }
     }
 
+    DEVICE void cap(const score_rule &rule) {
+        if (rule.cap == 0)
+            return;
+#pragma unroll
+        for (int q = 0; q < N_QUERIES; q++)
+#pragma unroll
+            for (int i = 0; i < 2 * N_OCTETS; i++)
+                score(q, i / 2, i % 2) = rule.capped(score(q, i / 2, i % 2));
+    }
+
     /* Hides all other slots from query q. The pages start at `first_slot`. */
     DEVICE void mask(int q, slot_range visible, int32_t first_slot) {
         const int32_t own = first_slot + lane_index() % 4 * 2;
@@ -188,8 +239,9 @@ template <int SIZE, int N_TILES, int N_PAGES> struct online_attention {
             }
     }
 
-    DEVICE void add_values(const uint8_t *pages) {
-        pages += keys_bytes(SIZE) + strip_offset(lane_index() / 16, lane_index() % 16);
+    /* `strips` are those of the first page's values. */
+    DEVICE void add_values(const uint8_t *strips) {
+        strips += strip_offset(lane_index() / 16, lane_index() % 16);
 #pragma unroll
         for (int octet = 0; octet < N_OCTETS; octet += 2) {
             half_pair weights[N_TILES][4], values[4];
@@ -200,7 +252,7 @@ template <int SIZE, int N_TILES, int N_PAGES> struct online_attention {
                     weights[q / 2][q % 2 + 2 * i] = pair_of(score(q, octet + i, 0), score(q, octet + i, 1));
 #pragma unroll
             for (int strip = 0; strip < SIZE / STRIP_DIMS; strip += 2) {
-                load_matrices_transposed(values, pages + offset_of(strip, octet));
+                load_matrices_transposed(values, strips + offset_of(strip, octet));
 #pragma unroll
                 for (int tile = 0; tile < N_TILES; tile++) {
                     mma_f16(blend[tile][strip], weights[tile], values[0], values[1]);
@@ -216,19 +268,15 @@ template <int SIZE, int N_TILES, int N_PAGES> struct online_attention {
             total[q] = team_sum<4>(total[q]);
     }
 
-    DEVICE void write_blend(int q, float *out, int32_t n_dims, float factor) {
-        const int own = lane_index() % 4 * 2;
+    /* The warp has the target's dimensions from `first_dim` on. */
+    DEVICE void write(int q, const query_target &target, int first_dim = 0) {
+        const int own = first_dim + lane_index() % 4 * 2;
+        const float factor = target.close_softmax(peak[q], total[q], own == 0);
 #pragma unroll
         for (int strip = 0; strip < SIZE / STRIP_DIMS; strip++)
-            if (strip * STRIP_DIMS < n_dims - own)
-                *reinterpret_cast<float2 *>(out + own + strip * STRIP_DIMS) = {blended(q, strip, 0) * factor,
-                                                                               blended(q, strip, 1) * factor};
-    }
-
-    DEVICE void write_record(int q, float *record) {
-        write_blend(q, record, SIZE + STRIP_DIMS, 1);
-        if (lane_index() % 4 == 0)
-            *reinterpret_cast<float2 *>(record + SIZE) = {peak[q], total[q]};
+            if (strip * STRIP_DIMS < target.n_dims - own)
+                *reinterpret_cast<float2 *>(target.values + own + strip * STRIP_DIMS) = {
+                    blended(q, strip, 0) * factor, blended(q, strip, 1) * factor};
     }
 
   private:
@@ -265,13 +313,6 @@ DEVICE record_sets records_of_parts(const flash_job &job, const work_item &work,
     return {work.records_of(job, 0, size), work.n_parts,
             job.n_heads * job.tile_queries * record_floats(size)};
 }
-
-struct merge_target {
-    float *values;
-    int32_t n_dims;
-    bool is_record; /* or else a head of the op's output */
-    float *log_total;
-};
 
 /* The block merges the sets in order, each query into `target_of(query)`. A thread
  * has N_QUADS * 4 dimensions of a query, and loads them from N_AT_ONCE sets before it uses any. */
@@ -316,17 +357,13 @@ DEVICE void merge_records(record_sets sets, int32_t n_queries, Targets target_of
             first += N_AT_ONCE;
         } while (first < sets.n_sets);
 
-        const merge_target target = target_of(query);
-        float *out = target.values;
-        const float factor = target.is_record ? 1 : __fdividef(1, total);
+        const query_target target = target_of(query);
+        const float factor = target.close_softmax(peak, total, dim == 0);
 #pragma unroll
         for (int quad = 0; quad < N_QUADS; quad++)
             if (dim + quad * (int)STRIDE < target.n_dims)
-                *reinterpret_cast<float4 *>(out + dim + quad * STRIDE) = scaled(blend[quad], factor);
-        if (target.is_record && dim == 0)
-            *reinterpret_cast<float2 *>(out + SIZE) = {peak, total};
-        if (target.log_total && dim == 0)
-            *target.log_total = peak + log2f(total);
+                *reinterpret_cast<float4 *>(target.values + dim + quad * STRIDE) =
+                    scaled(blend[quad], factor);
     }
 }
 

@@ -96,6 +96,9 @@ template <int TEAM_LANES> DEVICE uint4 prepare_strip(const attention_job &job, c
             v[i] = is_turned ? v[i] * cosine + (is_second ? partner : -partner) * sine : v[i];
         }
     }
+#pragma unroll
+    for (int i = 0; i < STRIP_DIMS; i++)
+        v[i] *= head.gain;
     return {saturated_pair(v[0], v[1]), saturated_pair(v[2], v[3]), saturated_pair(v[4], v[5]),
             saturated_pair(v[6], v[7])};
 }
@@ -104,7 +107,7 @@ template <int TEAM_LANES> DEVICE uint4 prepare_strip(const attention_job &job, c
 DEVICE uint4 *place_in_page(const attention_job &job, uint8_t *page, int32_t slot, bool is_value, int strip) {
     if (strip >= (is_value ? job.page.n_value_strips : job.page.n_key_strips))
         return nullptr;
-    return reinterpret_cast<uint4 *>(page + (is_value ? job.page.values_offset() : 0) +
+    return reinterpret_cast<uint4 *>(page + (is_value ? job.page.values_offset : 0) +
                                      strip_offset(strip, slot));
 }
 

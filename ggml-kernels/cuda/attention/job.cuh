@@ -17,7 +17,9 @@ namespace infer {
  * fill a head's last strip. Slots past the end of a list may hold anything.
  *
  * In quantized keys or values, each four strips become  F16 scales[PAGE_SLOTS] | codes[PAGE_SLOTS],  with a
- * slot's codes as its record has them. */
+ * slot's codes as its record has them.
+ *
+ * A latent page has no values of its own: they are the strips of its keys from `first_value_dim` on. */
 constexpr int STRIP_DIMS = 8;
 constexpr int STRIP_BYTES = PAGE_SLOTS * COPY_BYTES;
 static_assert(PAGE_SLOTS == WARP_LANES);
@@ -25,17 +27,13 @@ static_assert(PAGE_SLOTS == WARP_LANES);
 struct page_layout {
     int32_t n_key_strips, n_value_strips;
     row_type key_type, value_type;
-    int32_t key_bytes, value_bytes;
+    int32_t values_offset, positions_offset;
     int32_t sketch_size;
+    bool is_latent;
+    int32_t first_value_dim;
 
-    ANYWHERE int32_t values_offset() const {
-        return key_bytes;
-    }
-    ANYWHERE int32_t positions_offset() const {
-        return key_bytes + value_bytes;
-    }
     ANYWHERE int32_t sketch_offset() const {
-        return positions_offset() + PAGE_SLOTS * (int32_t)sizeof(int32_t);
+        return positions_offset + PAGE_SLOTS * (int32_t)sizeof(int32_t);
     }
 };
 
@@ -87,6 +85,28 @@ enum class pages_read {
     SHARED
 };
 
+/* A score_step. */
+struct score_rule {
+    float scale;          /* makes the product of a query and a key an exponent of 2 */
+    float cap, cap_slope; /* for that product, or 0 */
+    float growth;
+    int32_t growth_period;
+    const float *sinks; /* NULL, or [n_heads][group_size] */
+
+    /* cap * tanh(product / cap). The GPU's own tanh has only 11 bits, and a cap is large. */
+    DEVICE float capped(float product) const {
+        return cap - __fdividef(2 * cap, 1 + fast_exp2(product * cap_slope));
+    }
+    DEVICE float gain_at(int32_t position) const {
+        return 1 + growth * logf((float)(1 + position / growth_period));
+    }
+    /* As an exponent of 2. */
+    DEVICE float sink(int32_t query_head) const {
+        return sinks ? sinks[query_head] * (float)M_LOG2E : -INFINITY;
+    }
+};
+
+/* A row is one of the op's, unless it is called a step row. */
 struct attention_job {
     const float *queries; /* [row][n_heads][group_size][key_size] */
     const float *keys;    /* [row][n_heads][key_size] */
@@ -95,11 +115,14 @@ struct attention_job {
     float *out;           /* [row][n_heads][group_size][value_size] */
     row_norm query_norm, key_norm;
     rope_step rope;
-    float scale; /* makes a score an exponent of 2 */
+    score_rule scores;
     int32_t n_rows;
-    int32_t n_heads, group_size; /* KV heads, and query heads for each */
+    const device_segment *segments; /* the rows that each has, which may be none */
+    bool omits_rows;                /* its rows are batch.selected_rows, and those are not all */
+    int32_t n_heads, group_size;    /* KV heads, and query heads for each */
     int32_t key_size, value_size;
     int32_t window; /* or 0 */
+    bool is_mutual;
     page_layout page;
     device_batch batch;
     const device_list *lists;
@@ -109,7 +132,21 @@ struct attention_job {
     float *log_totals; /* NULL, or [row][n_heads][group_size]: receives the log2 of each softmax's total */
 };
 
-/* A segment's rows in the cache of one KV head. */
+/* Whether each segment has one row, which is its only step row too. */
+inline bool is_decoding(const attention_job &job) {
+    return !job.omits_rows && job.batch.n_segments == job.n_rows;
+}
+
+DEVICE int32_t step_row_of(const attention_job &job, int32_t row) {
+    return job.omits_rows ? job.batch.selected_rows[row] : row;
+}
+
+/* Where a row's queries are. */
+DEVICE int32_t query_row(const attention_job &job, int32_t row) {
+    return job.reads == pages_read::SHARED ? job.batch.packed_rows[row] : row;
+}
+
+/* A segment's step rows in the cache of one KV head. */
 struct head_cache {
     device_segment segment;
     struct {
@@ -117,8 +154,8 @@ struct head_cache {
     } list;
     const int32_t *page_ids;
 
-    DEVICE int32_t slot_of(int32_t row) const {
-        return list.end_slot + row - segment.first_row;
+    DEVICE int32_t slot_of(int32_t step_row) const {
+        return list.end_slot + step_row - segment.first_row;
     }
     DEVICE uint8_t *page_of(const attention_job &job, int32_t slot) const {
         const int32_t id = page_ids[(slot - list.first_slot) / PAGE_SLOTS];
@@ -144,9 +181,8 @@ DEVICE int32_t *chosen_pages(const attention_job &job, const device_list &list) 
 /* What attention reads. With a choice, that is a list of the chosen pages alone. */
 DEVICE head_cache cache_of(const attention_job &job, int32_t segment, int32_t head) {
     if (job.reads == pages_read::SHARED) {
-        const device_segment pack = job.batch.packs[segment];
-        const device_list &list = list_of(job, job.batch.packed_rows[pack.first_row], head);
-        return {pack, {0, list.n_shared * PAGE_SLOTS}, job.batch.page_ids + list.first_page};
+        const device_list &list = list_of(job, job.batch.packed_rows[job.segments[segment].first_row], head);
+        return {{}, {0, list.n_shared * PAGE_SLOTS}, job.batch.page_ids + list.first_page};
     }
     const device_list &list = list_of(job, segment, head);
     const int32_t n_skipped = job.reads == pages_read::OWN ? list.n_shared : 0;
@@ -160,16 +196,16 @@ DEVICE head_cache cache_of(const attention_job &job, int32_t segment, int32_t he
 }
 
 DEVICE int32_t &stored_position(const attention_job &job, uint8_t *page, int32_t slot) {
-    return reinterpret_cast<int32_t *>(page + job.page.positions_offset())[slot % PAGE_SLOTS];
+    return reinterpret_cast<int32_t *>(page + job.page.positions_offset)[slot % PAGE_SLOTS];
 }
 
 /* It reads nothing that this step writes. */
-DEVICE int32_t first_visible_slot(const attention_job &job, const head_cache &cache, int32_t row) {
+DEVICE int32_t first_visible_slot(const attention_job &job, const head_cache &cache, int32_t step_row) {
     if (!job.window)
         return cache.list.first_slot;
     /* Positions rise by 1 or more from slot to slot, and if by just 1, the first probe settles it. */
-    const int32_t too_old = job.batch.positions[row] - job.window;
-    int32_t high = cache.slot_of(row), low = larger(cache.list.first_slot, high - job.window + 1);
+    const int32_t too_old = job.batch.positions[step_row] - job.window;
+    int32_t high = cache.slot_of(step_row), low = larger(cache.list.first_slot, high - job.window + 1);
     for (int32_t probe = low; low < high; probe = low + (high - low) / 2) {
         const int32_t position =
             probe < cache.list.end_slot
@@ -183,6 +219,16 @@ DEVICE int32_t first_visible_slot(const attention_job &job, const head_cache &ca
     return low;
 }
 
+struct slot_range {
+    int32_t first, end;
+};
+
+DEVICE slot_range slots_seen_by(const attention_job &job, const head_cache &cache, int32_t row) {
+    const int32_t step_row = step_row_of(job, row);
+    return {first_visible_slot(job, cache, step_row),
+            job.is_mutual ? cache.list.end_slot + cache.segment.n_rows : cache.slot_of(step_row) + 1};
+}
+
 /* A query, key or value on its way in, to be read one dimension at a time. */
 struct raw_head {
     const float *values;
@@ -190,6 +236,7 @@ struct raw_head {
     row_norm norm;
     rope_step rope;
     const float *angles;
+    float gain = 1;                /* by which a query's scale has grown */
     float mean, inverse_deviation; /* for the norm */
 
     DEVICE float normalized(int32_t dim) const {
@@ -198,8 +245,7 @@ struct raw_head {
         return (values[dim] - mean) * inverse_deviation * norm.gain[dim] + (norm.bias ? norm.bias[dim] : 0);
     }
 
-    /* Normalized and turned; 0 past the end. */
-    DEVICE float prepared(int32_t dim) const {
+    DEVICE float turned(int32_t dim) const {
         if (!rope.n_pairs || dim >= 2 * rope.n_pairs)
             return dim < size ? normalized(dim) : 0;
         const bool is_adjacent = rope.pairing == ROPE_ADJACENT;
@@ -208,6 +254,11 @@ struct raw_head {
         const int32_t pair = is_adjacent ? dim / 2 : dim - (is_second ? distance : 0);
         const float partner = is_second ? normalized(dim - distance) : -normalized(dim + distance);
         return normalized(dim) * angles[pair] + partner * angles[rope.n_pairs + pair];
+    }
+
+    /* 0 past the end. */
+    DEVICE float prepared(int32_t dim) const {
+        return turned(dim) * gain;
     }
 };
 
@@ -233,7 +284,11 @@ DEVICE const float *angles_of(const attention_job &job, int32_t row) {
 
 DEVICE raw_head query_head(const attention_job &job, int32_t row, int32_t head) {
     const size_t index = (size_t)row * job.n_heads * job.group_size + head;
-    return {job.queries + index * job.key_size, job.key_size, job.query_norm, job.rope, angles_of(job, row)};
+    raw_head query = {job.queries + index * job.key_size, job.key_size, job.query_norm, job.rope,
+                      angles_of(job, row)};
+    if (job.scores.growth_period)
+        query.gain = job.scores.gain_at(job.batch.positions[step_row_of(job, row)]);
+    return query;
 }
 
 DEVICE raw_head key_head(const attention_job &job, int32_t row, int32_t head) {
@@ -265,12 +320,15 @@ DEVICE void load_head(float *x, raw_head head, const float *basis, bool is_query
     __syncwarp();
 }
 
-/* What surrounds attention over a cache with an engine's choices. */
+/* What surrounds attention whose heads are stored first, by a kernel of their own. */
 struct cache_job : attention_job {
     const float *key_basis;
     int32_t stored_key_size, stored_value_size;
     int32_t n_watched, max_pages;
+    bool keeps_choices;
+    bool finishes_output;               /* from stored_out; otherwise that is `out` */
     float *stored_queries, *stored_out; /* laid out as `queries` and `out`, in the stored sizes */
+    float *unturned_queries;            /* with sparsity: prepared, and in the keys' basis */
 
     DEVICE const float *basis_of(int32_t head) const {
         return key_basis ? key_basis + head * 2 * key_size : nullptr;
@@ -279,16 +337,20 @@ struct cache_job : attention_job {
 
 void store_heads(step &s, const cache_job &job);
 void choose_pages(step &s, const cache_job &job);
-void finish_heads(step &s,
-                  const cache_job &job); /* turns the output back, and sketches the pages that are full */
+void finish_heads(step &s, const cache_job &job); /* and sketches the pages that are full */
 
-constexpr int32_t MAX_FLASH_SIZE = 256;
+constexpr int32_t MAX_FLASH_SIZE = 256, MAX_WIDE_KEY_SIZE = 576, MAX_WIDE_VALUE_SIZE = 512;
+
+inline bool has_wide_heads(const attention_job &job) {
+    return larger(job.key_size, job.value_size) > MAX_FLASH_SIZE;
+}
 
 void attend_plainly(step &s, const attention_job &job);
-/* These two need a positive scale, heads of at most MAX_FLASH_SIZE, and values in fours. */
-void attend_in_decoding(step &s, const attention_job &common); /* every segment has one row */
-void attend_in_prefill(step &s, const attention_job &job);
-void attend_in_packs(step &s, const attention_job &job); /* in decoding, in a full layer */
+/* The others need a positive scale, and values in fours. */
+void attend_in_decoding(step &s, const attention_job &common); /* not with wide heads */
+void attend_in_prefill(step &s, const attention_job &job);     /* likewise */
+void attend_widely(step &s, const attention_job &common);      /* with stored heads, and keys in pairs */
+void attend_in_packs(step &s, const attention_job &job);       /* in decoding, in a full layer */
 
 } // namespace infer
 

@@ -26,23 +26,33 @@ template <class Copier> void visit_page(const cache_spec &cache, Copier &&copy) 
     const page_layout page = page_layout_of(cache);
     const record_layout fields = record_layout_of(&cache);
     for (int32_t slot = 0, record = 0; slot < PAGE_SLOTS; slot++, record += fields.n_bytes) {
-        copy(page.positions_offset() + 4 * slot, record, 4);
+        copy(page.positions_offset + 4 * slot, record, 4);
         visit_row(0, record + fields.key_offset, cache.key_type, cache.key_size, slot, copy);
-        visit_row(page.values_offset(), record + fields.value_offset, cache.value_type, cache.value_size,
-                  slot, copy);
+        if (!cache.is_latent)
+            visit_row(page.values_offset, record + fields.value_offset, cache.value_type, cache.value_size,
+                      slot, copy);
     }
 }
 
 } // namespace
 
 page_layout page_layout_of(const cache_spec &cache) {
-    return {divide_up(stored_size(cache.key_type, cache.key_size), STRIP_DIMS),
-            divide_up(stored_size(cache.value_type, cache.value_size), STRIP_DIMS),
-            cache.key_type,
-            cache.value_type,
-            part_bytes(cache.key_type, cache.key_size),
-            part_bytes(cache.value_type, cache.value_size),
-            sketch_size(&cache)};
+    const int32_t key_bytes = part_bytes(cache.key_type, cache.key_size);
+    page_layout page = {divide_up(stored_size(cache.key_type, cache.key_size), STRIP_DIMS),
+                        divide_up(stored_size(cache.value_type, cache.value_size), STRIP_DIMS),
+                        cache.key_type,
+                        cache.value_type,
+                        key_bytes,
+                        key_bytes + part_bytes(cache.value_type, cache.value_size),
+                        sketch_size(&cache),
+                        cache.is_latent};
+    if (cache.is_latent) {
+        page.first_value_dim = first_value_dim(&cache) / STRIP_DIMS * STRIP_DIMS;
+        page.n_value_strips = page.n_key_strips - page.first_value_dim / STRIP_DIMS;
+        page.values_offset = part_bytes(cache.key_type, page.first_value_dim);
+        page.positions_offset = key_bytes;
+    }
+    return page;
 }
 
 size_t kv_page_bytes(const cache_spec &cache) {

@@ -23,7 +23,7 @@ __global__ void store_plainly(attention_job job) {
     const int32_t slot = cache.slot_of(row);
     uint8_t *page = cache.page_of(job, slot);
     store_head(page, slot, measured<WARP_LANES>(key_head(job, row, head)));
-    store_head(page + job.page.values_offset(), slot, value_head(job, row, head));
+    store_head(page + job.page.values_offset, slot, value_head(job, row, head));
     if (lane_index() == 0)
         stored_position(job, page, slot) = job.batch.positions[row];
 }
@@ -39,20 +39,24 @@ __global__ void attend_one_query(attention_job job) {
 
     const raw_head raw = measured<WARP_LANES>(query_head(job, row, head));
     for (int32_t dim = lane; dim < job.key_size; dim += WARP_LANES)
-        query[dim] = raw.prepared(dim) * job.scale;
+        query[dim] = raw.prepared(dim);
     for (int32_t dim = lane; dim < job.value_size; dim += WARP_LANES)
         blend[dim] = 0;
 
-    const head_cache cache = cache_of(job, job.batch.row_segments[row], head / job.group_size);
-    const int32_t end = cache.slot_of(row) + 1;
+    const int32_t segment = job.batch.row_segments[step_row_of(job, row)];
+    const head_cache cache = cache_of(job, segment, head / job.group_size);
+    const slot_range visible = slots_seen_by(job, cache, row);
     float peak = -INFINITY, total = 0;
-    for (int32_t first = first_visible_slot(job, cache, row), n; first < end; first += n) {
-        n = smaller(end - first, PAGE_SLOTS - first % PAGE_SLOTS);
+    for (int32_t first = visible.first, n; first < visible.end; first += n) {
+        n = smaller(visible.end - first, PAGE_SLOTS - first % PAGE_SLOTS);
         uint8_t *page = cache.page_of(job, first);
         __syncwarp();
-        float score = lane < n ? 0 : -INFINITY;
+        float product = 0;
         for (int32_t dim = 0; dim < job.key_size && lane < n; dim++)
-            score += query[dim] * stored_value(page, job.page.key_type, first + lane, dim);
+            product += query[dim] * stored_value(page, job.page.key_type, first + lane, dim);
+        if (job.scores.cap > 0)
+            product = job.scores.capped(product);
+        const float score = lane < n ? product * job.scores.scale : -INFINITY;
 
         const float new_peak = fmaxf(peak, warp_max(score)), fading = exp2f(peak - new_peak);
         peak = new_peak;
@@ -63,12 +67,15 @@ __global__ void attend_one_query(attention_job job) {
             float sum = blend[dim] * fading;
             for (int32_t i = 0; i < n; i++)
                 sum += weights[i] *
-                       stored_value(page + job.page.values_offset(), job.page.value_type, first + i, dim);
+                       stored_value(page + job.page.values_offset, job.page.value_type, first + i, dim);
             blend[dim] = sum;
         }
     }
+    total += exp2f(job.scores.sink(head) - peak);
     for (int32_t dim = lane; dim < job.value_size; dim += WARP_LANES)
         output_head(job, row, head)[dim] = blend[dim] / total;
+    if (job.log_totals && lane == 0)
+        *log_total_of(job, row, head) = peak + log2f(total);
 }
 
 } // namespace

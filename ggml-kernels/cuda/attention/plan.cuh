@@ -49,21 +49,22 @@ inline int32_t plan_blocks(step &s, flash_job &job, int32_t blocks_per_multiproc
 struct work_item {
     int32_t head;
     head_cache cache;
+    int32_t first_row;              /* of the segment */
     int32_t first_query, n_queries; /* of the segment; none if the block is not needed */
     int32_t part, n_parts;
     int32_t first_share; /* of the tile, if it has several parts */
 
     DEVICE int32_t row_of(const flash_job &job, int32_t query) const {
-        return cache.segment.first_row + (first_query + query) / job.group_size;
+        return first_row + (first_query + query) / job.group_size;
     }
     DEVICE int32_t query_head_of(const flash_job &job, int32_t query) const {
         return head * job.group_size + (first_query + query) % job.group_size;
     }
-    DEVICE float *output_of(const flash_job &job, int32_t query) const {
-        return output_head(job, row_of(job, query), query_head_of(job, query));
+    DEVICE slot_range seen_by(const flash_job &job, int32_t query) const {
+        return slots_seen_by(job, cache, row_of(job, query));
     }
-    DEVICE float *log_total(const flash_job &job, int32_t query) const {
-        return log_total_of(job, row_of(job, query), query_head_of(job, query));
+    DEVICE slot_range seen_by_any(const flash_job &job) const {
+        return {seen_by(job, 0).first, seen_by(job, n_queries - 1).end};
     }
     DEVICE float *records_of(const flash_job &job, int32_t of_part, int size) const {
         return job.records +
@@ -81,7 +82,7 @@ DEVICE segment_load load_of(const flash_job &job, int32_t segment) {
         return {};
     const head_cache cache = cache_of(job, segment, 0);
     const int32_t n_slots = cache.list.end_slot + cache.segment.n_rows - cache.list.first_slot;
-    return {divide_up(cache.segment.n_rows * job.group_size, job.tile_queries),
+    return {divide_up(job.segments[segment].n_rows * job.group_size, job.tile_queries),
             divide_up(n_slots, PAGE_SLOTS)};
 }
 
@@ -123,9 +124,10 @@ DEVICE work_item find_work(const flash_job &job) {
         const int32_t tile = from_end / work.n_parts;
         work.first_share = n_taken_shares - (tile + 1) * work.n_parts;
         work.cache = cache_of(job, first + lane, work.head);
+        const device_segment rows = job.segments[first + lane];
+        work.first_row = rows.first_row;
         work.first_query = tile * job.tile_queries;
-        work.n_queries =
-            smaller(job.tile_queries, work.cache.segment.n_rows * job.group_size - work.first_query);
+        work.n_queries = smaller(job.tile_queries, rows.n_rows * job.group_size - work.first_query);
         break;
     }
     return work;
@@ -146,10 +148,6 @@ DEVICE const work_item &work_of_block(const flash_job &job) {
     __syncthreads();
     return work;
 }
-
-struct slot_range {
-    int32_t first, end;
-};
 
 /* This part's whole pages, out of those that its tile sees. It may have none, unless it is the last. */
 DEVICE slot_range pages_of_part(const work_item &work, slot_range visible) {

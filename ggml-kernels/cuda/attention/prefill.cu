@@ -34,8 +34,7 @@ template <int TEAM_LANES> __global__ void __launch_bounds__(STORE_THREADS) store
         place = place_in_page(job, page, slot, is_value, strip);
         position = is_value && strip == 0 ? &stored_position(job, page, slot) : nullptr;
     } else {
-        raw = query_head(job, job.reads == pages_read::SHARED ? job.batch.packed_rows[row] : row,
-                         head * job.group_size + in_group);
+        raw = query_head(job, query_row(job, row), head * job.group_size + in_group);
         if (strip < job.size / STRIP_DIMS)
             place = reinterpret_cast<uint4 *>(rounded_query(job, head, row, in_group, job.size)) + strip;
     }
@@ -66,8 +65,7 @@ template <int SIZE, int N_TILES, int N_PAGES> struct prefill_block {
 
     DEVICE static void copy_queries(const flash_job &job, const work_item &work) {
         constexpr int N_STRIPS = SIZE / STRIP_DIMS;
-        const uint8_t *first =
-            rounded_query(job, work.head, work.cache.segment.first_row, work.first_query, SIZE);
+        const uint8_t *first = rounded_query(job, work.head, work.first_row, work.first_query, SIZE);
 #pragma unroll 4
         for (int i = (int)threadIdx.x; i < TILE_QUERIES * N_STRIPS; i += N_THREADS) {
             const int index = i / N_STRIPS, offset = i % N_STRIPS * COPY_BYTES;
@@ -99,16 +97,12 @@ __global__ void __launch_bounds__(N_THREADS, 2) prefill(flash_job job) {
     if (work.n_queries == 0)
         return;
 
-    const slot_range visible = {first_visible_slot(job, work.cache, work.row_of(job, 0)),
-                                IS_STORED && job.reads == pages_read::SHARED
-                                    ? work.cache.list.end_slot
-                                    : work.cache.slot_of(work.row_of(job, work.n_queries - 1)) + 1};
+    const slot_range visible = work.seen_by_any(job);
     const slot_range part = pages_of_part(work, visible);
     const int32_t end_slot = smaller(part.end, visible.end);
     if (threadIdx.x < block::TILE_QUERIES) {
-        const int32_t row = work.row_of(job, smaller((int32_t)threadIdx.x, work.n_queries - 1));
-        block::visible_to((int)threadIdx.x) = {first_visible_slot(job, work.cache, row),
-                                               smaller(work.cache.slot_of(row) + 1, end_slot)};
+        const slot_range seen = work.seen_by(job, smaller((int32_t)threadIdx.x, work.n_queries - 1));
+        block::visible_to((int)threadIdx.x) = {seen.first, smaller(seen.end, end_slot)};
     }
     page_walk walk = {part.first, PAGE_SLOTS, (part.end - part.first) / PAGE_SLOTS};
     const int32_t n_stages = divide_up(walk.n_pages, N_PAGES);
@@ -137,34 +131,26 @@ __global__ void __launch_bounds__(N_THREADS, 2) prefill(flash_job job) {
         if (first_query >= work.n_queries || first >= newest.end || end <= oldest.first)
             continue;
         attention.compute_scores(block::query(first_query + lane_index() % MMA_QUERIES), block::stage(index));
+        attention.cap(job.scores);
         if (first < newest.first || end > oldest.end) {
 #pragma unroll
             for (int q = 0; q < attention.N_QUERIES; q++)
                 attention.mask(q, block::visible_to(first_query + attention.query_of(q)), first);
         }
-        attention.weigh(job.scale);
-        attention.add_values(block::stage(index));
+        attention.weigh(job.scores.scale);
+        attention.add_values(block::stage(index) + keys_bytes(SIZE));
     }
 
     attention.finish();
 #pragma unroll
     for (int q = 0; q < attention.N_QUERIES; q++) {
         const int query = first_query + attention.query_of(q);
-        if (query >= work.n_queries)
-            continue;
-        if (IS_STORED && job.log_totals && work.n_parts == 1 && lane_index() % 4 == 0)
-            *work.log_total(job, query) = attention.peak[q] + log2f(attention.total[q]);
-        if (work.n_parts == 1)
-            attention.write_blend(q, work.output_of(job, query), job.value_size,
-                                  __fdividef(1, attention.total[q]));
-        else
-            attention.write_record(q, work.records_of(job, work.part, SIZE) + query * record_floats(SIZE));
+        if (query < work.n_queries)
+            attention.write(q, target_of_part(job, work, query, SIZE));
     }
     if (work.n_parts > 1 && is_last_to_finish(job, work))
-        merge_records<SIZE, 8, 4>(records_of_parts(job, work, SIZE), work.n_queries, [&](int query) {
-            return merge_target{work.output_of(job, query), job.value_size, false,
-                                IS_STORED ? work.log_total(job, query) : nullptr};
-        });
+        merge_records<SIZE, 8, 4>(records_of_parts(job, work, SIZE), work.n_queries,
+                                  [&](int query) { return to_output(job, work, query); });
 }
 
 template <int SIZE, int N_TILES, int N_PAGES> void launch_prefill(step &s, const attention_job &common) {

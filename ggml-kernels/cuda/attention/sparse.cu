@@ -9,18 +9,16 @@ namespace {
 constexpr int N_WARPS = 8, N_THREADS = N_WARPS * WARP_LANES;
 constexpr int BLOCKS_PER_LIST = 32, QUERIES_AT_ONCE = 4;
 
-/* Shared memory is  queries[group_size][key_size] | cosines[group_size]. */
+/* Shared memory is a cosine for each query. */
 struct chooser {
     const cache_job &job;
     const device_list &list;
     head_cache cache;
     int32_t n_pages;
+    const float *queries; /* [group_size][key_size], or NULL if there is nothing to choose */
 
-    DEVICE float *queries() const {
-        return reinterpret_cast<float *>(shared_memory());
-    }
     DEVICE float *cosines() const {
-        return queries() + job.group_size * job.key_size;
+        return reinterpret_cast<float *>(shared_memory());
     }
     DEVICE float *choosing_queries() const {
         return reinterpret_cast<float *>(list.choice + 1);
@@ -32,13 +30,13 @@ struct chooser {
         return reinterpret_cast<float *>(merits()) + (1 + g) * job.max_pages;
     }
 
-    /* Returns whether the last choice no longer stands. */
-    DEVICE bool take_queries(int32_t head) const {
-        const bool has_choice = list.choice->n_chosen > 0 && list.choice->n_pages == n_pages;
+    /* For the whole block. */
+    DEVICE bool must_choose() const {
+        const bool has_choice =
+            job.keeps_choices && list.choice->n_chosen > 0 && list.choice->n_pages == n_pages;
         for (int32_t g = warp_index(); g < job.group_size; g += N_WARPS) {
-            float *now = queries() + g * job.key_size, product = 0, now_squares = 0, then_squares = 0;
-            load_head(now, query_head(job, cache.segment.first_row, head * job.group_size + g),
-                      job.basis_of(head), true);
+            const float *now = queries + g * job.key_size;
+            float product = 0, now_squares = 0, then_squares = 0;
             for (int32_t dim = lane_index(); dim < job.key_size && has_choice; dim += WARP_LANES) {
                 const float then = choosing_queries()[g * job.key_size + dim];
                 product += now[dim] * then;
@@ -71,8 +69,7 @@ struct chooser {
             const float key = half_at(lows + 2 * dim) + half_at(steps + 2 * dim) * (float)code;
 #pragma unroll
             for (int q = 0; q < QUERIES_AT_ONCE; q++)
-                scores[q] +=
-                    key * queries()[smaller(first_query + q, job.group_size - 1) * job.key_size + dim];
+                scores[q] += key * queries[smaller(first_query + q, job.group_size - 1) * job.key_size + dim];
         }
 #pragma unroll
         for (int q = 0; q < QUERIES_AT_ONCE; q++) {
@@ -130,14 +127,17 @@ struct chooser {
 DEVICE chooser chooser_of_block(const cache_job &job) {
     const int32_t segment = (int32_t)blockIdx.x, head = (int32_t)blockIdx.y;
     const device_list &list = list_of(job, segment, head);
-    return {job, list, whole_cache_of(job, segment, head), list.end_slot / PAGE_SLOTS + 1};
+    const device_segment rows = job.segments[segment];
+    const size_t first_query = ((size_t)rows.first_row * job.n_heads + head) * job.group_size;
+    return {job, list, whole_cache_of(job, segment, head), list.end_slot / PAGE_SLOTS + 1,
+            list.choice && rows.n_rows > 0 ? job.unturned_queries + first_query * job.key_size : nullptr};
 }
 
 __global__ void __launch_bounds__(N_THREADS) estimate_pages(cache_job job) {
     let_next_kernel_start();
     wait_for_previous_kernel();
     const chooser c = chooser_of_block(job);
-    if (!c.list.choice || !c.take_queries((int32_t)blockIdx.y))
+    if (!c.queries || !c.must_choose())
         return;
     for (int32_t page = (int32_t)blockIdx.z * N_WARPS + warp_index(); page < c.n_pages - 1;
          page += (int32_t)gridDim.z * N_WARPS)
@@ -149,15 +149,15 @@ __global__ void __launch_bounds__(N_THREADS) pick_pages(cache_job job) {
     let_next_kernel_start();
     wait_for_previous_kernel();
     const chooser c = chooser_of_block(job);
-    if (!c.list.choice)
+    if (!c.queries)
         return;
-    if (!c.take_queries((int32_t)blockIdx.y)) {
+    if (!c.must_choose()) {
         if (threadIdx.x == 0) /* the newest page may have been copied since */
             chosen_pages(job, c.list)[c.list.n_chosen - 1] = c.cache.page_ids[c.n_pages - 1];
         return;
     }
     for (int32_t i = (int32_t)threadIdx.x; i < job.group_size * job.key_size; i += N_THREADS)
-        c.choosing_queries()[i] = c.queries()[i];
+        c.choosing_queries()[i] = c.queries[i];
     if (warp_index() > 0)
         return;
     for (int32_t g = 0; g < job.group_size; g++)
@@ -170,7 +170,7 @@ __global__ void __launch_bounds__(N_THREADS) pick_pages(cache_job job) {
 } // namespace
 
 void choose_pages(step &s, const cache_job &job) {
-    const int32_t shared_bytes = job.group_size * (job.key_size + 1) * (int32_t)sizeof(float);
+    const int32_t shared_bytes = job.group_size * (int32_t)sizeof(float);
     const int32_t n_blocks = smaller(BLOCKS_PER_LIST, divide_up(job.max_pages, N_WARPS));
     launch(s, estimate_pages, {dim3(s.batch.n_segments, job.n_heads, n_blocks), N_THREADS, shared_bytes},
            job);

@@ -1,5 +1,6 @@
-/* Heads on their way into and out of a cache that is quantized, watched or sketched. A warp has one head, in
- * shared memory, and a lane one dimension of each group. cache_rows.h says what is done to them. */
+/* Heads on their way into and out of a cache that is quantized, watched, sketched, latent or wide. A warp has
+ * one head, in shared memory, and a lane one dimension of each group. cache_rows.h says what is done to them.
+ */
 #include "cuda/attention/job.cuh"
 
 namespace infer {
@@ -83,43 +84,48 @@ DEVICE void store_row(uint8_t *part, row_type type, int32_t slot, float *x, int3
 
 /* Rows that a later one of the step would overwrite are not watched. */
 DEVICE void store_query(const cache_job &job, int32_t row, int32_t head, int32_t in_group, float *x) {
-    const int32_t segment = job.batch.row_segments[row], query = head * job.group_size + in_group;
-    const int32_t size = job.stored_key_size;
-    const head_cache cache = whole_cache_of(job, segment, head);
+    const int32_t query = head * job.group_size + in_group, size = job.stored_key_size;
+    const size_t index = (size_t)row * job.n_heads * job.group_size + query;
     load_head(x, query_head(job, row, query), job.basis_of(head), true);
+    for (int32_t dim = lane_index(); job.unturned_queries && dim < job.key_size; dim += WARP_LANES)
+        job.unturned_queries[index * job.key_size + dim] = x[dim];
     turn(x, job.page.key_type, job.key_size, size);
+    for (int32_t dim = lane_index(); dim < size; dim += WARP_LANES)
+        job.stored_queries[index * size + dim] = x[dim];
+    if (job.n_watched == 0)
+        return;
+
+    const int32_t segment = job.batch.row_segments[row];
+    const head_cache cache = whole_cache_of(job, segment, head);
     uint16_t *watched = list_of(job, segment, head).queries;
     const bool is_watched = watched && cache.segment.first_row + cache.segment.n_rows - row <= job.n_watched;
-    for (int32_t dim = lane_index(); dim < size; dim += WARP_LANES) {
-        job.stored_queries[((size_t)row * job.n_heads * job.group_size + query) * size + dim] = x[dim];
-        if (is_watched)
-            watched[(cache.slot_of(row) % job.n_watched * job.group_size + in_group) * size + dim] =
-                saturated_half(x[dim] * job.scale);
-    }
+    for (int32_t dim = lane_index(); is_watched && dim < size; dim += WARP_LANES)
+        watched[(cache.slot_of(row) % job.n_watched * job.group_size + in_group) * size + dim] =
+            saturated_half(x[dim] * job.scores.scale);
 }
 
-/* The grid is [key, value and each query][KV head][row]. */
+/* The grid is [each query, then the key and the value if they are to be stored][KV head][row]. */
 __global__ void store_head(cache_job job) {
     let_next_kernel_start();
     wait_for_previous_kernel();
-    const int32_t row = (int32_t)blockIdx.x, head = (int32_t)blockIdx.y;
+    const int32_t row = (int32_t)blockIdx.x, head = (int32_t)blockIdx.y, in_group = (int32_t)blockIdx.z;
     float *x = reinterpret_cast<float *>(shared_memory());
-    if (blockIdx.z >= 2)
-        return store_query(job, row, head, (int32_t)blockIdx.z - 2, x);
+    if (in_group < job.group_size)
+        return store_query(job, row, head, in_group, x);
 
     const head_cache cache = whole_cache_of(job, job.batch.row_segments[row], head);
     const int32_t slot = cache.slot_of(row);
     uint8_t *page = cache.page_of(job, slot);
-    if (blockIdx.z == 0) {
+    if (in_group == job.group_size) {
         load_head(x, key_head(job, row, head), job.basis_of(head), false);
         store_row(page, job.page.key_type, slot, x, job.key_size, job.stored_key_size);
+        if (lane_index() == 0)
+            stored_position(job, page, slot) = job.batch.positions[row];
         return;
     }
     load_head(x, value_head(job, row, head), nullptr, false);
-    store_row(page + job.page.values_offset(), job.page.value_type, slot, x, job.value_size,
+    store_row(page + job.page.values_offset, job.page.value_type, slot, x, job.value_size,
               job.stored_value_size);
-    if (lane_index() == 0)
-        stored_position(job, page, slot) = job.batch.positions[row];
 }
 
 /* ---- Out ---- */
@@ -164,24 +170,50 @@ DEVICE void sketch_page(const cache_job &job, uint8_t *page, float *x) {
     }
 }
 
-/* The grid is [the page, and each query if values are quantized][KV head][row]. */
+/* What the slots keep of a softmax beside its sink. In a basis, their scores lack query · centres. */
+DEVICE float share_of_slots(const cache_job &job, int32_t row, int32_t query, const float *centres) {
+    const raw_head raw = measured<WARP_LANES>(query_head(job, row, query));
+    float lack = 0;
+    for (int32_t dim = lane_index(); centres && dim < job.key_size; dim += WARP_LANES)
+        lack += raw.prepared(dim) * centres[dim];
+    const float level = *log_total_of(job, row, query) + warp_sum(lack) * job.scores.scale;
+    return 1 / (1 + exp2f(job.scores.sink(query) - level));
+}
+
+/* A latent value is turned back as the end of a key, and taken out of the keys' basis. */
+DEVICE void finish_output(const cache_job &job, int32_t row, int32_t head, int32_t in_group, float *x) {
+    const int32_t query = head * job.group_size + in_group, first = job.page.first_value_dim;
+    const int32_t end = first + job.stored_value_size;
+    const float *stored =
+        job.stored_out + ((size_t)row * job.n_heads * job.group_size + query) * job.stored_value_size;
+    for (int32_t dim = lane_index(); dim < end; dim += WARP_LANES)
+        x[dim] = dim < first ? 0 : stored[dim - first];
+    turn(x, job.page.value_type, end, end);
+    __syncwarp();
+
+    const float *basis = job.basis_of(head);
+    const float share = job.log_totals ? share_of_slots(job, row, query, basis) : 1;
+    const int32_t n_skipped = job.page.is_latent ? job.key_size - job.value_size : 0;
+    for (int32_t dim = n_skipped + lane_index(); dim < n_skipped + job.value_size; dim += WARP_LANES) {
+        const float value =
+            job.page.is_latent && basis ? x[dim] / basis[job.key_size + dim] + basis[dim] : x[dim];
+        output_head(job, row, query)[dim - n_skipped] = value * share;
+    }
+}
+
+/* The grid is [the page, and each query if the output needs it][KV head][row]. */
 __global__ void finish_head(cache_job job) {
     let_next_kernel_start();
     wait_for_previous_kernel();
     const int32_t row = (int32_t)blockIdx.x, head = (int32_t)blockIdx.y;
     float *x = reinterpret_cast<float *>(shared_memory());
-    if (blockIdx.z == 0) {
-        const head_cache cache = whole_cache_of(job, job.batch.row_segments[row], head);
-        if (job.page.sketch_size > 0 && cache.slot_of(row) % PAGE_SLOTS == PAGE_SLOTS - 1)
-            sketch_page(job, cache.page_of(job, cache.slot_of(row)), x);
+    if (blockIdx.z > 0)
+        return finish_output(job, row, head, (int32_t)blockIdx.z - 1, x);
+    if (job.is_stored || job.page.sketch_size == 0)
         return;
-    }
-    const int32_t query = head * job.group_size + (int32_t)blockIdx.z - 1, n_stored = job.stored_value_size;
-    for (int32_t dim = lane_index(); dim < n_stored; dim += WARP_LANES)
-        x[dim] = job.stored_out[((size_t)row * job.n_heads * job.group_size + query) * n_stored + dim];
-    turn(x, job.page.value_type, n_stored, n_stored);
-    for (int32_t dim = lane_index(); dim < job.value_size; dim += WARP_LANES)
-        output_head(job, row, query)[dim] = x[dim];
+    const head_cache cache = whole_cache_of(job, job.batch.row_segments[row], head);
+    if (cache.slot_of(row) % PAGE_SLOTS == PAGE_SLOTS - 1)
+        sketch_page(job, cache.page_of(job, cache.slot_of(row)), x);
 }
 
 launch_shape warp_for_each(const cache_job &job, int32_t n_per_head) {
@@ -193,12 +225,12 @@ launch_shape warp_for_each(const cache_job &job, int32_t n_per_head) {
 } // namespace
 
 void store_heads(step &s, const cache_job &job) {
-    launch(s, store_head, warp_for_each(job, 2 + job.group_size), job);
+    const int32_t n_stored = job.is_stored ? 0 : job.page.is_latent ? 1 : 2;
+    launch(s, store_head, warp_for_each(job, job.group_size + n_stored), job);
 }
 
 void finish_heads(step &s, const cache_job &job) {
-    launch(s, finish_head, warp_for_each(job, 1 + (job.page.value_type == ROW_F16 ? 0 : job.group_size)),
-           job);
+    launch(s, finish_head, warp_for_each(job, 1 + (job.finishes_output ? job.group_size : 0)), job);
 }
 
 } // namespace infer
