@@ -100,10 +100,8 @@ static op_cost attention_cost(const program *p, const op *node, const step_batch
         for (int32_t head = 0; head < cache->n_heads; head++)
             count_seen_slots(&counts, cache, node, batch, s, count_old_slots(cache, &s->lists[layer][head]));
     const int32_t widths = p->values[node->inputs[0]].width + p->values[node->outputs[0]].width;
-    const int32_t slot_bytes = stored_bytes(cache->key_type, cache->key_size) +
-                               (cache->is_latent ? 0 : stored_bytes(cache->value_type, cache->value_size));
     return (op_cost){.macs[ARITHMETIC_FLOAT] = counts.n_pairs * widths / cache->n_heads,
-                     .bytes = counts.n_slots * slot_bytes};
+                     .bytes = counts.n_slots * stored_slot_bytes(cache)};
 }
 
 op_cost infer_op_cost(const backend *device, const program *p, const op *node, const step_batch *batch) {

@@ -4,7 +4,10 @@
 #include <stdlib.h>
 
 #include "base/memory.h"
+#include "engine/key_bases.h"
+#include "engine/model.h"
 #include "engine/origin.h"
+#include "graph/compiled.h"
 #include "host.h"
 
 enum {
@@ -123,6 +126,13 @@ static const setting settings[] = {
       .eviction_policy = "random",
       .budget_share = 0.7f,
       .attention_sparsity = 0.5f}},
+    {"deepseek2-lite", {.key_type = INFER_CACHE_Q8_0, .eviction_policy = "auto", .budget_share = 0.4f}},
+    {"deepseek2-v3", {.eviction_policy = "compactor", .budget_tokens = 224, .attention_sparsity = 0.4f}},
+    {"gemma4-shared", {.key_type = INFER_CACHE_Q4_0, INFER_CACHE_Q8_0, .attention_sparsity = 0.6f}},
+    {"gemma4-shared", {.eviction_policy = "auto", .budget_tokens = 160, .flags = INFER_ENGINE_ENDLESS}},
+    {"gpt-oss", {.key_type = INFER_CACHE_Q4_0, .eviction_policy = "fastgen", .budget_share = 0.5f}},
+    {"gemma2", {.key_type = INFER_CACHE_Q8_0, .attention_sparsity = 0.5f}},
+    {"mistral3", {.budget_tokens = 96, .flags = INFER_ENGINE_ENDLESS}},
 };
 
 static void check_company(const infer_model *model, infer_engine_options options, const outcome *expected) {
@@ -272,7 +282,7 @@ static void requests_that_arrive_together_read_their_prefix_once(void **state) {
 
 static void windows_and_states_resume_from_snapshots(void **state) {
     (void)state;
-    const char *names[] = {"gemma3", "qwen35"};
+    const char *names[] = {"gemma3", "qwen35", "gemma4-shared"};
     for (size_t n = 0; n < COUNT(names); n++) {
         infer_model *model = load_tiny_model(names[n]);
         infer_engine *engine = create_engine(model, (infer_engine_options){0});
@@ -453,8 +463,9 @@ static void silence(char *bytes, size_t n_bytes) {
  * predict as a plain prompt of the tokens that it kept, but for the rounding of keys. */
 static void a_stream_is_like_a_prompt_of_what_it_keeps(void **state) {
     (void)state;
-    const char *names[] = {"llama", "gptneox", "mistral-window"};
-    for (size_t i = 0; i < 2 * COUNT(names); i++) {
+    const char *names[] = {"llama", "gptneox", "mistral-window", "deepseek2-lite", "mistral3"};
+    /* The last has scores so sharp that 8-bit keys are too far off even without a stream. */
+    for (size_t i = 0; i < 2 * COUNT(names) - 1; i++) {
         infer_model *model = load_model(patched(names[i / 2], "blk.1.attn_output.weight", silence).text,
                                         (infer_model_options){.context_length = 128});
         infer_request stream = make_request(0, 1000, 1), kept = make_request(0, 104, 1);
@@ -504,6 +515,62 @@ static void a_large_key_bias_does_not_ruin_quantized_keys(void **state) {
         fail_msg("the bias takes the error from %g to %g", errors[0], errors[1]);
 }
 
+/* Each of these meets the keys' basis in a way of its own, where a slip costs far more than rounding. */
+static void quantized_keys_serve_sinks_caps_latents_and_borrowers(void **state) {
+    (void)state;
+    const char *names[] = {"gpt-oss", "gemma2", "deepseek2-lite", "gemma4-shared"};
+    for (size_t i = 0; i < COUNT(names); i++) {
+        infer_model *model = load_tiny_model(names[i]);
+        infer_engine_options options = {.activation_bits = 16};
+        outcome *exact = predict_cold(model, options, usual_request());
+        options.key_type = options.value_type = INFER_CACHE_Q8_0;
+        outcome *rounded = predict_cold(model, options, usual_request());
+        int32_t n_far = 0; /* at a few positions, rounding may change the choice of an expert */
+        for (int32_t k = 0; k < N_PROMPT - N_CONTEXT; k++)
+            n_far += !(distance(rounded->logits[k], exact->logits[k], N_VOCAB) < 0x1p-5);
+        free(exact);
+        free(rounded);
+        infer_model_free(model);
+        if (n_far > (N_PROMPT - N_CONTEXT) / 4)
+            fail_msg("%s is far off at %d positions", names[i], n_far);
+    }
+}
+
+/* Centres would move all of a query's scores, which a cap does not ignore. */
+static void keys_are_centred_unless_their_scores_are_capped(void **state) {
+    (void)state;
+    for (int has_cap = 0; has_cap < 2; has_cap++) {
+        infer_model *model = load_tiny_model(has_cap ? "gemma2" : "gemma3");
+        const infer_engine_options options = {.key_type = INFER_CACHE_Q8_0};
+        cache_setup setup = {0};
+        infer_error error;
+        assert_ok(infer_caches_set_up(&setup, model->graph, 128, &options, &error), error);
+        assert_ok(infer_key_bases_create(&setup, model, (run_options){.n_threads = 1}, &error), error);
+        for (int32_t layer = 0; layer < model->graph->n_layers; layer++)
+            for (int32_t dim = 0; dim < setup.caches[layer].key_size; dim++)
+                assert_int_equal(setup.keys[layer].basis[dim] == 0, has_cap);
+        infer_key_bases_release(&setup, model);
+        infer_arena_release(&setup.memory);
+        infer_model_free(model);
+    }
+}
+
+/* A slot is a position and a key. */
+static void a_latent_cache_keeps_no_values(void **state) {
+    (void)state;
+    infer_model *model = load_tiny_model("deepseek2-lite");
+    const uint64_t key_size = (uint64_t)model->graph->caches[0].key_size;
+    const uint64_t n_bytes = 320 * (uint64_t)model->graph->n_layers * (4 + 2 * key_size);
+    infer_engine *engine = create_engine(model, (infer_engine_options){0});
+    run_request(engine, make_request(0, 320, 1));
+    assert_int_equal(infer_engine_get_stats(engine)->cache_bytes, n_bytes);
+    str_buffer saved = save(engine);
+    assert_in_range(saved.length, n_bytes, n_bytes + 320 * sizeof(infer_token) + 256);
+    infer_str_release(&saved);
+    infer_engine_free(engine);
+    infer_model_free(model);
+}
+
 static void bad_options_are_named(void **state) {
     (void)state;
     const struct {
@@ -524,6 +591,8 @@ static void bad_options_are_named(void **state) {
          "kvcompose reads the whole prompt twice",
          {.eviction_policy = "kvcompose", .budget_tokens = 99}},
         {"qwen3", "key_type", {.key_type = 3}},
+        {"deepseek2-lite", "(-ctv) cannot differ", {.key_type = INFER_CACHE_Q8_0, INFER_CACHE_Q4_0}},
+        {"deepseek2-lite", "(-ctv) cannot differ", {.value_type = INFER_CACHE_Q8_0}},
         {"gpt2", "learned positions", {.flags = INFER_ENGINE_ENDLESS}},
         {"mistral-window", "eviction acts on layers of full attention", {.budget_share = 0.5f}},
         {"mistral-window", "sparse attention acts on layers of full", {.attention_sparsity = 0.5f}},
@@ -578,6 +647,9 @@ int main(void) {
         cmocka_unit_test(a_prompt_that_is_admitted_has_room_for_its_replay),
         cmocka_unit_test(a_stream_is_like_a_prompt_of_what_it_keeps),
         cmocka_unit_test(a_large_key_bias_does_not_ruin_quantized_keys),
+        cmocka_unit_test(quantized_keys_serve_sinks_caps_latents_and_borrowers),
+        cmocka_unit_test(keys_are_centred_unless_their_scores_are_capped),
+        cmocka_unit_test(a_latent_cache_keeps_no_values),
         cmocka_unit_test(bad_options_are_named),
         cmocka_unit_test(any_allocation_may_fail_as_keys_get_their_bases),
     };

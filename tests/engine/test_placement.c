@@ -65,8 +65,9 @@ static void record(logit_rows *out, infer_model *model) {
 
 static void every_placement_gives_the_bits_of_the_cpu(void **state) {
     (void)state;
-    static const char *const models[] = {"llama-tied-biases", "qwen3moe", "gemma3", "gpt2",
-                                         "gptneox",           "qwen35"};
+    static const char *const models[] = {
+        "llama-tied-biases", "qwen3moe",     "gemma3", "gpt2", "gptneox", "qwen35",
+        "gemma4-shared",     "deepseek2-v3", "gpt-oss"};
     static const infer_model_options placements[] = {
         {.devices = NULL},
         {.devices = "CUDA1", .flags = INFER_MODEL_NO_REPACK | INFER_MODEL_NO_MMAP},
@@ -156,6 +157,23 @@ static void the_model_says_where_it_runs(void **state) {
     assert_contains(work[1], "attention;");
     infer_engine_free(engine);
     infer_model_free(model);
+}
+
+static void expect_placement(const char *name, infer_model_options options, const char *expected) {
+    infer_model *model = load(name, options);
+    assert_string_equal(infer_model_get_info(model)->placement, expected);
+    infer_model_free(model);
+}
+
+/* Its layers 3 to 5 read the caches of layers 1 and 2. */
+static void borrowers_follow_their_caches_and_a_second_table_stays(void **state) {
+    (void)state;
+    fake_gpus_reset(1, PLENTY);
+    expect_placement("gemma4-shared", (infer_model_options){.n_gpu_layers = 5},
+                     "CPU (generic): embedding, layers 0-1, attention of layers 3-4; "
+                     "CUDA0 (fake GPU): layers 2-5, output");
+    expect_placement("gemma4-shared", (infer_model_options){0},
+                     "CPU (generic): per-layer embedding; CUDA0 (fake GPU): embedding, layers 0-5, output");
 }
 
 static void gpus_without_work_are_closed(void **state) {
@@ -531,6 +549,7 @@ int main(void) {
         cmocka_unit_test(every_placement_gives_the_bits_of_the_cpu),
         cmocka_unit_test(shared_pages_are_copied_on_their_own_device),
         cmocka_unit_test(the_model_says_where_it_runs),
+        cmocka_unit_test(borrowers_follow_their_caches_and_a_second_table_stays),
         cmocka_unit_test(gpus_without_work_are_closed),
         cmocka_unit_test(activation_bits_reach_a_gpu_as_given),
         cmocka_unit_test(a_plan_matches_the_load_and_skips_the_self_check),

@@ -257,6 +257,17 @@ static void a_sparse_mlp_meets_every_circumstance(void **state) {
         check_subject(&(subject){"llama", turn % 2 ? "Q4_K" : "Q4_0", 8, 0.5f}, NULL, turn, false);
 }
 
+/* On the best layer alone, and unless thoroughly, in a few circumstances each. */
+static void other_kinds_of_attention_and_experts(void **state) {
+    (void)state;
+    static const subject subjects[] = {
+        {"gemma4-shared", "Q8_0", 8}, {"gemma4-shared", "F16", 16},  {"gemma4-experts", "Q8_0", 8},
+        {"deepseek2-v3", "Q8_0", 8},  {"deepseek2-lite", "F16", 16}, {"gpt-oss", "Q4_0", 8},
+        {"gemma2", "F16", 16},        {"mistral3", "Q8_0", 8},       {"qwen35moe", "Q8_0", 8}};
+    for (size_t i = 0; i < COUNT(subjects); i++)
+        check_subject(&subjects[i], NULL, 3 * i, is_full);
+}
+
 static void two_threads_run_engines_on_one_model(void **state) {
     (void)state;
     const subject s = {"qwen35", "F16", 16};
@@ -287,6 +298,7 @@ int main(int argc, char **argv) {
             n_failed += cmocka_run_group_tests(on_layer, NULL, NULL);
     }
     const struct CMUnitTest tests[] = {cmocka_unit_test(a_sparse_mlp_meets_every_circumstance),
+                                       cmocka_unit_test(other_kinds_of_attention_and_experts),
                                        cmocka_unit_test(two_threads_run_engines_on_one_model)};
     return n_failed + cmocka_run_group_tests(tests, NULL, NULL);
 }
