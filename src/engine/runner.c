@@ -25,9 +25,9 @@ static infer_status check_suits_model(const infer_engine_options *o, const infer
                           o->budget_tokens > 0 || o->budget_share > 0 || o->attention_sparsity > 0 ||
                           o->flags & INFER_ENGINE_ENDLESS;
     if (info->is_bidirectional && is_lossy)
-        return FAIL(
-            error, INFER_ERROR_UNSUPPORTED,
-            "a bidirectional model keeps no cache between steps, so the cache's options do not apply");
+        return FAIL(error, INFER_ERROR_UNSUPPORTED,
+                    "a bidirectional model keeps no cache between steps, so the cache's options (-ctk, -ctv, "
+                    "--kv-budget, --attn-sparsity, --context-shift) do not apply");
     return INFER_OK;
 }
 

@@ -1,9 +1,11 @@
-foreach(suite bad_input bench chat generate inspect library long_context profile scoring sparse_mlp speculation text
-              usage)
+foreach(suite bad_input bench chat embed generate inspect library long_context profile scoring sparse_mlp speculation
+              text usage)
   infer_add_script_test(cli_${suite} test_${suite}.py)
   set_tests_properties(cli_${suite} PROPERTIES FIXTURES_REQUIRED tiny_models)
 endforeach()
 set_property(TEST cli_library APPEND PROPERTY ENVIRONMENT "CC=${CMAKE_C_COMPILER}" "NM=${CMAKE_NM}")
+
+infer_add_script_test(real_embeddings test_real_embeddings.py SLOW)
 
 infer_add_script_test(cli_plugin test_plugin.py)
 set_property(TEST cli_plugin APPEND PROPERTY ENVIRONMENT "CC=${CMAKE_C_COMPILER}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import sys
 import unittest
@@ -22,6 +23,7 @@ os.environ["INFER_CUDA_PLUGIN"] = PLUGIN
 
 GPU = ("--device", "CUDA0", "-ngl", "all")
 MAX_MEAN_KL = 1e-3
+MAX_DISTANCE = 0.014  # between unit vectors, a cosine of 0.9999
 TOKENS = BY_NAME["llama"].tokens[:20]
 
 emulated_only = unittest.skipUnless(IS_EMULATED, "only the emulation can stage this")
@@ -47,6 +49,29 @@ class Results(GpuTest):
         for variant in VARIANTS:
             with self.subTest(variant.name):
                 self.assert_matches_oracle(variant.name, *GPU)
+
+    def test_embeddings_and_scores_match_the_cpu(self) -> None:
+        texts = "\n".join(["who sat\ta cat sat on the mat", "a\tb", "why\t" + "it rains " * 6]).encode()
+        for name, pooling in [
+            ("bert", "mean"),
+            ("qwen3", "last"),
+            ("bert-reranker", "rank"),
+            ("qwen3-reranker", "rank"),
+        ]:
+            with self.subTest(name):
+                command = (
+                    "embed",
+                    "-m",
+                    tiny_model(name),
+                    "--pooling",
+                    pooling,
+                    "--embd-output-format",
+                    "array",
+                )
+                expected, found = (self.json(*command, *flags, stdin=texts) for flags in (("-ngl", 0), GPU))
+                self.assertEqual(len(found), 3)
+                for a, b in zip(expected, found):
+                    self.assertLess(math.dist(a, b), MAX_DISTANCE)
 
     def test_small_steps_match_too(self) -> None:
         for name, step in [("qwen3", 1), ("gemma3", 7), ("qwen3moe", 3), ("qwen35", 11)]:

@@ -73,7 +73,14 @@ class LibraryTest(InferTest):
             printed = re.findall(head + re.escape(prompt + alone["text"]) + "\n", output)
             self.assertAlmostEqual(float(printed[0]), logprob, delta=1e-3)
 
+    def test_the_embed_example(self) -> None:
+        a, b = (self.json("embed", "-m", LLAMA, "-p", text) for text in ("cat", "dog"))
+        lines = self.succeed("example_embed", LLAMA, "cat", "dog", "cat", env=ONE_THREAD).stdout.splitlines()
+        self.assertAlmostEqual(float(lines[0].split()[0]), sum(x * y for x, y in zip(a, b)), delta=1e-4)
+        self.assertEqual(lines[1:], ["1.0000 cat"])
+
     def test_the_examples_report_errors(self) -> None:
+        self.assert_error(run("example_embed", "absent.gguf", "a", "b"), "absent.gguf")
         for example in ("example_generate", "example_batch"):
             self.assert_error(run(example, "absent.gguf", "hello"), "absent.gguf")
             self.assert_error(run(example), "usage", status=2)
