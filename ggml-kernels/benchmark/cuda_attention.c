@@ -14,7 +14,8 @@ static const char usage[] =
     "usage: bench_cuda_attention PLUGIN CASE...\n"
     "A case is KV_HEADS,GROUP_SIZE,HEAD_SIZE,SEQUENCES,CONTEXT,ROWS: each sequence has CONTEXT tokens in "
     "its\n"
-    "cache, and adds ROWS. So 8,4,128,1,4096,1 decodes, and 32,1,128,1,0,512 reads a prompt.\n";
+    "cache, and adds ROWS. So 8,4,128,1,4096,1 decodes, and 32,1,128,1,0,512 reads a prompt.\n"
+    "A seventh number makes the cache latent, with values of that size: 1,16,576,1,4096,1,512.\n";
 
 enum {
     MAX_LAYERS = 64,
@@ -35,6 +36,7 @@ enum {
 
 typedef struct attention_case {
     int32_t n_heads, group_size, head_size, n_sequences, context, n_rows;
+    int32_t latent_size; /* or 0 */
 } attention_case;
 
 typedef struct timed_attention {
@@ -54,16 +56,19 @@ typedef struct timed_attention {
 } timed_attention;
 
 static bool parse_case(attention_case *c, char *text) {
-    int32_t *const fields[] = {&c->n_heads,     &c->group_size, &c->head_size,
-                               &c->n_sequences, &c->context,    &c->n_rows};
-    static const long limits[] = {256, 256, 1024, MAX_ROWS, MAX_CONTEXT, MAX_ROWS};
-    for (int i = 0; i < 6; i++, text++) {
-        const long number = strtol(text, &text, 10);
-        if (*text != (i < 5 ? ',' : '\0') || number < (fields[i] != &c->context) || number > limits[i])
+    int32_t *const fields[] = {&c->n_heads, &c->group_size, &c->head_size,  &c->n_sequences,
+                               &c->context, &c->n_rows,     &c->latent_size};
+    static const long limits[] = {256, 256, 1024, MAX_ROWS, MAX_CONTEXT, MAX_ROWS, 1024};
+    *c = (attention_case){0};
+    for (int i = 0; i == 0 || (i < 7 && *text == ','); i++) {
+        const long number = strtol(text + (i > 0), &text, 10);
+        if (number < (fields[i] != &c->context) || number > limits[i])
             return false;
         *fields[i] = (int32_t)number;
     }
-    return c->head_size % 2 == 0 && c->n_rows <= MAX_ROWS / c->n_sequences;
+    const int32_t n_turned = c->head_size - c->latent_size;
+    return *text == '\0' && c->n_rows > 0 && c->n_rows <= MAX_ROWS / c->n_sequences && n_turned > 0 &&
+           n_turned % 2 == 0;
 }
 
 static void *host_array(size_t n, size_t item_bytes) {
@@ -110,18 +115,21 @@ static void make_batch(timed_attention *t, const attention_case *c, const cache_
 
 static void create(timed_attention *t, const backend *device, const attention_case *c) {
     *t = (timed_attention){device};
-    const cache_spec cache = {CACHE_FULL, c->n_heads, c->head_size, c->head_size};
+    const bool is_latent = c->latent_size > 0;
+    const cache_spec cache = {CACHE_FULL, c->n_heads, c->head_size, is_latent ? c->latent_size : c->head_size,
+                              .is_latent = is_latent};
     make_batch(t, c, &cache);
 
     t->values[KEYS].width = t->values[VALUES].width = c->n_heads * c->head_size;
-    t->values[QUERIES].width = t->values[OUTPUT].width = c->n_heads * c->group_size * c->head_size;
-    t->values[ANGLES].width = c->head_size;
+    t->values[QUERIES].width = c->n_heads * c->group_size * c->head_size;
+    t->values[OUTPUT].width = c->n_heads * c->group_size * cache.value_size;
+    t->values[ANGLES].width = c->head_size - c->latent_size;
     for (int id = QUERIES; id < N_VALUES; id++)
         t->values[id].data = random_array(device, infer_type_info(TYPE_F32),
                                           (size_t)t->batch.n_rows * (size_t)t->values[id].width);
 
-    op node = {OP_ATTENTION, .inputs = {QUERIES, KEYS, VALUES, ANGLES}, .outputs = {OUTPUT}};
-    node.attention.rope = (rope_step){ROPE_ADJACENT, c->head_size, c->head_size / 2};
+    op node = {OP_ATTENTION, .inputs = {QUERIES, KEYS, is_latent ? 0 : VALUES, ANGLES}, .outputs = {OUTPUT}};
+    node.attention.rope = (rope_step){ROPE_ADJACENT, c->head_size, t->values[ANGLES].width / 2};
     node.attention.scores.scale =
         100 / sqrtf((float)c->head_size); /* the inputs are small; scores spread by about 1 */
     for (node.layer = 0; node.layer < t->n_layers; node.layer++) {

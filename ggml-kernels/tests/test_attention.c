@@ -469,6 +469,21 @@ static void real_latent_heads(rig *r) {
     }
 }
 
+/* Heads of over 256 have a kernel of their own, which pads them, up to a limit. */
+static void wide_heads_in_every_form(rig *r) {
+    check_case(r, (attention_case){{{70, 3}}, 2, 3, 300, 260, 40, 16, SINKS | CAP | GROWTH});
+    check_case(r, (attention_case){{{40, 1, 7}}, 1, 2, 64, 320, 0, 8, MUTUAL});
+    check_case(r, (attention_case){{{5}}, 1, 1, 584, 516});
+    check_latent(r, (attention_case){{{34}}, 1, 2, 320, 256, 0, 8});
+    check_latent(r, (attention_case){{{34}}, 1, 2, 360, 260, 0, 8});
+
+    /* The last rows have more pages than a warp has lanes, and are split when they come in a step of 40. */
+    const attention_case c = {{{1140}}, 1, 1, 264, 256, 0, 36, LATENT | SINKS};
+    const op node = begin_attention(r, &c);
+    run_sequences(r, &node, 1, &c.set, (schedule){1099, 1, .n_decoded = 1});
+    expect_attention(r, &node, &c);
+}
+
 int main(void) {
     const kernel_case cases[] = {
         KERNEL_CASE(group_sizes),
@@ -495,6 +510,7 @@ int main(void) {
         KERNEL_CASE(borrowers_read_for_all_rows_or_any_selected),
         KERNEL_CASE_ON(ON_GPU, other_forms_in_real_models),
         KERNEL_CASE_ON(ON_GPU, real_latent_heads),
+        KERNEL_CASE_ON(ON_GPU, wide_heads_in_every_form),
     };
     return run_on_every_device(cases, COUNT(cases));
 }

@@ -585,6 +585,20 @@ static void zero_rows_stay_zero_and_a_nan_spreads(rig *r) {
     }
 }
 
+static void wide_heads_share_pages_and_choose_them(rig *r) {
+    cache_spec cache = {.key_size = 576, 512, .is_latent = true, .key_type = ROW_Q8, ROW_Q8, .group_size = 3};
+    bench *b = begin_with(r, cache, 1, SINKS);
+    add_sequence(b, 0, 290, 1, 0);
+    add_sequence(b, 1, 270, 0, 8);
+    check_step(b, (int32_t[MAX_SEGMENTS]){1, 1});
+
+    cache.sparsity = 0.5f;
+    b = begin(r, cache, 1);
+    add_sequence(b, 0, 330, 0, 0);
+    make_sparse(b, &b->sequences[0]);
+    check_step(b, (int32_t[MAX_SEGMENTS]){1});
+}
+
 int main(void) {
     const kernel_case cases[] = {
         KERNEL_CASE(every_type_in_heads_of_unequal_length),
@@ -598,6 +612,7 @@ int main(void) {
         KERNEL_CASE(a_borrower_chooses_its_own_pages),
         KERNEL_CASE(tallies_are_sums_or_maxima_of_attention),
         KERNEL_CASE(zero_rows_stay_zero_and_a_nan_spreads),
+        KERNEL_CASE_ON(ON_GPU, wide_heads_share_pages_and_choose_them),
     };
     return run_on_every_device(cases, COUNT(cases));
 }

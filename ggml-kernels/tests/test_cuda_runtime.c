@@ -152,6 +152,58 @@ static void ranges_of_ops_read_only_their_own_layers(rig *r) {
     close_averager(a);
 }
 
+/* Two texts start anew in each step. Queries are zero and a value is its row's number, so a row's output is
+ * halfway between that and the number of its text's first. */
+static void check_moving_selection(rig *r, int32_t head_size) {
+    enum {
+        N_ROWS = 9,
+        N_SELECTED = 3
+    };
+    static const struct {
+        int32_t second_start, selected[N_SELECTED];
+    } steps[] = {{4, {0, 3, 8}}, {4, {0, 3, 8}}, {4, {5, 6, 7}}, {7, {1, 2, 6}}, {1, {0, 2, 5}}};
+    begin_scenario(r, N_ROWS, "a borrower with heads of %d", head_size);
+    r->cache = (cache_spec){CACHE_FULL, 1, head_size, head_size, .is_lent = true};
+    const int32_t zeros = add_value(r, head_size), numbers = add_value(r, head_size);
+    for (int32_t row = 0; row < N_ROWS; row++)
+        for (int32_t i = 0; i < head_size; i++) {
+            row_of(r, zeros, row)[i] = 0;
+            row_of(r, numbers, row)[i] = (float)row;
+        }
+    const op ops[] = {
+        {OP_ATTENTION,
+         .inputs = {zeros, zeros, numbers},
+         {add_value(r, head_size)},
+         .attention.scores.scale = 1},
+        {OP_ATTENTION, 1, true, {zeros}, {add_value(r, head_size)}, .attention.scores.scale = 1}};
+    const program p = build_program(r, ops, COUNT(ops));
+    const size_t page_bytes = r->device->page_bytes(r->device, &r->cache);
+    void *const pages[] = {take_device_memory(r, page_bytes), take_device_memory(r, page_bytes)};
+    const page_list *const lists[] = {&(page_list){(int32_t[]){0}}, &(page_list){(int32_t[]){1}}};
+    const emulation_counts *now = has_family(r, FAMILY_GRAPHS) ? counts_of(r) : NULL;
+
+    for (size_t step = 0; step < COUNT(steps); step++) {
+        const int32_t start = steps[step].second_start, *selected = steps[step].selected;
+        const batch_segment segments[] = {{0, start, &lists[0]}, {start, N_ROWS - start, &lists[1]}};
+        int32_t positions[N_ROWS];
+        for (int32_t row = 0; row < N_ROWS; row++)
+            positions[row] = row < start ? row : row - start;
+        const int64_t n_launches = now ? now->n_launches : 0;
+        run_program(r, &p,
+                    &(step_batch){NULL, positions, N_ROWS, selected, N_SELECTED, segments, 2, pages, 2});
+        assert_true(!now || step < 2 || now->n_launches == n_launches);
+        for (int32_t i = 0; i < N_SELECTED; i++) {
+            const float expected = (float)(selected[i] + (selected[i] < start ? 0 : start)) / 2;
+            assert_true(fabsf(row_of(r, ops[1].outputs[0], i)[head_size - 1] - expected) < 1e-5f);
+        }
+    }
+}
+
+static void graphs_follow_the_rows_that_a_borrower_is_given(rig *r) {
+    check_moving_selection(r, 16);
+    check_moving_selection(r, 512);
+}
+
 static void old_graphs_make_room_for_new_ones(rig *r) {
     begin_scenario(r, 64, "more shapes than graphs");
     const int32_t x = add_random_value(r, 4, 1);
@@ -496,6 +548,7 @@ static void a_broken_family_is_dropped_with_a_warning(rig *r) {
         {FAMILY_MMA, "fragment_", "mma kernels, which failed the self-check on Q3_K"},
         {FAMILY_WGMMA, "patch_", "wgmma kernels, which failed the self-check on Q4_0"},
         {FAMILY_INT8, "patch_", "int8 kernels, which failed the self-check on Q4_0"},
+        {FAMILY_FLASH, "wide_job", "flash attention, which failed the self-check on attention"},
         {FAMILY_GRAPHS, "cudaGraphLaunch", "graphs, which failed the self-check on a transformer's layer"},
         {FAMILY_OVERLAP, "cudaLaunchAttribute",
          "dependent launch, which failed the self-check on a transformer's layer"},
@@ -572,6 +625,7 @@ int main(void) {
         KERNEL_CASE_ON(ON_GPU, graphs_follow_lengths_pages_and_segments),
         KERNEL_CASE_ON(ON_GPU, graphs_are_dropped_when_buffers_grow),
         KERNEL_CASE_ON(ON_GPU, ranges_of_ops_read_only_their_own_layers),
+        KERNEL_CASE_ON(ON_GPU, graphs_follow_the_rows_that_a_borrower_is_given),
         KERNEL_CASE_ON(ON_GPU, old_graphs_make_room_for_new_ones),
         KERNEL_CASE_ON(ON_GPU, a_long_program_keeps_more_graphs),
         KERNEL_CASE_ON(ON_GPU, graphs_follow_the_marks_of_sparse_rows),
