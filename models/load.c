@@ -111,6 +111,7 @@ static infer_status add_ops(model_graph *out, const tensor_binder *binder, const
     builder outside = {.g = binder->g, .hp = &hp->model, .rope.pairing = arch->pairing};
     TRY(infer_models_bind(&outside.model, binder, arch->tensors, outside.hp, NO_LAYER, error));
     TRY(choose_output(out, &outside, error));
+    TRY(check_context(arch, &hp->model, out->context_length, error));
     out->n_token_types = has(&outside, "token_types") ? hp->model.n_token_types : 0;
 
     value x = arch->embed(&outside);
@@ -141,7 +142,6 @@ static infer_status build(model_graph *out, const gguf_file *file, int32_t conte
     TRY(identify(&arch, file, error));
     TRY(count_vocabulary(&out->n_vocab, file, error));
     TRY(infer_models_read_hparams(&hp, arch, file->entries, file->n_entries, out->n_vocab, memory, error));
-    TRY(check_context(arch, &hp.model, context_length, error));
     out->is_mutual = !hp.layers[0].is_causal;
     out->architecture = arch->name;
     out->n_layers = hp.model.n_layers;
