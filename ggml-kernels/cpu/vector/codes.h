@@ -5,6 +5,12 @@
 
 /* ---- Codes ---- */
 
+/* Whether to prefetch them in several streams. For a lone token that gains on Zen 3, but loses a quarter on
+ * Zen 4. */
+static ALWAYS_INLINE bool takes_streams(bool is_lone) {
+    return is_lone && LANES < 16;
+}
+
 static inline uvec load_line(const uint8_t *lines, intptr_t line, int part) {
     return load_bytes(lines + line * LINE_BYTES + part * sizeof(uvec));
 }

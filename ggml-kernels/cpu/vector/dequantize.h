@@ -63,8 +63,8 @@ static ALWAYS_INLINE void dequantize_super(float *out, const panel_layout *layou
 #pragma GCC unroll 1
         for (intptr_t g = 0; g < SUPER_GROUPS; g++, out += GROUP_COLS * PANEL_ROWS) {
             spelled_group room;
-            dequantize_super_group(out, find_group(&room, &opened, layout, block, g, shape), &opened, g,
-                                   table, shape);
+            dequantize_super_group(out, find_group(&room, &opened, layout, block, g, false, shape), &opened,
+                                   g, table, shape);
         }
     }
 }

@@ -86,10 +86,10 @@ static ALWAYS_INLINE void plain_thin_tile(float *out, const panel_layout *layout
             spelled_group room;
             if (walk)
                 group = gather_next_group(&room, walk);
-            else if (LANES == 16 || n_tokens > 1) /* streams gain on Zen 3, but lose a quarter on Zen 4 */
-                prefetch_ahead(group, group_bytes(shape) + LINE_BYTES);
-            else
+            else if (takes_streams(n_tokens == 1))
                 prefetch_streams(group, group_bytes(shape) + LINE_BYTES);
+            else
+                prefetch_ahead(group, group_bytes(shape) + LINE_BYTES);
             plain_factors factors;
             load_plain_factors(&factors, block, g, shape);
             multiply_plain_group(n_tokens == 1 ? (float *)lone_sums : out,

@@ -91,8 +91,8 @@ static ALWAYS_INLINE void super_thin_tile(float *sums, const panel_layout *layou
 #pragma GCC unroll 1
         for (intptr_t g = 0; g < SUPER_GROUPS; g++) {
             spelled_group room;
-            const uint8_t *codes =
-                walk ? gather_next_group(&room, walk) : find_group(&room, &opened, layout, block, g, shape);
+            const uint8_t *codes = walk ? gather_next_group(&room, walk)
+                                        : find_group(&room, &opened, layout, block, g, n_tokens == 1, shape);
             const group_source group = {false, codes, &tables};
             run_multipliers multipliers[2];
             load_multipliers(multipliers, &opened, g, shape);
@@ -138,7 +138,8 @@ static ALWAYS_INLINE void super_expand(expanded_super *out, const panel_layout *
 #pragma GCC unroll 1
         for (intptr_t g = 0; g < SUPER_GROUPS; g++) {
             spelled_group room;
-            const group_source group = {false, find_group(&room, &opened, layout, block, g, shape), &tables};
+            const group_source group = {false, find_group(&room, &opened, layout, block, g, false, shape),
+                                        &tables};
             expand_group(out->digits + g * count_digits(shape), group, shape);
             load_multipliers(out->multipliers + g * count_runs(shape), &opened, g, shape);
         }

@@ -171,17 +171,21 @@ static ALWAYS_INLINE void open_block(super_block *out, const panel_layout *layou
         open_book(out, block + layout->header_bytes, format->book);
 }
 
-/* The codes of group `g`: in the block, or spelled into `room`. */
+/* The codes of group `g`: in the block, or spelled into `room`. `is_lone`: a single token meets them. */
 static ALWAYS_INLINE const uint8_t *find_group(spelled_group *room, const super_block *opened,
                                                const panel_layout *layout, const uint8_t *block, intptr_t g,
-                                               const block_shape *shape) {
+                                               bool is_lone, const block_shape *shape) {
+    const uint8_t *progress = block + g * (layout->block_bytes / SUPER_GROUPS);
     if (shape->has_book) {
-        prefetch_ahead(block + g * (layout->block_bytes / SUPER_GROUPS), group_bytes(shape));
+        prefetch_ahead(progress, group_bytes(shape));
         spell_group(room, opened, layout->type->codes.book, g);
         return (const uint8_t *)room;
     }
     const uint8_t *group = block + layout->header_bytes + g * group_bytes(shape);
-    prefetch_ahead(group, group_bytes(shape));
+    if (takes_streams(is_lone) && shape->bits >= 4) /* narrower codes do not wait for memory */
+        prefetch_streams(progress, group_bytes(shape) + LINE_BYTES);
+    else
+        prefetch_ahead(group, group_bytes(shape));
     return group;
 }
 
