@@ -46,8 +46,21 @@ static ALWAYS_INLINE vec activated(vec x, activation function) {
     return x;
 }
 
+enum {
+    SILU_VECS =
+        4 /* each is one long chain of operations, so the commonest function takes some side by side */
+};
+
 static void activate_row(float *out, const float *x, activation function, int32_t n) {
-    for (int32_t i = 0; i < n; i += LANES)
+    int32_t i = 0;
+    for (; function == ACTIVATION_SILU && n - i >= SILU_VECS * LANES; i += SILU_VECS * LANES) {
+        vec results[SILU_VECS];
+        unrolled_for (int v = 0; v < SILU_VECS; v++)
+            results[v] = activated(vec_load(x + i + v * LANES), ACTIVATION_SILU);
+        unrolled_for (int v = 0; v < SILU_VECS; v++)
+            vec_store(out + i + v * LANES, results[v]);
+    }
+    for (; i < n; i += LANES)
         vec_store_upto(out + i, activated(vec_load_upto(x + i, n - i), function), n - i);
 }
 
