@@ -46,7 +46,7 @@ typedef struct attempt {
     const chat_format *format;
     const infer_chat *chat;
     unsigned rewrites; /* ADAPT_* */
-    bool may_retry;    /* the template ran and met no limit, so other messages might get through */
+    bool may_retry;    /* the template ran, so other messages might get through */
 } attempt;
 
 static str choose_source(jinja *j, const attempt *a, const dict *variables) {
@@ -84,7 +84,8 @@ static void render(jinja *j, void *user) {
 
 /* The messages go to the template as they are, so whatever jinja2 renders comes out the same. Only if the
  * template fails on them are they rewritten: fully, and then sparing the arguments, which some templates
- * need as strings. If nothing helps, the first error stands. */
+ * need as strings. If nothing helps, the first error stands. A final fault ends the attempts, since a later
+ * one could give a prompt that is not jinja2's. */
 infer_status infer_chat_render(rendered_chat *out, const chat_format *format, const infer_chat *chat,
                                const infer_allocator *allocator, infer_error *error) {
     static const unsigned rewrites[] = {0, ADAPT_MESSAGES | ADAPT_ARGUMENTS, ADAPT_MESSAGES};
@@ -101,9 +102,9 @@ infer_status infer_chat_render(rendered_chat *out, const chat_format *format, co
         infer_status status = infer_jinja_protect(&j, render, &a);
         if (status == INFER_OK)
             return INFER_OK;
-        if (i == 0 || status != INFER_ERROR_TEMPLATE)
+        if (i == 0 || status != INFER_ERROR_TEMPLATE || j.is_final)
             reported = fault;
-        if (status != INFER_ERROR_TEMPLATE || !a.may_retry || j.met_limit)
+        if (status != INFER_ERROR_TEMPLATE || !a.may_retry || j.is_final)
             break;
     }
     if (error)

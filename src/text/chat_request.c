@@ -133,6 +133,16 @@ static bool adapt_content(jinja *j, const value *message) {
     return true;
 }
 
+/* OpenAI's clients send `"tool_calls": null`, while templates ask whether the key is there. */
+static bool drop_null_fields(dict *message) {
+    size_t n_fields = message->length;
+    message->length = 0;
+    for (size_t i = 0; i < n_fields; i++)
+        if (message->entries[i].item.kind != VALUE_NONE || is_text(message->entries[i].key, "content"))
+            message->entries[message->length++] = message->entries[i];
+    return message->length < n_fields;
+}
+
 static bool adapt_role(jinja *j, const value *message) {
     value *role = field(j, message, "role");
     if (!is_text(*role, "developer"))
@@ -168,6 +178,7 @@ bool infer_chat_adapt(jinja *j, const dict *variables, unsigned rewrites) {
         value message = list_at(messages, i);
         if (rewrites & ADAPT_MESSAGES) {
             changed |= adapt_content(j, &message);
+            changed |= drop_null_fields(message.dict);
             changed |= adapt_role(j, &message);
         }
         if (rewrites & ADAPT_ARGUMENTS)

@@ -13,7 +13,8 @@ dict infer_chat_variables(jinja *j, const chat_format *format, const infer_chat 
 
 /* Rewrites of OpenAI's forms that many templates do not know. */
 enum {
-    /* Null content becomes "", a list of text parts becomes their lines, and `developer` becomes `system`. */
+    /* Null content becomes "" and other null fields go, a list of text parts becomes their lines, and
+     * `developer` becomes `system`. */
     ADAPT_MESSAGES = 1 << 0,
     ADAPT_ARGUMENTS = 1 << 1 /* tool-call arguments in a JSON string become the object */
 };

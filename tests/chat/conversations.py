@@ -1,5 +1,7 @@
 """Requests that lead chat templates down their many paths."""
 
+import json
+from random import Random
 from typing import Any
 
 Message = dict[str, Any]
@@ -71,6 +73,7 @@ SEARCH_CALL = call(
 CALLS = say("assistant", "", tool_calls=[WEATHER_CALL])
 RESULT = say("tool", '{"degrees": 21}', tool_call_id="call00001", name="weather")
 FOUND = say("tool", "Nothing\nfound", tool_call_id="call00002", name="search")
+TO_TRANSLATE = {"type": "text", "text": " Hallo", "source_lang_code": "de_DE", "target_lang_code": "en"}
 THOUGHT = {"reasoning_content": "\nLook it up.\n", "thinking": "Look it up."}
 
 CONVERSATIONS: dict[str, dict[str, Any]] = {
@@ -130,4 +133,87 @@ CONVERSATIONS: dict[str, dict[str, Any]] = {
         ],
         "tools": [WEATHER],
     },
+    "translation": {"messages": [say("user", [TO_TRANSLATE]), ANSWER, say("user", [TO_TRANSLATE])]},
+    "tools as text": {
+        "messages": [ASK, CALLS, RESULT],
+        "functions": json.dumps([CLOCK]),
+        "datetime": "1 May",
+    },
+    "null fields": {"messages": [ASK, {**ANSWER, "tool_calls": None, "reasoning_content": None}, THANKS]},
 }
+
+# ---- Random mixtures, for compare.py ----
+
+TEXTS = [
+    "Hello.",
+    "",
+    "  Two\n\nparagraphs, 'quoted' \"twice\" <b> & \\ \n",
+    "<think>\nHm.\n</think>\n\nWarm.",
+    "half a thought</think> and the rest",
+    "<tool_response>\n21\n</tool_response>",
+    "/think 你好 😀",
+    "Dr. Who paid $1,250.50 on 3 May 2021 at 10:30, up 12% (v2.1).",
+    '{"a": [1, 2.0, null]}',
+]
+MEDIA = [
+    {"type": "image"},
+    {"type": "image_url", "image_url": {"url": "a.png"}},
+    {"type": "audio", "audio": "a.wav"},
+    {"type": "video", "video": "a.mp4"},
+    {"type": "thinking", "thinking": "Hm."},
+]
+SWITCHES: dict[str, list[Any]] = {
+    "enable_thinking": [True, False],
+    "thinking": [True, False],
+    "clear_thinking": [True, False],
+    "preserve_thinking": [True, False],
+    "keep_past_thinking": [True, False],
+    "reasoning_effort": ["low", "medium", "high", "max", "none"],
+    "thinking_budget": [0, 512, 3000, -1],
+    "add_vision_id": [True],
+    "tool_choice": ["auto", "required", "none"],
+    "parallel_tool_calls": [True, False],
+    "documents": [[{"doc_id": 1, "title": "Alps", "text": "They are high."}]],
+    "response_format": [
+        {"type": "json_schema", "json_schema": {"schema": WEATHER["function"]["parameters"]}}
+    ],
+    "model_identity": ["You are a test."],
+}
+
+
+def random_content(chance: Random) -> Any:
+    if chance.random() < 0.85:
+        return chance.choice(TEXTS)
+    parts = [{"type": "text", "text": text} for text in chance.sample(TEXTS, 2)]
+    return chance.sample(parts + chance.sample(MEDIA, chance.randrange(3)), chance.randint(1, 2))
+
+
+def random_answer(chance: Random, **fields: Any) -> Message:
+    if chance.random() < 0.4:
+        fields[chance.choice(["reasoning_content", "reasoning", "thinking"])] = chance.choice(TEXTS)
+    return {**say("assistant", random_content(chance)), **fields}
+
+
+def random_tool_round(chance: Random) -> list[Message]:
+    calls = chance.sample([WEATHER_CALL, SEARCH_CALL, call("call00003", "clock", {})], chance.randint(1, 2))
+    if chance.random() < 0.25:
+        calls = [call(c["id"], c["function"]["name"], json.dumps(c["function"]["arguments"])) for c in calls]
+    results = [
+        say("tool", random_content(chance), tool_call_id=c["id"], name=c["function"]["name"]) for c in calls
+    ]
+    return [random_answer(chance, tool_calls=calls, content=chance.choice(["", None, "Wait."])), *results]
+
+
+def random_conversation(chance: Random) -> dict[str, Any]:
+    roles = chance.choice([[], [], ["system"], ["system"], ["developer"], ["system", "developer"]])
+    messages = [say(role, random_content(chance)) for role in roles]
+    has_tools = chance.random() < 0.6
+    for _ in range(chance.randint(1, 3)):
+        messages.append(say("user", random_content(chance)))
+        while has_tools and chance.random() < 0.45:
+            messages += random_tool_round(chance)
+        messages.append(random_answer(chance))
+    request: dict[str, Any] = {"messages": messages if chance.random() < 0.2 else messages[:-1]}
+    if has_tools:
+        request["tools"] = chance.sample(TOOLS, chance.randint(1, 3))
+    return request | {name: chance.choice(SWITCHES[name]) for name in SWITCHES if chance.random() < 0.2}

@@ -13,6 +13,8 @@ VARIABLES: dict[str, Any] = {
     "schema": {"type": "array", "items": {"type": "string"}, "Default": None, "min": 1.5, "ok": True},
     "tree": [{"v": 1, "kids": [{"v": 2, "kids": [{"v": 3}]}, {"v": 4}]}, {"v": 5}],
     "word": "añb€c😀d",
+    "prose": "A well-known, so-called fact--or not: x-ray co-op-eration takes 12-15 days.\n\n"
+    "  Supercalifragilistic words\tdon't fit -- at all, --ever, and so this line of prose runs on and on.",
     "odd": "q\"'\\/\b\f\n\r\t\x00\x1f\x7f\x85\xa0é\u2028\u200b😀<&>",
     "floats": [0.0, -0.0, 1.0, 0.1, 1e-4, 1e-5, 1e15, 1e16, 1.5e300, 5e-324, 123456.789, 1 / 3, -2.5e-7],
 }
@@ -51,6 +53,7 @@ floats | tojson
 people
 1 + 2 * 3 - 4, (1 + 2) * 3, 2 ** 3 ** 2, -2 ** 2, 2 ** -1, 7 / 2, 6 / 3, +3, - -3, true + true
 7 // 2, -7 // 2, 7 // -2, 7 % 3, -7 % 3, 7 % -3, 7.5 // 2, -7.5 % 2, 7 // -1, 0.1 + 0.2, 1 // 0.1
+1e16 // 3, 1e16 // -3, 0.0 // -1, -0.5 // -2
 1 ~ 2 * 3 ~ none ~ missing ~ [1], 'a' + 'b' ~ 1, 'ab' * 2, 2 * [1], 'a' * -1, [1] + [2], (1,) + (2,)
 1 < 2 < 3, 1 < 3 < 2, 1 == 1.0, true == 1, 'a' < 'é', [1, 2] < [1, 3], (1,) <= (1, 0), 2 >= 2, 1 != '1'
 [1] == (1,), {'a': 1, 'b': 2} == {'b': 2, 'a': 1}, none == missing, missing == missing, '' == none
@@ -132,6 +135,38 @@ word.find('c'), word.find('z'), 'abab'.rfind('a'), 'abab'.find('a', 1), 'abab'.r
 'a'.islower(), 'A1'.isupper(), '1.'.isdecimal(), [1, 2, 1].count(1), (1, 2).index(2), [1].copy()
 schema.keys() | list, schema.values() | list, schema.get('no'), schema.copy() == schema, 'ok' in schema.keys()
 schema.pop is defined, schema['update'] is defined, people.append is defined
+schema.clear is defined, {'pop': 1}.pop, {'pop': 1}['pop'], people.sort is defined, 'a'.casefold is defined
+'\é\€\😀', strftime_now('%c|%x|%X|%r|%P'), 2.0.is_integer(), 2.5.is_integer(), 2.5 | round(none)
+'²'.isdigit(), '²'.isdecimal(), '三'.isnumeric(), 'ª'.islower(), 'Ⅷ'.isupper(), '٤٢' | int, '１.５' | float
+'ŉ'.title(), 'ᾲ'.title(), 'ǅa'.swapcase(), "Α'Σ ΑΣ'Α".lower(), 'ΑΣ ΟΔΟΣ' | title, 'Straße ΑΣ'.casefold()
+'Ab C'.istitle(), 'AB'.istitle(), 'a'.istitle(), '1'.istitle(), 'a b'.isprintable(), '\n'.isprintable()
+'_a1'.isidentifier(), '1a'.isidentifier(), ''.isidentifier(), 'a-b'.isidentifier(), ''.isprintable()
+'é\tb\t\n\tc'.expandtabs(), 'abc\td'.expandtabs(tabsize=2), 'a\tb'.expandtabs(0)
+'{0.name}|{0[tags][1]}|{1:{2}b}|{1:>{w}}'.format(people[0], 5, '04', w=3), '{type}'.format_map(schema)
+'a' % missing, '%.0c' % 'a', [[1]] | join(attribute='0_0'), [1, 2, 1].index(1, 1)
+(1, 2, 1).index(1, -1, 9), dict.fromkeys(['b', 'a', 'b']), {}.fromkeys('ab', 0)
+schema.keys(), {'a': 1}.values(), {'a': 1}.items(), schema.values() == schema.values()
+{'a': 1, 'b': 2}.keys() == {'b': 0, 'a': 0}.keys(), {'a': 1, 'b': 2}.items() == {'b': 2, 'a': 1}.items()
+people | map(attribute='tags.0') | first, [1, 'a'] | select('>', 0) | first, 1 in [1, 'a'] | map('abs')
+('a<b' | safe).replace('a', '>'), ('a b' | safe).split(), ('a\nb' | safe).splitlines(), 'a' | safe | title
+('<' | safe).join(['>', 1]), ('a=b' | safe).partition('='), ('a' | safe).rjust(2), ('1' | safe).zfill(2)
+('ab' | safe).removeprefix('a'), 'ab' | safe | first, 'ab' | safe | last, '<%s' | safe | format('>')
+'<%3s%r' | safe % ('>', '&'), ('<{}{}' | safe).format('>', '>' | safe)
+prose | wordwrap, prose | wordwrap(1), prose | wordwrap(7), prose | wordwrap(12, false), '' | wordwrap
+prose | wordwrap(9, wrapstring='|', break_on_hyphens=false), word | wordwrap(2), '--ab 12-3456' | wordwrap(4)
+people | pprint, schema | pprint, prose | pprint, ('a' * 90) | pprint, {'b': 1, 'a': missing} | pprint
+{'k': [(prose,), (1, floats)], 'a': ''} | pprint
+' <p>a  <b\n>b</b><!-- <c> -->\n &lt;&amp;&#233;&#x41; R&D & < d' | striptags, 1 | striptags
+'a b/é?~_' | urlencode, {'a b': 'c/d', 1: none} | urlencode, [('a', 1), ('a', 2)] | urlencode, 1.5 | urlencode
+{'a': '<"', 'b': none, 'c': missing, 'd': [1]} | xmlattr, {'a': 1} | xmlattr(false), {} | xmlattr
+[0, 1, 999, 1000, '1250000', 1e30] | map('filesizeformat') | list, 1536 | filesizeformat(binary=true)
+'random' is filter, 'urlize' is filter, lipsum is defined
+{'a b': 1} | xmlattr
+'a' | wordwrap(0)
+'a' | filesizeformat
+'{:,x}'.format(4096)
+[1].index(1, 1)
+cycler()
 missing.a
 missing[0]
 missing + 1
@@ -242,6 +277,13 @@ STATEMENTS = [
     "{% macro m() %}{{ caller() if caller else '-' }}{% endmacro %}{{ m() }}{% call m() %}a{% endcall %}",
     "{% if false %}{{ 1 | nothing }}{% endif %}ok",
     "{% set é_1 = 1 %}{{ é_1 }}{% set range = 2 %}{{ range }}",
+    "{% set c = cycler('a', 'b') %}{{ c.next(), c.current, c.next(), c.next(), c.pos, c.reset(), c.next() }}",
+    "{% set j = joiner() %}{% set k = joiner(sep='|') %}{% for x in 'abc' %}{{ j() }}{{ k() }}{{ x }}"
+    "{% endfor %}{{ k.sep, k.used }}",
+    "{% set g = range(1, 9) | select %}{{ g | map('string') | first }}{{ g | unique | first }}"
+    "{% for x in g %}{{ x }}{% break %}{% endfor %}{% for x in g %}{{ x, loop.last }}{% break %}{% endfor %}"
+    "{{ 6 in g }}{{ g | list }}",
+    "{% filter replace('a', x) %}a{% set x = 'b' %}{% endfilter %}",
     "{% for a, b in [[1]] %}{% endfor %}",
     "{% for x in none %}{% endfor %}",
     "{% set a, b = 1, 2, 3 %}",
@@ -265,14 +307,42 @@ STATEMENTS = [
     "{{ }}",
 ]
 
-# Transformers' sandbox refuses these, so their answers come from a sandbox that allows changes.
-MUTATIONS = [
+# Whether a scope that sets a name later hides the request's variable from the scopes within it.
+READ = "{% for i in [1] %}[{{ word }}]{% endfor %}"
+SET = "{% set word = 1 %}"
+HIDING = [
+    READ + SET + READ,
+    "{{ word }}" + READ + SET,
+    READ + "{% set word = word ~ 1 %}",
+    READ + "{% if true %}" + SET + "{% else %}" + SET + "{% endif %}",
+    READ + "{% set a, word = 1, 2 %}",
+    READ + "{% macro word() %}{% endmacro %}",
+    "{% set word %}[{{ word }}]{% endset %}{{ word }}",
+    "{% macro m() %}[{{ word }}]{% endmacro %}{{ m() }}" + SET + "{{ m() }}",
+    "{% macro m() %}" + READ + SET + "{% endmacro %}{{ m() }}",
+    "{% macro m() %}" + READ + SET + "{% endmacro %}{{ m() }}{{ word }}",
+    "{% macro m(word=2) %}" + READ + SET + "{% endmacro %}{{ m() }}",
+    "{% for word in [2] %}" + READ + SET + "{% endfor %}",
+    "{% with word = 2 %}" + READ + SET + "{% endwith %}",
+    "{% if false %}{% elif true %}{% with %}" + READ + SET + "{% endwith %}{% endif %}",
+]
+
+# Transformers' sandbox refuses these, so their answers come from the oracle's extended one.
+EXTENSIONS = [
     "{% set a = [1] %}{% set b = a %}{% set c = a[:] %}{{ a.append(2) }}{{ c.append(3) }}{{ a, b, c }}",
     "{% set a = [1, 2, 3, 4] %}{{ a.pop(), a.pop(0), a.append(5), a.pop(1), a.insert(-1, 0), a }}",
     "{% set a = [1, 2] %}{{ a.extend(a), a.remove(2), a.reverse(), a.insert(9, 7), a }}",
     "{% set d = {'a': 1} %}{{ d.update({'b': 2}, c=3), d.pop('a'), d.pop('a', 0), d.setdefault('e', 5), d }}",
+    "{% set a = [3, 1, 2] %}{% do a.sort() %}{{ a }}{% do a.sort(reverse=true), a.append(0) %}{{ a }}"
+    "{% set b = a[:] %}{% do a.clear() %}{% do a.append(9) %}{{ a, b }}",
+    "{% set d = {'a': 1, 'b': 2} %}{{ d.popitem() }}{{ d }}{{ d.clear() }}{{ d }}",
+    "{{ '[1, {}]' | from_json, 'null' | fromjson }}",
+    "{{ {}.popitem() }}",
+    "{% set a = [3] %}{% for x in a %}{{ x }}{% do a.append(x - 1) if x %}{% endfor %}",
+    "{% set a = [1, 2, 3, 4] %}{% for x in a %}{{ x }}{% do a.remove(x) %}{% endfor %}{{ a }}",
     "{{ [].pop() }}",
     "{{ {}.pop('a') }}",
 ]
 
-TEMPLATES = WHITESPACE + [f"{{{{ {line} }}}}" for line in EXPRESSIONS] + KIND_TESTS + STATEMENTS
+PRINTS = [f"{{{{ {line} }}}}" for line in EXPRESSIONS]
+TEMPLATES = WHITESPACE + PRINTS + KIND_TESTS + STATEMENTS + HIDING + EXTENSIONS

@@ -19,6 +19,7 @@ static void work_memory_and_output_are_bounded(void **state) {
         {"{{ 'a'.center(2 ** 62) }}", "bytes in one string"},
         {"{{ [1] | tojson(indent=2 ** 40) }}", "bytes in one string"},
         {"{% set n = namespace(s='a') %}" FOREVER("{% set n.s = n.s ~ n.s %}"), "bytes in one string"},
+        {"{{ '\t'.expandtabs(2 ** 62) }}", "bytes in one string"},
         {"{{ [1] * 2 ** 62 }}", "bytes of memory"},
         {"{{ range(10 ** 9) }}", "items in a range"},
     };
@@ -93,7 +94,6 @@ static void nesting_is_bounded_on_a_small_stack(void **state) {
         {"{{ 'a'", "[:]", " }}"},
         {"{{ 'a'", ".strip()", " }}"},
         {"{{ 'a'", " | trim", " }}"},
-        {"{{ 'a' | map(", "'map', ", "'trim') | list }}"},
         {"{% filter trim", " | trim", " %}{% endfilter %}"},
         {"{% set ", "(", "a", ",)", " = 'a' %}"},
         {"", "{% if 1 %}", "", "{% endif %}"},
@@ -104,9 +104,13 @@ static void nesting_is_bounded_on_a_small_stack(void **state) {
         {"{% macro m() %}{% set a %}{% with %}{{ m() }}{% endwith %}{% endset %}{% endmacro %}{{ m() }}"},
         {"{% macro m() %}{% for a in 'a' if m() %}{% endfor %}{% endmacro %}{{ m() }}"},
         {"{% for a in 'a' recursive %}{{ loop(a) }}{% endfor %}"},
+        {"{% set g = 'a' %}", "{% set g = g | map('trim') %}", "{{ g | list }}"},
+        {"{% set g = 'a' %}", "{% set g = [g] | map('first') %}", "{{ g | list }}"},
         {CYCLES "{{ a }}"},
         {CYCLES "{{ a | tojson }}"},
         {CYCLES "{{ d | tojson(sort_keys=true) }}"},
+        {CYCLES "{{ a | pprint }}"},
+        {CYCLES "{{ d.items() == e.items() }}"},
         {CYCLES "{{ a == b }}"},
         {CYCLES "{{ a < b }}"},
         {CYCLES "{{ d == e }}"},
@@ -131,6 +135,15 @@ static void deep_json_is_refused_on_a_small_stack(void **state) {
         "{{ m(95) }}",
         NO_MESSAGES);
     assert_contains(error.message, "refused the conversation: 1");
+}
+
+static void the_deepest_values_are_laid_out_on_a_small_stack(void **state) {
+    (void)state;
+    str_buffer source = nest((const char *[5]){"{% set a = 'a b' * 50 %}", "{% set a = {1: a} %}",
+                                               "{{ raise_exception('done' if a | pprint) }}"},
+                             380);
+    assert_contains(render_on_small_stack(source.data, NO_MESSAGES).message, "done");
+    infer_str_release(&source);
 }
 
 static void long_chains_of_branches_are_not_nesting(void **state) {
@@ -188,6 +201,7 @@ int main(void) {
         cmocka_unit_test(work_memory_and_output_are_bounded),
         cmocka_unit_test(nesting_is_bounded_on_a_small_stack),
         cmocka_unit_test(deep_json_is_refused_on_a_small_stack),
+        cmocka_unit_test(the_deepest_values_are_laid_out_on_a_small_stack),
         cmocka_unit_test(long_chains_of_branches_are_not_nesting),
         cmocka_unit_test(long_conversations_render),
     };

@@ -92,11 +92,16 @@ static void faults_of_the_template_name_their_line(void **state) {
     (void)state;
     static const char *const cases[][2] = {
         {"a\r\n{# \n #}\n{% include 'b' %}", "line 4: the tag 'include' is not supported"},
-        {"{{ 'a\nb' }}\n{{ 1 | urlize }}", "line 3: the filter 'urlize' is not supported"},
+        {"{{ 'a\nb' }}\n{{ 1 | urlize }}", "line 3: 'urlize' is not supported"},
         {"{% macro m() %}\n{{ 1 +\n a.b }}{% endmacro %}\n{{ m() }}", "line 3: 'a' is undefined"},
-        {"\n{{ [1] | select }}", "line 2: cannot print a generator"},
-        {"{{ 2 ** 64 }}", "line 1: an integer does not fit in 64 bits"},
-        {"{{ strftime_now('%c') }}", "line 1: the format '%c' is faulty or not supported"},
+        {"\n{{ [1] | select }}", "line 2: printing a generator is not supported"},
+        {"{{ 1 | nothing }}", "line 1: the filter 'nothing' is not supported"},
+        {"{{ range(3).stop }}", "line 1: the attribute 'stop' of a range is not supported"},
+        {"{% for m in messages if m %}{% do messages.pop() %}{% endfor %}", "line 1: changing the list"},
+        {"{{ 'a'.encode() }}", "line 1: 'encode' is not supported"},
+        {"{{ '&copy;' | striptags }}", "line 1: the entity '&copy' is not supported"},
+        {"{{ 2 ** 64 }}", "line 1: an integer beyond 64 bits is not supported"},
+        {"{{ strftime_now('%Q') }}", "line 1: the format '%Q' is not supported"},
         {"{{ 1 | from_json }}", "line 1: expected a string"},
         {"{{ '[' | from_json }}", "line 1: 'from_json' met invalid JSON"},
         {"{{ raise_exception('No ' ~ messages[0].role ~ '!') }}", "refused the conversation: No user!"},
@@ -122,6 +127,30 @@ static void messages_are_rewritten_only_for_a_template_that_fails(void **state) 
                    "a\nb{\"x\":1}");
     assert_fails(chat_of("{{ raise_exception(messages[0].role) }}", openai_request), INFER_ERROR_TEMPLATE,
                  "developer");
+}
+
+/* jinja2 renders these as they are given, so a rewrite would lead to another prompt than jinja2's. */
+static void an_unsupported_construct_is_not_dodged_by_a_rewrite(void **state) {
+    (void)state;
+    static const char *const sources[] = {
+        "{{ 'a' | urlize if messages[0].role == 'developer' }}",
+        "{{ 2 ** 64 if messages[0].role == 'developer' }}",
+        "{{ '%E' % 1 if messages[0].role == 'developer' }}",
+        "{{ range(1) if messages[0].role == 'developer' }}",
+    };
+    for (size_t i = 0; i < COUNT(sources); i++)
+        assert_fails(chat_of(sources[i], openai_request), INFER_ERROR_TEMPLATE, "is not supported");
+}
+
+static void null_fields_are_dropped_for_a_template_that_fails(void **state) {
+    (void)state;
+    const char *request =
+        "{\"messages\": [{\"role\": \"assistant\", \"tool_calls\": null, \"content\": \"a\"}]}";
+    assert_renders(&test_format, chat_of("{{ messages[0] | list }}", request),
+                   "['role', 'tool_calls', 'content']");
+    assert_renders(&test_format,
+                   chat_of("{{ messages[0].tool_calls | length }}{{ messages[0] | list }}", request),
+                   "0['role', 'content']");
 }
 
 /* Puts the request's bytes between ‹ and ›. */
@@ -161,6 +190,9 @@ static void every_byte_keeps_its_origin(void **state) {
         {"{{ '%c' % (s | length + 55) }}|{{ strftime_now(f[0] ~ '%Y') }}", "‹<›|‹<›2024"},
         {"{{ ('x\n' ~ s ~ d.k[1] ~ 'y') | indent(1) }}{{ (f ~ '<') | e }}",
          "x\n ‹ a,é \n› y‹&lt;%s&gt;›&lt;"},
+        {"{{ ('x' ~ s) | wordwrap(3) }}|{{ ['x', s] | pprint }}", "x‹\na,é›|‹['›x‹', ' a,é ']›"},
+        {"{{ ('x' ~ s) | urlencode }}|{{ {'x': f} | xmlattr }}", "x‹%20a%2C%C3%A9%20›|‹ ›x‹=\"&lt;%s&gt;\"›"},
+        {"{{ ('&lt;&#6' ~ n ~ ';<i>x') | striptags }}|{{ n | filesizeformat }}", "<‹C›x|‹7 Bytes›"},
         {"{{ (d | tojson | from_json) | first }}{{ '[\"x\"]' | from_json | first }}", "‹k›x"},
         {"{% macro m(x) %}<{{ x }}{{ caller() }}>{% endmacro %}{% set n = namespace() %}"
          "{% set n.a | trim %} {% call m(s) %}|{% endcall %} {% endset %}{{ n.a }}",
@@ -203,6 +235,8 @@ int main(void) {
         cmocka_unit_test(malformed_requests_name_the_fault),
         cmocka_unit_test(faults_of_the_template_name_their_line),
         cmocka_unit_test(messages_are_rewritten_only_for_a_template_that_fails),
+        cmocka_unit_test(an_unsupported_construct_is_not_dodged_by_a_rewrite),
+        cmocka_unit_test(null_fields_are_dropped_for_a_template_that_fails),
         cmocka_unit_test(every_byte_keeps_its_origin),
         cmocka_unit_test(any_allocation_may_fail),
     };

@@ -13,9 +13,11 @@ static value list_count(jinja *j, const invocation *call) {
 }
 
 static value list_index(jinja *j, const invocation *call) {
-    for (size_t i = 0; i < call->self.list->length; i++)
-        if (infer_jinja_equal(j, list_at(call->self.list, i), call->args[0]))
-            return integer_value((int64_t)i);
+    value indices = infer_jinja_list(j, VALUE_RANGE, (list){.step = 1, .length = call->self.list->length});
+    const list *searched = infer_jinja_slice(j, indices, call->args[1], call->args[2], ABSENT).list;
+    for (size_t i = 0; i < searched->length; i++)
+        if (infer_jinja_equal(j, list_at(call->self.list, (size_t)searched->first + i), call->args[0]))
+            return list_at(searched, i);
     infer_jinja_fail(j, "the item is not in the list");
 }
 
@@ -70,22 +72,41 @@ static value list_reverse(jinja *j, const invocation *call) {
     return NONE;
 }
 
+static value list_sort(jinja *j, const invocation *call) {
+    if (is_given(call->args[0]))
+        infer_jinja_unsupported(j, "sorting by a function");
+    dict keyed = {0};
+    for (size_t i = 0; i < call->self.list->length; i++)
+        infer_jinja_put_new(j, &keyed, list_at(call->self.list, i), list_at(call->self.list, i));
+    infer_jinja_sort(j, &keyed, infer_jinja_is_true(call->args[1]));
+    *call->self.list = infer_jinja_values(j, &keyed);
+    return NONE;
+}
+
+static value list_clear(jinja *j, const invocation *call) {
+    (void)j;
+    call->self.list->length = 0;
+    return NONE;
+}
+
 const builtin infer_jinja_list_methods[] = {
     {"append", list_append, "item", .changes_owner = true},
+    {"clear", list_clear, "", .changes_owner = true},
     {"copy", list_copy, ""},
     {"count", list_count, "item"},
     {"extend", list_extend, "iterable", .changes_owner = true},
-    {"index", list_index, "item"},
+    {"index", list_index, "item start? stop?"},
     {"insert", list_insert, "index item", .changes_owner = true},
     {"pop", list_pop, "index?", .changes_owner = true},
     {"remove", list_remove, "item", .changes_owner = true},
     {"reverse", list_reverse, "", .changes_owner = true},
+    {"sort", list_sort, "key? reverse?", .changes_owner = true},
     {0},
 };
 
 const builtin infer_jinja_tuple_methods[] = {
     {"count", list_count, "item"},
-    {"index", list_index, "item"},
+    {"index", list_index, "item start? stop?"},
     {0},
 };
 
@@ -96,16 +117,22 @@ static value dict_get(jinja *j, const invocation *call) {
     return found ? *found : call->args[1].kind == VALUE_ABSENT ? NONE : call->args[1];
 }
 
-static value dict_items(jinja *j, const invocation *call) {
-    return infer_jinja_list(j, VALUE_VIEW, infer_jinja_pairs(j, call->self.dict));
+static value dict_view(jinja *j, const invocation *call) {
+    list items = call->variant == VIEW_KEYS     ? infer_jinja_iterate(j, call->self)
+                 : call->variant == VIEW_VALUES ? infer_jinja_values(j, call->self.dict)
+                                                : infer_jinja_pairs(j, call->self.dict);
+    value view = infer_jinja_list(j, VALUE_VIEW, items);
+    view.view_part = (uint8_t)call->variant;
+    return view;
 }
 
-static value dict_keys(jinja *j, const invocation *call) {
-    return infer_jinja_list(j, VALUE_VIEW, infer_jinja_iterate(j, call->self));
-}
-
-static value dict_values(jinja *j, const invocation *call) {
-    return infer_jinja_list(j, VALUE_VIEW, infer_jinja_values(j, call->self.dict));
+static value dict_fromkeys(jinja *j, const invocation *call) {
+    list keys = infer_jinja_iterate(j, call->args[0]);
+    value made = infer_jinja_dict(j);
+    for (size_t i = 0; i < keys.length; i++)
+        infer_jinja_put(j, made.dict, list_at(&keys, i),
+                        call->args[1].kind == VALUE_ABSENT ? NONE : call->args[1]);
+    return made;
 }
 
 static value dict_copy(jinja *j, const invocation *call) {
@@ -140,15 +167,32 @@ static value dict_pop(jinja *j, const invocation *call) {
     return item;
 }
 
+static value dict_popitem(jinja *j, const invocation *call) {
+    dict *d = call->self.dict;
+    if (d->length == 0)
+        infer_jinja_fail(j, "the dict has no item to pop");
+    const entry *last = &d->entries[--d->length];
+    return infer_jinja_pair(j, last->key, last->item);
+}
+
+static value dict_clear(jinja *j, const invocation *call) {
+    (void)j;
+    call->self.dict->length = 0;
+    return NONE;
+}
+
 const builtin infer_jinja_dict_methods[] = {
+    {"clear", dict_clear, "", .changes_owner = true},
     {"copy", dict_copy, ""},
+    {"fromkeys", dict_fromkeys, "iterable value?"},
     {"get", dict_get, "key default?"},
-    {"items", dict_items, ""},
-    {"keys", dict_keys, ""},
+    {"items", dict_view, "", VIEW_ITEMS},
+    {"keys", dict_view, "", VIEW_KEYS},
     {"pop", dict_pop, "key default?", .changes_owner = true},
+    {"popitem", dict_popitem, "", .changes_owner = true},
     {"setdefault", dict_setdefault, "key default?", .changes_owner = true},
     {"update", dict_update, "*", .changes_owner = true},
-    {"values", dict_values, ""},
+    {"values", dict_view, "", VIEW_VALUES},
     {0},
 };
 

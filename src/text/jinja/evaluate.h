@@ -14,8 +14,8 @@ typedef struct scope {
 typedef struct loop {
     const node *statement;
     scope *outer;
-    list items;   /* those known to pass the loop's condition */
-    list untried; /* the condition is tried as late as possible, since the body may change its answer */
+    list items;                /* those known to pass the loop's condition */
+    struct generator *untried; /* or NULL. Read as late as possible: the body may change the answers */
     size_t index;
     int depth;             /* of a recursive loop, from 0 */
     value last_comparison; /* of loop.changed */

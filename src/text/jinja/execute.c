@@ -65,17 +65,23 @@ static void assign(jinja *j, scope *s, const node *target, value v) {
 
 /* ---- Loops ---- */
 
+static bool passes_condition(jinja *j, const loop *l, value item) {
+    descend(j);
+    scope *s = open_scope(j, l->outer);
+    assign(j, s, l->statement->target, item);
+    bool passes = infer_jinja_is_true(infer_jinja_evaluate(j, s, l->statement->condition));
+    close_scope(j, s);
+    ascend(j);
+    return passes;
+}
+
 static bool has_item(jinja *j, loop *l, size_t index) {
-    while (index >= l->items.length && l->untried.length > 0) {
-        descend(j);
-        value item = list_at(&l->untried, 0);
-        l->untried = sublist(l->untried, 1, l->untried.length);
-        scope *s = open_scope(j, l->outer);
-        assign(j, s, l->statement->target, item);
-        if (infer_jinja_is_true(infer_jinja_evaluate(j, s, l->statement->condition)))
+    while (index >= l->items.length && l->untried) {
+        value item = infer_jinja_next(j, l->untried);
+        if (item.kind == VALUE_ABSENT)
+            l->untried = NULL;
+        else if (!l->statement->condition || passes_condition(j, l, item))
             infer_jinja_push(j, &l->items, item);
-        close_scope(j, s);
-        ascend(j);
     }
     return index < l->items.length;
 }
@@ -94,7 +100,7 @@ value infer_jinja_loop_field(jinja *j, loop *l, str name) {
     if (str_is(name, "last"))
         return boolean_value(!has_item(j, l, l->index + 1));
     if (str_is(name, "previtem"))
-        return index > 0 ? list_at(&l->items, l->index - 1) : ABSENT;
+        return index > 0 && l->index <= l->items.length ? list_at(&l->items, l->index - 1) : ABSENT;
     if (str_is(name, "nextitem"))
         return has_item(j, l, l->index + 1) ? list_at(&l->items, l->index + 1) : ABSENT;
     if (str_is(name, "length"))
@@ -106,10 +112,22 @@ value infer_jinja_loop_field(jinja *j, loop *l, str name) {
     return ABSENT;
 }
 
+/* As in Python, a loop goes on over what its body has made of the list. `before` is the list at the start. */
+static void follow_changes(jinja *j, loop *l, const list *now, const list *before) {
+    if (!l->statement->condition)
+        l->items = *now;
+    else if (memcmp(now, before, sizeof *now) != 0)
+        infer_jinja_unsupported(j, "changing the list of a loop that has a condition");
+}
+
 static flow run_loop(jinja *j, scope *outer, const node *n, value iterable, int depth, string *out) {
     loop *l = infer_jinja_alloc(j, 1, sizeof *l);
     *l = (loop){n, n->condition || n->is_recursive ? capture(outer) : NULL, .depth = depth};
-    *(n->condition ? &l->untried : &l->items) = infer_jinja_iterate(j, iterable);
+    if (n->condition || iterable.kind == VALUE_GENERATOR)
+        l->untried = infer_jinja_generator(j, iterable).generator;
+    else
+        l->items = infer_jinja_iterate(j, iterable);
+    list before = iterable.kind == VALUE_LIST ? *iterable.list : (list){0};
     /* In jinja2, `else` runs unless some iteration reached the end of the body. */
     bool reached_end = false;
     flow result = FLOW_ONWARD;
@@ -122,6 +140,8 @@ static flow run_loop(jinja *j, scope *outer, const node *n, value iterable, int 
         result = execute(j, s, n->body, out);
         reached_end |= result == FLOW_ONWARD;
         close_scope(j, s);
+        if (iterable.kind == VALUE_LIST && result != FLOW_BREAK)
+            follow_changes(j, l, iterable.list, &before);
     }
     result = reached_end ? FLOW_ONWARD : execute_in_new_scope(j, outer, n->otherwise, out);
     ascend(j);
@@ -214,6 +234,12 @@ static flow execute_print(jinja *j, scope *s, const node *n, string *out) {
     return FLOW_ONWARD;
 }
 
+static flow execute_do(jinja *j, scope *s, const node *n, string *out) {
+    (void)out;
+    infer_jinja_evaluate(j, s, n->subject);
+    return FLOW_ONWARD;
+}
+
 static flow execute_if(jinja *j, scope *s, const node *n, string *out) {
     while (!infer_jinja_is_true(infer_jinja_evaluate(j, s, n->condition))) {
         spend(j, 1);
@@ -239,10 +265,12 @@ static flow execute_set(jinja *j, scope *s, const node *n, string *out) {
 
 static flow execute_block(jinja *j, scope *s, const node *n, string *out) {
     string text = {0};
-    flow result = execute_in_new_scope(j, s, n->body, &text);
+    scope *inner = open_scope(j, s);
+    flow result = execute(j, inner, n->body, &text);
+    value filtered = result == FLOW_ONWARD ? infer_jinja_filter_block(j, inner, n->subject, text) : ABSENT;
+    close_scope(j, inner);
     if (result != FLOW_ONWARD)
         return result;
-    value filtered = infer_jinja_filter_block(j, s, n->subject, text);
     if (n->target)
         assign(j, s, n->target, filtered);
     else
@@ -271,6 +299,7 @@ static flow execute(jinja *j, scope *s, const node *statements, string *out) {
         [NODE_FOR] = execute_for,     [NODE_SET] = execute_set,
         [NODE_BLOCK] = execute_block, [NODE_WITH] = execute_with,
         [NODE_MACRO] = execute_set,   [NODE_CALL_BLOCK] = execute_call_block,
+        [NODE_DO] = execute_do,
     };
     flow result = FLOW_ONWARD;
     descend(j);

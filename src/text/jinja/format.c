@@ -1,7 +1,6 @@
 /* Python's three format languages: the % operator, str.format and strftime. */
 #include <inttypes.h>
 #include <math.h>
-#include <stdio.h>
 #include <time.h>
 
 #include "text/jinja/operators.h"
@@ -35,7 +34,7 @@ static string last_byte(const format_reader *r) {
 }
 
 static _Noreturn void fail_format(const format_reader *r) {
-    infer_jinja_fail(r->j, "the format '%.*s' is faulty or not supported", STR_ARGS(bytes_of(r->format)));
+    infer_jinja_unsupported(r->j, "the format '%.*s'", STR_ARGS(bytes_of(r->format)));
 }
 
 static int take_number(format_reader *r) {
@@ -75,6 +74,18 @@ string infer_jinja_pad(jinja *j, string s, int64_t width, string fill, char alig
     return out;
 }
 
+static string spell_integer(jinja *j, uint64_t magnitude, char conversion, origin from) {
+    unsigned base = conversion == 'b' ? 2 : conversion == 'o' ? 8 : is_one_of(conversion, "xX") ? 16 : 10;
+    const char *digits = conversion == 'X' ? "0123456789ABCDEF" : "0123456789abcdef";
+    char text[64];
+    size_t at = sizeof text;
+    do {
+        text[--at] = digits[magnitude % base];
+        magnitude /= base;
+    } while (magnitude > 0);
+    return infer_jinja_string(j, (str){text + at, sizeof text - at}, from);
+}
+
 static string spell_magnitude(jinja *j, value v, const field_style *style) {
     string out = {0};
     origin from = scalar_origin(v);
@@ -89,13 +100,7 @@ static string spell_magnitude(jinja *j, value v, const field_style *style) {
         infer_jinja_append_float(j, &out, fabs(v.real), from);
     } else {
         uint64_t magnitude = infer_jinja_as_integer(j, v) < 0 ? -(uint64_t)v.integer : (uint64_t)v.integer;
-        const char *format = conversion == 'x'   ? "%" PRIx64
-                             : conversion == 'X' ? "%" PRIX64
-                             : conversion == 'o' ? "%" PRIo64
-                                                 : "%" PRIu64;
-        char text[24];
-        snprintf(text, sizeof text, format, magnitude);
-        infer_jinja_append_text(j, &out, text, from);
+        out = spell_integer(j, magnitude, conversion, from);
         out = infer_jinja_pad(j, out, style->precision, infer_jinja_text(j, "0").string, '>');
     }
     return out;
@@ -134,10 +139,9 @@ static string format_text(jinja *j, string s, const field_style *style) {
     return infer_jinja_pad(j, s, style->width, style->fill, style->alignment);
 }
 
-static string repr_of(jinja *j, value v) {
-    string out = {0};
-    infer_jinja_append_repr(j, &out, v);
-    return out;
+/* Markup escapes what is put into it. */
+static string inserted_in(jinja *j, value format, value v) {
+    return format.is_markup ? infer_jinja_escape_html(j, v).string : infer_jinja_to_string(j, v);
 }
 
 /* ---- %[(name)][flags][width][.precision]conversion ---- */
@@ -178,19 +182,19 @@ static string character_of(jinja *j, value v) {
     return out;
 }
 
-static string format_percent_field(jinja *j, value v, const field_style *style) {
+static string format_percent_field(jinja *j, value format, value v, const field_style *style) {
     switch (style->conversion) {
-    case 's': return format_text(j, infer_jinja_to_string(j, v), style);
-    case 'r': return format_text(j, repr_of(j, v), style);
-    case 'c': return format_text(j, character_of(j, v), style);
+    case 's': return format_text(j, inserted_in(j, format, v), style);
+    case 'r': return format_text(j, inserted_in(j, format, string_value(infer_jinja_repr(j, v))), style);
+    case 'c': return infer_jinja_pad(j, character_of(j, v), style->width, style->fill, style->alignment);
     case 'd':
     case 'i': return format_number(j, v.kind == VALUE_FLOAT ? infer_jinja_truncate(j, v) : v, style);
     default: return format_number(j, v, style);
     }
 }
 
-string infer_jinja_format_percent(jinja *j, string format, value operands) {
-    format_reader r = {j, format};
+value infer_jinja_format_percent(jinja *j, value format, value operands) {
+    format_reader r = {j, format.string};
     size_t n_used = 0, n_operands = operands.kind == VALUE_TUPLE ? operands.list->length : 1;
     string out = take_until(&r, "%");
     for (; take(&r, "%"); infer_jinja_append(j, &out, take_until(&r, "%"))) {
@@ -211,14 +215,17 @@ string infer_jinja_format_percent(jinja *j, string format, value operands) {
             infer_jinja_fail(j, "too few values for the format");
         }
         field_style style = take_percent_style(&r);
-        infer_jinja_append(j, &out, format_percent_field(j, operand, &style));
+        infer_jinja_append(j, &out, format_percent_field(j, format, operand, &style));
     }
-    if (n_used < n_operands && operands.kind != VALUE_DICT && operands.kind != VALUE_LIST)
+    /* What has subscripts might have been meant for named fields. */
+    bool may_go_unused = operands.kind == VALUE_DICT || operands.kind == VALUE_LIST ||
+                         operands.kind == VALUE_RANGE || operands.kind == VALUE_UNDEFINED;
+    if (n_used < n_operands && !may_go_unused)
         infer_jinja_fail(j, "too many values for the format");
-    return out;
+    return text_like(format, out);
 }
 
-/* ---- {[name][!r][:[[fill]alignment][sign][0][width][,][.precision][conversion]]} ---- */
+/* ---- {[name][.key][[key]][!r][:[[fill]alignment][sign][0][width][,][.precision][conversion]]} ---- */
 
 static field_style take_brace_style(format_reader *r, bool is_numeric) {
     field_style style = {0};
@@ -237,11 +244,23 @@ static field_style take_brace_style(format_reader *r, bool is_numeric) {
     style.width = take_number(r);
     style.groups_digits = is_numeric && !pads_with_zeros && take(r, ",");
     style.precision = take(r, ".") ? take_number(r) : -1;
-    style.conversion = take(r, is_numeric ? "dxXoefg%" : "s");
-    if (r->at < r->format.length ||
+    style.conversion = take(r, is_numeric ? "bdxXoefg%" : "s");
+    if (r->at < r->format.length || (style.groups_digits && is_one_of(style.conversion, "bxXo")) ||
         (is_numeric && style.precision >= 0 && !is_one_of(style.conversion, "efg%")))
         fail_format(r);
     return style;
+}
+
+/* Follows any number of .key and [key]. */
+static value take_members(format_reader *r, value object) {
+    for (char mark; (mark = take(r, ".["));) {
+        value key = string_value(take_until(r, mark == '.' ? "!:}.[" : "]"));
+        if (key.string.length == 0 || (mark == '[' && !take(r, "]")))
+            fail_format(r);
+        object = mark == '.' ? infer_jinja_attribute(r->j, object, key)
+                             : infer_jinja_item(r->j, object, infer_jinja_path_key(r->j, key.string));
+    }
+    return object;
 }
 
 static value take_brace_operand(format_reader *r, const dict *arguments, size_t *n_automatic) {
@@ -256,39 +275,53 @@ static value take_brace_operand(format_reader *r, const dict *arguments, size_t 
         operand = &arguments->entries[index.integer].item;
     if (!operand)
         infer_jinja_fail(j, "no value for the format's field {%.*s}", STR_ARGS(bytes_of(name)));
+    value member = take_members(r, *operand);
     if (!take(r, "!"))
-        return *operand;
+        return member;
     char conversion = take(r, "rs");
     if (!conversion)
         fail_format(r);
-    return string_value(conversion == 'r' ? repr_of(j, *operand) : infer_jinja_to_string(j, *operand));
+    return string_value(conversion == 'r' ? infer_jinja_repr(j, member) : infer_jinja_to_string(j, member));
 }
 
-static string take_brace_field(format_reader *r, const dict *arguments, size_t *n_automatic) {
+/* A style may take parts from other arguments, as in {:>{width}}. */
+static string take_brace_spec(format_reader *r, const dict *arguments, size_t *n_automatic) {
+    string spec = take_until(r, "{}");
+    for (; take(r, "{"); infer_jinja_append(r->j, &spec, take_until(r, "{}"))) {
+        infer_jinja_append(r->j, &spec,
+                           infer_jinja_to_string(r->j, take_brace_operand(r, arguments, n_automatic)));
+        if (!take(r, "}"))
+            fail_format(r);
+    }
+    return spec;
+}
+
+static value take_brace_field(format_reader *r, const dict *arguments, size_t *n_automatic) {
     value operand = take_brace_operand(r, arguments, n_automatic);
-    format_reader spec = {r->j, take(r, ":") ? take_until(r, "{}") : (string){0}};
+    format_reader spec = {r->j, take(r, ":") ? take_brace_spec(r, arguments, n_automatic) : (string){0}};
     if (!take(r, "}"))
         fail_format(r);
     if (spec.format.length == 0)
-        return infer_jinja_to_string(r->j, operand);
+        return operand;
     field_style style = take_brace_style(&spec, is_number(operand));
-    return is_number(operand) ? format_number(r->j, operand, &style)
-                              : format_text(r->j, infer_jinja_as_string(r->j, operand), &style);
+    return string_value(is_number(operand) ? format_number(r->j, operand, &style)
+                                           : format_text(r->j, infer_jinja_as_string(r->j, operand), &style));
 }
 
-string infer_jinja_format_braces(jinja *j, string format, const dict *arguments) {
-    format_reader r = {j, format};
+value infer_jinja_format_braces(jinja *j, value format, const dict *arguments) {
+    format_reader r = {j, format.string};
     size_t n_automatic = 0;
     string out = take_until(&r, "{}");
     for (char brace; (brace = take(&r, "{}")); infer_jinja_append(j, &out, take_until(&r, "{}"))) {
         if (take(&r, brace == '{' ? "{" : "}"))
             infer_jinja_append(j, &out, last_byte(&r));
         else if (brace == '{')
-            infer_jinja_append(j, &out, take_brace_field(&r, arguments, &n_automatic));
+            infer_jinja_append(j, &out,
+                               inserted_in(j, format, take_brace_field(&r, arguments, &n_automatic)));
         else
             fail_format(&r);
     }
-    return out;
+    return text_like(format, out);
 }
 
 /* ---- strftime ---- */
@@ -306,19 +339,36 @@ static const char *time_word(const struct tm *now, char conversion) {
     case 'B':
     case 'h': return months[now->tm_mon];
     case 'p': return now->tm_hour < 12 ? "AM" : "PM";
+    case 'P': return now->tm_hour < 12 ? "am" : "pm";
     case 'f': return "000000";
     default: return ""; /* %z and %Z: Python's datetime.now() knows no zone */
+    }
+}
+
+/* As in the C locale. */
+static const char *time_layout(char conversion) {
+    switch (conversion) {
+    case 'c': return "%a %b %e %T %Y";
+    case 'r': return "%I:%M:%S %p";
+    case 'x': return "%D";
+    default: return "%T";
     }
 }
 
 /* Names are spelled here, and only what no locale changes is left to the C library. */
 static void append_time_field(format_reader *r, string *out, const struct tm *now) {
     origin from = origins_of(r->format)[r->at - 1];
-    char conversion = take(r, "aAbBhpfzZ");
+    char conversion = take(r, "aAbBhpPfzZ");
     if (conversion) {
         const char *word = time_word(now, conversion);
         infer_jinja_append_bytes(r->j, out, (str){word, is_one_of(conversion, "abh") ? 3 : strlen(word)},
                                  from);
+        return;
+    }
+    conversion = take(r, "crxX");
+    if (conversion) {
+        string layout = infer_jinja_string(r->j, str_from(time_layout(conversion)), from);
+        infer_jinja_append(r->j, out, infer_jinja_format_time(r->j, layout));
         return;
     }
     bool is_unpadded = take(r, "-");

@@ -76,7 +76,7 @@ value infer_jinja_from_json(jinja *j, str text, origin from, json_fault *fault) 
     return v;
 }
 
-/* ---- Writing. As in print.c, punctuation never counts as the template's. ---- */
+/* ---- Writing ---- */
 
 typedef struct json_writer {
     jinja *j;
@@ -88,7 +88,7 @@ typedef struct json_writer {
 static void write_value(json_writer *w, value v);
 
 static void write_mark(json_writer *w, const char *text) {
-    infer_jinja_append_text(w->j, &w->out, text, FROM_REQUEST);
+    punctuate(w->j, &w->out, text);
 }
 
 static void write_escape(json_writer *w, int32_t c, origin from) {

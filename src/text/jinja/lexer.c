@@ -1,5 +1,6 @@
 #include "text/jinja/lexer.h"
 
+#include <stdio.h>
 #include <utf8proc.h>
 
 lexer infer_jinja_lexer(jinja *j, str source) {
@@ -182,12 +183,24 @@ static lexeme take_number(lexer *lex) {
     return number;
 }
 
+/* jinja2 escapes what is not ASCII before it decodes a string. A backslash there leaves that escape in view.
+ */
+static size_t append_undecoded(lexer *lex, string *out, size_t at) {
+    int32_t c = infer_jinja_next_code_point(lex->source, &at);
+    char escape[12];
+    snprintf(escape, sizeof escape, c < 0x100 ? "\\x%02x" : c < 0x10000 ? "\\u%04x" : "\\U%08x", c);
+    infer_jinja_append_text(lex->j, out, escape, FROM_TEMPLATE);
+    return at;
+}
+
 /* Decodes the escape after a backslash, and returns its end. */
 static size_t append_escape(lexer *lex, string *out, size_t at) {
     static const char letters[] = "abfnrtv\\'\"", meanings[] = "\a\b\f\n\r\t\v\\'\"";
     char c = byte_at(lex, at);
     if (c == '\n')
         return at + 1;
+    if ((uint8_t)c >= 0x80)
+        return append_undecoded(lex, out, at);
     if (is_one_of(c, letters)) {
         infer_jinja_append_code_point(lex->j, out, meanings[strchr(letters, c) - letters], FROM_TEMPLATE);
         return at + 1;

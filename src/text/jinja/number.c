@@ -48,6 +48,27 @@ static str take_digits(str *text, int64_t base) {
     return digits;
 }
 
+/* Without the space around it, and with the digits of any script in ASCII. */
+static str plain_spelling(jinja *j, string text) {
+    text = infer_jinja_strip(j, text, BOTH_SIDES, NULL);
+    if (infer_jinja_count_characters(j, text) == text.length)
+        return bytes_of(text);
+    char *plain = infer_jinja_alloc(j, text.length, 1);
+    size_t length = 0;
+    for (size_t at = 0; at < text.length; spend(j, 4)) {
+        char first_byte = bytes_of(text).data[at];
+        int32_t c = infer_jinja_next_code_point(text, &at);
+        plain[length++] =
+            (char)(infer_jinja_is_in_class(c, CLASS_DECIMAL) ? '0' + infer_jinja_decimal_value(c)
+                                                             : first_byte);
+    }
+    return (str){plain, length};
+}
+
+void infer_jinja_fail_overflow(jinja *j) {
+    infer_jinja_unsupported(j, "an integer beyond 64 bits");
+}
+
 static value with_origin(jinja *j, value number, string text) {
     number.from_request = infer_jinja_origin(j, text) == FROM_REQUEST;
     return number;
@@ -55,7 +76,7 @@ static value with_origin(jinja *j, value number, string text) {
 
 value infer_jinja_parse_integer(jinja *j, string text, int64_t base) {
     spend(j, text.length);
-    str rest = bytes_of(infer_jinja_strip(j, text, BOTH_SIDES, NULL));
+    str rest = plain_spelling(j, text);
     bool is_negative = skip_sign(&rest);
     if (rest.length > 2 && rest.data[0] == '0') {
         char mark = ascii_lower(rest.data[1]);
@@ -78,7 +99,7 @@ value infer_jinja_parse_integer(jinja *j, string text, int64_t base) {
         if (digits.data[i] != '_' &&
             (__builtin_mul_overflow(integer, base, &integer) ||
              __builtin_add_overflow(integer, is_negative ? -digit : digit, &integer)))
-            infer_jinja_fail(j, "an integer does not fit in 64 bits");
+            infer_jinja_fail_overflow(j);
     }
     return with_origin(j, integer_value(integer), text);
 }
@@ -130,12 +151,23 @@ static bool parse_magnitude(jinja *j, double *out, str rest) {
 
 value infer_jinja_parse_float(jinja *j, string text) {
     spend(j, STEPS_PER_CONVERSION + text.length);
-    str rest = bytes_of(infer_jinja_strip(j, text, BOTH_SIDES, NULL));
+    str rest = plain_spelling(j, text);
     bool is_negative = skip_sign(&rest);
     double magnitude;
     if (!parse_magnitude(j, &magnitude, rest))
         return ABSENT;
     return with_origin(j, float_value(is_negative ? -magnitude : magnitude), text);
+}
+
+value infer_jinja_to_float(jinja *j, value text_or_number) {
+    infer_jinja_require_defined(j, text_or_number);
+    if (text_or_number.kind == VALUE_STRING)
+        return infer_jinja_parse_float(j, text_or_number.string);
+    if (!is_number(text_or_number))
+        return ABSENT;
+    value real = float_value(real_of(text_or_number));
+    real.from_request = text_or_number.from_request;
+    return real;
 }
 
 static const char *special_spelling(double real) {
@@ -149,7 +181,7 @@ void infer_jinja_append_rounded(jinja *j, string *out, double real, char convers
         return;
     }
     if (precision > 100)
-        infer_jinja_fail(j, "a precision above 100 is not supported");
+        infer_jinja_unsupported(j, "a precision above 100");
     char text[448]; /* 309 digits before the point, and 100 after */
     snprintf(text, sizeof text,
              conversion == 'e'   ? "%.*e"

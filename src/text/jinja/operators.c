@@ -28,14 +28,16 @@ static bool contains(jinja *j, value container, value item) {
                NOT_FOUND;
     if (container.kind == VALUE_DICT)
         return infer_jinja_lookup(j, container.dict, item) != NULL;
-    list items = infer_jinja_iterate(j, container);
-    for (size_t i = 0; i < items.length; i++) {
-        if (infer_jinja_equal(j, list_at(&items, i), item)) {
-            if (container.kind == VALUE_GENERATOR)
-                *container.list = sublist(items, i + 1, items.length);
-            return true;
-        }
+    if (container.kind == VALUE_GENERATOR) {
+        for (value next; (next = infer_jinja_next(j, container.generator)).kind != VALUE_ABSENT;)
+            if (infer_jinja_equal(j, next, item))
+                return true;
+        return false;
     }
+    list items = infer_jinja_iterate(j, container);
+    for (size_t i = 0; i < items.length; i++)
+        if (infer_jinja_equal(j, list_at(&items, i), item))
+            return true;
     return false;
 }
 
@@ -53,10 +55,6 @@ bool infer_jinja_compare(jinja *j, operation comparison, value left, value right
 }
 
 /* ---- Arithmetic ---- */
-
-static _Noreturn void fail_overflow(jinja *j) {
-    infer_jinja_fail(j, "an integer does not fit in 64 bits");
-}
 
 static bool power_overflows(int64_t base, int64_t exponent, int64_t *result) {
     for (*result = 1; exponent > 0; exponent /= 2)
@@ -84,7 +82,7 @@ static int64_t combine_integers(jinja *j, operation op, int64_t a, int64_t b) {
         result = op == OPERATION_REMAINDER ? a % b + (rounded_up ? b : 0) : a / b - rounded_up;
     }
     if (overflows)
-        fail_overflow(j);
+        infer_jinja_fail_overflow(j);
     return result;
 }
 
@@ -104,10 +102,14 @@ static double combine_reals(jinja *j, operation op, double a, double b) {
     if (op == OPERATION_DIVIDE)
         return a / b;
     spend(j, 32);
-    double remainder = fmod(a, b);
-    if (remainder != 0 && (remainder < 0) != (b < 0))
+    double remainder = fmod(a, b), quotient = (a - remainder) / b;
+    if (remainder != 0 && (remainder < 0) != (b < 0)) {
         remainder += b;
-    return op == OPERATION_REMAINDER ? copysign(remainder, b) : copysign(round((a - remainder) / b), a / b);
+        quotient -= 1;
+    }
+    /* The quotient is whole but for rounding. A tie goes down, as in Python. */
+    double whole = floor(quotient) + (quotient - floor(quotient) > 0.5);
+    return op == OPERATION_REMAINDER ? copysign(remainder, b) : copysign(whole, a / b);
 }
 
 static value combine_numbers(jinja *j, operation op, value left, value right) {
@@ -163,7 +165,9 @@ value infer_jinja_combine(jinja *j, operation op, value left, value right) {
     if (op == OPERATION_MULTIPLY && is_integral(left) && is_sequence(right))
         return repeat(j, right, left.integer);
     if (op == OPERATION_REMAINDER && left.kind == VALUE_STRING)
-        return string_value(infer_jinja_format_percent(j, left.string, right));
+        return infer_jinja_format_percent(j, left, right);
+    if (op == OPERATION_SUBTRACT && (left.kind == VALUE_VIEW || right.kind == VALUE_VIEW))
+        infer_jinja_unsupported(j, "the difference of dict views");
     infer_jinja_require_defined(j, left);
     infer_jinja_require_defined(j, right);
     infer_jinja_fail(j, "cannot apply %s to %s and %s", infer_jinja_spelling(op), infer_jinja_kind_name(left),
@@ -179,7 +183,7 @@ value infer_jinja_negate(jinja *j, value number) {
 value infer_jinja_truncate(jinja *j, value number) {
     if (number.kind == VALUE_FLOAT) {
         if (!(fabs(number.real) < 0x1p63))
-            fail_overflow(j);
+            infer_jinja_fail_overflow(j);
         number.integer = (int64_t)number.real;
     }
     number.kind = VALUE_INTEGER;
@@ -198,11 +202,14 @@ static value own_attribute(jinja *j, value object, value name) {
     if (object.is_group && (is_text(name, "grouper") || is_text(name, "list")))
         return list_at(object.list, is_text(name, "list"));
     const builtin *method = infer_jinja_find_method(object, bytes_of(name.string));
-    if (method && !method->changes_owner) {
-        value *self = infer_jinja_alloc(j, 1, sizeof *self);
-        *self = object;
-        return (value){.kind = VALUE_BUILTIN, .builtin = {method, self}};
-    }
+    if (method && !method->run)
+        infer_jinja_unsupported(j, "the attribute '%s' of %s", method->name, infer_jinja_kind_name(object));
+    if (method && method->changes_owner)
+        return undefined_value(name);
+    if (method)
+        return infer_jinja_bind(j, method, object);
+    if (object.kind == VALUE_BUILTIN && object.builtin.self && object.builtin.self->kind == VALUE_NAMESPACE)
+        return own_attribute(j, *object.builtin.self, name); /* a joiner's fields */
     return object.kind == VALUE_LOOP ? infer_jinja_loop_field(j, object.loop, bytes_of(name.string)) : ABSENT;
 }
 
@@ -238,6 +245,14 @@ value infer_jinja_item(jinja *j, value object, value key) {
     if (found.kind == VALUE_ABSENT)
         found = own_attribute(j, object, key);
     return found.kind == VALUE_ABSENT ? undefined_value(key) : found;
+}
+
+value infer_jinja_path_key(jinja *j, string step) {
+    size_t n_digits = 0;
+    while (n_digits < step.length && is_digit(bytes_of(step).data[n_digits]))
+        n_digits++;
+    return n_digits > 0 && n_digits == step.length ? infer_jinja_parse_integer(j, step, 10)
+                                                   : string_value(step);
 }
 
 static int64_t clamp(int64_t number, int64_t low, int64_t high) {

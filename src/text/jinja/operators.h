@@ -41,6 +41,9 @@ value infer_jinja_truncate(jinja *j, value number); /* to an integer */
 value infer_jinja_attribute(jinja *j, value object, value name);
 value infer_jinja_item(jinja *j, value object, value key);
 
+/* One step of a path such as "0.role": an index if it is all digits, else a key. */
+value infer_jinja_path_key(jinja *j, string step);
+
 value infer_jinja_slice(jinja *j, value object, value start, value stop, value step);
 
 #endif

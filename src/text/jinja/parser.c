@@ -499,6 +499,10 @@ static void parse_print(parser *p, node *n) {
     n->subject = parse_expression(p);
 }
 
+static void parse_do(parser *p, node *n) {
+    n->subject = parse_tuple(p, parse_expression);
+}
+
 static node *parse_tag(parser *p) {
     static const struct {
         const char *word, *end_word;
@@ -516,6 +520,7 @@ static node *parse_tag(parser *p) {
         {"break", NULL, NODE_BREAK, parse_loop_control},
         {"continue", NULL, NODE_CONTINUE, parse_loop_control},
         {"print", NULL, NODE_PRINT, parse_print},
+        {"do", NULL, NODE_DO, parse_do},
     };
     for (size_t i = 0; i < COUNT(tags); i++) {
         if (!accept(p, tags[i].word))
@@ -569,8 +574,9 @@ const node *infer_jinja_parse(jinja *j, str source) {
     parser p = {j, infer_jinja_lexer(j, source)};
     p.next = infer_jinja_lex(&p.lexer);
     advance(&p);
-    const node *statements = parse_statements(&p);
+    node *statements = parse_statements(&p);
     if (p.current.kind != LEXEME_END)
         infer_jinja_fail(j, "'%.*s' has no block to end", STR_ARGS(p.current.spelling));
+    infer_jinja_settle_scopes(j, &statements);
     return statements;
 }

@@ -28,6 +28,7 @@ typedef enum node_kind {
     NODE_CHOICE,      /* subject if condition else [otherwise] */
 
     NODE_PRINT,      /* {{ subject }}, or plain text */
+    NODE_DO,         /* do subject */
     NODE_IF,         /* if condition: body... else: otherwise..., where elif is a lone NODE_IF */
     NODE_FOR,        /* for target in subject if [condition]: body... else: otherwise...; value is "loop" */
     NODE_SET,        /* set target = subject */
@@ -52,5 +53,8 @@ typedef struct node {
 
 /* The template's statements; NULL if it is empty. */
 const node *infer_jinja_parse(jinja *j, str source);
+
+/* The last step of parsing, in scoping.c. */
+void infer_jinja_settle_scopes(jinja *j, node **statements);
 
 #endif

@@ -1,18 +1,8 @@
 /* Values as Python's str and repr spell them. */
 #include <inttypes.h>
 #include <stdio.h>
-#include <utf8proc.h>
 
 #include "text/jinja/value.h"
-
-static void punctuate(jinja *j, string *out, const char *text) {
-    infer_jinja_append_text(j, out, text, FROM_REQUEST);
-}
-
-static bool is_printable(int32_t code_point) {
-    utf8proc_category_t category = utf8proc_category(code_point);
-    return code_point == ' ' || (category != UTF8PROC_CATEGORY_CN && category < UTF8PROC_CATEGORY_ZS);
-}
 
 static void append_quoted(jinja *j, string *out, string s) {
     str bytes = bytes_of(s);
@@ -27,7 +17,7 @@ static void append_quoted(jinja *j, string *out, string s) {
             snprintf(escape, sizeof escape, "\\%c", c);
         else if (c == '\n' || c == '\r' || c == '\t')
             snprintf(escape, sizeof escape, "\\%c", c == '\n' ? 'n' : c == '\r' ? 'r' : 't');
-        else if (c >= 0 && !is_printable(c))
+        else if (c >= 0 && !infer_jinja_is_in_class(c, CLASS_PRINTABLE))
             snprintf(escape, sizeof escape, c < 0x100 ? "\\x%02x" : c < 0x10000 ? "\\u%04x" : "\\U%08x", c);
         if (escape[0])
             infer_jinja_append_text(j, out, escape, origins_of(s)[start]);
@@ -64,6 +54,8 @@ static void append_entries(jinja *j, string *out, const dict *d, const char *ope
 }
 
 void infer_jinja_append_repr(jinja *j, string *out, value v) {
+    static const char *const views[] = {
+        [VIEW_KEYS] = "dict_keys([", [VIEW_VALUES] = "dict_values([", [VIEW_ITEMS] = "dict_items(["};
     descend(j);
     switch (v.kind) {
     case VALUE_UNDEFINED: punctuate(j, out, "Undefined"); break;
@@ -80,20 +72,24 @@ void infer_jinja_append_repr(jinja *j, string *out, value v) {
         break;
     case VALUE_LIST: append_items(j, out, v.list, "[", "]"); break;
     case VALUE_TUPLE: append_items(j, out, v.list, "(", v.list->length == 1 ? ",)" : ")"); break;
+    case VALUE_VIEW: append_items(j, out, v.list, views[v.view_part], "])"); break;
     case VALUE_DICT: append_entries(j, out, v.dict, "{", "}"); break;
     case VALUE_NAMESPACE: append_entries(j, out, v.dict, "<Namespace {", "}>"); break;
-    default: infer_jinja_fail(j, "cannot print %s", infer_jinja_kind_name(v));
+    default: infer_jinja_unsupported(j, "printing %s", infer_jinja_kind_name(v));
     }
     ascend(j);
+}
+
+string infer_jinja_repr(jinja *j, value v) {
+    string out = {0};
+    infer_jinja_append_repr(j, &out, v);
+    return out;
 }
 
 string infer_jinja_to_string(jinja *j, value v) {
     if (v.kind == VALUE_STRING)
         return v.string;
-    string out = {0};
-    if (v.kind != VALUE_UNDEFINED)
-        infer_jinja_append_repr(j, &out, v);
-    return out;
+    return v.kind == VALUE_UNDEFINED ? (string){0} : infer_jinja_repr(j, v);
 }
 
 value infer_jinja_escape_html(jinja *j, value v) {

@@ -28,8 +28,18 @@ void infer_jinja_fail(jinja *j, const char *format, ...) {
         j, FAIL(j->error, INFER_ERROR_TEMPLATE, "chat template, line %" PRIu32 ": %s", j->line, cause));
 }
 
+void infer_jinja_unsupported(jinja *j, const char *what, ...) {
+    char construct[sizeof j->error->message];
+    va_list arguments;
+    va_start(arguments, what);
+    vsnprintf(construct, sizeof construct, what, arguments);
+    va_end(arguments);
+    j->is_final = true;
+    infer_jinja_fail(j, "%s is not supported", construct);
+}
+
 void infer_jinja_fail_limit(jinja *j, uint64_t limit, const char *unit) {
-    j->met_limit = true;
+    j->is_final = true;
     infer_jinja_fail(j, "exceeded the limit of %" PRIu64 " %s", limit, unit);
 }
 

@@ -32,7 +32,7 @@ typedef struct jinja {
     uint64_t n_steps;
     int depth;
     uint32_t line; /* of the template, for messages */
-    bool met_limit;
+    bool is_final; /* the fault is a limit or a gap of this interpreter, where jinja2 might have gone on */
     infer_status status;
     jmp_buf escape;
     struct json_t *json;            /* the one thing held outside the arena, while it is being converted */
@@ -46,8 +46,9 @@ infer_status infer_jinja_protect(jinja *j, void (*body)(jinja *j, void *user), v
 /* Ends the run with an error that is already set, as in infer_jinja_escape(j, FAIL(j->error, ...)). */
 _Noreturn void infer_jinja_escape(jinja *j, infer_status status);
 
-/* Both end the run with a fault of the template's current line. */
+/* These end the run with a fault of the template's current line. The last two are final. */
 _Noreturn void infer_jinja_fail(jinja *j, const char *format, ...) PRINTF_LIKE(2);
+_Noreturn void infer_jinja_unsupported(jinja *j, const char *what, ...) PRINTF_LIKE(2);
 _Noreturn void infer_jinja_fail_limit(jinja *j, uint64_t limit, const char *unit);
 
 /* Zeroed. */

@@ -1,17 +1,11 @@
 /* Filters that take their subject whole: as text, as a number or as JSON. */
 #include <math.h>
-#include <utf8proc.h>
 
 #include "text/jinja/builtins.h"
 #include "text/jinja/json.h"
 
 static string subject_text(jinja *j, const invocation *call) {
     return infer_jinja_to_string(j, call->self);
-}
-
-/* Text made from markup is markup. */
-static value like_subject(const invocation *call, string s) {
-    return (value){.kind = VALUE_STRING, .is_markup = call->self.is_markup, .string = s};
 }
 
 static value filter_default(jinja *j, const invocation *call) {
@@ -34,7 +28,7 @@ static value filter_attr(jinja *j, const invocation *call) {
 /* ---- Text ---- */
 
 static value filter_string(jinja *j, const invocation *call) {
-    return like_subject(call, subject_text(j, call));
+    return text_like(call->self, subject_text(j, call));
 }
 
 static value filter_safe(jinja *j, const invocation *call) {
@@ -46,7 +40,8 @@ static value filter_escape(jinja *j, const invocation *call) {
 }
 
 static value filter_case(jinja *j, const invocation *call) {
-    return like_subject(call, infer_jinja_change_case(j, subject_text(j, call), (letter_case)call->variant));
+    string changed = infer_jinja_change_case(j, subject_text(j, call), (letter_case)call->variant);
+    return call->variant == CASE_TITLE_WORDS ? string_value(changed) : text_like(call->self, changed);
 }
 
 static value filter_trim(jinja *j, const invocation *call) {
@@ -61,7 +56,7 @@ static value filter_replace(jinja *j, const invocation *call) {
 
 static value filter_center(jinja *j, const invocation *call) {
     int64_t width = infer_jinja_integer_or(j, call->args[0], 80);
-    return like_subject(call, infer_jinja_center(j, subject_text(j, call), width, (string){0}));
+    return text_like(call->self, infer_jinja_center(j, subject_text(j, call), width, (string){0}));
 }
 
 /* A string as it is, or that many spaces. */
@@ -72,9 +67,11 @@ static string indentation(jinja *j, value width) {
 }
 
 static value filter_indent(jinja *j, const invocation *call) {
+    if (call->args[0].is_markup && !call->self.is_markup)
+        infer_jinja_unsupported(j, "an indentation marked safe");
     string indent = indentation(j, call->args[0]), newline = infer_jinja_text(j, "\n").string;
     string text = infer_jinja_concatenate(j, infer_jinja_as_string(j, call->self), newline);
-    list lines = infer_jinja_split_lines(j, text, false);
+    list lines = infer_jinja_split_lines(j, string_value(text), false);
     string out = infer_jinja_is_true(call->args[1]) ? indent : (string){0};
     for (size_t i = 0; i < lines.length; i++) {
         string line = list_at(&lines, i).string;
@@ -86,7 +83,7 @@ static value filter_indent(jinja *j, const invocation *call) {
         }
         infer_jinja_append(j, &out, line);
     }
-    return like_subject(call, out);
+    return text_like(call->self, out);
 }
 
 static value filter_truncate(jinja *j, const invocation *call) {
@@ -103,7 +100,7 @@ static value filter_truncate(jinja *j, const invocation *call) {
     size_t space = infer_jinja_find_last(j, s, str_from(" "), cut);
     if (!infer_jinja_is_true(call->args[1]) && space != NOT_FOUND)
         cut = space;
-    return infer_jinja_combine(j, OPERATION_ADD, like_subject(call, substring(s, 0, cut)), end);
+    return infer_jinja_combine(j, OPERATION_ADD, text_like(call->self, substring(s, 0, cut)), end);
 }
 
 static value filter_wordcount(jinja *j, const invocation *call) {
@@ -112,9 +109,7 @@ static value filter_wordcount(jinja *j, const invocation *call) {
     int64_t count = 0;
     bool was_in_word = false;
     for (size_t at = 0; at < s.length;) {
-        int32_t c = infer_jinja_next_code_point(s, &at);
-        char group = utf8proc_category_string(c)[0];
-        bool is_in_word = c == '_' || group == 'L' || group == 'N';
+        bool is_in_word = infer_jinja_is_in_class(infer_jinja_next_code_point(s, &at), CLASS_WORD);
         count += is_in_word && !was_in_word;
         was_in_word = is_in_word;
     }
@@ -129,7 +124,7 @@ static value filter_format(jinja *j, const invocation *call) {
     } else {
         operands = infer_jinja_list(j, VALUE_TUPLE, infer_jinja_unnamed_arguments(j, call->rest));
     }
-    return string_value(infer_jinja_format_percent(j, subject_text(j, call), operands));
+    return infer_jinja_format_percent(j, filter_string(j, call), operands);
 }
 
 /* ---- Numbers ---- */
@@ -139,16 +134,8 @@ static value filter_abs(jinja *j, const invocation *call) {
     return signbit(real_of(call->self)) ? negated : infer_jinja_negate(j, negated);
 }
 
-/* ABSENT if the value spells no number. */
-static value to_float(jinja *j, value v) {
-    infer_jinja_require_defined(j, v);
-    if (v.kind == VALUE_STRING)
-        return infer_jinja_parse_float(j, v.string);
-    return is_number(v) ? infer_jinja_combine(j, OPERATION_MULTIPLY, v, float_value(1)) : ABSENT;
-}
-
 static value filter_float(jinja *j, const invocation *call) {
-    value number = to_float(j, call->self);
+    value number = infer_jinja_to_float(j, call->self);
     if (number.kind != VALUE_ABSENT)
         return number;
     return call->args[0].kind == VALUE_ABSENT ? float_value(0) : call->args[0];
@@ -159,7 +146,7 @@ static value filter_int(jinja *j, const invocation *call) {
     if (number.kind == VALUE_STRING)
         number = infer_jinja_parse_integer(j, number.string, infer_jinja_integer_or(j, call->args[1], 10));
     if (!is_integral(number))
-        number = to_float(j, call->self);
+        number = infer_jinja_to_float(j, call->self);
     if (number.kind != VALUE_ABSENT && isfinite(real_of(number)))
         return infer_jinja_truncate(j, number);
     return call->args[0].kind == VALUE_ABSENT ? integer_value(0) : call->args[0];
@@ -194,6 +181,8 @@ static value filter_round(jinja *j, const invocation *call) {
             float_value((is_text(method, "ceil") ? ceil(scaled) : floor(scaled)) / scale + 0.0); /* no -0 */
     else
         infer_jinja_fail(j, "the method of 'round' must be common, ceil or floor");
+    if (call->args[0].kind == VALUE_NONE)
+        rounded = infer_jinja_truncate(j, rounded);
     rounded.from_request = call->self.from_request;
     return rounded;
 }
@@ -242,6 +231,7 @@ const builtin infer_jinja_scalar_filters[] = {
     {"forceescape", filter_escape, "", true},
     {"format", filter_format, "*"},
     {"from_json", filter_from_json, ""},
+    {"fromjson", filter_from_json, ""},
     {"indent", filter_indent, "width? first? blank?"},
     {"int", filter_int, "default? base?"},
     {"lower", filter_case, "", CASE_LOWER},

@@ -10,11 +10,8 @@ static value follow(jinja *j, value item, value path, value fallback) {
         size_t dot = NOT_FOUND;
         if (path.kind == VALUE_STRING) {
             dot = infer_jinja_find(j, path.string, str_from("."), at);
-            key.string = substring(path.string, at, dot == NOT_FOUND ? path.string.length : dot);
-            value index = key.string.length > 0 && is_digit(bytes_of(key.string).data[0])
-                              ? infer_jinja_parse_integer(j, key.string, 10)
-                              : ABSENT;
-            key = index.kind == VALUE_ABSENT ? key : index;
+            key = infer_jinja_path_key(
+                j, substring(path.string, at, dot == NOT_FOUND ? path.string.length : dot));
         }
         item = infer_jinja_item(j, item, key);
         if (item.kind == VALUE_UNDEFINED && is_given(fallback))
@@ -39,23 +36,32 @@ static value filter_list(jinja *j, const invocation *call) {
     return infer_jinja_list(j, VALUE_LIST, infer_jinja_iterate(j, call->self));
 }
 
-static value filter_items(jinja *j, const invocation *call) {
-    bool is_undefined = call->self.kind == VALUE_UNDEFINED;
-    return infer_jinja_list(j, VALUE_GENERATOR,
-                            is_undefined ? (list){0}
-                                         : infer_jinja_pairs(j, infer_jinja_as_dict(j, call->self)));
+static value generator_of(jinja *j, list items) {
+    return infer_jinja_generator(j, (value){.kind = VALUE_LIST, .list = &items});
 }
 
-/* The variant is the index: 0 or -1. */
-static value filter_end(jinja *j, const invocation *call) {
+static value filter_items(jinja *j, const invocation *call) {
+    bool is_undefined = call->self.kind == VALUE_UNDEFINED;
+    return generator_of(j,
+                        is_undefined ? (list){0} : infer_jinja_pairs(j, infer_jinja_as_dict(j, call->self)));
+}
+
+static value filter_first(jinja *j, const invocation *call) {
     if (call->self.kind == VALUE_STRING)
-        return infer_jinja_item(j, call->self, integer_value(call->variant));
+        return infer_jinja_item(j, string_value(call->self.string), integer_value(0));
+    if (call->self.kind == VALUE_GENERATOR) {
+        value item = infer_jinja_next(j, call->self.generator);
+        return item.kind == VALUE_ABSENT ? UNDEFINED : item;
+    }
     list items = infer_jinja_iterate(j, call->self);
-    if (items.length == 0)
-        return UNDEFINED;
-    if (call->self.kind == VALUE_GENERATOR && call->variant == 0)
-        *call->self.list = sublist(items, 1, items.length);
-    return list_at(&items, call->variant == 0 ? 0 : items.length - 1);
+    return items.length > 0 ? list_at(&items, 0) : UNDEFINED;
+}
+
+static value filter_last(jinja *j, const invocation *call) {
+    if (call->self.kind == VALUE_STRING)
+        return infer_jinja_item(j, call->self, integer_value(-1));
+    list items = infer_jinja_iterate(j, call->self);
+    return items.length > 0 ? list_at(&items, items.length - 1) : UNDEFINED;
 }
 
 static value filter_reverse(jinja *j, const invocation *call) {
@@ -63,9 +69,7 @@ static value filter_reverse(jinja *j, const invocation *call) {
     value reversed = infer_jinja_slice(j, is_string ? call->self : filter_list(j, call), ABSENT, ABSENT,
                                        integer_value(-1));
     /* Python cannot walk a generator backward, so it makes a list of one. */
-    if (!is_string && call->self.kind != VALUE_GENERATOR)
-        reversed.kind = VALUE_GENERATOR;
-    return reversed;
+    return is_string || call->self.kind == VALUE_GENERATOR ? reversed : infer_jinja_generator(j, reversed);
 }
 
 static value filter_join(jinja *j, const invocation *call) {
@@ -96,8 +100,9 @@ static value filter_sum(jinja *j, const invocation *call) {
 /* ---- map and select ---- */
 
 /* They take anything false, even none, as empty. */
-static list items_if_any(jinja *j, value v) {
-    return infer_jinja_is_true(v) ? infer_jinja_iterate(j, v) : (list){0};
+static value generate_if_any(jinja *j, const invocation *call, const builtin *step) {
+    return infer_jinja_generate(j, infer_jinja_is_true(call->self) ? call->self : UNDEFINED, step,
+                                call->rest);
 }
 
 /* Applies the filter or test that the first argument names, with the arguments after it. */
@@ -119,17 +124,15 @@ static value pick_attribute(jinja *j, const invocation *call) {
     return follow(j, call->self, call->args[0], call->args[1]);
 }
 
+static value apply_filter(jinja *j, const invocation *call) {
+    return apply_named(j, infer_jinja_find_filter, call->self, call->rest);
+}
+
 static value filter_map(jinja *j, const invocation *call) {
     static const builtin by_attribute = {"map", pick_attribute, "attribute default?"};
+    static const builtin by_filter = {"map", apply_filter, "*"};
     bool names_filter = call->rest->length > 0 && call->rest->entries[0].key.kind == VALUE_ABSENT;
-    list items = items_if_any(j, call->self), mapped = {0};
-    for (size_t i = 0; i < items.length; i++) {
-        value item = list_at(&items, i);
-        infer_jinja_push(j, &mapped,
-                         names_filter ? apply_named(j, infer_jinja_find_filter, item, call->rest)
-                                      : infer_jinja_invoke(j, &by_attribute, item, call->rest));
-    }
-    return infer_jinja_list(j, VALUE_GENERATOR, mapped);
+    return generate_if_any(j, call, names_filter ? &by_filter : &by_attribute);
 }
 
 enum {
@@ -137,22 +140,25 @@ enum {
     BY_ATTRIBUTE = 2
 };
 
-static value filter_select(jinja *j, const invocation *call) {
+static value select_item(jinja *j, const invocation *call) {
     bool has_path = call->variant & BY_ATTRIBUTE, rejects = call->variant & REJECTS;
     if (has_path && call->rest->length == 0)
         infer_jinja_fail(j, "the name of an attribute is missing");
     dict test = arguments_after(call->rest, has_path);
-    list items = items_if_any(j, call->self), kept = {0};
-    spend(j, items.length);
-    for (size_t i = 0; i < items.length; i++) {
-        value verdict =
-            follow(j, list_at(&items, i), has_path ? call->rest->entries[0].item : ABSENT, ABSENT);
-        if (test.length > 0)
-            verdict = apply_named(j, infer_jinja_find_test, verdict, &test);
-        if (infer_jinja_is_true(verdict) != rejects)
-            infer_jinja_push(j, &kept, list_at(&items, i));
-    }
-    return infer_jinja_list(j, VALUE_GENERATOR, kept);
+    value verdict = follow(j, call->self, has_path ? call->rest->entries[0].item : ABSENT, ABSENT);
+    if (test.length > 0)
+        verdict = apply_named(j, infer_jinja_find_test, verdict, &test);
+    return infer_jinja_is_true(verdict) != rejects ? call->self : ABSENT;
+}
+
+static value filter_select(jinja *j, const invocation *call) {
+    static const builtin steps[] = {
+        {"select", select_item, "*", 0},
+        {"reject", select_item, "*", REJECTS},
+        {"selectattr", select_item, "*", BY_ATTRIBUTE},
+        {"rejectattr", select_item, "*", REJECTS | BY_ATTRIBUTE},
+    };
+    return generate_if_any(j, call, &steps[call->variant]);
 }
 
 /* ---- Ordering ---- */
@@ -168,8 +174,8 @@ static dict keyed_items(jinja *j, value subject, value path, value fallback, val
     return keyed;
 }
 
-static value values_of(jinja *j, value_kind kind, const dict *keyed) {
-    return infer_jinja_list(j, kind, infer_jinja_values(j, keyed));
+static value values_of(jinja *j, const dict *keyed) {
+    return infer_jinja_list(j, VALUE_LIST, infer_jinja_values(j, keyed));
 }
 
 /* The attribute may name several paths, between commas. */
@@ -195,7 +201,7 @@ static value filter_sort(jinja *j, const invocation *call) {
         infer_jinja_put_new(j, &keyed, sort_key(j, item, call->args[2], call->args[1]), item);
     }
     infer_jinja_sort(j, &keyed, infer_jinja_is_true(call->args[0]));
-    return values_of(j, VALUE_LIST, &keyed);
+    return values_of(j, &keyed);
 }
 
 static value filter_dictsort(jinja *j, const invocation *call) {
@@ -205,15 +211,22 @@ static value filter_dictsort(jinja *j, const invocation *call) {
     value pairs = infer_jinja_list(j, VALUE_LIST, infer_jinja_pairs(j, infer_jinja_as_dict(j, call->self)));
     dict keyed = keyed_items(j, pairs, integer_value(is_text(by, "value")), ABSENT, call->args[0]);
     infer_jinja_sort(j, &keyed, infer_jinja_is_true(call->args[2]));
-    return values_of(j, VALUE_LIST, &keyed);
+    return values_of(j, &keyed);
+}
+
+static value keep_if_new(jinja *j, const invocation *call) {
+    value key = comparable(j, follow(j, call->self, call->args[2], ABSENT), call->args[1]);
+    dict *seen = infer_jinja_as_dict(j, call->args[0]);
+    if (infer_jinja_lookup(j, seen, key))
+        return ABSENT;
+    infer_jinja_put_new(j, seen, key, NONE);
+    return call->self;
 }
 
 static value filter_unique(jinja *j, const invocation *call) {
-    dict keyed = keyed_items(j, call->self, call->args[1], ABSENT, call->args[0]), seen = {0};
-    for (size_t i = 0; i < keyed.length; i++)
-        if (!infer_jinja_lookup(j, &seen, keyed.entries[i].key))
-            infer_jinja_put_new(j, &seen, keyed.entries[i].key, keyed.entries[i].item);
-    return values_of(j, VALUE_GENERATOR, &seen);
+    static const builtin step = {"unique", keep_if_new, "seen case_sensitive attribute"};
+    entry arguments[] = {{ABSENT, infer_jinja_dict(j)}, {ABSENT, call->args[0]}, {ABSENT, call->args[1]}};
+    return infer_jinja_generate(j, call->self, &step, &(dict){arguments, COUNT(arguments)});
 }
 
 static value filter_extreme(jinja *j, const invocation *call) {
@@ -237,7 +250,7 @@ static value filter_groupby(jinja *j, const invocation *call) {
         while (end < keyed.length && infer_jinja_equal(j, keyed.entries[start].key, keyed.entries[end].key));
         dict members = {keyed.entries + start, end - start};
         value grouper = follow(j, keyed.entries[start].item, call->args[0], call->args[1]);
-        value group = infer_jinja_pair(j, grouper, values_of(j, VALUE_LIST, &members));
+        value group = infer_jinja_pair(j, grouper, values_of(j, &members));
         group.is_group = true;
         infer_jinja_push(j, &groups, group);
     }
@@ -262,23 +275,24 @@ static value filter_divide(jinja *j, const invocation *call) {
             infer_jinja_push(j, &part, call->args[1]);
         infer_jinja_push(j, &parts, infer_jinja_list(j, VALUE_LIST, part));
     }
-    return infer_jinja_list(j, VALUE_GENERATOR, parts);
+    return generator_of(j, parts);
 }
 
 const builtin infer_jinja_sequence_filters[] = {
     {"batch", filter_divide, "linecount fill_with?", true},
     {"count", filter_length, ""},
     {"dictsort", filter_dictsort, "case_sensitive? by? reverse?"},
-    {"first", filter_end, "", 0},
+    {"first", filter_first, ""},
     {"groupby", filter_groupby, "attribute default? case_sensitive?"},
     {"items", filter_items, ""},
     {"join", filter_join, "d? attribute?"},
-    {"last", filter_end, "", -1},
+    {"last", filter_last, ""},
     {"length", filter_length, ""},
     {"list", filter_list, ""},
     {"map", filter_map, "*"},
     {"max", filter_extreme, "case_sensitive? attribute?", ORDER_GREATER},
     {"min", filter_extreme, "case_sensitive? attribute?", ORDER_LESS},
+    {"random"},
     {"reject", filter_select, "*", REJECTS},
     {"rejectattr", filter_select, "*", REJECTS | BY_ATTRIBUTE},
     {"reverse", filter_reverse, ""},

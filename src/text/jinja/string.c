@@ -202,17 +202,10 @@ size_t infer_jinja_find_last(jinja *j, string s, str part, size_t until) {
     return NOT_FOUND;
 }
 
-bool infer_jinja_is_space(int32_t code_point) {
-    if (code_point < 0x80)
-        return (code_point >= '\t' && code_point <= '\r') || (code_point >= 0x1C && code_point <= ' ');
-    utf8proc_category_t category = utf8proc_category(code_point);
-    return code_point == 0x85 || (category >= UTF8PROC_CATEGORY_ZS && category <= UTF8PROC_CATEGORY_ZP);
-}
-
 static bool is_stripped(jinja *j, int32_t code_point, const string *characters) {
     spend(j, 1);
     if (!characters || code_point < 0)
-        return infer_jinja_is_space(code_point);
+        return is_space(code_point);
     char bytes[4];
     return infer_jinja_find(j, *characters, (str){bytes, infer_utf8_encode(bytes, code_point)}, 0) !=
            NOT_FOUND;
@@ -237,66 +230,94 @@ string infer_jinja_strip(jinja *j, string s, int sides, const string *characters
 /* ---- Letter case ---- */
 
 static bool is_cased(int32_t code_point) {
-    utf8proc_category_t category = utf8proc_category(code_point);
-    return category >= UTF8PROC_CATEGORY_LU && category <= UTF8PROC_CATEGORY_LT;
+    return infer_jinja_is_in_class(code_point, CLASS_CASED);
 }
 
-/* `wanted` is lower, upper or title. A letter with no single counterpart, such as U+00DF or a ligature,
- * changes by way of its case folding. */
+enum {
+    CAPITAL_I_WITH_DOT = 0x130,
+    IOTA_SUBSCRIPT = 0x345,
+    CAPITAL_SIGMA = 0x3A3,
+    SMALL_IOTA = 0x3B9,
+    FINAL_SIGMA = 0x3C2
+};
+
+/* A letter with no single counterpart, such as U+00DF or a ligature, changes by way of its case folding. */
+static bool changes_by_folding(int32_t letter, letter_case wanted) {
+    if (letter < 0x80 || wanted == CASE_LOWER)
+        return letter == CAPITAL_I_WITH_DOT;
+    return !utf8proc_isupper(letter) &&
+           (wanted != CASE_TITLE || utf8proc_category(utf8proc_totitle(letter)) != UTF8PROC_CATEGORY_LT);
+}
+
+/* `wanted` is lower, upper, folded or title. */
 static void append_in_case(jinja *j, string *out, int32_t letter, letter_case wanted, origin from) {
-    int32_t parts[4];
+    int32_t parts[4] = {letter};
     utf8proc_ssize_t n_parts = 1;
-    bool has_title_form =
-        wanted == CASE_TITLE && utf8proc_category(utf8proc_totitle(letter)) == UTF8PROC_CATEGORY_LT;
-    if (letter >= 0x80 && !has_title_form &&
-        (wanted == CASE_LOWER ? letter == 0x130 : !utf8proc_isupper(letter)))
+    if (wanted == CASE_FOLDED || changes_by_folding(letter, wanted))
         n_parts = utf8proc_decompose_char(letter, parts, COUNT(parts), UTF8PROC_CASEFOLD, NULL);
-    if (n_parts <= 1) {
+    if (n_parts == 1 && wanted != CASE_FOLDED)
         parts[0] = letter;
-        n_parts = 1;
-    }
     for (utf8proc_ssize_t i = 0; i < n_parts; i++) {
-        int32_t changed = wanted == CASE_UPPER             ? utf8proc_toupper(parts[i])
-                          : wanted == CASE_TITLE && i == 0 ? utf8proc_totitle(parts[i])
-                                                           : utf8proc_tolower(parts[i]);
-        infer_jinja_append_code_point(j, out, changed, from);
+        int32_t c = parts[i];
+        if (wanted == CASE_UPPER)
+            c = utf8proc_toupper(c);
+        else if (wanted == CASE_LOWER)
+            c = utf8proc_tolower(c);
+        else if (wanted == CASE_TITLE && (i == 0 || !utf8proc_islower(parts[0])))
+            c = utf8proc_totitle(c);
+        else if (wanted == CASE_TITLE && c == SMALL_IOTA)
+            c = IOTA_SUBSCRIPT;
+        infer_jinja_append_code_point(j, out, c, from);
     }
 }
 
 static letter_case case_of_letter(letter_case wanted, int32_t letter, int32_t previous, bool is_first) {
     switch (wanted) {
-    case CASE_SWAPPED: return utf8proc_tolower(letter) == letter ? CASE_UPPER : CASE_LOWER;
+    case CASE_SWAPPED:
+        if (infer_jinja_is_in_class(letter, CLASS_UPPER))
+            return CASE_LOWER;
+        return infer_jinja_is_in_class(letter, CLASS_LOWER) ? CASE_UPPER : CASE_SWAPPED;
     case CASE_CAPITALIZED: return is_first ? CASE_TITLE : CASE_LOWER;
     case CASE_TITLE: return is_cased(previous) ? CASE_LOWER : CASE_TITLE;
     case CASE_TITLE_WORDS:
-        return infer_jinja_is_space(previous) || (previous < 0x80 && is_one_of((char)previous, "-({[<"))
-                   ? CASE_UPPER
-                   : CASE_LOWER;
+        return is_space(previous) || (previous < 0x80 && is_one_of((char)previous, "-({[<")) ? CASE_UPPER
+                                                                                             : CASE_LOWER;
     default: return wanted;
     }
 }
 
+/* Whether a word goes on into the text that lies to one side of a letter. */
+static bool word_continues(jinja *j, string s, int side) {
+    for (size_t at = side == LEFT_SIDE ? s.length : 0, end = s.length - at; at != end;) {
+        spend(j, 1);
+        int32_t c =
+            side == LEFT_SIDE ? infer_jinja_previous_code_point(s, &at) : infer_jinja_next_code_point(s, &at);
+        if (!infer_jinja_is_in_class(c, CLASS_CASE_IGNORABLE))
+            return is_cased(c);
+    }
+    return false;
+}
+
 string infer_jinja_change_case(jinja *j, string s, letter_case wanted) {
-    enum {
-        CAPITAL_SIGMA = 0x3A3,
-        FINAL_SIGMA = 0x3C2
-    };
     string out = {0};
     int32_t previous = ' ';
+    size_t context = 0; /* the title filter lowers the rest of a word without regard to its first letter */
     for (size_t at = 0; at < s.length;) {
         size_t start = at;
         origin from = origins_of(s)[at];
         int32_t letter = infer_jinja_next_code_point(s, &at);
         letter_case target = case_of_letter(wanted, letter, previous, start == 0);
-        size_t ahead = at;
-        if (letter < 0)
+        if (letter < 0 || target == CASE_SWAPPED) /* it has no case to change */
             infer_jinja_append(j, &out, substring(s, start, at));
-        else if (letter == CAPITAL_SIGMA && target == CASE_LOWER && is_cased(previous) &&
-                 (at == s.length || !is_cased(infer_jinja_next_code_point(s, &ahead))))
+        else if (letter == CAPITAL_SIGMA && target == CASE_LOWER &&
+                 word_continues(j, substring(s, context, start), LEFT_SIDE) &&
+                 !word_continues(j, substring(s, at, s.length), RIGHT_SIDE))
             infer_jinja_append_code_point(j, &out, FINAL_SIGMA, from);
         else
             append_in_case(j, &out, letter, target, from);
         previous = letter;
+        if (wanted == CASE_TITLE_WORDS && target == CASE_UPPER)
+            context = at;
     }
     return out;
 }

@@ -12,6 +12,7 @@
 #define INFER_TEXT_JINJA_STRING_H
 
 #include "base/str.h"
+#include "text/jinja/characters.h"
 #include "text/jinja/run.h"
 
 typedef enum origin {
@@ -62,6 +63,11 @@ void infer_jinja_append_code_point(jinja *j, string *s, int32_t code_point, orig
 void infer_jinja_append_copies(jinja *j, string *s, string piece, int64_t count);
 string infer_jinja_concatenate(jinja *j, string left, string right);
 
+/* Marks that the interpreter adds, such as quotes and brackets, never count as the template's. */
+static inline void punctuate(jinja *j, string *s, const char *marks) {
+    infer_jinja_append_text(j, s, marks, FROM_REQUEST);
+}
+
 /* FROM_TEMPLATE only if every byte is. */
 origin infer_jinja_origin(jinja *j, string s);
 
@@ -77,9 +83,6 @@ int32_t infer_jinja_previous_code_point(string s, size_t *at);
 size_t infer_jinja_find(jinja *j, string s, str part, size_t from);
 size_t infer_jinja_find_last(jinja *j, string s, str part, size_t until);
 
-/* As Python's str.isspace. */
-bool infer_jinja_is_space(int32_t code_point);
-
 enum {
     LEFT_SIDE = 1,
     RIGHT_SIDE = 2,
@@ -92,6 +95,7 @@ string infer_jinja_strip(jinja *j, string s, int sides, const string *characters
 typedef enum letter_case {
     CASE_LOWER,
     CASE_UPPER,
+    CASE_FOLDED,
     CASE_SWAPPED,
     CASE_CAPITALIZED,
     CASE_TITLE,      /* str.title: a word starts after anything but a cased letter */

@@ -1,7 +1,9 @@
-/* The methods of Python's str. */
-#include <utf8proc.h>
-
+/* The methods of Python's str. On markup they return markup, and escape the text that they add. */
 #include "text/jinja/builtins.h"
+
+static string added_text(jinja *j, const invocation *call, value text) {
+    return call->self.is_markup ? infer_jinja_escape_html(j, text).string : infer_jinja_as_string(j, text);
+}
 
 static value method_case(jinja *j, const invocation *call) {
     value changed = call->self;
@@ -20,7 +22,11 @@ static value method_strip(jinja *j, const invocation *call) {
 }
 
 static value method_format(jinja *j, const invocation *call) {
-    return string_value(infer_jinja_format_braces(j, call->self.string, call->rest));
+    return infer_jinja_format_braces(j, call->self, call->rest);
+}
+
+static value method_format_map(jinja *j, const invocation *call) {
+    return infer_jinja_format_braces(j, call->self, infer_jinja_as_dict(j, call->args[0]));
 }
 
 static value method_join(jinja *j, const invocation *call) {
@@ -30,9 +36,9 @@ static value method_join(jinja *j, const invocation *call) {
     for (size_t i = 0; i < items.length; i++) {
         if (i > 0)
             infer_jinja_append(j, &out, call->self.string);
-        infer_jinja_append(j, &out, infer_jinja_as_string(j, list_at(&items, i)));
+        infer_jinja_append(j, &out, added_text(j, call, list_at(&items, i)));
     }
-    return string_value(out);
+    return text_like(call->self, out);
 }
 
 /* ---- Searching ---- */
@@ -76,8 +82,8 @@ static value method_remove_affix(jinja *j, const invocation *call) {
     if (!has_affix(j, s, call->args[0], call->variant))
         return call->self;
     size_t length = call->args[0].string.length;
-    return string_value(call->variant == LEFT_SIDE ? substring(s, length, s.length)
-                                                   : substring(s, 0, s.length - length));
+    return text_like(call->self, call->variant == LEFT_SIDE ? substring(s, length, s.length)
+                                                            : substring(s, 0, s.length - length));
 }
 
 static size_t find_from_side(jinja *j, string s, str part, int side) {
@@ -129,9 +135,10 @@ string infer_jinja_replace(jinja *j, string s, string old, string replacement, i
 }
 
 static value method_replace(jinja *j, const invocation *call) {
-    return string_value(infer_jinja_replace(j, call->self.string, infer_jinja_as_string(j, call->args[0]),
-                                            infer_jinja_as_string(j, call->args[1]),
-                                            infer_jinja_integer_or(j, call->args[2], -1)));
+    return text_like(call->self,
+                     infer_jinja_replace(j, call->self.string, infer_jinja_as_string(j, call->args[0]),
+                                         added_text(j, call, call->args[1]),
+                                         infer_jinja_integer_or(j, call->args[2], -1)));
 }
 
 /* ---- Splitting ---- */
@@ -149,36 +156,41 @@ static size_t find_word_edge(jinja *j, string s, int side) {
     for (size_t at = is_left ? 0 : s.length; at != (is_left ? s.length : 0);) {
         size_t edge = at;
         spend(j, 1);
-        if (infer_jinja_is_space(is_left ? infer_jinja_next_code_point(s, &at)
-                                         : infer_jinja_previous_code_point(s, &at)))
+        if (is_space(is_left ? infer_jinja_next_code_point(s, &at) : infer_jinja_previous_code_point(s, &at)))
             return edge;
     }
     return NOT_FOUND;
 }
 
-static value method_split(jinja *j, const invocation *call) {
-    int side = call->variant;
-    bool by_spaces = !is_given(call->args[0]);
-    str separator = by_spaces ? (str){"", 0} : separator_of(j, call->args[0]);
-    int64_t max_count = infer_jinja_integer_or(j, call->args[1], -1);
-    string rest = call->self.string;
+/* The parts come in the order in which they are met from `side`. */
+list infer_jinja_split(jinja *j, value text, value separator, int64_t max_count, int side) {
+    bool by_spaces = !is_given(separator);
+    str mark = by_spaces ? (str){"", 0} : separator_of(j, separator);
+    string rest = text.string;
     list parts = {0};
     for (;;) {
         if (by_spaces)
             rest = infer_jinja_strip(j, rest, side, NULL);
         size_t at = (int64_t)parts.length == max_count ? NOT_FOUND
                     : by_spaces                        ? find_word_edge(j, rest, side)
-                                                       : find_from_side(j, rest, separator, side);
+                                                       : find_from_side(j, rest, mark, side);
         if (at == NOT_FOUND)
             break;
-        string before = substring(rest, 0, at), after = substring(rest, at + separator.length, rest.length);
-        infer_jinja_push(j, &parts, string_value(side == LEFT_SIDE ? before : after));
+        string before = substring(rest, 0, at), after = substring(rest, at + mark.length, rest.length);
+        infer_jinja_push(j, &parts, text_like(text, side == LEFT_SIDE ? before : after));
         rest = side == LEFT_SIDE ? after : before;
     }
     if (!by_spaces || rest.length > 0)
-        infer_jinja_push(j, &parts, string_value(rest));
-    value result = infer_jinja_list(j, VALUE_LIST, parts);
-    return side == LEFT_SIDE ? result : infer_jinja_slice(j, result, ABSENT, ABSENT, integer_value(-1));
+        infer_jinja_push(j, &parts, text_like(text, rest));
+    return parts;
+}
+
+static value method_split(jinja *j, const invocation *call) {
+    int64_t max_count = infer_jinja_integer_or(j, call->args[1], -1);
+    value result = infer_jinja_list(
+        j, VALUE_LIST, infer_jinja_split(j, call->self, call->args[0], max_count, call->variant));
+    return call->variant == LEFT_SIDE ? result
+                                      : infer_jinja_slice(j, result, ABSENT, ABSENT, integer_value(-1));
 }
 
 static value method_partition(jinja *j, const invocation *call) {
@@ -188,9 +200,9 @@ static value method_partition(jinja *j, const invocation *call) {
     if (at == NOT_FOUND)
         at = end = call->variant == LEFT_SIDE ? s.length : 0;
     list parts = {0};
-    infer_jinja_push(j, &parts, string_value(substring(s, 0, at)));
-    infer_jinja_push(j, &parts, string_value(substring(s, at, end)));
-    infer_jinja_push(j, &parts, string_value(substring(s, end, s.length)));
+    infer_jinja_push(j, &parts, text_like(call->self, substring(s, 0, at)));
+    infer_jinja_push(j, &parts, text_like(call->self, substring(s, at, end)));
+    infer_jinja_push(j, &parts, text_like(call->self, substring(s, end, s.length)));
     return infer_jinja_list(j, VALUE_TUPLE, parts);
 }
 
@@ -198,7 +210,8 @@ static bool is_line_break(int32_t c) {
     return (c >= '\n' && c <= '\r') || (c >= 0x1C && c <= 0x1E) || c == 0x85 || c == 0x2028 || c == 0x2029;
 }
 
-list infer_jinja_split_lines(jinja *j, string s, bool keeps_ends) {
+list infer_jinja_split_lines(jinja *j, value text, bool keeps_ends) {
+    string s = infer_jinja_as_string(j, text);
     spend(j, s.length / 2);
     list lines = {0};
     size_t start = 0;
@@ -208,17 +221,17 @@ list infer_jinja_split_lines(jinja *j, string s, bool keeps_ends) {
         if (!is_line_break(c))
             continue;
         at += c == '\r' && at < s.length && bytes_of(s).data[at] == '\n';
-        infer_jinja_push(j, &lines, string_value(substring(s, start, keeps_ends ? at : end)));
+        infer_jinja_push(j, &lines, text_like(text, substring(s, start, keeps_ends ? at : end)));
         start = at;
     }
     if (start < s.length)
-        infer_jinja_push(j, &lines, string_value(substring(s, start, s.length)));
+        infer_jinja_push(j, &lines, text_like(text, substring(s, start, s.length)));
     return lines;
 }
 
 static value method_splitlines(jinja *j, const invocation *call) {
-    return infer_jinja_list(
-        j, VALUE_LIST, infer_jinja_split_lines(j, call->self.string, infer_jinja_is_true(call->args[0])));
+    return infer_jinja_list(j, VALUE_LIST,
+                            infer_jinja_split_lines(j, call->self, infer_jinja_is_true(call->args[0])));
 }
 
 /* ---- Padding ---- */
@@ -235,12 +248,13 @@ static value method_pad(jinja *j, const invocation *call) {
     int64_t width = infer_jinja_as_integer(j, call->args[0]);
     string s = call->self.string, fill = {0};
     if (call->args[1].kind != VALUE_ABSENT) {
-        fill = infer_jinja_as_string(j, call->args[1]);
+        fill = added_text(j, call, call->args[1]);
         if (infer_jinja_count_characters(j, fill) != 1)
             infer_jinja_fail(j, "the fill must be one character");
     }
-    return string_value(call->variant == '^' ? infer_jinja_center(j, s, width, fill)
-                                             : infer_jinja_pad(j, s, width, fill, (char)call->variant));
+    return text_like(call->self, call->variant == '^'
+                                     ? infer_jinja_center(j, s, width, fill)
+                                     : infer_jinja_pad(j, s, width, fill, (char)call->variant));
 }
 
 static value method_zfill(jinja *j, const invocation *call) {
@@ -249,73 +263,106 @@ static value method_zfill(jinja *j, const invocation *call) {
     bool has_sign = width > 0 && s.length > 0 && is_one_of(bytes_of(s).data[0], "+-");
     string digits = infer_jinja_pad(j, substring(s, has_sign, s.length), width - has_sign,
                                     infer_jinja_text(j, "0").string, '>');
-    return string_value(infer_jinja_concatenate(j, substring(s, 0, has_sign), digits));
+    return text_like(call->self, infer_jinja_concatenate(j, substring(s, 0, has_sign), digits));
+}
+
+static value method_expandtabs(jinja *j, const invocation *call) {
+    int64_t tab_width = infer_jinja_integer_or(j, call->args[0], 8), column = 0;
+    string s = call->self.string, out = {0};
+    for (size_t at = 0, end; at < s.length; at = end) {
+        end = infer_jinja_character_end(s, at);
+        char c = bytes_of(s).data[at];
+        spend(j, 1);
+        if (c != '\t') {
+            infer_jinja_append(j, &out, substring(s, at, end));
+            column = is_one_of(c, "\r\n") ? 0 : column + 1;
+        } else if (tab_width > 0) {
+            string space = infer_jinja_string(j, str_from(" "), origins_of(s)[at]);
+            infer_jinja_append_copies(j, &out, space, tab_width - column % tab_width);
+            column = 0;
+        }
+    }
+    return text_like(call->self, out);
 }
 
 /* ---- Classes of characters ---- */
 
-bool infer_jinja_has_case(jinja *j, string s, letter_case wanted) {
+bool infer_jinja_has_case(jinja *j, string s, character_class wanted) {
     spend(j, s.length);
-    utf8proc_category_t wanted_category = wanted == CASE_LOWER ? UTF8PROC_CATEGORY_LL : UTF8PROC_CATEGORY_LU;
     bool found = false;
     for (size_t at = 0; at < s.length;) {
-        utf8proc_category_t category = utf8proc_category(infer_jinja_next_code_point(s, &at));
-        if (category == wanted_category)
+        int32_t c = infer_jinja_next_code_point(s, &at);
+        if (infer_jinja_is_in_class(c, wanted))
             found = true;
-        else if (category >= UTF8PROC_CATEGORY_LU && category <= UTF8PROC_CATEGORY_LT)
+        else if (infer_jinja_is_in_class(c, CLASS_CASED))
             return false;
     }
     return found;
 }
 
 static value method_has_case(jinja *j, const invocation *call) {
-    return boolean_value(infer_jinja_has_case(j, call->self.string, (letter_case)call->variant));
+    return boolean_value(infer_jinja_has_case(j, call->self.string, (character_class)call->variant));
 }
 
-enum {
-    LETTER = 1 << 0,
-    DIGIT = 1 << 1,
-    NUMBER = 1 << 2,
-    SPACE = 1 << 3,
-    ASCII = 1 << 4
-};
-
-static int classes_of(int32_t c) {
-    const char *category = utf8proc_category_string(c);
-    return (category[0] == 'L' ? LETTER : 0) | (strcmp(category, "Nd") == 0 ? DIGIT : 0) |
-           (category[0] == 'N' ? NUMBER : 0) | (infer_jinja_is_space(c) ? SPACE : 0) |
-           (c >= 0 && c < 0x80 ? ASCII : 0);
+/* A letter is lower case just where it follows another. */
+static value method_istitle(jinja *j, const invocation *call) {
+    string s = call->self.string;
+    bool found = false, follows_letter = false;
+    for (size_t at = 0; at < s.length; spend(j, 1)) {
+        int32_t c = infer_jinja_next_code_point(s, &at);
+        bool is_cased = infer_jinja_is_in_class(c, CLASS_CASED);
+        if (is_cased && infer_jinja_is_in_class(c, CLASS_LOWER) != follows_letter)
+            return boolean_value(false);
+        follows_letter = is_cased;
+        found |= is_cased;
+    }
+    return boolean_value(found);
 }
 
 static value method_is_all(jinja *j, const invocation *call) {
     string s = call->self.string;
     for (size_t at = 0; at < s.length; spend(j, 1))
-        if (!(classes_of(infer_jinja_next_code_point(s, &at)) & call->variant))
+        if (!infer_jinja_is_in_class(infer_jinja_next_code_point(s, &at), (character_class)call->variant))
             return boolean_value(false);
-    return boolean_value(s.length > 0 || call->variant == ASCII);
+    return boolean_value(s.length > 0 || call->variant == CLASS_ASCII || call->variant == CLASS_PRINTABLE);
+}
+
+static value method_isidentifier(jinja *j, const invocation *call) {
+    string s = call->self.string;
+    if (infer_jinja_count_characters(j, s) != s.length)
+        infer_jinja_unsupported(j, "'isidentifier' beyond ASCII");
+    return boolean_value(method_is_all(j, call).integer && !is_digit(bytes_of(s).data[0]));
 }
 
 const builtin infer_jinja_string_methods[] = {
     {"capitalize", method_case, "", CASE_CAPITALIZED},
+    {"casefold", method_case, "", CASE_FOLDED},
     {"center", method_pad, "width fillchar?", '^'},
     {"count", method_count, "sub start? end?"},
+    {"encode"},
     {"endswith", method_has_affix, "suffix start? end?", RIGHT_SIDE},
+    {"expandtabs", method_expandtabs, "tabsize?"},
     {"find", method_find, "sub start? end?", LEFT_SIDE},
     {"format", method_format, "*"},
+    {"format_map", method_format_map, "mapping"},
     {"index", method_find, "sub start? end?", LEFT_SIDE | MUST_FIND},
-    {"isalnum", method_is_all, "", LETTER | NUMBER},
-    {"isalpha", method_is_all, "", LETTER},
-    {"isascii", method_is_all, "", ASCII},
-    {"isdecimal", method_is_all, "", DIGIT},
-    {"isdigit", method_is_all, "", DIGIT},
-    {"islower", method_has_case, "", CASE_LOWER},
-    {"isnumeric", method_is_all, "", NUMBER},
-    {"isspace", method_is_all, "", SPACE},
-    {"isupper", method_has_case, "", CASE_UPPER},
+    {"isalnum", method_is_all, "", CLASS_ALPHANUMERIC},
+    {"isalpha", method_is_all, "", CLASS_LETTER},
+    {"isascii", method_is_all, "", CLASS_ASCII},
+    {"isdecimal", method_is_all, "", CLASS_DECIMAL},
+    {"isdigit", method_is_all, "", CLASS_DIGIT},
+    {"isidentifier", method_isidentifier, "", CLASS_WORD},
+    {"islower", method_has_case, "", CLASS_LOWER},
+    {"isnumeric", method_is_all, "", CLASS_NUMERIC},
+    {"isprintable", method_is_all, "", CLASS_PRINTABLE},
+    {"isspace", method_is_all, "", CLASS_SPACE},
+    {"istitle", method_istitle, ""},
+    {"isupper", method_has_case, "", CLASS_UPPER},
     {"join", method_join, "iterable"},
     {"ljust", method_pad, "width fillchar?", '<'},
     {"lower", method_case, "", CASE_LOWER},
     {"lstrip", method_strip, "chars?", LEFT_SIDE},
+    {"maketrans"},
     {"partition", method_partition, "sep", LEFT_SIDE},
     {"removeprefix", method_remove_affix, "prefix", LEFT_SIDE},
     {"removesuffix", method_remove_affix, "suffix", RIGHT_SIDE},
@@ -332,6 +379,7 @@ const builtin infer_jinja_string_methods[] = {
     {"strip", method_strip, "chars?", BOTH_SIDES},
     {"swapcase", method_case, "", CASE_SWAPPED},
     {"title", method_case, "", CASE_TITLE},
+    {"translate"},
     {"upper", method_case, "", CASE_UPPER},
     {"zfill", method_zfill, "width"},
     {0},

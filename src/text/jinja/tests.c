@@ -39,7 +39,7 @@ static value test_remainder(jinja *j, const invocation *call) {
 
 static value test_case(jinja *j, const invocation *call) {
     return boolean_value(
-        infer_jinja_has_case(j, infer_jinja_to_string(j, call->self), (letter_case)call->variant));
+        infer_jinja_has_case(j, infer_jinja_to_string(j, call->self), (character_class)call->variant));
 }
 
 static value test_sameas(jinja *j, const invocation *call) {
@@ -85,7 +85,7 @@ const builtin infer_jinja_tests[] = {
     {"iterable", test_kind, "", ITERABLES},
     {"le", test_comparison, "other", OPERATION_LESS_EQUAL},
     {"lessthan", test_comparison, "other", OPERATION_LESS},
-    {"lower", test_case, "", CASE_LOWER},
+    {"lower", test_case, "", CLASS_LOWER},
     {"lt", test_comparison, "other", OPERATION_LESS},
     {"mapping", test_kind, "", KIND(VALUE_DICT)},
     {"ne", test_comparison, "other", OPERATION_NOT_EQUAL},
@@ -98,6 +98,6 @@ const builtin infer_jinja_tests[] = {
     {"test", test_test, ""},
     {"true", test_boolean, "", true},
     {"undefined", test_kind, "", KIND(VALUE_UNDEFINED)},
-    {"upper", test_case, "", CASE_UPPER},
+    {"upper", test_case, "", CLASS_UPPER},
     {0},
 };

@@ -113,16 +113,24 @@ list infer_jinja_pairs(jinja *j, const dict *d) {
     return pairs;
 }
 
-void infer_jinja_update(jinja *j, dict *d, value dict_or_pairs) {
+dict infer_jinja_entries(jinja *j, value dict_or_pairs) {
     infer_jinja_require_defined(j, dict_or_pairs);
     list pairs = dict_or_pairs.kind == VALUE_DICT ? infer_jinja_pairs(j, dict_or_pairs.dict)
                                                   : infer_jinja_iterate(j, dict_or_pairs);
+    dict entries = {0};
     for (size_t i = 0; i < pairs.length; i++) {
         list pair = infer_jinja_iterate(j, list_at(&pairs, i));
         if (pair.length != 2)
             infer_jinja_fail(j, "expected a key and a value, found %zu items", pair.length);
-        infer_jinja_put(j, d, list_at(&pair, 0), list_at(&pair, 1));
+        infer_jinja_put_new(j, &entries, list_at(&pair, 0), list_at(&pair, 1));
     }
+    return entries;
+}
+
+void infer_jinja_update(jinja *j, dict *d, value dict_or_pairs) {
+    dict more = infer_jinja_entries(j, dict_or_pairs);
+    for (size_t i = 0; i < more.length; i++)
+        infer_jinja_put(j, d, more.entries[i].key, more.entries[i].item);
 }
 
 /* ---- Conversions ---- */
@@ -181,8 +189,8 @@ list infer_jinja_iterate(jinja *j, value v) {
     list items = {0};
     if (has_list(v)) {
         items = *v.list;
-        if (v.kind == VALUE_GENERATOR)
-            v.list->length = 0;
+    } else if (v.kind == VALUE_GENERATOR) {
+        items = infer_jinja_read_all(j, v.generator);
     } else if (v.kind == VALUE_DICT) {
         for (size_t i = 0; i < v.dict->length; i++)
             infer_jinja_push(j, &items, v.dict->entries[i].key);
@@ -205,6 +213,7 @@ size_t infer_jinja_length(jinja *j, value v) {
     switch (v.kind) {
     case VALUE_UNDEFINED: return 0;
     case VALUE_STRING: return infer_jinja_count_characters(j, v.string);
+    case VALUE_GENERATOR: return infer_jinja_count_unread(j, v.generator);
     case VALUE_DICT: return v.dict->length;
     default: infer_jinja_fail_kind(j, v, "something with a length");
     }
@@ -254,6 +263,21 @@ static bool equal_lists(jinja *j, const list *a, const list *b) {
     return a == b || (a->length == b->length && count_equal_items(j, a, b) == a->length);
 }
 
+/* Keys and items compare as sets, and values only with themselves. */
+static bool equal_views(jinja *j, value a, value b) {
+    if (a.view_part == VIEW_VALUES || b.view_part == VIEW_VALUES)
+        return a.list == b.list;
+    bool equal = a.list->length == b.list->length;
+    descend(j);
+    for (size_t i = 0; equal && i < a.list->length; i++) {
+        equal = false;
+        for (size_t k = 0; !equal && k < b.list->length; k++)
+            equal = infer_jinja_equal(j, list_at(a.list, i), list_at(b.list, k));
+    }
+    ascend(j);
+    return equal;
+}
+
 static bool equal_dicts(jinja *j, const dict *a, const dict *b) {
     bool equal = a->length == b->length;
     descend(j);
@@ -275,9 +299,9 @@ bool infer_jinja_equal(jinja *j, value a, value b) {
     case VALUE_STRING: return same_bytes(j, bytes_of(a.string), bytes_of(b.string));
     case VALUE_LIST:
     case VALUE_TUPLE:
-    case VALUE_RANGE:
-    case VALUE_VIEW: return equal_lists(j, a.list, b.list);
-    case VALUE_GENERATOR: return a.list == b.list;
+    case VALUE_RANGE: return equal_lists(j, a.list, b.list);
+    case VALUE_VIEW: return equal_views(j, a, b);
+    case VALUE_GENERATOR: return a.generator == b.generator;
     case VALUE_DICT: return equal_dicts(j, a.dict, b.dict);
     case VALUE_NAMESPACE: return a.dict == b.dict;
     case VALUE_LOOP: return a.loop == b.loop;
@@ -313,6 +337,8 @@ ordering infer_jinja_order(jinja *j, value a, value b) {
         return order_strings(j, bytes_of(a.string), bytes_of(b.string));
     if (a.kind == b.kind && (a.kind == VALUE_LIST || a.kind == VALUE_TUPLE))
         return order_lists(j, a.list, b.list);
+    if (a.kind == b.kind && a.kind == VALUE_VIEW)
+        infer_jinja_unsupported(j, "ordering dict views");
     infer_jinja_require_defined(j, a);
     infer_jinja_require_defined(j, b);
     infer_jinja_fail(j, "cannot order %s and %s", infer_jinja_kind_name(a), infer_jinja_kind_name(b));

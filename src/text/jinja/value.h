@@ -12,7 +12,7 @@ typedef enum value_kind {
     VALUE_INTEGER,
     VALUE_FLOAT,
     VALUE_STRING,
-    VALUE_LIST, /* from here to VALUE_GENERATOR, all are held in `list` */
+    VALUE_LIST, /* from here to VALUE_VIEW, all are held in `list` */
     VALUE_TUPLE,
     VALUE_RANGE,
     VALUE_VIEW,      /* a dict's keys, values or items */
@@ -24,17 +24,25 @@ typedef enum value_kind {
     VALUE_BUILTIN
 } value_kind;
 
+typedef enum view_part {
+    VIEW_KEYS,
+    VIEW_VALUES,
+    VIEW_ITEMS
+} view_part;
+
 typedef struct value {
     value_kind kind;
     bool from_request; /* a scalar that the request chose, so that its spelling is not the template's */
     bool is_markup;    /* a string marked safe, which escapes what `+` joins to it */
     bool is_group;     /* a pair from groupby, whose items also have names */
+    uint8_t view_part;
     union {
         int64_t integer; /* or a boolean */
         double real;
         string string; /* or, if undefined, the name that was missing */
         struct list *list;
         struct dict *dict; /* or a namespace */
+        struct generator *generator;
         struct loop *loop;
         struct {
             const struct node *definition;
@@ -90,6 +98,11 @@ static inline value string_value(string s) {
     return (value){.kind = VALUE_STRING, .string = s};
 }
 
+/* Text made from markup is markup. */
+static inline value text_like(value model, string s) {
+    return (value){.kind = VALUE_STRING, .is_markup = model.is_markup, .string = s};
+}
+
 static inline value undefined_value(value name) {
     return (value){.kind = VALUE_UNDEFINED, .string = name.kind == VALUE_STRING ? name.string : (string){0}};
 }
@@ -103,7 +116,7 @@ static inline bool is_number(value v) {
 }
 
 static inline bool has_list(value v) {
-    return v.kind >= VALUE_LIST && v.kind <= VALUE_GENERATOR;
+    return v.kind >= VALUE_LIST && v.kind <= VALUE_VIEW;
 }
 
 static inline bool is_indexable_list(value v) {
@@ -151,6 +164,7 @@ value *infer_jinja_lookup(jinja *j, const dict *d, value key);
 value *infer_jinja_lookup_name(jinja *j, const dict *d, str name);
 void infer_jinja_put(jinja *j, dict *d, value key, value item);
 void infer_jinja_put_new(jinja *j, dict *d, value key, value item); /* without a search for the key */
+dict infer_jinja_entries(jinja *j, value dict_or_pairs);            /* a key may come twice */
 void infer_jinja_update(jinja *j, dict *d, value dict_or_pairs);
 list infer_jinja_values(jinja *j, const dict *d);
 list infer_jinja_pairs(jinja *j, const dict *d);
@@ -182,11 +196,21 @@ ordering infer_jinja_order(jinja *j, value a, value b);
 /* Stable, by key. */
 void infer_jinja_sort(jinja *j, dict *d, bool descending);
 
+/* ---- generator.c ---- */
+
+value infer_jinja_generator(jinja *j, value iterable);
+value infer_jinja_next(jinja *j, struct generator *g); /* ABSENT after the last */
+list infer_jinja_read_all(jinja *j, struct generator *g);
+size_t infer_jinja_count_unread(jinja *j, struct generator *g);
+
 /* ---- number.c: numbers as text, whatever the locale ---- */
 
 /* As Python's int(text, base) and float(text). ABSENT if the text is no such number. */
 value infer_jinja_parse_integer(jinja *j, string text, int64_t base);
 value infer_jinja_parse_float(jinja *j, string text);
+value infer_jinja_to_float(jinja *j, value text_or_number);
+
+_Noreturn void infer_jinja_fail_overflow(jinja *j);
 
 /* The shortest spelling that reads back exactly, laid out as Python does. */
 void infer_jinja_append_float(jinja *j, string *out, double real, origin from);
@@ -195,16 +219,17 @@ void infer_jinja_append_float(jinja *j, string *out, double real, origin from);
 void infer_jinja_append_rounded(jinja *j, string *out, double real, char conversion, int precision,
                                 origin from);
 
-/* ---- print.c: values as text. The quotes and brackets that it adds never count as the template's. ---- */
+/* ---- print.c: values as text ---- */
 
 string infer_jinja_to_string(jinja *j, value v); /* Python's str */
+string infer_jinja_repr(jinja *j, value v);
 void infer_jinja_append_repr(jinja *j, string *out, value v);
 value infer_jinja_escape_html(jinja *j, value v);
 
 /* ---- format.c ---- */
 
-string infer_jinja_format_percent(jinja *j, string format, value operands);       /* format % operands */
-string infer_jinja_format_braces(jinja *j, string format, const dict *arguments); /* str.format */
+value infer_jinja_format_percent(jinja *j, value format, value operands);       /* format % operands */
+value infer_jinja_format_braces(jinja *j, value format, const dict *arguments); /* str.format */
 string infer_jinja_pad(jinja *j, string s, int64_t width, string fill, char alignment); /* < > or ^ */
 string infer_jinja_format_time(jinja *j, string format); /* strftime, in English */
 
