@@ -244,6 +244,7 @@ void infer_model_free(infer_model *model) {
     infer_weights_release(&model->weights, &model->placement.split);
     infer_placement_release(&model->placement);
     infer_graph_free(model->graph);
+    infer_token_table_free(model->grammar_tokens);
     infer_tokenizer_free(model->tokenizer);
     infer_gguf_close(model->file);
     infer_arena_release(&model->strings);

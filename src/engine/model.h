@@ -6,6 +6,7 @@
 #include "engine/placement.h"
 #include "engine/weights.h"
 #include "models/models.h"
+#include "sample/grammar/token_table.h"
 #include "text/chat.h"
 #include "text/tokenizer.h"
 
@@ -23,6 +24,7 @@ struct infer_model {
     uint64_t hash;        /* of a file that was read, whose bytes loading then gave up; else 0 */
     tokenizer *tokenizer; /* NULL if the file has none */
     size_t max_token_bytes;
+    token_table *_Atomic grammar_tokens; /* made with the first grammar */
     chat_format chat;
     str rerank_template;    /* with {query} and {document}; empty if the file has none */
     int32_t relevant_label; /* the classifier's output that speaks for a document */

@@ -59,9 +59,28 @@ static infer_status check_request(const infer_request *given, const infer_model 
     TRY(infer_options_check_range("n_context_tokens", given->n_context_tokens, 0, (int64_t)given->n_tokens,
                                   error));
     TRY(infer_options_check_range("infer_request.reserved", given->reserved, 0, 0, error));
+    if (given->grammar && given->grammar->tokens != model->grammar_tokens)
+        return FAIL(error, INFER_ERROR_ARGUMENT, "the grammar was made for another model");
     for (size_t i = 0; i < given->n_stops; i++)
         if (!given->stops || !given->stops[i])
             return FAIL(error, INFER_ERROR_ARGUMENT, "infer_request.stops[%zu] is NULL", i);
+    return INFER_OK;
+}
+
+static infer_status copy_sampling(request *r, const infer_sampling *given, infer_error *error) {
+    infer_sampling full;
+    TRY(infer_options_read(&full, sizeof full, given, "infer_sampling", error));
+    TRY(infer_sampling_check(&full, error));
+    TRY(infer_sampling_check_biases(&full, r->model->info.n_vocab, error));
+    infer_logit_bias *biases = NULL;
+    if (full.n_logit_biases > 0) {
+        biases = infer_alloc(r->model->allocator, full.n_logit_biases, sizeof *biases);
+        if (!biases)
+            return FAIL_MEMORY(error, "the logit biases");
+        memcpy(biases, full.logit_biases, full.n_logit_biases * sizeof *biases);
+    }
+    r->sampling = full;
+    r->sampling.logit_biases = biases;
     return INFER_OK;
 }
 
@@ -82,9 +101,9 @@ static infer_status fill_request(request *r, const infer_request *given, int32_t
     if (r->flags & INFER_REQUEST_PROMPT_LOGITS && given->first_prompt_event < j->next_output)
         j->next_output = given->first_prompt_event;
 
-    TRY(infer_options_read(&r->sampling, sizeof r->sampling,
-                           given->sampling ? given->sampling : &model->sampling, "infer_sampling", error));
-    TRY(infer_sampling_check(&r->sampling, error));
+    TRY(copy_sampling(r, given->sampling ? given->sampling : &model->sampling, error));
+    if (given->grammar)
+        TRY(infer_matcher_create(&r->matcher, given->grammar, error));
     return infer_reply_create(&r->reply, given->stops, given->n_stops,
                               model->max_token_bytes * (size_t)(1 + max_drafted), model->allocator, error);
 }
@@ -113,6 +132,8 @@ infer_status infer_request_create_embedding(request **out, const infer_model *mo
 
 void infer_request_free(request *r) {
     infer_reply_free(r->reply);
+    infer_matcher_free(r->matcher);
+    infer_release(r->model->allocator, (void *)r->sampling.logit_biases);
     infer_release(r->model->allocator, r->pooler);
     infer_release(r->model->allocator, r->job.tokens);
     infer_release(r->model->allocator, r);
@@ -140,6 +161,8 @@ static infer_event make_event(const request *r, infer_event_kind kind, str text)
 static str accept_token(request *r, infer_token token) {
     const tokenizer *t = r->model->tokenizer;
     r->job.tokens[r->job.n_tokens++] = token;
+    if (r->matcher)
+        infer_matcher_accept(r->matcher, token);
     str text = {0};
     if (model_has_text_for(r->model, token)) {
         bool ends = infer_tokenizer_ends_generation(t, token) && !(r->flags & INFER_REQUEST_IGNORE_EOS);
@@ -154,16 +177,35 @@ static str accept_token(request *r, infer_token token) {
 }
 
 int32_t infer_request_top_needed(const request *r, const sampler *s) {
-    if (r->pooler || r->flags & (INFER_REQUEST_LOGITS | INFER_REQUEST_LOGPROBS))
+    if (r->pooler || r->matcher || r->flags & (INFER_REQUEST_LOGITS | INFER_REQUEST_LOGPROBS))
         return INT32_MAX;
     return infer_sampler_top_needed(s, &r->sampling, (size_t)r->job.n_tokens + (size_t)r->job.n_drafted);
 }
 
 static infer_token choose_token(const request *r, sampler *s, prediction p) {
     const job *j = &r->job;
-    return p.logits ? infer_sampler_choose(s, &r->sampling, p.logits, j->tokens, (size_t)j->n_tokens)
+    return p.logits ? infer_sampler_choose_matching(s, &r->sampling, r->matcher, p.logits, j->tokens,
+                                                    (size_t)j->n_tokens)
                     : infer_sampler_choose_from_top(s, &r->sampling, p.top, p.n_top, j->tokens,
                                                     (size_t)j->n_tokens);
+}
+
+static infer_finish_reason explain_no_token(request *r, infer_token outcome, int32_t position) {
+    if (outcome == NO_FINITE_LOGITS)
+        infer_error_set(&r->error, INFER_ERROR_FORMAT,
+                        "the logits at position %d are not finite; the model's weights may be damaged",
+                        position);
+    else if (!r->matcher)
+        infer_error_set(&r->error, INFER_ERROR_ARGUMENT, "the logit biases ban every token");
+    else if (infer_matcher_is_complete(
+                 r->matcher)) /* but the tokens that would say so are banned or absent */
+        return INFER_FINISH_STOP;
+    else if (infer_matcher_status(r->matcher, &r->error) == INFER_OK)
+        infer_error_set(&r->error, INFER_ERROR_ARGUMENT,
+                        "after %d tokens, the grammar allows none that the vocabulary has%s",
+                        count_generated(r),
+                        r->sampling.n_logit_biases > 0 ? " and the logit biases do not ban" : "");
+    return INFER_FINISH_ERROR;
 }
 
 bool infer_request_advance(infer_event *event, infer_logprob *top, request *r, sampler *s,
@@ -179,10 +221,7 @@ bool infer_request_advance(infer_event *event, infer_logprob *top, request *r, s
         const bool was_drafted = position + 1 < j->next_output && j->tokens[position + 1] == token;
         r->n_accepted += was_drafted;
         if (token < 0) {
-            infer_error_set(&r->error, INFER_ERROR_FORMAT,
-                            "the logits at position %d are not finite; the model's weights may be damaged",
-                            position);
-            r->finish_reason = INFER_FINISH_ERROR;
+            r->finish_reason = explain_no_token(r, token, position);
             j->next_output = position + 1;
             return false;
         }

@@ -15,9 +15,10 @@ typedef struct request {
     uint32_t flags;
     int32_t max_tokens; /* to generate, with the context's limit applied */
     int32_t n_top;
-    infer_sampling sampling;
-    reply_stream *reply; /* NULL for an embedding, */
-    pooler *pooler;      /* and this for a reply */
+    infer_sampling sampling; /* its biases are the request's own copy */
+    matcher *matcher;        /* NULL without a grammar */
+    reply_stream *reply;     /* NULL for an embedding, */
+    pooler *pooler;          /* and this for a reply */
     infer_finish_reason finish_reason;
     infer_error error;
     speculation speculation;

@@ -143,7 +143,7 @@ typedef struct infer_model_options {
 INFER_API infer_status infer_model_load(infer_model **out, const char *path,
                                         const infer_model_options *options, infer_error *error);
 
-/* Free the model's engines and prompts first. */
+/* Free the model's engines, prompts and grammars first. */
 INFER_API void infer_model_free(infer_model *model);
 
 /* With INFER_MODEL_VOCABULARY_ONLY, what describes the weights is zero or empty. */
@@ -254,10 +254,34 @@ INFER_API const char *infer_prompt_text(size_t *length, const infer_prompt *prom
 
 INFER_API void infer_prompt_free(infer_prompt *prompt);
 
+/* ---- Grammars: the replies that a request may give. docs/grammars.md has the notations and limits. ---- */
+
+/* Immutable, and made for one model. Any thread may make one, and any number of requests, engines and threads
+ * may share it. */
+typedef struct infer_grammar infer_grammar;
+
+/* From GBNF, whose rule `root` is the whole reply. A fault is INFER_ERROR_ARGUMENT, with its line and column,
+ * and so is a grammar that nothing satisfies. One that is too large is INFER_ERROR_UNSUPPORTED. */
+INFER_API infer_status infer_grammar_from_gbnf(infer_grammar **out, const infer_model *model,
+                                               const char *text, size_t length, infer_error *error);
+
+/* Likewise from a JSON Schema, under which the reply is then valid. A keyword that cannot be enforced is
+ * INFER_ERROR_UNSUPPORTED, with its name and path. */
+INFER_API infer_status infer_grammar_from_json_schema(infer_grammar **out, const infer_model *model,
+                                                      const char *text, size_t length, infer_error *error);
+
+/* Any thread may call it, even while requests use the grammar: they keep it alive until they are over. */
+INFER_API void infer_grammar_free(infer_grammar *grammar);
+
 /* ---- Sampling ---- */
 
-/* The stages run in this order: penalties, top-k, top-p, min-p, temperature. Zero turns a stage off, so a
- * zeroed struct is greedy. The same seed and logits give the same tokens. */
+typedef struct infer_logit_bias {
+    infer_token token;
+    float bias; /* added to its logit; -INFINITY bans it */
+} infer_logit_bias;
+
+/* The stages run in this order: biases, penalties, the request's grammar, top-k, top-p, min-p, temperature.
+ * Zero turns a stage off, so a zeroed struct is greedy. The same seed and logits give the same tokens. */
 typedef struct infer_sampling {
     size_t size;
     uint64_t seed;
@@ -269,6 +293,8 @@ typedef struct infer_sampling {
     float presence_penalty;  /* subtracted once from each recent token */
     float frequency_penalty; /* subtracted for each recent occurrence */
     int32_t penalty_window;  /* how many tokens are recent, the prompt's included; 0: 64; -1: all */
+    const infer_logit_bias *logit_biases; /* those of one token add up */
+    size_t n_logit_biases;
 } infer_sampling;
 
 /* Fills `out`, whose size must be set, with what the model's file recommends, or else temperature 0.8,
@@ -377,6 +403,9 @@ typedef struct infer_request {
      * a question, is read as the reply is. 0: all but the last token. */
     int32_t n_context_tokens;
     int32_t reserved; /* must be 0 */
+    /* What the reply must match, or NULL. It can end by an end-of-generation token only where the grammar
+     * does, but max_tokens and the stops may cut it short. If no token fits, this request alone fails. */
+    const infer_grammar *grammar;
 } infer_request;
 
 /* Queues a request. Fails with INFER_ERROR_CONTEXT if the prompt is longer than the context, with

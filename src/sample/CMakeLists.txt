@@ -1,1 +1,2 @@
 target_sources(infer_objects PRIVATE logits.c sampler.c)
+add_subdirectory(grammar)

@@ -13,14 +13,17 @@
 #include "sample/logits.h"
 
 enum {
-    DEFAULT_PENALTY_WINDOW = 64
+    DEFAULT_PENALTY_WINDOW = 64,
+    MAX_BIASES = 1 << 20,
+    MAX_TRIED_TOP_K = 256, /* beyond it, a mask is cheaper than trying the best tokens one by one */
+    N_SPARE_TRIES = 32
 };
 
 /* The arrays are [n_vocab]. They start uninitialized, so a stage that is off costs no memory. */
 struct sampler {
     const infer_allocator *allocator;
     int32_t n_vocab;
-    float *penalized;          /* the logits after penalties */
+    float *adjusted;           /* the logits after biases, penalties and a mask */
     uint32_t *n_recent;        /* by token: its occurrences in the penalty window */
     float *weights;            /* by token: its probability, up to a common factor */
     infer_logprob *candidates; /* the tokens still in the draw, with their logits */
@@ -33,8 +36,8 @@ infer_status infer_sampler_create(sampler **out, int32_t n_vocab, const infer_al
     sampler *self = *out = infer_alloc_aligned(allocator, sizeof *self + n * token_bytes, alignof(sampler));
     if (!self)
         return FAIL_MEMORY(error, "the sampler");
-    *self = (sampler){.allocator = allocator, .n_vocab = n_vocab, .penalized = (float *)(self + 1)};
-    self->n_recent = (uint32_t *)(self->penalized + n);
+    *self = (sampler){.allocator = allocator, .n_vocab = n_vocab, .adjusted = (float *)(self + 1)};
+    self->n_recent = (uint32_t *)(self->adjusted + n);
     self->weights = (float *)(self->n_recent + n);
     self->candidates = (infer_logprob *)(self->weights + n);
     return INFER_OK;
@@ -66,6 +69,24 @@ infer_status infer_sampling_check(const infer_sampling *sampling, infer_error *e
     return INFER_OK;
 }
 
+infer_status infer_sampling_check_biases(const infer_sampling *sampling, int32_t n_vocab,
+                                         infer_error *error) {
+    if (sampling->n_logit_biases > MAX_BIASES)
+        return FAIL(error, INFER_ERROR_ARGUMENT, "there may be at most %d logit biases", MAX_BIASES);
+    if (sampling->n_logit_biases > 0 && !sampling->logit_biases)
+        return FAIL(error, INFER_ERROR_ARGUMENT, "infer_sampling.logit_biases is NULL");
+    for (size_t i = 0; i < sampling->n_logit_biases; i++) {
+        const infer_logit_bias given = sampling->logit_biases[i];
+        if (given.token < 0 || given.token >= n_vocab)
+            return FAIL(error, INFER_ERROR_ARGUMENT,
+                        "a logit bias names token %d, outside the vocabulary of %d", given.token, n_vocab);
+        if (!(given.bias < INFINITY))
+            return FAIL(error, INFER_ERROR_ARGUMENT,
+                        "the logit bias of token %d must be finite, or -infinity", given.token);
+    }
+    return INFER_OK;
+}
+
 static bool has_penalties(const infer_sampling *sampling) {
     return (sampling->repeat_penalty != 0 && sampling->repeat_penalty != 1) ||
            sampling->presence_penalty != 0 || sampling->frequency_penalty != 0;
@@ -88,23 +109,48 @@ static size_t count_recent(sampler *self, const infer_sampling *sampling, const 
     return first;
 }
 
+static float keep_finite(double logit) {
+    return (float)(logit > FLT_MAX ? FLT_MAX : logit < -FLT_MAX ? -FLT_MAX : logit);
+}
+
 static float penalize(const infer_sampling *sampling, float raw, uint32_t n_recent) {
     if (n_recent == 0 || !isfinite(raw))
         return raw;
     double repeat = sampling->repeat_penalty > 0 ? sampling->repeat_penalty : 1;
     double logit = raw > 0 ? raw / repeat : raw * repeat;
     logit -= (double)n_recent * sampling->frequency_penalty + sampling->presence_penalty;
-    return (float)(logit > FLT_MAX ? FLT_MAX : logit < -FLT_MAX ? -FLT_MAX : logit);
+    return keep_finite(logit);
 }
 
-static const float *apply_penalties(sampler *self, const infer_sampling *sampling, const float *logits,
-                                    const infer_token *history, size_t n_history) {
-    if (!has_penalties(sampling))
+static void apply_biases(sampler *self, const infer_sampling *sampling) {
+    for (size_t i = 0; i < sampling->n_logit_biases; i++) {
+        const infer_logit_bias given = sampling->logit_biases[i];
+        if (given.token >= self->n_vocab) /* a draft model's vocabulary may be the shorter */
+            continue;
+        float *logit = &self->adjusted[given.token];
+        if (isfinite(*logit))
+            *logit = isfinite(given.bias) ? keep_finite((double)*logit + given.bias) : -INFINITY;
+    }
+}
+
+static void apply_penalties(sampler *self, const infer_sampling *sampling, const infer_token *history,
+                            size_t n_history) {
+    for (size_t i = count_recent(self, sampling, history, n_history); i < n_history; i++) {
+        const infer_token token = history[i];
+        self->adjusted[token] = penalize(sampling, self->adjusted[token], self->n_recent[token]);
+        self->n_recent[token] = 0; /* so that it is penalized once */
+    }
+}
+
+static const float *adjust(sampler *self, const infer_sampling *sampling, const float *logits,
+                           const infer_token *history, size_t n_history) {
+    if (!has_penalties(sampling) && sampling->n_logit_biases == 0)
         return logits;
-    memcpy(self->penalized, logits, (size_t)self->n_vocab * sizeof *logits);
-    for (size_t i = count_recent(self, sampling, history, n_history); i < n_history; i++)
-        self->penalized[history[i]] = penalize(sampling, logits[history[i]], self->n_recent[history[i]]);
-    return self->penalized;
+    memcpy(self->adjusted, logits, (size_t)self->n_vocab * sizeof *logits);
+    apply_biases(self, sampling);
+    if (has_penalties(sampling))
+        apply_penalties(self, sampling, history, n_history);
+    return self->adjusted;
 }
 
 /* The SplitMix64 generator's output function. */
@@ -219,14 +265,76 @@ static infer_token draw(sampler *self, const infer_sampling *sampling, int32_t n
     return best.token; /* reached only by rounding */
 }
 
-infer_token infer_sampler_choose(sampler *sampler, const infer_sampling *sampling, const float *logits,
-                                 const infer_token *history, size_t n_history) {
-    logits = apply_penalties(sampler, sampling, logits, history, n_history);
+/* The candidates are the top k, best first. */
+static infer_token choose_ranked(sampler *self, const infer_sampling *sampling, size_t n_history) {
+    const infer_logprob best = self->candidates[0];
+    if (sampling->temperature == 0)
+        return best.token;
+    return draw(self, sampling, filter_ranked(self, sampling, best.logprob), best, n_history);
+}
+
+/* ---- Under a grammar ---- */
+
+/* Where a grammar is loose, as inside a string, the top k that it allows are among the first few of all, and
+ * no mask is needed. Returns whether they are, and are now the candidates. */
+static bool rank_allowed(sampler *self, const infer_sampling *sampling, matcher *m, const float *logits) {
+    const int32_t k = sampling->temperature == 0  ? 1
+                      : has_top_k(self, sampling) ? sampling->top_k
+                                                  : INT32_MAX;
+    if (k > MAX_TRIED_TOP_K)
+        return false;
+    const int32_t n_tried = 2 * k + N_SPARE_TRIES < self->n_vocab ? 2 * k + N_SPARE_TRIES : self->n_vocab;
+    infer_logits_top(self->candidates, n_tried, logits, self->n_vocab);
+    int32_t n = 0;
+    for (int32_t i = 0; i < n_tried && n < k && self->candidates[i].logprob > -INFINITY; i++)
+        if (infer_matcher_allows(m, self->candidates[i].token))
+            self->candidates[n++] = self->candidates[i];
+    return n == k;
+}
+
+static const float *apply_mask(sampler *self, const uint32_t *mask, const float *logits) {
+    for (int32_t start = 0; start < self->n_vocab; start += 32) {
+        const int32_t n = self->n_vocab - start < 32 ? self->n_vocab - start : 32;
+        const uint32_t allowed = mask[start / 32];
+        float *out = self->adjusted + start;
+        if (allowed == 0) {
+            for (int32_t i = 0; i < n; i++)
+                out[i] = -INFINITY;
+            continue;
+        }
+        memmove(out, logits + start, (size_t)n * sizeof *out);
+        for (uint32_t left = ~allowed & UINT32_MAX >> (32 - n); left; left &= left - 1)
+            out[__builtin_ctz(left)] = -INFINITY;
+    }
+    return self->adjusted;
+}
+
+infer_token infer_sampler_choose_matching(sampler *sampler, const infer_sampling *sampling, matcher *matcher,
+                                          const float *raw, const infer_token *history, size_t n_history) {
+    const float *logits = adjust(sampler, sampling, raw, history, n_history);
     infer_token best = infer_logits_argmax(logits, sampler->n_vocab);
-    if (best < 0 || sampling->temperature == 0)
+    if (best < 0)
+        return infer_logits_argmax(raw, sampler->n_vocab) < 0 ? NO_FINITE_LOGITS : NO_TOKEN_ALLOWED;
+    if (matcher) {
+        if (rank_allowed(sampler, sampling, matcher, logits))
+            return choose_ranked(sampler, sampling, n_history);
+        const uint32_t *mask = infer_matcher_mask(matcher);
+        if (!mask)
+            return NO_TOKEN_ALLOWED;
+        logits = apply_mask(sampler, mask, logits);
+        best = infer_logits_argmax(logits, sampler->n_vocab);
+        if (best < 0)
+            return NO_TOKEN_ALLOWED;
+    }
+    if (sampling->temperature == 0)
         return best;
     int32_t n = filter(sampler, sampling, logits, logits[best]);
     return draw(sampler, sampling, n, (infer_logprob){best, logits[best]}, n_history);
+}
+
+infer_token infer_sampler_choose(sampler *sampler, const infer_sampling *sampling, const float *logits,
+                                 const infer_token *history, size_t n_history) {
+    return infer_sampler_choose_matching(sampler, sampling, NULL, logits, history, n_history);
 }
 
 /* ---- From the highest logits alone ---- */
@@ -237,7 +345,7 @@ int32_t infer_sampler_top_needed(const sampler *sampler, const infer_sampling *s
     const bool is_greedy = sampling->temperature == 0;
     const bool may_raise = (sampling->repeat_penalty > 0 && sampling->repeat_penalty < 1) ||
                            sampling->presence_penalty < 0 || sampling->frequency_penalty < 0;
-    if (may_raise || !(is_greedy || has_top_k(sampler, sampling)))
+    if (may_raise || sampling->n_logit_biases > 0 || !(is_greedy || has_top_k(sampler, sampling)))
         return INT32_MAX;
     const size_t n = (is_greedy ? 1 : (size_t)sampling->top_k) +
                      (has_penalties(sampling) ? penalty_window(sampling, n_history) : 0);
@@ -248,7 +356,7 @@ infer_token infer_sampler_choose_from_top(sampler *sampler, const infer_sampling
                                           const top_logit *top, int32_t n_top, const infer_token *history,
                                           size_t n_history) {
     if (!isfinite(top[0].logit))
-        return -1;
+        return NO_FINITE_LOGITS;
     for (int32_t i = 0; i < n_top; i++)
         sampler->n_recent[top[i].token] = 0;
     if (has_penalties(sampling))
@@ -263,8 +371,5 @@ infer_token infer_sampler_choose_from_top(sampler *sampler, const infer_sampling
             ranked[at] = ranked[at - 1];
         ranked[at] = next;
     }
-    const infer_logprob best = ranked[0];
-    if (sampling->temperature == 0)
-        return best.token;
-    return draw(sampler, sampling, filter_ranked(sampler, sampling, best.logprob), best, n_history);
+    return choose_ranked(sampler, sampling, n_history);
 }

@@ -4,7 +4,7 @@
 #define INFER_SAMPLE_SAMPLER_H
 
 #include "backend.h"
-#include "infer.h"
+#include "sample/grammar/matcher.h"
 
 /* Scratch space for one vocabulary size. It keeps nothing between calls, so all requests share one. */
 typedef struct sampler sampler;
@@ -15,11 +15,22 @@ void infer_sampler_free(sampler *sampler);
 
 /* INFER_ERROR_ARGUMENT, naming the field, for a value out of range. */
 infer_status infer_sampling_check(const infer_sampling *sampling, infer_error *error);
+infer_status infer_sampling_check_biases(const infer_sampling *sampling, int32_t n_vocab, infer_error *error);
 
-/* `logits` is [n_vocab], and `history` is the prompt and the reply so far. Allocates nothing. Returns -1 if
- * the logits hold a NaN or +infinity, or nothing finite. */
+/* What a choice gives in place of a token. */
+enum {
+    NO_FINITE_LOGITS = -1, /* they hold a NaN or +infinity, or nothing finite */
+    NO_TOKEN_ALLOWED = -2
+};
+
+/* `logits` is [n_vocab], and `history` is the prompt and the reply so far. Allocates nothing. */
 infer_token infer_sampler_choose(sampler *sampler, const infer_sampling *sampling, const float *logits,
                                  const infer_token *history, size_t n_history);
+
+/* The token that it would choose if the logits of all that the matcher forbids were -infinity. `matcher` may
+ * be NULL, and is not moved. */
+infer_token infer_sampler_choose_matching(sampler *sampler, const infer_sampling *sampling, matcher *matcher,
+                                          const float *raw, const infer_token *history, size_t n_history);
 
 /* How many of the highest logits settle that choice; INT32_MAX if it takes the whole row. */
 int32_t infer_sampler_top_needed(const sampler *sampler, const infer_sampling *sampling, size_t n_history);

@@ -138,6 +138,10 @@ bool infer_tokenizer_is_silent(const tokenizer *tokenizer, infer_token token) {
     return is_control(traits) || traits.type == TOKEN_UNUSED;
 }
 
+bool infer_tokenizer_is_added(const tokenizer *tokenizer, infer_token token) {
+    return tokenizer->vocab.traits[token].type == TOKEN_USER_DEFINED;
+}
+
 bool infer_tokenizer_ends_generation(const tokenizer *tokenizer, infer_token token) {
     return tokenizer->vocab.traits[token].ends_generation;
 }

@@ -23,9 +23,10 @@ typedef struct vocabulary_info {
 
 const vocabulary_info *infer_tokenizer_info(const tokenizer *tokenizer);
 
-/* These three take a token of the vocabulary. The text of a control token is its spelling. */
+/* These take a token of the vocabulary. The text of a control token is its spelling. */
 str infer_tokenizer_text(const tokenizer *tokenizer, infer_token token);
 bool infer_tokenizer_is_silent(const tokenizer *tokenizer, infer_token token); /* control, unknown, unused */
+bool infer_tokenizer_is_added(const tokenizer *tokenizer, infer_token token);  /* user-defined */
 bool infer_tokenizer_ends_generation(const tokenizer *tokenizer, infer_token token);
 
 /* Start from {.allocator = ...}, and free `tokens` with infer_release. */

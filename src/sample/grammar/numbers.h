@@ -1,0 +1,30 @@
+/* JSON numbers within bounds, as terms. Those have no exponent, so comparing them is comparing digits. */
+#ifndef INFER_SAMPLE_GRAMMAR_NUMBERS_H
+#define INFER_SAMPLE_GRAMMAR_NUMBERS_H
+
+#include <jansson.h>
+
+#include "sample/grammar/terms.h"
+
+typedef struct number_bound {
+    const json_t *value; /* NULL: none */
+    bool is_exclusive;
+} number_bound;
+
+typedef struct number_limits {
+    number_bound low, high;
+    int32_t divisor; /* 0: none */
+} number_limits;
+
+/* Below, at or above 0, as `a` is to `b`. */
+int infer_number_compare(const json_t *a, const json_t *b);
+
+bool infer_number_is_whole(const json_t *number);
+bool infer_number_is_within(const json_t *number, const number_limits *limits);
+
+/* They keep to the limits both as they are written and when they are read as doubles. */
+term infer_number_term(term_pool *pool, const number_limits *limits, bool allows_fractions);
+
+grammar_node infer_number_constant(grammar_builder *b, const json_t *number);
+
+#endif
