@@ -80,7 +80,7 @@ start() {
 
 stage_suites() {
     local suite variant shard n_shards
-    for suite in matmul attention caches linear chains recurrent rows sparse_mlp sparse_weights; do
+    for suite in matmul attention caches linear experts chains recurrent rows sparse_mlp sparse_weights; do
         for variant in all sm80 blas plain; do
             # cuBLAS has no part in these.
             [[ $variant != blas || $suite != @(attention|caches|recurrent|rows) ]] || continue
@@ -104,13 +104,16 @@ sanitize() {
 
 stage_sanitizer() {
     local shapes=tokens_around_the_tiles_of_a_gpu,rows_around_the_bands_of_a_gpu,long_rows_are_split_among_blocks
-    local jobs=products_of_one_type_share_a_job,experts_in_groups_of_any_size
-    local maps=products_see_their_input_through_their_maps,experts_see_their_inputs_through_maps
+    local jobs=products_of_one_type_share_a_job,heads_of_every_type
+    local maps=products_see_their_input_through_their_maps
+    local routes=experts_in_groups_of_any_size,experts_are_chosen_by_score_bias_and_group
     local heads=head_sizes,real_heads_are_normalized_then_turned
     start memcheck-tiles sanitize memcheck matmul cuda_all Q4_0,Q6_K,IQ4_XS "$shapes"
     start memcheck-own sanitize memcheck linear cuda_all,cuda_sm80 W4A8,W4A4,HIGGS3 "$maps"
     start memcheck-others sanitize memcheck matmul cuda_blas F16,Q2_K "$shapes,float_rows_of_any_length"
-    start memcheck-linear sanitize memcheck linear cuda_all Q4_K,Q5_0,BF16 "$jobs,experts_share_by_softmax"
+    start memcheck-linear sanitize memcheck linear cuda_all Q4_K,Q5_0,BF16 "$jobs"
+    start memcheck-experts sanitize memcheck experts cuda_all Q4_K,Q5_0,BF16 "$routes,each_expert_has_its_own_biases"
+    start memcheck-own-experts sanitize memcheck experts cuda_all W4A4,HIGGS3 experts_see_their_inputs_through_maps
     start memcheck-attention sanitize memcheck attention cuda_all F16 "$heads,long_contexts_are_split"
     start memcheck-caches sanitize memcheck caches cuda_all F16 ''
     start memcheck-recurrent sanitize memcheck recurrent cuda_all F16 head_sizes,tap_counts
@@ -119,6 +122,7 @@ stage_sanitizer() {
     start memcheck-sparse-weights sanitize memcheck sparse_weights cuda_all F16 ''
     start racecheck-sparse-mlp sanitize racecheck sparse_mlp cuda_all Q4_0 ''
     start racecheck-linear sanitize racecheck linear cuda_all Q4_0 "$jobs"
+    start racecheck-experts sanitize racecheck experts cuda_all Q4_0 "$routes"
     start racecheck-own sanitize racecheck matmul cuda_all W4A8,W4A4 long_rows_are_split_among_blocks
     # Only in these do the pipelines' buffers come round again.
     start racecheck-tiles sanitize racecheck matmul cuda_all Q4_0,IQ4_NL matrices_of_real_models

@@ -249,8 +249,7 @@ __global__ void __launch_bounds__(N_THREADS, RESIDENT_BLOCKS) gemv(const __grid_
     if (job.is_gated)
         result *= __shfl_xor_sync(ALL_LANES, result, PANEL_ROWS);
     if (my_panel < n_panels && row % PANEL_ROWS == row_in_panel && p.out)
-        store_result(p, place_of(job, matrix, token), row, result,
-                     {fetch_terms(job, p, token, row).factor, addend});
+        store_result(p, token, row, result, {fetch_terms(job, p, token, row).factor, addend});
 }
 
 template <class Layout> void launch_gemv(step &s, const product_job &job) {

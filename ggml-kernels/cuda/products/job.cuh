@@ -167,9 +167,10 @@ DEVICE void store_result(const product_job &job, const product &p, int32_t token
 void run_products(step &s, product_job common, const product_step *steps, float *const *outputs,
                   int32_t n_products);
 
-/* Whether a routed job loses little if each token reads its matrix anew. */
+/* Whether a routed job loses little if each token reads its matrix anew. Each is then in its own place too.
+ */
 inline bool seldom_shares_matrices(const product_job &job) {
-    return job.n_tokens <= NARROW_GROUP || job.routes.max_matrix_tokens == 1;
+    return job.routes.max_matrix_tokens == 1 || (job.n_tokens <= NARROW_GROUP && !job.routes.n_heads);
 }
 
 bool share_a_job(const gpu &device, const product_step &a, const product_step &b);
