@@ -33,6 +33,7 @@ static shape_id shape_of(tensor_type type) {
     case TYPE_NF4: return PLAIN_TABLE_64;
     case TYPE_MXFP4: return PLAIN_MX;
     case TYPE_NVFP4: return PLAIN_NV;
+    case TYPE_I2_S:
     case TYPE_TQ2_0: return SUPER_TERNARY;
     case TYPE_Q2_K: return SUPER_2;
     case TYPE_Q3_K: return SUPER_3;

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #define F16_SIGN 0x8000u
+#define F16_ONE  0x3C00u
 
 /* ---- Fields that several types share ---- */
 
@@ -221,6 +222,23 @@ void infer_pack_tq2_0(uint8_t *restrict block, const block_codes *restrict field
     block_tq2_0 *out = (block_tq2_0 *)block;
     store_u16(out->scale, fields->scale);
     pack_2_bits(out->low, fields->codes);
+}
+
+void infer_unpack_i2_s(block_codes *restrict out, const uint8_t *restrict blocks, size_t n_blocks) {
+    const block_i2_s *in = (const block_i2_s *)blocks;
+    for (size_t b = 0; b < n_blocks; b++) {
+        out[b].scale = F16_ONE;
+        for (int run = 0; run < 8; run++)
+            for (int i = 0; i < 32; i++)
+                out[b].codes[32 * run + i] = in[b].low[run / 4][i] >> (6 - run % 4 * 2) & 3;
+    }
+}
+
+void infer_pack_i2_s(uint8_t *restrict block, const block_codes *restrict fields) {
+    block_i2_s *out = memset(block, 0, sizeof *out);
+    for (int run = 0; run < 8; run++)
+        for (int i = 0; i < 32; i++)
+            out->low[run / 4][i] |= (uint8_t)((fields->codes[32 * run + i] & 3) << (6 - run % 4 * 2));
 }
 
 void infer_unpack_q2_k(block_codes *restrict out, const uint8_t *restrict blocks, size_t n_blocks) {

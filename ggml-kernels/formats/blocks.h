@@ -157,6 +157,15 @@ typedef struct block_tq2_0 {
 } block_tq2_0;
 static_assert(sizeof(block_tq2_0) == 66, "256 weights at 2.0625 bits");
 
+/* w = q - 1, before the tensor's trailer. Two of BitNet's blocks count as one, which then has TQ2_0's
+ * kernels.
+ *
+ *     low[j][i]  | q(128j+i) : 2 | q(128j+32+i) : 2 | q(128j+64+i) : 2 | q(128j+96+i) : 2 |  */
+typedef struct block_i2_s {
+    uint8_t low[2][32];
+} block_i2_s;
+static_assert(sizeof(block_i2_s) == 64, "256 weights at 2 bits");
+
 /* w = 2^(exponent - 127) * q, with q an E2M1 float, and `low` as in Q4_0 */
 typedef struct block_mxfp4 {
     uint8_t exponent;
@@ -178,13 +187,13 @@ static_assert(sizeof(block_nvfp4) == 36, "64 weights at 4.5 bits");
 typedef void unpack_fn(block_codes *restrict out, const uint8_t *restrict blocks, size_t n_blocks);
 unpack_fn infer_unpack_q4_0, infer_unpack_q4_1, infer_unpack_q5_0, infer_unpack_q5_1, infer_unpack_q8_0,
     infer_unpack_q2_k, infer_unpack_q3_k, infer_unpack_q4_k, infer_unpack_q5_k, infer_unpack_q6_k,
-    infer_unpack_iq4_xs, infer_unpack_q1_0, infer_unpack_q2_0, infer_unpack_tq2_0, infer_unpack_mxfp4,
-    infer_unpack_nvfp4;
+    infer_unpack_iq4_xs, infer_unpack_q1_0, infer_unpack_q2_0, infer_unpack_tq2_0, infer_unpack_i2_s,
+    infer_unpack_mxfp4, infer_unpack_nvfp4;
 
 typedef void pack_fn(uint8_t *restrict block, const block_codes *restrict fields);
 pack_fn infer_pack_q4_0, infer_pack_q4_1, infer_pack_q5_0, infer_pack_q5_1, infer_pack_q8_0, infer_pack_q2_k,
     infer_pack_q3_k, infer_pack_q4_k, infer_pack_q5_k, infer_pack_q6_k, infer_pack_iq4_xs, infer_pack_q1_0,
-    infer_pack_q2_0, infer_pack_tq2_0, infer_pack_mxfp4, infer_pack_nvfp4;
+    infer_pack_q2_0, infer_pack_tq2_0, infer_pack_i2_s, infer_pack_mxfp4, infer_pack_nvfp4;
 
 static inline void unpack_nibbles(uint8_t *restrict codes, const uint8_t *restrict low, int n_bytes) {
     for (int i = 0; i < n_bytes; i++) {

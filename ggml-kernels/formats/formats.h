@@ -33,6 +33,7 @@ typedef enum tensor_type {
     TYPE_BF16 = 30,
     TYPE_TQ1_0 = 34,
     TYPE_TQ2_0 = 35,
+    TYPE_I2_S = 36, /* of Microsoft's BitNet files; ggml has retired the id */
     TYPE_MXFP4 = 39,
     TYPE_NVFP4 = 40,
     TYPE_Q1_0 = 41,
@@ -173,8 +174,8 @@ typedef struct type_info {
     sparse_format sparse;
 } type_info;
 
-/* Every type of mainline llama.cpp is known, and infer's own. NULL for any other id or name; names match in
- * any case. */
+/* Every type of mainline llama.cpp is known, and I2_S, and infer's own. NULL for any other id or name; names
+ * match in any case. */
 const type_info *infer_type_info(uint32_t id);
 const type_info *infer_type_named(const char *name);
 
@@ -212,6 +213,11 @@ static inline float type_row_scale(const type_info *type, const void *row) {
     float scale = 1;
     memcpy(&scale, row, type_header_bytes(type));
     return scale;
+}
+
+/* What a whole tensor holds after its rows: a float that multiplies them all, which decoding leaves out. */
+static inline size_t type_trailer_bytes(const type_info *type) {
+    return type->type == TYPE_I2_S ? sizeof(float) : 0;
 }
 
 static inline bool type_can_encode(const type_info *type) {

@@ -85,6 +85,8 @@ static const type_info types[] = {
      infer_unpack_q2_0, infer_pack_q2_0},
     {"TQ2_0",  TYPE_TQ2_0,  256, sizeof(block_tq2_0),  true, false, false, {2, 1,   0,  false, .is_symmetric = true},
      infer_unpack_tq2_0, infer_pack_tq2_0},
+    {"I2_S",   TYPE_I2_S,   256, sizeof(block_i2_s),   true, true,  false, {2, 1,   0,  false},
+     infer_unpack_i2_s, infer_pack_i2_s},
 
     /* ..., {..., scale shift, kind of scales, codebook} */
     {"MXFP4",   TYPE_MXFP4,   32,  sizeof(block_mxfp4),   true, false, false,

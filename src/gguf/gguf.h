@@ -50,7 +50,8 @@ typedef struct gguf_tensor {
     size_t n_bytes;
 } gguf_tensor;
 
-/* A model's file: the keys of its first part, and the tensors of all parts. */
+/* A model's file: the keys of its first part, and the tensors of all parts. A tensor's trailer is listed as
+ * one more. */
 typedef struct gguf_file {
     const gguf_entry *entries;
     size_t n_entries;

@@ -118,15 +118,36 @@ static infer_status open_parts(open_file *self, const char *path, infer_error *e
     return INFER_OK;
 }
 
+/* The float after NAME.weight's rows means what NAME.scale does in other files, and so it is given that name.
+ */
+static infer_status name_trailer(gguf_tensor *out, const gguf_tensor *matrix, infer_error *error) {
+    const str name = str_from(matrix->name), suffix = str_from(".weight");
+    if (!str_ends_with(name, suffix))
+        return FAIL(error, INFER_ERROR_UNSUPPORTED, "%s: only a matrix of weights can be of type %s",
+                    matrix->name, matrix->type->name);
+    *out = (gguf_tensor){.type = infer_type_info(TYPE_F32),
+                         .n_dims = 1,
+                         .shape = {1},
+                         .data = (const uint8_t *)matrix->data + matrix->n_bytes};
+    snprintf(out->name, sizeof out->name, "%.*s.scale", (int)(name.length - suffix.length), name.data);
+    return infer_gguf_measure(out, error);
+}
+
 static infer_status gather_tensors(open_file *self, infer_error *error) {
-    gguf_tensor *tensors = infer_arena_alloc(&self->memory, self->view.n_tensors, sizeof *tensors);
-    if (!tensors)
+    const gguf_part *end = self->parts + self->view.n_parts;
+    for (const gguf_part *part = self->parts; part < end; part++)
+        for (size_t i = 0; i < part->n_tensors; i++)
+            self->view.n_tensors += type_trailer_bytes(part->tensors[i].type) > 0;
+    gguf_tensor *next = infer_arena_alloc(&self->memory, self->view.n_tensors, sizeof *next);
+    if (!next)
         return FAIL_MEMORY(error, "the list of tensors");
-    self->view.tensors = tensors;
-    for (int32_t i = 0; i < self->view.n_parts; i++) {
-        memcpy(tensors, self->parts[i].tensors, self->parts[i].n_tensors * sizeof *tensors);
-        tensors += self->parts[i].n_tensors;
-    }
+    self->view.tensors = next;
+    for (const gguf_part *part = self->parts; part < end; part++)
+        for (size_t i = 0; i < part->n_tensors; i++) {
+            *next++ = part->tensors[i];
+            if (type_trailer_bytes(part->tensors[i].type) > 0)
+                TRY(name_trailer(next++, &part->tensors[i], error));
+        }
     return infer_gguf_index_tensors(&self->by_name, self->view.tensors, self->view.n_tensors, &self->memory,
                                     error);
 }

@@ -147,7 +147,7 @@ infer_status infer_gguf_alignment(size_t *out, const gguf_entry *entries, size_t
 /* ---- Tensors ---- */
 
 static infer_status fail_type(const char *name, uint32_t id, infer_error *error) {
-    bool is_retired = id == 4 || id == 5 || (id >= 31 && id <= 33) || (id >= 36 && id <= 38);
+    bool is_retired = id == 4 || id == 5 || (id >= 31 && id <= 33) || id == 37 || id == 38;
     if (is_retired)
         return FAIL(error, INFER_ERROR_UNSUPPORTED,
                     "%s has the retired tensor type %" PRIu32 "; get a newer quantization of the model", name,
@@ -199,6 +199,10 @@ static infer_status read_tensor(gguf_tensor *tensor, uint64_t *offset, cursor *c
     return tensor->type ? infer_gguf_measure(tensor, c->error) : fail_type(tensor->name, type_id, c->error);
 }
 
+static size_t stored_bytes(const gguf_tensor *tensor) {
+    return tensor->n_bytes + type_trailer_bytes(tensor->type);
+}
+
 /* Points the tensors at their data. A file that is too short is called cut if the offsets are those of a
  * whole one, and corrupt if an offset lies past all that its tensors could fill. */
 static infer_status place_tensors(gguf_part *part, const uint64_t *offsets, size_t alignment, cursor *c) {
@@ -206,14 +210,14 @@ static infer_status place_tensors(gguf_part *part, const uint64_t *offsets, size
     size_t last = 0;
     for (size_t i = 0; i < part->n_tensors; i++) {
         const gguf_tensor *tensor = &part->tensors[i];
-        n_filled += gguf_padded(tensor->n_bytes, alignment);
+        n_filled += gguf_padded(stored_bytes(tensor), alignment);
         if (offsets[i] > MAX_DATA_BYTES || n_filled > MAX_DATA_BYTES)
             return FAIL_CORRUPT(c->error, "%s lies outside the file", tensor->name);
         if (offsets[i] % alignment != 0)
             return FAIL_CORRUPT(c->error, "the offset of %s is not a multiple of the alignment, %zu",
                                 tensor->name, alignment);
-        if (offsets[i] + tensor->n_bytes > end) {
-            end = offsets[i] + tensor->n_bytes;
+        if (offsets[i] + stored_bytes(tensor) > end) {
+            end = offsets[i] + stored_bytes(tensor);
             last = i;
         }
     }
@@ -242,7 +246,7 @@ static infer_status check_overlaps(const gguf_part *part, cursor *c) {
         return FAIL_MEMORY(c->error, "the list of tensors");
     for (size_t i = 1; i < by_place.n_items; i++) {
         const gguf_tensor *before = by_place.items[i - 1], *after = by_place.items[i];
-        if ((const uint8_t *)before->data + before->n_bytes > (const uint8_t *)after->data)
+        if ((const uint8_t *)before->data + stored_bytes(before) > (const uint8_t *)after->data)
             return FAIL_CORRUPT(c->error, "the data of %s and %s overlap", before->name, after->name);
     }
     return INFER_OK;

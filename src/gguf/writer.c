@@ -142,6 +142,9 @@ static infer_status store_tensor(gguf_writer *writer, const char *name, const ty
         return FAIL(error, INFER_ERROR_ARGUMENT,
                     "%s: a tensor has at most %d dimensions and %d bytes of name", name, GGUF_MAX_DIMS,
                     GGUF_MAX_NAME - 1);
+    if (type_trailer_bytes(type) > 0)
+        return FAIL(error, INFER_ERROR_UNSUPPORTED, "%s: the type %s can be read, but not written", name,
+                    type->name);
     gguf_tensor tensor = {.type = type, .n_dims = n_dims};
     memcpy(tensor.name, name, name_length + 1);
     for (int32_t i = 0; i < n_dims; i++)

@@ -30,6 +30,7 @@ TYPES = {
     "IQ4_NL": (20, 32, 18),
     "IQ4_XS": (23, 256, 136),
     "TQ2_0": (35, 256, 66),
+    "I2_S": (36, 128, 32),
     "MXFP4": (39, 32, 17),
     "I8": (24, 1, 1),
     "F8_E4M3": (43, 1, 1),
@@ -73,7 +74,8 @@ class Tensor:
             return math.prod(self.shape[1:]) * sum(sparse_layout(self))
         _, block_size, block_bytes = TYPES[self.kind]
         header_bytes = math.prod(self.shape[1:]) * ROW_HEADER_BYTES.get(self.kind, 0)
-        return header_bytes + math.prod(self.shape) // block_size * block_bytes
+        trailer_bytes = 32 * (self.kind == "I2_S")
+        return header_bytes + math.prod(self.shape) // block_size * block_bytes + trailer_bytes
 
 
 def sparse_layout(tensor: Tensor) -> tuple[int, int, int]:

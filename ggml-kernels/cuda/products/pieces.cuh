@@ -85,7 +85,7 @@ constexpr compact_shape SHAPES[] = {
     {2, 0, SIGNS_NONE, 16, 1, true},         /* Q2_K */
     {3, 0, SIGNS_NONE, 16, 1, false},        /* Q3_K */
     {2, 0, SIGNS_NONE, 0, 4, false},         /* Q2_0 */
-    {2, 0, SIGNS_NONE, 0, 1, false},         /* TQ2_0 */
+    {2, 0, SIGNS_NONE, 0, 1, false},         /* TQ2_0, I2_S */
     {8, 8, SIGNS_NONE, 0, 2, false},         /* Q1_0 */
     {8, 2, SIGNS_NONE, 16, 0, false},        /* NVFP4 */
     {13, 8, SIGNS_NONE, 0, 1, false},        /* TQ1_0 */

@@ -95,6 +95,23 @@ static void decoding_is_exact_and_packing_undoes_unpacking(void **state) {
     fclose(file);
 }
 
+/* Each byte holds four weights that are 32 apart, the first in its highest bits. */
+static void i2_s_has_bitnets_order(void **state) {
+    (void)state;
+    const type_info *type = infer_type_info(36);
+    uint8_t bytes[64], packed[64];
+    memset(bytes, 0x55, sizeof bytes);
+    bytes[0] = 0x92, bytes[31] = 0x15, bytes[34] = 0x59;
+    const float expected[256] = {[0] = 1, [64] = -1, [96] = 1, [31] = -1, [128 + 64 + 2] = 1};
+    float found[256];
+    infer_decode_row(found, type, bytes, 256);
+    assert_memory_equal(found, expected, sizeof found);
+    block_codes fields;
+    type->unpack(&fields, bytes, 1);
+    type->pack(packed, &fields);
+    assert_memory_equal(packed, bytes, sizeof bytes);
+}
+
 static uint32_t add_to_crc(uint32_t crc, uint32_t word) {
     crc ^= word;
     for (int bit = 0; bit < 32; bit++)
@@ -453,6 +470,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(table_matches_ggml),
         cmocka_unit_test(decoding_is_exact_and_packing_undoes_unpacking),
+        cmocka_unit_test(i2_s_has_bitnets_order),
         cmocka_unit_test(any_bytes_decode_to_ggmls_bits),
         cmocka_unit_test(encoding_is_closer_than_ggmls),
         cmocka_unit_test(importance_helps_at_any_scale),
