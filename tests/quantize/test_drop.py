@@ -15,7 +15,7 @@ from running import CHUNK, TextTest, digits
 from support.programs import Argument, Result, run
 
 TOKENS = list(range(3, 43))
-OUTPUTS = {"attn": "attn_output|ssm_out", "ffn": "ffn_down(_exps)?"}
+OUTPUTS = {"attn": "attn_output|ssm_out", "ffn": "ffn_down(_exps|_shexp)?|proj"}
 
 
 class DropTest(TextTest, LogitsTest):
@@ -31,6 +31,8 @@ class DropTest(TextTest, LogitsTest):
             found = [name for name in tensors if re.match(rf"blk\.{layer}\.({OUTPUTS[kind]})\.", name)]
             self.assertTrue(found)
             tensors |= {name: tiny.Tensor(tensors[name].shape) for name in found}
+            if kind == "ffn" and (scale := f"blk.{layer}.layer_output_scale.weight") in tensors:
+                tensors[scale] = tiny.Tensor((1,), data=tiny.pack_floats([1.0]))
         return tiny.Model(model.keys, tensors).save(self.scratch / "zeroed.gguf")
 
     def run_model(self, path: Path, *flags: Argument) -> list[list[float]]:
@@ -51,6 +53,12 @@ class Named(DropTest):
             "gpt2": "attn.0,ffn.1",
             "gptneox": "attn.0,ffn.1",
             "gptneox-sequential": "ffn.0,attn.1",
+            "qwen2moe": "ffn.0,attn.1",
+            "gemma4-shared": "attn.0,ffn.1,attn.4,ffn.5",
+            "gemma4-experts": "ffn.0,attn.1",
+            "gpt-oss": "attn.0,ffn.1",
+            "deepseek2-v3": "attn.0,ffn.1",
+            "bitnet": "attn.1,ffn.0",
         }
         for name, dropped in cases.items():
             with self.subTest(name):
@@ -176,7 +184,7 @@ class Ranked(DropTest):
                 self.assertNotIn(f"blk.{weakened}.attn_norm.weight", self.kinds())
 
     def test_gate_norm_refuses_normalized_queries(self) -> None:
-        for name in ("qwen3", "qwen35"):
+        for name in ("qwen3", "qwen35", "gemma4", "deepseek2-lite"):
             self.source = self.checkpoint(name)
             self.assert_error(self.attempt("--drop-attention", 1), "normalizes queries and keys", "--drop-kl")
 
@@ -198,6 +206,19 @@ class Ranked(DropTest):
                 self.out = self.zeroed(model, "ffn.1,attn.0")
                 measured = float(self.perplexity(self.source, self.text, "-c", CHUNK)[0])
                 self.assertAlmostEqual(float(steps[-1][1]) / measured, 1, places=2)
+
+    def test_layers_that_lend_their_cache_stay(self) -> None:
+        self.source = self.as_gguf(self.checkpoint("gemma4-shared"))
+        self.assert_error(
+            self.attempt("--drop", "attn.0-1"), "attn.1 must stay, as later layers read its cache"
+        )
+
+        log = self.drop("--drop", "ffn.3", "--drop-kl", 100, "--calib", self.text)
+        keys = tiny.load(self.out).keys
+        self.assertEqual(keys["infer.dropped_attention"], [True, False, False, True, True, True])
+        self.assertEqual(keys["infer.dropped_mlps"], [True] * 6)
+        measured = float(self.perplexity(self.source, self.text, "-c", CHUNK)[0])
+        self.assertAlmostEqual(float(re.findall(r"KL divergence to (\S+)", log)[-1]) / measured, 1, places=2)
 
     def test_the_limit_counts_what_other_flags_drop_and_leaves_some_attention(self) -> None:
         self.assertNotIn("dropping", self.drop("--drop", "ffn.0", "--drop-kl", 1e-3, "--calib", self.text))

@@ -12,21 +12,13 @@ enum {
     N_ROWS = N_SEQUENCES * LENGTH
 };
 
-static const char *const models[] = {"gemma3",
-                                     "gpt2",
-                                     "gptneox",
-                                     "llama",
-                                     "llama-rope-freqs",
-                                     "llama-tied-biases",
-                                     "mistral-window",
-                                     "mixtral",
-                                     "phi3",
-                                     "phi3-longrope-long",
-                                     "qwen2",
-                                     "qwen3",
-                                     "qwen35",
-                                     "qwen3moe",
-                                     "qwen3moe-stacked-unnormalized"};
+/* clang-format off */
+static const char *const models[] = {
+    "gemma3", "gpt2", "gptneox", "llama", "llama-rope-freqs", "llama-tied-biases", "mistral-window", "mixtral",
+    "phi3", "phi3-longrope-long", "qwen2", "qwen3", "qwen35", "qwen3moe", "qwen3moe-stacked-unnormalized",
+    "bitnet", "bitnet-packed", "deepseek2-lite", "deepseek2-v3", "gemma2", "gemma4", "gemma4-experts",
+    "gemma4-shared", "gpt-oss", "gpt-oss-mxfp4", "mistral3", "qwen2moe", "qwen35moe", "smollm3"};
+/* clang-format on */
 
 typedef struct all_logits {
     float rows[N_ROWS][N_VOCAB];
@@ -186,51 +178,89 @@ static void stand_ins_run_as_the_file_that_they_make(void **state) {
     }
 }
 
+/* Runs the ops up to the first of a kind, whose inputs stay in the stream beside its output. */
+static const op *run_through(stream *s, const staged_model *model, op_kind kind) {
+    const op *node = model->graph->ops;
+    assert_ok(infer_stream_create(s, model, text, &error), error);
+    for (; node->kind != kind; node++)
+        assert_ok(infer_stage_step(s, model, (size_t)(node - model->graph->ops), NULL, false, &error), error);
+    bound_op *bound;
+    assert_ok(infer_stage_bind(&bound, model, node, NULL, false, &error), error);
+    assert_ok(infer_stage_run(bound, s, &error), error);
+    infer_stage_unbind(bound);
+    return node;
+}
+
+static void each_heads_inputs_make_its_output(void **state) {
+    (void)state;
+    staged_model *model = open_staged(checkpoint_path("deepseek2-lite").text, 1);
+    stream s;
+    const op *node = run_through(&s, model, OP_LINEAR_BY_HEAD);
+    const tensor_rows *m = &node->by_head.matrix->rows;
+    const int32_t width = m->n_matrices * m->n_rows;
+    float *weights = infer_alloc(NULL, (size_t)m->n_cols, sizeof *weights);
+    for (int32_t head = 0; head < m->n_matrices; head++) {
+        input_rows x;
+        assert_ok(infer_inputs_gather(&x, &(input_query){model, node, 0, head}, &s, &error), error);
+        assert_int_equal(x.n_rows, N_ROWS);
+        for (int32_t row = head * m->n_rows; row < (head + 1) * m->n_rows; row++) {
+            assert_ok(infer_stage_read_row(weights, model, node->by_head.matrix, row, &error), error);
+            for (int32_t i = 0; i < N_ROWS; i++) {
+                double sum = 0;
+                for (int32_t col = 0; col < m->n_cols; col++)
+                    sum += (double)weights[col] * x.data[i * m->n_cols + col];
+                assert_true(fabs(sum - s.values[node->outputs[0]][i * width + row]) < 1e-4);
+            }
+        }
+        infer_inputs_release(&x);
+    }
+    infer_release(NULL, weights);
+    infer_stream_release(&s, model);
+    close_staged(model);
+}
+
 /* Takes one expert's share away from the op's output. */
 static void subtract_expert(float *output, const input_query *query, const stream *s) {
-    const op_weight down = infer_stage_expert(query->node->experts.down.matrix, query->expert);
+    const op_weight down = infer_stage_expert(query->node->experts.down.matrix, query->matrix);
     const model_source *source = query->model->source;
     input_rows hidden;
     assert_ok(infer_inputs_gather(&hidden, query, s, &error), error);
     float *weights = infer_alloc(NULL, (size_t)hidden.n_cols, sizeof *weights);
-    const int64_t start = query->routes->starts[query->expert];
+    const int64_t start = query->routes->starts[query->matrix];
+    const op_weight *bias = query->node->experts.down.bias;
+    float *biases = infer_alloc(NULL, (size_t)down.rows.n_rows, sizeof *biases);
+    if (bias)
+        assert_ok(infer_stage_read_row(biases, query->model, bias, query->matrix, &error), error);
     for (int32_t row = 0; row < down.rows.n_rows; row++) {
         assert_ok(source->read_rows(weights, source, infer_stage_tensor_of(query->model, &down),
                                     infer_stage_source_row(query->model, &down, row), 1, &error),
                   error);
         for (int64_t i = 0; i < hidden.n_rows; i++) {
-            double sum = 0;
+            double sum = biases[row];
             for (int32_t col = 0; col < hidden.n_cols; col++)
                 sum += (double)weights[col] * hidden.data[i * hidden.n_cols + col];
             output[query->routes->rows[start + i] * down.rows.n_rows + row] -=
                 (float)sum * query->routes->shares[start + i];
         }
     }
+    infer_release(NULL, biases);
     infer_release(NULL, weights);
     infer_inputs_release(&hidden);
 }
 
 static void the_experts_inputs_add_up_to_their_output(void **state) {
     (void)state;
-    const char *const names[] = {"mixtral", "qwen3moe-stacked-unnormalized"};
+    const char *const names[] = {"mixtral", "qwen3moe-stacked-unnormalized", "deepseek2-v3", "gpt-oss"};
     for (size_t i = 0; i < COUNT(names); i++) {
         staged_model *model = open_staged(checkpoint_path(names[i]).text, 1);
-        const op *node = model->graph->ops;
         stream s;
-        assert_ok(infer_stream_create(&s, model, text, &error), error);
-        for (; node->kind != OP_EXPERTS; node++)
-            assert_ok(infer_stage_step(&s, model, (size_t)(node - model->graph->ops), NULL, false, &error),
-                      error);
-        bound_op *bound;
-        assert_ok(infer_stage_bind(&bound, model, node, NULL, false, &error), error);
-        assert_ok(infer_stage_run(bound, &s, &error), error);
-        infer_stage_unbind(bound);
+        const op *node = run_through(&s, model, OP_EXPERTS);
 
         routing routes;
         assert_ok(infer_inputs_route(&routes, model, node, &s, &error), error);
         float *output = s.values[node->outputs[0]];
         for (int32_t expert = 0; expert < model->graph->widths[node->inputs[2]]; expert++)
-            subtract_expert(output, &(input_query){model, node, EXPERT_DOWN, &routes, expert}, &s);
+            subtract_expert(output, &(input_query){model, node, EXPERT_DOWN, expert, &routes}, &s);
         /* What is left is the residual. Values are of order 1, and sums have a few hundred terms. */
         for (int32_t at = 0; at < N_ROWS * model->graph->widths[node->outputs[0]]; at++)
             assert_true(fabsf(output[at] - s.values[node->inputs[1]][at]) < 1e-4f);
@@ -248,6 +278,7 @@ int main(void) {
         cmocka_unit_test(checkpoints_run_exactly),
         cmocka_unit_test(quantized_files_run_with_either_activations),
         cmocka_unit_test(stand_ins_run_as_the_file_that_they_make),
+        cmocka_unit_test(each_heads_inputs_make_its_output),
         cmocka_unit_test(the_experts_inputs_add_up_to_their_output),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -58,18 +58,37 @@ static infer_status take_fingerprint(uint64_t *hash, const conversion *c, token_
 
 /* ---- Opening ---- */
 
-/* Roughly: both streams' inputs of an op, one's outputs, and a square matrix as wide as the first input. */
+/* A token's floats in an op's outputs, and in those of its inputs that no later op reads. */
+static double count_made(const graph *g, const op *node) {
+    double n_floats = 0;
+    for (int i = 0; i < MAX_OP_VALUES && node->outputs[i]; i++)
+        n_floats += g->widths[node->outputs[i]];
+    return n_floats;
+}
+
+static double count_spent(const staged_model *model, const op *node) {
+    double n_floats = 0;
+    for (int i = 0; i < MAX_OP_VALUES; i++) {
+        const int32_t id = node->inputs[i];
+        bool is_spent = id && !infer_stage_is_read(model, id, (size_t)(node + 1 - model->graph->ops));
+        for (int earlier = 0; earlier < i; earlier++)
+            is_spent &= node->inputs[earlier] != id;
+        n_floats += is_spent ? model->graph->widths[id] : 0;
+    }
+    return n_floats;
+}
+
+/* Roughly: both streams' live values before an op, one's outputs, and a square matrix as wide as the first
+ * input. */
 static void check_memory(const calibration *c) {
     const graph *g = c->model->graph;
     const machine here = infer_machine_here();
     const double room = (double)infer_machine_free_bytes(&here), n_tokens = (double)count_tokens(c->text);
-    double need = 0, n_fitting = n_tokens;
+    double need = 0, n_fitting = n_tokens, n_alive = 0;
     for (const op *node = g->ops; node < g->ops + infer_stage_output_op(c->model); node++) {
-        double per_token = 0, width = node->inputs[0] ? g->widths[node->inputs[0]] : 0;
-        for (int i = 0; i < MAX_OP_VALUES; i++) {
-            per_token += node->inputs[i] ? N_STREAMS * g->widths[node->inputs[i]] : 0;
-            per_token += node->outputs[i] ? g->widths[node->outputs[i]] : 0;
-        }
+        const double width = node->inputs[0] ? g->widths[node->inputs[0]] : 0, n_made = count_made(g, node);
+        const double per_token = N_STREAMS * n_alive + n_made;
+        n_alive += n_made - count_spent(c->model, node);
         need = fmax(need, sizeof(float) * (n_tokens * per_token + width * width));
         n_fitting = fmin(n_fitting, (room / sizeof(float) - width * width) / per_token);
     }

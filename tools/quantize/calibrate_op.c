@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "common/outliers.h"
+#include "cost.h"
 #include "quantize/gptq.h"
 
 /* The time of each part, in multiply-adds of a float product. */
@@ -79,8 +80,7 @@ static double work_of_moments(const calibrator *c, const matrix_group *group) {
     const op *node = group->query.node;
     const int64_t *shape = tensor_at(c, group->tensors[0])->shape;
     const int64_t goal_cols = group->goal == GOAL_NONE ? 0 : shape[group->goal == GOAL_OUTPUTS];
-    const int64_t n_rows =
-        count_tokens(c->text) * (node->kind == OP_EXPERTS ? node->experts.routing.n_used : 1);
+    const int64_t n_rows = count_tokens(c->text) * count_matrices_met(node);
     return (double)n_rows * (double)shape[0] * ((double)shape[0] / 2 + (double)goal_cols);
 }
 
@@ -129,7 +129,7 @@ static infer_status sum_squares(float *squares, const calibrator *c, size_t tens
     return status;
 }
 
-/* The experts of a stack share a map, so it takes a pass of its own. */
+/* The matrices of a stack share a map, so it takes a pass of its own. */
 static infer_status choose_map(float **map, arena *memory, const calibrator *c, const matrix_group *group,
                                infer_error *error) {
     const size_t n_cols = (size_t)tensor_at(c, group->tensors[0])->shape[0];
@@ -138,8 +138,8 @@ static infer_status choose_map(float **map, arena *memory, const calibrator *c, 
     *map = infer_arena_alloc(memory, COLUMN_MAP_ROWS * n_cols, sizeof **map);
     if (!squares || !*map)
         return FAIL_MEMORY(error, "calibration");
-    for (input_query query = group->query; query.expert < n_matrices; query.expert++)
-        TRY(sum_squares(squares + (size_t)query.expert * n_cols, c, group->tensors[0], &query, error));
+    for (input_query query = group->query; query.matrix < n_matrices; query.matrix++)
+        TRY(sum_squares(squares + (size_t)query.matrix * n_cols, c, group->tensors[0], &query, error));
     return infer_outliers_choose_map(*map, squares, n_cols, (size_t)n_matrices, error);
 }
 
@@ -184,14 +184,14 @@ static infer_status encode_group(arena *memory, calibrator *c, const matrix_grou
                                  infer_error *error) {
     const int32_t n_matrices = count_matrices(c, group);
     infer_status status = make_room(memory, c, group, error);
-    for (input_query query = group->query; status == INFER_OK && query.expert < n_matrices; query.expert++) {
+    for (input_query query = group->query; status == INFER_OK && query.matrix < n_matrices; query.matrix++) {
         input_moments moments;
         status = infer_moments_gather(&moments, group->goal, &query, &c->streams[QUANTIZED],
                                       &c->streams[EXACT], error);
         if (status == INFER_OK)
             status = advance(c, work_of_moments(c, group) / n_matrices, error);
         for (int32_t i = 0; status == INFER_OK && i < group->n_tensors; i++)
-            status = encode_matrix(c, group->tensors[i], query.expert, &moments, error);
+            status = encode_matrix(c, group->tensors[i], query.matrix, &moments, error);
         infer_moments_release(&moments);
     }
     for (int32_t i = 0; status == INFER_OK && i < group->n_tensors; i++)

@@ -14,7 +14,7 @@ typedef struct use_list {
  * can be far more sensitive than the others. */
 static const type_info *choose_probe(const conversion *c, size_t tensor, bool is_output) {
     const type_info *usual = infer_type_info(is_output ? TYPE_Q8_0 : TYPE_Q4_0);
-    return infer_convert_keeps_values(c, tensor, usual) ? infer_type_info(TYPE_IQ4_NL) : usual;
+    return infer_convert_keeps_values(c, tensor, usual) ? infer_type_info(SECOND_PROBE) : usual;
 }
 
 /* The parts of a fused tensor are one use. */

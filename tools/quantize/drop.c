@@ -43,8 +43,14 @@ static infer_status mark_range(sublayer_list *list, sublayer_range range, infer_
     if (range.last >= list->n_layers)
         return FAIL(error, INFER_ERROR_ARGUMENT, "--drop: the model's layers are 0 to %d",
                     list->n_layers - 1);
-    for (sublayer *s = list->items; s < list->items + list->n_items; s++)
-        s->is_dropped |= s->kind == range.kind && s->layer >= range.first && s->layer <= range.last;
+    for (sublayer *s = list->items; s < list->items + list->n_items; s++) {
+        if (s->kind != range.kind || s->layer < range.first || s->layer > range.last)
+            continue;
+        if (s->lends_cache)
+            return FAIL(error, INFER_ERROR_ARGUMENT,
+                        "--drop: attn.%d must stay, as later layers read its cache", s->layer);
+        s->is_dropped = true;
+    }
     return INFER_OK;
 }
 

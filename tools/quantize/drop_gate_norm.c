@@ -73,6 +73,9 @@ static infer_status measure_coupling(double *out, coupling *c, infer_error *erro
 
 static infer_status score_sublayer(double *out, const staged_model *model, const sublayer *s,
                                    infer_error *error) {
+    if (s->lends_cache)
+        return FAIL(error, INFER_ERROR_UNSUPPORTED,
+                    "--drop-attention cannot rank layers that share their keys; use --drop-kl");
     const op *node = model->graph->ops + s->first_op;
     while (node->kind != OP_ATTENTION && node->kind != OP_DELTA_SCAN)
         node++;
@@ -83,7 +86,7 @@ static infer_status score_sublayer(double *out, const staged_model *model, const
         return FAIL(
             error, INFER_ERROR_UNSUPPORTED,
             "--drop-attention ranks by the size of the query and key weights, which says nothing in this "
-            "model, as it normalizes queries and keys; use --drop-kl");
+            "model, as it normalizes queries and keys or has latent ones; use --drop-kl");
     coupling c = {model, k->matrix->rows.n_rows, k->matrix->rows.n_cols,
                   model->graph->caches[s->layer].key_size};
     infer_status status = sum_heads(&c.queries, &c, q, error);

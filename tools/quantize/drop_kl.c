@@ -27,16 +27,19 @@ typedef struct search {
 
 /* ---- First estimates ---- */
 
+/* A probe changes one op, so any that follow the sum still run. */
 static infer_status pass_around(void *owner, size_t index, stream *s, infer_error *error) {
     const search *self = owner;
-    const sublayer *skipped = &self->list->items[index];
-    return infer_sublayers_bypass(s, self->model, skipped, skipped->last_op, error);
+    sublayer skipped = self->list->items[index];
+    if (!skipped.is_dropped)
+        skipped.after = self->model->graph->ops[skipped.sum_op].outputs[0];
+    return infer_sublayers_bypass(s, self->model, &skipped, skipped.sum_op, error);
 }
 
 static infer_status estimate_costs(search *self, token_set text, infer_error *error) {
     const size_t n_items = self->list->n_items;
     for (size_t i = 0; i < n_items; i++)
-        self->probes[i].op = self->list->items[i].last_op;
+        self->probes[i].op = self->list->items[i].sum_op;
     progress_part part = {self->options, 0, 0.5f};
     const probing plan = {self->model, self->list,    .probes = self->probes,    n_items,
                           pass_around, .owner = self, infer_convert_report_part, &part};
@@ -101,7 +104,8 @@ static candidate *find_cheapest(const search *self) {
     candidate *best = NULL;
     for (size_t i = 0; i < self->list->n_items; i++) {
         const sublayer *s = &self->list->items[i];
-        const bool may_go = !s->is_dropped && !(needs_attention && s->kind == SUBLAYER_ATTENTION);
+        const bool may_go =
+            !s->is_dropped && !s->lends_cache && !(needs_attention && s->kind == SUBLAYER_ATTENTION);
         if (may_go && (!best || self->candidates[i].cost < best->cost))
             best = &self->candidates[i];
     }

@@ -38,7 +38,7 @@ static infer_status write_entry(recording *s, const op *node, int32_t product, c
     for (size_t matrix = 0; matrix < n_matrices; matrix++) {
         input_rows rows;
         infer_status status = infer_inputs_gather(
-            &rows, &(input_query){s->model, node, product, &s->routes, (int32_t)matrix}, &s->stream, error);
+            &rows, &(input_query){s->model, node, product, (int32_t)matrix, &s->routes}, &s->stream, error);
         if (status == INFER_OK)
             status = infer_inputs_sum_squares(s->entry + matrix * n_cols, &rows, tensor, s->model->n_threads,
                                               error);

@@ -76,22 +76,28 @@ static infer_status pass_through(input_rows *rows, const op *node, int32_t n_col
     return status;
 }
 
+/* One expert's part of a weight that has a row for each, in `room`. NULL for NULL. */
+static const op_weight *take_row(op_weight *room, const op_weight *all, int32_t expert) {
+    if (!all)
+        return NULL;
+    *room = *all;
+    room->rows.data = tensor_row(&all->rows, (size_t)expert);
+    room->rows.n_rows = 1;
+    return room;
+}
+
 static infer_status pass_through_gate(input_rows *rows, const input_query *query, infer_error *error) {
     op gated = {OP_LINEAR, .inputs = {1}, .outputs = {1},
                 .linear = {.products = {query->node->experts.gate, query->node->experts.up},
                            .n_products = 2,
                            .is_gated = true}};
-    op_weight matrices[2], scales[2];
+    op_weight matrices[2], scales[2], biases[2];
     for (int i = 0; i < 2; i++) {
         product_step *product = &gated.linear.products[i];
-        matrices[i] = infer_stage_expert(product->matrix, query->expert);
+        matrices[i] = infer_stage_expert(product->matrix, query->matrix);
         product->matrix = &matrices[i];
-        if (product->scales) {
-            scales[i] = *product->scales;
-            scales[i].rows.data = tensor_row(&scales[i].rows, (size_t)query->expert);
-            scales[i].rows.n_rows = 1;
-            product->scales = &scales[i];
-        }
+        product->scales = take_row(&scales[i], product->scales, query->matrix);
+        product->bias = take_row(&biases[i], product->bias, query->matrix);
     }
     return pass_through(rows, &gated, matrices[0].rows.n_rows, query, error);
 }
@@ -106,7 +112,14 @@ infer_status infer_inputs_gather(input_rows *out, const input_query *query, cons
         *out = (input_rows){all, count_tokens(s->text), width};
         return norm.norm.gain ? pass_through(out, &norm, width, query, error) : INFER_OK;
     }
-    const int64_t *start = &query->routes->starts[query->expert], *rows = query->routes->rows + start[0];
+    if (node->kind == OP_LINEAR_BY_HEAD) {
+        const int32_t size = node->by_head.matrix->rows.n_cols;
+        TRY(allocate_rows(out, count_tokens(s->text), size, error));
+        for (int64_t i = 0; i < out->n_rows; i++)
+            memcpy(out->owned + i * size, all + i * width + query->matrix * size, (size_t)size * sizeof *all);
+        return INFER_OK;
+    }
+    const int64_t *start = &query->routes->starts[query->matrix], *rows = query->routes->rows + start[0];
     TRY(allocate_rows(out, start[1] - start[0], width, error));
     for (int64_t i = 0; i < out->n_rows; i++)
         memcpy(out->owned + i * width, all + rows[i] * width, (size_t)width * sizeof *all);

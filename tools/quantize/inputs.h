@@ -19,13 +19,13 @@ void infer_inputs_release_routing(routing *routes);
 
 typedef struct input_query {
     const staged_model *model;
-    const op *node;  /* an OP_LINEAR or OP_EXPERTS of the graph */
+    const op *node;  /* of the graph */
     int32_t product; /* an index into what infer_stage_products lists */
+    int32_t matrix;  /* of a stack: an expert or a head */
 
     /* Only for experts. The routing may be another stream's, of the same text. The last two are as for
      * infer_stage_bind, and say how gate and up make the rows that meet the down matrix. */
     const routing *routes;
-    int32_t expert;
     const encoded_tensor *stand_ins;
     bool rounds_activations;
 } input_query;

@@ -22,7 +22,7 @@ static float weight_of_token(const gathering *g, int64_t token) {
     const input_query *query = g->query;
     const op *node = query->node;
     if (node->kind == OP_EXPERTS)
-        return query->routes->shares[query->routes->starts[query->expert] + token];
+        return query->routes->shares[query->routes->starts[query->matrix] + token];
     if (g->moments->goal != GOAL_OUTPUTS)
         return 1;
     const int32_t width = g->moments->goal_cols;

@@ -8,6 +8,7 @@
 #include "common/text_file.h"
 #include "cpu/cpu.h"
 #include "engine/device.h"
+#include "integers.h"
 #include "models/models.h"
 #include "text/tokenizer.h"
 
@@ -90,14 +91,46 @@ static void select_all_rows(graph *g) {
     g->n_ops = n_kept;
 }
 
+static bool turn_alike(const op *a, const op *b) {
+    const rope_step *first = &a->attention.rope, *second = &b->attention.rope;
+    return a->inputs[3] == b->inputs[3] && first->pairing == second->pairing &&
+           first->n_pairs == second->n_pairs;
+}
+
+/* No cache outlasts its op here. A layer that would borrow one fills its own from the lender's inputs. */
+static infer_status end_borrowing(graph *g, infer_error *error) {
+    for (op *node = g->ops; node < g->ops + g->n_ops; node++) {
+        if (!borrows_cache(node))
+            continue;
+        const op *lender = g->ops;
+        while (lender->kind != OP_ATTENTION || lender->layer != node->attention.lender)
+            lender++;
+        if (!turn_alike(node, lender))
+            return FAIL(
+                error, INFER_ERROR_UNSUPPORTED,
+                "layer %d reads the cache of layer %d but has another RoPE, which quantize cannot run",
+                node->layer, lender->layer);
+        node->inputs[1] = lender->inputs[1];
+        node->inputs[2] = lender->inputs[2];
+        node->attention.key_norm = lender->attention.key_norm;
+        g->caches[node->layer] = g->caches[lender->layer];
+    }
+    return INFER_OK;
+}
+
 /* Some RoPE scalings depend on the context, so it is the one that `infer perplexity` would take. */
 static infer_status build_graph(stage *self, infer_error *error) {
-    TRY(infer_models_build(&self->built, self->file, 0, OUTPUT_LOGITS, NULL, error));
-    if (self->built.context_length > DEFAULT_CHUNK_TOKENS) {
-        infer_graph_free(self->built.graph);
-        TRY(infer_models_build(&self->built, self->file, DEFAULT_CHUNK_TOKENS, OUTPUT_LOGITS, NULL, error));
-    }
-    select_all_rows(self->built.graph);
+    model_graph *built = &self->built;
+    TRY(infer_models_build(built, self->file, 0, OUTPUT_USUAL, NULL, error));
+    if (built->is_mutual)
+        return FAIL(error, INFER_ERROR_UNSUPPORTED,
+                    "this model predicts no tokens, which --calib, --eval, auto and dropping sublayers need; "
+                    "quantize it without them");
+    infer_graph_free(built->graph);
+    TRY(infer_models_build(built, self->file, min_i32(built->context_length, DEFAULT_CHUNK_TOKENS),
+                           OUTPUT_LOGITS, NULL, error));
+    select_all_rows(built->graph);
+    TRY(end_borrowing(built->graph, error));
     self->model.graph = self->built.graph;
     self->model.context_length = self->built.context_length;
     return INFER_OK;
@@ -185,6 +218,15 @@ const op *infer_stage_maker(const staged_model *model, int32_t id) {
         for (int i = 0; i < MAX_OP_VALUES; i++)
             if (node->outputs[i] == id)
                 return node;
+}
+
+bool infer_stage_is_read(const staged_model *model, int32_t id, size_t next_op) {
+    const graph *g = model->graph;
+    for (const op *node = g->ops + next_op; node < g->ops + g->n_ops; node++)
+        for (int i = 0; i < MAX_OP_VALUES; i++)
+            if (node->inputs[i] == id)
+                return true;
+    return id == g->logits;
 }
 
 size_t infer_stage_output_op(const staged_model *model) {

@@ -12,8 +12,8 @@
 
 typedef struct staged_model {
     const model_source *source;
-    /* Every op runs on all rows, so there is no OP_SELECT. The data of its vectors is F32. That of its
-     * matrices may not be read: bind an op, or read the source. */
+    /* Every op runs on all rows, so there is no OP_SELECT, and none borrows a cache. The data of its vectors
+     * is F32. That of its matrices may not be read: bind an op, or read the source. */
     const graph *graph;
     const compute_device *cpu;
     int32_t context_length; /* 512, or the trained one if that is shorter */
@@ -45,6 +45,9 @@ op_weight infer_stage_expert(const op_weight *stack, int32_t expert);
 
 /* The op that has this value of the graph among its outputs. */
 const op *infer_stage_maker(const staged_model *model, int32_t id);
+
+/* Whether an op from `next_op` on reads a value, or it is the logits. */
+bool infer_stage_is_read(const staged_model *model, int32_t id, size_t next_op);
 
 /* The op that multiplies by the output matrix. Logits are too wide to keep, so it and the ops after it are
  * run on a few rows at a time: see score.h. */

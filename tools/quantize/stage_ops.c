@@ -1,4 +1,5 @@
 /* One op as a program of its own, with its weights packed and a cache for one sequence. */
+#include "cost.h"
 #include "graph/split.h"
 #include "integers.h"
 #include "quantize/stage.h"
@@ -102,10 +103,10 @@ static infer_status pack_weight(op_weight *out, const bound_op *b, const op_weig
                                 const encoded_tensor *stand_ins, infer_error *error) {
     const size_t index = infer_stage_tensor_of(b->model, weight);
     *out = (op_weight){weight->rows, weight->use};
-    if (index == NO_TENSOR || (weight->use == WEIGHT_FLOATS && weight->rows.n_cols == 1))
+    const gguf_tensor *stored = index == NO_TENSOR ? NULL : &b->model->source->tensors[index];
+    if (!stored || (weight->use == WEIGHT_FLOATS && count_tensor_rows(stored) == 1))
         return pack_pieces(out, b, NULL, error);
 
-    const gguf_tensor *stored = &b->model->source->tensors[index];
     encoded_tensor whole = stand_in_for(weight, b->model, stand_ins);
     if (!whole.type)
         whole = (encoded_tensor){stored->type, stored->data};
@@ -165,6 +166,10 @@ int32_t infer_stage_products(const product_step *out[MAX_OP_VALUES], const op *n
         out[EXPERT_DOWN] = &node->experts.down;
         return EXPERT_DOWN + 1;
     }
+    if (node->kind == OP_LINEAR_BY_HEAD) {
+        out[0] = &node->by_head;
+        return 1;
+    }
     const int32_t n_products = node->kind == OP_LINEAR ? node->linear.n_products : 0;
     for (int32_t i = 0; i < n_products; i++)
         out[i] = &node->linear.products[i];
@@ -175,7 +180,7 @@ double infer_stage_work(const staged_model *model, size_t first_op, size_t end_o
     double work = 0;
     for (const op *node = model->graph->ops + first_op; node < model->graph->ops + end_op; node++) {
         const product_step *products[MAX_OP_VALUES];
-        const double n_uses = node->kind == OP_EXPERTS ? node->experts.routing.n_used : 1;
+        const double n_uses = count_matrices_met(node);
         for (int32_t i = 0, n_products = infer_stage_products(products, node); i < n_products; i++)
             work += n_uses * products[i]->matrix->rows.n_rows * products[i]->matrix->rows.n_cols;
     }
@@ -239,8 +244,7 @@ static bool make_cache(bound_op *b) {
 
 static infer_status prepare_program(bound_op *b, bool rounds_activations, infer_error *error) {
     const staged_model *model = b->model;
-    const op_kind kind = b->node.kind;
-    if ((kind == OP_ATTENTION || kind == OP_CONVOLVE || kind == OP_DELTA_SCAN) && !make_cache(b))
+    if (uses_cache(&b->node) && !make_cache(b))
         return FAIL_MEMORY(error, "the cache");
     const run_options options = {.max_rows = model->context_length,
                                  .n_threads = model->n_threads,

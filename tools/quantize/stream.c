@@ -29,17 +29,9 @@ infer_status infer_stream_copy(stream *out, const staged_model *model, const str
     return INFER_OK;
 }
 
-static bool is_read(const graph *g, int32_t id, size_t next_op) {
-    for (const op *node = g->ops + next_op; node < g->ops + g->n_ops; node++)
-        for (int i = 0; i < MAX_OP_VALUES; i++)
-            if (node->inputs[i] == id)
-                return true;
-    return id == g->logits;
-}
-
 void infer_stream_drop_dead(stream *s, const staged_model *model, size_t next_op) {
     for (int32_t id = 1; id < (int32_t)model->graph->n_values; id++)
-        if (s->values[id] && !is_read(model->graph, id, next_op)) {
+        if (s->values[id] && !infer_stage_is_read(model, id, next_op)) {
             infer_release(NULL, s->values[id]);
             s->values[id] = NULL;
         }

@@ -9,7 +9,9 @@ typedef struct sublayer {
     int32_t layer;
     sublayer_kind kind;
     size_t first_op, last_op;
+    size_t sum_op;         /* which adds to `before`. Any ops after it take the sum further */
     int32_t before, after; /* the residual stream's values */
+    bool lends_cache;      /* to later layers, and so it must stay */
     bool is_dropped;
 } sublayer;
 
@@ -30,7 +32,7 @@ infer_status infer_sublayers_list(sublayer_list *out, const staged_model *model,
 /* The dropped sublayer that takes this op with it, if any. `list` may be NULL. */
 const sublayer *infer_sublayers_dropping(const sublayer_list *list, const staged_model *model, size_t index);
 
-/* Instead of running one of a sublayer's ops. The last passes the residual stream on as it is. */
+/* Instead of running one of a sublayer's ops. Its sum_op passes the residual stream on as it is. */
 infer_status infer_sublayers_bypass(stream *s, const staged_model *model, const sublayer *dropped,
                                     size_t index, infer_error *error);
 

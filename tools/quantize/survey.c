@@ -1,6 +1,8 @@
 /* The exact model walks over a text, and each matrix is tried on the inputs that it meets. */
 #include "quantize/survey.h"
 
+#include <math.h>
+
 #include "common/outliers.h"
 #include "quantize/trial.h"
 
@@ -56,9 +58,9 @@ static infer_status gather_evidence(evidence *e, const survey *s, const matrix_u
                                     const routing *routes, infer_error *error) {
     const gguf_tensor *tensor = &s->model->source->tensors[use->tensor];
     const size_t n_cols = (size_t)tensor->shape[0];
-    const input_query query = {s->model, &s->model->graph->ops[use->op], use->product, routes,
-                               busiest_expert(routes, tensor->shape[2])};
-    TRY(read_imatrix(e, s, tensor, query.expert, error));
+    const input_query query = {s->model, &s->model->graph->ops[use->op], use->product,
+                               busiest_expert(routes, tensor->shape[2]), routes};
+    TRY(read_imatrix(e, s, tensor, query.matrix, error));
     if (query.node->kind == OP_EMBED)
         return infer_trial_open(&e->trial, s->model, use->tensor, 0, LAYER_ROWS, NULL, error);
 
@@ -73,7 +75,7 @@ static infer_status gather_evidence(evidence *e, const survey *s, const matrix_u
     const bool is_output = use->op == infer_stage_output_op(s->model);
     if (is_output && is_calibrated(s))
         TRY(infer_moments_gather(&e->moments, GOAL_NONE, &query, exact, exact, error));
-    return infer_trial_open(&e->trial, s->model, use->tensor, query.expert,
+    return infer_trial_open(&e->trial, s->model, use->tensor, query.matrix,
                             is_output ? OUTPUT_ROWS : LAYER_ROWS, &e->rows, error);
 }
 
@@ -94,12 +96,22 @@ static infer_status try_candidate(double *out, evidence *e, const survey *s, con
     return INFER_OK;
 }
 
+/* A probe that happens to fit the weights, as Q4_0 fits ternary ones, would measure nothing but noise. */
+static infer_status try_probe(matrix_use *use, evidence *e, infer_error *error) {
+    TRY(infer_trial_error(&use->probe_error, &e->trial, &(trial_method){use->probe, e->given}, error));
+    const double usual_error = ldexp(1, -2 * use->probe->codes.bits);
+    if (use->probe_error > usual_error / 1000)
+        return INFER_OK;
+    use->probe = infer_type_info(SECOND_PROBE);
+    return infer_trial_error(&use->probe_error, &e->trial, &(trial_method){use->probe, e->given}, error);
+}
+
 static infer_status try_use(matrix_use *use, const survey *s, const stream *exact, const routing *routes,
                             infer_error *error) {
     evidence e = {0};
     infer_status status = gather_evidence(&e, s, use, exact, routes, error);
     if (status == INFER_OK && use->probe)
-        status = infer_trial_error(&use->probe_error, &e.trial, &(trial_method){use->probe, e.given}, error);
+        status = try_probe(use, &e, error);
     for (int32_t i = 0; status == INFER_OK && i < use->candidates.n_types; i++)
         status = try_candidate(&use->errors[i], &e, s, use, use->candidates.types[i], error);
     infer_trial_close(&e.trial);

@@ -7,6 +7,9 @@
 #include "quantize/budget.h"
 #include "quantize/stage.h"
 
+/* For a matrix that the usual probe would leave as it is. Its levels are uneven, and none is 0. */
+#define SECOND_PROBE TYPE_IQ4_NL
+
 /* A place where the graph reads a matrix. An embedding that is also the output has two. */
 typedef struct matrix_use {
     size_t tensor, op;
@@ -27,7 +30,8 @@ typedef struct survey {
     void *user;
 } survey;
 
-/* Sets the errors that the candidates would have in the written file, and that of the probe. (survey.c) */
+/* Sets the errors that the candidates would have in the written file, and that of the probe, which it may
+ * replace. (survey.c) */
 infer_status infer_survey_errors(const survey *s, token_set text, infer_error *error);
 
 /* Sets the divergences. (sensitivity.c) */
