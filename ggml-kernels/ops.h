@@ -69,13 +69,13 @@ typedef struct cache_spec {
     bool is_mutual;
 
     /* An engine's choices, which a model leaves 0. */
+    bool is_lent; /* other layers read it with their own queries, so no page_choice stands */
     row_type key_type, value_type;
     const float *key_basis; /* for quantized keys: [n_heads][2][key_size] in the backend's memory, or NULL */
     int32_t group_size;     /* query heads for each KV head */
     int32_t n_watched;      /* the rows that page_list.queries holds */
     float sparsity;         /* the share of pages that a page_choice skips. Above 0, pages have sketches. */
     int32_t max_pages;      /* of a list, with sparsity */
-    bool is_lent;           /* other layers read it with their own queries, so no page_choice stands */
 } cache_spec;
 
 typedef enum weight_use {

@@ -116,9 +116,9 @@ static void attend(estimate *out, const rig *r, const score_step *scores, int32_
         }
         weights[j] = capped(rounded(times(score, exactly(scores->scale)), 2), scores->cap);
     }
-    const int32_t n_logits = n + (scores->sinks != NULL);
+    int32_t n_logits = n;
     if (scores->sinks)
-        weights[n] = rounded(exactly(weight_of(scores->sinks)->floats[query_head]), 2);
+        weights[n_logits++] = rounded(exactly(weight_of(scores->sinks)->floats[query_head]), 2);
     for (int32_t j = 0; j < n_logits; j++)
         largest = fmax(largest, weights[j].value);
     /* A weight may come from two exponentials, one within its split and one as splits merge. On a GPU, every

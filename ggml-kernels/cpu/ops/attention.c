@@ -417,7 +417,7 @@ void infer_cpu_attention(worker *w, const op *node) {
     if (!is_measuring(w))
         find_runs(w, &work.layer);
     infer_cpu_choose_pages(w, &work.layer);
-    if (work.layer.n_runs == 0)
+    if (is_measuring(w))
         return;
 
     const bool has_two_tiles = plan_tiles(w, &work, PAGE_SLOTS);
@@ -428,6 +428,8 @@ void infer_cpu_attention(worker *w, const op *node) {
         plan_tiles(w, &work, min_i32(n_lists / w->team.n_threads, PAGE_SLOTS));
         spread = plan_spreading(w, &work);
     }
+    if (work.n_plans == 0)
+        return;
     spread = thin_slices(w, &work, spread);
     /* If no list has two tiles, as in most decoding, none reads what another stores, which saves a barrier.
      */
