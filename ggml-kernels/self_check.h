@@ -40,8 +40,8 @@ typedef struct check_problem {
     int32_t step_rows[MAX_PROBLEM_STEPS]; /* up to the first 0; with a cache, they continue one sequence */
     int32_t n_outputs;                    /* a product's rows, or an MLP's neurons; 0 for a few */
     bool has_map;                         /* products see their input through a column map */
+    uint8_t extras;                       /* of attention */
     row_type rows;                        /* of attention's keys and values */
-    uint32_t extras;                      /* of attention */
 } check_problem;
 
 /* All zero if the backends agree. */

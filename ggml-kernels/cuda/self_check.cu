@@ -66,14 +66,14 @@ constexpr check_problem masked_mlp(int32_t width, int32_t n_neurons, int32_t n_r
     return {PROBLEM_MASKED_MLP, TILED, 1, width, 16, F16_TOLERANCE, {n_rows, more_rows}, n_neurons};
 }
 
-constexpr check_problem attention(int32_t head_size, int32_t n_rows, uint32_t extras = 0) {
+constexpr check_problem attention(int32_t head_size, int32_t n_rows, uint8_t extras = 0) {
     check_problem problem = {PROBLEM_ATTENTION, nullptr, 0, head_size, 16, F16_TOLERANCE, {n_rows, 1}};
     problem.extras = extras;
     return problem;
 }
 
-constexpr check_problem QUANTIZED_ATTENTION = {PROBLEM_ATTENTION, nullptr, 0, 64,    16,
-                                               INT8_TOLERANCE,    {39, 1}, 0, false, ROW_Q8};
+constexpr check_problem QUANTIZED_ATTENTION = {PROBLEM_ATTENTION, nullptr, 0,     64, 16,    INT8_TOLERANCE,
+                                               {39, 1},           0,       false, 0,  ROW_Q8};
 
 /* The second step of one row is captured, and the third is replayed on a new page. */
 constexpr check_problem DECODING[] = {{PROBLEM_LAYER, TILED, 1, 64, 16, F16_TOLERANCE, {30, 1, 1, 1}}};

@@ -98,7 +98,8 @@ struct score_rule {
         return cap - __fdividef(2 * cap, 1 + fast_exp2(product * cap_slope));
     }
     DEVICE float gain_at(int32_t position) const {
-        return 1 + growth * logf((float)(1 + position / growth_period));
+        const int32_t n_periods = position / growth_period;
+        return 1 + growth * logf((float)(1 + n_periods));
     }
     /* As an exponent of 2. */
     DEVICE float sink(int32_t query_head) const {
