@@ -182,7 +182,8 @@ stage_kernels() {
     show products-integers limited bench_cuda_products "$INFER_CUDA_PLUGIN" W4A8,W4A4 70b 1,512,2048 0
     show attention limited bench_cuda_attention "$INFER_CUDA_PLUGIN" \
         32,1,128,1,512,1 8,4,128,{1,32},4096,1 8,4,128,1,32768,1 8,4,128,1,{512,4096},{1,4,8} \
-        32,1,128,1,0,512 8,4,128,1,{0,8192},2048
+        32,1,128,1,0,512 8,4,128,1,{0,8192},2048 \
+        1,8,512,1,4096,1 1,{16,128},576,1,4096,1,512 1,16,576,1,0,512,512
     show sparse-mlp limited bench_cuda_mlp "$INFER_CUDA_PLUGIN" Q4_0,Q4_K 1,2,4,8,16,512 0.5
     show sparse-weights limited bench_cuda_mlp "$INFER_CUDA_PLUGIN" \
         Q4_0,Q4_0_BLOCKS8,Q8_0,Q8_0_MASK16,F16_MASK16 1,4,32,512
