@@ -258,10 +258,12 @@ const infer_model_info *infer_model_get_info(const infer_model *model) {
 
 infer_status infer_model_require_output(const infer_model_info *info, infer_output wanted,
                                         infer_error *error) {
-    static const char *const names[] = {"nothing", "logits", "embeddings", "scores"};
+    static const char *const names[] = {"", "logits", "embeddings", "scores"};
     static const char *const remedies[] = {"", "generating needs a decoder, loaded with INFER_OUTPUT_LOGITS",
                                            "load it with INFER_OUTPUT_EMBEDDINGS",
                                            "ranking needs a reranker, loaded with INFER_OUTPUT_SCORES"};
+    if (info->output == INFER_OUTPUT_DEFAULT)
+        return FAIL(error, INFER_ERROR_ARGUMENT, "the model was loaded with INFER_MODEL_VOCABULARY_ONLY");
     if (info->output == (int32_t)wanted)
         return INFER_OK;
     return FAIL(error, INFER_ERROR_UNSUPPORTED, "the model gives %s, not %s; %s", names[info->output],

@@ -16,6 +16,7 @@ from cli.tiny import InferTest
 from support.programs import REPOSITORY, Argument
 
 MIN_COSINE = 0.9999
+MIN_Q8_COSINE = 0.998  # twice llama.cpp's distance on these texts, since each kernel layer rounds its own way
 LICENSE = " ".join((REPOSITORY / "LICENSE").read_text().split())
 TEXTS = [
     "This is an example sentence",
@@ -41,6 +42,12 @@ QUERIES = [
 
 
 class RealEmbeddings(InferTest):
+    def setUp(self) -> None:
+        import torch
+
+        super().setUp()
+        torch.set_num_threads(1)  # more only wait for each other on models this small
+
     def download(self, repository: str) -> Path:
         from huggingface_hub import snapshot_download
 
@@ -84,7 +91,7 @@ class RealEmbeddings(InferTest):
         self.assertGreater(self.least_cosine(model, TEXTS, means), MIN_COSINE)
         firsts = [rows[0] for rows in states]
         self.assertGreater(self.least_cosine(model, TEXTS, firsts, "--pooling", "cls"), MIN_COSINE)
-        self.assertGreater(self.least_cosine(self.convert(checkpoint, "Q8_0"), TEXTS, means), 0.999)
+        self.assertGreater(self.least_cosine(self.convert(checkpoint, "Q8_0"), TEXTS, means), MIN_Q8_COSINE)
 
     def test_smollm2(self) -> None:
         checkpoint = self.download("HuggingFaceTB/SmolLM2-135M-Instruct")

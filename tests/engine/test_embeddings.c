@@ -587,6 +587,15 @@ static void a_model_refuses_what_it_was_not_loaded_for(void **state) {
     for (size_t i = 0; i < COUNT(lossy); i++)
         assert_refused(try_engine(bert, lossy[i]), unsupported, "keeps no cache");
     infer_model_free(bert);
+
+    bert =
+        load_model(tiny_model_path("bert").text, (infer_model_options){.flags = INFER_MODEL_VOCABULARY_ONLY});
+    infer_prompt *prompt;
+    assert_refused(infer_embed(out, bert, &word, 1, 0, NULL, &error), INFER_ERROR_ARGUMENT,
+                   "VOCABULARY_ONLY");
+    assert_refused(infer_prompt_from_pair(&prompt, bert, word, word, INFER_TEXT_TRUNCATE, &error),
+                   INFER_ERROR_ARGUMENT, "no context");
+    infer_model_free(bert);
     infer_model_free(llama);
 }
 
