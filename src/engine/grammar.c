@@ -64,7 +64,7 @@ static infer_status compile(infer_grammar **out, const infer_model *model, str s
                     MAX_GRAMMAR_SOURCE_BYTES, source.length);
     grammar_builder *b;
     TRY(infer_grammar_begin_for_model(&b, model, error));
-    fenv_t host_mode; /* must not sway a schema's bounds */
+    fenv_t host_mode; /* must not sway how numbers are read */
     fegetenv(&host_mode);
     fesetenv(FE_DFL_ENV);
     const grammar_node root = read(b, source);

@@ -1,2 +1,12 @@
 infer_add_test(sampler test_sampler.c LIBRARIES test_support)
 infer_add_test(reply test_reply.c LIBRARIES test_support)
+
+infer_add_test(grammar test_grammar.c vocabulary.c LIBRARIES test_support)
+add_executable(grammar_probe grammar_probe.c vocabulary.c)
+add_executable(grammar_benchmark grammar_benchmark.c)
+target_link_libraries(grammar_probe PRIVATE infer_internal)
+target_link_libraries(grammar_benchmark PRIVATE infer_tools)
+set_target_properties(grammar_probe grammar_benchmark PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+infer_add_script_test(gbnf test_gbnf.py)
+infer_add_script_test(schemas test_schemas.py)
+infer_add_script_test(schemas_oracle test_schemas_oracle.py SLOW)

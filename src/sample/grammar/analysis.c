@@ -1,5 +1,5 @@
-/* Finds which nodes match anything, and which the empty reply. Matching never enters a node of the first kind
- * that does not, so whatever it allows can be completed. */
+/* Finds which nodes match anything, and which match the empty reply. Matching never enters a node that
+ * matches nothing, so whatever it allows can be completed. */
 #include "sample/grammar/nodes.h"
 
 /* A link from a node to one that has it as a part. */
@@ -24,7 +24,7 @@ static int32_t count_children(const node_shape *shape) {
 static int32_t count_needed(const node_shape *shape, int32_t trait) {
     if (is_terminal(shape))
         return trait == MATCHES_EMPTY;
-    return shape->kind == NODE_SEQUENCE ? shape->n_parts : shape->kind == NODE_CHOICE || shape->min > 0;
+    return shape->kind == NODE_CHOICE ? 1 : shape->kind == NODE_REPEAT ? shape->min > 0 : shape->n_parts;
 }
 
 static void spread(analysis *a, int32_t trait) {

@@ -25,6 +25,12 @@ infer_error *infer_grammar_error(grammar_builder *b) {
     return has_failed(b) ? &b->error : NULL;
 }
 
+bool infer_grammar_forgive(grammar_builder *b) {
+    if (b->error.status != INFER_ERROR_MEMORY && b->n_steps <= MAX_BUILD_STEPS)
+        b->error.status = INFER_OK;
+    return !has_failed(b);
+}
+
 static void fail_for_memory(grammar_builder *b) {
     infer_grammar_fail(b, INFER_ERROR_MEMORY, "out of memory for the grammar");
 }
@@ -151,7 +157,7 @@ grammar_node infer_grammar_declare(grammar_builder *b) {
 
 void infer_grammar_define(grammar_builder *b, grammar_node declared, grammar_node body) {
     if (!has_failed(b))
-        ((node_shape *)b->grammar->nodes.records[declared].data)->parts[0] = body;
+        declared_shape(b, declared)->parts[0] = body;
 }
 
 void infer_node_list_add(grammar_builder *b, node_list *list, grammar_node node) {

@@ -32,6 +32,11 @@ int32_t infer_grammar_intern(grammar_builder *b, interner *set, const void *byte
 grammar_node infer_grammar_add_node(grammar_builder *b, node_kind kind, int32_t min, int32_t max,
                                     const void *parts, size_t n_parts);
 
+/* Only a declared node may change. */
+static inline node_shape *declared_shape(grammar_builder *b, grammar_node declared) {
+    return b->grammar->nodes.records[declared].data;
+}
+
 /* Start from zero. */
 typedef struct node_list {
     grammar_node *items;

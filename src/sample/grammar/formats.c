@@ -28,7 +28,7 @@
 /* Short labels and few of them keep a name within its 253 characters. */
 #define LABEL      "[a-zA-Z0-9]([a-zA-Z0-9-]{0,38}[a-zA-Z0-9])?"
 #define ATOM       "[\\w!#$%&'*+/=?^`{|}~-]+"
-#define EMAIL      ATOM "(\\." ATOM ")*@(" LABEL "\\.){1,5}[a-zA-Z]{2,24}"
+#define EMAIL      ATOM "(\\." ATOM ")*@([a-zA-Z0-9]([a-zA-Z0-9-]*[a-zA-Z0-9])?\\.)+[a-zA-Z]{2,}"
 #define HOSTNAME   "(" LABEL "\\.){0,5}" LABEL
 #define URI_UNIT   "([\\w.~!$&'()*+,;=:@-]|%" HEX HEX ")"
 #define URI_ENDING "(\\?(" URI_UNIT "|[/?])*)?(#(" URI_UNIT "|[/?])*)?"

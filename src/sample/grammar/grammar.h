@@ -33,6 +33,10 @@ grammar_node infer_grammar_fail(grammar_builder *b, infer_status status, const c
 /* The first error, to which a caller may add context; NULL if there is none. */
 infer_error *infer_grammar_error(grammar_builder *b);
 
+/* Forgets that error, so that something else may be tried, unless memory or the build's steps ran out.
+ * Returns whether the builder is sound. The nodes that came after the error are of no use. */
+bool infer_grammar_forgive(grammar_builder *b);
+
 /* ---- Terminals ---- */
 
 typedef struct range {
@@ -90,6 +94,13 @@ typedef struct json_dialect {
     str quote;          /* a marker on each side of a string, which then has no escapes; empty: JSON's */
     bool has_bare_keys; /* written without quotes */
     bool is_compact;    /* no whitespace */
+    bool allows_python_constants; /* None, True and False too */
+    /* If these are set, the value is an object without braces or commas, and each of its properties is
+     * key_open NAME key_close VALUE value_close "\n". A VALUE that is a string has no quotes or escapes.
+     * Within an array or object, it is plain JSON. */
+    struct {
+        str key_open, key_close, value_close;
+    } tags;
 } json_dialect;
 
 struct json_t;

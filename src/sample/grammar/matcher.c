@@ -87,7 +87,7 @@ bool infer_matcher_allows(matcher *m, infer_token token) {
 
 void infer_matcher_accept(matcher *m, infer_token token) {
     m->state = state_after(m, token);
-    m->parser.n_steps = 0;
+    m->parser.n_steps -= m->parser.n_steps < STEPS_PER_TOKEN ? m->parser.n_steps : STEPS_PER_TOKEN;
     if (infer_parser_collect(&m->parser, &m->state))
         for (size_t i = 0; i < N_KEPT_MASKS; i++)
             m->masks[i].state = STATE_DEAD;

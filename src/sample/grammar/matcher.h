@@ -22,7 +22,7 @@ void infer_matcher_accept(matcher *m, infer_token token);
 /* Whether the reply may end here. */
 bool infer_matcher_is_complete(const matcher *m);
 
-/* Any of these may run out of memory, or of the steps that one token may take. Nothing is allowed after that,
+/* Any of these may run out of memory, or of the work that tokens may take. Nothing is allowed after that,
  * and this says why. */
 infer_status infer_matcher_status(const matcher *m, infer_error *error);
 

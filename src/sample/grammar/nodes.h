@@ -1,4 +1,4 @@
-/* A grammar is a graph of five kinds of node, and matching walks that graph as it is. */
+/* A grammar is a graph of a few kinds of node, and matching walks that graph as it is. */
 #ifndef INFER_SAMPLE_GRAMMAR_NODES_H
 #define INFER_SAMPLE_GRAMMAR_NODES_H
 
@@ -12,7 +12,10 @@ typedef enum node_kind {
     NODE_TOKEN,    /* parts: ranges, in order and apart; min: whether they are negated */
     NODE_SEQUENCE, /* parts: nodes, as in the rest */
     NODE_CHOICE,   /* a declared node is a choice of one, and its `min` makes it unique */
-    NODE_REPEAT
+    NODE_REPEAT,
+    /* An automaton's states are declared choices of steps, and their `max` is the fewest steps to its end. */
+    NODE_STEP, /* parts: a character, and the next state */
+    NODE_LIMIT /* parts: a state, from which at most `max` steps may be taken */
 } node_kind;
 
 typedef struct node_shape {

@@ -26,9 +26,20 @@ static void append(parser *p, item_list *list, parser_item item) {
         list->items[list->n_items++] = item;
 }
 
-static int32_t intern_set(parser *p, const item_list *list) {
-    if (!parser_spend(p, SET_STEPS))
+static int compare_items(const void *left, const void *right) {
+    const parser_item *a = left, *b = right;
+    return a->awaited != b->awaited ? a->awaited - b->awaited
+           : a->node != b->node     ? a->node - b->node
+           : a->dot != b->dot       ? a->dot - b->dot
+           : a->called != b->called ? a->called - b->called
+                                    : a->origin - b->origin;
+}
+
+static int32_t intern_set(parser *p, item_list *list) {
+    if (!parser_spend(p, SET_STEPS + 2 * list->n_items))
         return STATE_DEAD;
+    if (list->n_items > 1)
+        qsort(list->items, list->n_items, sizeof *list->items, compare_items);
     const int32_t set = infer_intern(&p->sets, list->items, list->n_items * sizeof *list->items);
     if (set < 0)
         p->status = INFER_ERROR_MEMORY;
@@ -63,17 +74,16 @@ static int32_t make_frame(parser *p, item_span set, grammar_node called) {
     item_list *frame = &p->gathered;
     if (!reserve(p, &p->is_gathered, &p->is_gathered_capacity, set.n_items, sizeof(bool)))
         return STATE_DEAD;
-    memset(p->is_gathered, 0, set.n_items);
     frame->n_items = 0;
     gather_waiting(p, set, called);
     for (size_t i = 0; i < frame->n_items; i++)
         if (frame->items[i].origin == ORIGIN_HERE)
             gather_waiting(p, set, frame->items[i].called);
-    if (!parser_spend(p, frame->n_items + set.n_items / 16))
-        return STATE_DEAD;
-    for (size_t i = 0, n = 0; i < set.n_items; i++)
-        if (p->is_gathered[i])
-            frame->items[n++] = set.items[i];
+    for (size_t i = 0, at = 0; i < frame->n_items; i++, at++) {
+        if (i == 0 || frame->items[i].awaited != frame->items[i - 1].awaited)
+            at = find_waiting(set, frame->items[i].awaited);
+        p->is_gathered[at] = false;
+    }
     return intern_set(p, frame);
 }
 
@@ -137,15 +147,19 @@ static void add(parser *p, grammar_node node, int32_t dot, grammar_node called, 
 static void advance(parser *p, int32_t set, parser_item item) {
     const node_shape *shape = shape_of(p->grammar, item.node);
     const bool has_enough = shape->kind == NODE_REPEAT && shape->max == UNBOUNDED && item.dot >= shape->min;
-    add(p, item.node, item.dot + !has_enough, item.called, carry_over(p, set, item).origin);
+    const int32_t origin = carry_over(p, set, item).origin;
+    if (shape->kind == NODE_STEP)
+        add(p, shape->parts[1], item.dot - (item.dot > 0), item.called, origin);
+    else
+        add(p, item.node, item.dot + !has_enough, item.called, origin);
 }
 
 /* ---- Closing a set ---- */
 
 /* A last part takes its node's place, so that right recursion needs no stack. */
-static void continue_as(parser *p, parser_item item, grammar_node part) {
+static void continue_as(parser *p, parser_item item, grammar_node part, int32_t dot) {
     if (node_has(p->grammar, part, MATCHES_SOMETHING))
-        add(p, part, 0, item.called, item.origin);
+        add(p, part, part == GRAMMAR_EMPTY ? 0 : dot, item.called, item.origin);
 }
 
 static void await(parser *p, parser_item item, grammar_node part) {
@@ -176,17 +190,22 @@ static void expand(parser *p, parser_item item) {
         if (item.dot == 0)
             await(p, item, item.node);
         else
-            continue_as(p, item, GRAMMAR_EMPTY);
+            continue_as(p, item, GRAMMAR_EMPTY, 0);
     } else if (shape->kind == NODE_CHOICE) {
         for (int32_t i = 0; i < shape->n_parts; i++)
-            continue_as(p, item, shape->parts[i]);
+            continue_as(p, item, shape->parts[i], item.dot);
+    } else if (shape->kind == NODE_LIMIT) {
+        continue_as(p, item, shape->parts[0], shape->max + 1);
+    } else if (shape->kind == NODE_STEP) {
+        if (item.dot == 0 || item.dot - 1 > shape_of(grammar, shape->parts[1])->max)
+            await(p, item, shape->parts[0]);
     } else if (shape->kind == NODE_REPEAT) {
         if (item.dot >= shape->min || node_has(grammar, shape->parts[0], MATCHES_EMPTY))
-            continue_as(p, item, GRAMMAR_EMPTY);
+            continue_as(p, item, GRAMMAR_EMPTY, 0);
         if (item.dot < shape->max && node_has(grammar, shape->parts[0], MATCHES_SOMETHING))
             await(p, item, shape->parts[0]);
     } else if (item.dot + 1 == shape->n_parts) {
-        continue_as(p, item, shape->parts[item.dot]);
+        continue_as(p, item, shape->parts[item.dot], 0);
     } else {
         await(p, item, shape->parts[item.dot]);
         if (node_has(grammar, shape->parts[item.dot], MATCHES_EMPTY))
@@ -194,20 +213,9 @@ static void expand(parser *p, parser_item item) {
     }
 }
 
-static int compare_items(const void *left, const void *right) {
-    const parser_item *a = left, *b = right;
-    return a->awaited != b->awaited ? a->awaited - b->awaited
-           : a->node != b->node     ? a->node - b->node
-           : a->dot != b->dot       ? a->dot - b->dot
-           : a->called != b->called ? a->called - b->called
-                                    : a->origin - b->origin;
-}
-
 static parser_state end_set(parser *p) {
     for (size_t i = 0; i < p->agenda.n_items && p->status == INFER_OK; i++)
         expand(p, p->agenda.items[i]);
-    if (p->kept.n_items > 1 && parser_spend(p, 2 * p->kept.n_items))
-        qsort(p->kept.items, p->kept.n_items, sizeof *p->kept.items, compare_items);
     return intern_set(p, &p->kept);
 }
 

@@ -12,13 +12,16 @@ typedef int32_t parser_state;
 
 enum {
     STATE_DEAD = 0,
-    MAX_TOKEN_STEPS = 1 << 22 /* bounds the time and memory that one token takes */
+    /* Work is owed, and each token pays some off. This bounds the time and memory that it can take from
+     * others. */
+    MAX_STEPS_OWED = 1 << 22,
+    STEPS_PER_TOKEN = 1 << 18
 };
 
 typedef struct parser_item {
     grammar_node awaited; /* what comes next; GRAMMAR_NOTHING says that the grammar may end */
     grammar_node node;
-    int32_t dot;         /* the parts or repetitions that are done */
+    int32_t dot;         /* the parts or repetitions that are done; under a NODE_LIMIT, 1 + the steps left */
     grammar_node called; /* what ends when the node does: itself, or one whose last part it is */
     int32_t origin;      /* the frame in which `called` is awaited */
 } parser_item;
@@ -41,7 +44,7 @@ typedef struct seen_slot {
 typedef struct parser {
     const infer_grammar *grammar;
     infer_status status;        /* INFER_ERROR_MEMORY, or INFER_ERROR_UNSUPPORTED past a limit */
-    size_t n_steps;             /* the owner resets it */
+    size_t n_steps;             /* that are owed */
     interner sets;              /* states and frames; a state's value is its row of moves */
     interner frames;            /* of a set and a node; the value is the frame */
     parser_state (*moves)[256]; /* by row and byte; -1 until it is known */
@@ -60,7 +63,7 @@ void infer_parser_release(parser *p);
 
 static inline bool parser_spend(parser *p, size_t n_steps) {
     p->n_steps += n_steps;
-    if (p->n_steps > MAX_TOKEN_STEPS && p->status == INFER_OK)
+    if (p->n_steps > MAX_STEPS_OWED && p->status == INFER_OK)
         p->status = INFER_ERROR_UNSUPPORTED;
     return p->status == INFER_OK;
 }

@@ -1,19 +1,27 @@
 /* From JSON Schema to nodes. Each set of schemas is declared when it is first met and defined later, in turn,
  * so neither recursion nor depth in a schema makes this recurse. */
+#include <fenv.h>
+
 #include "sample/grammar/schema_plan.h"
 
 typedef struct compiler {
     schema_reader r;
-    json_syntax syntax;
-    interner sets; /* of their members; the value is the node */
+    json_syntax *syntax; /* of the value that is being written */
+    interner values;     /* of pending_value, up to its last member; the value is the node */
 } compiler;
 
-static grammar_node node_for(compiler *c, const schema_set *set) {
-    const int32_t id =
-        infer_grammar_intern(c->r.b, &c->sets, set->members, set->n_members * sizeof(json_t *));
-    if (id >= 0 && c->sets.records[id].value < 0)
-        c->sets.records[id].value = infer_grammar_declare(c->r.b);
-    return id < 0 ? GRAMMAR_NOTHING : c->sets.records[id].value;
+typedef struct pending_value {
+    json_syntax *syntax;
+    schema_set set;
+} pending_value;
+
+static grammar_node node_for(compiler *c, json_syntax *syntax, const schema_set *set) {
+    const pending_value value = {syntax, *set};
+    const size_t n_bytes = offsetof(pending_value, set.members) + set->n_members * sizeof(void *);
+    const int32_t id = infer_grammar_intern(c->r.b, &c->values, &value, n_bytes);
+    if (id >= 0 && c->values.records[id].value < 0)
+        c->values.records[id].value = infer_grammar_declare(c->r.b);
+    return id < 0 ? GRAMMAR_NOTHING : c->values.records[id].value;
 }
 
 /* Blames the first of these keywords that the set has for an error that has just come up. */
@@ -35,7 +43,7 @@ static grammar_node write_string(compiler *c, const schema_set *set) {
     if (has_failed(c->r.b))
         return GRAMMAR_NOTHING;
     const grammar_node node =
-        infer_syntax_string(&c->syntax, content, infer_schema_counts(set, "minLength", "maxLength"));
+        infer_syntax_string(c->syntax, content, infer_schema_counts(set, "minLength", "maxLength"));
     blame_any(c, set, (const char *const[]){"pattern", "format", "maxLength", NULL});
     return node;
 }
@@ -44,7 +52,7 @@ static grammar_node write_number(compiler *c, const schema_set *set, bool allows
     const number_limits limits = infer_schema_number_limits(&c->r, set);
     if (has_failed(c->r.b))
         return GRAMMAR_NOTHING;
-    const grammar_node node = infer_term_write(&c->syntax.plain, &c->r.pool,
+    const grammar_node node = infer_term_write(&c->syntax->plain, &c->r.pool,
                                                infer_number_term(&c->r.pool, &limits, allows_fractions));
     blame_any(c, set, (const char *const[]){"multipleOf", NULL});
     return node;
@@ -58,7 +66,7 @@ static grammar_node write_listed(compiler *c, const schema_set *set) {
         if (infer_schema_type_of(value) & unchecked)
             infer_schema_refuse(&c->r, set, infer_schema_find(set, "const") ? "const" : "enum",
                                 "a listed array or object cannot be held to other keywords too");
-        infer_node_list_add(c->r.b, &forms, infer_syntax_constant(&c->syntax, value));
+        infer_node_list_add(c->r.b, &forms, infer_syntax_constant(c->syntax, value));
     }
     return infer_node_list_choice(c->r.b, &forms);
 }
@@ -68,7 +76,7 @@ static grammar_node write_listed(compiler *c, const schema_set *set) {
 static grammar_node item_at(compiler *c, const schema_set *set, int32_t index) {
     schema_set item;
     infer_schema_item(&c->r, &item, set, (size_t)index);
-    return node_for(c, &item);
+    return node_for(c, c->syntax->inner, &item);
 }
 
 static int32_t less(int32_t count, int32_t n) {
@@ -86,17 +94,17 @@ static grammar_node write_array(compiler *c, const schema_set *set) {
     if (counts.first > counts.last)
         return GRAMMAR_NOTHING;
     if (counts.last == 0)
-        return infer_syntax_enclose(&c->syntax, "[]", GRAMMAR_NOTHING, true);
+        return infer_syntax_enclose(c->syntax, "[]", GRAMMAR_NOTHING, true);
 
     int32_t n =
         (int32_t)infer_schema_count_prefix(set); /* the items that are spelled out: at least the first */
     n = n < 1 ? 1 : n < counts.last ? n : counts.last;
-    grammar_node rest = infer_grammar_repeat(b, SEQUENCE(b, c->syntax.comma, item_at(c, set, n)),
+    grammar_node rest = infer_grammar_repeat(b, SEQUENCE(b, c->syntax->comma, item_at(c, set, n)),
                                              less(counts.first, n), less(counts.last, n));
     for (int32_t i = n - 1; i > 0; i--)
-        rest = infer_grammar_repeat(b, SEQUENCE(b, c->syntax.comma, item_at(c, set, i), rest),
+        rest = infer_grammar_repeat(b, SEQUENCE(b, c->syntax->comma, item_at(c, set, i), rest),
                                     i < counts.first, 1);
-    return infer_syntax_enclose(&c->syntax, "[]", SEQUENCE(b, item_at(c, set, 0), rest), counts.first == 0);
+    return infer_syntax_enclose(c->syntax, "[]", SEQUENCE(b, item_at(c, set, 0), rest), counts.first == 0);
 }
 
 /* ---- Objects ---- */
@@ -114,7 +122,7 @@ static term allowed_names(compiler *c, const schema_set *set) {
 static grammar_node write_property(compiler *c, const schema_set *set, grammar_node key, const char *name) {
     schema_set value;
     infer_schema_property(&c->r, &value, set, name);
-    return SEQUENCE(c->r.b, key, node_for(c, &value));
+    return SEQUENCE(c->r.b, key, node_for(c, c->syntax->inner, &value), c->syntax->after_value);
 }
 
 /* One that is not listed. */
@@ -127,7 +135,7 @@ static grammar_node write_other_property(compiler *c, const schema_set *set, con
     for (size_t i = listed->n_records; i-- > 0;)
         taken = infer_term_or(pool, taken, infer_term_text(pool, str_from(listed->records[i].data)));
     const grammar_node key =
-        infer_syntax_any_key(&c->syntax, infer_term_and(pool, names, infer_term_not(pool, taken)));
+        infer_syntax_any_key(c->syntax, infer_term_and(pool, names, infer_term_not(pool, taken)));
     blame_any(c, set, (const char *const[]){"propertyNames", "additionalProperties", "required", NULL});
     return write_property(c, set, key, NULL);
 }
@@ -144,7 +152,7 @@ static grammar_node write_object(compiler *c, const schema_set *set) {
     grammar_node first = GRAMMAR_NOTHING, rest = GRAMMAR_EMPTY;
     if (max_others > 0 && infer_schema_writes_others(set)) {
         const grammar_node other = write_other_property(c, set, &listed, names);
-        const grammar_node another = SEQUENCE(b, c->syntax.comma, other);
+        const grammar_node another = SEQUENCE(b, c->syntax->comma, other);
         first = SEQUENCE(b, other, infer_grammar_repeat(b, another, 0, less(max_others, 1)));
         rest = infer_grammar_repeat(b, another, 0, max_others);
     }
@@ -152,11 +160,10 @@ static grammar_node write_object(compiler *c, const schema_set *set) {
     for (int32_t i = n_listed; i-- > 0 && !has_failed(b);) {
         const str name = str_from(listed.records[i].data);
         const bool is_required = listed.records[i].value;
-        const grammar_node key = infer_term_matches(&c->r.pool, names, name)
-                                     ? infer_syntax_key(&c->syntax, name)
-                                     : GRAMMAR_NOTHING;
+        const grammar_node key =
+            infer_term_matches(&c->r.pool, names, name) ? infer_syntax_key(c->syntax, name) : GRAMMAR_NOTHING;
         const grammar_node from_here = SEQUENCE(b, write_property(c, set, key, name.data), rest);
-        const grammar_node with_comma = SEQUENCE(b, c->syntax.comma, from_here);
+        const grammar_node with_comma = SEQUENCE(b, c->syntax->comma, from_here);
         first = is_required ? from_here : CHOICE(b, from_here, first);
         rest = is_required ? with_comma : CHOICE(b, with_comma, rest);
         n_required += is_required;
@@ -168,7 +175,7 @@ static grammar_node write_object(compiler *c, const schema_set *set) {
                                    "it cannot be less than the listed properties");
     if (counts.first > 1 && counts.first > n_required)
         return infer_schema_refuse(&c->r, set, "minProperties", "it can be 1, or what `required` ensures");
-    return infer_syntax_enclose(&c->syntax, "{}", first, n_required == 0 && counts.first == 0);
+    return infer_syntax_enclose(c->syntax, "{}", first, n_required == 0 && counts.first == 0);
 }
 
 /* ---- Any value ---- */
@@ -178,7 +185,7 @@ static grammar_node write_alternatives(compiler *c, const schema_set *set, const
     for (size_t i = 0; i < json_array_size(alternatives) && !has_failed(c->r.b); i++) {
         schema_set branch = *set;
         infer_schema_take_branch(&c->r, &branch, alternatives, i);
-        infer_node_list_add(c->r.b, &branches, node_for(c, &branch));
+        infer_node_list_add(c->r.b, &branches, node_for(c, c->syntax, &branch));
     }
     return infer_node_list_choice(c->r.b, &branches);
 }
@@ -194,16 +201,20 @@ static grammar_node write_value(compiler *c, const schema_set *set) {
     if (infer_schema_lists_values(set))
         return write_listed(c, set);
 
-    const int types = infer_schema_types_written(set);
+    const int types =
+        infer_schema_types_written(set) & (c->syntax->is_tagged ? TYPE_BIT_OBJECT : TYPE_BITS_ALL);
     node_list forms = {0};
     if (types & TYPE_BIT_NULL)
-        infer_node_list_add(b, &forms, LITERAL(b, "null"));
+        infer_node_list_add(b, &forms, infer_syntax_constant(c->syntax, json_null()));
     if (types & TYPE_BIT_BOOLEAN)
-        infer_node_list_add(b, &forms, CHOICE(b, LITERAL(b, "true"), LITERAL(b, "false")));
+        infer_node_list_add(b, &forms,
+                            CHOICE(b, infer_syntax_constant(c->syntax, json_true()),
+                                   infer_syntax_constant(c->syntax, json_false())));
     if (types & TYPE_BIT_INTEGER)
         infer_node_list_add(b, &forms, write_number(c, set, types & TYPE_BIT_FRACTION));
     if (types & TYPE_BIT_STRING)
         infer_node_list_add(b, &forms, write_string(c, set));
+    c->syntax = c->syntax->containers;
     if (types & TYPE_BIT_ARRAY)
         infer_node_list_add(b, &forms, write_array(c, set));
     if (types & TYPE_BIT_OBJECT)
@@ -211,24 +222,34 @@ static grammar_node write_value(compiler *c, const schema_set *set) {
     return infer_node_list_choice(b, &forms);
 }
 
+static grammar_node write_all(compiler *c, const json_t *schema) {
+    pending_value value = {0};
+    infer_schema_add(&c->r, &value.set, schema);
+    const grammar_node root = node_for(c, c->syntax, &value.set);
+    for (size_t i = 0; i < c->values.n_records && !has_failed(c->r.b); i++) {
+        const interned record = c->values.records[i];
+        memcpy(&value, record.data, record.n_bytes);
+        c->syntax = value.syntax;
+        infer_grammar_define(c->r.b, record.value, write_value(c, &value.set));
+    }
+    return has_failed(c->r.b) ? GRAMMAR_NOTHING : root;
+}
+
 grammar_node infer_grammar_schema(grammar_builder *b, const json_t *document, const json_t *schema,
                                   const json_dialect *dialect) {
     if (!json_is_object(schema) && !json_is_boolean(schema))
         return infer_grammar_fail(b, INFER_ERROR_ARGUMENT, "a schema must be an object, true or false");
-    compiler c = {{b, document}, .sets = {{b->allocator}}};
+    fenv_t host_mode; /* must not sway the spelling of numbers */
+    fegetenv(&host_mode);
+    fesetenv(FE_DFL_ENV);
+    json_syntaxes syntaxes;
+    compiler c = {{b, document}, syntaxes.at, {{b->allocator}}};
     infer_terms_init(&c.r.pool, b);
-    infer_syntax_init(&c.syntax, &c.r.pool, dialect);
-    schema_set set = {0};
-    infer_schema_add(&c.r, &set, schema);
-    const grammar_node root = node_for(&c, &set);
-    for (size_t i = 0; i < c.sets.n_records && !has_failed(b); i++) {
-        const interned record = c.sets.records[i];
-        set.n_members = record.n_bytes / sizeof(json_t *);
-        memcpy(set.members, record.data, record.n_bytes);
-        infer_grammar_define(b, record.value, write_value(&c, &set));
-    }
-    infer_interner_release(&c.sets);
-    infer_syntax_release(&c.syntax);
+    infer_syntaxes_init(&syntaxes, &c.r.pool, dialect);
+    const grammar_node root = write_all(&c, schema);
+    infer_interner_release(&c.values);
+    infer_syntaxes_release(&syntaxes);
     infer_terms_release(&c.r.pool);
-    return has_failed(b) ? GRAMMAR_NOTHING : root;
+    fesetenv(&host_mode);
+    return root;
 }

@@ -276,26 +276,65 @@ static grammar_node write_state(term_writer *writer, term_pool *pool, term_state
                 targets.items[k] = GRAMMAR_NOTHING;
             }
         }
-        infer_node_list_add(b, &moves, SEQUENCE(b, find_class(writer, b, &class), target));
+        const grammar_node move[] = {find_class(writer, b, &class), target};
+        if (move[0] != GRAMMAR_NOTHING) /* as surrogates are */
+            infer_node_list_add(b, &moves, infer_grammar_add_node(b, NODE_STEP, 0, 0, move, COUNT(move)));
     }
     if (may_stop(pool, state.rest, state.place))
         infer_node_list_add(b, &moves, GRAMMAR_EMPTY);
     infer_release(b->allocator, spans.items);
     infer_release(b->allocator, class.items);
     infer_release(b->allocator, targets.items);
-    return infer_node_list_choice(b, &moves);
+    const grammar_node body = infer_grammar_add_node(b, NODE_CHOICE, 0, 0, moves.items, moves.n_items);
+    infer_release(b->allocator, moves.items);
+    return body;
+}
+
+static int32_t shortest_way(const infer_grammar *grammar, const node_shape *moves) {
+    int32_t shortest = UNBOUNDED;
+    for (int32_t i = 0; i < moves->n_parts; i++) {
+        if (moves->parts[i] == GRAMMAR_EMPTY)
+            return 0;
+        const int32_t rest = shape_of(grammar, shape_of(grammar, moves->parts[i])->parts[1])->max;
+        shortest = rest < shortest ? rest + 1 : shortest;
+    }
+    return shortest;
+}
+
+/* Of the states from `first` on. Those were found breadth first, so few passes backwards settle them. */
+static void measure_states(term_writer *writer, grammar_builder *b, size_t first) {
+    for (size_t i = first; i < writer->states.n_records && !has_failed(b); i++)
+        declared_shape(b, writer->states.records[i].value)->max = UNBOUNDED;
+    for (bool has_changed = true; has_changed;) {
+        has_changed = false;
+        for (size_t i = writer->states.n_records; i-- > first && infer_grammar_spend(b, 2);) {
+            node_shape *state = declared_shape(b, writer->states.records[i].value);
+            const int32_t shortest = shortest_way(b->grammar, shape_of(b->grammar, state->parts[0]));
+            has_changed |= shortest < state->max;
+            state->max = shortest;
+        }
+    }
 }
 
 grammar_node infer_term_write(term_writer *writer, term_pool *pool, term t) {
     grammar_builder *b = pool->b;
     writer->states.memory.allocator = writer->classes.memory.allocator = b->allocator;
-    size_t next = writer->states.n_records;
+    const size_t first = writer->states.n_records;
     const grammar_node start = find_state(writer, b, (term_state){t, AT_START});
-    for (; next < writer->states.n_records && !has_failed(b); next++) {
+    for (size_t next = first; next < writer->states.n_records && !has_failed(b); next++) {
         const interned record = writer->states.records[next];
         infer_grammar_define(b, record.value, write_state(writer, pool, *(const term_state *)record.data));
     }
+    measure_states(writer, b, first);
     return start;
+}
+
+grammar_node infer_term_limit(grammar_builder *b, grammar_node written, int32_t max_characters) {
+    if (has_failed(b) || shape_of(b->grammar, written)->max > max_characters)
+        return GRAMMAR_NOTHING;
+    return max_characters == UNBOUNDED
+               ? written
+               : infer_grammar_add_node(b, NODE_LIMIT, 0, max_characters, &written, 1);
 }
 
 void infer_term_writer_release(term_writer *writer) {

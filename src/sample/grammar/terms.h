@@ -51,4 +51,7 @@ typedef struct term_writer {
 grammar_node infer_term_write(term_writer *writer, term_pool *pool, term t);
 void infer_term_writer_release(term_writer *writer);
 
+/* The short strings of a term that has been written. The parser counts them, so this adds no states. */
+grammar_node infer_term_limit(grammar_builder *b, grammar_node written, int32_t max_characters);
+
 #endif

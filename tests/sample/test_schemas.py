@@ -1,0 +1,196 @@
+"""JSON Schema without the jsonschema package: stored verdicts, patterns against `re`, and bounds against exact
+arithmetic."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import random
+import re
+import unittest
+from fractions import Fraction
+from typing import Any
+
+from sample.probe import ARGUMENT, UNSUPPORTED, ask, ask_all, spell
+from sample.schema_cases import CASES, INTEGER, NULL, STRING, record
+
+
+def random_pattern(rng: random.Random, depth: int) -> str:
+    def atom() -> str:
+        if depth > 0 and rng.random() < 0.3:
+            return f"{rng.choice(['(', '(?:'])}{random_pattern(rng, depth - 1)})"
+        return rng.choice(["a", "b", '"', ".", "[ab]", "[^a]", r"\w", r"\W", r"\x61", r"[\s\S]"])
+
+    def piece() -> str:
+        if rng.random() < 0.15:
+            return rng.choice("^$")
+        if depth == 2 and rng.random() < 0.15:
+            return f"{rng.choice(['(?=', '(?!'])}{random_pattern(rng, 1)})"
+        return atom() + rng.choice(["", "", "", "*", "+", "?", "+?", "{2}", "{1,2}", "{2,}"])
+
+    return "|".join("".join(piece() for _ in range(rng.randint(1, 3))) for _ in range(rng.randint(1, 2)))
+
+
+class SchemaTest(unittest.TestCase):
+    def test_stored_verdicts_in_each_layout(self) -> None:
+        for layout in ({}, {"separators": (",", ":")}, {"indent": 2}):
+            jobs = [
+                {"schema": s, "texts": [spell(v, **layout) for v in good + bad]} for s, good, bad in CASES
+            ]
+            for (schema, good, bad), answer in zip(CASES, ask_all(jobs)):
+                self.assertEqual(
+                    answer.get("accepted", answer), [True] * len(good) + [False] * len(bad), schema
+                )
+
+    def test_only_json_is_accepted_and_its_whitespace_is_bounded(self) -> None:
+        good = [r'"\ud83d\ude00\u00E9\/"', "-0", "1E+10", "[\n" + " " * 40 + "]"]
+        bad = [
+            r'"\ud83d"',
+            r'"\ude00"',
+            r'"\x"',
+            '"\n"',
+            "01",
+            "1.",
+            ".5",
+            "+1",
+            "1e999",
+            "[1,]",
+            '{"a"}',
+            "NaN",
+        ]
+        bad += [" 1", "1 ", "[\n\n]", "[  ]", "[\n" + " " * 41 + "]"]
+        self.assertEqual(
+            ask(schema={}, texts=good + bad)["accepted"], [True] * len(good) + [False] * len(bad)
+        )
+
+    def test_listed_properties_come_in_order_and_alone(self) -> None:
+        texts = ['{"b":1,"a":1}', '{"a":1,"b":1}', '{"b":1,"b":1}', '{"c":1}']
+        self.assertEqual(
+            ask(schema=record(b=INTEGER, a=INTEGER), texts=texts)["accepted"], [True, False, False, False]
+        )
+
+    def test_an_escape_cannot_disguise_a_listed_name(self) -> None:
+        schema = {**record(a=STRING), "additionalProperties": True}
+        self.assertEqual(ask(schema=schema, texts=[r'{"\u0061":1}', '{"b":1}'])["accepted"], [False, True])
+
+    def test_drafts_before_2020(self) -> None:
+        schema = {"items": [{**INTEGER, "minimum": 1, "exclusiveMinimum": True}], "additionalItems": NULL}
+        self.assertEqual(
+            ask(schema=schema, texts=["[2,null]", "[1]", "[2,2]"])["accepted"], [True, False, False]
+        )
+
+    def test_random_patterns_agree_with_re(self) -> None:
+        rng = random.Random(1)
+        values = ["".join(letters) for n in range(5) for letters in itertools.product('ab"', repeat=n)]
+        patterns = [random_pattern(rng, 2) for _ in range(300)]
+        texts = [spell(value) for value in values]
+        answers = ask_all([{"schema": {"pattern": p, "maxLength": 4}, "texts": texts} for p in patterns])
+        for pattern, answer in zip(patterns, answers):
+            self.assertNotEqual(answer.get("status"), UNSUPPORTED, (pattern, answer))
+            accepted = list(itertools.compress(values, answer.get("accepted", [])))
+            self.assertEqual(accepted, [value for value in values if re.search(pattern, value)], pattern)
+
+    def test_bounds_agree_with_exact_arithmetic(self) -> None:
+        bounds = [-100, -10.5, -1, -0.05, 0, 0.05, 0.5, 1, 9, 10.25, 99, 100]
+        wholes, tails = (
+            (0, 1, 2, 9, 10, 11, 99, 100, 101, 1000),
+            ("", ".0", ".04", ".05", ".050", ".051", ".25", ".5"),
+        )
+        texts = [f"{sign}{n}{tail}" for sign in ("", "-") for n in wholes for tail in tails]
+        texts = [text for text in texts if not re.fullmatch(r"-[0.]+", text)]
+        for kind, is_open in itertools.product(("integer", "number"), (False, True)):
+            keys = ("exclusiveMinimum", "exclusiveMaximum") if is_open else ("minimum", "maximum")
+            pairs = list(itertools.combinations_with_replacement(bounds, 2))
+            jobs = [
+                {"schema": {"type": kind, **dict(zip(keys, p))}, "texts": texts, "n_samples": 10}
+                for p in pairs
+            ]
+            for pair, answer in zip(pairs, ask_all(jobs)):
+                low, high = (Fraction(str(bound)) for bound in pair)
+                inside = [
+                    t for t in texts if low <= Fraction(t) <= high and (kind == "number" or "." not in t)
+                ]
+                inside = [t for t in inside if not is_open or Fraction(t) not in (low, high)]
+                self.assertEqual(list(itertools.compress(texts, answer.get("accepted", []))), inside, pair)
+                for value in map(json.loads, answer.get("samples", [])):
+                    self.assertTrue(pair[0] < value < pair[1] if is_open else pair[0] <= value <= pair[1])
+
+    def test_a_fraction_cannot_round_onto_an_exclusive_bound(self) -> None:
+        self.assertEqual(json.loads("0.99999999999999999"), 1)
+        answer = ask(schema={"exclusiveMaximum": 1}, texts=["0.99999999999999999", "0.9999999999999999"])
+        self.assertEqual(answer["accepted"], [False, True])
+
+    def check_failures(self, status: int, cases: list[tuple[Any, str]]) -> None:
+        answers = ask_all([{"schema": record(p={"items": schema})} for schema, _ in cases])
+        for (schema, keyword), answer in zip(cases, answers):
+            self.assertEqual(answer.get("status"), status, (schema, answer))
+            self.assertIn(f'"{keyword}" at #/properties/p/items', answer["error"])
+
+    def test_what_cannot_be_enforced_is_refused_by_name_and_path(self) -> None:
+        never = [
+            "if",
+            "contains",
+            "patternProperties",
+            "dependentRequired",
+            "unevaluatedProperties",
+            "max_length",
+        ]
+        patterns = [r"(a)\1", r"\bx", "(?<=a)b", "((?=a)b)", "(?i)a", r"\p{L}", "a[ab]{40}$"]
+        cases: list[tuple[Any, str]] = [({keyword: {}}, keyword) for keyword in never]
+        cases += [({"pattern": pattern}, "pattern") for pattern in patterns]
+        cases += [
+            ({"uniqueItems": True}, "uniqueItems"),
+            ({"format": "regex"}, "format"),
+            ({"multipleOf": 0.01}, "multipleOf"),
+            ({"not": NULL}, "not"),
+            ({"oneOf": [INTEGER, {"type": "number"}]}, "oneOf"),
+            ({"oneOf": [record(a=NULL), record(b=NULL)]}, "oneOf"),
+            ({"minProperties": 2}, "minProperties"),
+            ({**record(a=NULL, b=NULL), "maxProperties": 1}, "maxProperties"),
+            ({"enum": [[1]], "items": STRING}, "enum"),
+            ({"$ref": "other.json"}, "$ref"),
+        ]
+        self.check_failures(UNSUPPORTED, cases)
+
+    def test_faulty_schemas(self) -> None:
+        faults = [
+            ("type", "str"),
+            ("minLength", -1),
+            ("required", True),
+            ("properties", {"a": 1}),
+            ("enum", 1),
+        ]
+        faults += [
+            ("$ref", "#/$defs/gone"),
+            ("pattern", "("),
+            ("pattern", "a{2,1}"),
+            ("pattern", "[a"),
+            ("items", 1),
+        ]
+        self.check_failures(ARGUMENT, [({keyword: value}, keyword) for keyword, value in faults])
+        for schema in (
+            False,
+            1,
+            {"enum": []},
+            {**INTEGER, "minimum": 2, "maximum": 1},
+            record("a", a={"$ref": "#"}),
+        ):
+            self.assertEqual(ask(schema=schema).get("status"), ARGUMENT, schema)
+
+    def test_large_schemas_compile_and_exploding_ones_are_refused(self) -> None:
+        names = [f"name{i}" for i in range(5000)]
+        self.assertEqual(ask(schema={"enum": names}, texts=['"name4999"'])["accepted"], [True])
+        wide = record(**{name: {"type": "number"} for name in names})
+        self.assertEqual(ask(schema=wide, texts=['{"name7":1,"name4999":2}'])["accepted"], [True])
+        chain = {
+            name: {"items": {"$ref": f"#/$defs/{after}"}} for name, after in zip(names, names[1:] + names[:1])
+        }
+        self.assertEqual(
+            ask(schema={"$defs": chain, "$ref": "#/$defs/name0"}, texts=["[[[]]]"])["accepted"], [True]
+        )
+        exploding = {"allOf": [{"anyOf": [{"minimum": i}] * 10} for i in range(15)]}
+        self.assertEqual(ask(schema=exploding)["status"], UNSUPPORTED)
+
+
+if __name__ == "__main__":
+    unittest.main()
