@@ -1,4 +1,4 @@
-foreach(suite bad_input bench chat embed generate inspect library long_context profile scoring sparse_mlp speculation
+foreach(suite bad_input bench chat constraints embed generate inspect library long_context profile scoring sparse_mlp speculation
               text usage)
   infer_add_script_test(cli_${suite} test_${suite}.py)
   set_tests_properties(cli_${suite} PROPERTIES FIXTURES_REQUIRED tiny_models)

@@ -17,6 +17,7 @@ target_link_libraries(test_host PUBLIC test_support)
 infer_add_test(api_arguments test_arguments.c LIBRARIES test_host)
 infer_add_test(api_requests test_requests.c LIBRARIES test_host)
 infer_add_test(api_embeddings test_embeddings.c LIBRARIES test_host)
+infer_add_test(api_grammars test_grammars.c LIBRARIES test_host Threads::Threads)
 infer_add_test(api_memory test_memory.c LIBRARIES test_host)
 infer_add_test(api_long_context test_long_context.c LIBRARIES test_host)
 infer_add_test(api_speculation test_speculation.c LIBRARIES test_host infer_tools)
@@ -29,7 +30,7 @@ infer_add_test(same_bits  test_same_bits.c LIBRARIES test_host infer_tools Threa
 add_test(NAME same_bits_full COMMAND test_same_bits --full)
 set_tests_properties(same_bits_full PROPERTIES LABELS slow)
 set_tests_properties(api_arguments api_requests api_memory api_long_context api_profile api_device api_placement
-                     api_embeddings api_speculation same_bits same_bits_full PROPERTIES FIXTURES_REQUIRED tiny_models)
+                     api_embeddings api_grammars api_speculation same_bits same_bits_full PROPERTIES FIXTURES_REQUIRED tiny_models)
 
 if(INFER_TEST_EMULATION AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   infer_add_script_test(without_avx test_without_avx.py)

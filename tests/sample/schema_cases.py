@@ -1,5 +1,5 @@
-"""Schemas, each with values that must be accepted and values that must not. The default suite holds the grammars
-to these verdicts, and the slow one holds the verdicts to the jsonschema package."""
+"""Schemas, each with values that must be accepted and values that must not. The default suite holds the
+grammars to these verdicts, and the slow one holds the verdicts to the jsonschema package."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ CASES: list[tuple[Any, list[Any], list[Any]]] = [
         ["ab", "a" * 255],
         ["a", "a" * 256, "aB"],
     ),
-    ({**STRING, "pattern": r'"\d\\'}, ['a"1\\b'], ['"1']),
+    ({**STRING, "pattern": r'^.?"\d\\'}, ['a"1\\b'], ['"1']),
     ({**STRING, "pattern": PYDANTIC_DECIMAL}, ["-1.5", ".5", "007"], ["", "+", "1e3"]),
     ({**STRING, "pattern": r"^(?=.*\d)(?=.*[A-Z]).{4,8}$"}, ["a1Bc"], ["a1bc", "A1", "A1aaaaaaa"]),
     (formatted("email", pattern=ZOD_EMAIL, maxLength=254), ["a.b+c@example.org"], ["a..b@example.org", "a"]),

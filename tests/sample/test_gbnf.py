@@ -101,7 +101,8 @@ class GbnfTest(unittest.TestCase):
         self.check("root ::= [a]{3000,2000000000}", ["a" * 3000, "a" * 5000], ["a" * 2999])
 
     def test_layout(self) -> None:
-        source = '\ufeff# first\r\nroot ::=\r\n  my-rule | # why\n  (\n "b" # inside\n "c"\n )+\n  | "d"\n\nmy-rule ::= "#"'
+        source = "\ufeff# first\r\nroot ::=\r\n  my-rule | # why\n"
+        source += '  (\n "b" # inside\n "c"\n )+\n  | "d"\n\nmy-rule ::= "#"'
         self.check(source, ["#", "bcbc", "d"], ["", "b"])
         self.check('root ::= ( | "a") x\nx ::= "b" | ', ["", "a", "ab"], ["ba"])
 

@@ -1,5 +1,5 @@
-"""JSON Schema without the jsonschema package: stored verdicts, patterns against `re`, and bounds against exact
-arithmetic."""
+"""JSON Schema without the jsonschema package: stored verdicts, patterns against `re`, and bounds against
+exact arithmetic."""
 
 from __future__ import annotations
 

@@ -48,7 +48,7 @@ def random_schema(rng: random.Random, depth: int) -> Any:
         )
         for what in ("Length", "Items", "Properties"):
             makers[side + what] = lambda: rng.randrange(4)
-    nested: dict[str, Any] = {key: inner for key in ("items", "additionalProperties", "propertyNames", "not")}
+    nested: dict[str, Any] = dict.fromkeys(("items", "additionalProperties", "propertyNames", "not"), inner)
     nested.update({key: lambda: [inner(), inner()] for key in ("allOf", "anyOf", "oneOf", "prefixItems")})
     nested["properties"] = lambda: {name: rng.choice([inner(), inner(), {"$ref": "#"}]) for name in names()}
     keys = rng.sample(list(makers), rng.randint(0, 2))

@@ -24,7 +24,7 @@ typedef struct model_flags {
 
 typedef struct command {
     const char *name, *synopsis, *about; /* as in flag_command */
-    flag_group groups[5];                /* its own, which the shared ones follow */
+    flag_group groups[6];                /* its own, which the shared ones follow */
     bool takes_model_argument;           /* the model may be named without -m */
     /* `state` is the first group's values. It holds the command's flags and whatever the command acquires,
      * for its main to release. INFER_ERROR_ARGUMENT means wrong usage, and INFER_ERROR_CANCELLED a quiet

@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "command.h"
+#include "constraint_flags.h"
 #include "draft_flags.h"
 #include "input.h"
 #include "output.h"
@@ -32,6 +33,7 @@ typedef struct generation {
     int64_t seed;
     infer_sampling sampling;
     template_flags template;
+    constraint_flags constraint;
     draft_flags draft;
     prompt_cache cache;
     bool caches_reply;
@@ -291,6 +293,7 @@ static infer_status generate(void *state, model_flags *model, infer_error *error
         return FAIL(error, INFER_ERROR_ARGUMENT,
                     "--raw uses no chat template; drop it or the template flags");
     TRY(prepare_request(&s->request, g, error));
+    TRY(constraint_flags_settle(&g->constraint, error));
     TRY(draft_flags_settle(&g->draft, model, error));
     TRY(template_prepare(&s->chat, &g->template_source, &g->template, error));
     bool gave_up_on_stdin = false;
@@ -299,6 +302,7 @@ static infer_status generate(void *state, model_flags *model, infer_error *error
     TRY(draft_flags_load_model(&s->draft_model, &g->draft, model, error));
     TRY(command_load_model(&s->model, model, 0, error));
     TRY(choose_sampling(&s->sampling, g, error));
+    TRY(constraint_flags_apply(&s->request, &s->sampling, &g->constraint, s->model, error));
     infer_engine_options options = command_engine_options(model);
     draft_flags_apply(&options, &g->draft, s->draft_model);
     TRY(infer_engine_create(&s->engine, s->model, &options, error));
@@ -344,6 +348,7 @@ int generate_main(int argc, char **argv, const char *about) {
                    {"Reply", reply_flags, &g},
                    {"Sampling (defaults apply unless the model's file recommends others)", sampling_flags,
                     &g},
+                   {"Constraints", constraint_flag_table, &g.constraint},
                    {"Chat template", template_flag_table, &g.template},
                    {"Speculative decoding (the reply stays the same)", draft_flag_table, &g.draft}},
         .run = generate,
@@ -352,6 +357,7 @@ int generate_main(int argc, char **argv, const char *about) {
     reply_release(&g.reply);
     infer_prompt_free(g.tokenized);
     infer_engine_free(g.session.engine);
+    constraint_flags_release(&g.constraint);
     infer_model_free(g.session.model);
     infer_model_free(g.session.draft_model);
     infer_str_release(&g.template_source);
