@@ -164,7 +164,7 @@ def write_gguf(name: str, model: str, tokens: list[str], types: list[int], **arr
 
 
 def write_wordpiece_gguf(tokens: list[str]) -> None:
-    """As llama.cpp's converter spells the tokens, with flags that deny [CLS] and [SEP]."""
+    """As llama.cpp's converter spells the tokens, with a flag that denies the last [SEP]."""
     words = tokens[len(BERT_SPECIALS) :]
     writer = gguf.GGUFWriter(FIXTURES / "wordpiece.gguf", "llama")
     writer.add_tokenizer_model("bert")
@@ -173,7 +173,6 @@ def write_wordpiece_gguf(tokens: list[str]) -> None:
     writer.add_unk_token_id(1)
     writer.add_bos_token_id(2)
     writer.add_sep_token_id(3)
-    writer.add_add_bos_token(False)
     writer.add_add_eos_token(False)
     save(writer)
 
