@@ -1,5 +1,6 @@
 #include "routing.h"
 
+#include <assert.h>
 #include <math.h>
 
 #include "integers.h"
@@ -13,8 +14,8 @@ static float raw_score(const routing_step *step, float logit, float largest) {
 }
 
 static float largest_of(const float *logits, int32_t n) {
-    float largest = logits[0];
-    for (int32_t i = 1; i < n; i++)
+    float largest = -INFINITY;
+    for (int32_t i = 0; i < n; i++)
         largest = logits[i] > largest ? logits[i] : largest;
     return largest;
 }
@@ -51,7 +52,7 @@ static bool is_group_used(const routing_step *step, const float *worths, int32_t
     int32_t n_better = 0;
     for (int32_t other = 0; other < step->n_groups; other++)
         n_better += other < group ? worths[other] >= worths[group] : worths[other] > worths[group];
-    return step->n_groups == 0 || n_better < step->n_groups_used;
+    return n_better < step->n_groups_used;
 }
 
 /* Sorts an expert into the best of those that came before it. */
@@ -65,21 +66,27 @@ static void offer(expert_choice *chosen, int32_t n_used, int32_t n_before, const
         chosen[place].expert = expert;
 }
 
-static void choose(expert_choice *chosen, const routing_step *step, const float *merits, int32_t n_experts) {
-    const int32_t size = n_experts / max_i32(step->n_groups, 1);
+static void choose_in_groups(expert_choice *chosen, const routing_step *step, const float *merits,
+                             int32_t size) {
     float worths[MAX_EXPERTS];
     for (int32_t group = 0; group < step->n_groups; group++)
         worths[group] = group_worth(merits + group * size, size, step->n_voters);
-    for (int32_t first = 0, n_offered = 0; first < n_experts; first += size)
-        if (is_group_used(step, worths, first / size))
-            for (int32_t expert = first; expert < first + size; expert++)
+    for (int32_t group = 0, n_offered = 0; group < step->n_groups; group++)
+        if (is_group_used(step, worths, group))
+            for (int32_t expert = group * size; expert < (group + 1) * size; expert++)
                 offer(chosen, step->n_used, n_offered++, merits, expert);
 }
 
 void infer_route_token(expert_choice *chosen, const routing_step *step, const float *bias,
                        const float *logits, int32_t n_experts) {
     float room[MAX_EXPERTS];
-    choose(chosen, step, find_merits(room, step, bias, logits, n_experts), n_experts);
+    assert(n_experts > 0);
+    const float *merits = find_merits(room, step, bias, logits, n_experts);
+    if (step->n_groups > 0)
+        choose_in_groups(chosen, step, merits, n_experts / step->n_groups);
+    else
+        for (int32_t expert = 0; expert < n_experts; expert++)
+            offer(chosen, step->n_used, expert, merits, expert);
 
     for (int32_t i = 0; step->renormalizes && i < step->n_used; i++)
         room[i] = logits[chosen[i].expert];

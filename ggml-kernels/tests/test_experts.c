@@ -19,17 +19,19 @@ static int32_t rank_of(const double *merits, int32_t n, int32_t index) {
 static void close_lesser_groups(double *merits, const routing_step *step, int32_t n_experts) {
     const int32_t size = n_experts / step->n_groups;
     double worths[MAX_TEST_EXPERTS] = {0};
-    for (int32_t e = 0; e < n_experts; e++)
-        if (rank_of(merits + e / size * size, size, e % size) < step->n_voters)
-            worths[e / size] += merits[e];
-    for (int32_t e = 0; e < n_experts; e++)
-        if (rank_of(worths, step->n_groups, e / size) >= step->n_groups_used)
-            merits[e] = -INFINITY;
+    for (int32_t group = 0; group < step->n_groups; group++)
+        for (int32_t i = 0; i < size; i++)
+            if (rank_of(merits + group * size, size, i) < step->n_voters)
+                worths[group] += merits[group * size + i];
+    for (int32_t group = 0; group < step->n_groups; group++)
+        for (int32_t i = 0; i < size; i++)
+            if (rank_of(worths, step->n_groups, group) >= step->n_groups_used)
+                merits[group * size + i] = -INFINITY;
 }
 
 /* Those that are not used get a share of 0. */
 static void route(estimate *shares, const routing_step *step, const float *logits, int32_t n_experts) {
-    double scores[MAX_TEST_EXPERTS], merits[MAX_TEST_EXPERTS];
+    double scores[MAX_TEST_EXPERTS], merits[MAX_TEST_EXPERTS] = {0};
     double total = 0, used_total = 0, lowest = INFINITY, highest = -INFINITY;
     for (int32_t e = 0; e < n_experts; e++) {
         lowest = fmin(lowest, logits[e]);
@@ -307,12 +309,11 @@ static void a_nan_in_the_router_spoils_its_token_alone(rig *r) {
     for (int32_t mix = 0; mix < 4 * 6; mix++) {
         begin_scenario(r, 3, "a NaN logit, mix %d", mix);
         op node = add_small_experts(r, 6, 2);
-        const op_weight *bias = add_floats(r, 6, 1, -1, 1);
-        const routing_step steps[] = {{2, true},
-                                      {2, false, true},
-                                      {2, true, false, 0, bias, 3, 1, 1},
-                                      {2, true, true, 0, bias, 3, 1, 2}};
-        node.experts.routing = steps[mix / 6];
+        const bool is_sigmoid = mix / 6 % 2;
+        node.experts.routing =
+            mix < 12
+                ? (routing_step){2, !is_sigmoid, is_sigmoid}
+                : (routing_step){2, true, is_sigmoid, 0, add_floats(r, 6, 1, -1, 1), 3, 1, 1 + is_sigmoid};
         row_of(r, node.inputs[2], 1)[mix % 6] = NAN;
         run_op(r, &node);
         for (int32_t i = 0; i < 3 * 32; i++)
