@@ -180,6 +180,11 @@ static infer_status load_weights(infer_model *model, const infer_model_options *
     placement *p = &model->placement;
     TRY(infer_place(p, &model->info, model->graph, options, true, error));
     infer_devices_log(&p->devices, INFER_LOG_INFO, "running on %s", model->info.placement);
+    if (model->info.output == INFER_OUTPUT_SCORES && model->info.is_bidirectional &&
+        !infer_gguf_find_tensor(model->file, "cls.weight"))
+        infer_devices_log(&p->devices, INFER_LOG_WARNING,
+                          "this reranker has lost its pooler (cls.weight), so its scores are not those of "
+                          "its checkpoint; import that instead");
     if (options->flags & INFER_MODEL_NO_MMAP)
         model->hash = infer_hash_model(model->file);
     TRY(infer_weights_load(&model->weights, &p->split, model->file, options, error));

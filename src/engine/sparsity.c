@@ -41,7 +41,8 @@ infer_status infer_mlp_sparsify(graph *g, const gguf_file *file, float share, in
     const op *mlp = infer_graph_find_mlp(g, NULL);
     if (!mlp)
         return FAIL(error, INFER_ERROR_UNSUPPORTED,
-                    "MLP sparsity acts on dense MLPs, and this model has none (experts do not count)");
+                    "MLP sparsity acts on dense MLPs, and this model has none (experts do not count, nor do "
+                    "MLPs with a norm inside)");
     for (; mlp; mlp = infer_graph_find_mlp(g, mlp))
         infer_graph_mask_mlp(g, mlp, choose_mask(table, mlp->layer, share));
     return INFER_OK;

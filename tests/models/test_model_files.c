@@ -538,6 +538,31 @@ static void equal_column_maps_become_one_weight(void **state) {
     infer_gguf_close(file);
 }
 
+static void count_warnings_of_a_pooler(void *count, infer_log_level level, const char *message) {
+    *(int *)count += level == INFER_LOG_WARNING && strstr(message, "pooler");
+}
+
+static void a_reranker_without_its_pooler_draws_a_warning(void **state) {
+    (void)state;
+    for (int is_lost = 0; is_lost <= 1; is_lost++) {
+        draft d;
+        begin(&d, "bert-reranker", "bert.pooling_type");
+        if (is_lost) {
+            take_tensor(&d, "cls.weight");
+            take_tensor(&d, "cls.bias");
+        }
+        int n_warnings = 0;
+        const infer_model_options options = {sizeof options, .log = count_warnings_of_a_pooler,
+                                             .user = &n_warnings};
+        infer_error error;
+        infer_model *model;
+        assert_ok(infer_model_load(&model, finish(&d).text, &options, &error), error);
+        assert_int_equal(infer_model_get_info(model)->output, INFER_OUTPUT_SCORES);
+        assert_int_equal(n_warnings, is_lost);
+        infer_model_free(model);
+    }
+}
+
 static void missing_tensors_are_named(void **state) {
     (void)state;
     draft d;
@@ -652,6 +677,7 @@ int main(void) {
         cmocka_unit_test(bad_tensors_are_named),
         cmocka_unit_test(bad_column_maps_are_named),
         cmocka_unit_test(equal_column_maps_become_one_weight),
+        cmocka_unit_test(a_reranker_without_its_pooler_draws_a_warning),
         cmocka_unit_test(missing_tensors_are_named),
         cmocka_unit_test(only_learned_positions_limit_the_context),
         cmocka_unit_test(extreme_keys_are_survived),
