@@ -81,6 +81,7 @@ infer_status infer_engine_create(infer_engine **out, const infer_model *model,
 
 static void update_stats(infer_engine *e) {
     e->stats.cache_bytes = e->main.store.pool.bytes_in_use;
+    e->stats.kept_cache_bytes = e->main.store.pool.idle_bytes;
     e->stats.draft_cache_bytes = e->speculator.model.runner.store.pool.bytes_in_use;
     e->stats.n_requests = e->main.scheduler.n_jobs;
     e->stats.n_running = e->main.scheduler.n_running;
@@ -191,6 +192,11 @@ infer_status infer_engine_submit_embedding(infer_request_id *id, infer_engine *e
     return queue_request(id, engine, r, error);
 }
 
+void infer_engine_limit_steps(infer_engine *engine, int32_t n_tokens) {
+    if (engine)
+        engine->main.scheduler.step_limit = n_tokens;
+}
+
 void infer_engine_cancel(infer_engine *engine, infer_request_id id) {
     if (!engine)
         return;
@@ -284,6 +290,7 @@ static infer_status take_step(infer_engine *e, profile *recording, infer_error *
     TRY(status);
     prediction predicted;
     TRY(run_batch(&predicted, e, recording));
+    e->stats.n_step_tokens = e->main.scheduler.batch.n_rows;
     infer_scheduler_commit(&e->main.scheduler);
     deliver(e, predicted);
     infer_profile_charge(recording, STEP_SAMPLE);

@@ -87,6 +87,54 @@ infer_status infer_prompt_from_text(infer_prompt **out, const infer_model *model
     return INFER_OK;
 }
 
+/* ---- Tokens ---- */
+
+/* Tokenizing may put a space before each run of plain text. */
+static infer_status spell_tokens(str_buffer *text, const infer_model *model, const infer_token *tokens,
+                                 size_t n_tokens, infer_error *error) {
+    const tokenizer *t = model->tokenizer;
+    bool begins_run = true;
+    for (size_t i = 0; i < n_tokens; i++) {
+        if (tokens[i] < 0 || tokens[i] >= model->info.n_vocab)
+            return FAIL(error, INFER_ERROR_ARGUMENT,
+                        "token %d at position %zu is outside the vocabulary of %d", tokens[i], i,
+                        model->info.n_vocab);
+        if (!model_has_text_for(model, tokens[i]))
+            continue;
+        const str piece = infer_tokenizer_text(t, tokens[i]);
+        const bool is_plain =
+            !infer_tokenizer_is_silent(t, tokens[i]) && !infer_tokenizer_is_added(t, tokens[i]);
+        const size_t n_added = begins_run && is_plain && infer_tokenizer_info(t)->adds_space_prefix &&
+                               str_starts_with(piece, str_from(" "));
+        if (!infer_str_append(text, piece.data + n_added, piece.length - n_added))
+            return FAIL_MEMORY(error, "the prompt");
+        begins_run = !is_plain;
+    }
+    return infer_str_append(text, "", 0) ? INFER_OK : FAIL_MEMORY(error, "the prompt");
+}
+
+infer_status infer_prompt_from_tokens(infer_prompt **out, const infer_model *model, const infer_token *tokens,
+                                      size_t n_tokens, infer_error *error) {
+    REQUIRE_ARGUMENT(error, out);
+    *out = NULL;
+    REQUIRE_ARGUMENT(error, model);
+    if (n_tokens > 0)
+        REQUIRE_ARGUMENT(error, tokens);
+    str_buffer text = {model->allocator};
+    const infer_status status = spell_tokens(&text, model, tokens, n_tokens, error);
+    if (status != INFER_OK) {
+        infer_str_release(&text);
+        return status;
+    }
+    TRY(allocate_prompt(out, model, text.data, text.length, error));
+    token_list *list = &(*out)->tokens;
+    if (!infer_reserve(model->allocator, &list->tokens, &list->capacity, n_tokens, sizeof *tokens))
+        return keep_if_ok(out, FAIL_MEMORY(error, "the prompt"));
+    for (; list->n_tokens < n_tokens; list->n_tokens++)
+        list->tokens[list->n_tokens] = tokens[list->n_tokens];
+    return INFER_OK;
+}
+
 /* ---- A pair, in the file's template ---- */
 
 typedef struct filled_template {

@@ -17,7 +17,7 @@ static const infer_allocator *allocator_of(const scheduler *s) {
 
 bool infer_scheduler_init(scheduler *s, kv_store *store, const kv_losses *losses,
                           const scheduler_limits *limits) {
-    *s = (scheduler){store, *limits, limits->max_cache_bytes, .last_link = &s->jobs,
+    *s = (scheduler){store, *limits, .cache_limit = limits->max_cache_bytes, .last_link = &s->jobs,
                      .prefixes = {store, *losses}};
     s->tokens = infer_alloc(allocator_of(s), (size_t)limits->max_step_tokens, sizeof *s->tokens);
     s->positions = infer_alloc(allocator_of(s), (size_t)limits->max_step_tokens, sizeof *s->positions);
@@ -298,10 +298,34 @@ static int32_t count_outputs(const job *j) {
     return end > j->next_output && !j->replay.sequence ? min_i32(end - j->next_output, j->n_planned) : 0;
 }
 
+static int32_t count_spare_tokens(const scheduler *s) {
+    const bool is_limited = s->step_limit > 0 && !s->limits.is_mutual;
+    const int32_t n_tokens = min_i32(s->limits.max_step_tokens, is_limited ? s->step_limit : INT32_MAX);
+    return n_tokens > s->n_running ? n_tokens - s->n_running : 0;
+}
+
+/* Of the jobs that could use more than one row, the oldest with the least left to read; or NULL. */
+static const job *find_shortest_prompt(const scheduler *s) {
+    const job *shortest = NULL;
+    int32_t least = INT32_MAX;
+    for (const job *j = s->jobs; j && j->cache; j = j->next) {
+        const int32_t n_left = j->n_tokens - infer_kv_length(j->cache);
+        if (n_left < least && count_ready_rows(s, j) > 1) {
+            shortest = j;
+            least = n_left;
+        }
+    }
+    return shortest;
+}
+
 static void share_budget(scheduler *s) {
-    int32_t spare_tokens = s->limits.max_step_tokens - s->n_running;
+    const job *shortest = find_shortest_prompt(s);
+    const int32_t n_set_aside =
+        shortest ? min_i32(count_ready_rows(s, shortest) - 1, count_spare_tokens(s) / 2) : 0;
+    int32_t spare_tokens = count_spare_tokens(s) - n_set_aside;
     int32_t spare_outputs = s->limits.max_outputs - s->n_running;
     for (job *j = s->jobs; j && j->cache; j = j->next) {
+        spare_tokens += j == shortest ? n_set_aside : 0;
         j->n_planned = min_i32(count_ready_rows(s, j), 1 + spare_tokens);
         int32_t n_outputs = count_outputs(j), n_allowed = min_i32(n_outputs, 1 + spare_outputs);
         j->n_planned -= n_outputs - n_allowed;

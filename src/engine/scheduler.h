@@ -1,7 +1,8 @@
 /* Decides what each step computes. It sees tokens and pages, never a tensor.
  *
  * A step gives every running job one token, and what is left of its budget to the prompts, oldest first. So a
- * long prompt is read in chunks and never stalls a reply. If the cache has a limit, the oldest job always
+ * long prompt is read in chunks and never stalls a reply. Nor does it stall a short prompt, since the one
+ * that is nearest its end may take half. If the cache has a limit, the oldest job always
  * proceeds: younger ones give up their pages and are recomputed later, to the same bits.
  *
  * A job starts from the longest prefix that a kept cache or a running job has, and waits if a running job is
@@ -57,6 +58,7 @@ typedef struct scheduler_limits {
 typedef struct scheduler {
     kv_store *store;
     scheduler_limits limits;
+    int32_t step_limit;   /* if above 0, it lowers max_step_tokens for prompts */
     uint64_t cache_limit; /* max_cache_bytes, or what was held when `full_device` could give no more */
     const compute_device *full_device;
     job *jobs, **last_link;

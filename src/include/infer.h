@@ -207,6 +207,12 @@ enum {
 INFER_API infer_status infer_prompt_from_text(infer_prompt **out, const infer_model *model, const char *text,
                                               size_t length, uint32_t flags, infer_error *error);
 
+/* Detokenizes. The text spells control tokens, lacks the spaces that tokenizing would add, and may be invalid
+ * UTF-8. A token outside the vocabulary is INFER_ERROR_ARGUMENT. */
+INFER_API infer_status infer_prompt_from_tokens(infer_prompt **out, const infer_model *model,
+                                                const infer_token *tokens, size_t n_tokens,
+                                                infer_error *error);
+
 typedef struct infer_text {
     const char *data;
     size_t length;
@@ -295,6 +301,9 @@ typedef struct infer_sampling {
     int32_t penalty_window;  /* how many tokens are recent, the prompt's included; 0: 64; -1: all */
     const infer_logit_bias *logit_biases; /* those of one token add up */
     size_t n_logit_biases;
+    /* If not 0, presence and frequency count every token from this position on, recent or not, and none
+     * before it. The prompt's length makes them OpenAI's. */
+    size_t counted_from;
 } infer_sampling;
 
 /* Fills `out`, whose size must be set, with what the model's file recommends, or else temperature 0.8,
@@ -446,6 +455,10 @@ INFER_API infer_status infer_engine_submit_embedding(infer_request_id *id, infer
  * alone ends with INFER_FINISH_ERROR. A draft that lacks memory is left out, and is never a failure. */
 INFER_API infer_status infer_engine_step(infer_engine *engine, infer_error *error);
 
+/* Holds the next steps to fewer tokens than max_step_tokens, so that a long prompt delays replies less. Each
+ * running request still gets one, and a bidirectional model ignores this. 0 lifts the limit. */
+INFER_API void infer_engine_limit_steps(infer_engine *engine, int32_t n_tokens);
+
 /* Ends a request at once; no further event names it, not even an unread one of the step that finished it.
  * An unknown id is ignored.
  *
@@ -515,6 +528,8 @@ typedef struct infer_engine_stats {
     int32_t max_step_tokens;
     uint64_t draft_cache_bytes;                   /* that the draft model holds besides */
     uint64_t n_drafted_tokens, n_accepted_tokens; /* over all requests so far */
+    uint64_t kept_cache_bytes; /* of cache_bytes, what is held only for later requests' sake */
+    int64_t n_step_tokens;     /* that the last step computed */
 } infer_engine_stats;
 
 /* Valid as long as the engine, and kept up to date by it. */

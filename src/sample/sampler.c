@@ -19,12 +19,17 @@ enum {
     N_SPARE_TRIES = 32
 };
 
+typedef struct token_use {
+    uint32_t count : 31;    /* for the presence and frequency penalties */
+    uint32_t is_recent : 1; /* for the repeat penalty */
+} token_use;
+
 /* The arrays are [n_vocab]. They start uninitialized, so a stage that is off costs no memory. */
 struct sampler {
     const infer_allocator *allocator;
     int32_t n_vocab;
     float *adjusted;           /* the logits after biases, penalties and a mask */
-    uint32_t *n_recent;        /* by token: its occurrences in the penalty window */
+    token_use *uses;           /* by token */
     float *weights;            /* by token: its probability, up to a common factor */
     infer_logprob *candidates; /* the tokens still in the draw, with their logits */
 };
@@ -32,13 +37,13 @@ struct sampler {
 infer_status infer_sampler_create(sampler **out, int32_t n_vocab, const infer_allocator *allocator,
                                   infer_error *error) {
     size_t n = (size_t)n_vocab;
-    size_t token_bytes = 2 * sizeof(float) + sizeof(uint32_t) + sizeof(infer_logprob);
+    size_t token_bytes = 2 * sizeof(float) + sizeof(token_use) + sizeof(infer_logprob);
     sampler *self = *out = infer_alloc_aligned(allocator, sizeof *self + n * token_bytes, alignof(sampler));
     if (!self)
         return FAIL_MEMORY(error, "the sampler");
     *self = (sampler){.allocator = allocator, .n_vocab = n_vocab, .adjusted = (float *)(self + 1)};
-    self->n_recent = (uint32_t *)(self->adjusted + n);
-    self->weights = (float *)(self->n_recent + n);
+    self->uses = (token_use *)(self->adjusted + n);
+    self->weights = (float *)(self->uses + n);
     self->candidates = (infer_logprob *)(self->weights + n);
     return INFER_OK;
 }
@@ -92,20 +97,36 @@ static bool has_penalties(const infer_sampling *sampling) {
            sampling->presence_penalty != 0 || sampling->frequency_penalty != 0;
 }
 
-static size_t penalty_window(const infer_sampling *sampling, size_t n_history) {
-    return sampling->penalty_window < 0    ? n_history
-           : sampling->penalty_window == 0 ? DEFAULT_PENALTY_WINDOW
-                                           : (size_t)sampling->penalty_window;
+/* Where in the history the tokens begin that the repeat penalty sees. */
+static size_t first_recent(const infer_sampling *sampling, size_t n_history) {
+    const size_t window = sampling->penalty_window < 0    ? n_history
+                          : sampling->penalty_window == 0 ? DEFAULT_PENALTY_WINDOW
+                                                          : (size_t)sampling->penalty_window;
+    return window < n_history ? n_history - window : 0;
 }
 
-/* Sets n_recent for the recent tokens, and returns where in the history they start. */
-static size_t count_recent(sampler *self, const infer_sampling *sampling, const infer_token *history,
-                           size_t n_history) {
-    size_t window = penalty_window(sampling, n_history), first = window < n_history ? n_history - window : 0;
+/* Likewise for presence and frequency. */
+static size_t first_counted(const infer_sampling *sampling, size_t n_history) {
+    if (sampling->presence_penalty == 0 && sampling->frequency_penalty == 0)
+        return n_history;
+    return sampling->counted_from > 0 ? sampling->counted_from : first_recent(sampling, n_history);
+}
+
+static size_t first_penalized(const infer_sampling *sampling, size_t n_history) {
+    const size_t recent = first_recent(sampling, n_history), counted = first_counted(sampling, n_history);
+    return counted < recent ? counted : recent;
+}
+
+/* Sets `uses` for the tokens from first_penalized on, and returns that position. */
+static size_t count_uses(sampler *self, const infer_sampling *sampling, const infer_token *history,
+                         size_t n_history) {
+    const size_t first = first_penalized(sampling, n_history);
     for (size_t i = first; i < n_history; i++)
-        self->n_recent[history[i]] = 0;
-    for (size_t i = first; i < n_history; i++)
-        self->n_recent[history[i]]++;
+        self->uses[history[i]] = (token_use){0};
+    for (size_t i = first_recent(sampling, n_history); i < n_history; i++)
+        self->uses[history[i]].is_recent = true;
+    for (size_t i = first_counted(sampling, n_history); i < n_history; i++)
+        self->uses[history[i]].count++;
     return first;
 }
 
@@ -113,12 +134,13 @@ static float keep_finite(double logit) {
     return (float)(logit > FLT_MAX ? FLT_MAX : logit < -FLT_MAX ? -FLT_MAX : logit);
 }
 
-static float penalize(const infer_sampling *sampling, float raw, uint32_t n_recent) {
-    if (n_recent == 0 || !isfinite(raw))
+static float penalize(const infer_sampling *sampling, float raw, token_use use) {
+    if ((use.count == 0 && !use.is_recent) || !isfinite(raw))
         return raw;
-    double repeat = sampling->repeat_penalty > 0 ? sampling->repeat_penalty : 1;
+    double repeat = use.is_recent && sampling->repeat_penalty > 0 ? sampling->repeat_penalty : 1;
     double logit = raw > 0 ? raw / repeat : raw * repeat;
-    logit -= (double)n_recent * sampling->frequency_penalty + sampling->presence_penalty;
+    if (use.count > 0)
+        logit -= (double)use.count * sampling->frequency_penalty + sampling->presence_penalty;
     return keep_finite(logit);
 }
 
@@ -135,10 +157,10 @@ static void apply_biases(sampler *self, const infer_sampling *sampling) {
 
 static void apply_penalties(sampler *self, const infer_sampling *sampling, const infer_token *history,
                             size_t n_history) {
-    for (size_t i = count_recent(self, sampling, history, n_history); i < n_history; i++) {
+    for (size_t i = count_uses(self, sampling, history, n_history); i < n_history; i++) {
         const infer_token token = history[i];
-        self->adjusted[token] = penalize(sampling, self->adjusted[token], self->n_recent[token]);
-        self->n_recent[token] = 0; /* so that it is penalized once */
+        self->adjusted[token] = penalize(sampling, self->adjusted[token], self->uses[token]);
+        self->uses[token] = (token_use){0}; /* so that it is penalized once */
     }
 }
 
@@ -348,7 +370,7 @@ int32_t infer_sampler_top_needed(const sampler *sampler, const infer_sampling *s
     if (may_raise || sampling->n_logit_biases > 0 || !(is_greedy || has_top_k(sampler, sampling)))
         return INT32_MAX;
     const size_t n = (is_greedy ? 1 : (size_t)sampling->top_k) +
-                     (has_penalties(sampling) ? penalty_window(sampling, n_history) : 0);
+                     (has_penalties(sampling) ? n_history - first_penalized(sampling, n_history) : 0);
     return n < (size_t)sampler->n_vocab ? (int32_t)n : sampler->n_vocab;
 }
 
@@ -358,14 +380,14 @@ infer_token infer_sampler_choose_from_top(sampler *sampler, const infer_sampling
     if (!isfinite(top[0].logit))
         return NO_FINITE_LOGITS;
     for (int32_t i = 0; i < n_top; i++)
-        sampler->n_recent[top[i].token] = 0;
+        sampler->uses[top[i].token] = (token_use){0};
     if (has_penalties(sampling))
-        count_recent(sampler, sampling, history, n_history);
+        count_uses(sampler, sampling, history, n_history);
 
     infer_logprob *ranked = sampler->candidates;
     for (int32_t i = 0; i < n_top; i++) { /* an insertion sort, as only the penalties disturb the order */
         const infer_logprob next = {top[i].token,
-                                    penalize(sampling, top[i].logit, sampler->n_recent[top[i].token])};
+                                    penalize(sampling, top[i].logit, sampler->uses[top[i].token])};
         int32_t at = i;
         for (; at > 0 && ranks_before(next, ranked[at - 1]); at--)
             ranked[at] = ranked[at - 1];

@@ -253,6 +253,36 @@ static void generate_uses_the_template_if_there_is_one(void **state) {
     assert_generate_answers("<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n");
 }
 
+static void tokens_become_a_prompt_with_their_text(void **state) {
+    (void)state;
+    const infer_token tokens[] = {TOKEN_IM_START, ' ', 'a', 0xFF, N_VOCAB};
+    infer_prompt *prompt;
+    infer_error error;
+    assert_int_equal(infer_prompt_from_tokens(&prompt, model, tokens, 5, &error), INFER_ERROR_ARGUMENT);
+    assert_null(prompt);
+    assert_ok(infer_prompt_from_tokens(&prompt, model, tokens, 4, &error), error);
+    assert_string_equal(infer_prompt_text(NULL, prompt), "<|im_start|> a\xFF");
+    size_t n_tokens;
+    assert_memory_equal(infer_prompt_tokens(&n_tokens, prompt), tokens, 4 * sizeof *tokens);
+    assert_int_equal(n_tokens, 4);
+    infer_prompt_free(prompt);
+}
+
+static void steps_can_be_limited_and_a_finished_cache_is_only_kept(void **state) {
+    (void)state;
+    const infer_engine_stats *stats = infer_engine_get_stats(engine);
+    const infer_request request = make_request(1, 23, 1);
+    submit(engine, &request);
+    infer_engine_limit_steps(engine, 7);
+    step(engine);
+    assert_int_equal(stats->n_step_tokens, 7);
+    assert_true(stats->cache_bytes > 0 && stats->kept_cache_bytes == 0);
+    infer_engine_limit_steps(engine, 0);
+    step(engine);
+    assert_int_equal(stats->n_step_tokens, 16);
+    assert_int_equal(stats->kept_cache_bytes, stats->cache_bytes);
+}
+
 #define REQUEST_TEST(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
 
 int main(void) {
@@ -266,6 +296,8 @@ int main(void) {
         REQUEST_TEST(cancelling_spares_the_others),
         REQUEST_TEST(no_event_follows_a_cancel_at_the_last_token),
         REQUEST_TEST(nan_weights_fail_only_the_request_that_meets_them),
+        REQUEST_TEST(tokens_become_a_prompt_with_their_text),
+        REQUEST_TEST(steps_can_be_limited_and_a_finished_cache_is_only_kept),
         REQUEST_TEST(generate_uses_the_template_if_there_is_one),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

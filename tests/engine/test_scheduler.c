@@ -174,6 +174,24 @@ static void a_long_prompt_never_stalls_a_reply(void **state) {
     finish(&r);
 }
 
+static void a_long_prompt_shares_a_limited_step_with_a_short_one(void **state) {
+    (void)state;
+    rig r;
+    start(&r, &one_head, 1, (scheduler_limits){512, 4, 4});
+    r.scheduler.step_limit = 22;
+    test_job *long_one = submit(&r, 1, 1000, 1), *short_one = submit(&r, 2, 33, 1);
+    for (int32_t n_steps = 1; n_steps <= 3; n_steps++) {
+        step(&r);
+        assert_int_equal(long_one->n_rows, 11 * n_steps);
+        assert_int_equal(short_one->n_rows, 11 * n_steps);
+    }
+    assert_true(short_one->has_left);
+    r.scheduler.step_limit = 0;
+    step(&r);
+    assert_int_equal(long_one->n_rows, 33 + 512);
+    finish(&r);
+}
+
 static void wanted_logits_limit_a_step(void **state) {
     (void)state;
     rig r;
@@ -396,6 +414,7 @@ static void random_arrivals_departures_and_failures_all_end(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_long_prompt_never_stalls_a_reply),
+        cmocka_unit_test(a_long_prompt_shares_a_limited_step_with_a_short_one),
         cmocka_unit_test(wanted_logits_limit_a_step),
         cmocka_unit_test(jobs_wait_their_turn),
         cmocka_unit_test(the_youngest_job_gives_way_and_is_recomputed),

@@ -180,6 +180,11 @@ static void test_penalties(void **state) {
         {{.frequency_penalty = 1, .penalty_window = 2}, 6, 5},
         {{.frequency_penalty = 1, .penalty_window = 1}, 6, 6},
         {{.repeat_penalty = 2, .presence_penalty = 0.5f, .frequency_penalty = 1}, 6, 0.5f},
+        {{.frequency_penalty = 1, .penalty_window = 1, .counted_from = 1}, 6, 4},
+        {{.frequency_penalty = 1, .counted_from = 2}, 6, 5},
+        {{.repeat_penalty = 2, .presence_penalty = 1, .counted_from = 64}, 6, 3},
+        {{.repeat_penalty = 2, .presence_penalty = 1, .penalty_window = 1, .counted_from = 1}, 6, 5},
+        {{.presence_penalty = 1, .counted_from = 1000}, 6, 6},
     };
     infer_token history[65];
     for (size_t i = 0; i < COUNT(history); i++)
@@ -324,7 +329,9 @@ static void test_settings_that_reach_any_token_need_all_logits(void **state) {
     sampler *sampler = create(N_SMALL);
     for (size_t i = 0; i < COUNT(settings); i++)
         assert_int_equal(infer_sampler_top_needed(sampler, &settings[i], 10), INT32_MAX);
-    assert_int_equal(infer_sampler_top_needed(sampler, &(infer_sampling){.repeat_penalty = 2}, 10), N_SMALL);
+    assert_int_equal(infer_sampler_top_needed(sampler, &(infer_sampling){.repeat_penalty = 2}, 100), N_SMALL);
+    const infer_sampling counting = {.presence_penalty = 1, .penalty_window = 1, .counted_from = 70};
+    assert_int_equal(infer_sampler_top_needed(sampler, &counting, 100), 31);
     infer_sampler_free(sampler);
 }
 
