@@ -1,9 +1,6 @@
 /* infer -m MODEL -p PROMPT: gathers the prompt and the settings, then answers once or starts the chat. */
-#include <math.h>
 #include <poll.h>
 #include <stdio.h>
-#include <sys/random.h>
-#include <time.h>
 #include <unistd.h>
 
 #include "command.h"
@@ -12,12 +9,9 @@
 #include "input.h"
 #include "output.h"
 #include "prompt_cache.h"
+#include "sampling_flags.h"
 #include "session.h"
 #include "template.h"
-
-/* A number that was not given takes the model's default. No flag accepts these values. */
-#define UNSET_FLOAT NAN
-#define UNSET_INT   INT32_MIN
 
 enum {
     STDIN_WAIT_MS = 300,
@@ -30,8 +24,7 @@ typedef struct generation {
     bool json, shows_control, ignores_eos, no_speed;
     int32_t max_tokens;
     flag_list stops;
-    int64_t seed;
-    infer_sampling sampling;
+    sampling_flags sampling;
     template_flags template;
     constraint_flags constraint;
     draft_flags draft;
@@ -77,27 +70,6 @@ static const flag reply_flags[] = {
     {"--json", NULL, "print one object: text, tokens, finish_reason, timings", FLAG_SWITCH, FIELD(json)},
     {"--no-perf", NULL, "omit the line of statistics", FLAG_SWITCH, FIELD(no_speed)},
     {"--no-display-prompt --no-warmup --no-context-shift", NULL, NULL, FLAG_IGNORED},
-    {NULL},
-};
-
-static const flag sampling_flags[] = {
-    {"--temp --temperature", "X", "0 is greedy (0.8)", FLAG_FLOAT, FIELD(sampling.temperature), 0, 1e6},
-    {"--top-k", "N", "keep the N likeliest tokens; 0 keeps all (40)", FLAG_INT, FIELD(sampling.top_k), -1,
-     INT32_MAX},
-    {"--top-p", "X", "keep the fewest tokens that reach this probability (0.95)", FLAG_FLOAT,
-     FIELD(sampling.top_p), 0, 1},
-    {"--min-p", "X", "keep tokens at least this share as likely as the best (0.05)", FLAG_FLOAT,
-     FIELD(sampling.min_p), 0, 1},
-    {"--repeat-penalty", "X", "divide the logits of recent tokens by this (1)", FLAG_FLOAT,
-     FIELD(sampling.repeat_penalty), 0, 1e6},
-    {"--presence-penalty", "X", "subtract this once from each recent token (0)", FLAG_FLOAT,
-     FIELD(sampling.presence_penalty)},
-    {"--frequency-penalty", "X", "subtract this for each recent occurrence (0)", FLAG_FLOAT,
-     FIELD(sampling.frequency_penalty)},
-    {"--repeat-last-n", "N", "how many tokens are recent; -1 is all (64)", FLAG_INT,
-     FIELD(sampling.penalty_window), -1, INT32_MAX},
-    {"-s --seed", "N", "the same seed gives the same reply (-1: random)", FLAG_INT64, FIELD(seed), -1,
-     0x1p63},
     {NULL},
 };
 
@@ -167,41 +139,6 @@ static infer_status tokenize_prompt(generation *g, infer_error *error) {
 }
 
 /* ---- The settings ---- */
-
-static void override_float(float *value, float given) {
-    if (!isnan(given))
-        *value = given;
-}
-
-/* Short enough to type, and to survive any JSON reader. */
-static uint32_t random_seed(void) {
-    uint32_t seed;
-    return getentropy(&seed, sizeof seed) == 0 ? seed : (uint32_t)time(NULL) ^ (uint32_t)getpid();
-}
-
-static infer_status choose_sampling(infer_sampling *out, const generation *g, infer_error *error) {
-    const infer_sampling *given = &g->sampling;
-    out->size = sizeof *out;
-    TRY(infer_model_default_sampling(out, g->session.model, error));
-    out->seed = g->seed < 0 ? random_seed() : (uint64_t)g->seed;
-    override_float(&out->temperature, given->temperature);
-    override_float(&out->top_p, given->top_p);
-    override_float(&out->min_p, given->min_p);
-    override_float(&out->repeat_penalty, given->repeat_penalty);
-    override_float(&out->presence_penalty, given->presence_penalty);
-    override_float(&out->frequency_penalty, given->frequency_penalty);
-    if (given->top_k != UNSET_INT)
-        out->top_k = given->top_k < 0 ? 0 : given->top_k;
-    if (given->penalty_window != UNSET_INT)
-        out->penalty_window = given->penalty_window;
-
-    /* To the library these two zeros mean "off" and "default"; on llama.cpp's command line they do not. */
-    if (given->top_p == 0)
-        out->top_k = 1;
-    if (given->penalty_window == 0)
-        out->repeat_penalty = out->presence_penalty = out->frequency_penalty = 0;
-    return INFER_OK;
-}
 
 static infer_status prepare_request(infer_request *request, generation *g, infer_error *error) {
     for (size_t i = 0; i < g->stops.n_items; i++) {
@@ -301,7 +238,7 @@ static infer_status generate(void *state, model_flags *model, infer_error *error
 
     TRY(draft_flags_load_model(&s->draft_model, &g->draft, model, error));
     TRY(command_load_model(&s->model, model, 0, error));
-    TRY(choose_sampling(&s->sampling, g, error));
+    TRY(sampling_flags_apply(&s->sampling, &g->sampling, s->model, error));
     TRY(constraint_flags_apply(&s->request, &s->sampling, &g->constraint, s->model, error));
     infer_engine_options options = command_engine_options(model);
     draft_flags_apply(&options, &g->draft, s->draft_model);
@@ -329,16 +266,8 @@ static infer_status generate(void *state, model_flags *model, infer_error *error
 int generate_main(int argc, char **argv, const char *about) {
     generation g = {
         .max_tokens = -1,
-        .seed = -1,
+        .sampling = sampling_flags_unset(),
         .draft.max_tokens = -1,
-        .sampling = {.temperature = UNSET_FLOAT,
-                     .top_k = UNSET_INT,
-                     .top_p = UNSET_FLOAT,
-                     .min_p = UNSET_FLOAT,
-                     .repeat_penalty = UNSET_FLOAT,
-                     .presence_penalty = UNSET_FLOAT,
-                     .frequency_penalty = UNSET_FLOAT,
-                     .penalty_window = UNSET_INT},
     };
     const command generate_command = {
         .name = "infer",
@@ -346,8 +275,8 @@ int generate_main(int argc, char **argv, const char *about) {
         .about = about,
         .groups = {{"Prompt", prompt_flags, &g},
                    {"Reply", reply_flags, &g},
-                   {"Sampling (defaults apply unless the model's file recommends others)", sampling_flags,
-                    &g},
+                   {"Sampling (defaults apply unless the model's file recommends others)",
+                    sampling_flag_table, &g.sampling},
                    {"Constraints", constraint_flag_table, &g.constraint},
                    {"Chat template", template_flag_table, &g.template},
                    {"Speculative decoding (the reply stays the same)", draft_flag_table, &g.draft}},
