@@ -20,6 +20,6 @@ function(infer_add_script_test name script)
   endif()
 endfunction()
 
-foreach(area base gguf tokenizer chat sample models engine quantize hub cli gpu)
+foreach(area base gguf tokenizer chat sample models engine calls quantize hub cli gpu)
   add_subdirectory(${area})
 endforeach()

@@ -1,11 +1,16 @@
-/* A text, a pair of them or a conversation, with its tokens. */
+/* A text, a pair of them or a conversation, with its tokens and what it tells of its reply. */
+#include "engine/grammar.h"
 #include "engine/model.h"
 #include "engine/options.h"
+#include "text/calls/grammar.h"
+#include "text/calls/parser.h"
 
 struct infer_prompt {
     token_list tokens;
     char *text;
     size_t length;
+    const infer_model *model;
+    reply_rules rules;
 };
 
 /* Takes over `text`, which may be NULL after a failed allocation. The prompt has no tokens yet. */
@@ -16,7 +21,7 @@ static infer_status allocate_prompt(infer_prompt **out, const infer_model *model
         infer_release(model->allocator, text);
         return FAIL_MEMORY(error, "the prompt");
     }
-    *prompt = (infer_prompt){{model->allocator}, text, length};
+    *prompt = (infer_prompt){{model->allocator}, text, length, model};
     *out = prompt;
     return INFER_OK;
 }
@@ -281,15 +286,45 @@ infer_status infer_prompt_from_chat(infer_prompt **out, const infer_model *model
     REQUIRE_ARGUMENT(error, chat);
     infer_chat full;
     TRY(infer_options_read(&full, sizeof full, chat, "infer_chat", error));
-    TRY(infer_options_check_flags("infer_chat", full.flags, INFER_CHAT_NO_GENERATION_PROMPT, error));
+    TRY(infer_options_check_flags("infer_chat", full.flags, INFER_CHAT_OPENAI, error));
     TRY(infer_options_check_range("infer_chat.reserved", full.reserved, 0, 0, error));
 
     rendered_chat rendered;
-    TRY(infer_chat_render(&rendered, &model->chat, &full, model->allocator, error));
+    reply_rules rules;
+    TRY(infer_rules_render(&rules, &rendered, &model->chat, &full, model->allocator, error));
     encode_options options = {true, true, rendered.from_template};
     infer_status status = make_prompt(out, model, rendered.text, rendered.length, &options, error);
     infer_release(model->allocator, rendered.from_template);
+    if (status == INFER_OK)
+        (*out)->rules = rules;
+    else
+        infer_rules_release(&rules);
     return status;
+}
+
+/* ---- Its reply ---- */
+
+infer_status infer_grammar_from_chat(infer_grammar **out, const infer_prompt *prompt, infer_error *error) {
+    REQUIRE_ARGUMENT(error, out);
+    *out = NULL;
+    REQUIRE_ARGUMENT(error, prompt);
+    if (!prompt->rules.is_from_request)
+        return FAIL(error, INFER_ERROR_ARGUMENT, "%s: the prompt was not made with INFER_CHAT_OPENAI",
+                    __func__);
+    if (!prompt->rules.format && !prompt->rules.answer_schema)
+        return INFER_OK;
+    grammar_builder *b;
+    TRY(infer_grammar_begin_for_model(&b, prompt->model, error));
+    return infer_grammar_finish(out, b, infer_grammar_reply(b, &prompt->rules), error);
+}
+
+infer_status infer_reply_parser_create(infer_reply_parser **out, const infer_prompt *prompt,
+                                       infer_error *error) {
+    REQUIRE_ARGUMENT(error, out);
+    *out = NULL;
+    REQUIRE_ARGUMENT(error, prompt);
+    return infer_reply_parser_make(out, &prompt->rules, prompt->model->tokenizer, prompt->model->allocator,
+                                   error);
 }
 
 /* ---- Reading one ---- */
@@ -312,5 +347,6 @@ void infer_prompt_free(infer_prompt *prompt) {
     const infer_allocator *allocator = prompt->tokens.allocator;
     infer_release(allocator, prompt->tokens.tokens);
     infer_release(allocator, prompt->text);
+    infer_rules_release(&prompt->rules);
     infer_release(allocator, prompt);
 }

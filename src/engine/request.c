@@ -229,6 +229,7 @@ bool infer_request_advance(infer_event *event, infer_logprob *top, request *r, s
         if (!was_drafted || r->finish_reason)
             j->next_output = position + 1;
         *event = make_event(r, INFER_EVENT_TOKEN, text);
+        event->n_held_bytes = infer_reply_count_held(r->reply);
     } else {
         *event = make_event(r, INFER_EVENT_PROMPT, (str){0});
     }

@@ -230,7 +230,11 @@ typedef struct infer_message {
 } infer_message;
 
 enum {
-    INFER_CHAT_NO_GENERATION_PROMPT = 1 << 0 /* do not open the assistant's turn at the end */
+    INFER_CHAT_NO_GENERATION_PROMPT = 1 << 0, /* do not open the assistant's turn at the end */
+    /* Read request_json as a server does: check `tools`, `tool_choice`, `parallel_tool_calls` and
+     * `response_format`, keep them for the reply's grammar and parser, and rewrite the messages into the
+     * forms that the template knows. Without it, the text is what transformers renders. */
+    INFER_CHAT_OPENAI = 1 << 1
 };
 
 typedef struct infer_chat {
@@ -275,6 +279,12 @@ INFER_API infer_status infer_grammar_from_gbnf(infer_grammar **out, const infer_
  * INFER_ERROR_UNSUPPORTED, with its name and path. */
 INFER_API infer_status infer_grammar_from_json_schema(infer_grammar **out, const infer_model *model,
                                                       const char *text, size_t length, infer_error *error);
+
+/* For the reply to a prompt that was made with INFER_CHAT_OPENAI: free reasoning, if the model reasons, and
+ * then the calls or the answer that the request allows. If it allows anything, this succeeds and `*out` is
+ * NULL. docs/tool-calls.md says which schemas are INFER_ERROR_UNSUPPORTED. */
+INFER_API infer_status infer_grammar_from_chat(infer_grammar **out, const infer_prompt *prompt,
+                                               infer_error *error);
 
 /* Any thread may call it, even while requests use the grammar: they keep it alive until they are over. */
 INFER_API void infer_grammar_free(infer_grammar *grammar);
@@ -514,6 +524,8 @@ typedef struct infer_event {
     float score;
     const float *embedding; /* [n_embedding_rows][embedding_width]; scores are never normalized */
     int32_t n_embedding_rows, embedding_width;
+
+    size_t n_held_bytes; /* for TOKEN: of the reply so far, what is held back for the stop strings */
 } infer_event;
 
 /* The next event of the last step, or NULL. It and what it points to are valid until the next step, or until
@@ -534,6 +546,42 @@ typedef struct infer_engine_stats {
 
 /* Valid as long as the engine, and kept up to date by it. */
 INFER_API const infer_engine_stats *infer_engine_get_stats(const infer_engine *engine);
+
+/* ---- Parsing a reply into reasoning, content and tool calls. docs/tool-calls.md has the formats. ---- */
+
+/* Follows one reply. One thread at a time may use it. */
+typedef struct infer_reply_parser infer_reply_parser;
+
+/* Only a prompt that was made with INFER_CHAT_OPENAI has tools to call, and only a chat has reasoning. The
+ * parser may outlive the prompt, but not the model. */
+INFER_API infer_status infer_reply_parser_create(infer_reply_parser **out, const infer_prompt *prompt,
+                                                 infer_error *error);
+INFER_API void infer_reply_parser_free(infer_reply_parser *parser);
+
+/* Takes each event of a request without INFER_REQUEST_SHOW_CONTROL, even one with no text, and replaces the
+ * deltas with those that it settles. It reads only `kind`, `token`, the text and `n_held_bytes`. No text is
+ * an error, but an event after INFER_EVENT_FINISHED is. After INFER_ERROR_MEMORY, every call fails. */
+INFER_API infer_status infer_reply_parser_feed(infer_reply_parser *parser, const infer_event *event,
+                                               infer_error *error);
+
+typedef enum infer_delta_kind {
+    INFER_DELTA_CONTENT = 0,
+    INFER_DELTA_REASONING = 1,
+    INFER_DELTA_CALL = 2,     /* a call begins, and the text is the tool's whole name */
+    INFER_DELTA_CALL_ID = 3,  /* the whole id, if the model wrote one; it may follow the arguments */
+    INFER_DELTA_ARGUMENTS = 4 /* more of a JSON object, which stays unclosed if the reply is cut off */
+} infer_delta_kind;
+
+/* Joined by kind and call, deltas give the same texts however the reply was divided among events. */
+typedef struct infer_delta {
+    infer_delta_kind kind;
+    int32_t call;     /* counted from 0; -1 for content and reasoning */
+    const char *text; /* whole characters, and at least one */
+    size_t text_length;
+} infer_delta;
+
+/* The next delta of the last event, or NULL. It and its text are valid until the parser is fed again. */
+INFER_API const infer_delta *infer_reply_parser_next(infer_reply_parser *parser);
 
 /* ---- Saved caches ---- */
 

@@ -9,16 +9,6 @@ str infer_chat_text(const char *data, size_t length) {
     return str_starts_with(text, mark) ? (str){text.data + mark.length, text.length - mark.length} : text;
 }
 
-/* NULL if the value is no object, or lacks the key. */
-static value *field(jinja *j, const value *object, const char *key) {
-    return object && object->kind == VALUE_DICT ? infer_jinja_lookup_name(j, object->dict, str_from(key))
-                                                : NULL;
-}
-
-static void put(jinja *j, dict *d, const char *key, value item) {
-    infer_jinja_put(j, d, infer_jinja_text(j, key), item);
-}
-
 static void add_entries(jinja *j, dict *d, const dict *more) {
     for (size_t i = 0; i < more->length; i++)
         infer_jinja_put_new(j, d, more->entries[i].key, more->entries[i].item);
@@ -104,85 +94,4 @@ dict infer_chat_variables(jinja *j, const chat_format *format, const infer_chat 
     add_entries(j, &variables, request.dict);
     add_entries(j, &variables, extras.dict);
     return variables;
-}
-
-/* ---- Rewrites. Each returns whether it changed something. ---- */
-
-static bool join_text_parts(jinja *j, value *content) {
-    string joined = {0};
-    for (size_t i = 0; i < content->list->length; i++) {
-        value part = list_at(content->list, i);
-        const value *type = field(j, &part, "type"), *text = field(j, &part, "text");
-        if (!type || !is_text(*type, "text") || !text || text->kind != VALUE_STRING)
-            return false;
-        infer_jinja_append_text(j, &joined, i > 0 ? "\n" : "", FROM_REQUEST);
-        infer_jinja_append(j, &joined, text->string);
-    }
-    *content = string_value(joined);
-    return true;
-}
-
-static bool adapt_content(jinja *j, const value *message) {
-    value *content = field(j, message, "content");
-    if (content && content->kind != VALUE_NONE)
-        return content->kind == VALUE_LIST && join_text_parts(j, content);
-    /* OpenAI lets only the assistant go without content. */
-    if (!is_text(*field(j, message, "role"), "assistant"))
-        return false;
-    put(j, message->dict, "content", string_value((string){0}));
-    return true;
-}
-
-/* OpenAI's clients send `"tool_calls": null`, while templates ask whether the key is there. */
-static bool drop_null_fields(dict *message) {
-    size_t n_fields = message->length;
-    message->length = 0;
-    for (size_t i = 0; i < n_fields; i++)
-        if (message->entries[i].item.kind != VALUE_NONE || is_text(message->entries[i].key, "content"))
-            message->entries[message->length++] = message->entries[i];
-    return message->length < n_fields;
-}
-
-static bool adapt_role(jinja *j, const value *message) {
-    value *role = field(j, message, "role");
-    if (!is_text(*role, "developer"))
-        return false;
-    *role = infer_jinja_text(j, "system");
-    return true;
-}
-
-static bool adapt_arguments(jinja *j, const value *message) {
-    const value *calls = field(j, message, "tool_calls");
-    bool changed = false;
-    for (size_t i = 0; calls && calls->kind == VALUE_LIST && i < calls->list->length; i++) {
-        value call = list_at(calls->list, i);
-        value *arguments = field(j, field(j, &call, "function"), "arguments");
-        if (!arguments || arguments->kind != VALUE_STRING)
-            continue;
-        json_fault fault;
-        value parsed = arguments->string.length == 0
-                           ? infer_jinja_dict(j)
-                           : infer_jinja_from_json(j, bytes_of(arguments->string), FROM_REQUEST, &fault);
-        if (parsed.kind == VALUE_DICT) {
-            *arguments = parsed;
-            changed = true;
-        }
-    }
-    return changed;
-}
-
-bool infer_chat_adapt(jinja *j, const dict *variables, unsigned rewrites) {
-    const list *messages = infer_jinja_lookup_name(j, variables, str_from("messages"))->list;
-    bool changed = false;
-    for (size_t i = 0; i < messages->length; i++) {
-        value message = list_at(messages, i);
-        if (rewrites & ADAPT_MESSAGES) {
-            changed |= adapt_content(j, &message);
-            changed |= drop_null_fields(message.dict);
-            changed |= adapt_role(j, &message);
-        }
-        if (rewrites & ADAPT_ARGUMENTS)
-            changed |= adapt_arguments(j, &message);
-    }
-    return changed;
 }

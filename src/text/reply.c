@@ -144,6 +144,10 @@ void infer_reply_recycle(reply_stream *reply) {
     reply->n_shown = 0;
 }
 
+size_t infer_reply_count_held(const reply_stream *reply) {
+    return reply->length - reply->n_shown;
+}
+
 bool infer_reply_stopped(const reply_stream *reply) {
     return reply->stopped;
 }

@@ -19,6 +19,9 @@ str infer_reply_push(reply_stream *reply, str piece);
 /* Takes back the room of all text that was returned, which is valid until then. */
 void infer_reply_recycle(reply_stream *reply);
 
+/* The bytes that might still become a stop string. */
+size_t infer_reply_count_held(const reply_stream *reply);
+
 /* Whether a stop string has been met. No more text comes after that. */
 bool infer_reply_stopped(const reply_stream *reply);
 

@@ -10,7 +10,11 @@ from typing import Any
 
 from jinja2 import Environment, Template
 from jinja2.sandbox import SandboxedEnvironment
-from transformers.utils.chat_template_utils import _compile_jinja_template
+from transformers.utils.chat_template_utils import (
+    _alias_reasoning_fields,
+    _compile_jinja_template,
+    _normalize_chat_messages,
+)
 
 NOW = datetime.fromtimestamp(1709622489, timezone.utc).replace(tzinfo=None)  # as in render.h
 
@@ -46,12 +50,15 @@ def render(source: str, request: dict[str, Any]) -> str | None:
     return prompt if prompt is not None else render_in(EXTENDED, source, request)
 
 
+def normalize(request: dict[str, Any]) -> dict[str, Any]:
+    """What transformers does to messages before a template sees them."""
+    return {**request, "messages": _alias_reasoning_fields(_normalize_chat_messages(request["messages"]))}
+
+
 def rewrite(request: dict[str, Any], arguments_too: bool) -> dict[str, Any]:
     """The rewrites that docs/chat-templates.md describes."""
-    request = copy.deepcopy(request)
+    request = copy.deepcopy(normalize(request))
     for message in request["messages"]:
-        for key in [key for key, item in message.items() if item is None and key != "content"]:
-            del message[key]
         content = message.get("content")
         if message["role"] == "developer":
             message["role"] = "system"
@@ -67,9 +74,7 @@ def rewrite(request: dict[str, Any], arguments_too: bool) -> dict[str, Any]:
 
 
 def render_chat(source: str, request: dict[str, Any]) -> str | None:
-    """Tries the request as it is, and then rewritten."""
-    prompt = render(source, request)
-    for arguments_too in (True, False):
-        if prompt is None and (rewritten := rewrite(request, arguments_too)) != request:
-            prompt = render(source, rewritten)
-    return prompt
+    """Tries the request as transformers does, then as it is, and then rewritten."""
+    forms = [normalize(request), request, rewrite(request, True), rewrite(request, False)]
+    prompts = (render(source, form) for i, form in enumerate(forms) if form not in forms[:i])
+    return next((prompt for prompt in prompts if prompt is not None), None)

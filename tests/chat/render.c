@@ -14,8 +14,7 @@ infer_chat chat_of(const char *source, const char *request_json) {
 }
 
 void release_prompt(const infer_allocator *allocator, rendered_chat *prompt) {
-    infer_release(allocator, prompt->text);
-    infer_release(allocator, prompt->from_template);
+    infer_chat_release(prompt, allocator);
 }
 
 void assert_renders(const chat_format *format, infer_chat chat, const char *expected) {

@@ -120,7 +120,8 @@ static const char openai_request[] =
 
 static void messages_are_rewritten_only_for_a_template_that_fails(void **state) {
     (void)state;
-    assert_renders(&test_format, chat_of(SUMMARY, openai_request), "('developer', 2, None, '{\"x\":1}')");
+    assert_renders(&test_format, chat_of(SUMMARY, openai_request),
+                   "('developer', 2, Undefined, '{\"x\":1}')");
     assert_renders(&test_format, chat_of("{{ " ARGUMENTS " | items | list }}" SUMMARY, openai_request),
                    "[('x', 1)]('system', 3, '', {'x': 1})");
     assert_renders(&test_format, chat_of("{{ messages[0].content + " ARGUMENTS " }}", openai_request),
@@ -142,15 +143,28 @@ static void an_unsupported_construct_is_not_dodged_by_a_rewrite(void **state) {
         assert_fails(chat_of(sources[i], openai_request), INFER_ERROR_TEMPLATE, "is not supported");
 }
 
-static void null_fields_are_dropped_for_a_template_that_fails(void **state) {
+static void null_fields_go_unless_the_template_then_fails(void **state) {
     (void)state;
     const char *request =
-        "{\"messages\": [{\"role\": \"assistant\", \"tool_calls\": null, \"content\": \"a\"}]}";
-    assert_renders(&test_format, chat_of("{{ messages[0] | list }}", request),
-                   "['role', 'tool_calls', 'content']");
+        "{\"messages\": [{\"role\": \"assistant\", \"tool_calls\": null, \"content\": null}]}";
+    assert_renders(&test_format, chat_of("{{ messages[0] | list }}", request), "['role']");
     assert_renders(&test_format,
-                   chat_of("{{ messages[0].tool_calls | length }}{{ messages[0] | list }}", request),
-                   "0['role', 'content']");
+                   chat_of("{{ messages[0].content + '' if messages[0].content is not none }}"
+                           "{{ messages[0] | list }}",
+                           request),
+                   "['role', 'tool_calls', 'content']");
+    assert_renders(&test_format, chat_of("{{ messages[0].content + '' }}{{ messages[0] | list }}", request),
+                   "['role', 'content']");
+}
+
+static void reasoning_goes_by_each_of_its_names(void **state) {
+    (void)state;
+    const char *request = "{\"messages\": [{\"role\": \"assistant\", \"reasoning\": \"a\"},"
+                          " {\"role\": \"assistant\", \"reasoning_content\": \"b\", \"thinking\": \"c\"}]}";
+    assert_renders(
+        &test_format,
+        chat_of("{% for m in messages %}{{ m.reasoning_content }}{{ m.thinking }}{% endfor %}", request),
+        "aabc");
 }
 
 /* Puts the request's bytes between ‹ and ›. */
@@ -236,7 +250,8 @@ int main(void) {
         cmocka_unit_test(faults_of_the_template_name_their_line),
         cmocka_unit_test(messages_are_rewritten_only_for_a_template_that_fails),
         cmocka_unit_test(an_unsupported_construct_is_not_dodged_by_a_rewrite),
-        cmocka_unit_test(null_fields_are_dropped_for_a_template_that_fails),
+        cmocka_unit_test(null_fields_go_unless_the_template_then_fails),
+        cmocka_unit_test(reasoning_goes_by_each_of_its_names),
         cmocka_unit_test(every_byte_keeps_its_origin),
         cmocka_unit_test(any_allocation_may_fail),
     };

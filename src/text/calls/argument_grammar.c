@@ -1,0 +1,119 @@
+#include "text/calls/argument_grammar.h"
+
+#include <stdlib.h>
+
+/* ---- Schemas made from a tool's. Each is NULL if memory ran out. ---- */
+
+static json_t *unless_failed(json_t *json, bool has_failed) {
+    if (has_failed)
+        json_decref(json);
+    return has_failed ? NULL : json;
+}
+
+static json_t *outline_of(const json_t *parameters) {
+    const json_t *listed = json_object_get(parameters, "properties");
+    const json_t *needed = json_object_get(parameters, "required");
+    const json_t *others = json_object_get(parameters, "additionalProperties");
+    const bool is_open = others ? !json_is_false(others) : json_object_size(listed) == 0;
+    json_t *outline = json_pack("{ss s{} s[] sb}", "type", "object", "properties", "required",
+                                "additionalProperties", is_open);
+    json_t *properties = json_object_get(outline, "properties"),
+           *required = json_object_get(outline, "required");
+    bool failed = !outline;
+    FOR_EACH_ENTRY(entry, listed) {
+        json_t *types = infer_type_names(infer_parameter_types(parameters, key_of(entry)));
+        failed |= json_object_set_new(properties, key_of(entry).data, json_pack("{so}", "type", types)) != 0;
+    }
+    for (size_t i = 0; i < json_array_size(needed); i++) {
+        json_t *name = json_array_get(needed, i);
+        if (json_is_string(name) && infer_json_member(listed, string_of(name)))
+            failed |= json_array_append(required, name) != 0;
+    }
+    return unless_failed(outline, failed);
+}
+
+static int lower_case(unsigned char c) {
+    return c >= 'A' && c <= 'Z' ? c - 'A' + 'a' : c;
+}
+
+/* As Jinja's dictsort does, for ASCII. */
+static int compare_keys(const void *a, const void *b) {
+    const char *const x = *(const char *const *)a, *const y = *(const char *const *)b;
+    size_t i = 0;
+    while (x[i] && lower_case(x[i]) == lower_case(y[i]))
+        i++;
+    const int order = lower_case(x[i]) - lower_case(y[i]);
+    return order ? order : strcmp(x, y);
+}
+
+static json_t *sorted_copy(json_t *json, const infer_allocator *allocator) {
+    if (json_is_array(json)) {
+        json_t *copy = json_array();
+        bool failed = false;
+        for (size_t i = 0; i < json_array_size(json) && !failed; i++)
+            failed = json_array_append_new(copy, sorted_copy(json_array_get(json, i), allocator));
+        return unless_failed(copy, failed);
+    }
+    if (!json_is_object(json))
+        return json_incref(json);
+    const char **keys = infer_alloc(allocator, json_object_size(json), sizeof *keys);
+    if (!keys)
+        return NULL;
+    size_t n_keys = 0;
+    FOR_EACH_ENTRY(entry, json) {
+        keys[n_keys++] = json_object_iter_key(entry);
+    }
+    qsort(keys, n_keys, sizeof *keys, compare_keys);
+    json_t *copy = json_object();
+    bool failed = false;
+    for (size_t i = 0; i < n_keys && !failed; i++)
+        failed = json_object_set_new(copy, keys[i], sorted_copy(json_object_get(json, keys[i]), allocator));
+    infer_release(allocator, keys);
+    return unless_failed(copy, failed);
+}
+
+/* ---- Compiling ---- */
+
+static json_dialect dialect_of(argument_syntax syntax) {
+    if (syntax == SYNTAX_TAGS)
+        return (json_dialect){
+            .tags = {str_from(TAG_KEY_OPEN), str_from(TAG_KEY_CLOSE), str_from(TAG_VALUE_CLOSE)},
+            .allows_python_constants = true};
+    if (syntax == SYNTAX_BARE)
+        return (json_dialect){str_from(BARE_QUOTE), .has_bare_keys = true, .is_compact = true,
+                              .allows_python_constants = true};
+    return (json_dialect){0};
+}
+
+/* Properties are written in the schema's order, and a model that has learnt another would skip the optional
+ * ones. With bare keys, it has learnt them sorted. */
+static grammar_node compile(grammar_builder *b, json_t *parameters, argument_syntax syntax) {
+    json_t *document =
+        syntax == SYNTAX_BARE ? sorted_copy(parameters, b->allocator) : json_incref(parameters);
+    json_t *schema = json_pack("{ss s[O]}", "type", "object", "allOf", document);
+    const json_dialect dialect = dialect_of(syntax);
+    const grammar_node node = schema
+                                  ? infer_grammar_schema(b, document, schema, &dialect)
+                                  : infer_grammar_fail(b, INFER_ERROR_MEMORY, "out of memory for a schema");
+    json_decref(schema);
+    json_decref(document);
+    return node;
+}
+
+static grammar_node compile_new(grammar_builder *b, json_t *parameters, argument_syntax syntax) {
+    const grammar_node node = compile(b, parameters, syntax);
+    json_decref(parameters);
+    return node;
+}
+
+grammar_node infer_grammar_arguments(grammar_builder *b, json_t *parameters, argument_syntax syntax,
+                                     bool is_strict) {
+    if (has_failed(b))
+        return GRAMMAR_NOTHING;
+    if (!parameters)
+        return compile_new(b, json_pack("{sb}", "additionalProperties", false), syntax);
+    const grammar_node node = compile(b, parameters, syntax);
+    if (has_failed(b) && !is_strict && infer_grammar_forgive(b))
+        return compile_new(b, outline_of(parameters), syntax);
+    return node;
+}

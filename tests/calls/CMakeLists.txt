@@ -1,0 +1,8 @@
+add_library(calls_test_support STATIC replies.c)
+target_link_libraries(calls_test_support PUBLIC test_support)
+
+infer_add_test(calls_oracle test_oracle.c LIBRARIES calls_test_support)
+infer_add_test(calls_parser test_parser.c LIBRARIES calls_test_support)
+infer_add_test(calls_grammar test_grammar.c LIBRARIES calls_test_support test_host)
+infer_add_test(calls_requests test_requests.c LIBRARIES calls_test_support)
+set_tests_properties(calls_grammar PROPERTIES FIXTURES_REQUIRED tiny_models)
