@@ -74,7 +74,8 @@ typedef struct attention_tally {
 /* Consecutive rows of a step that continue one sequence. At position 0 a recurrent state starts from zero. */
 typedef struct batch_segment {
     int32_t first_row, n_rows;
-    const page_list *const *lists; /* [layer][head] */
+    const page_list *const *lists;      /* [layer][head] */
+    const struct adapter_mix *adapters; /* NULL for none; see low_rank.h */
 } batch_segment;
 
 typedef struct top_logit {
@@ -153,7 +154,8 @@ typedef struct program {
     const cache_spec *caches;   /* by layer */
     run_options options;
     void *workspace;
-    void *state; /* the backend's, from `prepare` to `finish` */
+    void *state;  /* the backend's, from `prepare` to `finish` */
+    int32_t part; /* which of each adapter's parts is for these ops */
 } program;
 
 static inline const op *first_op_of(const program *p, const step_batch *batch) {

@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "cache_rows.h"
+#include "low_rank.h"
 
 int32_t infer_op_matrices(const op_weight *matrices[MAX_OP_VALUES], const op *node) {
     int32_t n = 0;
@@ -44,6 +45,35 @@ static double loud_share(const program *p, const op *node, const op_weight *matr
     return 1 - quiet_share;
 }
 
+static bool is_first_use(const step_batch *batch, int32_t segment, const adapter_part *adapter) {
+    for (const batch_segment *s = batch->segments; s < batch->segments + segment; s++)
+        for (int32_t i = 0; s->adapters && i < s->adapters->count; i++)
+            if (s->adapters->parts[i] == adapter)
+                return false;
+    return true;
+}
+
+static void add_adapters(op_cost *cost, const program *p, const op *node, const step_batch *batch) {
+    for (int32_t s = 0, row = 0; s < batch->n_segments; s++) {
+        const batch_segment *segment = &batch->segments[s];
+        const int32_t first = row;
+        while (row < op_rows(node, batch) &&
+               step_row(node, batch, row) < segment->first_row + segment->n_rows)
+            row++;
+        for (int32_t i = 0; segment->adapters && i < segment->adapters->count; i++) {
+            double n_weights = 0;
+            for (int32_t j = 0; j < node->linear.n_products; j++) {
+                const tensor_rows *m = &node->linear.products[j].matrix->rows;
+                n_weights +=
+                    (double)find_low_rank(segment->adapters, i, p, node, j)->rank * (m->n_rows + m->n_cols);
+            }
+            cost->macs[ARITHMETIC_FLOAT] += (row - first) * n_weights;
+            cost->bytes +=
+                is_first_use(batch, s, segment->adapters->parts[i]) ? n_weights * sizeof(uint16_t) : 0;
+        }
+    }
+}
+
 static op_cost products_cost(const backend *device, const program *p, const op *node,
                              const step_batch *batch) {
     const int32_t n_rows = op_rows(node, batch);
@@ -57,6 +87,8 @@ static op_cost products_cost(const backend *device, const program *p, const op *
         double unread_share = pow(1 - n_met / m->n_matrices, n_rows);
         cost.bytes += (1 - unread_share) * m->n_matrices * m->n_rows * row_bytes(m);
     }
+    if (node->kind == OP_LINEAR)
+        add_adapters(&cost, p, node, batch);
     return cost;
 }
 

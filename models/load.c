@@ -48,6 +48,16 @@ static infer_status count_vocabulary(int32_t *out, const gguf_file *file, infer_
     return INFER_OK;
 }
 
+infer_status infer_models_declare(declared_model *out, const gguf_file *file, arena *memory,
+                                  infer_error *error) {
+    int32_t n_vocab;
+    out->file = file;
+    TRY(identify(&out->arch, file, error));
+    TRY(count_vocabulary(&n_vocab, file, error));
+    return infer_models_read_hparams(&out->hp, out->arch, file->entries, file->n_entries, n_vocab, memory,
+                                     error);
+}
+
 static infer_status check_context(const architecture *arch, const hparams *hp, int32_t context_length,
                                   infer_error *error) {
     const tensor_decl *decl;
@@ -137,11 +147,11 @@ static infer_status add_ops(model_graph *out, const tensor_binder *binder, const
 
 static infer_status build(model_graph *out, const gguf_file *file, int32_t context_length, arena *memory,
                           infer_error *error) {
-    const architecture *arch;
-    model_hparams hp;
-    TRY(identify(&arch, file, error));
-    TRY(count_vocabulary(&out->n_vocab, file, error));
-    TRY(infer_models_read_hparams(&hp, arch, file->entries, file->n_entries, out->n_vocab, memory, error));
+    declared_model model;
+    TRY(infer_models_declare(&model, file, memory, error));
+    const architecture *arch = model.arch;
+    const model_hparams hp = model.hp;
+    out->n_vocab = hp.model.n_vocab;
     out->is_mutual = !hp.layers[0].is_causal;
     out->architecture = arch->name;
     out->n_layers = hp.model.n_layers;

@@ -189,31 +189,39 @@ typedef struct tensor_scope {
     int32_t layer;
 } tensor_scope;
 
-/* Leaves `out` absent unless the file has this fused tensor and `decl` is one of its parts. */
+/* `out->tensor` is NULL unless the file has this fused tensor and `decl` is one of its parts. */
+static void find_part(matrix_place *out, expected_tensor *whole, const gguf_file *file,
+                      const tensor_scope *scope, const tensor_decl *decl, bool is_bias, const fusion *fused) {
+    *out = (matrix_place){0};
+    int32_t axis = is_bias ? 0 : 1, n_rows = 0;
+    for (const char *const *name = fused->parts; *name; name++) {
+        const tensor_decl *part = infer_models_find_tensor_decl(scope->tables, str_from(*name));
+        if (!part || !infer_models_expect_tensor(whole, part, is_bias, scope->hp, scope->layer) ||
+            (is_bias && whole->n_dims > 1))
+            return;
+        if (part == decl) {
+            out->first_row = n_rows;
+            out->n_rows = (int32_t)whole->shape[axis];
+        }
+        n_rows += (int32_t)whole->shape[axis];
+    }
+    whole->shape[axis] = n_rows;
+    name_tensor(whole, fused->name, is_bias ? ".bias" : ".weight", scope->layer);
+    out->tensor = out->n_rows ? infer_gguf_find_tensor(file, whole->name) : NULL;
+}
+
+/* Leaves `out` absent if there is no such part. */
 static infer_status bind_part(weight *out, const tensor_binder *binder, const tensor_scope *scope,
                               const tensor_decl *decl, bool is_bias, const fusion *fused,
                               infer_error *error) {
     expected_tensor whole = {0};
-    int32_t axis = is_bias ? 0 : 1, first = 0, count = 0, n_rows = 0;
-    for (const char *const *name = fused->parts; *name; name++) {
-        const tensor_decl *part = infer_models_find_tensor_decl(scope->tables, str_from(*name));
-        if (!part || !infer_models_expect_tensor(&whole, part, is_bias, scope->hp, scope->layer) ||
-            (is_bias && whole.n_dims > 1))
-            return INFER_OK;
-        if (part == decl) {
-            first = n_rows;
-            count = (int32_t)whole.shape[axis];
-        }
-        n_rows += (int32_t)whole.shape[axis];
-    }
-    whole.shape[axis] = n_rows;
-    name_tensor(&whole, fused->name, is_bias ? ".bias" : ".weight", scope->layer);
-
-    const gguf_tensor *tensor = count ? infer_gguf_find_tensor(binder->file, whole.name) : NULL;
-    if (!tensor)
+    matrix_place part;
+    find_part(&part, &whole, binder->file, scope, decl, is_bias, fused);
+    if (!part.tensor)
         return INFER_OK;
-    TRY(bind_whole(out, binder, tensor, &whole, error));
-    *out = infer_weight_slice(binder->g, *out, first, count, n_rows);
+    TRY(bind_whole(out, binder, part.tensor, &whole, error));
+    *out = infer_weight_slice(binder->g, *out, part.first_row, part.n_rows,
+                              (int32_t)whole.shape[is_bias ? 0 : 1]);
     if (out->rows.n_matrices == 1) /* one run of rows, which the model may want to slice again */
         out->rows.period_rows = out->rows.run_rows;
     return INFER_OK;
@@ -268,6 +276,48 @@ infer_status infer_models_check_all_bound(const tensor_binder *binder, const arc
                         "results",
                         binder->file->tensors[i].name, arch->name);
     }
+    return INFER_OK;
+}
+
+/* ---- Finding a matrix by name ---- */
+
+static const tensor_decl *find_decl(tensor_scope *scope, const declared_model *model, str name) {
+    const int32_t layer = take_layer(&name);
+    if (!take_suffix(&name, ".weight") || layer >= model->hp.model.n_layers)
+        return NULL;
+    const tensor_decl *decl = NULL;
+    for (sublayer_kind kind = 0; !decl && kind < N_SUBLAYERS; kind++) {
+        *scope = layer == NO_LAYER
+                     ? (tensor_scope){model->arch->tensors, &model->hp.model, layer}
+                     : (tensor_scope){model->arch->sublayers[kind].tensors, &model->hp.layers[layer], layer};
+        decl = infer_models_find_tensor_decl(scope->tables, name);
+    }
+    return decl;
+}
+
+static bool is_table(const tensor_decl *decl) {
+    return decl->role == ROLE_TOKEN_EMBEDDING || decl->shape[1] == DIM_CONTEXT ||
+           decl->shape[1] == DIM_TOKEN_TYPES;
+}
+
+infer_status infer_models_find_matrix(matrix_place *out, const declared_model *model, const char *name,
+                                      infer_error *error) {
+    tensor_scope scope;
+    const tensor_decl *decl = find_decl(&scope, model, str_from(name));
+    const gguf_tensor *whole = infer_gguf_find_tensor(model->file, name);
+    if (!whole && decl && decl->role == ROLE_OUTPUT)
+        whole = infer_gguf_find_tensor(model->file, "token_embd.weight");
+    *out = (matrix_place){whole, 0, whole ? (int32_t)whole->shape[1] : 0, decl && is_table(decl)};
+    for (size_t i = 0; decl && !out->tensor && i < COUNT(fusions); i++)
+        find_part(out, &(expected_tensor){0}, model->file, &scope, decl, false, &fusions[i]);
+    if (!out->tensor)
+        return FAIL(error, INFER_ERROR_FORMAT, "%s: the model has no such tensor", name);
+    if (out->tensor->shape[2] > 1)
+        return FAIL(error, INFER_ERROR_UNSUPPORTED,
+                    "%s: a stack of matrices, for routed experts or for heads, cannot be adapted", name);
+    if (!str_ends_with(str_from(name), str_from(".weight")) || (decl && decl->shape[1] == DIM_NONE) ||
+        out->tensor->shape[0] * out->n_rows == 0)
+        return FAIL(error, INFER_ERROR_UNSUPPORTED, "%s: only a matrix can be adapted", name);
     return INFER_OK;
 }
 

@@ -70,4 +70,25 @@ infer_status infer_models_check_all_bound(const tensor_binder *binder, const arc
 /* Zeroed if the set does not have it. */
 parameter infer_models_parameter(const tensor_set *set, const char *name);
 
+/* A model's file with what its architecture declares of it. */
+typedef struct declared_model {
+    const gguf_file *file;
+    const architecture *arch;
+    model_hparams hp;
+} declared_model;
+
+infer_status infer_models_declare(declared_model *out, const gguf_file *file, arena *memory,
+                                  infer_error *error);
+
+/* Some rows of one of the file's matrices. */
+typedef struct matrix_place {
+    const gguf_tensor *tensor;
+    int32_t first_row, n_rows;
+    bool is_table; /* the name stands for its rows being looked up, and not for a product with it */
+} matrix_place;
+
+/* Finds a single matrix by its name, even inside a fused one, or tied to the token embedding. */
+infer_status infer_models_find_matrix(matrix_place *out, const declared_model *model, const char *name,
+                                      infer_error *error);
+
 #endif

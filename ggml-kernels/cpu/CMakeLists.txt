@@ -1,5 +1,5 @@
-target_sources(infer_kernels PRIVATE backend.c by_column.c by_row.c features.c layers/generic.c layers.c limits.c
-               machine.c matmul.c numa.c page.c panel.c sparse_panel.c system.c tally.c team.c
+target_sources(infer_kernels PRIVATE adapters.c backend.c by_column.c by_row.c features.c layers/generic.c layers.c
+               limits.c machine.c matmul.c numa.c page.c panel.c sparse_panel.c system.c tally.c team.c
                ops/attention.c ops/by_head.c ops/experts.c ops/heads.c ops/linear.c ops/recurrent.c ops/rows.c
                ops/sparse.c ops/sparse_mlp.c)
 

@@ -145,6 +145,17 @@ typedef struct column_product {
     void *room;               /* of COLUMN_ROOM_BYTES */
 } column_product;
 
+/* ---- Adapters ---- */
+
+/* sums[token][row] += inputs[token] times that row of some strips, which low_rank.h describes. */
+typedef struct strip_product {
+    float *const *sums;
+    const float *const *inputs;
+    int32_t n_tokens;
+    const uint16_t *strips;
+    int32_t n_strips, n_cols;
+} strip_product;
+
 /* ---- Recurrent layers ---- */
 
 enum {
@@ -180,6 +191,7 @@ typedef struct cpu_kernels {
 
     void (*multiply_by_row)(const row_product *job);
     void (*multiply_by_column)(const column_product *job); /* reads no column that meets a zero */
+    void (*multiply_strips)(const strip_product *job);
 
     /* Writes some blocks of the twin's panel. */
     void (*spread_bitmask)(uint8_t *out, const panel_layout *layout, const bitmask_panel *panel,

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "cpu/adapters.h"
 #include "cpu/by_row.h"
 
 enum {
@@ -357,11 +358,14 @@ void infer_cpu_finish_tile(const worker *w, float *sums, const product *p, const
     float row_scales[MAX_TILE_PANELS * PANEL_ROWS];
     if (has_row_scales(&p->layout))
         fetch_row_scales(row_scales, p, range);
-    for (int32_t t = 0; t < range->n_tokens; t++, sums += SUMS_STRIDE) {
+    for (int32_t t = 0; t < range->n_tokens; t++) {
+        float *row = sums + t * SUMS_STRIDE;
         if (has_row_scales(&p->layout))
-            w->kernels->multiply(sums, sums, row_scales, range->n_rows);
-        w->kernels->scale(sums, sums, range->inputs[t].scale * scale, bias, range->n_rows);
-        if (p->step->function != ACTIVATION_NONE)
-            w->kernels->activate(sums, sums, p->step->function, range->n_rows);
+            w->kernels->multiply(row, row, row_scales, range->n_rows);
+        w->kernels->scale(row, row, range->inputs[t].scale * scale, bias, range->n_rows);
     }
+    if (p->adapted)
+        infer_cpu_adapt_tile(w, sums, p, range);
+    for (int32_t t = 0; p->step->function != ACTIVATION_NONE && t < range->n_tokens; t++, sums += SUMS_STRIDE)
+        w->kernels->activate(sums, sums, p->step->function, range->n_rows);
 }

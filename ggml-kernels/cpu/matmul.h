@@ -34,6 +34,7 @@ typedef struct product {
     const matmul_kernel *kernel, *batch_kernel; /* the second may be NULL */
     matrix_order order;                         /* IN_PANELS if it has no packed copy */
     const cpu_kernels *table;
+    const struct adapted_op *adapted; /* NULL unless adapters act on its op */
 } product;
 
 product infer_cpu_product(const worker *w, const product_step *step);
@@ -73,9 +74,10 @@ typedef struct tile_range {
     const input_row *inputs;
     int32_t n_tokens;           /* at most MAX_TILE_TOKENS */
     const int32_t *listed_rows; /* for infer_cpu_finish_tile alone, these may take the place of first_row */
+    int32_t first_token;        /* among the op's rows; only adapters need it */
 } tile_range;
 
-/* Leaves the finished outputs, with bias and activation, in memory->sums. */
+/* Leaves the finished outputs, with bias, adapters and activation, in memory->sums. */
 void infer_cpu_multiply_tile(const worker *w, const tile_scratch *memory, const product *p,
                              const tile_range *range);
 

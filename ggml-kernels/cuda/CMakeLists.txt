@@ -7,7 +7,7 @@ set(sources
     attention/attention.cu attention/decode.cu attention/packs.cu attention/pages.cu
     attention/plain.cu attention/prefill.cu attention/sparse.cu attention/store.cu attention/tally.cu
     attention/wide.cu
-    ops/embed.cu ops/experts.cu ops/linear.cu ops/recurrent.cu ops/rows.cu ops/top.cu
+    ops/adapters.cu ops/embed.cu ops/experts.cu ops/linear.cu ops/recurrent.cu ops/rows.cu ops/top.cu
     products/arranging.cu products/blas.cu products/choose.cu products/compact.cu products/fragments.cu
     products/gemv.cu products/int8.cu products/mma.cu products/neurons.cu products/patches.cu
     products/plain.cu products/rounding.cu products/sparse.cu products/stored.cu products/tiles.cu

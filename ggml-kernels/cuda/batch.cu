@@ -173,11 +173,22 @@ struct batch_writer {
     }
 };
 
+bool has_adapters(const step_batch &batch) {
+    for (int32_t i = 0; i < batch.n_segments; i++)
+        if (batch.segments[i].adapters)
+            return true;
+    return false;
+}
+
+size_t mix_bytes(const step_batch &batch) {
+    return has_adapters(batch) ? alignof(device_mix) + batch.n_segments * sizeof(device_mix) : 0;
+}
+
 size_t row_bytes(const step_batch &batch) {
-    return round_up((4 * (size_t)batch.n_rows + batch.n_selected) * sizeof(int32_t) +
-                        round_up(batch.n_rows * sizeof(bool), sizeof(int32_t)) +
-                        batch.n_segments * (3 * sizeof(device_segment) + sizeof(int32_t)),
-                    alignof(device_list));
+    return mix_bytes(batch) + round_up((4 * (size_t)batch.n_rows + batch.n_selected) * sizeof(int32_t) +
+                                           round_up(batch.n_rows * sizeof(bool), sizeof(int32_t)) +
+                                           batch.n_segments * (3 * sizeof(device_segment) + sizeof(int32_t)),
+                                       alignof(device_list));
 }
 
 void write_rows(batch_writer &writer, device_batch &out, const step_batch &batch) {
@@ -212,6 +223,18 @@ void write_marks(batch_writer &writer, step &s, const step_batch &batch) {
     for (int32_t row = 0; row < batch.n_rows; row++) {
         marks[row] = batch.is_sparse && batch.is_sparse[row];
         s.has_sparse_rows |= marks[row];
+    }
+}
+
+void write_mixes(batch_writer &writer, step &s, const step_batch &batch) {
+    device_mix *mixes = writer.append(s.batch.mixes, batch.n_segments);
+    for (int32_t i = 0; i < batch.n_segments; i++) {
+        const adapter_mix *mix = batch.segments[i].adapters;
+        mixes[i].count = mix ? mix->count : 0;
+        for (int32_t j = 0; j < mixes[i].count; j++) {
+            mixes[i].terms[j] = mix->parts[j][s.program->part].on_device;
+            mixes[i].scales[j] = mix->scales[j];
+        }
     }
 }
 
@@ -298,6 +321,8 @@ void send_batch(step &s, batch_mirror &mirror, const step_batch &batch) {
     write_rows(writer, s.batch, batch);
     write_selected_segments(writer, s.batch, batch);
     write_marks(writer, s, batch);
+    if (has_adapters(batch))
+        write_mixes(writer, s, batch);
     const size_t n_changed = write_lists(writer, s, batch, totals.n_lists);
     s.check(cudaMemcpyAsync(mirror.on_device.data, mirror.pinned.data, n_changed, cudaMemcpyHostToDevice,
                             s.stream));

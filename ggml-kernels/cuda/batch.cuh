@@ -17,11 +17,12 @@ struct mirrored_layer {
     const device_list *lists;
 };
 
-/* Start from zeros. Until a buffer moves, the addresses in a device_batch depend only on the range of ops and
- * on the counts of rows, selected rows and segments, so a graph may hold them. */
+/* Start from zeros. Until a buffer moves, the addresses in a device_batch depend only on the range of ops,
+ * on the counts of rows, selected rows and segments, and on whether there are adapters, so a graph may hold
+ * them. */
 struct batch_mirror {
     /* Both are  tokens | positions | token types | selected rows | row segments | segments | selected
-     * segments | marks | packs | lists | page ids. */
+     * segments | marks | mixes | packs | lists | page ids. */
     growing_buffer pinned, on_device;
     size_t n_equal_bytes; /* from their start */
 

@@ -10,6 +10,7 @@
 extern "C" {
 #include "cache_rows.h"
 #include "cuda/plugin.h"
+#include "low_rank.h"
 }
 #undef restrict
 

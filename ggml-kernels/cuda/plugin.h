@@ -7,7 +7,7 @@
 #define CUDA_PLUGIN_SYMBOL "infer_cuda_plugin"
 
 enum {
-    CUDA_PLUGIN_VERSION = 5 /* changes with any struct that crosses over, those of backend.h included */
+    CUDA_PLUGIN_VERSION = 6 /* changes with any struct that crosses over, those of backend.h included */
 };
 
 /* The fast paths. Without one, its work goes to a plainer kernel; the plainest are always there. */

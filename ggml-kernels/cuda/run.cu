@@ -16,6 +16,7 @@ constexpr size_t COUNTER_BYTES = N_COUNTERS * sizeof(int32_t);
 /* All that shapes a step's launches. */
 struct step_shape {
     int32_t first_op, end_op, n_rows, n_selected, n_segments, n_top, n_packs, n_packed_rows, has_sparse_rows;
+    uint32_t ranks[2]; /* a hash of each op's, or 0 without adapters */
 };
 
 struct known_step {
@@ -70,6 +71,7 @@ void launch_step(step &s, program_state &state, const step_batch &batch) {
     for (int32_t i = shape.first_op; i < shape.end_op && !s.fault; i++) {
         const op &node = s.program->ops[i];
         s.n_rows = op_rows(&node, &batch);
+        s.rank = s.batch.mixes ? total_rank(s.program, &node, &batch) : 0;
         s.lists = uses_cache(&node) ? state.mirror.layers[cache_layer(&node)].lists : nullptr;
         if (batch.op_seconds)
             mark_time(s, state.events[i]);
@@ -157,6 +159,14 @@ cudaGraphExec_t capture(step &s, program_state &state, const step_batch &batch) 
     return s.fault ? nullptr : executable;
 }
 
+/* FNV-1a */
+uint64_t hash_ranks(const program &p, const step_batch &batch) {
+    uint64_t hash = 0xCBF29CE484222325;
+    for (const op *node = first_op_of(&p, &batch); node < end_op_of(&p, &batch); node++)
+        hash = (hash ^ (uint64_t)(total_rank(&p, node, &batch) / STRIP_ROWS)) * 0x100000001B3;
+    return hash;
+}
+
 cudaGraphExec_t graph_for(step &s, program_state &state, const step_batch &batch) {
     if (s.fault || !s.has(FAMILY_GRAPHS) || batch.n_rows > MAX_GRAPH_ROWS || batch.op_seconds)
         return nullptr;
@@ -164,6 +174,8 @@ cudaGraphExec_t graph_for(step &s, program_state &state, const step_batch &batch
     shape.n_packs = s.batch.n_packs;
     shape.n_packed_rows = s.batch.n_packed_rows;
     shape.has_sparse_rows = s.has_sparse_rows;
+    const uint64_t ranks = s.batch.mixes ? hash_ranks(*s.program, batch) : 0;
+    memcpy(shape.ranks, &ranks, sizeof ranks);
     known_step *entry = recall(state, shape);
     if (entry && !entry->graph)
         entry->graph = capture(s, state, batch);
@@ -192,8 +204,11 @@ size_t measure_scratch(const gpu &device, const program &p) {
                 s.batch.n_segments = i == 0 ? 1 : n_rows;
                 s.batch.n_packs = s.batch.n_segments / 2;
                 s.batch.n_packed_rows = s.batch.n_segments;
-                run_op(s, *node);
-                n_bytes = larger(n_bytes, s.scratch_used);
+                for (s.rank = 0; s.rank <= (count_adaptable(node) ? MAX_TOTAL_RANK : 0);
+                     s.rank += MAX_TOTAL_RANK) {
+                    run_op(s, *node);
+                    n_bytes = larger(n_bytes, s.scratch_used);
+                }
             }
         }
     }

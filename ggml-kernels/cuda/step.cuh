@@ -29,6 +29,13 @@ struct device_segment {
     int32_t first_row, n_rows;
 };
 
+/* An adapter_mix on the device, for one program. */
+struct device_mix {
+    const low_rank *terms[MAX_ADAPTERS];
+    float scales[MAX_ADAPTERS];
+    int32_t count;
+};
+
 /* A step_batch in device memory, all in place before the step's first kernel starts. */
 struct device_batch {
     const int32_t *tokens, *positions, *token_types, *selected_rows;
@@ -36,6 +43,7 @@ struct device_batch {
     const device_segment *segments;
     const device_segment *selected_segments; /* the range of selected_rows that each segment has */
     const int32_t *row_segments;             /* [n_rows] */
+    const device_mix *mixes;                 /* [n_segments], unless none has adapters */
     int32_t n_rows, n_segments;
     /* If every segment has one row, those that start with the same pages form packs. */
     const int32_t *packed_rows;  /* pack by pack */
@@ -61,17 +69,18 @@ inline device_fault fault_of(cudaError_t error) {
 }
 
 /* A step may be captured once and replayed for any batch with as many rows, selected rows, segments, packs
- * and packed rows, and with sparse rows if it had some. So only that may shape a launch; all else is read on
- * the device.
+ * and packed rows, with sparse rows if it had some, and with the same `rank` in each op. So only that may
+ * shape a launch; all else is read on the device.
  *
  * To size the workspace, ops are also called with `is_measuring`, when they take their scratch but launch
  * nothing, and no pointer is valid. That is done for up to 64 rows, each power of 2 and the most rows, with
- * one segment and with one per row, packed in pairs, and with sparse rows and without. Between those counts,
- * scratch must not exceed that of the next above. */
+ * one segment and with one per row, packed in pairs, with sparse rows and without, and with the highest rank
+ * and none. Between those counts, scratch must not exceed that of the next above. */
 struct step {
     const gpu *device;
     const ::program *program;
     int32_t n_rows; /* of this op */
+    int32_t rank;   /* its total_rank */
     device_batch batch;
     bool has_sparse_rows;
     const device_list *lists; /* of this op's layer: [segment][head] */
@@ -98,6 +107,10 @@ struct step {
     }
     int32_t width(int32_t id) const {
         return program->values[id].width;
+    }
+    const int32_t *table_rows(const op &node) const {
+        const table_index index = node.embed.index;
+        return index == BY_TOKEN ? batch.tokens : index == BY_POSITION ? batch.positions : batch.token_types;
     }
 
     void check(cudaError_t error) {

@@ -101,6 +101,7 @@ static infer_status fill_request(request *r, const infer_request *given, int32_t
     if (r->flags & INFER_REQUEST_PROMPT_LOGITS && given->first_prompt_event < j->next_output)
         j->next_output = given->first_prompt_event;
 
+    TRY(infer_adapters_hold(&r->adapters, j, model, given->adapters, given->n_adapters, error));
     TRY(copy_sampling(r, given->sampling ? given->sampling : &model->sampling, error));
     if (given->grammar)
         TRY(infer_matcher_create(&r->matcher, given->grammar, error));
@@ -119,6 +120,12 @@ infer_status infer_request_create(request **out, const infer_model *model, const
              : FAIL_MEMORY(error, "the request");
 }
 
+static infer_status fill_embedding_request(request *r, const infer_embedding_request *given,
+                                           infer_error *error) {
+    TRY(infer_adapters_hold(&r->adapters, &r->job, r->model, given->adapters, given->n_adapters, error));
+    return infer_pooler_create(&r->pooler, &r->job, r->model, given, error);
+}
+
 infer_status infer_request_create_embedding(request **out, const infer_model *model,
                                             const infer_embedding_request *given, bool is_endless,
                                             infer_error *error) {
@@ -126,11 +133,11 @@ infer_status infer_request_create_embedding(request **out, const infer_model *mo
     TRY(infer_pooler_read_request(&full, &model->info, given, error));
     TRY(check_prompt(full.tokens, full.n_tokens, model, longest_request(model, is_endless), error));
     request *r = allocate_request(model, full.tokens, full.n_tokens, full.user);
-    return r ? hand_over(out, r, infer_pooler_create(&r->pooler, &r->job, model, &full, error))
-             : FAIL_MEMORY(error, "the request");
+    return r ? hand_over(out, r, fill_embedding_request(r, &full, error)) : FAIL_MEMORY(error, "the request");
 }
 
 void infer_request_free(request *r) {
+    infer_adapters_let_go(&r->adapters);
     infer_reply_free(r->reply);
     infer_matcher_free(r->matcher);
     infer_release(r->model->allocator, (void *)r->sampling.logit_biases);

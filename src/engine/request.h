@@ -3,6 +3,7 @@
 #ifndef INFER_ENGINE_REQUEST_H
 #define INFER_ENGINE_REQUEST_H
 
+#include "engine/adapter.h"
 #include "engine/pooling.h"
 #include "engine/speculation.h"
 #include "text/reply.h"
@@ -19,6 +20,7 @@ typedef struct request {
     matcher *matcher;        /* NULL without a grammar */
     reply_stream *reply;     /* NULL for an embedding, */
     pooler *pooler;          /* and this for a reply */
+    held_adapters adapters;
     infer_finish_reason finish_reason;
     infer_error error;
     speculation speculation;

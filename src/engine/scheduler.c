@@ -29,7 +29,7 @@ bool infer_scheduler_init(scheduler *s, kv_store *store, const kv_losses *losses
 }
 
 static kv_text text_of(const job *j) {
-    return (kv_text){j->tokens, j->n_context};
+    return (kv_text){j->tokens, j->n_context, j->adapters};
 }
 
 void infer_scheduler_release(scheduler *s) {
@@ -362,8 +362,8 @@ static void append_rows(scheduler *s, const job *j) {
     const int32_t first_token = j->replay.sequence
                                     ? j->replay.end - infer_replay_count_left(&j->replay, j->cache)
                                     : infer_kv_length(j->cache);
-    s->segments[batch->n_segments++] =
-        (batch_segment){batch->n_rows, j->n_planned, infer_kv_lists(target_of(j))};
+    s->segments[batch->n_segments++] = (batch_segment){
+        batch->n_rows, j->n_planned, infer_kv_lists(target_of(j)), j->mix.count > 0 ? &j->mix : NULL};
     const int32_t first_selected = batch->n_rows + (j->wants_only_first ? 0 : j->n_planned - j->n_outputs);
     for (int32_t i = 0; i < j->n_outputs; i++)
         s->selected_rows[batch->n_selected++] = first_selected + i;

@@ -33,6 +33,8 @@ typedef struct job {
     int32_t next_output; /* logits are wanted from this position on */
     int32_t n_context;   /* as infer_request.n_context_tokens */
     int32_t second_text; /* the position from which tokens have type 1; 0: none has */
+    adapter_mix mix;
+    kv_adapters adapters; /* the same ones */
     bool may_reuse;
     bool wants_only_first; /* of the outputs: that of position 0, where next_output then starts */
 

@@ -73,6 +73,11 @@ typedef struct gguf_options {
 /* `options` may be NULL. Messages start with the path. */
 infer_status infer_gguf_open(gguf_file **out, const char *path, const gguf_options *options,
                              infer_error *error);
+
+/* Likewise for a whole file in memory, which must outlive the result. */
+infer_status infer_gguf_open_bytes(gguf_file **out, const void *bytes, size_t n_bytes,
+                                   const infer_allocator *allocator, infer_error *error);
+
 void infer_gguf_close(gguf_file *file);
 
 /* A file of no parts, made of entries and tensors that it borrows. */

@@ -13,6 +13,7 @@ typedef struct open_file {
     gguf_file view; /* first, so that the caller's pointer is ours too */
     arena memory;
     bool no_mmap;
+    bool borrows_contents;
     gguf_part *parts; /* [view.n_parts] */
     size_t parts_capacity;
     gguf_index by_key, by_name;
@@ -192,6 +193,32 @@ infer_status infer_gguf_open(gguf_file **out, const char *path, const gguf_optio
     return status;
 }
 
+static infer_status load_bytes(open_file *self, const void *bytes, size_t n_bytes, infer_error *error) {
+    gguf_part *part = self->parts = infer_alloc(self->memory.allocator, 1, sizeof *part);
+    if (!part)
+        return FAIL_MEMORY(error, "the list of parts");
+    part->contents = (mapped_file){bytes, n_bytes};
+    TRY(infer_gguf_parse(part, &self->memory, error));
+    self->view = (gguf_file){.n_tensors = part->n_tensors, part->version, 1, n_bytes};
+    TRY(gather_tensors(self, error));
+    return gather_entries(self, &(gguf_options){0}, error);
+}
+
+infer_status infer_gguf_open_bytes(gguf_file **out, const void *bytes, size_t n_bytes,
+                                   const infer_allocator *allocator, infer_error *error) {
+    open_file *self = infer_alloc(allocator, 1, sizeof *self);
+    *out = NULL;
+    if (!self)
+        return FAIL_MEMORY(error, "the file");
+    *self = (open_file){.memory = {allocator}, .borrows_contents = true};
+    const infer_status status = load_bytes(self, bytes, n_bytes, error);
+    if (status == INFER_OK)
+        *out = &self->view;
+    else
+        infer_gguf_close(&self->view);
+    return status;
+}
+
 infer_status infer_gguf_assemble(gguf_file **out, const gguf_entry *entries, size_t n_entries,
                                  const gguf_tensor *tensors, size_t n_tensors, infer_error *error) {
     open_file *self = infer_alloc(NULL, 1, sizeof *self);
@@ -213,7 +240,7 @@ void infer_gguf_close(gguf_file *file) {
     open_file *self = (open_file *)file;
     if (!self)
         return;
-    for (int32_t i = 0; i < file->n_parts; i++)
+    for (int32_t i = 0; i < file->n_parts && !self->borrows_contents; i++)
         infer_file_close(&self->parts[i].contents);
     infer_release(self->memory.allocator, self->parts);
     infer_arena_release(&self->memory);
@@ -233,7 +260,7 @@ const gguf_tensor *infer_gguf_find_tensor(const gguf_file *file, const char *nam
 
 void infer_gguf_discard(const gguf_file *file, const void *data, size_t n_bytes) {
     const open_file *self = (const open_file *)file;
-    for (int32_t i = 0; i < file->n_parts; i++)
+    for (int32_t i = 0; i < file->n_parts && !self->borrows_contents; i++)
         infer_file_discard(&self->parts[i].contents, data, n_bytes);
 }
 

@@ -130,7 +130,7 @@ static infer_status bind_part(executor *e, int32_t index, run_options options, b
         return INFER_OK;
 
     part->values = infer_alloc(e->allocator, g->n_values, sizeof *part->values);
-    part->program = (program){source->ops, source->n_ops, part->values, e->caches, options};
+    part->program = (program){source->ops, source->n_ops, part->values, e->caches, options, .part = index};
     buffer *buffers = part->values ? infer_alloc(e->allocator, g->n_values, sizeof *buffers) : NULL;
     if (!buffers)
         return FAIL_MEMORY(error, "the executor");

@@ -143,7 +143,7 @@ typedef struct infer_model_options {
 INFER_API infer_status infer_model_load(infer_model **out, const char *path,
                                         const infer_model_options *options, infer_error *error);
 
-/* Free the model's engines, prompts and grammars first. */
+/* Free the model's engines, prompts, grammars and adapters first. */
 INFER_API void infer_model_free(infer_model *model);
 
 /* With INFER_MODEL_VOCABULARY_ONLY, what describes the weights is zero or empty. */
@@ -289,6 +289,46 @@ INFER_API infer_status infer_grammar_from_chat(infer_grammar **out, const infer_
 /* Any thread may call it, even while requests use the grammar: they keep it alive until they are over. */
 INFER_API void infer_grammar_free(infer_grammar *grammar);
 
+/* ---- Adapters: LoRA weights that a request adds to the model's. docs/adapters.md has the details. ---- */
+
+/* Immutable, and loaded for one model. Any thread may load one, and any number of requests, engines and
+ * threads may share it. */
+typedef struct infer_adapter infer_adapter;
+
+/* Loads a GGUF adapter onto the model's devices; the file is not needed afterwards. One that does not suit
+ * the model is INFER_ERROR_FORMAT, and one that changes what cannot be adapted INFER_ERROR_UNSUPPORTED. */
+INFER_API infer_status infer_adapter_load(infer_adapter **out, const infer_model *model, const char *path,
+                                          infer_error *error);
+
+/* Likewise from the bytes of such a file. */
+INFER_API infer_status infer_adapter_from_memory(infer_adapter **out, const infer_model *model,
+                                                 const void *bytes, size_t n_bytes, infer_error *error);
+
+/* Any thread may call it, even while requests use the adapter: they keep it alive until they are over. */
+INFER_API void infer_adapter_free(infer_adapter *adapter);
+
+typedef struct infer_adapter_info {
+    const char *name; /* never NULL, but may be empty */
+    uint64_t n_parameters;
+    uint64_t weight_bytes; /* that it holds, on all devices */
+    int32_t rank;          /* the highest */
+    int32_t n_matrices;    /* that it adapts */
+} infer_adapter_info;
+
+/* Valid as long as the adapter. */
+INFER_API const infer_adapter_info *infer_adapter_get_info(const infer_adapter *adapter);
+
+/* The adapters of a request add up, to the same bits in any order. */
+typedef struct infer_scaled_adapter {
+    const infer_adapter *adapter;
+    float scale;      /* 1: as it was trained; 0: off */
+    int32_t reserved; /* must be 0 */
+} infer_scaled_adapter;
+
+/* The limits for one request, on the adapters that are not off. Each rank counts as a multiple of 16. */
+#define INFER_MAX_ADAPTERS   8
+#define INFER_MAX_TOTAL_RANK 512
+
 /* ---- Sampling ---- */
 
 typedef struct infer_logit_bias {
@@ -378,10 +418,11 @@ typedef struct infer_engine_options {
     float draft_token_cost;
 } infer_engine_options;
 
-/* On the CPU, logits depend on the model, its kernel layer, activation_bits and the lossy options. They do
- * not depend on the other options, on what else the engine is running, or on what it has cached. On a GPU
- * their last bits do. The same calls then give the same bits under the same placement and step size. Both
- * follow the free GPU memory, unless n_gpu_layers and context_length are set and one GPU has room for them.
+/* On the CPU, logits depend on the model, its kernel layer, a request's adapters, activation_bits and the
+ * lossy options. They do not depend on the other options, on what else the engine is running, or on what it
+ * has cached. On a GPU their last bits do. The same calls then give the same bits under the same placement
+ * and step size. Both follow the free GPU memory, unless n_gpu_layers and context_length are set and one GPU
+ * has room for them.
  *
  * The same holds for embeddings and scores. Drafts need a model that gives logits, and the lossy options one
  * that is not bidirectional; otherwise creation fails with INFER_ERROR_UNSUPPORTED.
@@ -425,6 +466,8 @@ typedef struct infer_request {
     /* What the reply must match, or NULL. It can end by an end-of-generation token only where the grammar
      * does, but max_tokens and the stops may cut it short. If no token fits, this request alone fails. */
     const infer_grammar *grammar;
+    const infer_scaled_adapter *adapters; /* the list is copied */
+    size_t n_adapters;
 } infer_request;
 
 /* Queues a request. Fails with INFER_ERROR_CONTEXT if the prompt is longer than the context, with
@@ -447,6 +490,8 @@ typedef struct infer_embedding_request {
     int32_t pooling;      /* an infer_pooling */
     int32_t n_dimensions; /* keep the first so many values of a row, before it is normalized; 0: all */
     int32_t reserved;     /* must be 0 */
+    const infer_scaled_adapter *adapters; /* the list is copied */
+    size_t n_adapters;
 } infer_embedding_request;
 
 /* Queues a request for a text's embedding or scores, whose only event is INFER_EVENT_FINISHED. It fails as
@@ -473,8 +518,9 @@ INFER_API void infer_engine_limit_steps(infer_engine *engine, int32_t n_tokens);
  * An unknown id is ignored.
  *
  * However a request ends, the engine keeps its cache until the memory is needed, so that a prompt which
- * begins with the same tokens, such as the next turn of a chat, is not read again. A cache that budget_share
- * has thinned serves only the same context, and a bidirectional model keeps none. */
+ * begins with the same tokens, such as the next turn of a chat, is not read again under the same adapters and
+ * scales. A cache that budget_share has thinned serves only the same context, and a bidirectional model keeps
+ * none. */
 INFER_API void infer_engine_cancel(infer_engine *engine, infer_request_id id);
 
 typedef enum infer_event_kind {

@@ -6,7 +6,8 @@
 #define MAGIC "inferkv\n"
 
 enum {
-    VERSION = 1,
+    PLAIN_VERSION = 1, /* still written if no cache has adapters */
+    VERSION = 2,
     MAX_LENGTH = 1 << 30
 };
 
@@ -35,6 +36,7 @@ typedef struct channel {
     void *user;
     infer_error *error;
     uint64_t hash;
+    uint32_t version;
     page_buffer buffer;
 } channel;
 
@@ -61,6 +63,13 @@ static infer_status transfer_checksum(channel *c) {
     uint64_t stored = expected;
     TRY(transfer(c, &stored, sizeof stored));
     return stored == expected ? INFER_OK : fail_damaged(c, "a checksum differs");
+}
+
+static infer_status transfer_header(channel *c, cache_header *header, kv_adapters *adapters) {
+    TRY(transfer(c, header, sizeof *header));
+    if (c->version > PLAIN_VERSION)
+        TRY(transfer(c, adapters, sizeof *adapters));
+    return transfer_checksum(c);
 }
 
 static size_t records_bytes(const kv_sequence *s, size_t i, int32_t page) {
@@ -116,8 +125,8 @@ static infer_status write_cache(channel *c, const prefix_index *index, int32_t n
     const kv_sequence *s = prefix->sequence;
     cache_header header = {s->history, prefix->text.n_context, choose_base(index, n)};
     const kv_sequence *base = header.base < 0 ? NULL : index->prefixes[header.base].sequence;
-    TRY(transfer(c, &header, sizeof header));
-    TRY(transfer_checksum(c));
+    kv_adapters adapters = prefix->text.adapters;
+    TRY(transfer_header(c, &header, &adapters));
     TRY(transfer(c, (void *)prefix->text.tokens, (size_t)s->history.length * sizeof(infer_token)));
     for (size_t i = 0; i < s->n_lists; i++) {
         const int32_t end = s->lists[i].end_slot;
@@ -135,7 +144,10 @@ static infer_status write_cache(channel *c, const prefix_index *index, int32_t n
 static infer_status write_all(channel *c, const prefix_index *index, cache_origin origin, arena *memory) {
     if (!infer_page_buffer_create(&c->buffer, index->store, memory))
         return fail_pool(c, &index->store->pool);
-    file_header header = {.version = VERSION, (uint32_t)index->n_prefixes, origin};
+    c->version = PLAIN_VERSION;
+    for (int32_t n = 0; n < index->n_prefixes; n++)
+        c->version = index->prefixes[n].text.adapters.hashes[0] ? VERSION : c->version;
+    file_header header = {.version = c->version, (uint32_t)index->n_prefixes, origin};
     memcpy(header.magic, MAGIC, sizeof header.magic);
     TRY(transfer(c, &header, sizeof header));
     TRY(transfer_checksum(c));
@@ -234,8 +246,8 @@ static infer_status read_cache(loader *l) {
     channel *c = &l->channel;
     kv_store *store = l->index->store;
     cache_header header = {0};
-    TRY(transfer(c, &header, sizeof header));
-    TRY(transfer_checksum(c));
+    kv_adapters adapters = {0};
+    TRY(transfer_header(c, &header, &adapters));
     if (!is_possible_history(&header, &l->index->losses.eviction) || header.base < -1 ||
         header.base >= l->n_loaded)
         return fail_damaged(c, "its counts are impossible");
@@ -246,7 +258,7 @@ static infer_status read_cache(loader *l) {
 
     infer_token *tokens = infer_alloc(store->pool.allocator, (size_t)length, sizeof *tokens);
     kv_sequence *s = infer_kv_create(store);
-    l->loaded[l->n_loaded++] = (kv_prefix){s, {tokens, header.n_context}};
+    l->loaded[l->n_loaded++] = (kv_prefix){s, {tokens, header.n_context, adapters}};
     if (!tokens || !s)
         return fail_pool(c, &store->pool);
     s->history = header.history;
@@ -267,9 +279,10 @@ static infer_status read_header(file_header *header, channel *c, cache_origin or
         return fail_damaged(c, "it is cut short");
     c->hash = infer_hash(0, header, sizeof *header);
     TRY(transfer_checksum(c));
-    if (header->version != VERSION)
+    c->version = header->version;
+    if (header->version < PLAIN_VERSION || header->version > VERSION)
         return FAIL(c->error, INFER_ERROR_UNSUPPORTED,
-                    "the saved cache has format version %u, and this infer reads %d", header->version,
+                    "the saved cache has format version %u, and this infer reads up to %d", header->version,
                     VERSION);
     if (header->origin.model != origin.model)
         return FAIL(c->error, INFER_ERROR_FORMAT, "the cache was saved for another model");

@@ -8,6 +8,7 @@
 
 #include "kv/policies/policy.h"
 #include "kv/sequence.h"
+#include "low_rank.h"
 
 enum {
     MIN_CAP = 2 * PAGE_SLOTS
@@ -32,9 +33,16 @@ kv_eviction infer_eviction_schedule(const kv_policy *policy, float share, int32_
 /* What a request holds besides its own slots, at most, until its last eviction. */
 uint64_t infer_eviction_overhead(const kv_eviction *e, const kv_store *store, int32_t n_context);
 
+/* What tells one mix of adapters from another, in any process. Zeroed past the last. */
+typedef struct kv_adapters {
+    uint64_t hashes[MAX_ADAPTERS]; /* of their files */
+    float scales[MAX_ADAPTERS];
+} kv_adapters;
+
 typedef struct kv_text {
     const infer_token *tokens;
     int32_t n_context; /* as infer_request.n_context_tokens */
+    kv_adapters adapters;
 } kv_text;
 
 /* A piece of the text that is being read a second time, onto a fork. Start from zero. */

@@ -5,7 +5,16 @@
 #include "base/memory.h"
 #include "integers.h"
 
+static bool have_same_adapters(const kv_adapters *a, const kv_adapters *b) {
+    for (int32_t i = 0; i < MAX_ADAPTERS; i++)
+        if (a->hashes[i] != b->hashes[i] || a->scales[i] != b->scales[i])
+            return false;
+    return true;
+}
+
 int32_t infer_prefix_count_common(const kv_losses *losses, kv_text a, kv_text b, int32_t limit) {
+    if (!have_same_adapters(&a.adapters, &b.adapters))
+        return 0;
     /* A choice of pages is not kept, and sparse rows are not those of a prompt. */
     if (losses->skips_pages || losses->skips_neurons)
         limit = min_i32(limit, min_i32(a.n_context, b.n_context));
@@ -90,8 +99,9 @@ void infer_prefixes_add(prefix_index *index, kv_prefix prefix) {
 void infer_prefixes_add_copy(prefix_index *index, kv_prefix prefix) {
     const size_t length = (size_t)infer_kv_length(prefix.sequence);
     infer_token *tokens = infer_alloc(index->store->pool.allocator, length, sizeof *tokens);
-    const kv_prefix copy = {
-        tokens ? infer_kv_fork(prefix.sequence) : NULL, {tokens, prefix.text.n_context}, prefix.owner};
+    const kv_prefix copy = {tokens ? infer_kv_fork(prefix.sequence) : NULL,
+                            {tokens, prefix.text.n_context, prefix.text.adapters},
+                            prefix.owner};
     if (!copy.sequence) {
         infer_prefix_release(copy, index->store);
         return;

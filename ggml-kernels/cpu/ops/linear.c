@@ -1,6 +1,7 @@
 /* OP_LINEAR. The tiles of all its products form one pool of work. */
 #include <string.h>
 
+#include "cpu/adapters.h"
 #include "cpu/ops/linear.h"
 
 enum {
@@ -66,7 +67,12 @@ void infer_cpu_linear(worker *w, const op *node) {
     for (int32_t i = 0; i < n_products; i++)
         products[i] = infer_cpu_product(w, &node->linear.products[i]);
     tile_scratch memory = infer_cpu_take_tile(w, products, n_products);
+    adapted_op adapted;
+    const uint32_t phase = w->team.phase;
+    const bool has_adapters = infer_cpu_reduce_inputs(&adapted, w, node, products);
     input_set inputs = infer_cpu_prepare_value(w, products, n_products, node->inputs[0], &node->linear.norm);
+    if (has_adapters && w->team.phase == phase) /* so few rows were prepared without a barrier */
+        infer_team_barrier(&w->team);
     if (infer_cpu_skip_quiet_neurons(w, node, &inputs, &memory) || is_measuring(w))
         return;
 
@@ -79,9 +85,12 @@ void infer_cpu_linear(worker *w, const op *node) {
             if (tile < t.first_tile[output] || tile >= t.first_tile[output + 1])
                 continue;
             int32_t first_row = (tile - t.first_tile[output]) * t.tile_rows;
-            tile_range range = {0, first_row, min_i32(t.tile_rows, products[i].rows->n_rows - first_row),
+            tile_range range = {0,
+                                first_row,
+                                min_i32(t.tile_rows, products[i].rows->n_rows - first_row),
                                 inputs.rows[i] + first_token,
-                                min_i32(t.block_tokens, w->n_rows - first_token)};
+                                min_i32(t.block_tokens, w->n_rows - first_token),
+                                .first_token = first_token};
             infer_cpu_multiply_tile(w, &memory, &products[i], &range);
             infer_cpu_write_outputs(w, node, memory.sums, &range, first_token, i);
         }

@@ -2,7 +2,7 @@
 #include <math.h>
 #include <string.h>
 
-#include "cpu/worker.h"
+#include "cpu/adapters.h"
 #include "formats/rotation.h"
 #include "integers.h"
 
@@ -74,7 +74,10 @@ static void compute_row(const worker *w, const op *node, int64_t row) {
     const int32_t width = value_width(w, node->outputs[0]);
     float *out = value_row(w, node->outputs[0], row);
     switch (node->kind) {
-    case OP_EMBED: look_up(w, out, node->embed.table, table_rows(node, batch)[row]); break;
+    case OP_EMBED:
+        look_up(w, out, node->embed.table, table_rows(node, batch)[row]);
+        infer_cpu_adapt_embedding(w, node, (int32_t)row);
+        break;
     case OP_ROPE_ANGLES: compute_angles(out, node, batch->positions[row]); break;
     case OP_SELECT:
         memcpy(out, value_row(w, node->inputs[0], batch->selected_rows[row]), (size_t)width * sizeof *out);

@@ -13,6 +13,7 @@
 #include "cpu/vector/sketch.h"
 #include "cpu/vector/skipping.h"
 #include "cpu/vector/stepped.h"
+#include "cpu/vector/strips.h"
 #include "cpu/vector/super.h"
 
 static void install_vector_kernels(cpu_kernels *table) {
@@ -28,6 +29,7 @@ static void install_vector_kernels(cpu_kernels *table) {
     table->four_bit_matmul[STEPPED_4] = &stepped_q4;
     table->multiply_by_row = multiply_by_row;
     table->multiply_by_column = multiply_by_column;
+    table->multiply_strips = multiply_strips;
     table->spread_bitmask = spread_bitmask;
     table->bitmask_gemv = gemv_bitmask_q8;
     table->map_columns = map_columns;

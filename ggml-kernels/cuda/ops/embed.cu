@@ -1,4 +1,5 @@
 /* OP_EMBED. A table is stored like any matrix, so one that is tied to the output needs no second copy. */
+#include "cuda/ops/adapters.cuh"
 #include "cuda/products/reading.cuh"
 #include "cuda/products/rotation.cuh"
 
@@ -36,13 +37,11 @@ void run_embed(step &s, const op &node) {
     const op_weight &table = *node.embed.table;
     const type_info &type = *table.rows.type;
     const int32_t n_cols = table.rows.n_cols;
-    const table_index index = node.embed.index;
-    const int32_t *rows = index == BY_TOKEN      ? s.batch.tokens
-                          : index == BY_POSITION ? s.batch.positions
-                                                 : s.batch.token_types;
     launch(s, look_up_rows, {dim3(s.n_rows, divide_up(count_octets(n_cols), N_THREADS)), N_THREADS},
            embed_arguments{stored_format_of(type, n_cols), static_cast<const uint8_t *>(table.packed),
-                           panel_bytes(type, n_cols), rows, s.value(node.outputs[0])});
+                           panel_bytes(type, n_cols), s.table_rows(node), s.value(node.outputs[0])});
+    if (s.rank > 0)
+        adapt_embedding(s, node);
 }
 
 } // namespace infer

@@ -1,4 +1,5 @@
 /* OP_LINEAR and OP_LINEAR_BY_HEAD. */
+#include "cuda/ops/adapters.cuh"
 #include "cuda/products/neurons.cuh"
 
 namespace infer {
@@ -26,6 +27,8 @@ void run_linear(step &s, const op &node) {
     job.norm = norm_of(node.linear.norm);
     job.is_gated = node.linear.is_gated;
     job.residual = node.inputs[1] ? s.value(node.inputs[1]) : nullptr;
+    if (s.rank > 0)
+        return run_adapted_linear(s, job, node);
     if (has_mask(&node) && s.has_sparse_rows) {
         if (!suits_loud_rows(s, node))
             return run_masked_in_turn(s, job, node);
