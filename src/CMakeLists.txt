@@ -5,7 +5,7 @@ target_include_directories(infer_objects SYSTEM PRIVATE ${XXHASH_INCLUDE_DIRS})
 set(dependencies PkgConfig::PCRE2 PkgConfig::UTF8PROC PkgConfig::JANSSON OpenMP::OpenMP_C ${CMAKE_DL_LIBS} m)
 target_link_libraries(infer_objects PRIVATE infer_kernels ${dependencies})
 
-foreach(module base gguf text text/calls sample kv graph engine)
+foreach(module base gguf text sample kv graph engine)
   add_subdirectory(${module})
 endforeach()
 

@@ -1,5 +1,6 @@
 target_sources(infer_objects PRIVATE reply.c)
 target_sources(infer_objects PRIVATE tokenizer.c)
 add_subdirectory(tokenizer)
-target_sources(infer_objects PRIVATE chat.c chat_request.c)
+target_sources(infer_objects PRIVATE chat.c chat_request.c chat_rewrites.c)
+add_subdirectory(calls)
 add_subdirectory(jinja)

@@ -100,6 +100,8 @@ static void raw_values_take_the_schemas_types(void **state) {
          CALL("{'s': '1', 'n': 1, 'u': '1'}")},
         {"gemma", WITH_TOOLS, "<|tool_call>call:f{o:{s:1,a[0]:[{" Q "n" Q ":" Q "1" Q "},word]}}<tool_call|>",
          CALL("{'o': {'s': 1, 'a[0]': [{'n': '1'}, 'word']}}")},
+        {"gemma", WITH_TOOLS, "<|tool_call>call:f{dc:title:None,s:word,n:1}<tool_call|>",
+         CALL("{'dc:title': null, 's': 'word', 'n': 1}")},
         {"llama", WITH_TOOLS,
          "<|python_tag|>{\"type\": \"function\",\n\"name\":\"f\",\"parameters\":{\"n\":\"1\"}}",
          CALL("{'n': '1'}")},

@@ -57,6 +57,7 @@ infer_status template_prepare(infer_chat *chat, str_buffer *source, const templa
 
 typedef struct rendering {
     const char *request_path;
+    bool is_served;
     template_flags template;
 
     str_buffer source, request;
@@ -67,6 +68,8 @@ typedef struct rendering {
 static const flag request_flags[] = {
     {"-f --file", "FILE", "an OpenAI-style object with `messages` and `tools` (default: stdin)", FLAG_TEXT,
      offsetof(rendering, request_path)},
+    {"--as-served", NULL, "check and rewrite the request as `infer serve` does", FLAG_SWITCH,
+     offsetof(rendering, is_served)},
     {NULL},
 };
 
@@ -78,6 +81,7 @@ static infer_status render(void *state, model_flags *model, infer_error *error) 
     TRY(infer_input_read_text(&r->request, r->request_path, error));
     chat.request_json = r->request.data;
     chat.request_json_length = r->request.length;
+    chat.flags = r->is_served ? INFER_CHAT_OPENAI : 0;
     TRY(command_load_model(&r->model, model, INFER_MODEL_VOCABULARY_ONLY, error));
 
     infer_status status = infer_prompt_from_chat(&r->prompt, r->model, &chat, error);

@@ -167,13 +167,30 @@ static size_t read_bare_punctuation(argument_reader *r, str text) {
     return 1;
 }
 
+/* A key may have colons of its own, as "dc:title" does. It ends at the first that a value follows, or if a
+ * mere word follows, at the first of all. */
+static match match_bare_key(str text) {
+    match first = {text};
+    if (!infer_match_until(&first, &(str){0}, ":<") || !infer_match(&first, ":"))
+        return first;
+    for (match colon = first;;) {
+        match value = colon;
+        if (infer_match(&value, "~(<;{;[;-;0;1;2;3;4;5;6;7;8;9;true;false;null;True;False;None)"))
+            return colon;
+        if (value.verdict == UNDECIDED)
+            return value;
+        if (!infer_match_until(&colon, &(str){0}, ":<,}") || !infer_match(&colon, ":"))
+            return colon.verdict == UNDECIDED ? colon : first;
+    }
+}
+
 static size_t read_bare_key(argument_reader *r, str text) {
-    match m = {text};
-    str key;
-    if (!infer_match_until(&m, &key, ":<") || !infer_match(&m, ":"))
+    const match m = match_bare_key(text);
+    if (m.verdict != MATCHED)
         return wait_or_end(r, &m);
-    write_key(r, trimmed(key));
-    r->types = r->brackets.length == 1 ? infer_parameter_types(r->parameters, trimmed(key)) : TYPE_BITS_ALL;
+    const str key = trimmed((str){text.data, m.length - 1});
+    write_key(r, key);
+    r->types = r->brackets.length == 1 ? infer_parameter_types(r->parameters, key) : TYPE_BITS_ALL;
     r->expects_key = false;
     return m.length;
 }
