@@ -43,6 +43,14 @@ class ConstraintTest(InferTest):
         ):
             self.assertRegex(self.reply(*flags), r"\Aé\n[ぁ-ゟ]{3}(yes|no)\Z")
 
+    def test_the_template_is_told_not_to_think_unless_the_user_speaks_to_it(self) -> None:
+        template = self.write("t.jinja", "{{ raise_exception('thinking: ' ~ enable_thinking) }}")
+        flags = (*ASK, "-j", "{}", "--chat-template-file", template)
+        self.assert_error(infer(*flags), "thinking: False")
+        self.assert_error(
+            infer(*flags, "--chat-template-kwargs", '{"enable_thinking": true}'), "thinking: True"
+        )
+
     def test_biases(self) -> None:
         self.assertEqual(self.json(*ASK, "--json", "-n", 3, "-l", "65+100")["text"], "AAA")
         self.assertEqual(

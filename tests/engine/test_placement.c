@@ -268,10 +268,11 @@ static void without_a_usable_gpu_only_a_named_one_is_an_error(void **state) {
 
 static void sampling_copies_whole_rows_only_if_it_must(void **state) {
     (void)state;
+    static const infer_logit_bias bias = {'a', 50};
     static const struct {
         infer_sampling sampling;
         uint32_t flags;
-        bool copies;
+        bool copies, has_grammar;
     } cases[] = {
         {{0}},
         {{.temperature = 2, .top_k = 40, .top_p = 0.95f, .min_p = 0.01f}},
@@ -282,12 +283,19 @@ static void sampling_copies_whole_rows_only_if_it_must(void **state) {
         {{.presence_penalty = -1}, .copies = true},
         {{0}, INFER_REQUEST_LOGPROBS, true},
         {{0}, INFER_REQUEST_LOGITS, true},
+        {{.logit_biases = &bias, .n_logit_biases = 1}, .copies = true},
+        {{0}, .copies = true, .has_grammar = true},
     };
     fake_gpus_reset(1, PLENTY);
     infer_model *cpu = load("qwen3", (infer_model_options){.devices = "none"}),
                 *gpu = load("qwen3", (infer_model_options){0});
     infer_engine *on_cpu = create_engine(cpu, small_steps), *on_gpu = create_engine(gpu, small_steps);
     const reply greedy = run_request(on_cpu, make_request(9, 5, 20));
+    const str digits = str_from("root ::= [0-9]{99}");
+    infer_grammar *grammars[2];
+    for (int i = 0; i < 2; i++)
+        assert_int_equal(
+            infer_grammar_from_gbnf(&grammars[i], i ? gpu : cpu, digits.data, digits.length, NULL), INFER_OK);
     for (size_t i = 0; i < COUNT(cases); i++) {
         infer_sampling sampling = cases[i].sampling;
         sampling.size = sizeof sampling;
@@ -298,11 +306,16 @@ static void sampling_copies_whole_rows_only_if_it_must(void **state) {
         mate.user = &beside;
         submit(on_gpu, &mate);
         fake_gpus.bytes_to_host = 0;
-        const reply expected = run_request(on_cpu, request), found = run_request(on_gpu, request);
+        request.grammar = cases[i].has_grammar ? grammars[0] : NULL;
+        const reply expected = run_request(on_cpu, request);
+        request.grammar = cases[i].has_grammar ? grammars[1] : NULL;
+        const reply found = run_request(on_gpu, request);
         assert_same_reply(&found, &expected);
         assert_same_reply(&beside, &greedy);
         assert_int_equal(fake_gpus.bytes_to_host > 0, cases[i].copies);
     }
+    infer_grammar_free(grammars[0]);
+    infer_grammar_free(grammars[1]);
     infer_engine_free(on_cpu);
     infer_engine_free(on_gpu);
     infer_model_free(cpu);

@@ -232,6 +232,8 @@ static infer_status generate(void *state, model_flags *model, infer_error *error
     TRY(prepare_request(&s->request, g, error));
     TRY(constraint_flags_settle(&g->constraint, error));
     TRY(draft_flags_settle(&g->draft, model, error));
+    if (g->constraint.source.data && !g->template.variables_json) /* it leaves no room for reasoning */
+        g->template.variables_json = "{\"enable_thinking\": false}";
     TRY(template_prepare(&s->chat, &g->template_source, &g->template, error));
     bool gave_up_on_stdin = false;
     TRY(gather_prompt(&gave_up_on_stdin, g, error));

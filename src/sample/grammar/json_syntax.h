@@ -46,7 +46,7 @@ static inline str string_of(const json_t *string) {
 
 /* Jansson iterates only over objects that it could change. `object` may be NULL, or no object. */
 #define FOR_EACH_ENTRY(entry, object)                                                                        \
-    for (void *entry = json_object_iter((json_t *)(object)); entry;                                          \
+    for (void *(entry) = json_object_iter((json_t *)(object)); entry;                                        \
          (entry) = json_object_iter_next((json_t *)(object), entry))
 
 static inline str key_of(void *entry) {

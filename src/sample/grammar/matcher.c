@@ -24,8 +24,9 @@ infer_status infer_matcher_status(const matcher *m, infer_error *error) {
     if (m->parser.status == INFER_ERROR_MEMORY)
         return FAIL_MEMORY(error, "following the grammar");
     if (m->parser.status != INFER_OK)
-        return FAIL(error, m->parser.status,
-                    "the grammar is too ambiguous to follow: it reads this reply in too many ways");
+        return FAIL(
+            error, m->parser.status,
+            "the grammar is too ambiguous or too wide to follow: this reply could go on in too many ways");
     return INFER_OK;
 }
 

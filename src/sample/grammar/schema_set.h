@@ -17,7 +17,7 @@ typedef struct schema_set {
 } schema_set;
 
 #define FOR_EACH_MEMBER(member, set)                                                                         \
-    for (const json_t *const *member = (set)->members; (member) < (set)->members + (set)->n_members;         \
+    for (const json_t *const *(member) = (set)->members; (member) < (set)->members + (set)->n_members;       \
          (member)++)
 
 enum {
