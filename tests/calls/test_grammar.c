@@ -85,6 +85,22 @@ static void reasoning_is_free_before_a_constrained_answer(void **state) {
     check(examples, COUNT(examples));
 }
 
+#define WITH_U(value)                                                                                        \
+    "<tool_call>\n<function=f>\n<parameter=u>\n" value "\n</parameter>\n</function>\n</tool_call>"
+
+static void a_raw_string_cannot_pass_for_an_invalid_value(void **state) {
+    (void)state;
+    static const example mixed = {
+        "qwen-tags",
+        "{'tools': [{'function': {'name': 'f', 'parameters': {'properties': {'u': {'anyOf': [{'type': "
+        "'string'},"
+        " {'type': 'integer', 'minimum': 10}, {'type': 'array', 'items': {'type': 'string'}},"
+        " {'type': 'object', 'required': ['a']}]}}}}}]}",
+        {WITH_U("12"), WITH_U("2024-01-02"), WITH_U("[a] b"), WITH_U("[\"a\"]")},
+        {WITH_U("3"), WITH_U(" [1]\n"), WITH_U("{}")}};
+    check(&mixed, 1);
+}
+
 #define UNIQUE(strict)                                                                                       \
     "'tools': [{'function': {'name': 'g'}}, {'function': {'name': 'f', 'strict': " strict ", 'parameters':"  \
     " {'required': ['l'], 'properties': {'l': {'type': 'array', 'uniqueItems': true}}}}}]"
@@ -289,6 +305,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(tool_choice_decides_what_may_be_called),
         cmocka_unit_test(reasoning_is_free_before_a_constrained_answer),
+        cmocka_unit_test(a_raw_string_cannot_pass_for_an_invalid_value),
         cmocka_unit_test(only_a_lax_tool_falls_back_to_its_outline),
         cmocka_unit_test(all_that_is_allowed_parses_to_valid_calls),
         cmocka_unit_test(a_model_of_random_weights_makes_valid_calls),

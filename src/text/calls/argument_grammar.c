@@ -32,6 +32,33 @@ static json_t *outline_of(const json_t *parameters) {
     return unless_failed(outline, failed);
 }
 
+/* A raw string that reads as another of its parameter's types is parsed as that, and would escape that type's
+ * constraints. This schema forbids such strings, and a few like them. */
+static json_t *disambiguation_of(const json_t *parameters) {
+    static const struct {
+        int type;
+        const char *unlike;
+    } rivals[] = {{TYPE_BIT_ARRAY, "^\\s*([^\\s[]|$)|[^\\s\\]]\\s*$"},
+                  {TYPE_BIT_OBJECT, "^\\s*([^\\s{]|$)|[^\\s}]\\s*$"},
+                  {TYPE_BITS_NUMBER, "^\\s*(0[0-9]|$)|[^-+.0-9eE\\s]|[0-9]-|\\..*\\."}};
+    const json_t *listed = json_object_get(parameters, "properties");
+    json_t *schema = listed ? json_pack("{s{}}", "properties") : json_true();
+    bool failed = !schema;
+    FOR_EACH_ENTRY(entry, listed) {
+        const int types = infer_parameter_types(parameters, key_of(entry));
+        if (!(types & TYPE_BIT_STRING) || types == TYPE_BIT_STRING || types == TYPE_BITS_ALL)
+            continue;
+        json_t *patterns = json_pack("[b]", true);
+        for (size_t i = 0; i < COUNT(rivals); i++)
+            if (types & rivals[i].type)
+                failed |=
+                    json_array_append_new(patterns, json_pack("{ss}", "pattern", rivals[i].unlike)) != 0;
+        failed |= json_object_set_new(json_object_get(schema, "properties"), key_of(entry).data,
+                                      json_pack("{so}", "allOf", patterns)) != 0;
+    }
+    return unless_failed(schema, failed);
+}
+
 static int lower_case(unsigned char c) {
     return c >= 'A' && c <= 'Z' ? c - 'A' + 'a' : c;
 }
@@ -90,7 +117,8 @@ static json_dialect dialect_of(argument_syntax syntax) {
 static grammar_node compile(grammar_builder *b, json_t *parameters, argument_syntax syntax) {
     json_t *document =
         syntax == SYNTAX_BARE ? sorted_copy(parameters, b->allocator) : json_incref(parameters);
-    json_t *schema = json_pack("{ss s[O]}", "type", "object", "allOf", document);
+    json_t *schema = json_pack("{ss s[Oo]}", "type", "object", "allOf", document,
+                               syntax == SYNTAX_TAGS ? disambiguation_of(parameters) : json_true());
     const json_dialect dialect = dialect_of(syntax);
     const grammar_node node = schema
                                   ? infer_grammar_schema(b, document, schema, &dialect)
