@@ -7,3 +7,4 @@ add_executable(infer
   bench.c workload.c peer.c profile.c
   inspect.c logits.c needle.c perplexity.c template.c tokenize.c)
 target_link_libraries(infer PRIVATE infer_tools PkgConfig::LIBEDIT)
+add_subdirectory(serve)

@@ -81,6 +81,7 @@ int logits_main(int argc, char **argv);
 int needle_main(int argc, char **argv);
 int perplexity_main(int argc, char **argv);
 int rerank_main(int argc, char **argv);
+int serve_main(int argc, char **argv);
 int template_main(int argc, char **argv);
 int tokenize_main(int argc, char **argv);
 

@@ -158,18 +158,6 @@ static infer_status make_prompt(infer_prompt **out, void *state, infer_text text
                                   error);
 }
 
-static infer_pooling named_pooling(const char *name) {
-    static const char *const names[] = {[INFER_POOLING_MEAN] = "mean",
-                                        [INFER_POOLING_FIRST] = "cls",
-                                        [INFER_POOLING_LAST] = "last",
-                                        [INFER_POOLING_RANK] = "rank",
-                                        [INFER_POOLING_NONE] = "none"};
-    for (infer_pooling pooling = INFER_POOLING_MEAN; pooling < COUNT(names); pooling++)
-        if (is_word(name, names[pooling]))
-            return pooling;
-    return INFER_POOLING_DEFAULT;
-}
-
 static infer_status embed(void *state, model_flags *model, infer_error *error) {
     embedder *e = state;
     TRY(input_append_argument(&e->separator, e->pair_separator, !e->batch.no_escape, error));

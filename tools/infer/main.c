@@ -10,6 +10,7 @@ static const struct subcommand {
     const char *name, *summary;
     int (*main)(int argc, char **argv);
 } subcommands[] = {
+    {"serve", "serve OpenAI's API and a chat page over HTTP", serve_main},
     {"embed", "print the embeddings of texts", embed_main},
     {"rerank", "order documents by their relevance to a query", rerank_main},
     {"tokenize", "print the tokens of a text", tokenize_main},

@@ -87,6 +87,18 @@ infer_status texts_read(text_batch *b, const char *noun, infer_error *error) {
 
 /* ---- Running ---- */
 
+infer_pooling named_pooling(const char *name) {
+    static const char *const names[] = {[INFER_POOLING_MEAN] = "mean",
+                                        [INFER_POOLING_FIRST] = "cls",
+                                        [INFER_POOLING_LAST] = "last",
+                                        [INFER_POOLING_RANK] = "rank",
+                                        [INFER_POOLING_NONE] = "none"};
+    for (infer_pooling pooling = INFER_POOLING_MEAN; pooling < COUNT(names); pooling++)
+        if (name && strcmp(name, names[pooling]) == 0)
+            return pooling;
+    return INFER_POOLING_DEFAULT;
+}
+
 infer_status texts_open(text_batch *b, model_flags *model, infer_output output, infer_error *error) {
     model->output = output;
     TRY(command_load_model(&b->model, model, 0, error));

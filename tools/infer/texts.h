@@ -23,6 +23,9 @@ extern const flag text_batch_flags[];
 /* Gathers at least one text. `noun` is what messages call them. */
 infer_status texts_read(text_batch *b, const char *noun, infer_error *error);
 
+/* What a value of --pooling, or NULL, stands for. */
+infer_pooling named_pooling(const char *name);
+
 /* Loads the model and creates the engine. */
 infer_status texts_open(text_batch *b, model_flags *model, infer_output output, infer_error *error);
 

@@ -1,0 +1,11 @@
+foreach(suite load refusals replies soak)
+  infer_add_script_test(serve_${suite} test_${suite}.py)
+  set_tests_properties(serve_${suite} PROPERTIES FIXTURES_REQUIRED tiny_models)
+endforeach()
+
+set(INFER_OPENAI_PYTHON "" CACHE FILEPATH "A Python that has the openai package, if the usual one lacks it")
+infer_add_script_test(serve_openai test_openai.py PYTHON ${INFER_OPENAI_PYTHON})
+
+infer_add_script_test(serve_full_soak test_soak.py SLOW)
+set_property(TEST serve_full_soak APPEND PROPERTY ENVIRONMENT INFER_SOAK_REQUESTS=10000)
+set_tests_properties(serve_openai serve_full_soak PROPERTIES FIXTURES_REQUIRED tiny_models)

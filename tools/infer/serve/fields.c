@@ -1,0 +1,146 @@
+#include "fields.h"
+
+#include <math.h>
+
+/* A parsed value takes up to a hundred times the bytes of its text, so the body's length is not limit enough.
+ */
+enum {
+    MAX_DEPTH = 128,
+    MAX_CONTAINERS = 1 << 17,
+    MAX_VALUES = 1 << 21
+};
+
+static infer_status check_shape(str body, infer_error *error) {
+    int64_t depth = 0, n_containers = 0, n_values = 1;
+    bool is_in_string = false;
+    for (size_t at = 0; at < body.length; at++) {
+        const char c = body.data[at];
+        is_in_string ^= c == '"';
+        if (is_in_string) {
+            at += c == '\\';
+            continue;
+        }
+        const bool opens = c == '[' || c == '{';
+        depth += opens - (c == ']' || c == '}');
+        n_containers += opens;
+        n_values += opens || c == ',';
+        if (depth > MAX_DEPTH)
+            return REFUSE(error, "The body is nested more than %d deep", MAX_DEPTH);
+    }
+    if (n_containers > MAX_CONTAINERS)
+        return REFUSE(error, "The body has more than %d arrays and objects", MAX_CONTAINERS);
+    return n_values > MAX_VALUES ? REFUSE(error, "The body has more than %d values", MAX_VALUES) : INFER_OK;
+}
+
+infer_status fields_parse(json_t **out, str body, infer_error *error) {
+    const str mark = str_from("\xEF\xBB\xBF");
+    if (str_starts_with(body, mark))
+        body = (str){body.data + mark.length, body.length - mark.length};
+    if (body.length == 0)
+        return REFUSE(error, "The body is empty, but must be a JSON object");
+    TRY(check_shape(body, error));
+    json_error_t fault;
+    *out = json_loadb(body.data, body.length, JSON_DECODE_ANY | JSON_ALLOW_NUL, &fault);
+    if (!*out)
+        return REFUSE(error, "The body is not valid JSON: %s, at byte %d", fault.text, fault.position);
+    return json_is_object(*out) ? INFER_OK : REFUSE(error, "The body must be a JSON object");
+}
+
+const json_t *field_get(const json_t *object, const char *name) {
+    const char *dot = strrchr(name, '.');
+    const json_t *value = json_object_get(object, dot ? dot + 1 : name);
+    return json_is_null(value) ? NULL : value;
+}
+
+infer_status field_bool(bool *out, const json_t *object, const char *name, infer_error *error) {
+    const json_t *value = field_get(object, name);
+    if (value && !json_is_boolean(value))
+        return REFUSE(error, "%s: must be true or false", name);
+    if (value)
+        *out = json_is_true(value);
+    return INFER_OK;
+}
+
+static bool is_within(const json_t *value, double min, double max) {
+    return json_is_number(value) && json_number_value(value) >= min && json_number_value(value) <= max;
+}
+
+infer_status field_int(int32_t *out, const json_t *object, const char *name, int32_t min, int32_t max,
+                       infer_error *error) {
+    const json_t *value = field_get(object, name);
+    const double number = json_number_value(value);
+    if (value && (!is_within(value, min, max) || number != floor(number)))
+        return REFUSE(error, "%s: must be an integer from %d to %d", name, min, max);
+    if (value)
+        *out = (int32_t)number;
+    return INFER_OK;
+}
+
+infer_status field_float(float *out, const json_t *object, const char *name, double min, double max,
+                         infer_error *error) {
+    const json_t *value = field_get(object, name);
+    if (value && !is_within(value, min, max))
+        return REFUSE(error, "%s: must be a number from %g to %g", name, min, max);
+    if (value)
+        *out = (float)json_number_value(value);
+    return INFER_OK;
+}
+
+infer_status field_string(str *out, const json_t *object, const char *name, infer_error *error) {
+    const json_t *value = field_get(object, name);
+    if (value && !json_is_string(value))
+        return REFUSE(error, "%s: must be a string", name);
+    if (value)
+        *out = string_of(value);
+    return INFER_OK;
+}
+
+infer_status field_object(const json_t **out, const json_t *object, const char *name, infer_error *error) {
+    const json_t *value = field_get(object, name);
+    if (value && !json_is_object(value))
+        return REFUSE(error, "%s: must be an object", name);
+    if (value)
+        *out = value;
+    return INFER_OK;
+}
+
+infer_status field_require(const json_t *object, const char *name, infer_error *error) {
+    return field_get(object, name) ? INFER_OK : REFUSE(error, "%s: is required", name);
+}
+
+const char *field_spelling(const json_t *object, const char *const *names) {
+    for (const char *const *name = names; *name; name++)
+        if (field_get(object, *name))
+            return *name;
+    return names[0];
+}
+
+static bool equals_text(const json_t *value, const char *text) {
+    json_t *other = text ? json_loads(text, JSON_DECODE_ANY, NULL) : NULL;
+    const bool is_equal = json_is_number(value) && json_is_number(other)
+                              ? json_number_value(value) == json_number_value(other)
+                              : json_equal(value, other);
+    json_decref(other);
+    return is_equal;
+}
+
+infer_status fields_refuse(const json_t *object, const unsupported_field *table, infer_error *error) {
+    for (; table->name; table++) {
+        const json_t *value = field_get(object, table->name);
+        if (value && !equals_text(value, table->harmless))
+            return REFUSE(error, "%s: is not supported here, so it must be absent or %s", table->name,
+                          table->harmless ? table->harmless : "null");
+    }
+    return INFER_OK;
+}
+
+infer_status blame(const char *name, infer_status status, infer_error *error) {
+    if (status != INFER_OK)
+        infer_error_prefix(error, "%s", name);
+    return status;
+}
+
+str field_at_fault(const char *message) {
+    message += *message == '"';
+    return (str){message, strspn(message, "abcdefghijklmnopqrstuvwxyz0123456789_.[]")};
+}

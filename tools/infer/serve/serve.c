@@ -1,0 +1,236 @@
+/* infer serve: reads the flags, listens, loads the model, and then lends its thread to the engine. */
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "../draft_flags.h"
+#include "../output.h"
+#include "../sampling_flags.h"
+#include "../template.h"
+#include "../texts.h"
+#include "driver.h"
+#include "network.h"
+#include "postbox.h"
+#include "workers.h"
+
+enum {
+    USUAL_PARALLEL = 32,
+    MIN_CACHE_BYTES = 256 * MIB
+};
+
+typedef struct serving {
+    const char *host, *alias, *pooling, *reasoning, *reasoning_format;
+    int32_t port, reasoning_budget, max_cache_mib, max_reuse_mib;
+    bool embeds, reranks, hides_page;
+    sampling_flags sampling;
+    template_flags template;
+    draft_flags draft;
+
+    server server;
+    postbox postbox;
+    listener listener;
+    str_buffer template_source;
+    char *variables_json;
+    infer_model *draft_model;
+    infer_engine *engine;
+} serving;
+
+#define FIELD(name) offsetof(serving, name)
+
+static const flag server_flags[] = {
+    {"--host", "HOST", "the address to listen on (default: 127.0.0.1)", FLAG_TEXT, FIELD(host)},
+    {"--port", "N", "0 takes any free one (default: 8080)", FLAG_INT, FIELD(port), 0, 65535},
+    {"-a --alias", "NAME", "the model's name in the API (default: its file's)", FLAG_TEXT, FIELD(alias)},
+    {"-np --parallel", "N", "most replies that advance together (default: 32)", FLAG_INT,
+     FIELD(server.n_parallel), -1, 4096},
+    {"--max-queue", "N", "most requests that wait besides; more get 429 (default: 256)", FLAG_INT,
+     FIELD(server.max_waiting), 0, 1 << 20},
+    {"--max-cache", "MIB", "all caches together (default: 3/4 of the memory beside the weights)", FLAG_INT,
+     FIELD(max_cache_mib), 1, INT32_MAX},
+    {"-cram --cache-ram", "MIB", "of that, what is kept for later prompts; -1 is all (default: 1024)",
+     FLAG_INT, FIELD(max_reuse_mib), -1, INT32_MAX},
+    {"-to --timeout", "SECONDS", "close a connection that neither sends nor reads (default: 60)", FLAG_INT,
+     FIELD(server.timeout_seconds), 1, 1000000},
+    {"--no-webui --no-ui", NULL, "serve no chat page", FLAG_SWITCH, FIELD(hides_page)},
+    {"--embeddings --embedding", NULL, "give embeddings instead of text", FLAG_SWITCH, FIELD(embeds)},
+    {"--reranking --rerank", NULL, "give a reranker's scores", FLAG_SWITCH, FIELD(reranks)},
+    {"--pooling", "mean|cls|last|none|rank", "how tokens become an embedding (default: the model's)",
+     FLAG_CHOICE, FIELD(pooling)},
+    {"-n --predict --n-predict", "N", "most tokens in a reply (default: -1, no limit)", FLAG_INT,
+     FIELD(server.service.max_tokens), -1, INT32_MAX},
+    {"--reasoning-format", "auto|deepseek|deepseek-legacy|none",
+     "none puts thoughts in the content, and legacy there too", FLAG_CHOICE, FIELD(reasoning_format)},
+    {"-rea --reasoning", "on|off|auto", "the template's enable_thinking", FLAG_CHOICE, FIELD(reasoning)},
+    {"--reasoning-budget", "-1|0", "0 is --reasoning off", FLAG_INT, FIELD(reasoning_budget), -1, 0},
+
+    /* So that pasted llama-server commands run: these ask for what happens anyway, or change no reply. */
+    {"--metrics -cb --cont-batching -kvu --kv-unified --cache-prompt --no-context-shift --no-warmup --webui "
+     "--no-slots --no-mmproj --swa-full --log-disable",
+     NULL, NULL, FLAG_IGNORED},
+    {"--threads-http --cache-reuse -sps --slot-prompt-similarity --ctx-checkpoints", "N", NULL, FLAG_IGNORED},
+    {NULL},
+};
+
+static bool is_word(const char *given, const char *word) {
+    return given && strcmp(given, word) == 0;
+}
+
+/* ---- Settings ---- */
+
+static infer_status settle_flags(serving *s, model_flags *model, infer_error *error) {
+    s->reranks |= is_word(s->pooling, "rank");
+    if (s->reranks && s->pooling && !is_word(s->pooling, "rank"))
+        return FAIL(error, INFER_ERROR_ARGUMENT, "--reranking cannot be combined with --pooling %s",
+                    s->pooling);
+    s->server.n_parallel = s->server.n_parallel > 0 ? s->server.n_parallel : USUAL_PARALLEL;
+    s->server.shows_page = !s->hides_page;
+    TRY(draft_flags_settle(&s->draft, model, error));
+    return access_read_keys(&s->server.access, error);
+}
+
+static infer_status set_up_chats(serving *s, infer_error *error) {
+    service *service = &s->server.service;
+    service->reasoning = is_word(s->reasoning_format, "none") ? REASONING_IN_CONTENT
+                         : is_word(s->reasoning_format, "deepseek-legacy")
+                             ? REASONING_IN_CONTENT | REASONING_IN_FIELD
+                             : REASONING_IN_FIELD;
+    TRY(template_prepare(&service->chat, &s->template_source, &s->template, error));
+    const bool is_off = s->reasoning_budget == 0 || is_word(s->reasoning, "off");
+    if (!is_off && !is_word(s->reasoning, "on"))
+        return INFER_OK;
+    const char *given = s->template.variables_json;
+    json_t *variables = json_loads(given ? given : "{}", JSON_ALLOW_NUL, NULL);
+    output_json_set(&variables, "enable_thinking", json_boolean(!is_off));
+    service->chat.variables_json = s->variables_json = json_dumps(variables, 0);
+    json_decref(variables);
+    if (!s->variables_json)
+        return FAIL_MEMORY(error, "the template's variables");
+    service->chat.variables_json_length = strlen(s->variables_json);
+    return INFER_OK;
+}
+
+/* Past it requests wait, where otherwise the system would kill the process. A GPU reports when it is full. */
+static uint64_t usual_cache_limit(const infer_model_info *info) {
+    const long n_pages = sysconf(_SC_PHYS_PAGES);
+    if (info->n_gpu_layers > 0 || n_pages <= 0)
+        return 0;
+    const uint64_t n_bytes = (uint64_t)n_pages * (uint64_t)sysconf(_SC_PAGESIZE);
+    const uint64_t share = n_bytes > info->weight_bytes ? (n_bytes - info->weight_bytes) / 4 * 3 : 0;
+    return share > MIN_CACHE_BYTES ? share : MIN_CACHE_BYTES;
+}
+
+static infer_status create_engine(serving *s, const model_flags *model, infer_error *error) {
+    const service *service = &s->server.service;
+    infer_engine_options options = command_engine_options(model);
+    draft_flags_apply(&options, &s->draft, s->draft_model);
+    options.max_running = s->server.n_parallel;
+    options.max_cache_bytes =
+        s->max_cache_mib > 0 ? (uint64_t)s->max_cache_mib * MIB : usual_cache_limit(service->info);
+    options.max_reuse_bytes = s->max_reuse_mib < 0    ? UINT64_MAX
+                              : s->max_reuse_mib == 0 ? 1
+                                                      : (uint64_t)s->max_reuse_mib * MIB;
+    return infer_engine_create(&s->engine, service->model, &options, error);
+}
+
+static infer_status load(serving *s, model_flags *model, infer_error *error) {
+    service *service = &s->server.service;
+    TRY(set_up_chats(s, error));
+    TRY(command_locate_model(model, error));
+    model->output = s->reranks  ? INFER_OUTPUT_SCORES
+                    : s->embeds ? INFER_OUTPUT_EMBEDDINGS
+                                : command_usual_output(model);
+    TRY(draft_flags_load_model(&s->draft_model, &s->draft, model, error));
+    TRY(command_load_model(&service->model, model, 0, error));
+    service->info = infer_model_get_info(service->model);
+    service->name = s->alias ? s->alias : model->repository ? model->repository : base_name(model->path);
+    TRY(adapters_name(&service->adapters, service->name, error));
+    service->start_time = time(NULL);
+    service->pooling = s->pooling ? named_pooling(s->pooling) : (infer_pooling)service->info->pooling;
+    service->has_seed = s->sampling.seed >= 0;
+    TRY(sampling_flags_apply(&service->sampling, &s->sampling, service->model, error));
+    TRY(create_engine(s, model, error));
+
+    service->longest_prompt = model->cache.is_endless ? INT32_MAX : service->info->context_length;
+    const int32_t step_tokens = infer_engine_get_stats(s->engine)->max_step_tokens;
+    if (service->info->is_bidirectional && step_tokens < service->longest_prompt)
+        service->longest_prompt = step_tokens;
+    return INFER_OK;
+}
+
+/* ---- Running ---- */
+
+static void announce(const serving *s) {
+    const access_rules *access = &s->server.access;
+    if (!access->is_loopback && access->n_digests == 0)
+        output_note("anyone who can reach this address may use the model; --api-key prevents that");
+    output_note("serving %s, listening on %s", s->server.service.name, s->listener.url);
+}
+
+static infer_status load_and_drive(serving *s, model_flags *model, infer_error *error) {
+    TRY(load(s, model, error));
+    network_drain_on_signals(); /* until now there was nothing to finish */
+    s->server.is_ready = true;
+    announce(s);
+    return driver_run(&s->server, s->engine, network_drain, error);
+}
+
+/* Listening comes first, so that a busy port is reported at once and /health can tell of the loading. */
+static infer_status listen_and_serve(serving *s, model_flags *model, infer_error *error) {
+    TRY(listener_open(&s->listener, s->host, s->port, error));
+    s->server.access.is_loopback = s->listener.is_loopback;
+    network network;
+    TRY(network_start(&network, &s->server, s->listener.socket, error));
+    const infer_status status = load_and_drive(s, model, error);
+    network_stop(&network);
+    return status;
+}
+
+static infer_status serve(void *state, model_flags *model, infer_error *error) {
+    serving *s = state;
+    TRY(settle_flags(s, model, error));
+    TRY(postbox_open(&s->postbox, error));
+    workers workers = {0};
+    infer_status status = workers_start(&workers, &s->server, error);
+    if (status == INFER_OK)
+        status = listen_and_serve(s, model, error);
+    workers_stop(&workers, &s->server);
+    postbox_close(&s->postbox);
+    return status;
+}
+
+int serve_main(int argc, char **argv) {
+    serving s = {
+        .host = "127.0.0.1",
+        .port = 8080,
+        .reasoning_budget = -1,
+        .max_reuse_mib = 1024,
+        .sampling = sampling_flags_unset(),
+        .draft.max_tokens = -1,
+        .server = {.max_waiting = 256,
+                   .timeout_seconds = 60,
+                   .service.max_tokens = -1,
+                   .for_workers = EMPTY_QUEUE,
+                   .for_engine = EMPTY_QUEUE,
+                   .postbox = &s.postbox,
+                   .metrics.lock = PTHREAD_MUTEX_INITIALIZER},
+    };
+    const command serve_command = {
+        .name = "infer serve",
+        .synopsis = "(-m FILE | -hf REPO) [--port N] [flags]",
+        .about = "Serves OpenAI's API under /v1, and a chat page at /.",
+        .groups = {{"Server", server_flags, &s},
+                   {"Access", access_flag_table, &s.server.access},
+                   {"Sampling (for requests that do not say)", sampling_flag_table, &s.sampling},
+                   {"Chat template", template_flag_table, &s.template},
+                   {"Speculative decoding (replies stay the same)", draft_flag_table, &s.draft}},
+        .run = serve,
+    };
+    const int exit_status = command_main(&serve_command, argc, argv);
+    infer_engine_free(s.engine);
+    infer_model_free(s.server.service.model);
+    infer_model_free(s.draft_model);
+    adapters_release(&s.server.service.adapters);
+    access_release(&s.server.access);
+    infer_str_release(&s.template_source);
+    free(s.variables_json);
+    return exit_status;
+}
