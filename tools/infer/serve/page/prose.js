@@ -1,6 +1,6 @@
-// A model's text, shown as it arrives. It enters the page only as text nodes, and the only Markdown that has
-// an effect is a fence of backticks, which makes a box. What is shown is only ever added to, so a selection
-// outlasts the stream.
+// A model's text, shown as it arrives. It enters the page only as text nodes, and of Markdown it heeds two
+// things: an empty line ends a paragraph, and a fence of backticks makes a box. What is shown is only ever added
+// to, so a selection outlasts the stream.
 
 const FENCE = /^[ \t]*(`{3,})([^`]*)$/;
 const START_OF_FENCE = /^[ \t]*`{0,2}$/;
@@ -42,6 +42,8 @@ export class Prose {
 
   #showHeld() {
     if (!this.#held) return;
+    // The browser lays a whole block out again when it grows, so a long reply must not be a single one.
+    if (!this.#fence && this.#breaks.length > 1) this.#node = null;
     if (this.#node) this.#node.appendData(this.#breaks + this.#held);
     else this.#node = this.#openBlock().appendChild(new Text(this.#held));
     this.#breaks = this.#held = "";
