@@ -44,7 +44,7 @@ static void tool_choice_decides_what_may_be_called(void **state) {
         {"mistral",
          CHOOSE("'auto'"),
          {"", "a [b]", "a" F G, "[THINK]a"},
-         {"a[TOOL_CALLS]", G "a", "[TOOL_CALLS]h[ARGS]{}", "[TOOL_CALLS]f[ARGS]{}",
+         {"a[TOOL_CALLS]", (G "a"), "[TOOL_CALLS]h[ARGS]{}", "[TOOL_CALLS]f[ARGS]{}",
           "[TOOL_CALLS]g[ARGS]{\"a\": 1}"}},
         {"mistral", CHOOSE("'none'"), {"a", "[THINK]a[/THINK]b"}, {G, "a" G}},
         {"mistral", CHOOSE("'required'"), {F, G F, "[THINK]a[/THINK]" G}, {"", "a", "a" G, "[THINK]a"}},

@@ -49,6 +49,13 @@ class TemplateTest(InferTest):
         files = ("--chat-template-file", self.write("t.jinja", template), "-f", self.write("r.json", request))
         return infer("template", "-m", LLAMA, *files, *flags, env={"SOURCE_DATE_EPOCH": epoch, "TZ": "UTC"})
 
+    def test_as_served(self) -> None:
+        request = '{"messages": [{"role": "developer", "content": "a"}]}'
+        self.assertEqual(self.render("{{ messages[0].role }}", request=request).stdout, "developer")
+        self.assertEqual(
+            self.render("{{ messages[0].role }}", "--as-served", request=request).stdout, "system"
+        )
+
     def test_the_models_template(self) -> None:
         windows = "\ufeff" + HELLO.replace("\n", "\r\n")
         for content in [HELLO.encode(), windows.encode(), windows.encode("utf-16-le")]:

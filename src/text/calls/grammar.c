@@ -171,7 +171,7 @@ static grammar_node write_body(grammar_builder *b, const reply_rules *rules) {
     if (rules->needs_call)
         return calls_at_once;
     const grammar_node opening = write_pattern(b, has_messages(rules) ? rules->style->answer : "");
-    if (rules->answer_schema)
+    if (rules->answer_schema || !rules->format)
         return CHOICE(b, calls_at_once, SEQUENCE(b, opening, write_json_answer(b, rules)));
 
     const grammar_node answer = SEQUENCE(b, opening, write_text(b, rules, calls, GRAMMAR_NOTHING));

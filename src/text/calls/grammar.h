@@ -4,6 +4,7 @@
 
 #include "text/calls/rules.h"
 
+/* The rules have a format for calls, a schema for the answer, or both. */
 grammar_node infer_grammar_reply(grammar_builder *b, const reply_rules *rules);
 
 #endif
