@@ -18,4 +18,5 @@ target_sources(infer_tools PRIVATE resolve.c hub_cache.c hub_checkpoint.c hub_ch
 target_link_libraries(infer_tools PRIVATE PkgConfig::CURL PkgConfig::NETTLE)
 target_sources(infer_tools PRIVATE import.c import_config.c import_packed.c import_pooling.c import_rope.c
                                    import_rows.c import_scheme.c import_tensors.c import_ternary.c)
+target_sources(infer_tools PRIVATE import_adapter.c import_adapter_config.c)
 target_sources(infer_tools PRIVATE convert.c convert_maps.c convert_source.c convert_tensor.c imatrix.c mix.c)

@@ -5,6 +5,7 @@
 
 #include "common/import_tensors.h"
 #include "common/import_ternary.h"
+#include "models/tensors.h"
 
 /* A reordering of one axis: from `first` on, the source's [..][a][b][run] is wanted as [..][b][a][run].
  * Zeroed, it keeps the order. */
@@ -32,5 +33,10 @@ struct tensor_recipe {
     const safetensor *mxfp4_scales;
     ternary_matrix ternary;
 };
+
+/* Sets only the axes and the transforms, for the weight of a declaration. */
+infer_status infer_import_plan_matrix(tensor_recipe *out, const expected_tensor *wanted,
+                                      const tensor_decl *decl, const architecture *arch, const hparams *hp,
+                                      infer_error *error);
 
 #endif

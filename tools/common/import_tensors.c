@@ -336,6 +336,13 @@ static uint32_t transforms_of(const tensor_decl *decl, const architecture *arch)
     return arch->pairing == ROPE_ADJACENT ? transforms : transforms & ~(uint32_t)PAIR_HALVES;
 }
 
+infer_status infer_import_plan_matrix(tensor_recipe *out, const expected_tensor *wanted,
+                                      const tensor_decl *decl, const architecture *arch, const hparams *hp,
+                                      infer_error *error) {
+    *out = (tensor_recipe){.transforms = transforms_of(decl, arch)};
+    return plan_axes(out, wanted, false, hp, error);
+}
+
 static infer_status plan_stored(tensor_import *self, const tensor_decl *decl, bool is_bias, const hparams *hp,
                                 int32_t layer, infer_error *error) {
     expected_tensor wanted;

@@ -204,8 +204,11 @@ static int compare_names(const void *a, const void *b) {
     return strcmp(((const safetensor *)a)->name, ((const safetensor *)b)->name);
 }
 
-static infer_status load(open_checkpoint *self, const char *folder, infer_error *error) {
-    if (folder_has(folder, SINGLE_NAME))
+static infer_status load(open_checkpoint *self, const char *folder, const char *only_name,
+                         infer_error *error) {
+    if (only_name)
+        TRY(add_shard(self, folder, only_name, error));
+    else if (folder_has(folder, SINGLE_NAME))
         TRY(add_shard(self, folder, SINGLE_NAME, error));
     else if (folder_has(folder, INDEX_NAME))
         TRY(add_indexed_shards(self, folder, error));
@@ -236,8 +239,13 @@ static infer_status load(open_checkpoint *self, const char *folder, infer_error 
 }
 
 infer_status infer_safetensors_open(safetensors **out, const char *folder, infer_error *error) {
+    return infer_safetensors_open_file(out, folder, NULL, error);
+}
+
+infer_status infer_safetensors_open_file(safetensors **out, const char *folder, const char *name,
+                                         infer_error *error) {
     open_checkpoint *self = infer_alloc(NULL, 1, sizeof *self);
-    infer_status status = self ? load(self, folder, error) : FAIL_MEMORY(error, "a checkpoint");
+    infer_status status = self ? load(self, folder, name, error) : FAIL_MEMORY(error, "a checkpoint");
     *out = (safetensors *)self;
     if (status != INFER_OK) {
         infer_safetensors_close(*out);

@@ -35,6 +35,11 @@ typedef struct safetensors {
 /* Opens `folder`'s model.safetensors, or else the shards that model.safetensors.index.json names, or else its
  * only gptq_model-*.safetensors. */
 infer_status infer_safetensors_open(safetensors **out, const char *folder, infer_error *error);
+
+/* Opens just one file of the folder. Its name must outlive the result. */
+infer_status infer_safetensors_open_file(safetensors **out, const char *folder, const char *name,
+                                         infer_error *error);
+
 void infer_safetensors_close(safetensors *checkpoint);
 
 /* NULL if absent. */

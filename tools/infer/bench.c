@@ -247,6 +247,8 @@ static void print_setting(const benchmark *b, const model_flags *model) {
     output_escaped(str_from(model->path));
     printf(": %s, kernels %s, threads %d\n", infer_size_text(info->weight_bytes).text, info->kernel_layer,
            info->n_threads);
+    if (model->adapters.count > 0)
+        printf("adapters: %zu, shared out among the sequences\n", model->adapters.count);
     if (info->n_gpu_layers > 0)
         printf("runs on %s\n", info->placement);
     for (const device_rates *d = b->limits; d && d < b->limits + b->n_devices; d++)
@@ -454,6 +456,7 @@ static infer_status measure_limits(benchmark *b, infer_error *error) {
 
 static infer_status run_and_report(benchmark *b, const model_flags *model, size_t index, infer_error *error) {
     result r = {.work = b->works[index]};
+    r.work.adapters = &model->adapters;
     name_test(r.name, sizeof r.name, r.work);
     infer_status status = run_test(&r, b, error);
     infer_progress_end(&b->bar);
@@ -468,6 +471,8 @@ static infer_status run_and_report(benchmark *b, const model_flags *model, size_
 static infer_status run_benchmark(void *state, model_flags *model, infer_error *error) {
     benchmark *b = state;
     TRY(list_works(b, error));
+    if (b->peer_programs.n_items > 0 && model->adapters.count > 0)
+        return FAIL(error, INFER_ERROR_ARGUMENT, "llama-bench runs no adapters; drop --lora or --peer");
     TRY(list_peers(b, error));
     TRY(choose_output(model, b, error));
     TRY(size_engine(model, b, error));

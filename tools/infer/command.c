@@ -126,6 +126,14 @@ infer_status command_locate_model(model_flags *flags, infer_error *error) {
     return INFER_OK;
 }
 
+static infer_status load_adapters(model_flags *flags, const infer_model *model, infer_error *error) {
+    gguf_file *file;
+    TRY(command_open_file(&file, flags, error));
+    const infer_status status = adapter_flags_load(&flags->adapters, model, file, error);
+    infer_gguf_close(file);
+    return status;
+}
+
 infer_status command_load_model(infer_model **out, model_flags *flags, uint32_t load_flags,
                                 infer_error *error) {
     TRY(command_locate_model(flags, error));
@@ -145,7 +153,8 @@ infer_status command_load_model(infer_model **out, model_flags *flags, uint32_t 
                     n_threads);
         flags->n_threads = n_threads;
     }
-    return INFER_OK;
+    const bool needs_adapters = flags->adapters.count > 0 && !(load_flags & INFER_MODEL_VOCABULARY_ONLY);
+    return needs_adapters ? load_adapters(flags, *out, error) : INFER_OK;
 }
 
 infer_status command_create_engine(infer_engine **out, const infer_model *model, const model_flags *flags,
@@ -180,14 +189,21 @@ infer_status command_finish_request(infer_engine *engine, infer_error *error) {
     return INFER_OK;
 }
 
-infer_status command_read_context(uint64_t *most_bytes, infer_engine *engine, const infer_token *tokens,
-                                  int32_t n_tokens, infer_error *error) {
+infer_status command_submit(infer_engine *engine, const adapter_flags *adapters, infer_request request,
+                            infer_error *error) {
+    request.adapters = adapters->items;
+    request.n_adapters = adapters->count;
+    return infer_engine_submit(NULL, engine, &request, error);
+}
+
+infer_status command_read_context(uint64_t *most_bytes, infer_engine *engine, const adapter_flags *adapters,
+                                  const infer_token *tokens, int32_t n_tokens, infer_error *error) {
     const infer_request request = {.size = sizeof request,
                                    .tokens = tokens,
                                    .n_tokens = (size_t)n_tokens,
                                    .flags = INFER_REQUEST_PROMPT_ONLY | INFER_REQUEST_NO_REUSE,
                                    .n_context_tokens = n_tokens};
-    TRY(infer_engine_submit(NULL, engine, &request, error));
+    TRY(command_submit(engine, adapters, request, error));
     TRY(command_finish_request(engine, error));
     const uint64_t held = infer_engine_get_stats(engine)->cache_bytes;
     *most_bytes = held > *most_bytes ? held : *most_bytes;
@@ -248,6 +264,7 @@ static infer_status settle_model_flags(model_flags *model, const flag_list *posi
         return INFER_ERROR_ARGUMENT;
     }
     TRY(command_read_gpu_layers(model, "-ngl", error));
+    TRY(adapter_flags_settle(&model->adapters, error));
     TRY(cache_flags_settle(&model->cache, error));
     return split_overrides(&model->overrides, error);
 }
@@ -264,11 +281,12 @@ static infer_status run_command(const command *command, model_flags *model, cons
 
 int command_main(const command *command, int argc, char **argv) {
     model_flags model = {0};
-    flag_group groups[COUNT(command->groups) + 4];
+    flag_group groups[COUNT(command->groups) + 5];
     size_t n_groups = 0;
     for (; n_groups < COUNT(command->groups) && command->groups[n_groups].flags; n_groups++)
         groups[n_groups] = command->groups[n_groups];
     groups[n_groups++] = (flag_group){"Model", source_flags, &model};
+    groups[n_groups++] = (flag_group){"Model", adapter_flag_table, &model.adapters};
     groups[n_groups++] = (flag_group){"Compute", compute_flags, &model};
     groups[n_groups++] = (flag_group){"Cache (lossy)", cache_flag_table, &model.cache};
     groups[n_groups++] = (flag_group){"Placement", placement_flags, &model};
@@ -289,6 +307,7 @@ int command_main(const command *command, int argc, char **argv) {
         default: output_note("%s", error.message); exit_status = EXIT_FAILURE;
         }
     }
+    adapter_flags_release(&model.adapters);
     free(model.downloaded_path);
     infer_flags_release(&line);
     return exit_status;

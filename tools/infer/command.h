@@ -2,6 +2,7 @@
 #ifndef INFER_TOOL_COMMAND_H
 #define INFER_TOOL_COMMAND_H
 
+#include "adapter_flags.h"
 #include "cache_flags.h"
 #include "common/resolve.h"
 #include "gguf/gguf.h"
@@ -14,6 +15,7 @@ typedef struct model_flags {
     const char *isa, *activation_bits, *devices;
     const char *gpu_layers; /* as typed */
     cache_flags cache;
+    adapter_flags adapters;
     int32_t context_length, n_threads, max_step_tokens;
     int32_t n_gpu_layers, n_cpu_expert_layers; /* as in infer_model_options */
     float mlp_sparsity;
@@ -41,7 +43,8 @@ infer_status command_read_gpu_layers(model_flags *model, const char *flag_name, 
 /* Sets flags->path, after downloading what -hf names. Check the other flags first. */
 infer_status command_locate_model(model_flags *flags, infer_error *error);
 
-/* Locates and loads. `load_flags` are INFER_MODEL_* beyond those that the command line asks for. */
+/* Locates and loads, with any adapters. `load_flags` are INFER_MODEL_* beyond those that the command line
+ * asks for. */
 infer_status command_load_model(infer_model **out, model_flags *flags, uint32_t load_flags,
                                 infer_error *error);
 infer_status command_create_engine(infer_engine **out, const infer_model *model, const model_flags *flags,
@@ -67,10 +70,14 @@ infer_status command_next_event(const infer_event **event, infer_engine *engine,
 /* Runs the engine's only request to its end. */
 infer_status command_finish_request(infer_engine *engine, infer_error *error);
 
+/* Submits a request under all of the adapters. */
+infer_status command_submit(infer_engine *engine, const adapter_flags *adapters, infer_request request,
+                            infer_error *error);
+
 /* Reads a context anew, for the next requests to extend. Raises `*most_bytes` to the size of its cache, as
  * any eviction left it. */
-infer_status command_read_context(uint64_t *most_bytes, infer_engine *engine, const infer_token *tokens,
-                                  int32_t n_tokens, infer_error *error);
+infer_status command_read_context(uint64_t *most_bytes, infer_engine *engine, const adapter_flags *adapters,
+                                  const infer_token *tokens, int32_t n_tokens, infer_error *error);
 
 /* The commands. argv[0] is the command's name. */
 int generate_main(int argc, char **argv, const char *about);

@@ -240,6 +240,8 @@ static infer_status generate(void *state, model_flags *model, infer_error *error
 
     TRY(draft_flags_load_model(&s->draft_model, &g->draft, model, error));
     TRY(command_load_model(&s->model, model, 0, error));
+    s->request.adapters = model->adapters.items;
+    s->request.n_adapters = model->adapters.count;
     TRY(sampling_flags_apply(&s->sampling, &g->sampling, s->model, error));
     TRY(constraint_flags_apply(&s->request, &s->sampling, &g->constraint, s->model, error));
     infer_engine_options options = command_engine_options(model);

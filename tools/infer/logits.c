@@ -55,7 +55,7 @@ static infer_status dump_logits(void *state, model_flags *model, infer_error *er
                              .n_tokens = d->tokens.n_items,
                              .flags = INFER_REQUEST_PROMPT_ONLY | INFER_REQUEST_PROMPT_LOGITS,
                              .n_context_tokens = d->n_context};
-    infer_status status = infer_engine_submit(NULL, d->engine, &request, error);
+    infer_status status = command_submit(d->engine, &model->adapters, request, error);
     /* An id outside the vocabulary is well spelled, so it is a failure and not wrong usage. */
     TRY(status == INFER_ERROR_ARGUMENT ? INFER_ERROR_FORMAT : status);
     TRY(infer_output_open(&d->file, d->path, error));

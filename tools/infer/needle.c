@@ -37,6 +37,7 @@ typedef struct search {
     infer_prompt *prompt;
     infer_model *model;
     infer_engine *engine;
+    const adapter_flags *adapters;
     int32_t context_length;
     needle needles[N_NEEDLES];
     infer_token *tokens; /* [context_length] */
@@ -154,7 +155,7 @@ static infer_status ask(search *s, int32_t depth, infer_error *error) {
                                    .n_top_logprobs = 1,
                                    .first_prompt_event = s->n_haystack + n->n_cue - 1,
                                    .n_context_tokens = s->n_haystack};
-    TRY(infer_engine_submit(NULL, s->engine, &request, error));
+    TRY(command_submit(s->engine, s->adapters, request, error));
     bool is_found = true;
     double logprob = 0;
     const infer_event *event;
@@ -174,7 +175,7 @@ static infer_status ask(search *s, int32_t depth, infer_error *error) {
 static infer_status search_haystack(search *s, const infer_token *hay, infer_error *error) {
     TRY(make_needles(s, error));
     TRY(build_haystack(s, hay, error));
-    TRY(command_read_context(&s->kv_bytes, s->engine, s->tokens, s->n_haystack, error));
+    TRY(command_read_context(&s->kv_bytes, s->engine, s->adapters, s->tokens, s->n_haystack, error));
     for (int32_t depth = 0; depth < N_NEEDLES; depth++)
         TRY(ask(s, depth, error));
     return INFER_OK;
@@ -209,6 +210,7 @@ static infer_status search_text(void *state, model_flags *model, infer_error *er
     TRY(input_default_to_stdin(&s->text_path, "no text: give -f FILE", error));
     TRY(infer_input_read_prompt(&s->text, s->text_path, error));
     TRY(command_load_model(&s->model, model, 0, error));
+    s->adapters = &model->adapters;
     TRY(command_create_engine(&s->engine, s->model, model, error));
     TRY(infer_prompt_from_text(&s->prompt, s->model, s->text.data, s->text.length, INFER_TEXT_NO_BOS, error));
     size_t n_tokens;

@@ -26,6 +26,7 @@ typedef struct stretch {
 typedef struct predictor {
     infer_model *model;
     infer_engine *engine;
+    adapter_flags adapters; /* borrowed */
 } predictor;
 
 typedef struct scoring {
@@ -72,17 +73,17 @@ static infer_status score_position(scoring *s, infer_token next_token, infer_err
 
 /* The first half is a request of its own, whose cache the second then extends. Between the two, the engine
  * holds exactly the pages that the scored predictions start from. */
-static infer_status begin_chunk(uint64_t *kv_bytes, const scoring *s, infer_engine *engine,
+static infer_status begin_chunk(uint64_t *kv_bytes, const scoring *s, const predictor *p,
                                 infer_error *error) {
     const int32_t n_context = first_scored_position(s->chunk_tokens);
-    TRY(command_read_context(kv_bytes, engine, s->chunk, n_context, error));
+    TRY(command_read_context(kv_bytes, p->engine, &p->adapters, s->chunk, n_context, error));
     const infer_request request = {.size = sizeof request,
                                    .tokens = s->chunk,
                                    .n_tokens = (size_t)s->chunk_tokens - 1,
                                    .flags = INFER_REQUEST_PROMPT_ONLY | INFER_REQUEST_PROMPT_LOGITS,
                                    .first_prompt_event = n_context,
                                    .n_context_tokens = n_context};
-    return infer_engine_submit(NULL, engine, &request, error);
+    return command_submit(p->engine, &p->adapters, request, error);
 }
 
 static infer_status score_chunk(scoring *s, const infer_token *tokens, infer_error *error) {
@@ -91,9 +92,9 @@ static infer_status score_chunk(scoring *s, const infer_token *tokens, infer_err
     if (info->adds_bos)
         s->chunk[0] = info->bos_token;
 
-    TRY(begin_chunk(&s->kv_bytes, s, s->subject.engine, error));
+    TRY(begin_chunk(&s->kv_bytes, s, &s->subject, error));
     if (s->base.engine)
-        TRY(begin_chunk(&(uint64_t){0}, s, s->base.engine, error));
+        TRY(begin_chunk(&(uint64_t){0}, s, &s->base, error));
     for (int32_t position = first_scored_position(s->chunk_tokens); position < s->chunk_tokens - 1;
          position++)
         TRY(score_position(s, s->chunk[position + 1], error));
@@ -143,7 +144,7 @@ static infer_status score_stream(scoring *s, const infer_token *tokens, size_t n
                                    .flags = INFER_REQUEST_PROMPT_ONLY | INFER_REQUEST_PROMPT_LOGITS,
                                    .first_prompt_event = first,
                                    .n_context_tokens = first};
-    TRY(infer_engine_submit(NULL, s->subject.engine, &request, error));
+    TRY(command_submit(s->subject.engine, &s->subject.adapters, request, error));
     const int64_t n_scored = (int64_t)n_tokens - 1 - first, n = n_scored < N_STRETCHES ? 1 : N_STRETCHES;
     progress_bar bar = {.label = "scoring"};
     infer_status status = INFER_OK;
@@ -157,6 +158,7 @@ static infer_status score_stream(scoring *s, const infer_token *tokens, size_t n
 
 static infer_status load_predictor(predictor *p, model_flags *flags, infer_error *error) {
     TRY(command_load_model(&p->model, flags, 0, error));
+    p->adapters = flags->adapters;
     return command_create_engine(&p->engine, p->model, flags, error);
 }
 

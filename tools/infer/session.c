@@ -52,7 +52,9 @@ static infer_status submit(infer_request_id *id, session *session, const infer_r
 
 infer_status session_read_prompt(reply *out, session *session, const infer_prompt *prompt,
                                  infer_error *error) {
-    infer_request request = {sizeof request, .flags = INFER_REQUEST_PROMPT_ONLY};
+    infer_request request = {sizeof request, .flags = INFER_REQUEST_PROMPT_ONLY,
+                             .adapters = session->request.adapters,
+                             .n_adapters = session->request.n_adapters};
     request.tokens = infer_prompt_tokens(&request.n_tokens, prompt);
     const size_t context_length = (size_t)infer_model_get_info(session->model)->context_length;
     if (request.n_tokens < 2 || (request.n_tokens > context_length && !session->is_endless))

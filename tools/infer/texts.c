@@ -102,6 +102,7 @@ infer_pooling named_pooling(const char *name) {
 infer_status texts_open(text_batch *b, model_flags *model, infer_output output, infer_error *error) {
     model->output = output;
     TRY(command_load_model(&b->model, model, 0, error));
+    b->adapters = &model->adapters;
     infer_engine_options options = command_engine_options(model);
     options.max_running = b->n_parallel = b->n_parallel > 0 ? b->n_parallel : DEFAULT_PARALLEL;
     return infer_engine_create(&b->engine, b->model, &options, error);
@@ -124,6 +125,8 @@ static infer_status submit_text(text_batch *b, const text_task *task, size_t ind
                           error));
     infer_embedding_request request = task->request;
     request.tokens = infer_prompt_tokens(&request.n_tokens, prompt);
+    request.adapters = b->adapters->items;
+    request.n_adapters = b->adapters->count;
     request.user = &b->texts[index];
     const infer_status status = submit_tokens(b, &request, error);
     infer_prompt_free(prompt);

@@ -16,6 +16,7 @@ typedef struct text_batch {
     size_t n_texts, capacity;
     infer_model *model;
     infer_engine *engine;
+    const adapter_flags *adapters;
 } text_batch;
 
 extern const flag text_batch_flags[];

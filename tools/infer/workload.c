@@ -36,16 +36,21 @@ static infer_request random_request(const run *r, int32_t sequence, int32_t n_to
         state = state * 6364136223846793005U + 1442695040888963407U; /* Knuth's MMIX generator */
         r->tokens[i] = (infer_token)((state >> 32) % (uint64_t)r->n_vocab);
     }
+    const size_t n = r->work.adapters->count, n_sequences = (size_t)r->work.n_sequences;
+    const size_t first = (size_t)sequence * n / n_sequences, end = (size_t)(sequence + 1) * n / n_sequences;
     return (infer_request){.size = sizeof(infer_request),
                            .tokens = r->tokens,
                            .n_tokens = (size_t)n_tokens,
                            .sampling = &greedy,
-                           .flags = INFER_REQUEST_IGNORE_EOS};
+                           .flags = INFER_REQUEST_IGNORE_EOS,
+                           .adapters = r->work.adapters->items + first,
+                           .n_adapters = end > first ? end - first : n > 0};
 }
 
 static infer_status submit_prompt(infer_request_id *id, const run *r, const infer_request *request,
                                   infer_error *error) {
-    const infer_embedding_request text = {sizeof text, request->tokens, request->n_tokens};
+    const infer_embedding_request text = {sizeof text, request->tokens, request->n_tokens,
+                                          .adapters = request->adapters, .n_adapters = request->n_adapters};
     return r->embeds ? infer_engine_submit_embedding(id, r->engine, &text, error)
                      : infer_engine_submit(id, r->engine, request, error);
 }

@@ -4,12 +4,14 @@
 
 #include <stdbool.h>
 
+#include "adapter_flags.h"
 #include "profile.h"
 
 /* One row of a benchmark: a prompt or a generation, never both, after n_depth tokens in each sequence. A
  * prompt at a depth has one sequence, because the engine keeps the cache of one finished request. */
 typedef struct workload {
     int32_t n_prompt, n_gen, n_depth, n_sequences;
+    const adapter_flags *adapters; /* which the sequences share out evenly */
 } workload;
 
 typedef struct timing {

@@ -17,5 +17,8 @@ target_sources(infer_quantize PRIVATE budget.c choose.c knapsack.c sample_text.c
 # Dropping sublayers, and pruning.
 target_sources(infer_quantize PRIVATE drop.c drop_gate_norm.c drop_kl.c sparse_types.c)
 
+# Converting PEFT's adapters.
+target_sources(infer_quantize PRIVATE adapter.c)
+
 add_executable(quantize main.c)
 target_link_libraries(quantize PRIVATE infer_quantize)

@@ -5,6 +5,7 @@
 
 #include "base/memory.h"
 #include "common/mix.h"
+#include "quantize/adapter.h"
 #include "quantize/drop.h"
 #include "quantize/sparse_types.h"
 #include "quantize/steps.h"
@@ -79,6 +80,12 @@ static const flag text_flags[] = {
     {"--save-imatrix", "FILE",
      "write the importance matrix of --calib's tokens for llama-quantize; OUT and TYPE may be left out",
      FLAG_TEXT, offsetof(settings, imatrix_out)},
+    {NULL},
+};
+
+static const flag adapter_flags[] = {
+    {"--lora", "FOLDER", "write PEFT's adapter as a GGUF adapter for the GGUF model IN; leave out TYPE",
+     FLAG_TEXT, offsetof(settings, adapter)},
     {NULL},
 };
 
@@ -200,9 +207,32 @@ static int read_pruning(settings *s, const flag_command *command) {
     return FLAGS_PARSED;
 }
 
+/* No other flag applies, so the command line has just the flag, with or without "=", and two paths. */
+static int read_adapter_arguments(settings *s, const flag_command *command, int argc) {
+    if (command->positionals.n_items != 2 || argc > 5 || s->dry_run)
+        return infer_usage_error(
+            command, "expected only IN and OUT, as in: quantize --lora FOLDER model.gguf adapter.gguf");
+    s->in = command->positionals.items[0];
+    s->out = command->positionals.items[1];
+    return FLAGS_PARSED;
+}
+
+static int read_model_arguments(settings *s, const flag_command *command) {
+    int status = check_text_flags(s, command);
+    if (status == FLAGS_PARSED)
+        status = read_arguments(s, command);
+    if (status == FLAGS_PARSED)
+        status = read_budget(s, command);
+    if (status == FLAGS_PARSED)
+        status = read_pruning(s, command);
+    return status == FLAGS_PARSED ? check_drop_flags(s, command) : status;
+}
+
 static int run(const settings *s) {
     infer_error error;
-    if (infer_quantize(s, &error) == INFER_OK)
+    const infer_status status =
+        s->adapter ? infer_convert_adapter(s->out, s->adapter, s->in, &error) : infer_quantize(s, &error);
+    if (status == INFER_OK)
         return EXIT_SUCCESS;
     fprintf(stderr, "quantize: %s\n", error.message);
     return EXIT_FAILURE;
@@ -224,6 +254,7 @@ int main(int argc, char **argv) {
                                  {"Pruning, which llama.cpp cannot run", prune_flags, &s},
                                  {"Dropping sublayers, which llama.cpp cannot run", drop_flags, &s},
                                  {"Texts", text_flags, &s},
+                                 {"Adapters", adapter_flags, &s},
                                  {"Running", run_flags, &s},
                                  {"Downloading", hub_flags, &s.hub}};
     flag_command command = {
@@ -236,15 +267,7 @@ int main(int argc, char **argv) {
     };
     int status = infer_flags_parse(&command, argc, argv);
     if (status == FLAGS_PARSED)
-        status = check_text_flags(&s, &command);
-    if (status == FLAGS_PARSED)
-        status = read_arguments(&s, &command);
-    if (status == FLAGS_PARSED)
-        status = read_budget(&s, &command);
-    if (status == FLAGS_PARSED)
-        status = read_pruning(&s, &command);
-    if (status == FLAGS_PARSED)
-        status = check_drop_flags(&s, &command);
+        status = s.adapter ? read_adapter_arguments(&s, &command, argc) : read_model_arguments(&s, &command);
     if (status == FLAGS_PARSED)
         status = run(&s);
     infer_flags_release(&command);

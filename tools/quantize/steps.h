@@ -13,6 +13,7 @@ enum {
 
 typedef struct settings {
     const char *in;
+    const char *adapter;           /* PEFT's folder, which is then converted instead of `in`; or NULL */
     const char *out, *imatrix_out; /* each may be NULL */
     convert_options convert;       /* without a type if only the importance matrix is wanted */
     budget budget;                 /* for the type "auto" */
