@@ -8,7 +8,7 @@ import sys
 import unittest
 from typing import Any, Literal
 
-from cli.tiny import LLAMA, InferTest, tiny_model
+from cli.tiny import END_OF_TEXT, LLAMA, N_VOCAB, InferTest, tiny_model
 from serve.server import HELLO, Server, ServerTest, literal
 
 from support.programs import REPOSITORY
@@ -16,6 +16,7 @@ from support.programs import REPOSITORY
 try:
     import openai
     import pydantic
+    from openai.lib.streaming.chat import ChatCompletionStreamState
 except ImportError:
     print("skipped: the openai package is absent; tests/run.sh installs it")
     sys.exit(77)
@@ -80,7 +81,8 @@ class Generating(ServerTest):
         self.assertEqual(len(whole.choices[0].logprobs.content), len(expected["tokens"]))
         with self.client.chat.completions.stream(stream_options={"include_usage": True}, **request) as stream:
             streamed = stream.until_done().current_completion_snapshot
-        for a, b in zip(whole.choices, streamed.choices, strict=True):
+        self.assertEqual((len(whole.choices), len(streamed.choices)), (2, 2))
+        for a, b in zip(whole.choices, streamed.choices):
             self.assertEqual((b.message.role, b.message.content), ("assistant", a.message.content))
             self.assertEqual((b.finish_reason, b.logprobs.content), (a.finish_reason, a.logprobs.content))
         self.assertEqual(streamed.usage.total_tokens, whole.usage.total_tokens)
@@ -142,19 +144,28 @@ class Generating(ServerTest):
             self.assertIn("# TYPE infer_generated_tokens_total counter\n", root.get("/metrics", cast_to=str))
 
 
-class Tools(InferTest):
+def templated(name: str, begins: str = "closed") -> Server:
+    """`begins` says whether the reply starts inside its reasoning."""
+    template = ("--chat-template-file", TEMPLATES / f"{name}.jinja")
+    return Server("-c", 2048, *template, "--chat-template-kwargs", json.dumps({"begins": begins}))
+
+
+class ToolsAndReasoning(InferTest):
     def both_ways(self, client: openai.OpenAI, **request: Any) -> Any:
-        whole = client.chat.completions.create(model="tiny", tools=TOOLS, **request).choices[0]
-        with client.chat.completions.stream(model="tiny", tools=TOOLS, **request) as stream:
-            streamed = stream.get_final_completion().choices[0]
+        request = {"model": "tiny", "messages": HELLO, "seed": 1} | request
+        whole = client.chat.completions.create(**request).choices[0]
+        state = ChatCompletionStreamState()
+        for chunk in client.chat.completions.create(stream=True, **request):
+            state.handle_chunk(chunk)
         first, second = (
             (
                 choice.finish_reason,
                 choice.message.content or "",
                 getattr(choice.message, "reasoning_content", None),
                 [(call.function.name, call.function.arguments) for call in choice.message.tool_calls or []],
+                len({call.id for call in choice.message.tool_calls or []}),
             )
-            for choice in (whole, streamed)
+            for choice in (whole, state.current_completion_snapshot.choices[0])
         )
         self.assertEqual(first, second)
         return whole
@@ -162,11 +173,8 @@ class Tools(InferTest):
     def test_a_forced_call_and_its_result(self) -> None:
         forced = {"type": "function", "function": {"name": "history"}}
         for name in ["qwen", "qwen-tags", "llama", "gemma", "mistral", "deepseek-v3.1"]:
-            flags = ("-c", 2048, "--chat-template-file", TEMPLATES / f"{name}.jinja")
-            with self.subTest(name), Server(*flags) as server, connect(server) as client:
-                choice = self.both_ways(
-                    client, messages=HELLO, tool_choice=forced, parallel_tool_calls=False, seed=1
-                )
+            with self.subTest(name), templated(name) as server, connect(server) as client:
+                choice = self.both_ways(client, tools=TOOLS, tool_choice=forced, parallel_tool_calls=False)
                 [call] = choice.message.tool_calls
                 self.assertEqual((choice.finish_reason, call.function.name), ("tool_calls", "history"))
                 self.assertRegex(call.id, r"\A[A-Za-z0-9]{9}\Z")
@@ -176,30 +184,29 @@ class Tools(InferTest):
                     choice.message,
                     {"role": "tool", "tool_call_id": call.id, "content": "rain"},
                 ]
-                reply = client.chat.completions.create(
-                    model="tiny", messages=messages, tools=TOOLS, tool_choice="none", max_tokens=4
+                reply = self.both_ways(
+                    client, messages=messages, tools=TOOLS, tool_choice="none", max_tokens=4
                 )
-                self.assertIsNone(reply.choices[0].message.tool_calls)
+                self.assertIsNone(reply.message.tool_calls)
 
-    def test_reasoning_content_and_two_calls_in_one_reply(self) -> None:
-        """Biases leave the tiny model no choice but the ones that a script makes."""
-        calls = [{"name": name, "arguments": {"city": "東京", "days": 2}} for name in ["forecast", "history"]]
-        text = "<think>\nHm\n</think>\n\nSure." + "".join(
-            f"\n<tool_call>\n{json.dumps(call, ensure_ascii=False)}\n</tool_call>" for call in calls
-        )
-        with (
-            Server("-c", 2048, "--chat-template-file", TEMPLATES / "qwen.jinja") as server,
-            connect(server) as client,
-        ):
-            choice = self.both_ways(client, messages=HELLO, extra_body={"grammar": literal(text)})
-        message = choice.message
-        self.assertEqual((message.reasoning_content, message.content), ("Hm", "Sure."))
-        found = [
-            {"name": c.function.name, "arguments": json.loads(c.function.arguments)}
-            for c in message.tool_calls
-        ]
-        self.assertEqual(found, calls)
-        self.assertNotEqual(*(call.id for call in message.tool_calls))
+    def test_calls_go_on_until_the_reply_is_cut_off(self) -> None:
+        no_end = {str(token): -100 for token in range(END_OF_TEXT, N_VOCAB)}
+        with templated("qwen") as server, connect(server) as client:
+            choice = self.both_ways(
+                client, tools=TOOLS, tool_choice="required", logit_bias=no_end, max_tokens=400
+            )
+        calls = choice.message.tool_calls
+        self.assertEqual((choice.finish_reason, choice.message.content), ("length", None))
+        self.assertGreater(len({call.id for call in calls}), 2)
+        for call in calls[:-1]:
+            Weather.model_validate_json(call.function.arguments)
+
+    def test_reasoning(self) -> None:
+        with templated("qwen", "open") as server, connect(server) as client:
+            message = self.both_ways(
+                client, extra_body={"grammar": literal("Hm, é\n</think>\n\nSure.")}
+            ).message
+        self.assertEqual((message.reasoning_content, message.content), ("Hm, é", "Sure."))
 
 
 class Encoding(InferTest):

@@ -37,7 +37,6 @@ BAD_SETTINGS: dict[str, list[Any]] = {
     "logprobs": ["all", 33],
     "grammar": [5, "root ::= missing"],
     "json_schema": [{"type": "nothing"}],
-    "response_format": ["json"],
     "lora": [5],
     "mirostat": [2],
     "typical_p": [0.5],
@@ -80,13 +79,14 @@ class Fields(ServerTest):
         self.refuse(CHAT, "stream_options.include_usage", messages=HELLO, stream_options={"include_usage": 1})
         self.refuse(COMPLETIONS, "prompt[1]", "context length is 512", prompt=["a", "x" * 600])
         self.refuse(COMPLETIONS, "response_format.type", prompt="a", response_format={"type": "xml"})
+        self.refuse(CHAT, "response_format.type", messages=HELLO, response_format="json")
         self.refuse(COMPLETIONS, "n", "2048", prompt=["a"] * 17, n=128)
         self.refuse(COMPLETIONS, "grammar", "json_schema", prompt="a", grammar='root ::= "a"', json_schema={})
         self.refuse("/tokenize", "content")
         self.refuse("/detokenize", "tokens", tokens=[N_VOCAB])
 
     def test_content_that_is_not_text_is_refused(self) -> None:
-        for content in [5, [{"type": "image_url", "image_url": {"url": "data:,"}}]]:
+        for content in [5, None, [{"type": "image_url", "image_url": {"url": "data:,"}}]]:
             response = self.server.request("POST", CHAT, {"messages": [{"role": "user", "content": content}]})
             self.assertEqual(response.status, 400)
             self.assertRegex(response.json["error"]["param"], r"^messages\[0\]\.content")

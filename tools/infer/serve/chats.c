@@ -112,19 +112,24 @@ static void put_calls(writer *w, choice *c, bool streams) {
 static void put_choice(writer *w, void *state, const generation *g) {
     choice *c = state;
     const bool streams = g->exchange->streams;
+    if (streams && !c->has_role) { /* alone, as OpenAI's client counts a first chunk's logprobs twice */
+        put_literal(w, "delta", "{\"role\":\"assistant\",\"content\":\"\"}");
+        put_literal(w, "logprobs", "null");
+        c->has_role = true;
+        return;
+    }
     put_open(w, streams ? "delta" : "message", '{');
-    if (!c->has_role)
+    if (!streams)
         put_name(w, "role", "assistant");
-    if (c->content.text.length > 0 || (!c->has_role && c->n_calls == 0))
+    if (c->content.text.length > 0 || (!streams && c->n_calls == 0))
         put_and_clear(w, "content", &c->content);
-    else if (!c->has_role)
+    else if (!streams)
         put_literal(w, "content", "null");
     if (c->reasoning.text.length > 0)
         put_and_clear(w, "reasoning_content", &c->reasoning);
     if (first_call_with_news(c) < c->n_calls)
         put_calls(w, c, streams);
     put_close(w, "}");
-    c->has_role = true;
 
     if (g->settings.request.flags & INFER_REQUEST_LOGPROBS && (!streams || c->logprobs.text.length > 0)) {
         put_open(w, "logprobs", '{');

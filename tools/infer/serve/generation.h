@@ -15,7 +15,7 @@ typedef struct dialect {
     infer_status (*gather)(void *choice, generation *g, const infer_prompt *prompt, const infer_event *event,
                            infer_error *error);
     bool (*has_news)(const void *choice);
-    /* Writes the fields that hold what was gathered, and forgets that. */
+    /* Writes the fields that hold what was gathered, or in a stream some of it, and forgets that. */
     void (*put)(writer *w, void *choice, const generation *g);
     const char *(*stop_reason)(const void *choice); /* NULL: always "stop" */
     void (*release)(void *choice);

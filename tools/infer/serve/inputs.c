@@ -50,6 +50,20 @@ infer_status inputs_add_prompts(exchange *x, const json_t *request, const char *
     return INFER_OK;
 }
 
+/* A template would print anything else, such as an image's URL, as if it were the message. */
+static infer_status check_content(const json_t *message, size_t index, infer_error *error) {
+    const json_t *content = field_get(message, "content"), *part;
+    const str role = string_of(field_get(message, "role"));
+    const bool is_required = str_is(role, "user") || str_is(role, "system") || str_is(role, "developer");
+    if (content ? !json_is_string(content) && !json_is_array(content) : is_required)
+        return REFUSE(error, "messages[%zu].content: must be a string or an array of parts", index);
+    for (size_t i = 0; (part = json_array_get(content, i)); i++)
+        if (!str_is(string_of(field_get(part, "type")), "text") || !json_is_string(field_get(part, "text")))
+            return REFUSE(error, "messages[%zu].content[%zu]: only parts of the type \"text\" are supported",
+                          index, i);
+    return INFER_OK;
+}
+
 /* The library names the fields that it checks, but a template's own complaints name none. */
 static bool names_chat_field(const char *message) {
     static const char *const fields[] = {
@@ -72,8 +86,11 @@ infer_status inputs_read_chat(infer_prompt **out, const exchange *x, const json_
                                                     {"web_search_options"},
                                                     {NULL}};
     TRY(fields_refuse(request, unsupported, error));
-    if (json_array_size(field_get(request, "messages")) == 0)
+    const json_t *messages = field_get(request, "messages");
+    if (json_array_size(messages) == 0)
         return REFUSE(error, "messages: must be an array of at least one message");
+    for (size_t i = 0; i < json_array_size(messages); i++)
+        TRY(check_content(json_array_get(messages, i), i, error));
     bool opens_turn = true;
     TRY(field_bool(&opens_turn, request, "add_generation_prompt", error));
 
