@@ -145,6 +145,7 @@ class SchemaTest(unittest.TestCase):
             ({"not": NULL}, "not"),
             ({"oneOf": [INTEGER, {"type": "number"}]}, "oneOf"),
             ({"oneOf": [record(a=NULL), record(b=NULL)]}, "oneOf"),
+            ({"const": "a@b", "not": {"format": "email"}}, "not"),
             ({"minProperties": 2}, "minProperties"),
             ({**record(a=NULL, b=NULL), "maxProperties": 1}, "maxProperties"),
             ({"enum": [[1]], "items": STRING}, "enum"),

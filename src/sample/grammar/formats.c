@@ -18,12 +18,18 @@
 #define IPV4          OCTET "(\\." OCTET "){3}"
 #define GROUP         HEX "{1,4}"
 #define GROUPS(more)  "(" GROUP "(:" GROUP "){0," #more "})?" /* at most one more than that */
-#define IPV6                                                                                                 \
-    "(" GROUP "(:" GROUP                                                                                     \
-    "){7}|::" GROUPS(6) "|" GROUP "::" GROUPS(5) "|(" GROUP ":){2}:" GROUPS(4) "|(" GROUP ":){3}:" GROUPS(   \
-        3) "|(" GROUP ":){4}:" GROUPS(2) "|(" GROUP ":){5}:" GROUPS(1) "|(" GROUP ":){6}:(" GROUP            \
-                                                                       ")?|(" GROUP ":){7}:|::(ffff:)?" IPV4 \
-                                                                       ")"
+// clang-format off
+#define IPV6 "(" GROUP "(:" GROUP "){7}"    \
+             "|::"                GROUPS(6) \
+             "|(" GROUP ":){1}:"  GROUPS(5) \
+             "|(" GROUP ":){2}:"  GROUPS(4) \
+             "|(" GROUP ":){3}:"  GROUPS(3) \
+             "|(" GROUP ":){4}:"  GROUPS(2) \
+             "|(" GROUP ":){5}:"  GROUPS(1) \
+             "|(" GROUP ":){6}:"  GROUPS(0) \
+             "|(" GROUP ":){7}:"            \
+             "|::(ffff:)?" IPV4 ")"
+// clang-format on
 
 /* Short labels and few of them keep a name within its 253 characters. */
 #define LABEL      "[a-zA-Z0-9]([a-zA-Z0-9-]{0,38}[a-zA-Z0-9])?"

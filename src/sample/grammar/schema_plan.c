@@ -58,7 +58,8 @@ typedef struct exclusion {
 
 static bool has_no_value(schema_reader *r, const schema_set *set) {
     return !infer_schema_types(set) ||
-           (infer_schema_lists_values(set) && !infer_schema_next_value(&(listed_values){r, set}));
+           (infer_schema_lists_values(set) &&
+            !infer_schema_next_value(&(listed_values){r, set, .ignores_formats = true}));
 }
 
 static bool has_clashing_property(exclusion *e, const schema_set *both) {

@@ -28,26 +28,31 @@ static term read_format(schema_reader *r, const json_t *schema) {
     return TERM_NONE;
 }
 
-term infer_schema_string_content(schema_reader *r, const schema_set *set) {
+static term read_content(schema_reader *r, const schema_set *set, bool ignores_formats) {
     term content = TERM_ALL;
     FOR_EACH_MEMBER(member, set) {
         const str pattern = string_of(json_object_get(*member, "pattern"));
         content = infer_term_and(&r->pool, content, read_pattern(r, *member, "pattern", pattern));
-        content = infer_term_and(&r->pool, content, read_format(r, *member));
+        if (!ignores_formats)
+            content = infer_term_and(&r->pool, content, read_format(r, *member));
     }
     return content;
 }
 
-static term sized_content(schema_reader *r, const schema_set *set) {
+term infer_schema_string_content(schema_reader *r, const schema_set *set) {
+    return read_content(r, set, false);
+}
+
+static term sized_content(schema_reader *r, const schema_set *set, bool ignores_formats) {
     const range length = infer_schema_counts(set, "minLength", "maxLength");
-    const term content = infer_schema_string_content(r, set);
+    const term content = read_content(r, set, ignores_formats);
     return infer_term_and(&r->pool, content,
                           infer_term_repeat(&r->pool, TERM_CHARACTER, length.first, length.last));
 }
 
 term infer_schema_strings(schema_reader *r, const schema_set *set) {
     if (!infer_schema_lists_values(set))
-        return infer_schema_types(set) & TYPE_BIT_STRING ? sized_content(r, set) : TERM_NONE;
+        return infer_schema_types(set) & TYPE_BIT_STRING ? sized_content(r, set, false) : TERM_NONE;
     term listed = TERM_NONE;
     listed_values values = {r, set};
     for (const json_t *value; (value = infer_schema_next_value(&values));)
@@ -140,7 +145,9 @@ static bool is_in(grammar_builder *b, const json_t *value, const json_t *list) {
 }
 
 /* `source` is an enum that the value is known to be in. */
-static bool admits(schema_reader *r, const schema_set *set, const json_t *value, const json_t *source) {
+static bool admits(const listed_values *values, const json_t *value, const json_t *source) {
+    schema_reader *r = values->r;
+    const schema_set *set = values->set;
     if (!(infer_schema_types(set) & infer_schema_type_of(value)))
         return false;
     FOR_EACH_MEMBER(member, set) {
@@ -150,7 +157,7 @@ static bool admits(schema_reader *r, const schema_set *set, const json_t *value,
             return false;
     }
     if (json_is_string(value))
-        return infer_term_matches(&r->pool, sized_content(r, set), string_of(value));
+        return infer_term_matches(&r->pool, sized_content(r, set, values->ignores_formats), string_of(value));
     if (!json_is_number(value))
         return true;
     const number_limits limits = infer_schema_number_limits(r, set);
@@ -169,7 +176,7 @@ const json_t *infer_schema_next_value(listed_values *values) {
            infer_grammar_spend(values->r->b, 4 * set->n_members)) {
         const json_t *value = constant ? constant : json_array_get(list, values->next);
         values->next++;
-        if (admits(values->r, set, value, list))
+        if (admits(values, value, list))
             return value;
     }
     return NULL;

@@ -19,6 +19,7 @@ int infer_schema_type_of(const json_t *value);
 typedef struct listed_values {
     schema_reader *r;
     const schema_set *set;
+    bool ignores_formats; /* ours are narrower than a validator's, so they prove no value invalid */
     size_t next;
 } listed_values;
 
