@@ -2,8 +2,8 @@
  *
  * Each head's key and value are linear in one latent vector, but for a short part of the key that RoPE turns
  * and all heads share. So the key's matrix can move to the query and the value's to the result, and the cache
- * holds only  turned part | latent vector. Files from before 2025 have those matrices as one, in a layout
- * that serves only to make every head's key and value, which are then cached. */
+ * holds only  turned part | latent vector. Files from before April 2025 have those matrices as one, in a
+ * layout that serves only to make every head's key and value, which are then cached. */
 #include "models/blocks.h"
 #include "models/config.h"
 #include "models/rope.h"
@@ -54,7 +54,7 @@ static const tensor_decl routing_tensors[] = {
 
 /* ---- Checkpoints ---- */
 
-#define WITH_SIGMOIDS "deepseek_v3|glm4_moe_lite"
+#define WITH_SIGMOIDS "deepseek_v3|glm4_moe_lite|kimi_k2"
 
 static const config_rule config_rules[] = {
     {"hidden_act", MUST_BE, "silu|swish"},

@@ -24,6 +24,7 @@ value infer_models_qwen35_mlp(const builder *b, value x);
 /* gemma2.c: a scaled embedding, and a norm before and after each block. */
 extern const key_decl infer_models_gemma_keys[];
 extern const tensor_decl infer_models_gemma_attention_norm_tensors[], infer_models_gemma_mlp_norm_tensors[];
+void infer_models_settle_gemma_divisor(hparams *hp, int32_t layers_of_27b);
 value infer_models_gemma_embed(const builder *b);
 value infer_models_gemma_attention(const builder *b, value x);
 value infer_models_gemma_mlp(const builder *b, value x);

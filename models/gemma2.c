@@ -2,6 +2,10 @@
  * attention scores and logits are capped. */
 #include "models/families.h"
 
+enum {
+    LAYERS_OF_27B = 46
+};
+
 const key_decl infer_models_gemma_keys[] = {
     {"attention.sliding_window", KEY_COUNT, FIELD(window), 0, "sliding_window"},
     {"attention.query_pre_attn_scalar", KEY_POSITIVE, FIELD(query_divisor), 0, "query_pre_attn_scalar"},
@@ -40,13 +44,14 @@ static const config_rule config_rules[] = {
     {0},
 };
 
-static void shape_layer(hparams *hp) {
-    /* llama.cpp's files do not state the divisor. It is the head size except in the 27B model. */
-    enum {
-        LAYERS_OF_27B = 46
-    };
-    if (hp->query_divisor == 0 && hp->n_layers == LAYERS_OF_27B && hp->n_heads)
+/* llama.cpp's files do not state the divisor. It is the head size except in a 27B model. */
+void infer_models_settle_gemma_divisor(hparams *hp, int32_t layers_of_27b) {
+    if (hp->query_divisor == 0 && hp->n_layers == layers_of_27b && hp->n_heads)
         hp->query_divisor = (float)hp->width / (float)hp->n_heads;
+}
+
+static void shape_layer(hparams *hp) {
+    infer_models_settle_gemma_divisor(hp, LAYERS_OF_27B);
     if (hp->window && hp->is_windowed)
         hp->cache = CACHE_WINDOW;
 }

@@ -1,6 +1,10 @@
 /* Gemma 3: Gemma 2's layer with a norm on each query and key head, and a window in five layers of six. */
 #include "models/families.h"
 
+enum {
+    LAYERS_OF_27B = 62
+};
+
 static const key_decl keys[] = {
     {"attention.sliding_window_pattern", KEY_PERIOD, FIELD(is_windowed), 6,
      "layer_types=sliding_attention|sliding_window_pattern"},
@@ -40,12 +44,7 @@ void infer_models_shape_gemma3_window(hparams *hp) {
 }
 
 static void shape_layer(hparams *hp) {
-    /* llama.cpp's files do not state the divisor. It is the head size except in the 27B model. */
-    enum {
-        LAYERS_OF_27B = 62
-    };
-    if (hp->query_divisor == 0 && hp->n_layers == LAYERS_OF_27B && hp->n_heads)
-        hp->query_divisor = (float)hp->width / (float)hp->n_heads;
+    infer_models_settle_gemma_divisor(hp, LAYERS_OF_27B);
     infer_models_shape_gemma3_window(hp);
 }
 

@@ -2,6 +2,7 @@
 #include "engine/model.h"
 
 #include <fenv.h>
+#include <math.h>
 #include <stdio.h>
 
 #include "cpu/cpu.h"
@@ -116,6 +117,20 @@ static infer_sampling read_sampling(const gguf_file *file) {
     return infer_sampling_check(&advised, NULL) == INFER_OK ? advised : usual;
 }
 
+static infer_status read_bans(infer_model *model, infer_error *error) {
+    const gguf_entry *list = infer_gguf_find(model->file, "tokenizer.ggml.suppress_tokens");
+    if (!list)
+        return INFER_OK;
+    if (!(model->bans = infer_arena_alloc(&model->strings, list->n_items, sizeof *model->bans)))
+        return FAIL_MEMORY(error, "the suppressed tokens");
+    for (size_t i = 0; i < list->n_items; i++) {
+        int64_t token;
+        if (infer_gguf_item_int(&token, list, i) && token >= 0 && token < model->info.n_vocab)
+            model->bans[model->n_bans++] = (infer_logit_bias){(infer_token)token, -INFINITY};
+    }
+    return INFER_OK;
+}
+
 static int32_t find_relevant_label(const infer_model *model) {
     const int32_t last = model->info.output_width - 1;
     char key[128];
@@ -173,7 +188,7 @@ static infer_status read_contents(infer_model *model, const infer_model_options 
     TRY(read_description(model, error));
     model->sampling = read_sampling(model->file);
     model->relevant_label = find_relevant_label(model);
-    return INFER_OK;
+    return read_bans(model, error);
 }
 
 static infer_status load_weights(infer_model *model, const infer_model_options *options, infer_error *error) {

@@ -29,6 +29,8 @@ struct infer_model {
     str rerank_template;    /* with {query} and {document}; empty if the file has none */
     int32_t relevant_label; /* the classifier's output that speaks for a document */
     infer_sampling sampling;
+    infer_logit_bias *bans; /* of the tokens that the file says are never to be generated */
+    size_t n_bans;
     graph *graph; /* NULL with INFER_MODEL_VOCABULARY_ONLY, and then there are no devices */
     placement placement;
     weight_storage weights;

@@ -251,6 +251,12 @@ static infer_status encode_pair(token_list *list, const infer_model *model, cons
 /* The prompt's text is the two, with a line break between them. */
 static infer_status join_by_separators(infer_prompt **out, const infer_model *model, const str pair[2],
                                        uint32_t flags, infer_error *error) {
+    const vocabulary_info *v = infer_tokenizer_info(model->tokenizer);
+    if (!v->adds_eos && !v->adds_sep)
+        return FAIL(
+            error, INFER_ERROR_UNSUPPORTED,
+            "nothing would part the query from the document: the model has no separator token and no "
+            "tokenizer.chat_template.rerank; give it one with {query} and {document} (--override-kv)");
     str_buffer text = {model->allocator};
     if (!infer_str_append(&text, pair[0].data, pair[0].length) || !infer_str_append(&text, "\n", 1) ||
         !infer_str_append(&text, pair[1].data, pair[1].length))

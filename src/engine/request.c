@@ -72,14 +72,14 @@ static infer_status copy_sampling(request *r, const infer_sampling *given, infer
     TRY(infer_options_read(&full, sizeof full, given, "infer_sampling", error));
     TRY(infer_sampling_check(&full, error));
     TRY(infer_sampling_check_biases(&full, r->model->info.n_vocab, error));
+    const size_t n_given = full.n_logit_biases, n_biases = n_given + r->model->n_bans;
     infer_logit_bias *biases = NULL;
-    if (full.n_logit_biases > 0) {
-        biases = infer_alloc(r->model->allocator, full.n_logit_biases, sizeof *biases);
-        if (!biases)
-            return FAIL_MEMORY(error, "the logit biases");
-        memcpy(biases, full.logit_biases, full.n_logit_biases * sizeof *biases);
-    }
+    if (n_biases > 0 && !(biases = infer_alloc(r->model->allocator, n_biases, sizeof *biases)))
+        return FAIL_MEMORY(error, "the logit biases");
+    for (size_t i = 0; i < n_biases; i++)
+        biases[i] = i < n_given ? full.logit_biases[i] : r->model->bans[i - n_given];
     r->sampling = full;
+    r->sampling.n_logit_biases = n_biases;
     r->sampling.logit_biases = biases;
     return INFER_OK;
 }

@@ -40,6 +40,8 @@ def distribution(name: str, shape: list[int], model_type: str) -> tuple[float, f
         return -2.0, 1.0
     if name.endswith("bias"):
         return 0.0, 0.3
+    if name.endswith("scale_inv"):
+        return 0.08, 0.02
     if name.endswith("sinks"):
         return 2.0, 2.0
     if name.endswith("weight_scale"):
@@ -81,11 +83,13 @@ def tensor_bytes(variant: Variant, name: str, shape: list[int]) -> bytes:
 
 
 def coded_bytes(variant: Variant, name: str, shapes: Shapes) -> bytes | None:
-    """Those of a U8 tensor of MXFP4's codes or exponents, or of BitNet's packed levels."""
+    """Those of MXFP4's codes or exponents, of BitNet's packed levels, or of FP8 values below 4."""
     if name.endswith("_blocks"):
         choices = list(range(256))
     elif name.endswith("_scales"):
         choices = [124, 125] if "gate_up" in name else [118, 119]
+    elif f"{name}_scale_inv" in shapes:
+        choices = [sign | magnitude for sign in (0, 0x80) for magnitude in range(0x28, 0x48)]
     elif variant.config["model_type"] == "bitnet" and f"{name}_scale" in shapes:
         choices = [byte for byte in range(256) if not byte & byte >> 1 & 0b01010101]
     else:
@@ -106,7 +110,7 @@ def write_safetensors(path: Path, variant: Variant, shapes: Shapes) -> None:
         coded = coded_bytes(variant, name, shapes)
         data += coded or tensor_bytes(variant, name, shape)
         header[name] = {
-            "dtype": "U8" if coded else variant.dtype,
+            "dtype": ("F8_E4M3" if f"{name}_scale_inv" in shapes else "U8") if coded else variant.dtype,
             "shape": shape,
             "data_offsets": [start, len(data)],
         }

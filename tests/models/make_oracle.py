@@ -15,7 +15,7 @@ from typing import Any
 import torch
 import transformers
 from models.checkpoints import ORACLE, Shapes, write_checkpoint, write_json
-from models.variants import BY_NAME, EMBEDDERS, RANKERS, SEP, Config, Variant
+from models.variants import BY_NAME, EMBEDDERS, FP8_BLOCK, RANKERS, SEP, Config, Variant
 from safetensors.torch import load_file, save_file
 from transformers.integrations.bitnet import WeightQuant, unpack_weights
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
@@ -35,6 +35,11 @@ def quantized_shapes(name: str, shape: list[int], scheme: Config) -> Shapes:
     if method == "mxfp4" and name.endswith("_proj"):
         blocks = [shape[0], shape[2], shape[1] // 32]
         return {f"{name}_blocks": [*blocks, 16], f"{name}_scales": blocks}
+    if method == "fp8" and "_proj" in name:
+        return {
+            name: shape,
+            f"{name}_scale_inv": [-(-size // block) for size, block in zip(shape, FP8_BLOCK)],
+        }
     if method == "bitnet" and name.endswith("_proj.weight") and scheme.get("quantization_mode") != "online":
         return {name: [shape[0] // 4, shape[1]], f"{name}_scale": [1]}
     return {name: shape}
@@ -51,18 +56,21 @@ def saved_shapes(variant: Variant, folder: Path) -> Shapes:
 
 
 def dequantize(variant: Variant, checkpoint: Path) -> None:
-    """By transformers' own functions. Its quantized modules would also round the activations."""
+    """By torch's and transformers' own functions. The quantized modules would also round the activations."""
     stored, floats = load_file(checkpoint / "model.safetensors"), {}
     is_latent = variant.config["quantization_config"].get("quantization_mode") == "online"
     for name, tensor in stored.items():
         if name.endswith("_blocks"):
             stem = name.removesuffix("_blocks")
             floats[stem] = convert_moe_packed_tensors(tensor, stored[f"{stem}_scales"], dtype=torch.float32)
+        elif f"{name}_scale_inv" in stored:
+            scales = torch.kron(stored[f"{name}_scale_inv"].float(), torch.ones(FP8_BLOCK))
+            floats[name] = tensor.float() * scales[: tensor.shape[0], : tensor.shape[1]]
         elif f"{name}_scale" in stored:
             floats[name] = unpack_weights(tensor, torch.float32) * stored[f"{name}_scale"].float()
         elif is_latent and name.endswith("_proj.weight"):
             floats[name] = WeightQuant.apply(tensor.float())
-        elif not name.endswith(("_scales", "weight_scale")):
+        elif not name.endswith(("_scales", "weight_scale", "scale_inv")):
             floats[name] = tensor
     save_file(
         {name: tensor.float().clone().contiguous() for name, tensor in floats.items()}, checkpoint / "floats"

@@ -7,7 +7,14 @@ import struct
 import unittest
 from pathlib import Path
 
-from models.checkpoints import Shapes, stored_shapes, write_checkpoint, write_json, write_modules
+from models.checkpoints import (
+    Shapes,
+    stored_shapes,
+    write_checkpoint,
+    write_json,
+    write_modules,
+    write_tokenizer,
+)
 from models.logits import MAX_MEAN_KL, LogitsTest, mean_kl
 from models.test_architectures import oracle
 from models.variants import BY_NAME, LLAMA3_ROPE, LONGROPE, Config
@@ -21,7 +28,12 @@ BAD_CONFIGS: list[tuple[str, Config, str]] = [
         "unsupported model_type 'mamba'; the supported ones are bert, bitnet,",
     ),
     ("qwen3", {"model_type": None}, "model_type is missing"),
-    ("qwen3", {"quantization_config": {"quant_method": "fp8"}}, "already quantized"),
+    ("qwen3", {"quantization_config": {"quant_method": "hqq"}}, "already quantized"),
+    (
+        "deepseek2-glm-fp8",
+        {"quantization_config": {"quant_method": "fp8"}},
+        "one for each block of weight_block_size",
+    ),
     ("qwen3", {"hidden_act": "relu"}, 'hidden_act is "relu", but must be silu'),
     ("qwen3", {"use_sliding_window": True}, "use_sliding_window is true"),
     ("qwen3", {"hidden_size": None}, "hidden_size|n_embd is missing"),
@@ -150,6 +162,8 @@ class Import(LogitsTest):
             ("llama-linear", {"sliding_window": 8}, {}),
             ("deepseek2-v3", {"num_nextn_predict_layers": 1}, {"model.layers.2.eh_proj.weight": [64, 128]}),
             ("gemma4-shared", {}, {"model.layers.4.self_attn.k_proj.weight": [64, 64]}),
+            ("deepseek2-v3", {"model_type": "kimi_k2"}, {}),
+            ("gemma4", {"model_type": "gemma4_unified_text"}, {}),
             ("bert", {"id2label": {"0": "a"}}, {"embeddings.position_ids": [1, 128]}),
             (
                 "gemma4",
@@ -210,6 +224,31 @@ class Import(LogitsTest):
         self.assert_refused(checkpoint, "not the name of a folder")
         write_json(checkpoint / "modules.json", [{"path": "2_Dense", "type": "models.Dense"}])
         self.assert_refused(checkpoint, "'models.Dense' is not supported")
+
+    def test_a_reranker_that_is_a_language_model_is_imported_as_one(self) -> None:
+        checkpoint = self.checkpoint("qwen3")
+        plain = self.convert(checkpoint).read_bytes()
+        write_json(checkpoint / "modules.json", [{"path": "1_LogitScore", "type": "modules.LogitScore"}])
+        self.assertTrue(self.convert(checkpoint).read_bytes() == plain)
+
+    def test_a_reranker_must_be_able_to_part_its_texts(self) -> None:
+        checkpoint = self.checkpoint("qwen3-reranker")
+        write_tokenizer(checkpoint, has_template=False)
+        rank = ("infer", "embed", "-m", self.convert(checkpoint), "-p", "12\t345")
+        self.assert_error(run(*rank), "no separator token")
+        self.succeed(*rank, "--override-kv", "tokenizer.chat_template.rerank=str:{query}:{document}")
+
+    def test_suppressed_tokens_are_never_generated(self) -> None:
+        checkpoint = self.checkpoint("qwen3")
+
+        def generate() -> list[int]:
+            flags = ("--raw", "-p", "Hello", "-n", 8, "--temp", 0, "--ignore-eos", "--json")
+            return json.loads(self.succeed("infer", "-m", self.convert(checkpoint), *flags).stdout)["tokens"]
+
+        usual = generate()
+        write_json(checkpoint / "generation_config.json", {"suppress_tokens": [*usual, 100000]})
+        others = generate()
+        self.assertEqual((len(others), set(others) & set(usual)), (8, set()))
 
     def test_an_embedder_needs_no_output_matrix(self) -> None:
         variant = BY_NAME["qwen3"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import shutil
 import statistics
 import struct
@@ -12,8 +13,9 @@ import unittest
 from array import array
 from pathlib import Path
 
+from models.checkpoints import write_checkpoint
 from models.logits import MAX_MEAN_KL, LogitsTest, Rows, largest_error, mean_kl
-from models.variants import DOCUMENT, QUERY, VARIANTS
+from models.variants import BY_NAME, DOCUMENT, QUERY, VARIANTS, YARN
 
 from support.programs import BUILD_DIR, REPOSITORY, Argument
 
@@ -55,30 +57,39 @@ class LlamaCpp(LogitsTest):
         self.assertEqual(done.returncode, 0, done.stderr[-1000:])
         return done.stdout
 
+    def divergence(self, model: Path, *flags: Argument) -> float:
+        base, text = self.scratch / "base", REPOSITORY / "LICENSE"
+        sizes = ("-c", N_TOKENS, "-b", N_TOKENS, "--chunks", 1)
+        self.peer("llama-perplexity", model, "-f", text, *sizes, "--kl-divergence-base", base)
+        tokens, expected = read_base(base)
+        found = self.logits(model, tokens, "-c", N_TOKENS, *flags)[N_TOKENS // 2 :]
+        by_position = [mean_kl([a], [b]) for a, b in zip(expected, found)]
+        self.assertTrue(all(map(math.isfinite, by_position)))
+        # Both round their caches, so a near tie between experts may fall differently at one position.
+        return statistics.fmean(sorted(by_position)[:-1])
+
     def test_logits(self) -> None:
-        base = self.scratch / "base"
         for variant in VARIANTS:
             with self.subTest(variant.name):
-                model, text = BUILD_DIR / "tiny-models" / f"{variant.name}.gguf", REPOSITORY / "LICENSE"
-                flags = (
-                    "-f",
-                    text,
-                    "-c",
-                    N_TOKENS,
-                    "-b",
-                    N_TOKENS,
-                    "--chunks",
-                    1,
-                    "--kl-divergence-base",
-                    base,
-                )
-                self.peer("llama-perplexity", model, *flags)
-                tokens, expected = read_base(base)
-                found = self.logits(model, tokens, "-c", N_TOKENS)[N_TOKENS // 2 :]
-                # Both round their caches, so a near tie between experts may fall differently at one position.
-                kl = statistics.fmean(sorted(mean_kl([a], [b]) for a, b in zip(expected, found))[:-1])
+                kl = self.divergence(BUILD_DIR / "tiny-models" / f"{variant.name}.gguf")
                 print(f"{variant.name}: mean KL {kl:.1e}")
                 self.assertEqual(kl < MAX_MEAN_KL, variant.name not in DIFFERING)
+
+    def test_trained_codes(self) -> None:
+        """With the settings that llama.cpp assumes. Its rounding of activations is the difference."""
+        for name, changes, type_name in (
+            ("gpt-oss-mxfp4", {"rope_parameters": YARN}, "MXFP4_MOE"),
+            ("bitnet-packed", {"hidden_act": "silu"}, "TQ2_0"),
+        ):
+            with self.subTest(name):
+                checkpoint, model = (
+                    write_checkpoint(self.scratch / name, BY_NAME[name], changes),
+                    self.scratch / "m.gguf",
+                )
+                self.succeed("quantize", checkpoint, model, type_name)
+                kl = self.divergence(model, "--act", 16)
+                print(f"{name} as {type_name}: mean KL {kl:.1e}")
+                self.assertLess(kl, 0.01)
 
     def test_embeddings(self) -> None:
         model, text = BUILD_DIR / "tiny-models" / "bert.gguf", f"{QUERY} {DOCUMENT}"

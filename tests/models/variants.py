@@ -196,6 +196,7 @@ LLAMA3_ROPE = {
 }
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512, "rope_theta": 1000.0}
 TUNED_YARN = {**YARN, "beta_fast": 8.0, "beta_slow": 3.0, "truncate": False, "attention_factor": 0.9}
+FP8_BLOCK = [40, 24]  # which divides no matrix
 DEEPSEEK_YARN = {**YARN, "mscale": 0.707, "mscale_all_dim": 0.707}
 MINISTRAL_YARN = {
     **YARN,
@@ -446,6 +447,17 @@ VARIANTS = [
             rope_parameters={**YARN, "mscale": 1.0, "mscale_all_dim": 1.0},
         ),
         [{"topk_group": 4}, {"norm_topk_prob": False}],
+    ),
+    Variant(
+        "deepseek2-glm-fp8",
+        deepseek(
+            3,
+            q_lora_rank=32,
+            n_group=1,
+            topk_group=1,
+            quantization_config={"quant_method": "fp8", "weight_block_size": FP8_BLOCK},
+        )
+        | {"model_type": "glm4_moe_lite", "architectures": ["Glm4MoeLiteForCausalLM"]},
     ),
     Variant(
         "mistral3",

@@ -35,6 +35,22 @@ static void set_name(gguf_writer *keys, const char *folder) {
     infer_gguf_set_string(keys, "general.name", str_from(name));
 }
 
+static infer_status set_suppressed(gguf_writer *keys, const json_t *list, infer_error *error) {
+    int32_t *tokens = infer_alloc(NULL, json_array_size(list), sizeof *tokens);
+    if (!tokens)
+        return FAIL_MEMORY(error, "suppress_tokens");
+    size_t n_tokens = 0;
+    for (size_t i = 0; i < json_array_size(list); i++) {
+        const json_t *item = json_array_get(list, i);
+        if (json_is_integer(item) && json_integer_value(item) >= 0 && json_integer_value(item) <= INT32_MAX)
+            tokens[n_tokens++] = (int32_t)json_integer_value(item);
+    }
+    if (n_tokens > 0)
+        infer_gguf_set_array(keys, "tokenizer.ggml.suppress_tokens", GGUF_I32, tokens, n_tokens);
+    infer_release(NULL, tokens);
+    return INFER_OK;
+}
+
 static infer_status set_sampling(gguf_writer *keys, const char *folder, infer_error *error) {
     static const struct {
         const char *source, *key;
@@ -55,8 +71,9 @@ static infer_status set_sampling(gguf_writer *keys, const char *folder, infer_er
         if (json_is_number(value) && json_number_value(value) >= 0 && json_number_value(value) <= FLT_MAX)
             infer_gguf_set_f32(keys, reals[i].key, (float)json_number_value(value));
     }
+    const infer_status status = set_suppressed(keys, json_object_get(settings, "suppress_tokens"), error);
     json_decref(settings);
-    return INFER_OK;
+    return status;
 }
 
 static infer_status set_pooling(checkpoint_source *self, const char *folder, infer_error *error) {

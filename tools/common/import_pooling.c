@@ -49,7 +49,8 @@ static infer_status read_modules(pooling_kind *out, const json_t *modules, const
         const str type = json_text(json_object_get(module, "type"));
         if (str_ends_with(type, str_from(".Pooling")))
             TRY(read_pooling(out, folder, json_text(json_object_get(module, "path")), error));
-        else if (!str_ends_with(type, str_from(".Transformer")) &&
+        else if (!str_ends_with(type, str_from(".LogitScore")) && /* it is a language model underneath */
+                 !str_ends_with(type, str_from(".Transformer")) &&
                  !str_ends_with(type, str_from(".Normalize")))
             return FAIL(error, INFER_ERROR_UNSUPPORTED,
                         "%s/modules.json: the module '%.*s' is not supported, and leaving it out would "

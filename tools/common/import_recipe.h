@@ -3,6 +3,7 @@
 #ifndef INFER_TOOLS_IMPORT_RECIPE_H
 #define INFER_TOOLS_IMPORT_RECIPE_H
 
+#include "common/import_fp8.h"
 #include "common/import_tensors.h"
 #include "common/import_ternary.h"
 #include "models/tensors.h"
@@ -30,6 +31,7 @@ struct tensor_recipe {
     /* Unless the source is of plain floats, one of these is set. */
     packed_matrix *packed; /* one for each source, zeroed where that is of floats */
     uint32_t traits;       /* of all those */
+    fp8_matrix *fp8;       /* one for each source, likewise */
     const safetensor *mxfp4_scales;
     ternary_matrix ternary;
 };

@@ -45,6 +45,14 @@ static void unpack_mxfp4(block_codes *out, const tensor_recipe *recipe, int64_t 
         out->codes[i] = bytes[i / 2] >> i % 2 * 4 & 15;
 }
 
+/* By their place in one source, and within one of its rows. */
+static infer_status read_floats(float *out, const tensor_recipe *recipe, int64_t source, int64_t first,
+                                int64_t count, infer_error *error) {
+    return recipe->fp8 && recipe->fp8[source].values
+               ? infer_fp8_read(out, &recipe->fp8[source], first, count, error)
+               : infer_safetensors_read(out, recipe->sources[source], first, count, error);
+}
+
 static infer_status read_run(float *out, const tensor_recipe *recipe, row_origin from, int64_t first_col,
                              int64_t count, infer_error *error) {
     if (recipe->packed && recipe->packed[from.source].codes) {
@@ -61,8 +69,7 @@ static infer_status read_run(float *out, const tensor_recipe *recipe, row_origin
     }
     if (recipe->ternary.source)
         return infer_ternary_read(out, &recipe->ternary, from.row, first_col, count, error);
-    return infer_safetensors_read(out, recipe->sources[from.source],
-                                  from.row * recipe->cols.length + first_col, count, error);
+    return read_floats(out, recipe, from.source, from.row * recipe->cols.length + first_col, count, error);
 }
 
 static infer_status read_row(float *out, const gguf_tensor *tensor, const tensor_recipe *recipe, int64_t row,
@@ -93,8 +100,7 @@ static infer_status read_transposed(float *out, const gguf_tensor *tensor, const
         for (int64_t col = 0; col < n_cols; col++) {
             const int64_t first =
                 (matrix * cols->length + source_index(cols, col)) * rows->length + source_index(rows, row);
-            TRY(infer_safetensors_read(strip, recipe->sources[0], first, (count - 1) * rows->step + 1,
-                                       error));
+            TRY(read_floats(strip, recipe, 0, first, (count - 1) * rows->step + 1, error));
             for (int64_t i = 0; i < count; i++)
                 out[(done + i) * n_cols + col] = strip[i * rows->step];
         }

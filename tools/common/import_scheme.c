@@ -125,6 +125,14 @@ static infer_status read_scheme(quant_scheme *out, const settings *s, infer_erro
     TRY(find(&method, s, "quant_method", error));
     if (is_word(method, "bitnet"))
         return read_bitnet(out, s->in_config, error);
+    if (is_word(method, "fp8")) {
+        const json_t *block = json_object_get(s->in_config, "weight_block_size");
+        const json_int_t n_rows = json_integer_value(json_array_get(block, 0)),
+                         n_cols = json_integer_value(json_array_get(block, 1));
+        *out = (quant_scheme){PACKING_FP8, .group_size = n_cols <= INT32_MAX ? n_cols : 0,
+                              .block_rows = n_rows <= INT32_MAX ? n_rows : 0};
+        return INFER_OK;
+    }
     if (is_word(method, "mxfp4")) {
         out->packing = PACKING_MXFP4;
         return INFER_OK;
@@ -134,10 +142,11 @@ static infer_status read_scheme(quant_scheme *out, const settings *s, infer_erro
     else if (method ? is_word(method, "awq") : s->awq_file != NULL)
         TRY(read_awq(out, s, error));
     else
-        return FAIL(error, INFER_ERROR_UNSUPPORTED,
-                    "this checkpoint is already quantized with %.40s, and only GPTQ, AWQ, MXFP4 and BitNet "
-                    "are read" WAY_OUT,
-                    json_is_string(method) ? json_string_value(method) : "an unnamed method");
+        return FAIL(
+            error, INFER_ERROR_UNSUPPORTED,
+            "this checkpoint is already quantized with %.40s, and only GPTQ, AWQ, FP8, MXFP4 and BitNet "
+            "are read" WAY_OUT,
+            json_is_string(method) ? json_string_value(method) : "an unnamed method");
     if (is_set(s, "rotation"))
         return FAIL(error, INFER_ERROR_UNSUPPORTED, "weights with a rotation are not read" WAY_OUT);
     return read_sizes(out, s, error);
@@ -166,6 +175,8 @@ infer_status infer_import_scheme_load(quant_scheme *out, const json_t *config, c
 const type_info *infer_import_scheme_type(const quant_scheme *scheme) {
     if (scheme->packing == PACKING_NONE)
         return NULL;
+    if (scheme->packing == PACKING_FP8)
+        return infer_type_info(TYPE_Q8_0);
     if (!is_gptq_or_awq(scheme->packing))
         return infer_type_info(scheme->packing == PACKING_MXFP4 ? TYPE_MXFP4 : TYPE_TQ2_0);
     bool splits_blocks = scheme->is_act_order || (scheme->group_size > 0 && scheme->group_size % 32 != 0);

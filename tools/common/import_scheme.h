@@ -1,4 +1,4 @@
-/* How a checkpoint says that its matrices are quantized: the settings of GPTQ, AWQ, MXFP4 and BitNet. */
+/* How a checkpoint says that its matrices are quantized: the settings of GPTQ, AWQ, FP8, MXFP4 and BitNet. */
 #ifndef INFER_TOOLS_IMPORT_SCHEME_H
 #define INFER_TOOLS_IMPORT_SCHEME_H
 
@@ -17,6 +17,7 @@ typedef enum packing {
     PACKING_GPTQ_V1_BORROWED, /* GPTQModel subtracts from whole words, so a 0 borrows from its neighbour */
     PACKING_GPTQ_V2,
     PACKING_AWQ_GEMM,
+    PACKING_FP8,
     PACKING_MXFP4,
     PACKING_TERNARY_LATENT,     /* floats that are still to be rounded */
     PACKING_TERNARY_MULTIPLIED, /* by the stored scale */
@@ -35,6 +36,7 @@ typedef struct quant_scheme {
     packing packing;
     int32_t bits;
     int64_t group_size; /* -1: whole rows */
+    int64_t block_rows; /* of FP8's groups */
     bool is_symmetric;  /* every zero point is said to be the middle code */
     bool is_act_order;  /* groups are said to be scattered over the row */
     bool varies;        /* some matrices have other bits, groups or symmetry */

@@ -126,7 +126,7 @@ static infer_status check_shape(const safetensor *source, const int64_t *shape, 
 
 static infer_status check_floats(const safetensor *source, const tensor_recipe *recipe,
                                  const expected_tensor *wanted, infer_error *error) {
-    if (!source->type)
+    if (!source->type && !(recipe->fp8 && is_fp8(source)))
         return FAIL(error, INFER_ERROR_UNSUPPORTED,
                     "%s: unsupported dtype %s; weights must be F32, F16 or BF16", source->name,
                     source->dtype);
@@ -258,6 +258,23 @@ static infer_status plan_mxfp4(tensor_import *self, tensor_recipe *recipe, const
     return INFER_OK;
 }
 
+static infer_status plan_fp8(tensor_import *self, tensor_recipe *recipe, int64_t index,
+                             const expected_tensor *wanted, infer_error *error) {
+    const safetensor *values = recipe->sources[index];
+    if (!recipe->fp8)
+        recipe->fp8 = infer_arena_alloc(self->memory, (size_t)recipe->n_sources, sizeof *recipe->fp8);
+    if (!recipe->fp8)
+        return FAIL_MEMORY(error, "the list of tensors");
+    fp8_matrix *matrix = &recipe->fp8[index];
+    TRY(infer_fp8_open(matrix, self->checkpoint, values, &self->config->scheme, error));
+    TRY(check_floats(values, recipe, wanted, error));
+    if (values->shape[1] != (recipe->transforms & TRANSPOSE ? recipe->rows : recipe->cols).length)
+        return FAIL(error, INFER_ERROR_FORMAT, "%s: its rows are of the wrong length", values->name);
+    mark_used(self, matrix->scales);
+    mark_used(self, matrix->input_scale);
+    return INFER_OK;
+}
+
 /* Checks a source, and settles how its values are coded. */
 static infer_status plan_source(tensor_import *self, tensor_recipe *recipe, const source_query *query,
                                 int64_t index, const expected_tensor *wanted, infer_error *error) {
@@ -267,6 +284,8 @@ static infer_status plan_source(tensor_import *self, tensor_recipe *recipe, cons
         return plan_packed(self, recipe, index, wanted, error);
     if (strcmp(query->suffix, MXFP4_CODES_SUFFIX) == 0)
         return plan_mxfp4(self, recipe, query, wanted, error);
+    if (scheme->packing == PACKING_FP8 && is_fp8(source))
+        return plan_fp8(self, recipe, index, wanted, error);
     if (query->may_be_ternary && is_ternary_packing(scheme->packing)) {
         TRY(infer_ternary_open(&recipe->ternary, self->checkpoint, source, scheme, recipe->rows.length,
                                recipe->cols.length, error));
@@ -298,7 +317,7 @@ static infer_status plan_tensor(tensor_import *self, const expected_tensor *want
         mark_used(self, source);
         type = source->type;
     }
-    const bool is_coded = recipe.packed || recipe.mxfp4_scales || recipe.ternary.source;
+    const bool is_coded = recipe.packed || recipe.fp8 || recipe.mxfp4_scales || recipe.ternary.source;
     if (recipe.packed) {
         type = settle_packed_type(&recipe);
         infer_safetensors_discard(self->checkpoint); /* the scales and zero points have been read */
