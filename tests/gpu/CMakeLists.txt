@@ -1,7 +1,7 @@
 # The programs that bundle.sh adds to the kernels' suites. They need no library but glibc and OpenMP's.
 add_executable(make_model make_model.c)
 add_executable(compare_logits compare_logits.c)
-add_executable(portable_infer $<TARGET_OBJECTS:infer> no_downloads.c)
+add_executable(portable_infer $<TARGET_OBJECTS:infer> no_downloads.c no_server.c)
 add_dependencies(portable_infer infer)
 
 set(archives ${PCRE2_STATIC_LIBRARIES} ${UTF8PROC_STATIC_LIBRARIES} ${JANSSON_STATIC_LIBRARIES}

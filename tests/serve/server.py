@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import http.client
 import json
+import math
 import os
 import re
 import signal
@@ -34,6 +35,11 @@ def wait_until(condition: Callable[[], Any], what: str) -> Any:
             raise AssertionError(f"timed out waiting until {what}")
         time.sleep(0.01)
     return result
+
+
+def log_softmax(row: list[float]) -> list[float]:
+    total = math.log(math.fsum(map(math.exp, row)))
+    return [logit - total for logit in row]
 
 
 def literal(text: str) -> str:

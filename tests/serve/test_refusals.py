@@ -291,6 +291,11 @@ class Failures(InferTest):
             response = server.request("POST", COMPLETIONS, {"prompt": [1] * 90_000, "stream": True})
             assert_refused(response, 400, "prompt", "cache")
 
+    def test_the_limit_on_a_reply(self) -> None:
+        with Server("-c", 2048, "--embeddings", "--pooling", "none") as server:
+            response = server.request("POST", "/v1/embeddings", {"input": ["x" * 2000] * 512})
+            assert_refused(response, 400, "input", "256 MiB")
+
     def test_embedding_and_ranking_requests(self) -> None:
         with Server(model=tiny_model("bert")) as server:
             assert_refused(server.request("POST", CHAT, {"messages": HELLO}), 400, words="does not generate")

@@ -3,21 +3,15 @@
 from __future__ import annotations
 
 import collections
-import math
 import random
 import unittest
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from cli.tiny import ADD_BOS, IM_END, IM_START, LLAMA, N_VOCAB, InferTest, chatml, tiny_model
-from serve.server import CHAT, COMPLETIONS, HELLO, Server, ServerTest, literal, outcome
+from serve.server import CHAT, COMPLETIONS, HELLO, Server, ServerTest, literal, log_softmax, outcome
 
 STORY = "Once upon a time there was a server, and it gave the same answer to the same question. "
-
-
-def log_softmax(row: list[float]) -> list[float]:
-    total = math.log(math.fsum(map(math.exp, row)))
-    return [logit - total for logit in row]
 
 
 class Replies(ServerTest):
@@ -251,6 +245,11 @@ class Flags(InferTest):
                     "/apply-template", messages=HELLO, chat_template_kwargs={"enable_thinking": False}
                 )
                 self.assertEqual(off["prompt"], "Hello.")
+
+    def test_detokenizing_drops_the_space_that_tokenizing_adds(self) -> None:
+        with Server(model=tiny_model("bert")) as server:
+            tokens = server.post("/tokenize", content="a cat sat")["tokens"]
+            self.assertEqual(server.post("/detokenize", tokens=tokens), {"content": "a cat sat"})
 
     def test_embeddings_under_each_pooling(self) -> None:
         for pooling in ["mean", "none"]:

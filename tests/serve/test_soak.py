@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from cli.tiny import InferTest, parse_json
-from serve.server import CHAT, COMPLETIONS, Server, outcome, parse_events, response_of
+from serve.server import CHAT, COMPLETIONS, HELLO, Server, assert_refused, outcome, parse_events, response_of
 
 N_REQUESTS = int(os.environ.get("INFER_SOAK_REQUESTS", "400"))
 N_KINDS = min(N_REQUESTS // 8, 500)
@@ -118,6 +118,13 @@ class Soak(InferTest):
         self.assertLessEqual(metrics["cache_kept_bytes"], 2 << 20)
         if not is_sanitized:  # which holds freed memory back, and finds leaks itself at the exit
             self.assertLess(sizes[-1] - sizes[N_ROUNDS // 2 - 1], 2)
+
+    @unittest.skipIf(N_REQUESTS < 10_000, "too slow for the short form")
+    def test_a_reply_that_is_not_streamed_stops_growing(self) -> None:
+        fields = {"messages": HELLO, "n": 128, "logprobs": True, "top_logprobs": 32, "ignore_eos": True}
+        with Server("-c", 2048, "-np", 128) as server:
+            assert_refused(server.request("POST", CHAT, fields), 400, "stream", "256 MiB")
+            server.wait_for_rest()
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ enum {
 typedef struct serving {
     const char *host, *alias, *pooling, *reasoning, *reasoning_format;
     int32_t port, reasoning_budget, max_cache_mib, max_reuse_mib;
-    bool embeds, reranks, hides_page;
+    bool embeds, reranks, hides_page, holds_adapters_back;
     sampling_flags sampling;
     template_flags template;
     draft_flags draft;
@@ -57,6 +57,8 @@ static const flag server_flags[] = {
      FLAG_CHOICE, FIELD(pooling)},
     {"-n --predict --n-predict", "N", "most tokens in a reply (default: -1, no limit)", FLAG_INT,
      FIELD(server.service.max_tokens), -1, INT32_MAX},
+    {"--lora-init-without-apply", NULL, "apply even a lone adapter only if a request asks", FLAG_SWITCH,
+     FIELD(holds_adapters_back)},
     {"--reasoning-format", "auto|deepseek|deepseek-legacy|none",
      "none puts thoughts in the content, and legacy there too", FLAG_CHOICE, FIELD(reasoning_format)},
     {"-rea --reasoning", "on|off|auto", "the template's enable_thinking", FLAG_CHOICE, FIELD(reasoning)},
@@ -142,6 +144,8 @@ static infer_status load(serving *s, model_flags *model, infer_error *error) {
     TRY(command_load_model(&service->model, model, 0, error));
     service->info = infer_model_get_info(service->model);
     service->name = s->alias ? s->alias : model->repository ? model->repository : base_name(model->path);
+    service->adapters = (adapter_list){model->adapters.items, model->adapters.paths, model->adapters.count,
+                                       s->holds_adapters_back};
     TRY(adapters_name(&service->adapters, service->name, error));
     service->start_time = time(NULL);
     service->pooling = s->pooling ? named_pooling(s->pooling) : (infer_pooling)service->info->pooling;
