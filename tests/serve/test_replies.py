@@ -216,6 +216,12 @@ class Flags(InferTest):
                 reply = server.post("/chat/completions", messages=HELLO, **fields)
                 self.assertEqual((reply["model"], outcome(reply)[0][0]), ("mine", expected))
 
+    def test_ignoring_the_end_can_be_the_default(self) -> None:
+        with Server("--ignore-eos") as server:
+            for fields, reason in [({}, "length"), ({"ignore_eos": False}, "stop")]:
+                reply = server.post(COMPLETIONS, prompt="a", logit_bias={str(IM_END): 100}, **fields)
+                self.assertEqual(outcome(reply), [("", [], reason)])
+
     def test_bos_is_scored_but_not_echoed(self) -> None:
         with Server(*ADD_BOS) as server:
             [(text, entries, _)] = outcome(

@@ -57,6 +57,8 @@ static const flag server_flags[] = {
      FLAG_CHOICE, FIELD(pooling)},
     {"-n --predict --n-predict", "N", "most tokens in a reply (default: -1, no limit)", FLAG_INT,
      FIELD(server.service.max_tokens), -1, INT32_MAX},
+    {"--ignore-eos", NULL, "go on past end-of-generation tokens", FLAG_SWITCH,
+     FIELD(server.service.ignores_eos)},
     {"--lora-init-without-apply", NULL, "apply even a lone adapter only if a request asks", FLAG_SWITCH,
      FIELD(holds_adapters_back)},
     {"--reasoning-format", "auto|deepseek|deepseek-legacy|none",

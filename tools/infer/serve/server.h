@@ -41,7 +41,7 @@ typedef struct service {
 
     infer_chat chat; /* the template's settings, without messages */
     infer_sampling sampling;
-    bool has_seed;
+    bool has_seed, ignores_eos;
     int32_t max_tokens; /* -1: no limit */
     uint32_t reasoning; /* REASONING_* */
     infer_pooling pooling;

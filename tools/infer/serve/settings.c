@@ -218,7 +218,7 @@ infer_status settings_read_response_format(settings *s, const service *service, 
 
 static infer_status read_switches(settings *s, exchange *x, const json_t *request, infer_error *error) {
     const json_t *stream_options = NULL;
-    bool ignores_eos = false, may_reuse = true;
+    bool ignores_eos = x->service->ignores_eos, may_reuse = true;
     TRY(field_bool(&x->streams, request, "stream", error));
     TRY(field_object(&stream_options, request, "stream_options", error));
     TRY(field_bool(&s->streams_usage, stream_options, "stream_options.include_usage", error));
