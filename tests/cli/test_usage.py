@@ -9,7 +9,18 @@ from cli.tiny import LLAMA, InferTest
 
 from support.programs import REPOSITORY, Argument, run
 
-COMMANDS = ["embed", "rerank", "tokenize", "template", "logits", "perplexity", "needle", "bench", "inspect"]
+COMMANDS = [
+    "serve",
+    "embed",
+    "rerank",
+    "tokenize",
+    "template",
+    "logits",
+    "perplexity",
+    "needle",
+    "bench",
+    "inspect",
+]
 
 
 class UsageTest(InferTest):
