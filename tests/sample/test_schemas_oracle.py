@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import random
+import sys
 import unittest
 from typing import Any
 
@@ -13,7 +14,8 @@ from sample.schema_cases import CASES
 try:
     import jsonschema
 except ImportError:
-    jsonschema = None
+    print(f"skipped: {sys.executable} lacks jsonschema")
+    sys.exit(77)
 
 SCALARS = [None, True, 0, 1, 1.0, 2.5, -3, "", "a", "ab", "b"]
 TYPES = ["null", "boolean", "integer", "number", "string", "array", "object"]
@@ -57,7 +59,6 @@ def random_schema(rng: random.Random, depth: int) -> Any:
     return {**schema, "type": rng.sample(TYPES, rng.randint(1, 2))} if rng.random() < 0.5 else schema
 
 
-@unittest.skipUnless(jsonschema, "needs jsonschema")
 class OracleTest(unittest.TestCase):
     def count_valid_samples(self, schemas: list[Any], n_samples: int) -> list[int]:
         answers = ask_all([{"schema": schema, "n_samples": n_samples} for schema in schemas])
