@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import json
 import random
 import sys
@@ -13,8 +14,11 @@ from sample.schema_cases import CASES
 
 try:
     import jsonschema
-except ImportError:
-    print(f"skipped: {sys.executable} lacks jsonschema")
+
+    for checker in ("fqdn", "isoduration", "rfc3339_validator", "rfc3986_validator"):
+        importlib.import_module(checker)  # without it, jsonschema lets any string pass for its formats
+except ImportError as absent:
+    print(f"skipped: {sys.executable} lacks {absent.name}")
     sys.exit(77)
 
 SCALARS = [None, True, 0, 1, 1.0, 2.5, -3, "", "a", "ab", "b"]
