@@ -57,7 +57,7 @@ NVCC_PYTHON_PACKAGES=(
 
 # The oracles of the slow suites.
 ORACLE_PYTHON_PACKAGES=(
-    torch==2.16.0 transformers==5.27.1 numpy==2.4.6 gguf==0.19.0
+    torch==2.16.0 transformers==5.27.1 numpy==2.4.6 gguf==0.19.0 peft==0.22.0
     huggingface_hub==2.8.0 jinja2==3.1.6 sentencepiece==0.2.3 tokenizers==0.23.3
     jsonschema==4.26.0 fqdn==1.6.0 isoduration==20.11.0 rfc3339-validator==0.1.4 rfc3986-validator==0.1.1
 )

@@ -7,7 +7,8 @@ add_library(infer_kernel_rig STATIC gpu.c mirror.c reference.c rig.c sequences.c
 target_link_libraries(infer_kernel_rig PUBLIC infer_kernels PkgConfig::CMOCKA ${CMAKE_DL_LIBS})
 
 # Each of these suites is one test per layer, so that a layer that cannot run here shows as skipped.
-set(suites attention caches chains experts linear matmul placement recurrent rows sparse_weights sparse_mlp threads)
+set(suites adapters attention caches chains experts linear matmul placement recurrent rows sparse_weights sparse_mlp
+           threads)
 get_target_property(layers infer_kernels LAYERS)
 foreach(suite ${suites})
   add_executable(test_kernels_${suite} test_${suite}.c)
@@ -35,9 +36,9 @@ set(cuda_sm80_emulation INFER_EMULATED_ARCHITECTURE=89 INFER_EMULATED_MULTIPROCE
 if(INFER_SANITIZE) # which slows the emulation several times
   set(cuda_all_emulation INFER_TEST_EXACT=1 INFER_TEST_TYPE=Q4_0,Q6_K,HIGGS3,W4A4,Q2_K,BF16)
 endif()
-foreach(suite attention caches chains experts linear matmul recurrent rows sparse_mlp sparse_weights)
+foreach(suite adapters attention caches chains experts linear matmul recurrent rows sparse_mlp sparse_weights)
   foreach(variant cuda_plain cuda_blas cuda_sm80 cuda_all)
-    if(variant STREQUAL cuda_blas AND NOT suite MATCHES "chains|experts|linear|matmul|sparse")
+    if(variant STREQUAL cuda_blas AND NOT suite MATCHES "adapters|chains|experts|linear|matmul|sparse")
       continue()
     endif()
     set(name kernels_${suite}_${variant})

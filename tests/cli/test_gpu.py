@@ -248,10 +248,14 @@ class Failures(GpuTest):
         self.assertIn("CUDA0 failed", messages)
 
 
-if __name__ == "__main__":
-    # Any other reason not to use the GPU is a failure.
+def exit_without_gpu() -> None:
+    """Any other reason not to use the GPU is a failure."""
     log = infer("logits", "-m", PLAIN, "--ids", 1, "-o", os.devnull, "-v").stderr
     if not IS_EMULATED and "no GPU is used" in log and "plug-in" not in log and ".so" not in log:
         print(f"skipped: {log.splitlines()[0]}")
         sys.exit(77)
+
+
+if __name__ == "__main__":
+    exit_without_gpu()
     unittest.main()

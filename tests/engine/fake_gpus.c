@@ -156,13 +156,16 @@ static void run_op(const backend *cpu, const program *p, int32_t index, step_bat
         table.rows.data = node.embed.table->packed;
         node.embed.table = &table;
     }
+    op *ops = calloc((size_t)index + 1, sizeof *ops); /* adapters know an op by its place */
+    assert_non_null(ops);
+    ops[index] = node;
     program alone = *p;
     alone.workspace = p->state;
-    alone.ops = &node;
-    alone.n_ops = 1;
-    batch.first_op = batch.n_ops = 0;
-    batch.op_seconds = batch.op_seconds ? batch.op_seconds + index : NULL;
+    alone.ops = ops;
+    batch.first_op = index;
+    batch.n_ops = 1;
     cpu->run(cpu, &alone, &batch);
+    free(ops);
 }
 
 static void find_top(const value_buffer *logits, const step_batch *batch) {

@@ -28,7 +28,7 @@ if(NOT TARGET infer-cuda)
 endif()
 add_custom_target(gpu_bundle DEPENDS infer-cuda portable_infer)
 set(contents "$<TARGET_FILE:infer-cuda>\tlib/libinfer-cuda.so\n$<TARGET_FILE:portable_infer>\tbin/infer\n")
-set(suites attention caches chains experts linear matmul recurrent rows sparse_mlp sparse_weights)
+set(suites adapters attention caches chains experts linear matmul recurrent rows sparse_mlp sparse_weights)
 list(TRANSFORM suites PREPEND test_kernels_)
 foreach(program ${suites} test_cuda_runtime make_model compare_logits bench_cuda_attention bench_cuda_products
         bench_cuda_experts bench_cuda_mlp bench_cuda_step)

@@ -80,7 +80,7 @@ start() {
 
 stage_suites() {
     local suite variant shard n_shards
-    for suite in matmul attention caches linear experts chains recurrent rows sparse_mlp sparse_weights; do
+    for suite in matmul attention caches linear experts chains recurrent rows sparse_mlp sparse_weights adapters; do
         for variant in all sm80 blas plain; do
             # cuBLAS has no part in these.
             [[ $variant != blas || $suite != @(attention|caches|recurrent|rows) ]] || continue
