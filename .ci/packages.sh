@@ -14,6 +14,7 @@ BUILD_PACKAGES=(
     "libedit-dev module libedit"
     "libjansson-dev module jansson"
     "liblapacke-dev module lapacke"
+    "libmicrohttpd-dev module libmicrohttpd"
     "libopenblas-dev module openblas"
     "libpcre2-dev module libpcre2-8"
     "libutf8proc-dev module libutf8proc"
@@ -54,6 +55,9 @@ NVCC_PYTHON_PACKAGES=(
     nvidia-cuda-nvcc==13.0.88 nvidia-nvvm==13.0.88 nvidia-cuda-crt==13.0.88
     nvidia-cuda-runtime==13.0.96 nvidia-cuda-cccl==13.0.85
 )
+
+# The official client, which drives the server in a default suite.
+OPENAI_PYTHON_PACKAGES=(openai==3.77.0)
 
 # The oracles of the slow suites.
 ORACLE_PYTHON_PACKAGES=(

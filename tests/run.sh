@@ -43,6 +43,11 @@ else
     install_packages "${EMULATION_PACKAGES[@]}" || echo "The tests that need them will be skipped." >&2
     layer_options=(-DINFER_HOST_LAYERS_ONLY=OFF -DINFER_TEST_EMULATION=ON)
 fi
+openai_python=$root/.venv-openai/bin/python
+if ! install_venv "$root/.venv-openai" "${OPENAI_PYTHON_PACKAGES[@]}"; then
+    echo "The suite that needs the openai package will be skipped." >&2
+    openai_python=
+fi
 if $full; then
     install_venv "$root/.venv-oracles" "${ORACLE_PYTHON_PACKAGES[@]}"
     python=$root/.venv-oracles/bin/python
@@ -52,6 +57,7 @@ else
 fi
 
 cmake -S "$root" -B "$build" --log-level=WARNING -DCMAKE_RULE_MESSAGES=OFF -DINFER_BUILD_TESTS=ON \
-    -DPython3_EXECUTABLE="$python" "${layer_options[@]}" "${cmake_options[@]}"
+    -DPython3_EXECUTABLE="$python" -DINFER_OPENAI_PYTHON="$openai_python" \
+    "${layer_options[@]}" "${cmake_options[@]}"
 cmake --build "$build" --parallel "$(nproc)"
 ctest --test-dir "$build" --parallel "$(nproc)" --output-on-failure --no-tests=error "${ctest_options[@]}"
