@@ -3,6 +3,9 @@ foreach(suite load refusals replies soak)
   set_tests_properties(serve_${suite} PROPERTIES FIXTURES_REQUIRED tiny_models)
 endforeach()
 
+infer_add_script_test(serve_adapters test_adapters.py)
+set_tests_properties(serve_adapters PROPERTIES FIXTURES_REQUIRED tiny_adapters)
+
 set(INFER_OPENAI_PYTHON "" CACHE FILEPATH "A Python that has the openai package, if the usual one lacks it")
 infer_add_script_test(serve_openai test_openai.py PYTHON ${INFER_OPENAI_PYTHON})
 

@@ -151,7 +151,9 @@ class Server:
         wait_until(lambda: wanted.items() <= self.metrics().items(), str(wanted))
 
     def wait_for_rest(self) -> None:
-        self.wait_for(requests_in_flight=0, sequences_running=0, sequences_waiting=0, cache_used_bytes=0)
+        self.wait_for(
+            requests_in_flight=0, body_bytes=0, sequences_running=0, sequences_waiting=0, cache_used_bytes=0
+        )
 
 
 @contextlib.contextmanager

@@ -93,7 +93,7 @@ class Clients(InferTest):
             self.assertEqual(late, outcome(server.post(CHAT, **fields | {"stream": False})))
 
     def test_silent_connections_time_out_but_waiting_ones_do_not(self) -> None:
-        with Server(*LONG_CONTEXT, "-np", 1, "--timeout", 1) as server:
+        with Server(*LONG_CONTEXT, "-np", 1, "--timeout", 3) as server:
             with server.send(COMPLETIONS, **ENDLESS):
                 server.wait_for(sequences_running=1)
                 waiting = server.send(COMPLETIONS, prompt="b")
@@ -120,15 +120,12 @@ class Clients(InferTest):
     def test_unfinished_bodies_are_limited_together(self) -> None:
         unfinished = b"POST /tokenize HTTP/1.1\r\nContent-Length: 16777216\r\n\r\n" + b" " * (2**24 - 1)
         with Server("--timeout", 1000) as server:
-
-            def status() -> int:
-                return server.request("POST", "/tokenize", {"content": "a" * 100}).status
-
             with contextlib.ExitStack() as uploads:
                 for _ in range(16):
                     uploads.enter_context(server.send_bytes(unfinished))
-                wait_until(lambda: status() == 429, "they are read")
-            wait_until(lambda: status() == 200, "they are dropped")
+                server.wait_for(body_bytes=16 * (2**24 - 1))
+                assert_refused(server.request("POST", "/tokenize", {"content": "a" * 100}), 429)
+            server.wait_for_rest()
 
     def test_an_idle_server_sleeps(self) -> None:
         def sleeps() -> bool:

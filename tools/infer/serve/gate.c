@@ -13,7 +13,7 @@ int gate_check_room(const http *h, size_t n_held, uint64_t n_more) {
     if (n_more > MAX_BODY_BYTES - n_held)
         return 413;
     const bool is_full = s->metrics.n_in_flight >= s->n_parallel + s->max_waiting ||
-                         h->upload_bytes + n_more > MAX_UPLOAD_BYTES;
+                         s->metrics.body_bytes + n_more > MAX_UPLOAD_BYTES;
     return is_full ? 429 : 0;
 }
 

@@ -17,7 +17,7 @@ typedef struct visit {
     exchange exchange; /* first, so that an exchange's address is its visit's */
     http *http;
     struct MHD_Connection *connection; /* NULL once the daemon is done with the request */
-    size_t body_bytes;                 /* that count in upload_bytes */
+    size_t body_bytes;                 /* that count in the metrics */
     size_t discarded_bytes;
     int refusal;        /* a status, which must wait until the body is over */
     bool lingers;       /* it was answered before its body was read */
@@ -53,7 +53,7 @@ static void free_if_over(visit *v) {
     if (v->connection || (v->is_dispatched && !v->reply.is_complete))
         return;
     v->http->server->metrics.n_in_flight -= v->is_dispatched;
-    v->http->upload_bytes -= v->body_bytes;
+    v->http->server->metrics.body_bytes -= v->body_bytes;
     infer_str_release(&v->exchange.body);
     writer_release(&v->reply.bytes);
     infer_release(NULL, v);
@@ -100,7 +100,7 @@ static enum MHD_Result receive(visit *v, const char *bytes, size_t n_bytes) {
         return v->discarded_bytes <= MAX_DISCARDED_BYTES ? MHD_YES : MHD_NO;
     }
     v->body_bytes += n_bytes;
-    v->http->upload_bytes += n_bytes;
+    v->http->server->metrics.body_bytes += n_bytes;
     return infer_str_append(&v->exchange.body, bytes, n_bytes) ? MHD_YES : MHD_NO;
 }
 

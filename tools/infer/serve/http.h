@@ -12,7 +12,6 @@ typedef struct http {
     server *server;
     int hangups; /* an epoll set of the sockets of requests in flight, which the daemon does not watch */
     lingering lingering;
-    size_t upload_bytes;
     bool is_draining;
 } http;
 

@@ -30,6 +30,7 @@ typedef struct metrics {
     /* The HTTP thread's own. */
     uint64_t n_responses[N_STATUSES], n_slow_readers;
     int32_t n_in_flight;
+    size_t body_bytes; /* of those, and of the ones that are still being read */
 } metrics;
 
 void histogram_add(histogram *h, double seconds);

@@ -52,9 +52,9 @@ infer_status listener_open(listener *out, const char *host, int32_t port, infer_
         return FAIL(error, INFER_ERROR_IO, "--host %s: %s", host, gai_strerror(fault));
     /* A name with both kinds of address, such as localhost, is most often reached by IPv4. */
     const struct addrinfo *chosen = addresses;
-    while (chosen && chosen->ai_family != AF_INET)
+    while (chosen->ai_family != AF_INET && chosen->ai_next)
         chosen = chosen->ai_next;
-    out->socket = listen_at(chosen ? chosen : addresses);
+    out->socket = listen_at(chosen);
     const int cause = errno;
     freeaddrinfo(addresses);
     if (out->socket < 0)
