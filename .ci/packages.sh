@@ -37,6 +37,8 @@ if [[ $HOSTTYPE == x86_64 ]]; then
         "libc6-dev-arm64-cross"
     )
 fi
+# For the server's chat page.
+BROWSER_PACKAGES=("chromium-headless-shell command chromium-headless-shell")
 VENV_PACKAGES=("python3-venv")
 
 # Formatters and linters change their minds between versions, so these are pinned.

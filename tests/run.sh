@@ -37,6 +37,7 @@ while (($# > 0)); do
 done
 
 install_packages "${BUILD_PACKAGES[@]}" "${TEST_PACKAGES[@]}"
+install_packages "${BROWSER_PACKAGES[@]}" || echo "The chat page's suite will be skipped." >&2
 if $native; then
     layer_options=(-DINFER_HOST_LAYERS_ONLY=ON -DINFER_TEST_EMULATION=OFF)
 else

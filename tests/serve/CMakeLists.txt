@@ -6,6 +6,9 @@ endforeach()
 infer_add_script_test(serve_adapters test_adapters.py)
 set_tests_properties(serve_adapters PROPERTIES FIXTURES_REQUIRED tiny_adapters)
 
+infer_add_script_test(serve_page test_page.py SANITIZED RealServer)
+set_tests_properties(serve_page PROPERTIES FIXTURES_REQUIRED tiny_models)
+
 set(INFER_OPENAI_PYTHON "" CACHE FILEPATH "A Python that has the openai package, if the usual one lacks it")
 infer_add_script_test(serve_openai test_openai.py PYTHON ${INFER_OPENAI_PYTHON})
 

@@ -124,13 +124,8 @@ class RealServer(PageTest):
             self.assertEqual(reasoning, without_gaps(message["reasoning_content"]))
 
     def test_stopping_frees_the_server(self) -> None:
-        make_replies_endless = """
-            const plain = fetch, field = '{"ignore_eos": true, ';
-            fetch = (url, options) => plain(url, { ...options, body: options.body.replace('{', field) });
-        """
-        with Server(*LONG_CONTEXT) as server:
+        with Server(*LONG_CONTEXT, "--ignore-eos") as server:
             self.open(server.url)
-            self.browser.evaluate(make_replies_endless)
             self.enter("Hello")
             self.browser.wait("$('.content').textContent.length > 20")
             self.browser.click("#send")
