@@ -1,8 +1,9 @@
 # libinfer: one set of objects, linked as a static and as a shared library.
 add_library(infer_objects OBJECT)
 target_include_directories(infer_objects PRIVATE include . ${PROJECT_SOURCE_DIR})
-target_include_directories(infer_objects SYSTEM PRIVATE ${XXHASH_INCLUDE_DIRS})
-set(dependencies PkgConfig::PCRE2 PkgConfig::UTF8PROC PkgConfig::JANSSON OpenMP::OpenMP_C ${CMAKE_DL_LIBS} m)
+target_include_directories(infer_objects SYSTEM PRIVATE ${INFER_XXHASH_INCLUDE_DIRS})
+set(dependencies PkgConfig::INFER_PCRE2 PkgConfig::INFER_UTF8PROC PkgConfig::INFER_JANSSON OpenMP::OpenMP_C
+                 ${CMAKE_DL_LIBS} m)
 target_link_libraries(infer_objects PRIVATE infer_kernels ${dependencies})
 
 foreach(module base gguf text sample kv graph engine)
@@ -13,10 +14,12 @@ add_library(infer_static STATIC $<TARGET_OBJECTS:infer_objects> $<TARGET_OBJECTS
 add_library(infer_shared SHARED $<TARGET_OBJECTS:infer_objects> $<TARGET_OBJECTS:infer_kernels>)
 foreach(library infer_static infer_shared)
   set_target_properties(${library} PROPERTIES OUTPUT_NAME infer)
-  target_include_directories(${library} PUBLIC include)
-  target_link_libraries(${library} PRIVATE ${dependencies})
+  target_include_directories(${library} PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
+  target_link_libraries(${library} PRIVATE "$<BUILD_INTERFACE:${dependencies}>")
 endforeach()
 set_target_properties(infer_shared PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+add_library(infer::infer ALIAS infer_shared)
+add_library(infer::static ALIAS infer_static)
 
 # The static library with its private headers, for the tools and the tests.
 add_library(infer_internal INTERFACE)

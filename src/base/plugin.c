@@ -48,7 +48,7 @@ infer_status infer_plugin_open(const void **out, const char *file_name, const ch
     if (chosen)
         return load(out, chosen, symbol, error);
 
-    static const char *const places[] = {"", "/../lib"};
+    static const char *const places[] = {"", "/../lib", "/" LIBRARIES_FROM_PROGRAMS};
     char folder[PATH_MAX], path[PATH_MAX];
     const bool has_folder = find_own_folder(folder);
     for (size_t i = 0; has_folder && i < COUNT(places); i++)

@@ -7,7 +7,8 @@ target_sources(infer_tools PRIVATE progress.c)
 set_target_properties(infer_tools PROPERTIES LINKER_LANGUAGE C)
 target_sources(infer_tools PRIVATE import_vocab.c import_vocab_chat.c import_vocab_pipeline.c import_vocab_source.c
                                    json_file.c)
-target_sources(infer_tools PRIVATE flags.c output_file.c safetensors.c scores.c text_file.c)
+target_sources(infer_tools PRIVATE flags.c flags_completion.c flags_manual.c)
+target_sources(infer_tools PRIVATE output_file.c safetensors.c scores.c text_file.c)
 target_sources(infer_tools PRIVATE outliers.c prune.c)
 
 # Downloads.

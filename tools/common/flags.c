@@ -9,7 +9,7 @@
 #include <stdlib.h>
 
 #include "base/memory.h"
-#include "base/str.h"
+#include "common/flags_private.h"
 
 enum {
     HELP_COLUMN = 32,
@@ -23,17 +23,8 @@ static const flag standard_flags[] = {
     {NULL},
 };
 
-/* The command's groups, and after them that of the standard flags. */
-static flag_group group_at(const flag_command *command, size_t index) {
+flag_group infer_flags_group(const flag_command *command, size_t index) {
     return index < command->n_groups ? command->groups[index] : (flag_group){"Help", standard_flags};
-}
-
-/* Takes the next word off `rest`; it is empty at the end. */
-static str next_word(const char **rest, const char *separators) {
-    const char *start = *rest + strspn(*rest, separators);
-    size_t length = strcspn(start, separators);
-    *rest = start + length;
-    return (str){start, length};
 }
 
 /* ---- Help ---- */
@@ -68,7 +59,7 @@ void infer_flags_help(const flag_command *command) {
     print_paragraph(command->about);
     const char *heading = "";
     for (size_t i = 0; i <= command->n_groups; i++) {
-        flag_group group = group_at(command, i);
+        flag_group group = infer_flags_group(command, i);
         for (const flag *f = group.flags; f->names; f++) {
             if (!f->help)
                 continue;
@@ -161,7 +152,7 @@ typedef struct flag_match {
 static flag_match nearest_flag(const flag_command *command, str typed) {
     flag_match best = {standard_flags, .mismatch = SIZE_MAX};
     for (size_t i = 0; i <= command->n_groups; i++) {
-        flag_group group = group_at(command, i);
+        flag_group group = infer_flags_group(command, i);
         for (const flag *f = group.flags; f->names; f++) {
             const char *rest = f->names;
             for (str name; (name = next_word(&rest, " ")).length > 0;) {
@@ -171,6 +162,11 @@ static flag_match nearest_flag(const flag_command *command, str typed) {
         }
     }
     return best;
+}
+
+const flag *infer_flags_find(const flag_command *command, const char *typed) {
+    flag_match match = nearest_flag(command, str_from(typed));
+    return match.mismatch == 0 ? match.flag : NULL;
 }
 
 static int fail_unknown(const flag_command *command, str typed, flag_match nearest) {
@@ -256,12 +252,16 @@ static int store(const flag_command *command, flag_match match, const char *text
 
 /* ---- Parsing ---- */
 
+static int finish_printing(void) {
+    return fflush(stdout) == 0 && !ferror(stdout) ? EXIT_SUCCESS : EXIT_FAILURE;
+}
+
 static int answer_standard_flag(const flag_command *command, const flag *f) {
     if (f == standard_flags)
         infer_flags_help(command);
     else
         printf("%.*s %s\n", (int)strcspn(command->name, " "), command->name, INFER_VERSION);
-    return fflush(stdout) == 0 ? EXIT_SUCCESS : EXIT_FAILURE;
+    return finish_printing();
 }
 
 /* Parses the flag at argv[*at], and moves `at` to the last argument that it used. */
@@ -291,6 +291,14 @@ static int parse_flag(const flag_command *command, int argc, char **argv, int *a
 }
 
 int infer_flags_parse(flag_command *command, int argc, char **argv) {
+    if (argc == 2 && strcmp(argv[1], "--man") == 0) {
+        infer_flags_print_manual(command);
+        return finish_printing();
+    }
+    if (argc > 2 && strcmp(argv[1], "--complete") == 0) {
+        infer_flags_print_completions(command, argv[argc - 2], argv[argc - 1]);
+        return finish_printing();
+    }
     bool flags_ended = false;
     int status = FLAGS_PARSED;
     for (int at = 1; at < argc && status == FLAGS_PARSED; at++) {

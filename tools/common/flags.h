@@ -7,7 +7,11 @@
  *
  * Flags may stand anywhere among the positional arguments, and "--" ends them. A value follows its flag as
  * the next argument or after "=". In a long flag "_" serves as "-". The last of a repeated flag wins, unless
- * it is a list. A field whose flag is not given is left alone, so preset the defaults. */
+ * it is a list. A field whose flag is not given is left alone, so preset the defaults.
+ *
+ * Two first arguments serve an installation. "--man" prints a man page. "--complete WORD..." prints, as lines
+ * of "CANDIDATE<tab>DESCRIPTION", what the last word may become; where that is nothing, a shell offers files.
+ */
 #ifndef INFER_TOOLS_FLAGS_H
 #define INFER_TOOLS_FLAGS_H
 

@@ -40,18 +40,38 @@ static int refuse_command(const char *word) {
     return infer_usage_error(&program, "unknown command '%s'; a model follows -m, and a prompt -p", word);
 }
 
+static const struct subcommand *find_subcommand(const char *name) {
+    for (size_t i = 0; i < COUNT(subcommands); i++)
+        if (strcmp(name, subcommands[i].name) == 0)
+            return &subcommands[i];
+    return NULL;
+}
+
+/* infer --complete WORD...: the first word is completed here, and later ones by the command that it names. */
+static int complete_command(int argc, char **argv) {
+    if (argc == 3) {
+        for (size_t i = 0; i < COUNT(subcommands); i++)
+            if (strncmp(subcommands[i].name, argv[2], strlen(argv[2])) == 0)
+                printf("%s\t%s\n", subcommands[i].name, subcommands[i].summary);
+        return 0;
+    }
+    const struct subcommand *subcommand = find_subcommand(argv[2]);
+    argv[2] = argv[1];
+    return subcommand ? subcommand->main(argc - 1, argv + 1) : 0;
+}
+
 int main(int argc, char **argv) {
     /* A write that fails is then reported like any other error. */
     signal(SIGPIPE, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN);
 
+    if (argc > 2 && strcmp(argv[1], "--complete") == 0 && argv[2][0] != '-')
+        return complete_command(argc, argv);
     if (argc < 2 || argv[1][0] == '-') {
         char about[1024];
         describe_program(about, sizeof about);
         return generate_main(argc, argv, about);
     }
-    for (size_t i = 0; i < COUNT(subcommands); i++)
-        if (strcmp(argv[1], subcommands[i].name) == 0)
-            return subcommands[i].main(argc - 1, argv + 1);
-    return refuse_command(argv[1]);
+    const struct subcommand *subcommand = find_subcommand(argv[1]);
+    return subcommand ? subcommand->main(argc - 1, argv + 1) : refuse_command(argv[1]);
 }

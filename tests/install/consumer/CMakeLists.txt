@@ -1,0 +1,20 @@
+# A host project. It takes infer from the repository at INFER_URL if that is given, and else an installed one.
+cmake_minimum_required(VERSION 3.21)
+project(consumer LANGUAGES ${LANGUAGES})
+
+if(INFER_URL)
+  include(FetchContent)
+  FetchContent_Declare(infer GIT_REPOSITORY ${INFER_URL} GIT_TAG main)
+  FetchContent_MakeAvailable(infer)
+else()
+  find_package(infer ${WANTED_VERSION} REQUIRED)
+endif()
+
+set(C_source generate.c)
+set(CXX_source generate.cpp)
+foreach(language ${LANGUAGES})
+  add_executable(${language}_shared ${${language}_source})
+  target_link_libraries(${language}_shared PRIVATE infer::infer)
+  add_executable(${language}_static ${${language}_source})
+  target_link_libraries(${language}_static PRIVATE infer::static)
+endforeach()

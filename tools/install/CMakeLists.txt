@@ -1,0 +1,12 @@
+# What `cmake --install` and CPack deliver. No installed file names the prefix, so the tree can move.
+include(library.cmake)
+if(TARGET infer)
+  include(programs.cmake)
+endif()
+if(TARGET infer-cuda)
+  install(TARGETS infer-cuda LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
+endif()
+install(FILES ${PROJECT_SOURCE_DIR}/LICENSE DESTINATION ${CMAKE_INSTALL_DATAROOTDIR}/doc/infer RENAME copyright)
+if(PROJECT_IS_TOP_LEVEL)
+  include(packages.cmake)
+endif()

@@ -1,0 +1,2 @@
+# Defines infer::infer, the shared library, and infer::static.
+include("${CMAKE_CURRENT_LIST_DIR}/infer-targets.cmake")
