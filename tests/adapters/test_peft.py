@@ -115,11 +115,9 @@ class Refusals(AdapterTest):
         settings: list[tuple[Config, str]] = [
             ({"peft_type": "IA3"}, "IA3"),
             ({"use_dora": True}, "DoRA"),
-            ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
             ({"alora_invocation_tokens": [1, 2]}, "aLoRA"),
             ({"target_parameters": ["mlp.experts.down_proj"]}, "routed experts"),
             ({"layer_replication": [[0, 1], [0, 2]]}, "layer_replication"),
-            ({"bias": "all"}, "bias"),
             ({"init_lora_weights": "pissa_niter_4"}, "pissa_niter_4"),
             ({"lora_alpha": "16"}, "lora_alpha"),
             ({"lora_alpha": 1e300}, "lora_alpha"),
@@ -130,6 +128,22 @@ class Refusals(AdapterTest):
         for changes, words in settings:
             with self.subTest(changes):
                 self.assert_error(self.try_adapter(write_adapter(self.scratch / "a", PLAIN, changes)), words)
+
+    def test_settings_that_replace_tensors_count_only_if_some_were_saved(self) -> None:
+        """PEFT saves none for the biases of a model that has none, or for a module that it lacks."""
+        expected, usual = self.outputs(PLAIN, "--lora", file_of(PLAIN)), stored(PLAIN)[1]
+        settings: list[tuple[str, str | list[str], str, list[int]]] = [
+            ("bias", "lora_only", "model.layers.0.self_attn.q_proj.base_layer.bias", [256]),
+            ("bias", "all", "model.norm.bias", [256]),
+            ("modules_to_save", ["lm_head"], "lm_head.weight", [288, 256]),
+            ("modules_to_save", ["lm_head"], "lm_head.base_layer.weight", [288, 256]),
+        ]
+        for key, value, name, shape in settings:
+            with self.subTest(name):
+                folder = write_adapter(self.scratch / "a", PLAIN, {key: value})
+                self.assertEqual(self.outputs(PLAIN, "--lora", folder), expected)
+                write_adapter(folder, PLAIN, {key: value}, {**usual, PREFIX + name: shape})
+                self.assert_error(self.try_adapter(folder), name, f'"{key}"')
 
     def test_tensors(self) -> None:
         q, usual = "model.layers.0.self_attn.q_proj", stored(PLAIN)[1]
@@ -165,6 +179,8 @@ class Refusals(AdapterTest):
         out = self.scratch / "out.gguf"
         self.assert_error(run("quantize", "--lora", weights.parent, LLAMA, out), weights.name)
         self.assertFalse(out.exists())
+        weights.rename(weights.with_suffix(".bin"))
+        self.assert_error(self.try_adapter(weights.parent), "adapter_model.bin", "as safetensors")
 
 
 if __name__ == "__main__":

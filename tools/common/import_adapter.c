@@ -2,8 +2,10 @@
  * such a tensor it does to those of B, and what it does to the columns, to those of A. */
 #include "common/import_adapter.h"
 
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "common/import_adapter_config.h"
 #include "common/import_recipe.h"
@@ -11,6 +13,7 @@
 #include "models/adapter_file.h"
 
 #define WEIGHTS_NAME "adapter_model.safetensors"
+#define PICKLE_NAME  "adapter_model.bin" /* what older releases of PEFT wrote */
 #define PEFT_PREFIX  "base_model.model."
 
 /* Of a multimodal model only the language model is imported, and these take no part in its results. */
@@ -218,7 +221,8 @@ static infer_status plan_source(adapter_import *self, const safetensor *tensor, 
     if (name.length > MAX_NAME_BYTES)
         return FAIL(error, INFER_ERROR_FORMAT, "%.*s: the name is over %d bytes long", STR_ARGS(name),
                     MAX_NAME_BYTES);
-    if (is_copy_of_base(name) || mentions(name, OTHER_MODALITIES))
+    const char *replacing_key = infer_adapter_config_replacing_key(self->config);
+    if ((is_copy_of_base(name) && !replacing_key) || mentions(name, OTHER_MODALITIES))
         return INFER_OK;
     for (const pair_form *form = forms; form < forms + COUNT(forms); form++) {
         const bool is_a = str_ends_with(name, str_from(form->a));
@@ -235,6 +239,11 @@ static infer_status plan_source(adapter_import *self, const safetensor *tensor, 
                         is_a ? form->b : form->a);
         return is_a ? plan_module(self, &pair, error) : INFER_OK;
     }
+    if (replacing_key)
+        return FAIL(error, INFER_ERROR_UNSUPPORTED,
+                    "%s: replacing the model's tensors, as \"%s\" asks, is not supported; merge the adapter "
+                    "into its model with PEFT, and convert that",
+                    tensor->name, replacing_key);
     return FAIL(
         error, INFER_ERROR_UNSUPPORTED,
         "%s: an adapter may only have pairs of lora_A and lora_B, and leaving this tensor out could change "
@@ -288,10 +297,20 @@ static infer_status write_file(adapter_import *self, gguf_sink_fn *sink, void *u
     return infer_gguf_write_end(self->writer, error);
 }
 
+static bool has_file(const char *folder, const char *name) {
+    char path[PATH_MAX];
+    return snprintf(path, sizeof path, "%s/%s", folder, name) < PATH_MAX && access(path, F_OK) == 0;
+}
+
 static infer_status import(adapter_import *self, const char *folder, const gguf_file *model,
                            infer_error *error) {
     TRY(infer_models_declare(&self->model, model, &self->memory, error));
     TRY(infer_adapter_config_load(&self->config, folder, error));
+    if (!has_file(folder, WEIGHTS_NAME) && has_file(folder, PICKLE_NAME))
+        return FAIL(error, INFER_ERROR_UNSUPPORTED,
+                    "%s/" PICKLE_NAME
+                    ": PyTorch's .bin files are not read, so save the adapter as safetensors",
+                    folder);
     TRY(infer_safetensors_open_file(&self->weights, folder, WEIGHTS_NAME, error));
     const infer_status status = plan_sources(self, error);
     if (status != INFER_OK)

@@ -28,6 +28,7 @@ typedef struct alpha_rule {
 struct adapter_config {
     double alpha;
     bool is_rank_stabilized;
+    const char *replacing_key;
     alpha_rule *rules; /* the first that matches counts */
     size_t n_rules;
     pcre2_match_context *limits;
@@ -41,7 +42,6 @@ static const struct {
 } unsupported[] = {
     {"use_dora", "DoRA"},
     {"alora_invocation_tokens", "an activated LoRA (aLoRA)"},
-    {"modules_to_save", "replacing whole modules"},
     {"trainable_token_indices", "replacing rows of the embedding"},
     {"target_parameters", "adapting parameters such as routed experts"},
     {"layer_replication", "repeating layers"},
@@ -69,7 +69,7 @@ static bool leaves_base_alone(const json_t *initialization) {
 }
 
 static infer_status check_is_plain_lora(const json_t *values, infer_error *error) {
-    const json_t *type = json_object_get(values, "peft_type"), *bias = json_object_get(values, "bias"),
+    const json_t *type = json_object_get(values, "peft_type"),
                  *initialization = json_object_get(values, "init_lora_weights");
     if (!is_config_word(type, "LORA"))
         return FAIL(error, INFER_ERROR_UNSUPPORTED, "peft_type is \"%.*s\", and only LORA is supported",
@@ -80,9 +80,6 @@ static infer_status check_is_plain_lora(const json_t *values, infer_error *error
                 error, INFER_ERROR_UNSUPPORTED,
                 "%s: %s is not supported; merge the adapter into its model with PEFT, and convert that",
                 unsupported[i].key, unsupported[i].meaning);
-    if (is_set(bias) && !is_config_word(bias, "none"))
-        return FAIL(error, INFER_ERROR_UNSUPPORTED, "bias is \"%.*s\", and trained biases are not supported",
-                    STR_ARGS(json_text(bias)));
     if (!leaves_base_alone(initialization))
         return FAIL(
             error, INFER_ERROR_UNSUPPORTED,
@@ -90,6 +87,17 @@ static infer_status check_is_plain_lora(const json_t *values, infer_error *error
             "as a plain LoRA, with path_initial_model_for_weight_conversion",
             STR_ARGS(json_text(initialization)));
     return INFER_OK;
+}
+
+static const char *find_replacing_key(const json_t *values) {
+    const json_t *bias = json_object_get(values, "bias");
+    if (is_set(json_object_get(values, "modules_to_save")))
+        return "modules_to_save";
+    return is_set(bias) && !is_config_word(bias, "none") ? "bias" : NULL;
+}
+
+const char *infer_adapter_config_replacing_key(const adapter_config *config) {
+    return config->replacing_key;
 }
 
 /* ---- Scaling. A rank is that of the tensors, so `r` and `rank_pattern` need no reading. ---- */
@@ -123,6 +131,7 @@ static infer_status add_rule(adapter_config *self, const char *pattern, const js
 
 static infer_status read_values(adapter_config *self, const json_t *values, infer_error *error) {
     TRY(check_is_plain_lora(values, error));
+    self->replacing_key = find_replacing_key(values);
     const json_t *alpha = json_object_get(values, "lora_alpha");
     self->alpha = DEFAULT_ALPHA;
     if (alpha)
