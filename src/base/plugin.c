@@ -48,11 +48,11 @@ infer_status infer_plugin_open(const void **out, const char *file_name, const ch
     if (chosen)
         return load(out, chosen, symbol, error);
 
-    static const char *const places[] = {"", "/../lib", "/" LIBRARIES_FROM_PROGRAMS};
+    static const char *const places[] = {".", "../lib", LIBRARIES_FROM_PROGRAMS};
     char folder[PATH_MAX], path[PATH_MAX];
     const bool has_folder = find_own_folder(folder);
     for (size_t i = 0; has_folder && i < COUNT(places); i++)
-        if (snprintf(path, sizeof path, "%s%s/%s", folder, places[i], file_name) < PATH_MAX &&
+        if (snprintf(path, sizeof path, "%s/%s/%s", folder, places[i], file_name) < PATH_MAX &&
             access(path, F_OK) == 0)
             return load(out, path, symbol, error);
     return FAIL(error, INFER_ERROR_UNSUPPORTED, "%s is not installed; build with nvcc, or set %s to its path",
