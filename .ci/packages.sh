@@ -22,6 +22,7 @@ BUILD_PACKAGES=(
     "nettle-dev module nettle"
 )
 TEST_PACKAGES=(
+    "git command git"
     "g++ command c++"
     "libcmocka-dev module cmocka"
     "libopenblas0-openmp"
@@ -39,15 +40,23 @@ if [[ $HOSTTYPE == x86_64 ]]; then
 fi
 # For the server's chat page.
 BROWSER_PACKAGES=("chromium-headless-shell command chromium-headless-shell")
+# Only CI installs these. Without them, the tests of the .deb, the man pages and the completions are skipped.
+PACKAGING_PACKAGES=(
+    "dpkg-dev command dpkg-shlibdeps"
+    "file command file"
+    "fish command fish"
+    "groff-base command groff"
+    "zsh command zsh"
+)
 VENV_PACKAGES=("python3-venv")
 
 # Formatters and linters change their minds between versions, so these are pinned.
 LLVM_VERSION=14
 LINT_PACKAGES=(
+    "clang-$LLVM_VERSION command clang-$LLVM_VERSION"
     "clang-format-$LLVM_VERSION command clang-format-$LLVM_VERSION"
     "clang-tidy-$LLVM_VERSION command clang-tidy-$LLVM_VERSION"
     "libomp-$LLVM_VERSION-dev" # clang-tidy cannot read gcc's omp.h
-    "git command git"
     "shellcheck command shellcheck"
 )
 LINT_PYTHON_PACKAGES=(ruff==0.17.8 mypy==2.5.0)
