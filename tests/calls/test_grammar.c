@@ -101,6 +101,14 @@ static void a_raw_string_cannot_pass_for_an_invalid_value(void **state) {
     check(&mixed, 1);
 }
 
+static void assert_refused(infer_prompt *prompt, infer_status status, const char *message) {
+    infer_grammar *grammar;
+    infer_error error;
+    assert_int_equal(infer_grammar_from_chat(&grammar, prompt, &error), status);
+    assert_contains(error.message, message);
+    infer_prompt_free(prompt);
+}
+
 #define UNIQUE(strict)                                                                                       \
     "'tools': [{'function': {'name': 'g'}}, {'function': {'name': 'f', 'strict': " strict ", 'parameters':"  \
     " {'required': ['l'], 'properties': {'l': {'type': 'array', 'uniqueItems': true}}}}}]"
@@ -117,14 +125,87 @@ static void only_a_lax_tool_falls_back_to_its_outline(void **state) {
         {"{" UNIQUE("false") ", 'tool_choice': 'required'}", "tools[1].function.parameters: \"uniqueItems\""},
         {"{" UNIQUE("false") ", 'response_format': {'type': 'json_object', 'schema': {'if': {}}}}",
          "response_format: \"if\""}};
-    for (size_t i = 0; i < COUNT(refusals); i++) {
-        infer_prompt *prompt = make_prompt(vocabularies[MARKERS_CONTROL], "mistral", refusals[i][0]);
-        infer_grammar *grammar;
-        infer_error error;
-        assert_int_equal(infer_grammar_from_chat(&grammar, prompt, &error), INFER_ERROR_UNSUPPORTED);
-        assert_contains(error.message, refusals[i][1]);
-        infer_prompt_free(prompt);
+    for (size_t i = 0; i < COUNT(refusals); i++)
+        assert_refused(make_prompt(vocabularies[MARKERS_CONTROL], "mistral", refusals[i][0]),
+                       INFER_ERROR_UNSUPPORTED, refusals[i][1]);
+}
+
+#define TOOL_F(strict, parameters)                                                                           \
+    "{'tools': [{'function': {'name': 'g'}}, {'function': {'name': 'f', 'strict': " strict ","               \
+    " 'parameters': {" parameters "}}}]}"
+#define SLOW_PATTERN "'properties': {'s': {'type': 'string', 'pattern': 'a[ab]{40}$'}}"
+#define NO_VALUE     "'properties': {'s': {'type': 'string'}}, 'required': ['t'], 'additionalProperties': false"
+
+static void assert_allows_only(infer_prompt *prompt, const char *allowed, const char *refused) {
+    assert_true(is_allowed(vocabularies[MARKERS_CONTROL], prompt, allowed));
+    assert_false(is_allowed(vocabularies[MARKERS_CONTROL], prompt, refused));
+    infer_prompt_free(prompt);
+}
+
+static void a_lax_tool_that_is_too_large_spoils_no_request(void **state) {
+    (void)state;
+    const infer_model *model = vocabularies[MARKERS_CONTROL];
+    assert_allows_only(make_prompt(model, "mistral", TOOL_F("false", SLOW_PATTERN)),
+                       G "[TOOL_CALLS]f[ARGS]{\"s\": \"c\"}", "[TOOL_CALLS]f[ARGS]{\"s\": 1}");
+    assert_refused(make_prompt(model, "mistral", TOOL_F("true", SLOW_PATTERN)), INFER_ERROR_UNSUPPORTED,
+                   "tools[1].function.parameters: \"pattern\" at #/properties/s");
+}
+
+/* Else a model that meant to call it would be steered to another tool. */
+static void no_tool_is_left_out_for_a_schema_without_values(void **state) {
+    (void)state;
+    const infer_model *model = vocabularies[MARKERS_CONTROL];
+    assert_allows_only(make_prompt(model, "mistral", TOOL_F("false", NO_VALUE)),
+                       "[TOOL_CALLS]f[ARGS]{\"s\": \"\"}", "[TOOL_CALLS]f[ARGS]{\"s\": 1}");
+    assert_refused(make_prompt(model, "mistral", TOOL_F("true", NO_VALUE)), INFER_ERROR_ARGUMENT,
+                   "tools[1].function.parameters: no value");
+    assert_refused(make_prompt(model, "mistral",
+                               "{" TOOLS ", 'response_format': {'type': 'json_object', 'schema': {" NO_VALUE
+                               "}}}"),
+                   INFER_ERROR_ARGUMENT, "response_format: no value");
+}
+
+/* Of the tools f0, f1 and so on. Takes the parameters over. */
+static infer_prompt *prompt_with_tools(int n_tools, json_t *parameters, bool is_strict) {
+    json_t *tools = json_array(), *request = json_pack("{so}", "tools", tools);
+    for (int i = 0; i < n_tools; i++)
+        json_array_append_new(tools, json_pack("{s{so sO sb}}", "function", "name", json_sprintf("f%d", i),
+                                               "parameters", parameters, "strict", is_strict));
+    str_buffer source = read_template("mistral");
+    infer_prompt *prompt;
+    infer_error error;
+    assert_ok(try_prompt(&prompt, vocabularies[MARKERS_CONTROL], source.data, request, &error), error);
+    infer_str_release(&source);
+    json_decref(request);
+    json_decref(parameters);
+    return prompt;
+}
+
+#define NUMBERS "'n': {'type': 'number'}, 'i': {'type': 'integer'}, 'any': {}"
+#define LAST(s) "[TOOL_CALLS]f511[ARGS]{\"n\": 1.5, \"s\": " s "}"
+
+static void the_most_tools_fit_in_one_grammar(void **state) {
+    (void)state;
+    json_t *usual = json_from("{'properties': {" NUMBERS ", 's': {'format': 'date-time'}}}");
+    assert_allows_only(prompt_with_tools(512, usual, true), LAST("\"2024-02-29T12:00:00Z\""), LAST("\"\""));
+    json_t *slow = json_from("{'properties': {" NUMBERS ", 's': {'type': 'string', 'pattern': 'a.{40}$'}}}");
+    assert_allows_only(prompt_with_tools(512, slow, false), LAST("\"\""), LAST("1"));
+}
+
+/* Each parameter leads to the same long list, many times over. */
+static void finding_an_outline_takes_bounded_work(void **state) {
+    (void)state;
+    json_t *parameters = json_from("{'if': {}, 'properties': {}, 'e': {'enum': []}, 'u': {'anyOf': []}}");
+    for (int i = 0; i < 5000; i++) {
+        char name[16] = "";
+        infer_text_append(name, sizeof name, "p%d", i);
+        json_object_set_new(json_object_get(parameters, "properties"), name, json_from("{'$ref': '#/u'}"));
+        json_array_append_new(json_object_get(json_object_get(parameters, "e"), "enum"), json_integer(i));
+        if (i < 100)
+            json_array_append_new(json_object_get(json_object_get(parameters, "u"), "anyOf"),
+                                  json_from("{'$ref': '#/e'}"));
     }
+    assert_refused(prompt_with_tools(1, parameters, false), INFER_ERROR_UNSUPPORTED, "steps to compile");
 }
 
 /* ---- Random replies ---- */
@@ -307,6 +388,10 @@ int main(void) {
         cmocka_unit_test(reasoning_is_free_before_a_constrained_answer),
         cmocka_unit_test(a_raw_string_cannot_pass_for_an_invalid_value),
         cmocka_unit_test(only_a_lax_tool_falls_back_to_its_outline),
+        cmocka_unit_test(a_lax_tool_that_is_too_large_spoils_no_request),
+        cmocka_unit_test(no_tool_is_left_out_for_a_schema_without_values),
+        cmocka_unit_test(the_most_tools_fit_in_one_grammar),
+        cmocka_unit_test(finding_an_outline_takes_bounded_work),
         cmocka_unit_test(all_that_is_allowed_parses_to_valid_calls),
         cmocka_unit_test(a_model_of_random_weights_makes_valid_calls),
         cmocka_unit_test(events_count_what_a_stop_string_holds_back),

@@ -109,6 +109,18 @@ static void raw_values_take_the_schemas_types(void **state) {
     check(examples, COUNT(examples));
 }
 
+/* Zod writes an optional string and a repeated one so, and pydantic a generic model's name. */
+static void digits_stay_a_string_however_the_schema_says_so(void **state) {
+    (void)state;
+    static const example indirect = {
+        "qwen-tags",
+        "{'tools': [{'function': {'name': 'f', 'parameters': {'$defs': {'Id[a/b]': {'type': 'string'}},"
+        " 'properties': {'a': {'anyOf': [{'not': {}}, {'type': 'string'}]},"
+        " 'b': {'$ref': '#/properties/a/anyOf/1'}, 'c': {'$ref': '#/$defs/Id%5Ba~1b%5d'}}}}}]}",
+        TAGS TAG("a", "1") TAG("b", "2") TAG("c", "3") "</function>", CALL("{'a': '1', 'b': '2', 'c': '3'}")};
+    check(&indirect, 1);
+}
+
 static void a_call_that_is_cut_off_gives_what_there_is(void **state) {
     (void)state;
     static const example examples[] = {
@@ -250,6 +262,7 @@ int main(void) {
         cmocka_unit_test(reasoning_begins_where_the_prompt_says),
         cmocka_unit_test(a_marker_in_a_message_opens_nothing),
         cmocka_unit_test(raw_values_take_the_schemas_types),
+        cmocka_unit_test(digits_stay_a_string_however_the_schema_says_so),
         cmocka_unit_test(a_call_that_is_cut_off_gives_what_there_is),
         cmocka_unit_test(text_and_strings_come_out_at_once),
         cmocka_unit_test(a_stop_string_takes_the_markers_within_it),

@@ -73,6 +73,7 @@ CASES: list[tuple[Any, list[Any], list[Any]]] = [
     (formatted("uri"), ["https://example.org:80/a%20b?c=d#e", "urn:isbn:1", "file:///a"], ["a b", "/a"]),
     (formatted("uri", minLength=1, maxLength=2083), ["a:" + "b" * 2081], ["a:" + "b" * 2082]),
     ({"pattern": "^(a|b+-ccc)+$", "maxLength": 6}, ["ab-ccc", "bb-ccc", "a" * 6], ["abb-ccc", "a" * 7]),
+    (formatted("file-path"), ["a b/c"], [1]),
     (formatted("uri-reference"), ["../a?b", "#c", "https://example.org"], ["a b"]),
     ({**INTEGER, "format": "int32", "minimum": -5, "exclusiveMaximum": 120}, [-5, 0, 119], [-6, 120]),
     ({**INTEGER, "multipleOf": 15, "allOf": [{"multipleOf": 6}]}, [0, 30, -990], [15, 6]),

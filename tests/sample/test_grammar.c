@@ -167,9 +167,10 @@ static void tags_hold_raw_strings_and_nested_json(void **state) {
 static void a_refused_part_can_be_replaced(void **state) {
     (void)state;
     grammar_builder *b = begin();
+    infer_grammar_begin_attempt(b);
     add_schema(b, "{\"items\": {\"contains\": {}}}", NULL);
     assert_non_null(infer_grammar_error(b));
-    assert_true(infer_grammar_forgive(b));
+    assert_true(infer_grammar_end_attempt(b));
     matcher *m = start(b, add_schema(b, "{}", NULL));
     feed(m, "[1]");
     infer_matcher_free(m);

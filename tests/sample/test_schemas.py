@@ -3,6 +3,7 @@ exact arithmetic."""
 
 from __future__ import annotations
 
+import base64
 import itertools
 import json
 import random
@@ -78,6 +79,21 @@ class SchemaTest(unittest.TestCase):
         self.assertEqual(
             ask(schema=schema, texts=["[2,null]", "[1]", "[2,2]"])["accepted"], [True, False, False]
         )
+
+    def test_a_discriminator_is_written_even_if_it_has_a_default(self) -> None:
+        branches = [record(kind={"enum": kinds, "default": kinds[0]}) for kinds in (["a", "b"], ["c"])]
+        schema = {"oneOf": branches, "discriminator": {"propertyName": "kind"}}
+        answer = ask(schema=schema, texts=['{"kind":"b"}', '{"kind":"c"}', "{}"])
+        self.assertEqual(answer.get("accepted", answer), [True, True, False])
+
+    def test_base64_is_padded_unless_a_pattern_says_otherwise(self) -> None:
+        data = [b"\xfb\xff\xfe"[:n] for n in range(4)]
+        for name, encode in (("base64", base64.b64encode), ("base64url", base64.urlsafe_b64encode)):
+            texts = [spell(encode(d).decode()) for d in data] + ['"AA"', '"+-AA"']
+            answer = ask(schema={"format": name}, texts=texts)
+            self.assertEqual(answer.get("accepted", answer), [True] * 4 + [False] * 2)
+        answer = ask(schema={"format": "base64url", "pattern": r"^[\w-]*$"}, texts=['"AA"'])
+        self.assertEqual(answer["accepted"], [True])
 
     def test_random_patterns_agree_with_re(self) -> None:
         rng = random.Random(1)

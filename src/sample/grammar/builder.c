@@ -6,7 +6,8 @@
 
 enum {
     MAX_BUILD_STEPS = 1 << 24,
-    RECORD_STEPS = 16 /* what a new record costs, besides a step for each word */
+    KEPT_STEPS = MAX_BUILD_STEPS / 4, /* from all attempts, for what replaces them */
+    RECORD_STEPS = 16                 /* what a new record costs, besides a step for each word */
 };
 
 grammar_node infer_grammar_fail(grammar_builder *b, infer_status status, const char *format, ...) {
@@ -25,10 +26,17 @@ infer_error *infer_grammar_error(grammar_builder *b) {
     return has_failed(b) ? &b->error : NULL;
 }
 
-bool infer_grammar_forgive(grammar_builder *b) {
-    if (b->error.status != INFER_ERROR_MEMORY && b->n_steps <= MAX_BUILD_STEPS)
-        b->error.status = INFER_OK;
-    return !has_failed(b);
+void infer_grammar_begin_attempt(grammar_builder *b) {
+    const size_t limit = MAX_BUILD_STEPS - KEPT_STEPS;
+    b->max_steps = b->n_steps < limit ? (b->n_steps + limit) / 2 : 0;
+}
+
+bool infer_grammar_end_attempt(grammar_builder *b) {
+    b->max_steps = MAX_BUILD_STEPS;
+    if (!has_failed(b) || b->error.status == INFER_ERROR_MEMORY)
+        return false;
+    b->error.status = INFER_OK;
+    return true;
 }
 
 static void fail_for_memory(grammar_builder *b) {
@@ -37,7 +45,7 @@ static void fail_for_memory(grammar_builder *b) {
 
 bool infer_grammar_spend(grammar_builder *b, size_t n_steps) {
     b->n_steps += n_steps;
-    if (b->n_steps > MAX_BUILD_STEPS)
+    if (b->n_steps > b->max_steps)
         infer_grammar_fail(b, INFER_ERROR_UNSUPPORTED, "the grammar takes more than %d steps to compile",
                            MAX_BUILD_STEPS);
     return !has_failed(b);
@@ -87,20 +95,31 @@ infer_status infer_grammar_begin(grammar_builder **out, const token_table *token
     grammar->tokens = tokens;
     b->allocator = grammar->allocator = grammar->nodes.memory.allocator = allocator;
     b->grammar = grammar;
+    b->max_steps = MAX_BUILD_STEPS;
     infer_grammar_add_node(b, NODE_CHOICE, 0, 0, NULL, 0);   /* GRAMMAR_NOTHING */
     infer_grammar_add_node(b, NODE_SEQUENCE, 0, 0, NULL, 0); /* GRAMMAR_EMPTY */
     *out = b;
     return INFER_OK;
 }
 
+bool infer_grammar_can_match(grammar_builder *b, grammar_node node) {
+    if (!has_failed(b) && !infer_grammar_find_traits(b->grammar, b->n_analyzed))
+        fail_for_memory(b);
+    if (has_failed(b))
+        return false;
+    b->n_analyzed = (grammar_node)b->grammar->nodes.n_records;
+    return node_has(b->grammar, node, MATCHES_SOMETHING);
+}
+
 infer_status infer_grammar_finish(infer_grammar **out, grammar_builder *b, grammar_node root,
                                   infer_error *error) {
     infer_grammar *grammar = b->grammar;
     grammar->root = root;
-    if (!has_failed(b) && !infer_grammar_analyze(grammar))
-        fail_for_memory(b);
-    if (!has_failed(b) && !node_has(grammar, root, MATCHES_SOMETHING))
+    b->n_analyzed = 0; /* an analyzed node may have been defined since */
+    if (!infer_grammar_can_match(b, root))
         infer_grammar_fail(b, INFER_ERROR_ARGUMENT, "no reply can satisfy the grammar or schema");
+    if (!has_failed(b) && !infer_grammar_find_named_tokens(grammar))
+        fail_for_memory(b);
     const infer_status status = b->error.status;
     if (status != INFER_OK && error)
         *error = b->error;

@@ -12,7 +12,8 @@ struct grammar_builder {
     infer_grammar *grammar;
     const infer_allocator *allocator;
     infer_error error;
-    size_t n_steps;
+    size_t n_steps, max_steps;
+    grammar_node n_analyzed;
     node_shape *draft; /* of the node that is being made */
     size_t draft_capacity;
 };
@@ -27,6 +28,9 @@ bool infer_grammar_spend(grammar_builder *b, size_t n_steps);
 bool infer_grammar_reserve(grammar_builder *b, void *items, size_t *capacity, size_t needed,
                            size_t item_bytes);
 int32_t infer_grammar_intern(grammar_builder *b, interner *set, const void *bytes, size_t n_bytes);
+
+/* Whether the node matches anything. All the nodes that it leads to must be defined. */
+bool infer_grammar_can_match(grammar_builder *b, grammar_node node);
 
 /* `parts` are 32-bit words. */
 grammar_node infer_grammar_add_node(grammar_builder *b, node_kind kind, int32_t min, int32_t max,

@@ -41,7 +41,10 @@
 #define URI_PATH   "(/" URI_UNIT "*)*"
 #define URL        "[a-zA-Z][a-zA-Z0-9+.-]*://([\\w.~-]+@)?[\\w.~-]+(:\\d{1,5})?" URI_PATH URI_ENDING
 #define URI        "(" URL "|[a-zA-Z][a-zA-Z0-9+.-]*:(///|/)?" URI_UNIT "+" URI_PATH URI_ENDING ")"
-#define BASE64     "[a-zA-Z0-9+/]"
+#define REFERENCE  "(" URI "|(/?[\\w.~-]+" URI_PATH "|/)?" URI_ENDING ")"
+
+#define PADDED(digit) "(" digit "{4})*(" digit "{2}==|" digit "{3}=)?"
+#define BASE64        PADDED("[a-zA-Z0-9+/]")
 
 static const struct {
     const char *name, *pattern;
@@ -53,6 +56,7 @@ static const struct {
     {"email", "^" EMAIL "$"},
     {"idn-email", "^" EMAIL "$"},
     {"hostname", "^" HOSTNAME "$"},
+    {"idn-hostname", "^" HOSTNAME "$"},
     {"ipv4", "^" IPV4 "$"},
     {"ipv6", "^" IPV6 "$"},
     {"ipvanyaddress", "^(" IPV4 "|" IPV6 ")$"},
@@ -61,16 +65,23 @@ static const struct {
     {"uuid3", "^" UUID("3") "$"},
     {"uuid4", "^" UUID("4") "$"},
     {"uuid5", "^" UUID("5") "$"},
+    {"uuid6", "^" UUID("6") "$"},
     {"uuid7", "^" UUID("7") "$"},
+    {"uuid8", "^" UUID("8") "$"},
     {"url", "^" URL "$"},
     {"uri", "^" URI "$"},
     {"iri", "^" URI "$"},
-    {"uri-reference", "^(" URI "|(/?[\\w.~-]+" URI_PATH "|/)?" URI_ENDING ")$"},
+    {"uri-reference", "^" REFERENCE "$"},
+    {"iri-reference", "^" REFERENCE "$"},
     {"json-pointer", "^(/([^/~]|~[01])*)*$"},
-    {"byte", "^(" BASE64 "{4})*(" BASE64 "{2}==|" BASE64 "{3}=)?$"},
+    {"byte", "^" BASE64 "$"},
+    {"base64", "^" BASE64 "$"},
+    {"base64url", "^" PADDED("[\\w-]") "$"},
     {"binary", ""},
     {"password", ""},
     {"path", ""},
+    {"file-path", ""},
+    {"directory-path", ""},
 };
 
 /* Zod's names for patterns that it writes beside them. */
@@ -79,11 +90,11 @@ static const char *const labels[] = {"base64", "base64url",   "cidrv4",    "cidr
                                      "ulid",   "starts_with", "uppercase", "xid"};
 
 const char *infer_format_pattern(str name, bool has_pattern) {
-    for (size_t i = 0; i < COUNT(formats); i++)
-        if (str_is(name, formats[i].name))
-            return formats[i].pattern;
     for (size_t i = 0; has_pattern && i < COUNT(labels); i++)
         if (str_is(name, labels[i]))
             return "";
+    for (size_t i = 0; i < COUNT(formats); i++)
+        if (str_is(name, formats[i].name))
+            return formats[i].pattern;
     return NULL;
 }

@@ -33,9 +33,11 @@ grammar_node infer_grammar_fail(grammar_builder *b, infer_status status, const c
 /* The first error, to which a caller may add context; NULL if there is none. */
 infer_error *infer_grammar_error(grammar_builder *b);
 
-/* Forgets that error, so that something else may be tried, unless memory or the build's steps ran out.
- * Returns whether the builder is sound. The nodes that came after the error are of no use. */
-bool infer_grammar_forgive(grammar_builder *b);
+/* Between these, a sound builder tries something that it can do without, on a part of the steps that are
+ * left. The second returns whether that failed and another way should be taken: the error is then forgotten,
+ * and the attempt's nodes are of no use. Lack of memory is not forgotten. */
+void infer_grammar_begin_attempt(grammar_builder *b);
+bool infer_grammar_end_attempt(grammar_builder *b);
 
 /* ---- Terminals ---- */
 
@@ -107,8 +109,17 @@ struct json_t;
 
 /* A value that is valid under `schema`, with no whitespace around it. References are resolved in `document`,
  * which is the schema or holds it. What cannot be enforced is INFER_ERROR_UNSUPPORTED, with its keyword and
- * path. `dialect` may be NULL. */
+ * path, and a schema without values is INFER_ERROR_ARGUMENT. `dialect` may be NULL. */
 grammar_node infer_grammar_schema(grammar_builder *b, const struct json_t *document,
                                   const struct json_t *schema, const json_dialect *dialect);
+
+/* The same for several schemas, which then share the work on their numbers, formats and patterns. A compiler
+ * is NULL if the build has failed, and must not be used after an attempt that failed. */
+typedef struct schema_compiler schema_compiler;
+
+schema_compiler *infer_schema_compiler_create(grammar_builder *b, const json_dialect *dialect);
+grammar_node infer_schema_compile(schema_compiler *c, const struct json_t *document,
+                                  const struct json_t *schema);
+void infer_schema_compiler_free(schema_compiler *c);
 
 #endif

@@ -62,8 +62,9 @@ static inline void set_add(uint32_t *set, int32_t member) {
     set[member >> 5] |= 1u << (member & 31);
 }
 
-/* Fills in the nodes' traits and the named tokens. False if memory ran out. */
-bool infer_grammar_analyze(infer_grammar *grammar);
+/* These fill in the traits of the nodes from `first` on, and the named tokens. False if memory ran out. */
+bool infer_grammar_find_traits(infer_grammar *grammar, grammar_node first);
+bool infer_grammar_find_named_tokens(infer_grammar *grammar);
 
 /* Adds an owner, who calls infer_grammar_free. Any thread may. */
 infer_grammar *infer_grammar_retain(const infer_grammar *grammar);

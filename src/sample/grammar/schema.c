@@ -4,8 +4,9 @@
 
 #include "sample/grammar/schema_plan.h"
 
-typedef struct compiler {
+typedef struct schema_compiler {
     schema_reader r;
+    json_syntaxes syntaxes;
     json_syntax *syntax; /* of the value that is being written */
     interner values;     /* of pending_value, up to its last member; the value is the node */
 } compiler;
@@ -235,21 +236,53 @@ static grammar_node write_all(compiler *c, const json_t *schema) {
     return has_failed(c->r.b) ? GRAMMAR_NOTHING : root;
 }
 
-grammar_node infer_grammar_schema(grammar_builder *b, const json_t *document, const json_t *schema,
-                                  const json_dialect *dialect) {
+/* ---- Compilers ---- */
+
+schema_compiler *infer_schema_compiler_create(grammar_builder *b, const json_dialect *dialect) {
+    if (has_failed(b))
+        return NULL;
+    compiler *c = infer_alloc(b->allocator, 1, sizeof *c);
+    if (!c) {
+        infer_grammar_fail(b, INFER_ERROR_MEMORY, "out of memory for a schema");
+        return NULL;
+    }
+    c->r.b = b;
+    c->values.memory.allocator = b->allocator;
+    infer_terms_init(&c->r.pool, b);
+    infer_syntaxes_init(&c->syntaxes, &c->r.pool, dialect);
+    return c;
+}
+
+grammar_node infer_schema_compile(schema_compiler *c, const json_t *document, const json_t *schema) {
+    if (!c)
+        return GRAMMAR_NOTHING;
     if (!json_is_object(schema) && !json_is_boolean(schema))
-        return infer_grammar_fail(b, INFER_ERROR_ARGUMENT, "a schema must be an object, true or false");
+        return infer_grammar_fail(c->r.b, INFER_ERROR_ARGUMENT, "a schema must be an object, true or false");
     fenv_t host_mode; /* must not sway the spelling of numbers */
     fegetenv(&host_mode);
     fesetenv(FE_DFL_ENV);
-    json_syntaxes syntaxes;
-    compiler c = {{b, document}, syntaxes.at, {{b->allocator}}};
-    infer_terms_init(&c.r.pool, b);
-    infer_syntaxes_init(&syntaxes, &c.r.pool, dialect);
-    const grammar_node root = write_all(&c, schema);
-    infer_interner_release(&c.values);
-    infer_syntaxes_release(&syntaxes);
-    infer_terms_release(&c.r.pool);
+    c->r.document = document;
+    c->syntax = c->syntaxes.at;
+    const grammar_node root = write_all(c, schema);
+    infer_interner_release(&c->values); /* it knows schemas by their addresses */
     fesetenv(&host_mode);
+    return infer_grammar_can_match(c->r.b, root)
+               ? root
+               : infer_grammar_fail(c->r.b, INFER_ERROR_ARGUMENT, "no value can satisfy the schema");
+}
+
+void infer_schema_compiler_free(schema_compiler *c) {
+    if (!c)
+        return;
+    infer_syntaxes_release(&c->syntaxes);
+    infer_terms_release(&c->r.pool);
+    infer_release(c->r.b->allocator, c);
+}
+
+grammar_node infer_grammar_schema(grammar_builder *b, const json_t *document, const json_t *schema,
+                                  const json_dialect *dialect) {
+    schema_compiler *c = infer_schema_compiler_create(b, dialect);
+    const grammar_node root = infer_schema_compile(c, document, schema);
+    infer_schema_compiler_free(c);
     return root;
 }

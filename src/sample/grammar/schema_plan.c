@@ -23,7 +23,12 @@ static void list_property(schema_reader *r, interner *names, const char *name, b
         names->records[id].value = is_always_written || names->records[id].value > 0;
 }
 
-/* Under `oneOf`, a constant property is the tag that tells the branches apart, even if it has a default. */
+/* Under `oneOf`, a tag tells the branches apart, and so is written even if it has a default. */
+static bool is_tag(const schema_set *set, str name, const json_t *schema) {
+    const json_t *named = json_object_get(infer_schema_find(set, "discriminator"), "propertyName");
+    return json_object_get(schema, "const") || (json_is_string(named) && str_equal(string_of(named), name));
+}
+
 interner infer_schema_list_properties(schema_reader *r, const schema_set *set) {
     interner names = {.memory.allocator = r->b->allocator};
     const bool has_tags = infer_schema_find(set, "oneOf");
@@ -31,7 +36,7 @@ interner infer_schema_list_properties(schema_reader *r, const schema_set *set) {
         const json_t *properties = json_object_get(*member, "properties");
         FOR_EACH_ENTRY(entry, properties) {
             list_property(r, &names, json_object_iter_key(entry),
-                          has_tags && json_object_get(json_object_iter_value(entry), "const"));
+                          has_tags && is_tag(set, key_of(entry), json_object_iter_value(entry)));
         }
     }
     FOR_EACH_MEMBER(member, set) {

@@ -2,7 +2,7 @@
 
 #include <math.h>
 
-#include "sample/grammar/cursor.h"
+#include "sample/grammar/pointer.h"
 
 /* ---- Errors ---- */
 
@@ -184,48 +184,20 @@ static void check_keywords(schema_reader *r, const json_t *schema) {
                 "a schema inside another cannot have its own base");
 }
 
-/* ---- References ---- */
-
-/* One step of a JSON Pointer in a URI's fragment, after its slash. */
-static const json_t *step_into(cursor *in, const json_t *from) {
-    if (json_is_array(from)) {
-        const int32_t index = take_count(in);
-        return index < 0 ? NULL : json_array_get(from, (size_t)index);
-    }
-    char key[512];
-    size_t n = 0;
-    while (has_more(in) && !sees(in, "/")) {
-        const int32_t c = take(in, "~0")   ? '~'
-                          : take(in, "~1") ? '/'
-                          : take(in, "%")  ? take_code_point(in, 2)
-                                           : (uint8_t)*in->at++;
-        if (c <= 0 || n + 1 == sizeof key)
-            return NULL;
-        key[n++] = (char)c;
-    }
-    key[n] = '\0';
-    return json_object_get(from, key);
-}
+/* ---- Sets ---- */
 
 static const json_t *resolve(schema_reader *r, const json_t *schema) {
     const str reference = string_of(json_object_get(schema, "$ref"));
     if (!reference.data || !infer_grammar_spend(r->b, reference.length / 4))
         return NULL;
-    cursor in = {r->b, reference.data, reference.data + reference.length};
-    if (!take(&in, "#") || (has_more(&in) && !sees(&in, "/"))) {
+    const json_t *target = infer_pointer_follow(r->document, reference);
+    if (!is_local_pointer(reference))
         fail_at(r, INFER_ERROR_UNSUPPORTED, schema, "$ref",
                 "only such references as #/$defs/name are followed");
-        return NULL;
-    }
-    const json_t *target = r->document;
-    while (target && take(&in, "/"))
-        target = step_into(&in, target);
-    if (has_more(&in) || !is_schema(target))
+    else if (!is_schema(target))
         fail_at(r, INFER_ERROR_ARGUMENT, schema, "$ref", "it points to no schema");
     return target;
 }
-
-/* ---- Sets ---- */
 
 bool infer_schema_has_member(const schema_set *set, const json_t *schema) {
     FOR_EACH_MEMBER(member, set) {
@@ -274,11 +246,16 @@ const json_t *infer_schema_open_alternatives(const schema_set *set) {
     return NULL;
 }
 
+bool infer_schema_forbids_all(const json_t *schema) {
+    const json_t *negated = json_object_get(schema, "not");
+    return json_is_false(schema) || json_is_true(negated) ||
+           (json_is_object(negated) && !json_object_size(negated));
+}
+
 static int types_of(const json_t *schema) {
-    const json_t *names = json_object_get(schema, "type"), *negated = json_object_get(schema, "not");
-    if (json_is_false(schema) || json_is_true(negated) ||
-        (json_is_object(negated) && !json_object_size(negated)))
+    if (infer_schema_forbids_all(schema))
         return 0;
+    const json_t *names = json_object_get(schema, "type");
     int types = names ? type_named(names) : TYPE_BITS_ALL;
     for (size_t i = 0; i < json_array_size(names); i++)
         types |= type_named(json_array_get(names, i));

@@ -59,6 +59,9 @@ const json_t *infer_schema_find(const schema_set *set, const char *keyword);
 /* An anyOf or oneOf of which no branch has been taken, or NULL. */
 const json_t *infer_schema_open_alternatives(const schema_set *set);
 
+/* Whether it is `false`, or says so with `not`. It need not have been checked. */
+bool infer_schema_forbids_all(const json_t *schema);
+
 /* The types that the set allows, and those that its keywords are about. */
 int infer_schema_types(const schema_set *set);
 int infer_schema_types_described(const schema_set *set);

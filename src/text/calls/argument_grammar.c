@@ -10,7 +10,7 @@ static json_t *unless_failed(json_t *json, bool has_failed) {
     return has_failed ? NULL : json;
 }
 
-static json_t *outline_of(const json_t *parameters) {
+static json_t *outline_of(grammar_builder *b, const json_t *parameters) {
     const json_t *listed = json_object_get(parameters, "properties");
     const json_t *needed = json_object_get(parameters, "required");
     const json_t *others = json_object_get(parameters, "additionalProperties");
@@ -21,7 +21,7 @@ static json_t *outline_of(const json_t *parameters) {
            *required = json_object_get(outline, "required");
     bool failed = !outline;
     FOR_EACH_ENTRY(entry, listed) {
-        json_t *types = infer_type_names(infer_parameter_types(parameters, key_of(entry)));
+        json_t *types = infer_type_names(infer_parameter_types(parameters, key_of(entry), b));
         failed |= json_object_set_new(properties, key_of(entry).data, json_pack("{so}", "type", types)) != 0;
     }
     for (size_t i = 0; i < json_array_size(needed); i++) {
@@ -34,7 +34,7 @@ static json_t *outline_of(const json_t *parameters) {
 
 /* A raw string that reads as another of its parameter's types is parsed as that, and would escape that type's
  * constraints. This schema forbids such strings, and a few like them. */
-static json_t *disambiguation_of(const json_t *parameters) {
+static json_t *disambiguation_of(grammar_builder *b, const json_t *parameters) {
     static const struct {
         int type;
         const char *unlike;
@@ -45,7 +45,7 @@ static json_t *disambiguation_of(const json_t *parameters) {
     json_t *schema = listed ? json_pack("{s{}}", "properties") : json_true();
     bool failed = !schema;
     FOR_EACH_ENTRY(entry, listed) {
-        const int types = infer_parameter_types(parameters, key_of(entry));
+        const int types = infer_parameter_types(parameters, key_of(entry), b);
         if (!(types & TYPE_BIT_STRING) || types == TYPE_BIT_STRING || types == TYPE_BITS_ALL)
             continue;
         json_t *patterns = json_pack("[b]", true);
@@ -114,34 +114,46 @@ static json_dialect dialect_of(argument_syntax syntax) {
 
 /* Properties are written in the schema's order, and a model that has learnt another would skip the optional
  * ones. With bare keys, it has learnt them sorted. */
-static grammar_node compile(grammar_builder *b, json_t *parameters, argument_syntax syntax) {
+static grammar_node compile(argument_writer *w, schema_compiler **compiler, json_t *parameters) {
+    grammar_builder *b = w->b;
+    const json_dialect dialect = dialect_of(w->syntax);
+    if (!*compiler)
+        *compiler = infer_schema_compiler_create(b, &dialect);
     json_t *document =
-        syntax == SYNTAX_BARE ? sorted_copy(parameters, b->allocator) : json_incref(parameters);
+        w->syntax == SYNTAX_BARE ? sorted_copy(parameters, b->allocator) : json_incref(parameters);
     json_t *schema = json_pack("{ss s[Oo]}", "type", "object", "allOf", document,
-                               syntax == SYNTAX_TAGS ? disambiguation_of(parameters) : json_true());
-    const json_dialect dialect = dialect_of(syntax);
+                               w->syntax == SYNTAX_TAGS ? disambiguation_of(b, parameters) : json_true());
     const grammar_node node = schema
-                                  ? infer_grammar_schema(b, document, schema, &dialect)
+                                  ? infer_schema_compile(*compiler, document, schema)
                                   : infer_grammar_fail(b, INFER_ERROR_MEMORY, "out of memory for a schema");
     json_decref(schema);
     json_decref(document);
     return node;
 }
 
-static grammar_node compile_new(grammar_builder *b, json_t *parameters, argument_syntax syntax) {
-    const grammar_node node = compile(b, parameters, syntax);
+static grammar_node compile_new(argument_writer *w, json_t *parameters) {
+    const grammar_node node = compile(w, &w->compiler, parameters);
     json_decref(parameters);
     return node;
 }
 
-grammar_node infer_grammar_arguments(grammar_builder *b, json_t *parameters, argument_syntax syntax,
-                                     bool is_strict) {
-    if (has_failed(b))
+grammar_node infer_arguments_write(argument_writer *w, json_t *parameters, bool is_strict) {
+    if (has_failed(w->b))
         return GRAMMAR_NOTHING;
     if (!parameters)
-        return compile_new(b, json_pack("{sb}", "additionalProperties", false), syntax);
-    const grammar_node node = compile(b, parameters, syntax);
-    if (has_failed(b) && !is_strict && infer_grammar_forgive(b))
-        return compile_new(b, outline_of(parameters), syntax);
-    return node;
+        return compile_new(w, json_pack("{sb}", "additionalProperties", false));
+    if (is_strict)
+        return compile(w, &w->compiler, parameters);
+    infer_grammar_begin_attempt(w->b);
+    const grammar_node node = compile(w, &w->attempting, parameters);
+    if (!infer_grammar_end_attempt(w->b))
+        return node;
+    infer_schema_compiler_free(w->attempting);
+    w->attempting = NULL;
+    return compile_new(w, outline_of(w->b, parameters));
+}
+
+void infer_argument_writer_release(argument_writer *w) {
+    infer_schema_compiler_free(w->compiler);
+    infer_schema_compiler_free(w->attempting);
 }

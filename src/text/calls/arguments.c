@@ -146,7 +146,7 @@ static size_t read_tags(argument_reader *r, str text) {
     }
     write_mark(r, r->has_members ? ", " : "");
     write_key(r, key);
-    r->types = infer_parameter_types(r->parameters, key);
+    r->types = infer_parameter_types(r->parameters, key, NULL);
     r->has_members = r->is_in_value = true;
     return m.length;
 }
@@ -190,7 +190,7 @@ static size_t read_bare_key(argument_reader *r, str text) {
         return wait_or_end(r, &m);
     const str key = trimmed((str){text.data, m.length - 1});
     write_key(r, key);
-    r->types = r->brackets.length == 1 ? infer_parameter_types(r->parameters, key) : TYPE_BITS_ALL;
+    r->types = r->brackets.length == 1 ? infer_parameter_types(r->parameters, key, NULL) : TYPE_BITS_ALL;
     r->expects_key = false;
     return m.length;
 }

@@ -81,13 +81,13 @@ static void blame(grammar_builder *b, bool had_failed, const char *field) {
         infer_error_prefix(infer_grammar_error(b), "%s", field);
 }
 
-static grammar_node write_call_of(grammar_builder *b, const reply_rules *rules, str name, size_t index) {
+static grammar_node write_call_of(argument_writer *w, const reply_rules *rules, str name, size_t index) {
+    grammar_builder *b = w->b;
     const json_t *function = infer_rules_find_function(rules, name);
     const bool is_strict = rules->needs_call || json_is_true(json_object_get(function, "strict"));
     const grammar_node head = write_pieces(b, str_from(rules->format->head), infer_grammar_text(b, name));
     const bool had_failed = has_failed(b);
-    const grammar_node arguments =
-        infer_grammar_arguments(b, parameters_of(function), rules->format->syntax, is_strict);
+    const grammar_node arguments = infer_arguments_write(w, parameters_of(function), is_strict);
     char field[64] = "";
     infer_text_append(field, sizeof field, "tools[%zu].function.parameters", index);
     blame(b, had_failed, field);
@@ -100,10 +100,12 @@ static grammar_node write_calls(grammar_builder *b, const reply_rules *rules) {
     if (!format || json_object_size(rules->callable) == 0)
         return GRAMMAR_NOTHING;
     node_list tools = {0};
+    argument_writer writer = {b, format->syntax};
     FOR_EACH_ENTRY(entry, rules->callable) {
         const size_t index = (size_t)json_integer_value(json_object_iter_value(entry));
-        infer_node_list_add(b, &tools, write_call_of(b, rules, key_of(entry), index));
+        infer_node_list_add(b, &tools, write_call_of(&writer, rules, key_of(entry), index));
     }
+    infer_argument_writer_release(&writer);
     const grammar_node call = SEQUENCE(b, infer_node_list_choice(b, &tools), write_pattern(b, format->tail));
     const grammar_node more =
         format->between && !rules->is_one_call

@@ -1,9 +1,11 @@
 #include "text/calls/value_types.h"
 
 #include "base/memory.h"
+#include "sample/grammar/pointer.h"
 
 enum {
     MAX_SCHEMAS_VISITED = 256, /* for one parameter, which also ends cycles of references */
+    MAX_WALK_STEPS = 1 << 16,  /* likewise: a step is a listed value, or a byte of a reference */
     MAX_VALUE_DEPTH = 128
 };
 
@@ -37,43 +39,45 @@ json_t *infer_type_names(int types) {
 
 /* ---- From a schema ---- */
 
-static int types_named(const json_t *type) {
-    for (size_t i = 0; json_is_string(type) && i < COUNT(type_names); i++)
-        if (strcmp(json_string_value(type), type_names[i].name) == 0)
+typedef struct schema_walk {
+    const json_t *document;
+    size_t n_visited, n_steps;
+} schema_walk;
+
+static bool afford(schema_walk *w, size_t n_steps) {
+    if (n_steps > MAX_WALK_STEPS - w->n_steps)
+        return false;
+    w->n_steps += n_steps;
+    return true;
+}
+
+static int type_named(const json_t *name) {
+    for (size_t i = 0; json_is_string(name) && i < COUNT(type_names); i++)
+        if (str_is(string_of(name), type_names[i].name))
             return type_names[i].types;
+    return TYPE_BITS_ALL;
+}
+
+static int types_named(const json_t *type) {
     int types = 0;
     for (size_t i = 0; i < json_array_size(type) && i < COUNT(type_names); i++)
-        types |= types_named(json_array_get(type, i));
-    return types ? types : TYPE_BITS_ALL;
+        types |= type_named(json_array_get(type, i));
+    return types ? types : type_named(type);
 }
 
 static int type_of_value(const json_t *value) {
     return !value ? TYPE_BITS_ALL : json_is_real(value) ? TYPE_BITS_NUMBER : infer_schema_type_of(value);
 }
 
-static int own_types(const json_t *schema) {
+static int own_types(schema_walk *w, const json_t *schema) {
+    if (infer_schema_forbids_all(schema))
+        return 0;
     const json_t *values = json_object_get(schema, "enum");
-    int listed = json_array_size(values) > 0 ? 0 : TYPE_BITS_ALL;
-    for (size_t i = 0; i < json_array_size(values); i++)
+    int listed = json_array_size(values) > 0 && afford(w, json_array_size(values)) ? 0 : TYPE_BITS_ALL;
+    for (size_t i = 0; i < json_array_size(values) && listed != TYPE_BITS_ALL; i++)
         listed |= type_of_value(json_array_get(values, i));
     return listed & types_named(json_object_get(schema, "type")) &
            type_of_value(json_object_get(schema, "const"));
-}
-
-typedef struct schema_walk {
-    const json_t *document;
-    int n_visited;
-} schema_walk;
-
-static const json_t *follow_reference(const json_t *document, const char *pointer) {
-    if (!pointer || *pointer++ != '#')
-        return NULL;
-    while (*pointer == '/' && document) {
-        const str key = {pointer + 1, strcspn(pointer + 1, "/")};
-        document = infer_json_member(document, key);
-        pointer = key.data + key.length;
-    }
-    return *pointer ? NULL : document;
 }
 
 static int allowed_types(schema_walk *w, const json_t *schema, const str *key);
@@ -100,10 +104,11 @@ static int allowed_types(schema_walk *w, const json_t *schema, const str *key) {
     const json_t *property = key ? infer_json_member(json_object_get(schema, "properties"), *key) : NULL;
     if (key && !property && !json_is_false(json_object_get(schema, "additionalProperties")))
         property = json_object_get(schema, "additionalProperties");
-    int types = key ? allowed_types(w, property, NULL) : own_types(schema);
+    int types = key ? allowed_types(w, property, NULL) : own_types(w, schema);
 
-    const json_t *target = follow_reference(w->document, json_string_value(json_object_get(schema, "$ref")));
-    types = both(types, allowed_types(w, target, key));
+    const str reference = string_of(json_object_get(schema, "$ref"));
+    if (afford(w, reference.length))
+        types = both(types, allowed_types(w, infer_pointer_follow(w->document, reference), key));
     types = both(types, types_of_any(w, json_object_get(schema, "anyOf"), key));
     types = both(types, types_of_any(w, json_object_get(schema, "oneOf"), key));
     const json_t *parts = json_object_get(schema, "allOf");
@@ -112,8 +117,11 @@ static int allowed_types(schema_walk *w, const json_t *schema, const str *key) {
     return types;
 }
 
-int infer_parameter_types(const json_t *parameters, str key) {
-    const int types = allowed_types(&(schema_walk){parameters}, parameters, &key);
+int infer_parameter_types(const json_t *parameters, str key, grammar_builder *b) {
+    schema_walk w = {parameters};
+    const int types = b && has_failed(b) ? 0 : allowed_types(&w, parameters, &key);
+    if (b)
+        infer_grammar_spend(b, w.n_steps + w.n_visited * (8 + key.length / 16));
     return types ? types : TYPE_BITS_ALL;
 }
 

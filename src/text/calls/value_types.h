@@ -9,8 +9,9 @@
 /* NULL if there is no such member, or no object. */
 json_t *infer_json_member(const json_t *object, str key);
 
-/* The schema need not be valid: what cannot be understood allows anything. */
-int infer_parameter_types(const json_t *parameters, str key);
+/* The schema need not be valid: what cannot be understood allows anything. Finding out takes a bounded
+ * number of steps, which are spent from `b` unless that is NULL. */
+int infer_parameter_types(const json_t *parameters, str key, grammar_builder *b);
 
 /* The value of a `type` keyword that allows these; NULL if memory ran out. */
 json_t *infer_type_names(int types);
