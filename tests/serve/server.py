@@ -49,7 +49,7 @@ def literal(text: str) -> str:
 
 def parse_events(body: bytes) -> list[Any]:
     """The objects of a whole stream."""
-    *events, done, rest = body.decode().split("\n\n")
+    *events, done, rest = (event for event in body.decode().split("\n\n") if event != ":")
     assert (done, rest) == ("data: [DONE]", ""), body[-500:]
     assert all(event.startswith("data: {") and len(event.splitlines()) == 1 for event in events)
     return [parse_json(event.removeprefix("data: ")) for event in events]
@@ -70,9 +70,14 @@ class Server:
     """Leaving its `with` checks that it exits cleanly, which under sanitizers means without a leak."""
 
     def __init__(
-        self, *flags: Argument, model: Path = LLAMA, env: dict[str, str] | None = None, port: int = 0
+        self,
+        *flags: Argument,
+        model: Path = LLAMA,
+        env: dict[str, str] | None = None,
+        port: int = 0,
+        **options: Any,
     ) -> None:
-        """With a `port`, this does not wait for the model."""
+        """With a `port`, this does not wait for the model. The options go to subprocess.Popen."""
         self.log_file = tempfile.TemporaryFile()  # noqa: SIM115
         environment = {key: value for key, value in os.environ.items() if key != "LLAMA_API_KEY"}
         self.process = subprocess.Popen(
@@ -80,6 +85,7 @@ class Server:
             stdin=subprocess.DEVNULL,
             stderr=self.log_file,
             env=environment | (env or {}),
+            **options,
         )
         self.port = port or wait_until(self.announced_port, "the server listens")
         self.url = f"http://127.0.0.1:{self.port}"

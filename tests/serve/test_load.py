@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import http.client
 import json
+import os
+import resource
 import signal
 import subprocess
 import sys
@@ -126,6 +128,39 @@ class Clients(InferTest):
                 server.wait_for(body_bytes=16 * (2**24 - 1))
                 assert_refused(server.request("POST", "/tokenize", {"content": "a" * 100}), 429)
             server.wait_for_rest()
+
+    def test_listening_resumes_when_all_connections_close_together(self) -> None:
+        health = b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"
+        with Server(preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))) as server:
+            with contextlib.ExitStack() as accepted:
+                for _ in range(32):  # the limit, with so few files
+                    last = accepted.enter_context(server.send_bytes(health))
+                    last.recv(1000)
+                waiting = server.send_bytes(health)
+                last.sendall(health)
+                last.recv(1000)  # so the server has seen that it is full
+                server.process.send_signal(signal.SIGSTOP)
+                os.waitpid(server.process.pid, os.WUNTRACED)
+            server.process.send_signal(signal.SIGCONT)
+            with response_of(waiting) as response:
+                self.assertEqual(response.status, 200)
+
+    def test_a_stream_that_waits_gets_comments(self) -> None:
+        with Server(*LONG_CONTEXT, "-np", 1, "--sse-ping-interval", 1) as server:
+            expected = outcome(server.post(COMPLETIONS, prompt="b", seed=1))
+            with server.send(COMPLETIONS, **ENDLESS) as first:
+                server.wait_for(sequences_running=1)
+                with response_of(server.send(COMPLETIONS, prompt="b", seed=1, stream=True)) as response:
+                    self.assertEqual(response.read(3), b":\n\n")
+                    first.close()
+                    self.assertEqual(outcome(parse_events(response.read())), expected)
+
+    def test_waiting_requests_queue_one_choice_each(self) -> None:
+        with Server(*LONG_CONTEXT, "-np", 4) as server, contextlib.ExitStack() as clients:
+            for _ in range(10):
+                clients.enter_context(response_of(server.send(COMPLETIONS, n=4, stream=True, **ENDLESS)))
+            server.wait_for(sequences_running=4)
+            self.assertLessEqual(server.metrics()["sequences_waiting"], 4 + 8)
 
     def test_an_idle_server_sleeps(self) -> None:
         def sleeps() -> bool:

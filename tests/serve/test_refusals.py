@@ -38,6 +38,10 @@ BAD_SETTINGS: dict[str, list[Any]] = {
     "grammar": [5, "root ::= missing"],
     "json_schema": [{"type": "nothing"}],
     "lora": [5],
+    "n_cmpl": [0],
+    "samplers": ["kpmt", ["temperature", "top_k", "top_p", "min_p"]],
+    "top_n_sigma": [1],
+    "thinking_budget_tokens": [100],
     "mirostat": [2],
     "typical_p": [0.5],
     "guided_regex": ["a+"],
@@ -54,6 +58,7 @@ BAD_CHATS: dict[str, list[Any]] = {
 BAD_COMPLETIONS: dict[str, list[Any]] = {
     "prompt": [None, 5, "", [], [N_VOCAB], [-1], [1.5], [1, "a"], [1] * 512, "x" * 512, ["a"] * 2049],
     "suffix": ["end"],
+    "add_special_tokens": [False],
     "echo": [1],
 }
 
@@ -105,6 +110,9 @@ class Fields(ServerTest):
         self.server.post(
             COMPLETIONS, prompt="a", typical_p=1.0, mirostat=0, suffix="", best_of=1, max_tokens=1.0
         )
+        stages = ["penalties", "dry", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"]
+        reply = self.server.post(COMPLETIONS, prompt="a", top_n_sigma=0, samplers=stages, n_cmpl=2)
+        self.assertEqual(len(reply["choices"]), 2)
 
     def test_an_overlong_prompt_has_its_code(self) -> None:
         response = self.server.request("POST", COMPLETIONS, {"prompt": "x" * 513, "max_tokens": 0})

@@ -100,7 +100,8 @@ static infer_status prepare(exchange *x, const json_t *request, infer_error *err
     static const dialect completion = {"cmpl-",       "text_completion", "text_completion", sizeof(choice),
                                        gather,        has_news,          put_choice,        NULL,
                                        release_choice};
-    TRY(fields_refuse(request, (unsupported_field[]){{"suffix", "\"\""}, {NULL}}, error));
+    TRY(fields_refuse(
+        request, (unsupported_field[]){{"suffix", "\"\""}, {"add_special_tokens", "true"}, {NULL}}, error));
     generation *g;
     TRY(generation_begin(&g, x, &completion, request, USUAL_MAX_TOKENS, error));
     infer_request *r = &g->settings.request;

@@ -60,7 +60,20 @@ static void fail_exchange(driver *d, exchange *x, const infer_error *error) {
     exchange_fail(x, &cause);
 }
 
-/* An exchange queues no more than can run at once, so that those behind a large one get their turns. */
+/* An exchange queues no more than can run at once, so that those behind a large one get their turns. If the
+ * engine has enough to go on with, it queues just one, since each task there holds a copy of its prompt. */
+static bool may_submit(const driver *d, const exchange *x) {
+    const size_t n_queued = x->n_submitted - x->n_finished;
+    const int32_t n_parallel = d->server->n_parallel;
+    return x->n_submitted < x->n_tasks &&
+           (n_queued == 0 || (n_queued < (size_t)n_parallel && d->stats->n_requests < 2 * n_parallel));
+}
+
+static void post(driver *d, exchange *x) {
+    x->last_post_time = seconds_now();
+    postbox_post(d->server->postbox, x);
+}
+
 static infer_status submit_tasks(driver *d, exchange *x, infer_error *error) {
     if (x->is_abandoned) {
         d->metrics.n_abandoned++;
@@ -68,7 +81,7 @@ static infer_status submit_tasks(driver *d, exchange *x, infer_error *error) {
     }
     if (!x->tasks)
         TRY(exchange_allocate(&x->tasks, x, x->n_tasks, sizeof *x->tasks, error));
-    while (x->n_submitted < x->n_tasks && x->n_submitted - x->n_finished < (size_t)d->server->n_parallel) {
+    while (may_submit(d, x)) {
         task *t = &x->tasks[x->n_submitted];
         t->exchange = x;
         const infer_status status = x->handler->submit(&t->id, x, x->n_submitted++, d->engine, t, error);
@@ -79,7 +92,7 @@ static infer_status submit_tasks(driver *d, exchange *x, infer_error *error) {
     if (x->streams && !x->reply.is_stream) {
         x->reply.is_stream = true;
         x->reply.status = 200;
-        postbox_post(d->server->postbox, x);
+        post(d, x);
     }
     return INFER_OK;
 }
@@ -132,12 +145,22 @@ static void take_event(driver *d, const infer_event *event) {
     }
 }
 
+/* Clients and proxies give up on a stream that stays silent, as one does in the queue or over a long prompt.
+ */
+static void continue_stream(driver *d, exchange *x) {
+    writer *w = &x->reply.bytes;
+    const int32_t interval = d->server->ping_seconds;
+    if (x->streams && w->text.length == 0 && interval > 0 && seconds_now() - x->last_post_time >= interval)
+        put_raw(w, str_from(":\n\n"));
+    if (w->text.length > 0 || w->has_failed)
+        post(d, x);
+}
+
 static void post_replies(driver *d) {
     for (exchange *x = d->active, *next; x; x = next) {
         next = x->next;
         if (x->n_finished < x->n_tasks) {
-            if (x->reply.bytes.text.length > 0 || x->reply.bytes.has_failed)
-                postbox_post(d->server->postbox, x);
+            continue_stream(d, x);
             continue;
         }
         remove_exchange(d, x);

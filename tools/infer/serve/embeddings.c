@@ -28,8 +28,11 @@ typedef struct batch {
 } batch;
 
 static infer_status begin_batch(exchange *x, const json_t *request, infer_error *error) {
-    TRY(fields_refuse(request, (unsupported_field[]){{"stream", "false"}, {"truncate_prompt_tokens"}, {NULL}},
-                      error));
+    TRY(fields_refuse(
+        request,
+        (unsupported_field[]){
+            {"stream", "false"}, {"truncate_prompt_tokens"}, {"add_special_tokens", "true"}, {NULL}},
+        error));
     TRY(exchange_choose_model(x, request, error));
     TRY(exchange_allocate(&x->state, x, 1, sizeof(batch), error));
     ((batch *)x->state)->request =

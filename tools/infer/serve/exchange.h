@@ -34,7 +34,7 @@ struct exchange {
     const service *service;
     const handler *handler;
     str_buffer body;
-    double arrival_time;
+    double arrival_time, last_post_time;
 
     arena memory;
     void *state; /* the handler's, in that arena */

@@ -127,7 +127,7 @@ static bool equals_text(const json_t *value, const char *text) {
 infer_status fields_refuse(const json_t *object, const unsupported_field *table, infer_error *error) {
     for (; table->name; table++) {
         const json_t *value = field_get(object, table->name);
-        if (value && !equals_text(value, table->harmless))
+        if (value && !equals_text(value, table->harmless) && !equals_text(value, table->also_harmless))
             return REFUSE(error, "%s: is not supported here, so it must be absent or %s", table->name,
                           table->harmless ? table->harmless : "null");
     }

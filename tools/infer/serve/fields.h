@@ -35,6 +35,7 @@ const char *field_spelling(const json_t *object, const char *const *names);
 typedef struct unsupported_field {
     const char *name;
     const char *harmless; /* as JSON, the value that asks for nothing; NULL if only null does */
+    const char *also_harmless;
 } unsupported_field;
 
 /* The table ends with {NULL}. */

@@ -84,6 +84,7 @@ infer_status inputs_read_chat(infer_prompt **out, const exchange *x, const json_
                                                     {"modalities", "[\"text\"]"},
                                                     {"echo", "false"},
                                                     {"web_search_options"},
+                                                    {"add_special_tokens", "false"},
                                                     {NULL}};
     TRY(fields_refuse(request, unsupported, error));
     const json_t *messages = field_get(request, "messages");

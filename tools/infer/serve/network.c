@@ -45,6 +45,20 @@ static void begin_draining(network *n) {
         output_note("finishing %d request%s; a second signal exits at once", n_left, n_left > 1 ? "s" : "");
 }
 
+static unsigned count_connections(const network *n) {
+    return MHD_get_daemon_info(n->daemon, MHD_DAEMON_INFO_CURRENT_CONNECTIONS)->num_connections;
+}
+
+/* A daemon that was full only listens again in the run after the one that made room, and nothing else might
+ * ever bring that run about. */
+static void run_daemon(network *n) {
+    unsigned n_before;
+    do {
+        n_before = count_connections(n);
+        MHD_run(n->daemon);
+    } while (count_connections(n) < n_before);
+}
+
 static void take_turn(network *n) {
     enum {
         BELL,
@@ -72,7 +86,7 @@ static void take_turn(network *n) {
     if (must_drain && !h->is_draining)
         begin_draining(n);
     lingering_tend(&h->lingering);
-    MHD_run(n->daemon);
+    run_daemon(n);
 }
 
 static void *run_network(void *user) {

@@ -50,6 +50,7 @@ typedef struct service {
 typedef struct server {
     access_rules access;
     int32_t n_parallel, max_waiting, timeout_seconds;
+    int32_t ping_seconds; /* of a stream's silence; off unless above 0 */
     bool shows_page;
 
     atomic_bool is_ready; /* once set, `service` may be read and never changes */

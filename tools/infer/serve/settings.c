@@ -16,7 +16,12 @@ enum {
 static const unsupported_field unsupported[] = {
     /* llama.cpp's */
     {"typical_p", "1"},
-    {"top_n_sigma", "-1"},
+    {"top_n_sigma", "-1", "0"},
+    {"adaptive_target", "-1"},
+    {"n_indent", "0"},
+    {"t_max_predict_ms", "-1", "0"},
+    {"reasoning_budget_tokens", "-1"},
+    {"thinking_budget_tokens", "-1"},
     {"mirostat", "0"},
     {"dry_multiplier", "0"},
     {"xtc_probability", "0"},
@@ -79,6 +84,18 @@ static infer_status read_sampling(infer_sampling *s, const json_t *request, infe
         s->top_k = 1;
     if (field_get(request, "repeat_last_n") && s->penalty_window == 0)
         s->repeat_penalty = 1;
+    return INFER_OK;
+}
+
+/* llama.cpp's list of stages. Those that we lack are off unless their own fields say otherwise. */
+static infer_status check_order(const json_t *request, infer_error *error) {
+    static const char *const ours[] = {"top_k", "top_p", "min_p", "temperature"};
+    const json_t *given = field_get(request, "samplers");
+    size_t n_found = 0;
+    for (size_t i = 0; i < json_array_size(given) && n_found < COUNT(ours); i++)
+        n_found += str_is(string_of(json_array_get(given, i)), ours[n_found]);
+    if (given && n_found < COUNT(ours))
+        return REFUSE(error, "samplers: must list top_k, top_p, min_p and temperature, in that order");
     return INFER_OK;
 }
 
@@ -227,7 +244,8 @@ static infer_status read_switches(settings *s, exchange *x, const json_t *reques
     s->request.flags |=
         (ignores_eos ? INFER_REQUEST_IGNORE_EOS : 0) | (may_reuse ? 0 : INFER_REQUEST_NO_REUSE);
 
-    TRY(field_int(&s->n_choices, request, "n", 1, MAX_CHOICES, error));
+    TRY(field_int(&s->n_choices, request, field_spelling(request, (const char *[]){"n", "n_cmpl", NULL}), 1,
+                  MAX_CHOICES, error));
     int32_t n_candidates = s->n_choices;
     TRY(field_int(&n_candidates, request, "best_of", 1, INT32_MAX, error));
     return n_candidates == s->n_choices ? INFER_OK
@@ -245,6 +263,7 @@ infer_status settings_read(settings *out, exchange *x, const json_t *request, in
     TRY(read_switches(out, x, request, error));
     TRY(read_seed(&out->sampling.seed, service, request, error));
     TRY(read_sampling(&out->sampling, request, error));
+    TRY(check_order(request, error));
     TRY(read_biases(&out->sampling, x, request, error));
     TRY(read_stops(&out->request, x, request, error));
     TRY(read_length(&out->request, service, request, usual_max_tokens, error));
