@@ -5,7 +5,9 @@ option(INFER_BUILD_PROGRAMS "Build infer, quantize and the examples" ${PROJECT_I
 option(INFER_INSTALL "Give infer rules for installing" ${PROJECT_IS_TOP_LEVEL})
 
 include(ggml-kernels/toolchain.cmake)
-include(GNUInstallDirs)
+if(INFER_INSTALL)
+  include(GNUInstallDirs)
+endif()
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 set(CMAKE_ARCHIVE_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)

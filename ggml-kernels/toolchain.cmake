@@ -23,6 +23,12 @@ add_compile_definitions(_GNU_SOURCE)
 # Results are reproducible only if the compiler fuses no multiply-add that the source does not spell.
 set(host_options -ffp-contract=off -fno-math-errno -Wall -Wextra -Wvla -Wno-missing-field-initializers
                  $<$<BOOL:${INFER_WERROR}>:-Werror>)
+if(CMAKE_C_COMPILER_ID MATCHES Clang) # our pragmas to unroll are hints, and it warns of each that it does not take
+    add_compile_options($<$<COMPILE_LANGUAGE:C>:-Wno-pass-failed>)
+endif()
+if(NOT PROJECT_IS_TOP_LEVEL) # a host's -ffast-math would reorder sums, and drop the checks for NaN
+    list(PREPEND host_options -fno-fast-math)
+endif()
 if(INFER_SANITIZE)
     list(APPEND host_options -fsanitize=${INFER_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
     add_link_options(-fsanitize=${INFER_SANITIZE})

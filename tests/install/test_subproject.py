@@ -10,7 +10,8 @@ from install.installed import CMAKE, HostTest, output
 
 from support.programs import REPOSITORY
 
-CHEAP = ("-DINFER_HOST_LAYERS_ONLY=ON", "-DCMAKE_C_FLAGS=-DINFER_KEEP_LOOPS")
+HOST_FLAGS = "-DINFER_KEEP_LOOPS -ffast-math"
+OPTIONS = ("-G", "Unix Makefiles", "-DINFER_HOST_LAYERS_ONLY=ON", f"-DCMAKE_C_FLAGS={HOST_FLAGS}")
 
 
 class SubprojectTest(HostTest):
@@ -28,16 +29,20 @@ class SubprojectTest(HostTest):
 
     def test_it_builds_only_the_library_and_imposes_nothing(self) -> None:
         url = f"-DINFER_URL={self.publish().as_uri()}"
-        build = self.build_consumer(self.copy_consumer(), ["C", "CXX"], url, *CHEAP, "-G", "Unix Makefiles")
+        build = self.build_consumer(self.copy_consumer(), ["C", "CXX"], url, *OPTIONS)
 
         cache = (build / "CMakeCache.txt").read_text()
         self.assertIn("\nCMAKE_BUILD_TYPE:STRING=\n", cache)
-        self.assertNotRegex(cache, r"\n(CMAKE_CUDA_|CPACK_|CURL_|CMOCKA_|JANSSON_|PCRE2_)")
+        self.assertNotRegex(
+            cache, r"\n(CMAKE_CUDA_|CMAKE_INSTALL_LIBDIR|CPACK_|CURL_|CMOCKA_|JANSSON_|PCRE2_)"
+        )
         for target in ("C_shared", "C_static", "CXX_shared", "CXX_static"):
             flags = (build / f"CMakeFiles/{target}.dir/flags.make").read_text()
             self.assertRegex(flags, r"_DEFINES = \n")
             self.assertRegex(flags, r"_INCLUDES = -I\"?[^\n]*/src/include\"?\n")
-            self.assertRegex(flags, r"_FLAGS = (-DINFER_KEEP_LOOPS)?\n")
+            self.assertRegex(flags, rf"_FLAGS = ({HOST_FLAGS})?\n")
+        kernels = build / "_deps/infer-build/ggml-kernels/CMakeFiles/infer_kernels.dir/flags.make"
+        self.assertRegex(kernels.read_text(), "-ffast-math .*-fno-fast-math")
         for name in ("compile_commands.json", "CTestTestfile.cmake", "CPackConfig.cmake"):
             self.assertEqual(list(build.rglob(name)), [])
         self.assertEqual(list(build.glob("_deps/infer-build/bin/*")), [])
