@@ -47,6 +47,7 @@ class Adapters(InferTest):
         ]
         self.assertEqual(len({round(logprob, 3) for _, (_, logprob) in cases}), 4)
         with Server("-a", "base", "--lora", FIRST, "--lora-scaled", f"{SECOND}/:0.5") as server:
+            self.assertIn("none of the 2 adapters applies unless", server.log)
             with ThreadPoolExecutor(12) as pool:
                 found = list(pool.map(lambda case: predict(server, **case[0]), cases * 4))
             for prediction, (_, expected) in zip(found, cases * 4):

@@ -170,6 +170,10 @@ static void announce(const serving *s) {
     const access_rules *access = &s->server.access;
     if (!access->is_loopback && access->n_digests == 0)
         output_note("anyone who can reach this address may use the model; --api-key prevents that");
+    const adapter_list *adapters = &s->server.service.adapters;
+    if (adapters->count > 1 && !adapters->is_opt_in) /* llama-server would apply them all */
+        output_note("none of the %zu adapters applies unless a request names it as its model, or in \"lora\"",
+                    adapters->count);
     output_note("serving %s, listening on %s", s->server.service.name, s->listener.url);
 }
 
