@@ -192,7 +192,7 @@ infer_status infer_engine_submit_embedding(infer_request_id *id, infer_engine *e
     return queue_request(id, engine, r, error);
 }
 
-void infer_engine_limit_steps(infer_engine *engine, int32_t n_tokens) {
+void infer_engine_limit_step_tokens(infer_engine *engine, int32_t n_tokens) {
     if (engine)
         engine->main.scheduler.step_limit = n_tokens;
 }

@@ -512,7 +512,7 @@ INFER_API infer_status infer_engine_step(infer_engine *engine, infer_error *erro
 
 /* Holds the next steps to fewer tokens than max_step_tokens, so that a long prompt delays replies less. Each
  * running request still gets one, and a bidirectional model ignores this. 0 lifts the limit. */
-INFER_API void infer_engine_limit_steps(infer_engine *engine, int32_t n_tokens);
+INFER_API void infer_engine_limit_step_tokens(infer_engine *engine, int32_t n_tokens);
 
 /* Ends a request at once; no further event names it, not even an unread one of the step that finished it.
  * An unknown id is ignored.

@@ -273,11 +273,11 @@ static void steps_can_be_limited_and_a_finished_cache_is_only_kept(void **state)
     const infer_engine_stats *stats = infer_engine_get_stats(engine);
     const infer_request request = make_request(1, 23, 1);
     submit(engine, &request);
-    infer_engine_limit_steps(engine, 7);
+    infer_engine_limit_step_tokens(engine, 7);
     step(engine);
     assert_int_equal(stats->n_step_tokens, 7);
     assert_true(stats->cache_bytes > 0 && stats->kept_cache_bytes == 0);
-    infer_engine_limit_steps(engine, 0);
+    infer_engine_limit_step_tokens(engine, 0);
     step(engine);
     assert_int_equal(stats->n_step_tokens, 16);
     assert_int_equal(stats->kept_cache_bytes, stats->cache_bytes);

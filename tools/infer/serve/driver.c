@@ -181,7 +181,7 @@ static int32_t paced_step_tokens(const driver *d) {
 }
 
 static infer_status take_step(driver *d, infer_error *error) {
-    infer_engine_limit_steps(d->engine, paced_step_tokens(d));
+    infer_engine_limit_step_tokens(d->engine, paced_step_tokens(d));
     const double start = seconds_now();
     TRY(infer_engine_step(d->engine, error));
     const double seconds = seconds_now() - start;
