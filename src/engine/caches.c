@@ -80,7 +80,7 @@ static key_format find_key_format(const graph *g, const op *attention) {
     if (!angles)
         return (key_format){0};
     return (key_format){is_fused ? attention->attention.rope : keys->rope,
-                        (const float *)angles->angles.frequencies->rows.data};
+                        .frequencies = (const float *)angles->angles.frequencies->rows.data};
 }
 
 static bool has_full_layer(const graph *g) {

@@ -11,9 +11,9 @@
 /* What the host must know to read a layer's keys. */
 typedef struct key_format {
     rope_step rope;
+    bool meets_cap;           /* some op caps their scores, so a basis must not centre them */
     const float *frequencies; /* [rope.n_pairs] */
     const float *basis;       /* cache_spec.key_basis in host memory */
-    bool meets_cap;           /* some op caps their scores, so a basis must not centre them */
 } key_format;
 
 /* Where sequences live. */

@@ -30,7 +30,7 @@ typedef struct scene {
 
 static const cache_spec cache = {CACHE_FULL, N_HEADS,         SIZE,
                                  SIZE,       .group_size = 1, .n_watched = MAX_CHUNK_ROWS};
-static const key_format format = {{ROPE_HALVES, SIZE, 1}, (const float[]){0.37f}};
+static const key_format format = {{ROPE_HALVES, SIZE, 1}, .frequencies = (const float[]){0.37f}};
 
 static void *allocate(void *user, size_t n_bytes, size_t alignment) {
     return infer_alloc_aligned(user, n_bytes, alignment);
