@@ -199,12 +199,6 @@ static infer_status plan_module(adapter_import *self, const module_pair *pair, i
                 model->arch->name);
 }
 
-static const safetensor *find_beside(const adapter_import *self, str stem, const char *suffix) {
-    char name[2 * MAX_NAME_BYTES];
-    snprintf(name, sizeof name, "%.*s%s", (int)stem.length, stem.data, suffix);
-    return infer_safetensors_find(self->weights, name);
-}
-
 static str without_suffix(str name, const char *suffix) {
     return (str){name.data, name.length - strlen(suffix)};
 }
@@ -231,8 +225,8 @@ static infer_status plan_source(adapter_import *self, const safetensor *tensor, 
         const str stem = without_suffix(name, is_a ? form->a : form->b);
         const size_t n_skipped = str_starts_with(stem, str_from(PEFT_PREFIX)) ? strlen(PEFT_PREFIX) : 0;
         const module_pair pair = {{stem.data + n_skipped, stem.length - n_skipped},
-                                  find_beside(self, stem, form->a),
-                                  find_beside(self, stem, form->b),
+                                  infer_safetensors_find_part(self->weights, stem, form->a),
+                                  infer_safetensors_find_part(self->weights, stem, form->b),
                                   form->is_table};
         if (!pair.a || !pair.b)
             return FAIL(error, INFER_ERROR_FORMAT, "%.*s%s: this tensor is missing", STR_ARGS(stem),

@@ -1,16 +1,6 @@
 #include "common/import_fp8.h"
 
-#include <stdio.h>
-
 #include "base/error.h"
-
-static const safetensor *find_beside(const safetensors *checkpoint, const safetensor *values,
-                                     const char *part) {
-    const char *dot = strrchr(values->name, '.');
-    char name[300];
-    snprintf(name, sizeof name, "%.*s.%s", dot ? (int)(dot - values->name) : 0, values->name, part);
-    return infer_safetensors_find(checkpoint, name);
-}
 
 static int64_t count_blocks(int64_t length, int64_t block_length) {
     return (length + block_length - 1) / block_length;
@@ -20,12 +10,14 @@ infer_status infer_fp8_open(fp8_matrix *out, const safetensors *checkpoint, cons
                             const quant_scheme *scheme, infer_error *error) {
     if (values->n_dims != 2 || values->n_values == 0 || values->n_bytes != (uint64_t)values->n_values)
         return FAIL(error, INFER_ERROR_UNSUPPORTED, "%s: only single matrices are read as FP8", values->name);
-    const safetensor *scales = find_beside(checkpoint, values, "weight_scale_inv");
+    const char *dot = strrchr(values->name, '.');
+    const str module = {values->name, dot ? (size_t)(dot - values->name) : 0};
+    const safetensor *scales = infer_safetensors_find_part(checkpoint, module, ".weight_scale_inv");
     if (!scales)
         return FAIL(error, INFER_ERROR_FORMAT, "%s: is FP8, but its weight_scale_inv is missing",
                     values->name);
-    *out = (fp8_matrix){values, scales, find_beside(checkpoint, values, "activation_scale"), values->shape[0],
-                        values->shape[1]};
+    *out = (fp8_matrix){values, scales, infer_safetensors_find_part(checkpoint, module, ".activation_scale"),
+                        values->shape[0], values->shape[1]};
     if (scales->n_values == 1)
         return INFER_OK;
 

@@ -69,12 +69,6 @@ static str module_of(const safetensor *codes) {
     return (str){codes->name, strlen(codes->name) - strlen(PACKED_SUFFIX)};
 }
 
-static const safetensor *find_part(const safetensors *checkpoint, const safetensor *codes, const char *part) {
-    char name[512];
-    snprintf(name, sizeof name, "%.*s.%s", STR_ARGS(module_of(codes)), part);
-    return infer_safetensors_find(checkpoint, name);
-}
-
 static infer_status fail_missing(const packed_matrix *m, const char *part, infer_error *error) {
     return FAIL(error, INFER_ERROR_FORMAT, "%.*s.%s: this tensor is missing", STR_ARGS(module_of(m->codes)),
                 part);
@@ -184,13 +178,14 @@ infer_status infer_packed_open(packed_matrix *out, const safetensors *checkpoint
                     "%s: is quantized, but nothing says how; restore quantization_config in config.json, "
                     "or " GPTQ_SETTINGS_FILE,
                     codes->name);
-    const safetensor *bias = find_part(checkpoint, codes, "bias");
+    const str module = module_of(codes);
+    const safetensor *bias = infer_safetensors_find_part(checkpoint, module, ".bias");
     int64_t group_size = scheme->group_size > 0 ? scheme->group_size : n_cols;
     *out = (packed_matrix){
         .codes = codes,
-        .zeros = find_part(checkpoint, codes, "qzeros"),
-        .scales = find_part(checkpoint, codes, "scales"),
-        .groups = find_part(checkpoint, codes, "g_idx"),
+        .zeros = infer_safetensors_find_part(checkpoint, module, ".qzeros"),
+        .scales = infer_safetensors_find_part(checkpoint, module, ".scales"),
+        .groups = infer_safetensors_find_part(checkpoint, module, ".g_idx"),
         .zero_bias = bias && is_all_zero(bias) ? bias : NULL,
         .packing = scheme->packing,
         .bits = scheme->bits,

@@ -1,7 +1,6 @@
 #include "common/import_ternary.h"
 
 #include <math.h>
-#include <stdio.h>
 
 #include "base/error.h"
 #include "base/memory.h"
@@ -38,13 +37,14 @@ static infer_status read_scale(ternary_matrix *out, const quant_scheme *scheme, 
 infer_status infer_ternary_open(ternary_matrix *out, const safetensors *checkpoint, const safetensor *source,
                                 const quant_scheme *scheme, int64_t n_rows, int64_t n_cols,
                                 infer_error *error) {
-    char name[300];
-    snprintf(name, sizeof name, "%s_scale", source->name);
     const bool is_latent = scheme->packing == PACKING_TERNARY_LATENT;
-    *out = (ternary_matrix){source, is_latent ? NULL : infer_safetensors_find(checkpoint, name)};
+    *out = (ternary_matrix){
+        source, is_latent ? NULL : infer_safetensors_find_part(checkpoint, str_from(source->name), "_scale")};
     if (!is_latent && !out->stored_scale) {
         out->source = NULL;
-        return source->type ? INFER_OK : FAIL(error, INFER_ERROR_FORMAT, "%s: this tensor is missing", name);
+        return source->type
+                   ? INFER_OK
+                   : FAIL(error, INFER_ERROR_FORMAT, "%s_scale: this tensor is missing", source->name);
     }
 
     const bool is_packed = !is_latent && safetensor_holds_bytes(source);

@@ -273,6 +273,12 @@ const safetensor *infer_safetensors_find(const safetensors *checkpoint, const ch
                    sizeof *checkpoint->tensors, compare_names);
 }
 
+const safetensor *infer_safetensors_find_part(const safetensors *checkpoint, str stem, const char *suffix) {
+    char name[1024];
+    snprintf(name, sizeof name, "%.*s%s", (int)stem.length, stem.data, suffix);
+    return infer_safetensors_find(checkpoint, name);
+}
+
 infer_status infer_safetensors_read(float *out, const safetensor *tensor, int64_t first, int64_t count,
                                     infer_error *error) {
     if (!tensor->type)

@@ -4,6 +4,7 @@
 
 #include <string.h>
 
+#include "base/str.h"
 #include "formats/formats.h"
 #include "infer.h"
 
@@ -44,6 +45,7 @@ void infer_safetensors_close(safetensors *checkpoint);
 
 /* NULL if absent. */
 const safetensor *infer_safetensors_find(const safetensors *checkpoint, const char *name);
+const safetensor *infer_safetensors_find_part(const safetensors *checkpoint, str stem, const char *suffix);
 
 /* Values [first, first + count) in storage order, so row r of a matrix starts at r * shape[1]. Fails on a
  * dtype that cannot be read, or a range outside the tensor. Any thread may call it. */
