@@ -88,7 +88,7 @@ def rotate(x: Tensor, span: int) -> Tensor:
 
 
 def smoothing_factors(squares: Tensor) -> Tensor:
-    """As tools/common/outliers.c chooses them."""
+    """As tools/common/convert/outliers.c chooses them."""
     return (squares / squares[squares > 0].median()).clamp(2**-4, 2**20).rsqrt().sqrt()
 
 

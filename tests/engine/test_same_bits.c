@@ -12,7 +12,7 @@
 #include <xmmintrin.h>
 #endif
 
-#include "common/convert.h"
+#include "common/convert/convert.h"
 #include "cpu/cpu.h"
 #include "engine/model.h"
 #include "graph/compiled.h"

@@ -4,7 +4,7 @@
 
 #include "base/hash.h"
 #include "base/memory.h"
-#include "common/convert.h"
+#include "common/convert/convert.h"
 #include "host.h"
 
 #define BOLD 0.01f /* a draft_token_cost at which nearly every guess is drafted */

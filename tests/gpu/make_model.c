@@ -9,8 +9,8 @@
 #include <sys/statvfs.h>
 #include <unistd.h>
 
+#include "common/convert/mix.h"
 #include "common/flags.h"
-#include "common/mix.h"
 
 enum {
     POOL_RUNS = 4096,

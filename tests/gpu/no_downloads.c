@@ -1,6 +1,6 @@
-/* Takes the place of hub_http.c in the bundle's `infer`, as libcurl needs some thirty other libraries. */
+/* Takes the place of hub/http.c in the bundle's `infer`, as libcurl needs some thirty other libraries. */
 #include "base/error.h"
-#include "common/hub_http.h"
+#include "common/hub/http.h"
 
 static infer_status refuse(infer_error *error) {
     return FAIL(error, INFER_ERROR_UNSUPPORTED, "this build cannot download; give a local file with -m");

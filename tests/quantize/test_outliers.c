@@ -2,7 +2,7 @@
 #include <float.h>
 #include <string.h>
 
-#include "common/outliers.h"
+#include "common/convert/outliers.h"
 #include "support/support.h"
 
 enum {

@@ -2,7 +2,7 @@
 #include <unistd.h>
 
 #include "base/memory.h"
-#include "common/safetensors.h"
+#include "common/import/safetensors.h"
 #include "support/support.h"
 
 #define SINGLE "model.safetensors"

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <sys/stat.h>
 
-#include "common/import_vocab.h"
+#include "common/import/vocab.h"
 #include "text/tokenizer/vocabulary.h"
 
 /* Each checkpoint gets a folder of its own. */

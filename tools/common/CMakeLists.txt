@@ -1,23 +1,22 @@
 # What the programs share.
-add_library(infer_tools STATIC)
+add_library(infer_tools STATIC flags.c flags_completion.c flags_manual.c json_file.c output_file.c progress.c resolve.c
+                               scores.c text_file.c)
 target_include_directories(infer_tools PUBLIC ..)
 target_link_libraries(infer_tools PUBLIC infer_internal)
 
-target_sources(infer_tools PRIVATE progress.c)
-set_target_properties(infer_tools PROPERTIES LINKER_LANGUAGE C)
-target_sources(infer_tools PRIVATE import_vocab.c import_vocab_chat.c import_vocab_pipeline.c import_vocab_source.c
-                                   json_file.c)
-target_sources(infer_tools PRIVATE flags.c flags_completion.c flags_manual.c)
-target_sources(infer_tools PRIVATE output_file.c safetensors.c scores.c text_file.c)
-target_sources(infer_tools PRIVATE outliers.c prune.c)
+# Writing a model in other types.
+target_sources(infer_tools PRIVATE convert/convert.c convert/imatrix.c convert/maps.c convert/mix.c convert/outliers.c
+                                   convert/prune.c convert/source.c convert/tensor.c)
+
+# Reading Hugging Face checkpoints and adapters.
+target_sources(infer_tools PRIVATE import/adapter.c import/adapter_config.c import/config.c import/fp8.c import/import.c
+                                   import/packed.c import/pooling.c import/rope.c import/rows.c import/safetensors.c
+                                   import/scheme.c import/tensors.c import/ternary.c import/vocab.c import/vocab_chat.c
+                                   import/vocab_pipeline.c import/vocab_source.c)
 
 # Downloads.
 pkg_check_modules(CURL REQUIRED IMPORTED_TARGET libcurl>=7.66)
 pkg_check_modules(NETTLE REQUIRED IMPORTED_TARGET nettle)
-target_sources(infer_tools PRIVATE resolve.c hub_cache.c hub_checkpoint.c hub_choice.c hub_download.c hub_http.c
-                                   hub_repo.c hub_settings.c)
+target_sources(infer_tools PRIVATE hub/cache.c hub/checkpoint.c hub/choice.c hub/download.c hub/http.c hub/repo.c
+                                   hub/settings.c)
 target_link_libraries(infer_tools PRIVATE PkgConfig::CURL PkgConfig::NETTLE)
-target_sources(infer_tools PRIVATE import.c import_config.c import_fp8.c import_packed.c import_pooling.c
-                                   import_rope.c import_rows.c import_scheme.c import_tensors.c import_ternary.c)
-target_sources(infer_tools PRIVATE import_adapter.c import_adapter_config.c)
-target_sources(infer_tools PRIVATE convert.c convert_maps.c convert_source.c convert_tensor.c imatrix.c mix.c)

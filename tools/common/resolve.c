@@ -7,9 +7,9 @@
 #include <unistd.h>
 
 #include "base/error.h"
-#include "common/convert.h"
-#include "common/hub_checkpoint.h"
-#include "common/hub_choice.h"
+#include "common/convert/convert.h"
+#include "common/hub/checkpoint.h"
+#include "common/hub/choice.h"
 #include "common/progress.h"
 
 enum {

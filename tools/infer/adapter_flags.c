@@ -5,7 +5,7 @@
 #include <sys/stat.h>
 
 #include "base/memory.h"
-#include "common/import_adapter.h"
+#include "common/import/adapter.h"
 
 const flag adapter_flag_table[] = {
     {"--lora", "FILE,...", "a LoRA adapter, as a GGUF file or PEFT's folder; may be repeated", FLAG_LIST,

@@ -1,6 +1,6 @@
 #include "quantize/adapter.h"
 
-#include "common/import_adapter.h"
+#include "common/import/adapter.h"
 #include "common/output_file.h"
 
 static infer_status write_adapter(output_file *file, const char *folder, const gguf_file *model,

@@ -2,7 +2,7 @@
 #ifndef INFER_QUANTIZE_BUDGET_H
 #define INFER_QUANTIZE_BUDGET_H
 
-#include "common/convert.h"
+#include "common/convert/convert.h"
 #include "quantize/knapsack.h"
 
 typedef struct budget {

@@ -2,7 +2,7 @@
 
 #include <math.h>
 
-#include "common/outliers.h"
+#include "common/convert/outliers.h"
 #include "cost.h"
 #include "quantize/gptq.h"
 

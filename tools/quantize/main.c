@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "base/memory.h"
-#include "common/mix.h"
+#include "common/convert/mix.h"
 #include "quantize/adapter.h"
 #include "quantize/drop.h"
 #include "quantize/sparse_types.h"

@@ -1,6 +1,6 @@
 #include "quantize/sparse_types.h"
 
-#include "common/mix.h"
+#include "common/convert/mix.h"
 #include "models/models.h"
 
 static const double kept_size_limit = 0.875; /* of the twin's; to save less is not worth a slower product */

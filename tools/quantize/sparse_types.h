@@ -2,7 +2,7 @@
 #ifndef INFER_QUANTIZE_SPARSE_TYPES_H
 #define INFER_QUANTIZE_SPARSE_TYPES_H
 
-#include "common/convert.h"
+#include "common/convert/convert.h"
 
 /* Fails with INFER_ERROR_ARGUMENT if the options' type, which is a known one, cannot be pruned as they ask.
  */

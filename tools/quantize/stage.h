@@ -5,7 +5,7 @@
 #define INFER_QUANTIZE_STAGE_H
 
 #include "base/device.h"
-#include "common/convert.h"
+#include "common/convert/convert.h"
 #include "graph/compiled.h"
 
 /* ---- The model (stage.c) ---- */

@@ -8,7 +8,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "common/mix.h"
+#include "common/convert/mix.h"
 #include "common/progress.h"
 #include "common/text_file.h"
 #include "quantize/calibrate.h"

@@ -2,7 +2,7 @@
 #ifndef INFER_QUANTIZE_STEPS_H
 #define INFER_QUANTIZE_STEPS_H
 
-#include "common/convert.h"
+#include "common/convert/convert.h"
 #include "common/flags.h"
 #include "common/resolve.h"
 #include "quantize/budget.h"

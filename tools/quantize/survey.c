@@ -3,7 +3,7 @@
 
 #include <math.h>
 
-#include "common/outliers.h"
+#include "common/convert/outliers.h"
 #include "quantize/trial.h"
 
 enum {

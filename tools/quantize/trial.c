@@ -1,6 +1,6 @@
 #include "quantize/trial.h"
 
-#include "common/outliers.h"
+#include "common/convert/outliers.h"
 #include "quantize/gptq.h"
 
 enum {

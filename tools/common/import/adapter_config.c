@@ -1,0 +1,199 @@
+#include "common/import/adapter_config.h"
+
+#include <math.h>
+#include <stdio.h>
+
+#define PCRE2_CODE_UNIT_WIDTH 8
+#include <pcre2.h>
+
+#include "base/memory.h"
+#include "common/json_file.h"
+#include "models/config.h"
+
+#define CONFIG_NAME "adapter_config.json"
+#define MAX_ALPHA   1e9
+
+enum {
+    DEFAULT_ALPHA = 8,
+    MAX_PATTERNS = 4096,
+    MAX_PATTERN_BYTES = 1024,
+    MAX_MATCH_STEPS = 10000
+};
+
+typedef struct alpha_rule {
+    pcre2_code *modules;
+    double alpha;
+} alpha_rule;
+
+struct adapter_config {
+    double alpha;
+    bool is_rank_stabilized;
+    const char *replacing_key;
+    alpha_rule *rules; /* the first that matches counts */
+    size_t n_rules;
+    pcre2_match_context *limits;
+    pcre2_match_data *match;
+};
+
+/* ---- What cannot be run ---- */
+
+static const struct {
+    const char *key, *meaning;
+} unsupported[] = {
+    {"use_dora", "DoRA"},
+    {"alora_invocation_tokens", "an activated LoRA (aLoRA)"},
+    {"trainable_token_indices", "replacing rows of the embedding"},
+    {"target_parameters", "adapting parameters such as routed experts"},
+    {"layer_replication", "repeating layers"},
+    {"ensure_weight_tying", "sharing a pair between tied matrices"},
+    {"lora_bias", "a bias after B"},
+    {"use_qalora", "QA-LoRA"},
+    {"use_bdlora", "block-diagonal LoRA"},
+    {"arrow_config", "Arrow's routing"},
+    {"kasa_config", "KaSA"},
+};
+
+/* As Python sees it. */
+static bool is_set(const json_t *value) {
+    return json_is_true(value) || json_array_size(value) > 0 || json_object_size(value) > 0 ||
+           json_string_length(value) > 0 || json_number_value(value) != 0;
+}
+
+/* PiSSA, OLoRA, LoftQ and others change the base's weights as PEFT loads them. */
+static bool leaves_base_alone(const json_t *initialization) {
+    static const char *const harmless[] = {"gaussian", "eva", "orthogonal", "mica", "nora"};
+    for (size_t i = 0; i < COUNT(harmless); i++)
+        if (is_config_word(initialization, harmless[i]))
+            return true;
+    return !json_is_string(initialization);
+}
+
+static infer_status check_is_plain_lora(const json_t *values, infer_error *error) {
+    const json_t *type = json_object_get(values, "peft_type"),
+                 *initialization = json_object_get(values, "init_lora_weights");
+    if (!is_config_word(type, "LORA"))
+        return FAIL(error, INFER_ERROR_UNSUPPORTED, "peft_type is \"%.*s\", and only LORA is supported",
+                    STR_ARGS(json_text(type)));
+    for (size_t i = 0; i < COUNT(unsupported); i++)
+        if (is_set(json_object_get(values, unsupported[i].key)))
+            return FAIL(
+                error, INFER_ERROR_UNSUPPORTED,
+                "%s: %s is not supported; merge the adapter into its model with PEFT, and convert that",
+                unsupported[i].key, unsupported[i].meaning);
+    if (!leaves_base_alone(initialization))
+        return FAIL(
+            error, INFER_ERROR_UNSUPPORTED,
+            "init_lora_weights is \"%.*s\", which may change the model's own weights; save the adapter "
+            "as a plain LoRA, with path_initial_model_for_weight_conversion",
+            STR_ARGS(json_text(initialization)));
+    return INFER_OK;
+}
+
+static const char *find_replacing_key(const json_t *values) {
+    const json_t *bias = json_object_get(values, "bias");
+    if (is_set(json_object_get(values, "modules_to_save")))
+        return "modules_to_save";
+    return is_set(bias) && !is_config_word(bias, "none") ? "bias" : NULL;
+}
+
+const char *infer_adapter_config_replacing_key(const adapter_config *config) {
+    return config->replacing_key;
+}
+
+/* ---- Scaling. A rank is that of the tensors, so `r` and `rank_pattern` need no reading. ---- */
+
+static infer_status read_alpha(double *out, const json_t *value, const char *name, infer_error *error) {
+    *out = json_number_value(value);
+    if (!json_is_number(value) || fabs(*out) > MAX_ALPHA)
+        return FAIL(error, INFER_ERROR_FORMAT, "%s: expected a number of at most %g", name, MAX_ALPHA);
+    return INFER_OK;
+}
+
+/* A pattern is to match the end of a module's name, from a dot on. */
+static infer_status add_rule(adapter_config *self, const char *pattern, const json_t *alpha,
+                             infer_error *error) {
+    alpha_rule *rule = &self->rules[self->n_rules++];
+    TRY(read_alpha(&rule->alpha, alpha, "alpha_pattern", error));
+    char whole[MAX_PATTERN_BYTES + 16];
+    int code;
+    PCRE2_SIZE offset;
+    if (strlen(pattern) <= MAX_PATTERN_BYTES) {
+        snprintf(whole, sizeof whole, "(.*\\.)?(%s)$", pattern);
+        rule->modules =
+            pcre2_compile((PCRE2_SPTR)whole, PCRE2_ZERO_TERMINATED, PCRE2_ANCHORED, &code, &offset, NULL);
+    }
+    if (!rule->modules)
+        return FAIL(error, INFER_ERROR_FORMAT,
+                    "alpha_pattern: \"%.200s\" is not a regular expression of up to %d bytes", pattern,
+                    MAX_PATTERN_BYTES);
+    return INFER_OK;
+}
+
+static infer_status read_values(adapter_config *self, const json_t *values, infer_error *error) {
+    TRY(check_is_plain_lora(values, error));
+    self->replacing_key = find_replacing_key(values);
+    const json_t *alpha = json_object_get(values, "lora_alpha");
+    self->alpha = DEFAULT_ALPHA;
+    if (alpha)
+        TRY(read_alpha(&self->alpha, alpha, "lora_alpha", error));
+    self->is_rank_stabilized = is_set(json_object_get(values, "use_rslora"));
+
+    json_t *patterns = json_object_get(values, "alpha_pattern"), *value;
+    if ((is_set(patterns) && !json_is_object(patterns)) || json_object_size(patterns) > MAX_PATTERNS)
+        return FAIL(error, INFER_ERROR_FORMAT, "alpha_pattern: expected an object of up to %d patterns",
+                    MAX_PATTERNS);
+    self->rules = infer_alloc(NULL, json_object_size(patterns), sizeof *self->rules);
+    self->limits = pcre2_match_context_create(NULL);
+    self->match = pcre2_match_data_create(1, NULL);
+    if (!self->rules || !self->limits || !self->match)
+        return FAIL_MEMORY(error, "the adapter's config");
+    pcre2_set_match_limit(self->limits, MAX_MATCH_STEPS);
+    const char *pattern;
+    json_object_foreach(patterns, pattern, value) {
+        TRY(add_rule(self, pattern, value, error));
+    }
+    return INFER_OK;
+}
+
+infer_status infer_adapter_config_load(adapter_config **out, const char *folder, infer_error *error) {
+    *out = infer_alloc(NULL, 1, sizeof **out);
+    if (!*out)
+        return FAIL_MEMORY(error, "the adapter's config");
+    json_t *values;
+    TRY(infer_json_file_load(&values, folder, CONFIG_NAME, FILE_REQUIRED, error));
+    const infer_status status = read_values(*out, values, error);
+    json_decref(values);
+    if (status != INFER_OK)
+        infer_error_prefix(error, "%s/" CONFIG_NAME, folder);
+    return status;
+}
+
+void infer_adapter_config_free(adapter_config *config) {
+    if (!config)
+        return;
+    for (size_t i = 0; i < config->n_rules; i++)
+        pcre2_code_free(config->rules[i].modules);
+    pcre2_match_context_free(config->limits);
+    pcre2_match_data_free(config->match);
+    infer_release(NULL, config->rules);
+    infer_release(NULL, config);
+}
+
+infer_status infer_adapter_config_factor(double *out, const adapter_config *config, str module, int64_t rank,
+                                         infer_error *error) {
+    double alpha = config->alpha;
+    for (const alpha_rule *rule = config->rules; rule < config->rules + config->n_rules; rule++) {
+        const int result = pcre2_match(rule->modules, (PCRE2_SPTR)module.data, module.length, 0, 0,
+                                       config->match, config->limits);
+        if (result == PCRE2_ERROR_NOMATCH)
+            continue;
+        if (result < 0)
+            return FAIL(error, INFER_ERROR_UNSUPPORTED,
+                        "alpha_pattern: a pattern takes more than %d steps on %.*s", MAX_MATCH_STEPS,
+                        STR_ARGS(module));
+        alpha = rule->alpha;
+        break;
+    }
+    *out = alpha / (config->is_rank_stabilized ? sqrt((double)rank) : (double)rank);
+    return INFER_OK;
+}
