@@ -5,6 +5,7 @@ option(INFER_TEST_CUDA_EMULATION "Also test the CUDA kernels on a model of the G
 option(INFER_CUDA "Build the CUDA plug-in if nvcc is found" ${PROJECT_IS_TOP_LEVEL})
 option(INFER_WERROR "Treat warnings as errors" OFF)
 option(INFER_HOST_LAYERS_ONLY "Save build time: leave out the kernel layers that this machine cannot run" OFF)
+option(INFER_GENERIC_LAYER_ONLY "Save more, for tests: leave out every kernel layer but the generic one" OFF)
 set(INFER_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
