@@ -1,9 +1,9 @@
 #include "engine/grammar.h"
 
 #include <fenv.h>
-#include <jansson.h>
 #include <stdatomic.h>
 
+#include "base/json.h"
 #include "engine/model.h"
 #include "engine/options.h"
 
@@ -44,14 +44,10 @@ infer_status infer_grammar_begin_for_model(grammar_builder **out, const infer_mo
 
 static grammar_node read_schema(grammar_builder *b, str source) {
     const size_t n_skipped = str_starts_with(source, str_from("\xEF\xBB\xBF")) ? 3 : 0;
-    json_error_t fault;
-    json_t *schema = json_loadb(source.data + n_skipped, source.length - n_skipped,
-                                JSON_DECODE_ANY | JSON_ALLOW_NUL, &fault);
-    if (!schema && (!fault.text[0] || json_error_code(&fault) == json_error_out_of_memory))
-        return infer_grammar_fail(b, INFER_ERROR_MEMORY, "out of memory for the schema");
-    if (!schema)
-        return infer_grammar_fail(b, INFER_ERROR_ARGUMENT, "line %d, column %d: %s", fault.line, fault.column,
-                                  fault.text);
+    json_t *schema;
+    infer_error fault;
+    if (infer_json_read(&schema, str_after(source, n_skipped), &fault) != INFER_OK)
+        return infer_grammar_fail(b, fault.status, "%s", fault.message);
     const grammar_node root = infer_grammar_schema(b, schema, schema, NULL);
     json_decref(schema);
     return root;

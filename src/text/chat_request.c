@@ -21,7 +21,7 @@ static value string_from(jinja *j, str bytes, origin from) {
 static value read_object(jinja *j, const char *json, size_t length, const char *what) {
     if (!json)
         return infer_jinja_dict(j);
-    json_fault fault;
+    infer_error fault;
     value object = infer_jinja_from_json(j, infer_chat_text(json, length), FROM_REQUEST, &fault);
     if (object.kind == VALUE_ABSENT)
         REFUSE(j, "invalid JSON in %s: %s", what, fault.message);

@@ -127,7 +127,7 @@ static void join_system_messages(jinja *j, list *messages) {
 static void parse_arguments(jinja *j, value *arguments) {
     if (!arguments || arguments->kind != VALUE_STRING)
         return;
-    json_fault fault;
+    infer_error fault;
     const value parsed = arguments->string.length == 0
                              ? infer_jinja_dict(j)
                              : infer_jinja_from_json(j, bytes_of(arguments->string), FROM_REQUEST, &fault);
@@ -176,7 +176,7 @@ static void adapt_tool(jinja *j, value tool, unsigned rewrites) {
         put(j, function->dict, "description", string_value((string){0}));
     if (rewrites & ADAPT_TOOLS && !field(j, function, "parameters")) {
         const str none = str_from("{\"type\": \"object\", \"properties\": {}}");
-        put(j, function->dict, "parameters", infer_jinja_from_json(j, none, FROM_REQUEST, &(json_fault){0}));
+        put(j, function->dict, "parameters", infer_jinja_from_json(j, none, FROM_REQUEST, &(infer_error){0}));
     }
 }
 

@@ -1,5 +1,7 @@
 #include "text/calls/rules.h"
 
+#include "base/json.h"
+
 #define REFUSE(error, ...) FAIL(error, INFER_ERROR_ARGUMENT, __VA_ARGS__)
 
 /* Clients send null for a field that they mean to leave out. */
@@ -141,13 +143,14 @@ static infer_status read_fields(reply_rules *rules, const json_t *request, infer
     return read_response_format(rules, field(request, "response_format"), error);
 }
 
-/* The renderer has read the same text, so it is an object, and not too deep. */
+/* The renderer has read the same text, so it is an object. */
 static infer_status read_request(reply_rules *rules, str request_json, infer_error *error) {
     rules->is_from_request = true;
     if (request_json.length == 0)
         return INFER_OK;
-    json_t *request = json_loadb(request_json.data, request_json.length, JSON_ALLOW_NUL, NULL);
-    const infer_status status = request ? read_fields(rules, request, error) : FAIL_MEMORY(error, "JSON");
+    json_t *request;
+    TRY(infer_json_read(&request, request_json, error));
+    const infer_status status = read_fields(rules, request, error);
     json_decref(request);
     return status;
 }

@@ -1,30 +1,11 @@
 #include "text/jinja/json.h"
 
-#include <jansson.h>
 #include <math.h>
 #include <stdio.h>
 
+#include "base/json.h"
+
 /* ---- Reading ---- */
-
-enum {
-    MAX_JSON_DEPTH = 128
-};
-
-/* Jansson recurses up to 2048 levels, which a small stack cannot hold, so it never sees such text. */
-static bool nests_too_deeply(str text) {
-    int depth = 0;
-    bool in_string = false;
-    for (size_t at = 0; at < text.length && depth >= 0 && depth <= MAX_JSON_DEPTH; at++) {
-        char c = text.data[at];
-        if (c == '"')
-            in_string = !in_string;
-        else if (in_string)
-            at += c == '\\';
-        else
-            depth += (c == '[' || c == '{') - (c == ']' || c == '}');
-    }
-    return depth > MAX_JSON_DEPTH;
-}
 
 static value convert(jinja *j, json_t *json, origin from) {
     value v = NONE;
@@ -55,21 +36,13 @@ static value convert(jinja *j, json_t *json, origin from) {
     return v;
 }
 
-value infer_jinja_from_json(jinja *j, str text, origin from, json_fault *fault) {
+value infer_jinja_from_json(jinja *j, str text, origin from, infer_error *fault) {
     spend(j, 4 * (uint64_t)text.length);
-    if (nests_too_deeply(text)) {
-        snprintf(fault->message, sizeof fault->message, "nested more than %d deep", MAX_JSON_DEPTH);
+    const infer_status status = infer_json_read(&j->json, text, fault);
+    if (status == INFER_ERROR_MEMORY)
+        infer_jinja_escape(j, FAIL_MEMORY(j->error, "JSON"));
+    if (status != INFER_OK)
         return ABSENT;
-    }
-    json_error_t error;
-    j->json = json_loadb(text.data, text.length, JSON_DECODE_ANY | JSON_ALLOW_NUL, &error);
-    if (!j->json) {
-        if (!error.text[0] || json_error_code(&error) == json_error_out_of_memory)
-            infer_jinja_escape(j, FAIL_MEMORY(j->error, "JSON"));
-        snprintf(fault->message, sizeof fault->message, "line %d, column %d: %s", error.line, error.column,
-                 error.text);
-        return ABSENT;
-    }
     value v = convert(j, j->json, from);
     json_decref(j->json);
     j->json = NULL;

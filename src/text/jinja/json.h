@@ -4,12 +4,8 @@
 
 #include "text/jinja/value.h"
 
-typedef struct json_fault {
-    char message[224];
-} json_fault;
-
 /* ABSENT, with the fault and its place, if the text is not JSON. */
-value infer_jinja_from_json(jinja *j, str text, origin from, json_fault *fault);
+value infer_jinja_from_json(jinja *j, str text, origin from, infer_error *fault);
 
 typedef struct json_style {
     bool ascii_only, sorts_keys, breaks_lines;

@@ -211,7 +211,7 @@ static value filter_tojson(jinja *j, const invocation *call) {
 
 static value filter_from_json(jinja *j, const invocation *call) {
     string text = infer_jinja_as_string(j, call->self);
-    json_fault fault;
+    infer_error fault;
     value parsed = infer_jinja_from_json(j, bytes_of(text), infer_jinja_origin(j, text), &fault);
     if (parsed.kind == VALUE_ABSENT)
         infer_jinja_fail(j, "'from_json' met invalid JSON: %s", fault.message);

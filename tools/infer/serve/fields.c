@@ -2,34 +2,23 @@
 
 #include <math.h>
 
+#include "base/json.h"
+
 /* A parsed value takes up to a hundred times the bytes of its text, so the body's length is not limit enough.
  */
 enum {
-    MAX_DEPTH = 128,
     MAX_CONTAINERS = 1 << 17,
     MAX_VALUES = 1 << 21
 };
 
 static infer_status check_shape(str body, infer_error *error) {
-    int64_t depth = 0, n_containers = 0, n_values = 1;
-    bool is_in_string = false;
-    for (size_t at = 0; at < body.length; at++) {
-        const char c = body.data[at];
-        is_in_string ^= c == '"';
-        if (is_in_string) {
-            at += c == '\\';
-            continue;
-        }
-        const bool opens = c == '[' || c == '{';
-        depth += opens - (c == ']' || c == '}');
-        n_containers += opens;
-        n_values += opens || c == ',';
-        if (depth > MAX_DEPTH)
-            return REFUSE(error, "The body is nested more than %d deep", MAX_DEPTH);
-    }
-    if (n_containers > MAX_CONTAINERS)
+    const json_shape shape = infer_json_measure(body);
+    if (shape.depth > MAX_JSON_DEPTH)
+        return REFUSE(error, "The body is nested more than %d deep", MAX_JSON_DEPTH);
+    if (shape.n_containers > MAX_CONTAINERS)
         return REFUSE(error, "The body has more than %d arrays and objects", MAX_CONTAINERS);
-    return n_values > MAX_VALUES ? REFUSE(error, "The body has more than %d values", MAX_VALUES) : INFER_OK;
+    return shape.n_values > MAX_VALUES ? REFUSE(error, "The body has more than %d values", MAX_VALUES)
+                                       : INFER_OK;
 }
 
 infer_status fields_parse(json_t **out, str body, infer_error *error) {
@@ -39,10 +28,10 @@ infer_status fields_parse(json_t **out, str body, infer_error *error) {
     if (body.length == 0)
         return REFUSE(error, "The body is empty, but must be a JSON object");
     TRY(check_shape(body, error));
-    json_error_t fault;
-    *out = json_loadb(body.data, body.length, JSON_DECODE_ANY | JSON_ALLOW_NUL, &fault);
-    if (!*out)
-        return REFUSE(error, "The body is not valid JSON: %s, at byte %d", fault.text, fault.position);
+    const infer_status status = infer_json_read(out, body, error);
+    if (status == INFER_ERROR_ARGUMENT)
+        infer_error_prefix(error, "The body is not valid JSON");
+    TRY(status);
     return json_is_object(*out) ? INFER_OK : REFUSE(error, "The body must be a JSON object");
 }
 

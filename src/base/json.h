@@ -1,0 +1,24 @@
+/* Reading JSON that others wrote. Jansson does the work, but is kept from what would make it crash. */
+#ifndef INFER_BASE_JSON_H
+#define INFER_BASE_JSON_H
+
+#include <jansson.h>
+
+#include "base/str.h"
+
+enum {
+    MAX_JSON_DEPTH = 128 /* Jansson would recurse up to 2048 levels, which a small stack cannot hold */
+};
+
+typedef struct json_shape {
+    int64_t depth, n_containers, n_values;
+} json_shape;
+
+/* No less than parsing would meet, even if the text is not JSON. */
+json_shape infer_json_measure(str text);
+
+/* Any value, whose strings may hold NULs. Faulty text is INFER_ERROR_ARGUMENT, with its line and column. The
+ * memory is libc's. */
+infer_status infer_json_read(json_t **out, str text, infer_error *error);
+
+#endif
