@@ -18,6 +18,8 @@ foreach(library infer_static infer_shared)
   target_link_libraries(${library} PRIVATE "$<BUILD_INTERFACE:${dependencies}>")
 endforeach()
 set_target_properties(infer_shared PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+# OpenMP's workers outlive every model, and would crash if dlclose took their runtime away.
+target_link_options(infer_shared PRIVATE LINKER:-z,nodelete)
 add_library(infer::infer ALIAS infer_shared)
 add_library(infer::static ALIAS infer_static)
 

@@ -114,7 +114,7 @@ static device_fault pack(const backend *self, const op_weight *weight, int32_t m
     const int32_t unit_rows = order == BY_COLUMN ? BAND_ROWS : PANEL_ROWS,
                   end = divide_up(first_row + n_rows, unit_rows);
     const bool is_large = panel_bytes(&layout, rows->n_cols) * (size_t)count_panels(n_rows) > 256 << 10;
-#pragma omp parallel for num_threads(n_threads) schedule(static) if (is_large)
+#pragma omp parallel for num_threads(is_large ? infer_cpu_secure_threads(n_threads) : 1) schedule(static)
     for (int32_t unit = first_row / unit_rows; unit < end; unit++)
         switch (order) {
         case IN_PANELS: pack_panel(weight, &layout, matrix, unit); break;

@@ -20,8 +20,7 @@ int32_t infer_cpu_default_threads(void);
 /* Starts the calling thread's workers, and returns how many of `n_threads` to use.
  * - No more than can run at once, unless OMP_DYNAMIC is false. The rest would add a switch to every barrier,
  *   or spend a CPU quota on waiting.
- * - No more than the system allows. OpenMP would end the process at a refusal, so it is only asked for
- *   threads that could just be had. */
+ * - No more than the system allows. */
 int32_t infer_cpu_start_threads(int32_t n_threads);
 
 #endif

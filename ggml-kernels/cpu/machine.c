@@ -179,9 +179,7 @@ int32_t infer_cpu_start_threads(int32_t n_threads) {
     const machine here = infer_machine_here();
     if (may_use_fewer_threads())
         n_threads = (int32_t)least((uint64_t)n_threads, (uint64_t)infer_machine_max_threads(&here));
-    /* At a limit, half is left for the rest of the process. */
-    const int32_t n_others = infer_cpu_try_threads(n_threads - 1);
-    n_threads = n_others + 1 < n_threads ? n_others / 2 + 1 : n_threads;
+    n_threads = infer_cpu_secure_threads(n_threads);
 #pragma omp parallel num_threads(n_threads)
     cpu_relax();
     return n_threads;

@@ -30,7 +30,7 @@ static bool enter_node(processor_set *saved, const numa_nodes *nodes, int32_t th
 }
 
 void infer_numa_run(const numa_nodes *nodes, int32_t n_threads, thread_fn *work, void *context) {
-#pragma omp parallel num_threads(n_threads)
+#pragma omp parallel num_threads(infer_cpu_secure_threads(n_threads))
     {
         const int32_t thread = omp_get_thread_num(), n_started = omp_get_num_threads();
         processor_set saved;

@@ -71,7 +71,8 @@ static void *wait_at_gate(void *gate) {
     return NULL;
 }
 
-int32_t infer_cpu_try_threads(int32_t n_threads) {
+/* How many of `n_threads` more threads the system allows at once. */
+static int32_t try_threads(int32_t n_threads) {
     pthread_t trials[MAX_PROCESSORS];
     pthread_mutex_t gate = PTHREAD_MUTEX_INITIALIZER;
     int32_t n_trials = 0;
@@ -83,6 +84,29 @@ int32_t infer_cpu_try_threads(int32_t n_threads) {
     for (int32_t i = 0; i < n_trials; i++)
         pthread_join(trials[i], NULL);
     return n_trials;
+}
+
+/* OpenMP keeps for each thread the workers of its last region that had any. This mirrors that, so that only
+ * new ones need a trial. */
+static _Thread_local struct {
+    int32_t n_asked, n_workers;
+    pid_t process;
+} pool;
+
+int32_t infer_cpu_secure_threads(int32_t n_threads) {
+    const bool is_repeated = n_threads == pool.n_asked;
+    pool.n_asked = n_threads;
+    if (n_threads == 1 || (pool.n_workers > 0 && pool.process != getpid()))
+        return 1;
+    if (!is_repeated) {
+        const int32_t n_possible = pool.n_workers + try_threads(n_threads - 1 - pool.n_workers);
+        if (n_possible >= n_threads - 1)
+            pool.n_workers = n_threads - 1;
+        else if (n_possible / 2 > pool.n_workers) /* at a limit, half is left for the rest of the process */
+            pool.n_workers = n_possible / 2;
+        pool.process = getpid();
+    }
+    return pool.n_workers + 1;
 }
 
 uint64_t infer_cpu_enter_float_mode(void) {

@@ -58,8 +58,10 @@ static inline processor_set common_processors(const processor_set *a, const proc
 bool infer_cpu_get_affinity(processor_set *out);
 bool infer_cpu_set_affinity(const processor_set *set);
 
-/* How many of `n_threads` more threads the system allows at once. */
-int32_t infer_cpu_try_threads(int32_t n_threads);
+/* How many of `n_threads` the caller's next parallel region can have, which every region must ask. OpenMP
+ * ends the process if the system refuses it a thread, and GCC's waits forever for those that a fork left
+ * behind. A refusal stands until another number is asked for. */
+int32_t infer_cpu_secure_threads(int32_t n_threads);
 
 /* Sleeps, perhaps not for long, if *word still equals `expected`. */
 void infer_cpu_sleep_on(atomic_uint *word, unsigned expected);
