@@ -303,11 +303,6 @@ static void requests_keep_an_adapter_alive_and_decode_without_allocating(void **
     assert_int_equal(allocator.n_live, 0);
 }
 
-static int ignore_text(void *user, const char *text, size_t length) {
-    (void)user, (void)text, (void)length;
-    return 0;
-}
-
 static infer_status load_and_generate(const infer_allocator *allocator, void *bytes) {
     const infer_model_options options = {sizeof options, allocator, .n_threads = 1};
     const str_buffer *file = bytes;

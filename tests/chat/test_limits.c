@@ -1,8 +1,6 @@
 /* A hostile template meets a limit, and a long conversation does not. */
 #include "chat/render.h"
 
-#include <pthread.h>
-
 #include "base/memory.h"
 
 #define NO_MESSAGES   "{\"messages\": []}"
@@ -29,18 +27,6 @@ static void work_memory_and_output_are_bounded(void **state) {
 
 /* ---- Nesting ---- */
 
-/* AddressSanitizer pads every frame to several times its size. */
-#if defined(__SANITIZE_ADDRESS__)
-#define STACK_BYTES (1024 << 10)
-#elif defined(__has_feature)
-#if __has_feature(address_sanitizer)
-#define STACK_BYTES (1024 << 10)
-#endif
-#endif
-#ifndef STACK_BYTES
-#define STACK_BYTES (256 << 10)
-#endif
-
 typedef struct job {
     infer_chat chat;
     infer_error error;
@@ -56,23 +42,8 @@ static void *run_job(void *user) {
 
 static infer_error render_on_small_stack(const char *source, const char *request) {
     job work = {chat_of(source, request)};
-    pthread_attr_t attributes;
-    pthread_t thread;
-    assert_int_equal(pthread_attr_init(&attributes), 0);
-    assert_int_equal(pthread_attr_setstacksize(&attributes, STACK_BYTES), 0);
-    assert_int_equal(pthread_create(&thread, &attributes, run_job, &work), 0);
-    assert_int_equal(pthread_join(thread, NULL), 0);
-    pthread_attr_destroy(&attributes);
+    run_on_small_stack(run_job, &work);
     return work.error;
-}
-
-/* Of five parts, the second and the fourth are repeated. */
-static str_buffer nest(const char *const parts[5], int depth) {
-    str_buffer text = {0};
-    for (int part = 0; part < 5; part++)
-        for (int i = 0; parts[part] && i < (part % 2 ? depth : 1); i++)
-            assert_true(infer_str_append(&text, parts[part], strlen(parts[part])));
-    return text;
 }
 
 #define CYCLES                                                                                               \

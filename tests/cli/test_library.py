@@ -49,6 +49,9 @@ class LibraryTest(InferTest):
         exported = self.symbols("--dynamic", "--defined-only", BUILD_DIR / "lib" / "libinfer.so")
         self.assertEqual(exported, sorted(declared))
 
+    def test_the_shared_library_is_never_unloaded_from_under_its_workers(self) -> None:
+        self.assertIn("NODELETE", self.tool("readelf", "--dynamic", BUILD_DIR / "lib" / "libinfer.so"))
+
     def test_the_static_library_keeps_to_its_prefix(self) -> None:
         names = self.symbols("--extern-only", "--defined-only", BUILD_DIR / "lib" / "libinfer.a")
         self.assertIn("infer_generate", names)

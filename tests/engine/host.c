@@ -91,3 +91,8 @@ void assert_same_reply(const reply *a, const reply *b) {
     assert_memory_equal(a->tokens, b->tokens, sizeof a->tokens);
     assert_memory_equal(a->text, b->text, sizeof a->text);
 }
+
+int ignore_text(void *user, const char *text, size_t length) {
+    (void)user, (void)text, (void)length;
+    return 0;
+}

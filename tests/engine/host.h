@@ -43,4 +43,7 @@ reply run_request(infer_engine *engine, infer_request request);
 
 void assert_same_reply(const reply *a, const reply *b);
 
+/* An infer_text_fn. */
+int ignore_text(void *user, const char *text, size_t length);
+
 #endif

@@ -212,11 +212,6 @@ static void threads_may_make_a_models_first_grammars_together(void **state) {
     }
 }
 
-static int ignore_text(void *user, const char *text, size_t length) {
-    (void)user, (void)text, (void)length;
-    return 0;
-}
-
 static infer_status generate_under_grammar(const infer_allocator *allocator, void *user) {
     (void)user;
     const infer_model_options options = {sizeof options, allocator, .context_length = 32, .n_threads = 1};

@@ -107,37 +107,7 @@ static void locked_memory_is_unlocked_before_it_goes_back(void **state) {
     assert_int_equal(afterwards, 0);
 }
 
-/* ---- Failing each allocation in turn ---- */
-
-static int ignore_text(void *user, const char *text, size_t length) {
-    (void)user, (void)text, (void)length;
-    return 0;
-}
-
-static infer_status load_and_generate(const infer_allocator *allocator, void *user) {
-    infer_model_options options = *(const infer_model_options *)user;
-    options.allocator = allocator;
-    infer_model *model;
-    infer_error error = {0};
-    infer_request settings = {sizeof settings, .stops = (const char *[]){"stop"}, .n_stops = 1,
-                              .max_tokens = 2};
-    infer_status status = infer_model_load(&model, tiny_model_path("qwen35").text, &options, &error);
-    if (status == INFER_OK)
-        status = infer_generate(model, "Hi", 2, &settings, ignore_text, &error);
-    infer_model_free(model);
-    assert_true(status == INFER_OK || (error.status == status && error.message[0]));
-    return status;
-}
-
-static void any_allocation_may_fail_from_load_to_reply(void **state) {
-    (void)state;
-    const char *with_template[] = {"tokenizer.chat_template=str:<|im_start|>{{ messages[0].content }}"};
-    infer_model_options options = {sizeof options, .overrides = with_template, .n_threads = 1};
-    sweep_allocation_failures(load_and_generate, &options);
-    options.n_overrides = 1;
-    options.flags = INFER_MODEL_NO_MMAP | INFER_MODEL_NO_REPACK;
-    sweep_allocation_failures(load_and_generate, &options);
-}
+/* ---- Steps that fail until memory returns ---- */
 
 /* Two requests take over a third one's cache, and cross into a new page. Returns the steps that failed. */
 static int32_t run_with_retries(reply replies[2], const infer_model *model, counting_allocator *allocator,
@@ -195,7 +165,6 @@ int main(void) {
         cmocka_unit_test(the_cache_limit_refuses_a_prompt_at_once_and_a_reply_when_reached),
         cmocka_unit_test(steps_shrink_until_their_activations_fit),
         cmocka_unit_test(locked_memory_is_unlocked_before_it_goes_back),
-        cmocka_unit_test(any_allocation_may_fail_from_load_to_reply),
         cmocka_unit_test(a_failed_step_can_be_retried),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -1,6 +1,7 @@
 #include "support/support.h"
 
 #include <ftw.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -81,6 +82,36 @@ void write_file(const char *path, const void *bytes, size_t n_bytes) {
     }
     assert_int_equal(fwrite(bytes, 1, n_bytes, file), n_bytes);
     assert_int_equal(fclose(file), 0);
+}
+
+str_buffer nest(const char *const parts[5], int depth) {
+    str_buffer text = {0};
+    for (int part = 0; part < 5; part++)
+        for (int i = 0; parts[part] && i < (part % 2 ? depth : 1); i++)
+            assert_true(infer_str_append(&text, parts[part], strlen(parts[part])));
+    return text;
+}
+
+/* AddressSanitizer pads every frame to several times its size. */
+#if defined(__SANITIZE_ADDRESS__)
+#define STACK_BYTES (1024 << 10)
+#elif defined(__has_feature)
+#if __has_feature(address_sanitizer)
+#define STACK_BYTES (1024 << 10)
+#endif
+#endif
+#ifndef STACK_BYTES
+#define STACK_BYTES (256 << 10)
+#endif
+
+void run_on_small_stack(void *(*work)(void *), void *user) {
+    pthread_attr_t attributes;
+    pthread_t thread;
+    assert_int_equal(pthread_attr_init(&attributes), 0);
+    assert_int_equal(pthread_attr_setstacksize(&attributes, STACK_BYTES), 0);
+    assert_int_equal(pthread_create(&thread, &attributes, work, user), 0);
+    assert_int_equal(pthread_join(thread, NULL), 0);
+    pthread_attr_destroy(&attributes);
 }
 
 static void *counting_allocate(void *user, size_t size, size_t alignment) {

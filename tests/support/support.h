@@ -44,6 +44,12 @@ void write_file(const char *path, const void *bytes, size_t n_bytes);
 int append_bytes(void *buffer, const void *bytes, size_t n_bytes);
 size_t take_bytes(void *user, void *bytes, size_t n_bytes);
 
+/* Joins five parts, of which the second and the fourth are repeated. Release it with infer_str_release. */
+str_buffer nest(const char *const parts[5], int depth);
+
+/* Waits for a new thread with the least stack that the library asks for. cmocka's checks fail badly there. */
+void run_on_small_stack(void *(*work)(void *), void *user);
+
 /* Counts allocations, and fails the one numbered `fail_at` (from 1), or with `keep_failing` all from it on.
  */
 typedef struct counting_allocator {
