@@ -102,7 +102,7 @@ static value shared_expert(const builder *b, value x, activation function) {
     return mul(b, out, infer_op_repeat(b->g, share, out.width));
 }
 
-value infer_models_experts(const builder *b, value x, activation function) {
+static value experts(const builder *b, value x, activation function) {
     const experts_spec bank = infer_models_expert_bank(b, function);
     value router = linear(b, x, "ffn_gate_inp");
     if (!b->hp->shared_expert_width)
@@ -111,10 +111,12 @@ value infer_models_experts(const builder *b, value x, activation function) {
     return add(b, shared, infer_op_experts(b->g, x, router, &bank));
 }
 
+value infer_models_experts_or_mlp(const builder *b, value x) {
+    return b->hp->n_experts ? experts(b, x, ACTIVATION_SILU) : infer_models_gated_mlp(b, x, ACTIVATION_SILU);
+}
+
 value infer_models_mlp_sublayer(const builder *b, value x) {
-    value h = rms_norm(b, x, "ffn_norm");
-    return b->hp->n_experts ? infer_models_experts(b, h, ACTIVATION_SILU)
-                            : infer_models_gated_mlp(b, h, ACTIVATION_SILU);
+    return infer_models_experts_or_mlp(b, rms_norm(b, x, "ffn_norm"));
 }
 
 /* ---- Outside the layers ---- */

@@ -97,10 +97,11 @@ value infer_models_gated_mlp(const builder *b, value x, activation function);
 /* The layer's gated experts and their routing, for infer_op_experts. */
 experts_spec infer_models_expert_bank(const builder *b, activation function);
 
-/* Those experts, as ffn_gate_inp chooses them, and any shared one. */
-value infer_models_experts(const builder *b, value x, activation function);
+/* Those experts, as ffn_gate_inp chooses them, and any shared one; in a layer without, a gated MLP. With
+ * SiLU. */
+value infer_models_experts_or_mlp(const builder *b, value x);
 
-/* The usual sublayers: attn_norm and rotary attention; ffn_norm, and experts or a gated MLP with SiLU. */
+/* The usual sublayers: attn_norm and rotary attention; ffn_norm, and the above. */
 value infer_models_attention_sublayer(const builder *b, value x);
 value infer_models_mlp_sublayer(const builder *b, value x);
 

@@ -6,11 +6,13 @@
 
 /* llama.c: an optional window, and experts as wide as the MLP that they replace. */
 extern const key_decl infer_models_llama_keys[];
+void infer_models_shape_window(hparams *hp);
 void infer_models_shape_llama_layer(hparams *hp);
 
 /* qwen2moe.c: routed experts in every layer, and a shared one with a gate of its own. */
 extern const key_decl infer_models_shared_expert_keys[];
 extern const tensor_decl infer_models_shared_gate_tensors[];
+void infer_models_shape_routed_experts(hparams *hp); /* without the shared one */
 void infer_models_shape_qwen_experts(hparams *hp);
 
 /* qwen35.c: delta nets and gated attention. */

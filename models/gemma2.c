@@ -52,8 +52,7 @@ void infer_models_settle_gemma_divisor(hparams *hp, int32_t layers_of_27b) {
 
 static void shape_layer(hparams *hp) {
     infer_models_settle_gemma_divisor(hp, LAYERS_OF_27B);
-    if (hp->window && hp->is_windowed)
-        hp->cache = CACHE_WINDOW;
+    infer_models_shape_window(hp);
 }
 
 value infer_models_gemma_embed(const builder *b) {

@@ -31,10 +31,10 @@ static const config_rule config_rules[] = {
 };
 
 void infer_models_shape_gemma3_window(hparams *hp) {
-    if (!hp->window || !hp->is_windowed)
+    infer_models_shape_window(hp);
+    if (hp->cache != CACHE_WINDOW)
         return;
     const window_hparams *own = &hp->in_window;
-    hp->cache = CACHE_WINDOW;
     if (own->key_size)
         hp->key_size = hp->rope.width = own->key_size;
     if (own->value_size)

@@ -1,6 +1,6 @@
 /* gpt-oss: every other layer sees a short window, each head has a sink, and the experts have biases and a
  * clamped gate. */
-#include "models/blocks.h"
+#include "models/families.h"
 
 static const key_decl keys[] = {
     {"attention.sliding_window", KEY_COUNT, FIELD(window), REQUIRED, "sliding_window"},
@@ -43,11 +43,6 @@ static const config_rule config_rules[] = {
     {"truncate", DEFAULTS_TO, "true"},       {0},
 };
 
-static void shape_layer(hparams *hp) {
-    if (hp->window && hp->is_windowed)
-        hp->cache = CACHE_WINDOW;
-}
-
 static value mlp(const builder *b, value x) {
     experts_spec bank = infer_models_expert_bank(b, ACTIVATION_CAPPED_SWISH);
     bank.up.function = ACTIVATION_CLAMPED_PLUS_ONE;
@@ -63,7 +58,7 @@ const architecture infer_models_gpt_oss = {
     .biases = QKV_BIAS | ATTENTION_OUTPUT_BIAS,
     .pairing = ROPE_HALVES,
     .checkpoint = {"gpt_oss", "layers", "rotary_emb.", config_rules},
-    .shape_layer = shape_layer,
+    .shape_layer = infer_models_shape_window,
     .embed = infer_models_embed_tokens,
     .sublayers[SUBLAYER_ATTENTION] = {infer_models_attention_sublayer,
                                       .tensors = {infer_models_attention_norm_tensors,

@@ -19,9 +19,13 @@ static const config_rule config_rules[] = {
     {0},
 };
 
-void infer_models_shape_llama_layer(hparams *hp) {
+void infer_models_shape_window(hparams *hp) {
     if (hp->window && hp->is_windowed)
         hp->cache = CACHE_WINDOW;
+}
+
+void infer_models_shape_llama_layer(hparams *hp) {
+    infer_models_shape_window(hp);
     if (hp->n_experts) {
         hp->expert_width = hp->ffn_width;
         hp->ffn_width = 0;

@@ -24,12 +24,16 @@ static const config_rule config_rules[] = {
 };
 
 /* Older files give only feed_forward_length. */
-void infer_models_shape_qwen_experts(hparams *hp) {
+void infer_models_shape_routed_experts(hparams *hp) {
     if (!hp->expert_width && hp->n_experts_used)
         hp->expert_width = hp->ffn_width / hp->n_experts_used;
+    hp->ffn_width = 0;
+}
+
+void infer_models_shape_qwen_experts(hparams *hp) {
     if (!hp->shared_expert_width)
         hp->shared_expert_width = hp->ffn_width;
-    hp->ffn_width = 0;
+    infer_models_shape_routed_experts(hp);
 }
 
 const architecture infer_models_qwen2moe = {

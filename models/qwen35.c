@@ -92,9 +92,7 @@ value infer_models_qwen35_attention(const builder *b, value x) {
 }
 
 value infer_models_qwen35_mlp(const builder *b, value x) {
-    value h = rms_norm(b, x, "post_attention_norm");
-    return b->hp->n_experts ? infer_models_experts(b, h, ACTIVATION_SILU)
-                            : infer_models_gated_mlp(b, h, ACTIVATION_SILU);
+    return infer_models_experts_or_mlp(b, rms_norm(b, x, "post_attention_norm"));
 }
 
 const architecture infer_models_qwen35 = {

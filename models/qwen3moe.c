@@ -1,5 +1,5 @@
 /* Qwen3 with routed experts in every layer, and no shared one. */
-#include "models/blocks.h"
+#include "models/families.h"
 
 static const config_rule config_rules[] = {
     {"hidden_act", MUST_BE, "silu|swish"},
@@ -11,12 +11,6 @@ static const config_rule config_rules[] = {
     {0},
 };
 
-static void shape_layer(hparams *hp) {
-    if (!hp->expert_width && hp->n_experts_used)
-        hp->expert_width = hp->ffn_width / hp->n_experts_used;
-    hp->ffn_width = 0;
-}
-
 const architecture infer_models_qwen3moe = {
     .name = "qwen3moe",
     .keys = {infer_models_common_keys, infer_models_rope_keys, infer_models_rms_norm_keys,
@@ -25,7 +19,7 @@ const architecture infer_models_qwen3moe = {
     .biases = QKV_BIAS | ATTENTION_OUTPUT_BIAS,
     .pairing = ROPE_HALVES,
     .checkpoint = {"qwen3_moe", "layers", "rotary_emb.", config_rules},
-    .shape_layer = shape_layer,
+    .shape_layer = infer_models_shape_routed_experts,
     .embed = infer_models_embed_tokens,
     .sublayers[SUBLAYER_ATTENTION] = {infer_models_attention_sublayer,
                                       .tensors = {infer_models_attention_norm_tensors,
