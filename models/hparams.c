@@ -5,10 +5,6 @@
 
 #include "models/architecture.h"
 
-enum {
-    MAX_CONV_TAPS = 64
-};
-
 typedef struct named_value {
     const char *name;
     int32_t value;

@@ -8,7 +8,6 @@
 
 enum {
     MAX_LAYERS = 1024,
-    MAX_HEAD_SIZE = 4096,
     MAX_DIMENSION = 1 << 24
 };
 

@@ -4,9 +4,7 @@
 #include <string.h>
 
 enum {
-    MAX_WIDTH = 1 << 24,
-    MAX_HEAD_SIZE = 1 << 12,
-    MAX_TAPS = 64
+    MAX_WIDTH = 1 << 24
 };
 
 static bool is_sound(const graph *g) {
@@ -362,7 +360,7 @@ value infer_op_attention(graph *g, const attention_spec *attention) {
 
 value infer_op_convolve(graph *g, value x, weight taps) {
     const cache_spec *cache = use_cache(g, g->layer, true);
-    if (!cache || !REQUIRE(g, x.width == cache->conv_channels && cache->conv_taps <= MAX_TAPS,
+    if (!cache || !REQUIRE(g, x.width == cache->conv_channels && cache->conv_taps <= MAX_CONV_TAPS,
                            "layer %d: cannot convolve %d channels of %d with %d taps", g->layer, x.width,
                            cache->conv_channels, cache->conv_taps))
         return NO_VALUE;

@@ -8,6 +8,11 @@
 #include "base/error.h"
 #include "ops.h"
 
+enum {
+    MAX_HEAD_SIZE = 4096,
+    MAX_CONV_TAPS = 64
+};
+
 typedef struct graph graph;
 
 typedef struct value {
