@@ -45,9 +45,6 @@ typedef void cpu_op(worker *w, const op *node);
 cpu_op infer_cpu_rowwise, infer_cpu_elementwise, infer_cpu_gather, infer_cpu_linear, infer_cpu_linear_by_head,
     infer_cpu_experts, infer_cpu_attention, infer_cpu_convolve, infer_cpu_delta_scan;
 
-/* Turns one head in place. `angles` is a row of OP_ROPE_ANGLES. */
-void infer_cpu_rotate_head(float *head, const rope_step *rope, const float *angles);
-
 size_t infer_cpu_state_bytes(const cache_spec *cache);
 
 #endif

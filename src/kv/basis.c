@@ -32,7 +32,7 @@ static bool measure_keys(moments *dims, const kv_sequence *s, size_t i, arena *m
             return false;
         infer_key_load(key, s, i, buffer.records + slot % PAGE_SLOTS * record_layout_of(cache).n_bytes);
         infer_key_angles(angles, format, -slot);
-        infer_key_turn(key, format, angles);
+        rope_turn_head(key, &format->rope, angles);
         for (int32_t d = 0; d < cache->key_size; d++) {
             dims[d].key_mean += (double)key[d] / n_slots;
             dims[d].key_power += (double)key[d] * key[d] / n_slots;

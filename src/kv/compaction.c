@@ -63,7 +63,7 @@ static void renumber(const compaction *c, size_t i, uint8_t *record) {
     if (format->rope.n_pairs == 0)
         return;
     infer_key_load(c->key, s, i, record);
-    infer_key_turn(c->key, format, c->angles);
+    rope_turn_head(c->key, &format->rope, c->angles);
     infer_key_store(record, s, i, c->key);
 }
 

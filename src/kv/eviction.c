@@ -111,10 +111,8 @@ static bool keep_tallies(kv_sequence *s, size_t i, int32_t first, const float *b
     const int32_t group_size = s->states[i].cache->group_size;
     float *tallies = s->states[i].tallies;
     for (int32_t slot = first; slot < s->lists[i].end_slot; slot++) {
-        float sum = 0;
-        for (int32_t g = 0; g < group_size; g++)
-            sum += by_query_head[(size_t)g * (size_t)stride + (size_t)slot];
-        tallies[slot] = sum / (float)group_size > tallies[slot] ? sum / (float)group_size : tallies[slot];
+        const float mean = mean_of_query_heads(by_query_head + slot, group_size, stride);
+        tallies[slot] = mean > tallies[slot] ? mean : tallies[slot];
     }
     return true;
 }

@@ -11,16 +11,6 @@ void infer_key_angles(float *angles, const key_format *format, int32_t distance)
     }
 }
 
-void infer_key_turn(float *key, const key_format *format, const float *angles) {
-    const int32_t n_pairs = format->rope.n_pairs;
-    for (int32_t pair = 0; pair < n_pairs; pair++) {
-        const rope_pair dims = rope_pair_of(&format->rope, pair);
-        const float x = key[dims.first], y = key[dims.second];
-        key[dims.first] = x * angles[pair] - y * angles[n_pairs + pair];
-        key[dims.second] = x * angles[n_pairs + pair] + y * angles[pair];
-    }
-}
-
 static const float *basis_of(const kv_sequence *s, const list_state *state) {
     return basis_of_head(s->store->keys[state->layer].basis, state->cache->key_size, state->head);
 }

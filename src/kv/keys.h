@@ -3,6 +3,7 @@
 #define INFER_KV_KEYS_H
 
 #include "kv/lists.h"
+#include "rope.h"
 
 /* The two dimensions that RoPE turns together. */
 typedef struct rope_pair {
@@ -14,9 +15,8 @@ static inline rope_pair rope_pair_of(const rope_step *rope, int32_t pair) {
                                           : (rope_pair){pair, pair + rope->n_pairs};
 }
 
-/* [cosines | sines] that move a key by `distance` positions. */
+/* [cosines | sines] with which rope_turn_head moves a key by `distance` positions. */
 void infer_key_angles(float *angles, const key_format *format, int32_t distance);
-void infer_key_turn(float *key, const key_format *format, const float *angles);
 
 /* Between a record of list `i` and the key that the model made. `key` has room for the stored size, and
  * storing overwrites it. */

@@ -48,8 +48,8 @@ static void sketch_key(float *restrict out, sketcher *k, int32_t size, int32_t p
     if (k->coarse_position != position - fine)
         infer_key_angles(k->coarse_angles, k->format, fine - position);
     k->coarse_position = position - fine;
-    infer_key_turn(k->row, k->format, k->coarse_angles);
-    infer_key_turn(k->row, k->format, k->fine_angles + fine * 2 * k->format->rope.n_pairs);
+    rope_turn_head(k->row, &k->format->rope, k->coarse_angles);
+    rope_turn_head(k->row, &k->format->rope, k->fine_angles + fine * 2 * k->format->rope.n_pairs);
     sketch sums = {0};
     for (int32_t dim = 0; dim < size; dim++)
         for (int32_t c = 0; c < SKETCH_SIZE; c++)

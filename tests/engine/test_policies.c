@@ -62,7 +62,7 @@ static void append(kv_sequence *s, int32_t first, int32_t n_rows) {
             float key[SIZE], angles[2];
             make_key(key, head, first + row);
             infer_key_angles(angles, &format, position);
-            infer_key_turn(key, &format, angles);
+            rope_turn_head(key, &format.rope, angles);
             uint8_t record[4 + 4 * SIZE];
             memcpy(record, &position, 4);
             infer_row_store(record + 4, ROW_F16, key, SIZE, NULL);

@@ -2,6 +2,7 @@
 #include <math.h>
 
 #include "cpu/ops/attention.h"
+#include "rope.h"
 
 static const float *basis_of(const attention_layer *layer, int32_t head) {
     return basis_of_head(layer->cache->key_basis, layer->cache->key_size, head);
@@ -15,7 +16,7 @@ static void prepare_head(float *out, const worker *w, const attention_layer *lay
     else
         memcpy(out, head, (size_t)layer->cache->key_size * sizeof *out);
     if (node->attention.rope.n_pairs)
-        infer_cpu_rotate_head(out, &node->attention.rope, value_row(w, node->inputs[3], row));
+        rope_turn_head(out, &node->attention.rope, value_row(w, node->inputs[3], row));
 }
 
 /* ---- Queries ---- */

@@ -5,18 +5,7 @@
 #include "cpu/adapters.h"
 #include "formats/rotation.h"
 #include "integers.h"
-
-void infer_cpu_rotate_head(float *head, const rope_step *rope, const float *angles) {
-    const int32_t n_pairs = rope->n_pairs;
-    const float *cosines = angles, *sines = angles + n_pairs;
-    const int32_t stride = rope->pairing == ROPE_ADJACENT ? 2 : 1;
-    float *partners = head + (rope->pairing == ROPE_ADJACENT ? 1 : n_pairs);
-    for (int32_t i = 0; i < n_pairs; i++) {
-        float x = head[i * stride], y = partners[i * stride];
-        head[i * stride] = x * cosines[i] - y * sines[i];
-        partners[i * stride] = x * sines[i] + y * cosines[i];
-    }
-}
+#include "rope.h"
 
 /* The block that the twin of a sparse table has in one panel. */
 static const uint8_t *find_twin_block(uint8_t *room, const worker *w, const op_weight *table,
@@ -89,7 +78,7 @@ static void compute_row(const worker *w, const op *node, int64_t row) {
     default: /* OP_ROPE */
         memcpy(out, value_row(w, node->inputs[0], row), (size_t)width * sizeof *out);
         for (int32_t i = 0; i < width; i += node->rope.head_size)
-            infer_cpu_rotate_head(out + i, &node->rope, value_row(w, node->inputs[1], row));
+            rope_turn_head(out + i, &node->rope, value_row(w, node->inputs[1], row));
     }
 }
 

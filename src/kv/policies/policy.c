@@ -42,10 +42,6 @@ float infer_policy_threshold(const float *x, int32_t n, int32_t n_wanted) {
 }
 
 void infer_policy_mean_recent(float *out, const layer_view *layer, const head_view *head) {
-    for (int32_t slot = 0; slot < head->n_slots; slot++) {
-        float sum = 0;
-        for (int32_t g = 0; g < layer->group_size; g++)
-            sum += head->recent[(size_t)g * (size_t)layer->stride + (size_t)slot];
-        out[slot] = sum / (float)layer->group_size;
-    }
+    for (int32_t slot = 0; slot < head->n_slots; slot++)
+        out[slot] = mean_of_query_heads(head->recent + slot, layer->group_size, layer->stride);
 }

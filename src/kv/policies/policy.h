@@ -79,7 +79,15 @@ void infer_policy_smooth(float *out, const float *x, int32_t n_slots, int32_t ra
 /* The value that `n_wanted` of `x` reach. They are not negative. */
 float infer_policy_threshold(const float *x, int32_t n, int32_t n_wanted);
 
-/* head->recent as a mean over the query heads. */
+/* Of the attention that a slot got from each query head of a group. Those values are `stride` apart. */
+static inline float mean_of_query_heads(const float *first, int32_t group_size, int32_t stride) {
+    float sum = 0;
+    for (int32_t g = 0; g < group_size; g++)
+        sum += first[(size_t)g * (size_t)stride];
+    return sum / (float)group_size;
+}
+
+/* That of head->recent, for each slot. */
 void infer_policy_mean_recent(float *out, const layer_view *layer, const head_view *head);
 
 #endif
