@@ -63,11 +63,13 @@ static void multiply_queued(loud_queue *queue, const worker *w, const op *node, 
     }
     infer_cpu_finish_tile(w, memory->sums, up, &range);
     for (int32_t t = 0; t < w->n_rows; t++) {
-        float *out = value_row(w, node->outputs[0], t);
-        for (int32_t i = 0; i < n; i++) {
-            const float gate = out[queue->neurons[i]];
-            out[queue->neurons[i]] = gate != 0 ? gate * memory->sums[t * SUMS_STRIDE + i] : 0;
-        }
+        float *out = value_row(w, node->outputs[0], t), *ups = memory->sums + t * SUMS_STRIDE,
+              gates[SUMS_STRIDE];
+        for (int32_t i = 0; i < n; i++)
+            gates[i] = out[queue->neurons[i]];
+        w->kernels->gate(ups, gates, ups, n);
+        for (int32_t i = 0; i < n; i++)
+            out[queue->neurons[i]] = ups[i];
     }
     queue->count -= n;
     memmove(queue->neurons, queue->neurons + n, (size_t)queue->count * sizeof *queue->neurons);
