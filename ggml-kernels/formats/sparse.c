@@ -34,21 +34,6 @@ static uint32_t find_kept(const type_info *type, const tile *t, size_t group) {
     return type->sparse.kind == SPARSE_BITMASK ? kept : kept != 0;
 }
 
-int32_t infer_sparse_capacity(sparse_kind kind, const type_info *twin, const void *rows, size_t n_rows,
-                              size_t n_cols) {
-    const type_info *type = infer_sparse_type(kind, twin, 1);
-    for (size_t row = 0; row < n_rows;) {
-        const tile t = tile_at(type, rows, row, n_rows, n_cols);
-        size_t n_kept = 0;
-        for (size_t group = 0; group < n_cols / SPARSE_GROUP_COLS; group++)
-            n_kept += (size_t)__builtin_popcount(find_kept(type, &t, group));
-        while (sparse_room(&type->sparse, n_cols) < n_kept)
-            type = infer_sparse_type(kind, twin, type->sparse.capacity + 1);
-        row += t.n_rows;
-    }
-    return type->sparse.capacity;
-}
-
 static bool compact_tile(uint8_t *out, const type_info *type, const tile *t, size_t n_cols) {
     const sparse_format *format = &type->sparse;
     const size_t row_bytes = type_row_bytes(type, n_cols), room = sparse_room(format, n_cols);

@@ -28,10 +28,6 @@ const type_info *infer_sparse_type(sparse_kind kind, const type_info *twin, int3
 /* ---- Writing. `rows` are consecutive rows of the twin in one matrix, from the start of a tile on. A unit is
  * kept unless it decodes to zeros, in all of its tile if it is a block. ---- */
 
-/* The least that holds them, for a kind and twin that have types. */
-int32_t infer_sparse_capacity(sparse_kind kind, const type_info *twin, const void *rows, size_t n_rows,
-                              size_t n_cols);
-
 /* False if they need more capacity than the type has. */
 bool infer_sparse_compact(void *out, const type_info *type, const void *rows, size_t n_rows, size_t n_cols);
 

@@ -11,7 +11,8 @@
 
 typedef struct journal journal;
 
-/* A checksum against accidents, not against attacks. Start from any seed. */
+/* A checksum against accidents, from any seed. Unlike infer_hash, it is the same however the bytes are cut
+ * into pieces at multiples of 8, so a file is checked in other pieces than it was written in. */
 uint64_t infer_journal_hash(uint64_t seed, const void *bytes, size_t n_bytes);
 
 /* Makes the folder if need be, and keeps other processes out of it. The model is borrowed. */
