@@ -52,16 +52,15 @@ grammar_node infer_schema_refuse(schema_reader *r, const schema_set *set, const 
 
 /* ---- Keywords ---- */
 
-static int type_named(const json_t *name) {
-    static const struct {
-        const char *name;
-        int bits;
-    } types[] = {{"null", TYPE_BIT_NULL},      {"boolean", TYPE_BIT_BOOLEAN}, {"integer", TYPE_BIT_INTEGER},
-                 {"number", TYPE_BITS_NUMBER}, {"string", TYPE_BIT_STRING},   {"array", TYPE_BIT_ARRAY},
-                 {"object", TYPE_BIT_OBJECT}};
-    for (size_t i = 0; i < COUNT(types); i++)
-        if (str_is(string_of(name), types[i].name))
-            return types[i].bits;
+const schema_type infer_schema_named_types[N_SCHEMA_TYPES] = {
+    {"null", TYPE_BIT_NULL},      {"boolean", TYPE_BIT_BOOLEAN}, {"integer", TYPE_BIT_INTEGER},
+    {"number", TYPE_BITS_NUMBER}, {"string", TYPE_BIT_STRING},   {"array", TYPE_BIT_ARRAY},
+    {"object", TYPE_BIT_OBJECT}};
+
+int infer_schema_type_named(const json_t *name) {
+    for (size_t i = 0; i < N_SCHEMA_TYPES; i++)
+        if (str_is(string_of(name), infer_schema_named_types[i].name))
+            return infer_schema_named_types[i].bits;
     return 0;
 }
 
@@ -80,8 +79,8 @@ static bool is_string(const json_t *v)   { return json_is_string(v); }
 static bool is_array(const json_t *v)    { return json_is_array(v); }
 static bool is_bound(const json_t *v)    { return json_is_number(v) || json_is_boolean(v); }
 static bool is_schema(const json_t *v)   { return json_is_object(v) || json_is_boolean(v); }
-static bool is_type(const json_t *v)     { return type_named(v); }
-static bool are_types(const json_t *v)   { return is_type(v) || (is_array_of(v, is_type) && json_array_size(v) <= 7); }
+static bool is_type(const json_t *v)     { return infer_schema_type_named(v); }
+static bool are_types(const json_t *v)   { return is_type(v) || (is_array_of(v, is_type) && json_array_size(v) <= N_SCHEMA_TYPES); }
 static bool are_names(const json_t *v)   { return is_array_of(v, is_string); }
 static bool are_schemas(const json_t *v) { return is_array_of(v, is_schema); }
 static bool are_items(const json_t *v)   { return is_schema(v) || are_schemas(v); }
@@ -256,9 +255,9 @@ static int types_of(const json_t *schema) {
     if (infer_schema_forbids_all(schema))
         return 0;
     const json_t *names = json_object_get(schema, "type");
-    int types = names ? type_named(names) : TYPE_BITS_ALL;
+    int types = names ? infer_schema_type_named(names) : TYPE_BITS_ALL;
     for (size_t i = 0; i < json_array_size(names); i++)
-        types |= type_named(json_array_get(names, i));
+        types |= infer_schema_type_named(json_array_get(names, i));
     return types;
 }
 

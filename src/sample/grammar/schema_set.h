@@ -32,6 +32,21 @@ enum {
     TYPE_BITS_ALL = (1 << 7) - 1
 };
 
+/* The values of the keyword `type`. */
+typedef struct schema_type {
+    const char *name;
+    int bits;
+} schema_type;
+
+enum {
+    N_SCHEMA_TYPES = 7
+};
+
+extern const schema_type infer_schema_named_types[N_SCHEMA_TYPES];
+
+/* Its bits, or 0 for anything else. */
+int infer_schema_type_named(const json_t *name);
+
 typedef struct schema_reader {
     grammar_builder *b;
     const json_t *document;

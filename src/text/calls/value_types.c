@@ -9,13 +9,6 @@ enum {
     MAX_VALUE_DEPTH = 128
 };
 
-static const struct {
-    const char *name;
-    int types;
-} type_names[] = {{"null", TYPE_BIT_NULL},      {"boolean", TYPE_BIT_BOOLEAN}, {"integer", TYPE_BIT_INTEGER},
-                  {"number", TYPE_BITS_NUMBER}, {"string", TYPE_BIT_STRING},   {"array", TYPE_BIT_ARRAY},
-                  {"object", TYPE_BIT_OBJECT}};
-
 json_t *infer_json_member(const json_t *object, str key) {
     char name[MAX_MATCH_BYTES];
     if (key.length >= sizeof name || memchr(key.data, 0, key.length))
@@ -27,9 +20,9 @@ json_t *infer_json_member(const json_t *object, str key) {
 
 json_t *infer_type_names(int types) {
     json_t *names = json_array();
-    for (size_t i = 0; i < COUNT(type_names); i++) {
-        if ((types & type_names[i].types) == type_names[i].types &&
-            json_array_append_new(names, json_string(type_names[i].name))) {
+    for (size_t i = 0; i < N_SCHEMA_TYPES; i++) {
+        if ((types & infer_schema_named_types[i].bits) == infer_schema_named_types[i].bits &&
+            json_array_append_new(names, json_string(infer_schema_named_types[i].name))) {
             json_decref(names);
             return NULL;
         }
@@ -52,15 +45,13 @@ static bool afford(schema_walk *w, size_t n_steps) {
 }
 
 static int type_named(const json_t *name) {
-    for (size_t i = 0; json_is_string(name) && i < COUNT(type_names); i++)
-        if (str_is(string_of(name), type_names[i].name))
-            return type_names[i].types;
-    return TYPE_BITS_ALL;
+    const int bits = infer_schema_type_named(name);
+    return bits ? bits : TYPE_BITS_ALL;
 }
 
 static int types_named(const json_t *type) {
     int types = 0;
-    for (size_t i = 0; i < json_array_size(type) && i < COUNT(type_names); i++)
+    for (size_t i = 0; i < json_array_size(type) && i < N_SCHEMA_TYPES; i++)
         types |= type_named(json_array_get(type, i));
     return types ? types : type_named(type);
 }
