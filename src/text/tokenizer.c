@@ -213,6 +213,7 @@ infer_status infer_tokenizer_encode(token_list *out, const tokenizer *tokenizer,
                     MAX_TEXT_BYTES);
     const infer_allocator *allocator = tokenizer->memory.allocator;
     encoder encoder = {out, &tokenizer->vocab, tokenizer->state, error};
+    encoder.max_tokens = options->max_tokens > 0 ? options->max_tokens : SIZE_MAX;
     encoder.merger.queue.allocator = allocator;
     encoder.valid.allocator = encoder.spelled.allocator = encoder.key.allocator = allocator;
     size_t first = out->n_tokens;

@@ -42,6 +42,9 @@ typedef struct encode_options {
     /* Optional, one per byte of text. With it, a control token is parsed only if all its bytes are nonzero
      * here, and a BOS or EOS that the text itself supplies is not added again. */
     const uint8_t *from_template;
+    /* Optional. Encoding gives up with INFER_ERROR_CONTEXT once the list is sure to outgrow this. WordPiece
+     * takes a word's tokens back if it proves unknown, so it may give up as much as a word too soon. */
+    size_t max_tokens;
 } encode_options;
 
 /* Appends the tokens of `text`, which may be invalid UTF-8. On failure, none are appended. */

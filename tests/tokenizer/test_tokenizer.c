@@ -368,6 +368,44 @@ static void test_allocation_failures(void **state) {
     }
 }
 
+static void test_limit_on_tokens(void **state) {
+    (void)state;
+    static const char *const files[] = {"bpe.gguf", "spm.gguf", "pieces.gguf", "wordpiece.gguf"};
+    for (size_t i = 0; i < COUNT(files); i++) {
+        loaded vocab = load_fixture(files[i], "");
+        for (int is_one_word = 0; is_one_word < 2; is_one_word++) {
+            str_buffer text = {0};
+            while (text.length < 30000)
+                assert_true(infer_str_append(&text, is_one_word ? "語" : " ab", 3));
+            const str all = {text.data, text.length};
+            token_list whole = encode(vocab.tokenizer, all, (encode_options){0}), list = {0};
+            const size_t limits[] = {10, whole.n_tokens - 1, whole.n_tokens};
+            for (size_t k = 0; k < COUNT(limits); k++) {
+                const encode_options options = {.max_tokens = limits[k]};
+                assert_int_equal(infer_tokenizer_encode(&list, vocab.tokenizer, all, &options, NULL),
+                                 limits[k] < whole.n_tokens ? INFER_ERROR_CONTEXT : INFER_OK);
+                assert_true(list.capacity <= 2 * limits[k]);
+            }
+            infer_release(NULL, whole.tokens);
+            infer_release(NULL, list.tokens);
+            infer_str_release(&text);
+        }
+        unload(vocab);
+    }
+}
+
+static void test_limit_on_bytes(void **state) {
+    (void)state;
+    loaded vocab = load_fixture("bpe.gguf", "");
+    const str unread = {"", (512 << 20) + 1};
+    infer_error error;
+    assert_int_equal(
+        infer_tokenizer_encode(&(token_list){0}, vocab.tokenizer, unread, &(encode_options){0}, &error),
+        INFER_ERROR_ARGUMENT);
+    assert_contains(error.message, "at most 536870912");
+    unload(vocab);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_tokens_match_llama_cpp),
@@ -384,6 +422,8 @@ int main(void) {
         cmocka_unit_test(test_oddities_that_are_tolerated),
         cmocka_unit_test(test_a_missing_byte_is_an_error),
         cmocka_unit_test(test_damaged_vocabularies_are_refused),
+        cmocka_unit_test(test_limit_on_tokens),
+        cmocka_unit_test(test_limit_on_bytes),
         cmocka_unit_test(test_allocation_failures),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -14,6 +14,7 @@ typedef struct encoder {
     const vocabulary *vocab;
     const void *state; /* the model's */
     infer_error *error;
+    size_t max_tokens; /* of `out` */
     merger merger;
     str_buffer valid;   /* a copy of text that had faulty bytes */
     str_buffer spelled; /* the text or one word, as tokens spell it */
@@ -40,8 +41,16 @@ typedef struct tokenizer_model {
 extern const tokenizer_model infer_tokenizer_sentencepiece, infer_tokenizer_byte_bpe,
     infer_tokenizer_piece_bpe, infer_tokenizer_wordpiece;
 
+static inline infer_status require_room(const encoder *encoder, size_t n_tokens) {
+    if (encoder->out->n_tokens + n_tokens > encoder->max_tokens)
+        return FAIL(encoder->error, INFER_ERROR_CONTEXT, "the text has more than %zu tokens",
+                    encoder->max_tokens);
+    return INFER_OK;
+}
+
 static inline infer_status emit_token(encoder *encoder, infer_token token) {
     token_list *out = encoder->out;
+    TRY(require_room(encoder, 1));
     if (!infer_reserve(out->allocator, &out->tokens, &out->capacity, out->n_tokens + 1, sizeof token))
         return FAIL_MEMORY(encoder->error, "the tokens");
     out->tokens[out->n_tokens++] = token;
@@ -58,6 +67,8 @@ static inline infer_status reset_buffer(encoder *encoder, str_buffer *buffer, si
 
 /* Leaves the word's symbols in encoder->merger. `rank` gets the encoder as its user. */
 static inline infer_status merge_word(encoder *encoder, str word, pair_rank_fn *rank) {
+    if (word.length > encoder->vocab->max_spelling_bytes)
+        TRY(require_room(encoder, word.length / encoder->vocab->max_spelling_bytes));
     TRY(reset_buffer(encoder, &encoder->key, word.length + 1));
     if (!infer_merge(&encoder->merger, word, rank, encoder))
         return FAIL_MEMORY(encoder->error, "tokenizing");

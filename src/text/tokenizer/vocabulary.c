@@ -47,6 +47,7 @@ infer_status infer_vocabulary_load(vocabulary *vocab, const gguf_file *file, are
         return FAIL(error, INFER_ERROR_FORMAT, "tokenizer.ggml.tokens is empty");
     vocab->info = (vocabulary_info){.n_tokens = (int32_t)tokens->n_items, .bos = -1, .eos = -1, .sep = -1};
     vocab->spellings = tokens->strings;
+    vocab->max_spelling_bytes = 1;
     TRY(infer_vocabulary_get_numbers(&types, vocab, file, "tokenizer.ggml.token_type", error));
 
     vocab->traits = infer_arena_alloc(memory, tokens->n_items, sizeof *vocab->traits);
@@ -58,6 +59,8 @@ infer_status infer_vocabulary_load(vocabulary *vocab, const gguf_file *file, are
             return FAIL(error, INFER_ERROR_FORMAT, "tokenizer.ggml.token_type: token %zu has no valid type",
                         i);
         vocab->traits[i].type = type == TOKEN_UNDEFINED ? TOKEN_UNUSED : (token_type)type;
+        if (vocab->spellings[i].length > vocab->max_spelling_bytes)
+            vocab->max_spelling_bytes = vocab->spellings[i].length;
     }
     return INFER_OK;
 }

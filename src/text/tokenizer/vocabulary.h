@@ -27,9 +27,10 @@ typedef struct token_traits {
 
 typedef struct vocabulary {
     vocabulary_info info;
-    const str *spellings; /* [n_tokens], as the file has them */
-    token_traits *traits; /* [n_tokens] */
-    string_index index;   /* of the spellings */
+    const str *spellings;      /* [n_tokens], as the file has them */
+    token_traits *traits;      /* [n_tokens] */
+    string_index index;        /* of the spellings */
+    size_t max_spelling_bytes; /* at least 1 */
 } vocabulary;
 
 /* Reads the spellings and types. */

@@ -14,7 +14,6 @@ enum {
 typedef struct wordpiece {
     bool lowercases, strips_accents;
     infer_token unknown;
-    size_t max_token_bytes;
 } wordpiece;
 
 static infer_status load(void *state, vocabulary *vocab, const gguf_file *file, arena *memory,
@@ -36,9 +35,6 @@ static infer_status load(void *state, vocabulary *vocab, const gguf_file *file, 
         return FAIL(error, INFER_ERROR_FORMAT, "WordPiece needs a valid tokenizer.ggml.unknown_token_id");
 
     vocab->info.adds_space_prefix = true;
-    for (infer_token token = 0; token < vocab->info.n_tokens; token++)
-        if (vocab->spellings[token].length > self->max_token_bytes)
-            self->max_token_bytes = vocab->spellings[token].length;
     return INFER_OK;
 }
 
@@ -58,11 +54,11 @@ typedef struct word {
 
 /* The longest token at `*at`, which moves past it; or -1. */
 static infer_token take_longest(const encoder *encoder, str text, size_t *at) {
-    const wordpiece *self = encoder->state;
+    const size_t max_bytes = encoder->vocab->max_spelling_bytes;
     size_t start = *at, min_end = start == 0 ? SPACE_MARK_BYTES + 1 : start + 1;
     if (start > 0 && has_mark_at(text, start))
         return -1; /* the text's own U+2581 must not pass for the start of a word */
-    size_t end = text.length - start < self->max_token_bytes ? text.length : start + self->max_token_bytes;
+    size_t end = text.length - start < max_bytes ? text.length : start + max_bytes;
     for (; end >= min_end; end--) {
         bool splits_character = end < text.length && (text.data[end] & 0xC0) == 0x80;
         infer_token token =
