@@ -82,7 +82,8 @@ static bool within_limits(const gguf_entry *entry) {
     return entry->type != GGUF_ARRAY && entry->n_items <= GGUF_MAX_ITEMS;
 }
 
-static infer_status store_entry(gguf_writer *writer, gguf_entry entry, infer_error *error) {
+/* It replaces an entry of the same key among the first `n_rivals`. */
+static infer_status store_entry(gguf_writer *writer, gguf_entry entry, size_t n_rivals, infer_error *error) {
     if (!within_limits(&entry))
         return FAIL(error, INFER_ERROR_ARGUMENT, "%.*s: the value is nested, or too large for a GGUF file",
                     STR_ARGS(entry.key));
@@ -90,14 +91,19 @@ static infer_status store_entry(gguf_writer *writer, gguf_entry entry, infer_err
         !infer_reserve(writer->memory.allocator, &writer->entries, &writer->entries_capacity,
                        writer->n_entries + 1, sizeof entry))
         return FAIL_MEMORY(error, "the metadata");
-    const gguf_entry *old = infer_gguf_scan(writer->entries, writer->n_entries, entry.key);
+    const gguf_entry *old = infer_gguf_scan(writer->entries, n_rivals, entry.key);
     writer->entries[old ? (size_t)(old - writer->entries) : writer->n_entries++] = entry;
     return INFER_OK;
 }
 
 void infer_gguf_set_entry(gguf_writer *writer, const gguf_entry *entry) {
     if (accepts_changes(writer))
-        store_entry(writer, *entry, &writer->fault);
+        store_entry(writer, *entry, writer->n_entries, &writer->fault);
+}
+
+void infer_gguf_add_entry(gguf_writer *writer, const gguf_entry *entry) {
+    if (accepts_changes(writer))
+        store_entry(writer, *entry, 0, &writer->fault);
 }
 
 static void set_items(gguf_writer *writer, const char *key, gguf_type type, bool is_array, const void *items,

@@ -17,6 +17,9 @@ void infer_gguf_writer_free(gguf_writer *writer);
 /* The first fault so far. */
 infer_status infer_gguf_writer_status(const gguf_writer *writer, infer_error *error);
 
+/* For a key that is known to be new. It makes no search, so copying a file's keys takes linear time. */
+void infer_gguf_add_entry(gguf_writer *writer, const gguf_entry *entry);
+
 /* Setting a key again replaces its value. `general.alignment` sets the alignment of the data. */
 void infer_gguf_set_entry(gguf_writer *writer, const gguf_entry *entry);
 void infer_gguf_set_u32(gguf_writer *writer, const char *key, uint32_t value);

@@ -169,7 +169,7 @@ static void copy_entries(gguf_writer *writer, const conversion *c) {
         bool is_stale = (c->imatrix && str_starts_with(key, str_from(IMATRIX_KEY_PREFIX))) ||
                         (c->changes_model && str_is(key, MLP_THRESHOLDS_KEY));
         if (!is_stale && !str_starts_with(key, str_from("split.")) && !str_is(key, GGUF_ALIGNMENT_KEY))
-            infer_gguf_set_entry(writer, &c->source->entries[i]);
+            infer_gguf_add_entry(writer, &c->source->entries[i]);
     }
     infer_gguf_set_u32(writer, "general.quantization_version", QUANTIZATION_VERSION);
     infer_gguf_set_u32(writer, "general.file_type", infer_mix_file_type(c));
