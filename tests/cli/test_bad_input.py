@@ -10,9 +10,7 @@ from pathlib import Path
 
 from cli.tiny import LLAMA, InferTest, infer
 
-from support.programs import BUILD_DIR, Argument, run
-
-IS_SANITIZED = "INFER_SANITIZE:STRING=\n" not in (BUILD_DIR / "CMakeCache.txt").read_text()
+from support.programs import IS_SANITIZED, Argument, run
 
 
 class BadInputTest(InferTest):

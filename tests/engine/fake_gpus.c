@@ -248,10 +248,12 @@ static device_fault count_devices(int32_t *out) {
     return *out > 0 ? NULL : "no fake GPU";
 }
 
+__attribute__((visibility("default")))
+const cuda_plugin infer_cuda_plugin = {CUDA_PLUGIN_VERSION, count_devices, open_gpu};
+
 infer_status open_fake_plugin(const void **out) __asm__("__wrap_infer_plugin_open");
 
 infer_status open_fake_plugin(const void **out) {
-    static const cuda_plugin plugin = {CUDA_PLUGIN_VERSION, count_devices, open_gpu};
-    *out = &plugin;
+    *out = &infer_cuda_plugin;
     return INFER_OK;
 }

@@ -3,6 +3,13 @@ foreach(suite load refusals replies soak)
   set_tests_properties(serve_${suite} PROPERTIES FIXTURES_REQUIRED tiny_models)
 endforeach()
 
+add_library(failing_gpu MODULE failing_gpu.c ../engine/fake_gpus.c)
+set_target_properties(failing_gpu PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+target_link_libraries(failing_gpu PRIVATE test_support)
+infer_add_script_test(serve_failed_steps test_failed_steps.py)
+set_property(TEST serve_failed_steps APPEND PROPERTY ENVIRONMENT INFER_TEST_PLUGIN=$<TARGET_FILE:failing_gpu>)
+set_tests_properties(serve_failed_steps PROPERTIES FIXTURES_REQUIRED tiny_models)
+
 infer_add_script_test(serve_adapters test_adapters.py)
 set_tests_properties(serve_adapters PROPERTIES FIXTURES_REQUIRED tiny_adapters)
 

@@ -22,6 +22,8 @@ from typing import Any
 from cli.tiny import InferTest, parse_json
 from serve.server import CHAT, COMPLETIONS, HELLO, Server, assert_refused, outcome, parse_events, response_of
 
+from support.programs import IS_SANITIZED
+
 N_REQUESTS = int(os.environ.get("INFER_SOAK_REQUESTS", "400"))
 N_KINDS = min(N_REQUESTS // 8, 500)
 N_CLIENTS, N_ROUNDS = 16, 10
@@ -109,14 +111,13 @@ class Soak(InferTest):
                 server.wait_for_rest()
                 sizes.append(resident_mib(server))
             metrics = server.metrics()
-            is_sanitized = "libasan" in Path(f"/proc/{server.process.pid}/maps").read_text()
         n_cancelled = int(metrics["abandoned_requests_total"])
         print(
             dict(counts), n_cancelled, "cancelled; MiB:", *(f"{size:.1f}" for size in sizes), file=sys.stderr
         )
         self.assertGreater(n_cancelled, 0)
         self.assertLessEqual(metrics["cache_kept_bytes"], 2 << 20)
-        if not is_sanitized:  # which holds freed memory back, and finds leaks itself at the exit
+        if not IS_SANITIZED:  # sanitizers hold memory back, and find leaks themselves at the exit
             self.assertLess(sizes[-1] - sizes[N_ROUNDS // 2 - 1], 2)
 
     @unittest.skipIf(N_REQUESTS < 10_000, "too slow for the short form")

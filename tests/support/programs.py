@@ -13,6 +13,8 @@ from typing import Any, Union
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 BUILD_DIR = Path(os.environ.get("INFER_BUILD_DIR", REPOSITORY / "build"))
+CMAKE_CACHE = BUILD_DIR / "CMakeCache.txt"
+IS_SANITIZED = CMAKE_CACHE.exists() and "INFER_SANITIZE:STRING=\n" not in CMAKE_CACHE.read_text()
 TIMEOUT_SECONDS = 300  # only ends a hang: sanitized builds on a busy machine are slow
 
 # Programs run on the CPU, whatever the machine has, unless a test names a plug-in.
