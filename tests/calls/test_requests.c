@@ -56,17 +56,15 @@ static void a_malformed_field_is_named(void **state) {
     }
 }
 
-static void tools_have_a_limit(void **state) {
-    (void)state;
-    json_t *request = json_from("{'tools': [], 'tool_choice': 'required'}");
-    str_buffer source = read_template("qwen");
+static void check_limit_on_tools(const char *template_name, const char *choice, const char *last_call) {
+    json_t *request = json_pack("{s[] ss}", "tools", "tool_choice", choice);
+    str_buffer source = read_template(template_name);
     infer_prompt *prompt;
     infer_error error;
-    for (int i = 0; i <= 512; i++) {
-        if (i == 512) {
+    for (int i = 0; i <= 2048; i++) {
+        if (i == 2048) {
             assert_ok(try_prompt(&prompt, vocabularies[MARKERS_ADDED], source.data, request, &error), error);
-            assert_true(is_allowed(vocabularies[MARKERS_ADDED], prompt,
-                                   "<tool_call>{\"name\":\"511\",\"arguments\":{}}</tool_call>"));
+            assert_true(is_allowed(vocabularies[MARKERS_ADDED], prompt, last_call));
             infer_prompt_free(prompt);
         }
         json_array_append_new(json_object_get(request, "tools"),
@@ -74,9 +72,15 @@ static void tools_have_a_limit(void **state) {
     }
     assert_int_equal(try_prompt(&prompt, vocabularies[MARKERS_ADDED], source.data, request, &error),
                      INFER_ERROR_ARGUMENT);
-    assert_contains(error.message, "tools may list 512");
+    assert_contains(error.message, "tools may list 2048");
     infer_str_release(&source);
     json_decref(request);
+}
+
+static void tools_have_a_limit(void **state) {
+    (void)state;
+    check_limit_on_tools("qwen", "required", "<tool_call>{\"name\":\"2047\",\"arguments\":{}}</tool_call>");
+    check_limit_on_tools("llama", "auto", "{\"name\":\"2047\",\"parameters\":{}}");
 }
 
 static void a_template_without_calls_gives_plain_content(void **state) {

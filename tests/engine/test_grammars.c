@@ -183,10 +183,10 @@ static void bad_arguments_are_refused(void **state) {
                      INFER_ERROR_ARGUMENT);
     assert_contains(error.message, "line 2, column 1");
     assert_null(grammar);
-    static char too_long[(1 << 20) + 1];
+    static char too_long[(4 << 20) + 1];
     assert_int_equal(infer_grammar_from_gbnf(&grammar, model, too_long, sizeof too_long, &error),
                      INFER_ERROR_ARGUMENT);
-    assert_contains(error.message, "1048576 bytes");
+    assert_contains(error.message, "4194304 bytes");
     assert_int_equal(infer_grammar_from_gbnf(&grammar, model, NULL, 0, NULL), INFER_ERROR_ARGUMENT);
     assert_int_equal(infer_grammar_from_gbnf(&grammar, NULL, "", 0, NULL), INFER_ERROR_ARGUMENT);
     assert_int_equal(infer_grammar_from_gbnf(NULL, model, "", 0, NULL), INFER_ERROR_ARGUMENT);

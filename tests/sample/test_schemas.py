@@ -208,6 +208,32 @@ class SchemaTest(unittest.TestCase):
         exploding = {"allOf": [{"anyOf": [{"minimum": i}] * 10} for i in range(15)]}
         self.assertEqual(ask(schema=exploding)["status"], UNSUPPORTED)
 
+    def test_many_listed_names_beside_unlisted_ones(self) -> None:
+        names = ["", "é", "è", "éa", "a", *(f"n{i}" for i in range(3000))]
+        schema = {"properties": dict.fromkeys(names, NULL), "additionalProperties": INTEGER}
+        keys = [*names[:20], "n2999", "ê", "éb", "aa", "n", "n3000", "n01"]
+        texts = [spell({key: 1}) for key in keys]
+        self.assertEqual(ask(schema=schema, texts=texts)["accepted"], [key not in names for key in keys])
+        schema = {"propertyNames": {"enum": names * 2}}
+        self.assertEqual(ask(schema=schema, texts=texts)["accepted"], [key in names for key in keys])
+
+    def test_a_long_enum_with_titles(self) -> None:
+        branches = [{"const": f"v{i}", "title": "A value"} for i in range(5000)]
+        texts = ['"v0"', '"v4999"', '"v5000"']
+        self.assertEqual(ask(schema={"oneOf": branches}, texts=texts)["accepted"], [True, True, False])
+        self.assertIn("oneOf", ask(schema={"oneOf": [*branches[:3], {"const": "v1"}]})["error"])
+
+    def test_each_limit_is_named(self) -> None:
+        for schema, words in [
+            ({"allOf": [{"minimum": i} for i in range(64)]}, "more than 64 schemas"),
+            ({"pattern": "(" * 129 + ")" * 129}, "deep nesting"),
+            ({"pattern": "|".join(f"^{i}$" for i in range(700))}, "600 alternatives"),
+            ({"propertyNames": {"enum": ["a" * i for i in range(700)]}}, "600 alternatives or levels"),
+            ({"multipleOf": 1001}, "1 to 1000"),
+            ({"$defs": {"a" * 512: {}}, "$ref": "#/$defs/" + "a" * 512}, "$ref"),
+        ]:
+            self.assertIn(words, ask(schema=schema)["error"])
+
 
 if __name__ == "__main__":
     unittest.main()

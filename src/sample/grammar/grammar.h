@@ -15,7 +15,7 @@ enum {
     GRAMMAR_EMPTY = 1,   /* matches the empty reply */
     UNBOUNDED = INT32_MAX,
     MAX_CODE_POINT = 0x10FFFF,
-    MAX_GRAMMAR_SOURCE_BYTES = 1 << 20
+    MAX_GRAMMAR_SOURCE_BYTES = 4 << 20
 };
 
 /* The table must outlive the builder and its grammar. */

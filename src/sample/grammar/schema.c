@@ -132,9 +132,10 @@ static grammar_node write_other_property(compiler *c, const schema_set *set, con
     term_pool *pool = &c->r.pool;
     if (has_failed(c->r.b))
         return GRAMMAR_NOTHING;
-    term taken = TERM_NONE;
-    for (size_t i = listed->n_records; i-- > 0;)
-        taken = infer_term_or(pool, taken, infer_term_text(pool, str_from(listed->records[i].data)));
+    text_list listed_names = {0};
+    for (size_t i = 0; i < listed->n_records; i++)
+        infer_text_list_add(pool, &listed_names, str_from(listed->records[i].data));
+    const term taken = infer_text_list_choice(pool, &listed_names);
     const grammar_node key =
         infer_syntax_any_key(c->syntax, infer_term_and(pool, names, infer_term_not(pool, taken)));
     blame_any(c, set, (const char *const[]){"propertyNames", "additionalProperties", "required", NULL});
@@ -247,7 +248,7 @@ schema_compiler *infer_schema_compiler_create(grammar_builder *b, const json_dia
         return NULL;
     }
     c->r.b = b;
-    c->values.memory.allocator = b->allocator;
+    c->values.memory.allocator = c->r.choices.memory.allocator = b->allocator;
     infer_terms_init(&c->r.pool, b);
     infer_syntaxes_init(&c->syntaxes, &c->r.pool, dialect);
     return c;
@@ -264,7 +265,8 @@ grammar_node infer_schema_compile(schema_compiler *c, const json_t *document, co
     c->r.document = document;
     c->syntax = c->syntaxes.at;
     const grammar_node root = write_all(c, schema);
-    infer_interner_release(&c->values); /* it knows schemas by their addresses */
+    infer_interner_release(&c->values); /* both know schemas by their addresses */
+    infer_interner_release(&c->r.choices);
     fesetenv(&host_mode);
     return infer_grammar_can_match(c->r.b, root)
                ? root

@@ -139,10 +139,31 @@ static void require_excluded(exclusion *e, const json_t *holder, const char *key
         infer_schema_refuse(e->r, &(schema_set){1, {holder}}, keyword, why);
 }
 
+static bool are_distinct_strings(schema_reader *r, const json_t *branches) {
+    interner seen = {.memory.allocator = r->b->allocator};
+    size_t n = 0;
+    for (const json_t *value; json_is_string(value = json_object_get(json_array_get(branches, n), "const"));
+         n++)
+        if (infer_grammar_intern(r->b, &seen, json_string_value(value), json_string_length(value)) !=
+            (int32_t)n)
+            break;
+    infer_interner_release(&seen);
+    return n == json_array_size(branches);
+}
+
+/* An enum whose values have titles is written so. It may be long, and its pairs are then too many to try. */
+static bool is_titled_enum(schema_reader *r, const json_t *branches) {
+    const int32_t id = branches ? infer_grammar_intern(r->b, &r->choices, &branches, sizeof(void *)) : -1;
+    if (id >= 0 && r->choices.records[id].value < 0)
+        r->choices.records[id].value = are_distinct_strings(r, branches);
+    return id >= 0 && r->choices.records[id].value;
+}
+
 static bool check_member(exclusion *e, const json_t *member) {
     const json_t *branches = json_object_get(member, "oneOf"), *negated = json_object_get(member, "not");
+    const size_t n_rivals = is_titled_enum(e->r, branches) ? 0 : json_array_size(branches);
     size_t n_taken = 0;
-    for (size_t i = 0; i < json_array_size(branches) && !has_failed(e->r->b); i++) {
+    for (size_t i = 0; i < n_rivals && !has_failed(e->r->b); i++) {
         if (infer_schema_has_member(e->written, json_array_get(branches, i)))
             n_taken++;
         else

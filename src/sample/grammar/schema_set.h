@@ -51,6 +51,7 @@ typedef struct schema_reader {
     grammar_builder *b;
     const json_t *document;
     term_pool pool;
+    interner choices; /* the arrays of oneOf, by address; the value says whether one lists distinct strings */
 } schema_reader;
 
 /* Fails the build for a keyword of the first member that has it, with its path. */

@@ -53,12 +53,12 @@ static term sized_content(schema_reader *r, const schema_set *set, bool ignores_
 term infer_schema_strings(schema_reader *r, const schema_set *set) {
     if (!infer_schema_lists_values(set))
         return infer_schema_types(set) & TYPE_BIT_STRING ? sized_content(r, set, false) : TERM_NONE;
-    term listed = TERM_NONE;
+    text_list listed = {0};
     listed_values values = {r, set};
     for (const json_t *value; (value = infer_schema_next_value(&values));)
         if (json_is_string(value))
-            listed = infer_term_or(&r->pool, listed, infer_term_text(&r->pool, string_of(value)));
-    return listed;
+            infer_text_list_add(&r->pool, &listed, string_of(value));
+    return infer_text_list_choice(&r->pool, &listed);
 }
 
 /* ---- Numbers ---- */

@@ -1,5 +1,7 @@
 #include "sample/grammar/terms.h"
 
+#include <stdlib.h>
+
 #include "base/utf8.h"
 
 typedef enum term_kind {
@@ -43,10 +45,15 @@ static int32_t deeper_than(const term_pool *pool, term a, term b) {
     return ((x > y ? x : y) >> DEPTH_SHIFT) + 1;
 }
 
-static term make(term_pool *pool, term_shape shape, int32_t places, int32_t depth) {
+static bool check_depth(term_pool *pool, int32_t depth) {
     if (depth > MAX_TERM_DEPTH)
         infer_grammar_fail(pool->b, INFER_ERROR_UNSUPPORTED, "it has more than %d alternatives or levels",
                            MAX_TERM_DEPTH);
+    return !has_failed(pool->b);
+}
+
+static term make(term_pool *pool, term_shape shape, int32_t places, int32_t depth) {
+    check_depth(pool, depth);
     const term t = infer_grammar_intern(pool->b, &pool->terms, &shape, sizeof shape);
     if (t < 0)
         return TERM_NONE;
@@ -97,6 +104,52 @@ term infer_term_text(term_pool *pool, str text) {
         rest = infer_term_then(pool, infer_term_range(pool, c, c), rest);
     }
     return rest;
+}
+
+/* The bytes of the whole characters with which both begin. `n_known` of them are known already. */
+static size_t count_common(str a, str b, size_t n_known) {
+    size_t n = n_known;
+    while (n < a.length && n < b.length && a.data[n] == b.data[n])
+        n++;
+    while (n > n_known && n < a.length && (a.data[n] & 0xC0) == 0x80)
+        n--;
+    return n;
+}
+
+/* What follows the first `start` bytes, which the sorted texts share. */
+static term branch_out(term_pool *pool, const str *texts, size_t n_texts, size_t start, int32_t depth) {
+    if (!check_depth(pool, depth) || !infer_grammar_spend(pool->b, n_texts))
+        return TERM_NONE;
+    const size_t fork = count_common(texts[0], texts[n_texts - 1], start);
+    term rest = TERM_NONE;
+    for (size_t first = 0, end = 1; first < n_texts; first = end++) {
+        while (end < n_texts && count_common(texts[first], texts[end], fork) > fork)
+            end++;
+        const bool is_over = texts[first].length == fork;
+        rest = infer_term_or(
+            pool, rest, is_over ? TERM_EMPTY : branch_out(pool, texts + first, end - first, fork, depth + 1));
+    }
+    return infer_term_then(pool, infer_term_text(pool, (str){texts->data + start, fork - start}), rest);
+}
+
+static int compare_listed(const void *a, const void *b) {
+    return compare_texts(*(const str *)a, *(const str *)b);
+}
+
+void infer_text_list_add(term_pool *pool, text_list *list, str text) {
+    if (infer_grammar_reserve(pool->b, &list->items, &list->capacity, list->n_items + 1, sizeof text))
+        list->items[list->n_items++] = text;
+}
+
+term infer_text_list_choice(term_pool *pool, text_list *list) {
+    term any = TERM_NONE;
+    if (list->n_items > 0) {
+        qsort(list->items, list->n_items, sizeof *list->items, compare_listed);
+        any = branch_out(pool, list->items, list->n_items, 0, 0);
+    }
+    infer_release(pool->b->allocator, list->items);
+    *list = (text_list){0};
+    return any;
 }
 
 term infer_term_containing(term_pool *pool, str text) {

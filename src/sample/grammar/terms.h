@@ -33,6 +33,17 @@ term infer_term_and(term_pool *pool, term a, term b);
 term infer_term_not(term_pool *pool, term a);
 term infer_term_repeat(term_pool *pool, term body, int32_t min, int32_t max);
 
+/* Borrows its texts. Start from {0}. */
+typedef struct text_list {
+    str *items;
+    size_t n_items, capacity;
+} text_list;
+
+void infer_text_list_add(term_pool *pool, text_list *list, str text);
+
+/* Any one of them, as a trie: a plain list of alternatives takes quadratic work. Releases the list. */
+term infer_text_list_choice(term_pool *pool, text_list *list);
+
 /* The strings whose digits, read as one number, are a multiple. */
 term infer_term_multiple(term_pool *pool, int32_t divisor);
 

@@ -2,12 +2,6 @@
 
 #include "base/memory.h"
 
-static int compare_texts(str a, str b) {
-    const size_t n = a.length < b.length ? a.length : b.length;
-    const int order = n > 0 ? memcmp(a.data, b.data, n) : 0;
-    return order ? order : (a.length > b.length) - (a.length < b.length);
-}
-
 /* A stable merge sort. `spare` has room for half of the tokens. */
 static void sort_by_text(infer_token *tokens, infer_token *spare, size_t n, const token_entry *entries) {
     if (n < 2)

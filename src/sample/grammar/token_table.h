@@ -50,4 +50,11 @@ static inline bool is_text_token(token_entry entry) {
     return entry.role <= ROLE_ADDED && entry.text.length > 0 && entry.text.length <= MAX_TOKEN_BYTES;
 }
 
+/* Orders by bytes, as strcmp does. */
+static inline int compare_texts(str a, str b) {
+    const size_t n = a.length < b.length ? a.length : b.length;
+    const int order = n > 0 ? memcmp(a.data, b.data, n) : 0;
+    return order ? order : (a.length > b.length) - (a.length < b.length);
+}
+
 #endif

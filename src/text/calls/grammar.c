@@ -127,9 +127,10 @@ static grammar_node write_text_unlike_a_call(grammar_builder *b, const reply_rul
     term_pool pool;
     term_writer writer = {0};
     infer_terms_init(&pool, b);
-    term name = TERM_NONE;
+    text_list names = {0};
     for (size_t i = 0; i < json_array_size(rules->tools); i++)
-        name = infer_term_or(&pool, name, infer_term_text(&pool, name_of(json_array_get(rules->tools, i))));
+        infer_text_list_add(&pool, &names, name_of(json_array_get(rules->tools, i)));
+    const term name = infer_text_list_choice(&pool, &names);
     const char *head = rules->format->head;
     const size_t n_telling =
         json_object_size(rules->callable) ? strcspn(head, "$") + 2 : strcspn(head, "{") + 1;

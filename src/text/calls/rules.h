@@ -7,8 +7,8 @@
 #include "text/chat.h"
 
 enum {
-    MAX_TOOLS = 512,
-    MAX_TOOL_NAME_BYTES = 128
+    MAX_TOOLS = 2048,
+    MAX_TOOL_NAME_BYTES = 256
 };
 
 typedef enum reasoning_state {
