@@ -3,6 +3,9 @@
 #include <errno.h>
 #include <langinfo.h>
 #include <locale.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
 
 #include "base/error.h"
 #include "base/memory.h"
@@ -11,6 +14,10 @@
 enum {
     BYTES_PER_TEXT_BYTE = 6, /* a token's buffer in all the sizes that it doubles through, and two copies */
     BYTES_PER_VALUE = 512
+};
+
+enum {
+    MAX_INTEGER_BYTES = 309 /* with a NUL; a double holds any such number */
 };
 
 json_shape infer_json_measure(str text) {
@@ -43,10 +50,120 @@ static bool has_room(str text, json_shape shape) {
     return has_succeeded;
 }
 
+/* ---- Integers beyond 64 bits, which Jansson refuses ---- */
+
+static bool is_punctuation(char c) {
+    return c && strchr("{}[],:", c);
+}
+
+static bool is_space(char c) {
+    return c && strchr(" \t\r\n", c);
+}
+
+/* A string with its quotes, a mark or a word. It is empty at the end. */
+static str take_token(str *text) {
+    const char *start = text->data, *end = start + text->length;
+    while (start < end && is_space(*start))
+        start++;
+    const char *at = start + (start < end);
+    if (start < end && *start == '"') {
+        while (at < end && *at != '"')
+            at += *at == '\\' && at + 1 < end ? 2 : 1;
+        at += at < end;
+    } else if (start < end && !is_punctuation(*start)) {
+        while (at < end && !is_punctuation(*at) && !is_space(*at))
+            at++;
+    }
+    *text = (str){at, (size_t)(end - at)};
+    return (str){start, (size_t)(at - start)};
+}
+
+/* False unless the word is an integer that only a double holds. */
+static bool read_wide_integer(char digits[MAX_INTEGER_BYTES], str word) {
+    if (word.length >= MAX_INTEGER_BYTES)
+        return false;
+    memcpy(digits, word.data, word.length);
+    digits[word.length] = '\0';
+    char *end;
+    errno = 0;
+    (void)strtoll(digits, &end, 10);
+    return errno == ERANGE && !*end;
+}
+
+/* Makes the digits those of a double. A schema must not come to allow more than it says, so a bound moves
+ * inwards, and false is returned for a listed value that would change. */
+static bool round_to_double(char digits[MAX_INTEGER_BYTES], str key) {
+    const double nearest = strtod(digits, NULL);
+    char rounded[MAX_INTEGER_BYTES + 1];
+    const size_t length = (size_t)snprintf(rounded, sizeof rounded, "%.0f", nearest),
+                 n_given = strlen(digits);
+    const int outwards =
+        length != n_given ? (length > n_given) - (length < n_given) : strcmp(rounded, digits);
+    const int upwards = nearest < 0 ? -outwards : outwards;
+    if (upwards != 0 && (str_is(key, "\"const\"") || str_is(key, "\"enum\"")))
+        return false;
+    const bool is_high = str_is(key, "\"maximum\"") || str_is(key, "\"exclusiveMaximum\"");
+    const bool is_low = str_is(key, "\"minimum\"") || str_is(key, "\"exclusiveMinimum\"");
+    const double x = is_high && upwards > 0  ? nextafter(nearest, -INFINITY)
+                     : is_low && upwards < 0 ? nextafter(nearest, INFINITY)
+                                             : nearest;
+    return snprintf(digits, MAX_INTEGER_BYTES, "%.0f", x) < MAX_INTEGER_BYTES;
+}
+
+/* False if memory ran out. */
+static bool respell_wide_integers(str_buffer *out, str text) {
+    const char *copied = text.data;
+    for (str token, previous = {0}, key = {0}; (token = take_token(&text)).length > 0; previous = token) {
+        char digits[MAX_INTEGER_BYTES];
+        key = *token.data == ':' ? previous : key;
+        if (!read_wide_integer(digits, token) || !round_to_double(digits, key))
+            continue;
+        if (!infer_str_append(out, copied, (size_t)(token.data - copied)) ||
+            !infer_str_append(out, digits, strlen(digits)) || !infer_str_append(out, ".0", 2))
+            return false;
+        copied = text.data;
+    }
+    return infer_str_append(out, copied, (size_t)(text.data - copied));
+}
+
+bool infer_json_read_wide_member(uint64_t *out, str text, const char *quoted_key) {
+    bool is_found = false;
+    int64_t depth = 0;
+    for (str token, previous = {0}; (token = take_token(&text)).length > 0; previous = token) {
+        const char c = *token.data;
+        depth += (c == '[' || c == '{') - (c == ']' || c == '}');
+        if (depth != 1 || c != ':' || !str_is(previous, quoted_key))
+            continue;
+        char digits[MAX_INTEGER_BYTES];
+        is_found = read_wide_integer(digits, take_token(&(str){text.data, text.length}));
+        *out = 0;
+        for (const char *digit = digits; is_found && *digit; digit++)
+            *out = *digit == '-' ? 0 : *out * 10 + (uint64_t)(*digit - '0');
+        *out = is_found && *digits == '-' ? -*out : *out;
+    }
+    return is_found;
+}
+
+/* ---- Parsing ---- */
+
+static json_t *load(json_error_t *fault, str text) {
+    errno = 0;
+    return json_loadb(text.data, text.length, JSON_DECODE_ANY | JSON_ALLOW_NUL, fault);
+}
+
 static infer_status parse(json_t **out, str text, infer_error *error) {
     json_error_t fault;
-    errno = 0;
-    *out = json_loadb(text.data, text.length, JSON_DECODE_ANY | JSON_ALLOW_NUL, &fault);
+    *out = load(&fault, text);
+    if (!*out && fault.text[0] && json_error_code(&fault) == json_error_numeric_overflow) {
+        str_buffer respelled = {0};
+        const bool has_memory = respell_wide_integers(&respelled, text);
+        const str again = {respelled.data, respelled.length};
+        if (has_memory && has_room(again, infer_json_measure(again)))
+            *out = load(&fault, again);
+        else
+            errno = ENOMEM;
+        infer_str_release(&respelled);
+    }
     if (*out)
         return INFER_OK;
     /* It calls a string that it cannot allocate an invalid token, and is silent about the rest. */

@@ -18,7 +18,10 @@ typedef struct json_shape {
 json_shape infer_json_measure(str text);
 
 /* Any value, whose strings may hold NULs. Faulty text is INFER_ERROR_ARGUMENT, with its line and column. The
- * memory is libc's. */
+ * memory is libc's. An integer beyond int64_t becomes a real. */
 infer_status infer_json_read(json_t **out, str text, infer_error *error);
+
+/* The low 64 bits of such an integer, if it is that member of the object which the text holds. */
+bool infer_json_read_wide_member(uint64_t *out, str text, const char *quoted_key);
 
 #endif

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
 import socket
 import unittest
@@ -141,8 +142,34 @@ class Fields(ServerTest):
 
         self.assertEqual(post("[" * 127 + "]" * 127).status, 200)
         assert_refused(post("[" * 128 + "]" * 128), 400, words="128 deep")
-        assert_refused(post("[" + "{}," * 2**17 + "0]"), 400, words="131072 arrays and objects")
-        assert_refused(post("[" + "0," * 2**21 + "0]"), 400, words="2097152 values")
+        assert_refused(post("[" + "{}," * 2**19 + "0]"), 400, words="524288 arrays and objects")
+        assert_refused(post("[" + "0," * 2**22 + "0]"), 400, words="4194304 values")
+
+    def test_integers_beyond_64_bits(self) -> None:
+        def reply(**fields: Any) -> str:
+            fields = {
+                "messages": HELLO,
+                "max_tokens": 30,
+                "temperature": 5,
+                "other": {"seed": 2**70},
+            } | fields
+            return self.server.post(CHAT, **fields)["choices"][0]["message"]["content"]
+
+        self.assertEqual(reply(seed=2**63 + 5), reply(seed=-(2**63) + 5))
+        self.assertEqual(reply(seed=-(2**64) - 7), reply(seed=-7))
+        self.assertEqual(reply(seed=2**64 - 1), reply(seed=2**64 - 1))
+        self.assertNotEqual(reply(seed=2**63 + 5), reply(seed=2**63 + 6))
+        self.refuse(CHAT, "seed", messages=HELLO, seed=1e30)
+        # One double lies between each pair of bounds, and the next ones just outside.
+        for only in [2**64 - 2048, -(2**64) + 2048, 10**20]:
+            gap = int(math.ulp(only))
+            schema = {"type": "integer", "minimum": only - gap + 1, "maximum": only + gap - 1}
+            form = {"type": "json_schema", "json_schema": {"schema": schema}}
+            self.assertEqual(int(reply(json_schema=schema)), only)
+            self.assertEqual(int(reply(response_format=form, max_tokens=100)), only)
+        self.assertEqual(reply(json_schema={"const": 2**64}), str(2**64))
+        self.refuse(CHAT, None, "too big", messages=HELLO, json_schema={"enum": ["a", 2**64 - 1]})
+        self.refuse(CHAT, None, "too big", messages=HELLO, other=10**308)
 
     def test_the_limit_on_a_body(self) -> None:
         body = b'{"content": "a"}'.ljust(16 * MIB)

@@ -7,8 +7,8 @@
 /* A parsed value takes up to a hundred times the bytes of its text, so the body's length is not limit enough.
  */
 enum {
-    MAX_CONTAINERS = 1 << 17,
-    MAX_VALUES = 1 << 21
+    MAX_CONTAINERS = 1 << 19,
+    MAX_VALUES = 1 << 22
 };
 
 static infer_status check_shape(str body, infer_error *error) {
@@ -19,6 +19,16 @@ static infer_status check_shape(str body, infer_error *error) {
         return REFUSE(error, "The body has more than %d arrays and objects", MAX_CONTAINERS);
     return shape.n_values > MAX_VALUES ? REFUSE(error, "The body has more than %d values", MAX_VALUES)
                                        : INFER_OK;
+}
+
+/* Clients draw seeds from all of uint64_t, and a real would lose their low bits. The largest would then be
+ * taken for -1, which asks for a random one, so it shares its neighbour's replies. */
+static infer_status restore_seed(json_t *request, str body, infer_error *error) {
+    uint64_t seed;
+    if (infer_json_read_wide_member(&seed, body, "\"seed\"") &&
+        json_object_set_new(request, "seed", json_integer((json_int_t)(seed - (seed == UINT64_MAX)))) != 0)
+        return FAIL_MEMORY(error, "the request");
+    return INFER_OK;
 }
 
 infer_status fields_parse(json_t **out, str body, infer_error *error) {
@@ -32,7 +42,9 @@ infer_status fields_parse(json_t **out, str body, infer_error *error) {
     if (status == INFER_ERROR_ARGUMENT)
         infer_error_prefix(error, "The body is not valid JSON");
     TRY(status);
-    return json_is_object(*out) ? INFER_OK : REFUSE(error, "The body must be a JSON object");
+    if (!json_is_object(*out))
+        return REFUSE(error, "The body must be a JSON object");
+    return json_is_real(json_object_get(*out, "seed")) ? restore_seed(*out, body, error) : INFER_OK;
 }
 
 const json_t *field_get(const json_t *object, const char *name) {
