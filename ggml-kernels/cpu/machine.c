@@ -209,6 +209,22 @@ static uint64_t room_under(uint64_t limit, uint64_t used) {
     return limit > used ? limit - used : 0;
 }
 
+static uint64_t group_memory_limit(const machine *m) {
+    return least(lowest_limit(m, (group_limit){"", "memory.max"}),
+                 lowest_limit(m, (group_limit){"memory", "memory.limit_in_bytes"}));
+}
+
+/* A line of /proc/meminfo; UINT64_MAX without it. */
+static uint64_t system_bytes(const machine *m, const char *label) {
+    small_file file;
+    const char *line = strstr(read_text(&file, m, "proc/meminfo"), label);
+    return line ? (uint64_t)parse_number(line + strlen(label)) * 1024 : UINT64_MAX;
+}
+
+uint64_t infer_machine_total_bytes(const machine *m) {
+    return least(group_memory_limit(m), system_bytes(m, "MemTotal:"));
+}
+
 uint64_t infer_machine_free_bytes(const machine *m) {
     small_file file;
     char *next = file.text;
@@ -217,11 +233,7 @@ uint64_t infer_machine_free_bytes(const machine *m) {
     for (int i = 0; i < 3; i++)
         used[i] = strtoull(next, &next, 10) * infer_cpu_page_bytes();
 
-    uint64_t limit = least(lowest_limit(m, (group_limit){"", "memory.max"}),
-                           lowest_limit(m, (group_limit){"memory", "memory.limit_in_bytes"}));
-    uint64_t n_bytes =
-        least(room_under(limit, used[1] - used[2]), room_under(infer_cpu_address_limit(), used[0]));
-
-    const char *label = "MemAvailable:", *line = strstr(read_text(&file, m, "proc/meminfo"), label);
-    return line ? least(n_bytes, (uint64_t)parse_number(line + strlen(label)) * 1024) : n_bytes;
+    const uint64_t n_bytes = least(room_under(group_memory_limit(m), used[1] - used[2]),
+                                   room_under(infer_cpu_address_limit(), used[0]));
+    return least(n_bytes, system_bytes(m, "MemAvailable:"));
 }

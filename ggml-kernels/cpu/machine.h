@@ -18,6 +18,9 @@ int32_t infer_machine_max_threads(const machine *m);
 /* Of those, one per physical core that is at least half as fast as the best. */
 int32_t infer_machine_default_threads(const machine *m);
 
+/* The machine's memory, or its container's if that is less; UINT64_MAX if neither is known. */
+uint64_t infer_machine_total_bytes(const machine *m);
+
 /* The memory that this process could fill without swapping or passing one of its limits. */
 uint64_t infer_machine_free_bytes(const machine *m);
 

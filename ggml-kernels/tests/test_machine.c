@@ -160,10 +160,12 @@ static void free_memory_is_the_least_that_any_limit_leaves(void **state) {
     put(m, "proc/meminfo", "MemTotal: 900000 kB\nMemFree: 1 kB\nMemAvailable:   500000 kB");
     put(m, "sys/fs/cgroup/memory/a/b/memory.limit_in_bytes", "9223372036854771712");
     assert_int_equal(infer_machine_free_bytes(m), 512000000);
+    assert_int_equal(infer_machine_total_bytes(m), 921600000);
     put(m, "sys/fs/cgroup/memory/a/memory.limit_in_bytes", "400000000");
     assert_int_equal(infer_machine_free_bytes(m), 400000000 - used);
     put(m, "sys/fs/cgroup/c/memory.max", "300000000");
     assert_int_equal(infer_machine_free_bytes(m), 300000000 - used);
+    assert_int_equal(infer_machine_total_bytes(m), 300000000);
 }
 
 /* ---- Nodes ---- */

@@ -1,12 +1,12 @@
 /* infer serve: reads the flags, listens, loads the model, and then lends its thread to the engine. */
 #include <stdlib.h>
-#include <unistd.h>
 
 #include "../draft_flags.h"
 #include "../output.h"
 #include "../sampling_flags.h"
 #include "../template.h"
 #include "../texts.h"
+#include "cpu/machine.h"
 #include "driver.h"
 #include "network.h"
 #include "postbox.h"
@@ -116,10 +116,10 @@ static infer_status set_up_chats(serving *s, infer_error *error) {
 
 /* Past it requests wait, where otherwise the system would kill the process. A GPU reports when it is full. */
 static uint64_t usual_cache_limit(const infer_model_info *info) {
-    const long n_pages = sysconf(_SC_PHYS_PAGES);
-    if (info->n_gpu_layers > 0 || n_pages <= 0)
+    const machine here = infer_machine_here();
+    const uint64_t n_bytes = infer_machine_total_bytes(&here);
+    if (info->n_gpu_layers > 0 || n_bytes == UINT64_MAX)
         return 0;
-    const uint64_t n_bytes = (uint64_t)n_pages * (uint64_t)sysconf(_SC_PAGESIZE);
     const uint64_t share = n_bytes > info->weight_bytes ? (n_bytes - info->weight_bytes) / 4 * 3 : 0;
     return share > MIN_CACHE_BYTES ? share : MIN_CACHE_BYTES;
 }
