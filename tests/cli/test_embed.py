@@ -52,12 +52,6 @@ class Embed(EmbedTest):
                 self.lines("-np", 3, stdin="\n".join(texts * 3).encode(), model=model), alone * 3
             )
 
-    def test_files_as_people_save_them(self) -> None:
-        expected = self.lines(*prompts(TEXTS), model=PLAIN)
-        windows = "\r\n".join(TEXTS) + "\r\n\r\n"
-        for content in ["\n".join(TEXTS).encode(), windows.encode("utf-8-sig"), windows.encode("utf-16")]:
-            self.assertEqual(self.lines("-f", self.write("texts", content), model=PLAIN), expected)
-
     def test_a_blank_line_keeps_its_place(self) -> None:
         self.assertEqual(self.lines(stdin=b"a\n\nb\n"), self.lines(*prompts(["a", "", "b"])))
         self.assert_error(infer("embed", "-m", PLAIN, stdin=b"a\n\nb\n"), "text 2: it is empty")

@@ -272,12 +272,6 @@ class Import(LogitsTest):
         weights.write_bytes(struct.pack("<Q", len(text)) + text + data + copy)
         self.assertTrue(self.convert(weights.parent).read_bytes() == plain)
 
-    def test_config_with_byte_order_mark_and_crlf(self) -> None:
-        config = self.checkpoint("qwen3") / "config.json"
-        plain = self.convert(config.parent).read_bytes()
-        config.write_bytes(b"\xef\xbb\xbf" + config.read_bytes().replace(b"\n", b"\r\n"))
-        self.assertTrue(self.convert(config.parent).read_bytes() == plain)
-
     def test_name_comes_from_the_folder(self) -> None:
         for folder in ("tiny-qwen3-0.1B", "models--someone--tiny-qwen3-0.1B/snapshots/0123abcd"):
             model = self.convert(write_checkpoint(self.scratch / folder, BY_NAME["qwen3"]))

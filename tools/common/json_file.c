@@ -6,6 +6,7 @@
 #include <stdlib.h>
 
 #include "base/error.h"
+#include "common/text_file.h"
 
 static infer_status join_path(char path[PATH_MAX], const char *folder, const char *name, infer_error *error) {
     if (snprintf(path, PATH_MAX, "%s%s%s", folder ? folder : "", folder ? "/" : "", name) >= PATH_MAX)
@@ -21,17 +22,10 @@ static infer_status read_text(str_buffer *out, const char *path, file_need need,
     if (!file)
         return FAIL(error, INFER_ERROR_IO, "%s: %s", path, strerror(errno));
 
-    infer_status status = INFER_OK;
-    char block[1 << 14];
-    for (bool is_first = true; status == INFER_OK && !feof(file); is_first = false) {
-        str bytes = {block, fread(block, 1, sizeof block, file)};
-        size_t n_skipped = is_first && str_starts_with(bytes, str_from("\xEF\xBB\xBF")) ? 3 : 0;
-        if (ferror(file))
-            status = FAIL(error, INFER_ERROR_IO, "%s: %s", path, strerror(errno));
-        else if (!infer_str_append(out, block + n_skipped, bytes.length - n_skipped))
-            status = FAIL_MEMORY(error, path);
-    }
+    infer_status status = infer_input_read_stream(out, file, path, error);
     fclose(file);
+    if (status == INFER_OK)
+        status = infer_input_decode(out, path, error);
     if (status == INFER_OK &&
         str_starts_with((str){out->data, out->length}, str_from("version https://git-lfs")))
         status =

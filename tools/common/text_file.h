@@ -16,11 +16,15 @@ infer_status infer_input_read_stream(str_buffer *out, FILE *file, const char *na
 /* The file as it is. */
 infer_status infer_input_read_bytes(str_buffer *out, const char *path, infer_error *error);
 
-/* The text that an editor shows: without a byte-order mark, converted if the mark says UTF-16, and with LF
- * for CRLF. Invalid UTF-8 is kept. */
+/* Turns a file's bytes into the text that an editor shows: without a byte-order mark, converted if the mark
+ * says UTF-16 or UTF-32, and with lines that end in LF. Invalid UTF-8 is kept. */
+infer_status infer_input_decode(str_buffer *text, const char *name, infer_error *error);
+
+/* The file, decoded. */
 infer_status infer_input_read_text(str_buffer *out, const char *path, infer_error *error);
 
-/* The same without the newline that ends the last line, which is how llama.cpp reads its -f. */
+/* The same without the newline that ends the last line, which is how llama.cpp reads its -f. No
+ * parser will object to such a text, so invalid UTF-8 gets a warning on stderr. */
 infer_status infer_input_read_prompt(str_buffer *out, const char *path, infer_error *error);
 
 #endif

@@ -44,11 +44,7 @@ static infer_status add_from_file(json_t *templates, str name, const char *folde
     TRY(infer_text_file_load(&text, folder, file_name, FILE_OPTIONAL, error));
     if (!text.data)
         return INFER_OK;
-    size_t length = 0;
-    for (size_t i = 0; i < text.length; i++)
-        if (text.data[i] != '\r' || text.data[i + 1] != '\n')
-            text.data[length++] = text.data[i];
-    infer_status status = add_template(templates, name, (str){text.data, length}, error);
+    infer_status status = add_template(templates, name, (str){text.data, text.length}, error);
     infer_str_release(&text);
     return status;
 }

@@ -8,14 +8,20 @@
 #include "text/tokenizer/merge.h"
 #include "text/tokenizer/vocabulary.h"
 
-/* Takes the next line off `text`, without its ending. */
+/* No token of these files ends in a blank, but editors leave them after a line and after the last. */
+static str without_trailing_blanks(str text) {
+    while (text.length > 0 && memchr(" \t\r\n", text.data[text.length - 1], 4))
+        text.length--;
+    return text;
+}
+
+/* Takes the next line off `text`. */
 static str take_line(str *text) {
     const char *feed = memchr(text->data, '\n', text->length);
     str line = {text->data, feed ? (size_t)(feed - text->data) : text->length};
     size_t n_taken = line.length + (feed != NULL);
     *text = (str){text->data + n_taken, text->length - n_taken};
-    line.length -= str_ends_with(line, str_from("\r"));
-    return line;
+    return without_trailing_blanks(line);
 }
 
 /* BERT's vocab.txt: a token on each line. */
@@ -142,7 +148,7 @@ static infer_status read_ranks(json_t *tokenizer, str text, const json_t *config
 
 static const struct source {
     const char *name;
-    /* Fills a tokenizer that has no tokens yet from the file's text, which a NUL follows. */
+    /* Fills a tokenizer that has no tokens yet from the file's text, which lies in a C string. */
     infer_status (*read)(json_t *tokenizer, str text, const json_t *config, infer_error *error);
 } sources[] = {{"tokenizer.json"}, {"vocab.txt", read_bert_lines}, {"tiktoken.model", read_ranks}};
 
@@ -173,7 +179,7 @@ static infer_status convert(json_t **out, const struct source *source, str text,
     if (!*out)
         return FAIL_MEMORY(error, "the vocabulary");
     TRY(read_added_tokens(json_object_get(*out, "added_tokens"), folder, config, error));
-    infer_status status = source->read(*out, text, config, error);
+    infer_status status = source->read(*out, without_trailing_blanks(text), config, error);
     if (status != INFER_OK)
         infer_error_prefix(error, "%s/%s", folder, source->name);
     return status;
