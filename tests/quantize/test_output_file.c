@@ -8,6 +8,7 @@
 
 #include "base/memory.h"
 #include "common/output_file.h"
+#include "common/process.h"
 #include "support/support.h"
 
 static output_file *start(const char *name, const char *text) {
@@ -112,12 +113,29 @@ static void leaves_the_programs_signal_handling_as_it_was(void **state) {
     assert_true(signal(SIGTERM, SIG_DFL) == SIG_DFL);
 }
 
+static void only_orphans_are_removed(void **state) {
+    (void)state;
+    const char *const others[] = {"b.1-0.partial.txt", "b.partial", "b.x-0.partial", "bb.1-0.partial"};
+    for (size_t i = 0; i < COUNT(others); i++)
+        finish(start(others[i], "the user's"));
+    output_file *busy = start("b", "busy");
+    finish(start("b.1-0.partial", "as a killed process leaves it"));
+    finish(start("b", "first"));
+    finish(busy);
+    assert_holds("b", "busy");
+    for (size_t i = 0; i < COUNT(others); i++)
+        assert_holds(others[i], "the user's");
+    assert_int_equal(count_files("b*"), COUNT(others) + 1);
+}
+
 int main(void) {
+    infer_process_start();
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(replaces_only_on_commit),
         cmocka_unit_test(follows_links_and_takes_the_longest_name),
         cmocka_unit_test(a_failed_write_cannot_be_committed),
         cmocka_unit_test(signals_remove_every_temporary),
+        cmocka_unit_test(only_orphans_are_removed),
         cmocka_unit_test(leaves_the_programs_signal_handling_as_it_was),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -10,6 +10,7 @@
 
 #include "base/memory.h"
 #include "common/flags_private.h"
+#include "common/process.h"
 
 enum {
     HELP_COLUMN = 32,
@@ -252,8 +253,13 @@ static int store(const flag_command *command, flag_match match, const char *text
 
 /* ---- Parsing ---- */
 
-static int finish_printing(void) {
-    return fflush(stdout) == 0 && !ferror(stdout) ? EXIT_SUCCESS : EXIT_FAILURE;
+static int finish_printing(const flag_command *command) {
+    infer_error error;
+    const infer_status status = infer_flush_stdout(&error);
+    if (status == INFER_OK || status == INFER_ERROR_CANCELLED)
+        return EXIT_SUCCESS;
+    fprintf(stderr, "%.*s: %s\n", (int)strcspn(command->name, " "), command->name, error.message);
+    return EXIT_FAILURE;
 }
 
 static int answer_standard_flag(const flag_command *command, const flag *f) {
@@ -261,7 +267,7 @@ static int answer_standard_flag(const flag_command *command, const flag *f) {
         infer_flags_help(command);
     else
         printf("%.*s %s\n", (int)strcspn(command->name, " "), command->name, INFER_VERSION);
-    return finish_printing();
+    return finish_printing(command);
 }
 
 /* Parses the flag at argv[*at], and moves `at` to the last argument that it used. */
@@ -293,11 +299,11 @@ static int parse_flag(const flag_command *command, int argc, char **argv, int *a
 int infer_flags_parse(flag_command *command, int argc, char **argv) {
     if (argc == 2 && strcmp(argv[1], "--man") == 0) {
         infer_flags_print_manual(command);
-        return finish_printing();
+        return finish_printing(command);
     }
     if (argc > 2 && strcmp(argv[1], "--complete") == 0) {
         infer_flags_print_completions(command, argv[argc - 2], argv[argc - 1]);
-        return finish_printing();
+        return finish_printing(command);
     }
     bool flags_ended = false;
     int status = FLAGS_PARSED;

@@ -1,5 +1,6 @@
 #include "common/output_file.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
@@ -7,15 +8,18 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/error.h"
 #include "base/memory.h"
+#include "base/str.h"
 
 enum {
     MAX_LINKS = 40,
     MAX_NAME_ATTEMPTS = 100,
+    MAX_STEM_BYTES = 200, /* of the target's name in its temporary's */
     BUFFER_BYTES = 1 << 16
 };
 
@@ -32,7 +36,7 @@ struct output_file {
 /* ---- Sudden ends ---- */
 
 /* These are ours only while a file is open, and only if they would have ended the process. */
-static const int signals[] = {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGPIPE, SIGXFSZ};
+static const int signals[] = {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGPIPE};
 static bool is_taken[COUNT(signals)];
 static output_file *_Atomic open_files;
 
@@ -51,8 +55,7 @@ static void watch(output_file *file) {
     static bool watches_exit; /* OpenMP calls exit() if it cannot start a thread */
     watches_exit = watches_exit || atexit(remove_temporaries) == 0;
     for (size_t i = 0; !open_files && i < COUNT(signals); i++) {
-        /* Ignoring SIGXFSZ turns the limit on file sizes into an error of write(). */
-        struct sigaction old, ours = {.sa_handler = signals[i] == SIGXFSZ ? SIG_IGN : end_by_signal};
+        struct sigaction old, ours = {.sa_handler = end_by_signal};
         is_taken[i] = sigaction(signals[i], NULL, &old) == 0 && old.sa_handler == SIG_DFL &&
                       sigaction(signals[i], &ours, NULL) == 0;
     }
@@ -83,6 +86,16 @@ static int folder_length(const char *path) {
     return slash ? (int)(slash + 1 - path) : 0;
 }
 
+typedef struct folder_path {
+    char text[PATH_MAX + 1];
+} folder_path;
+
+static folder_path folder_of(const char *path) {
+    folder_path folder;
+    snprintf(folder.text, sizeof folder.text, "%.*s.", folder_length(path), path);
+    return folder;
+}
+
 /* Unlike realpath, this follows a link to a file that does not exist yet. */
 static bool follow_links(char target[PATH_MAX], const char *path) {
     if (snprintf(target, PATH_MAX, "%s", path) >= PATH_MAX)
@@ -101,16 +114,59 @@ static bool follow_links(char target[PATH_MAX], const char *path) {
     return fail_with(ELOOP);
 }
 
+/* Whether `name` is TARGET.PID-N.partial. */
+static bool is_temporary_of(const char *name, const char *target) {
+    const char *stem = base_name(target);
+    const size_t n_stem = strnlen(stem, MAX_STEM_BYTES);
+    int n_matched = 0;
+    if (strncmp(name, stem, n_stem) == 0)
+        sscanf(name + n_stem, ".%*[0-9]-%*[0-9].partial%n", &n_matched);
+    return n_matched > 0 && name[n_stem + (size_t)n_matched] == '\0';
+}
+
+/* A writer locks its temporary, so one without a lock was left by SIGKILL or a crash. Where the file system
+ * has no locks, none is removed. */
+static void remove_orphans(const char *target) {
+    DIR *folder = opendir(folder_of(target).text);
+    if (!folder)
+        return;
+    for (const struct dirent *entry; (entry = readdir(folder));) {
+        if (!is_temporary_of(entry->d_name, target))
+            continue;
+        const int orphan =
+            openat(dirfd(folder), entry->d_name, O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
+        if (orphan < 0)
+            continue;
+        if (flock(orphan, LOCK_SH | LOCK_NB) == 0)
+            unlinkat(dirfd(folder), entry->d_name, 0);
+        close(orphan);
+    }
+    closedir(folder);
+}
+
+/* NULL with EEXIST if the name is in use, or if another process took the file for an orphan first. */
+static FILE *create_locked(const char *name) {
+    FILE *stream = fopen(name, "wbxe");
+    struct stat status;
+    if (stream && flock(fileno(stream), LOCK_EX) == 0 && fstat(fileno(stream), &status) == 0 &&
+        status.st_nlink == 0) {
+        fclose(stream);
+        errno = EEXIST;
+        return NULL;
+    }
+    return stream;
+}
+
 /* Unlike mkstemp, this leaves the permissions to the umask. */
 static bool create_temporary(output_file *file) {
-    int n_folder = folder_length(file->target);
+    remove_orphans(file->target);
     for (int attempt = 0; !file->stream && attempt < MAX_NAME_ATTEMPTS; attempt++) {
         char name[PATH_MAX];
-        if (snprintf(name, sizeof name, "%.*s%.200s.%ld-%d.partial", n_folder, file->target,
-                     file->target + n_folder, (long)getpid(), attempt) >= PATH_MAX)
+        if (snprintf(name, sizeof name, "%.*s%.*s.%ld-%d.partial", folder_length(file->target), file->target,
+                     MAX_STEM_BYTES, base_name(file->target), (long)getpid(), attempt) >= PATH_MAX)
             return fail_with(ENAMETOOLONG);
         memcpy(file->temporary, name, sizeof name); /* first, so that no signal finds it unrecorded */
-        file->stream = fopen(name, "wbxe");
+        file->stream = create_locked(name);
         if (!file->stream)
             file->temporary[0] = '\0';
         if (!file->stream && errno != EEXIST)
@@ -180,9 +236,7 @@ infer_status infer_output_write(void *file, const void *bytes, size_t n_bytes, i
 
 /* Makes the rename survive a crash. The file is whole either way, so a failure here is none of ours. */
 static void sync_folder(const char *path) {
-    char folder[PATH_MAX];
-    snprintf(folder, sizeof folder, "%.*s.", folder_length(path), path);
-    int descriptor = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    int descriptor = open(folder_of(path).text, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (descriptor >= 0) {
         fsync(descriptor);
         close(descriptor);
@@ -195,17 +249,15 @@ infer_status infer_output_commit(output_file *file, infer_error *error) {
     bool is_direct = file->temporary[0] == '\0';
     if (fflush(file->stream) != 0 || (!is_direct && fsync(fileno(file->stream)) != 0 && errno != EINVAL))
         return fail_system(file, "write", error);
+    if (!is_direct) { /* before closing, which gives up the lock */
+        if (rename(file->temporary, file->target) != 0)
+            return fail_system(file, "create", error);
+        file->temporary[0] = '\0';
+        sync_folder(file->target);
+    }
     int closed = fclose(file->stream);
     file->stream = NULL;
-    if (closed != 0)
-        return fail_system(file, "write", error);
-    if (is_direct)
-        return INFER_OK;
-    if (rename(file->temporary, file->target) != 0)
-        return fail_system(file, "create", error);
-    file->temporary[0] = '\0';
-    sync_folder(file->target);
-    return INFER_OK;
+    return closed == 0 ? INFER_OK : fail_system(file, "write", error);
 }
 
 void infer_output_close(output_file *file) {
@@ -224,14 +276,9 @@ const char *infer_output_target(const output_file *file) {
 }
 
 bool infer_output_same_target(const output_file *a, const output_file *b) {
-    const output_file *files[] = {a, b};
-    char folders[2][PATH_MAX + 1];
-    for (int i = 0; i < 2; i++)
-        snprintf(folders[i], sizeof folders[i], "%.*s.", folder_length(files[i]->target), files[i]->target);
     return infer_same_file(a->path, b->path) ||
-           (a->temporary[0] &&
-            strcmp(a->target + folder_length(a->target), b->target + folder_length(b->target)) == 0 &&
-            infer_same_file(folders[0], folders[1]));
+           (a->temporary[0] && strcmp(base_name(a->target), base_name(b->target)) == 0 &&
+            infer_same_file(folder_of(a->target).text, folder_of(b->target).text));
 }
 
 bool infer_same_file(const char *a, const char *b) {

@@ -1,6 +1,6 @@
 /* A file that appears whole or not at all. It is written under a temporary name in the same folder, synced
  * and renamed. The temporary is removed on failure, and when SIGINT, SIGTERM or SIGHUP ends the process.
- * Open, commit and close on one thread. */
+ * After SIGKILL, the next writer of that path removes it. Open, commit and close on one thread. */
 #ifndef INFER_TOOLS_OUTPUT_FILE_H
 #define INFER_TOOLS_OUTPUT_FILE_H
 

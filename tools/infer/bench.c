@@ -5,6 +5,7 @@
 
 #include "base/memory.h"
 #include "command.h"
+#include "common/process.h"
 #include "common/progress.h"
 #include "common/series.h"
 #include "input.h"
@@ -398,7 +399,7 @@ static infer_status report(const result *r, benchmark *b, const model_flags *mod
         putchar('\n');
         profile_print(&r->profile, b->limits);
     }
-    return output_flush(error);
+    return infer_flush_stdout(error);
 }
 
 /* ---- The command ---- */

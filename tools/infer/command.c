@@ -6,6 +6,7 @@
 #include <sys/stat.h>
 
 #include "base/memory.h"
+#include "common/process.h"
 #include "common/progress.h"
 #include "engine/device.h"
 #include "output.h"
@@ -273,7 +274,7 @@ static infer_status run_command(const command *command, model_flags *model, cons
                                 infer_error *error) {
     TRY(settle_model_flags(model, positionals, error));
     TRY(command->run(command->groups[0].values, model, error));
-    TRY(output_flush(error));
+    TRY(infer_flush_stdout(error));
     if (model->lacks_gpu)
         output_note("-ngl had no effect: this ran on the CPU, for lack of a GPU; -v says more");
     return INFER_OK;

@@ -3,6 +3,7 @@
 #include <stdio.h>
 
 #include "base/memory.h"
+#include "common/process.h"
 #include "input.h"
 #include "output.h"
 #include "texts.h"
@@ -140,7 +141,7 @@ static infer_status take_embedding(void *state, size_t index, const infer_event 
         infer_release(NULL, next->values);
         next->values = NULL;
     }
-    return output_flush(error);
+    return infer_flush_stdout(error);
 }
 
 static infer_status make_prompt(infer_prompt **out, void *state, infer_text text, uint32_t flags,

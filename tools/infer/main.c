@@ -5,6 +5,7 @@
 
 #include "base/memory.h"
 #include "command.h"
+#include "common/process.h"
 
 static const struct subcommand {
     const char *name, *summary;
@@ -61,9 +62,8 @@ static int complete_command(int argc, char **argv) {
 }
 
 int main(int argc, char **argv) {
-    /* A write that fails is then reported like any other error. */
-    signal(SIGPIPE, SIG_IGN);
-    signal(SIGXFSZ, SIG_IGN);
+    infer_process_start();
+    signal(SIGPIPE, SIG_IGN); /* a reader that has gone is then an error of write() */
 
     if (argc > 2 && strcmp(argv[1], "--complete") == 0 && argv[2][0] != '-')
         return complete_command(argc, argv);

@@ -1,19 +1,12 @@
 #include "output.h"
 
-#include <errno.h>
 #include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <unistd.h>
 
 #include "base/utf8.h"
-
-infer_status output_flush(infer_error *error) {
-    if (fflush(stdout) == 0 && !ferror(stdout))
-        return INFER_OK;
-    infer_status status = errno == EPIPE ? INFER_ERROR_CANCELLED : INFER_ERROR_IO;
-    return FAIL(error, status, "cannot write to stdout: %s", strerror(errno));
-}
+#include "common/process.h"
 
 /* Prints control characters other than those in `kept`, and invalid bytes, as escapes. */
 static int print_escaped(str text, const char *kept) {
@@ -41,7 +34,7 @@ infer_status output_text(str text, infer_error *error) {
         print_escaped(text, "\n\t\r");
     else
         fwrite(text.data, 1, text.length, stdout);
-    return output_flush(error);
+    return infer_flush_stdout(error);
 }
 
 int output_escaped(str text) {
@@ -56,7 +49,7 @@ infer_status output_json(json_t *value, infer_error *error) {
         return FAIL_MEMORY(error, "the JSON output");
     puts(text);
     free(text);
-    return output_flush(error);
+    return infer_flush_stdout(error);
 }
 
 static void drop_json(json_t **container) {

@@ -7,10 +7,6 @@
 #include "base/error.h"
 #include "base/str.h"
 
-/* Reports any failure of the writes so far. A reader that has gone, as `head` does, gives
- * INFER_ERROR_CANCELLED, on which the program ends quietly. */
-infer_status output_flush(infer_error *error);
-
 /* Prints a model's text, unchanged unless stdout is a terminal, which must not take orders from it. */
 infer_status output_text(str text, infer_error *error);
 

@@ -5,6 +5,7 @@
 
 #include "base/memory.h"
 #include "common/convert/mix.h"
+#include "common/process.h"
 #include "quantize/adapter.h"
 #include "quantize/drop.h"
 #include "quantize/sparse_types.h"
@@ -247,6 +248,7 @@ static void keep_large_blocks_off_the_heap(void) {
 }
 
 int main(int argc, char **argv) {
+    infer_process_start();
     keep_large_blocks_off_the_heap();
     settings s = {.calibration_tokens = NOT_GIVEN, .evaluation_tokens = NOT_GIVEN, .drop_limit = NOT_GIVEN};
     const flag_group groups[] = {{"Types", type_flags, &s},

@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "common/convert/mix.h"
+#include "common/process.h"
 #include "common/progress.h"
 #include "common/text_file.h"
 #include "quantize/calibrate.h"
@@ -211,8 +212,7 @@ static infer_status choose_by_measuring(job *j, infer_error *error) {
 
 static infer_status list_types(const job *j, infer_error *error) {
     infer_report_tensors(&j->conversion);
-    if (fflush(stdout) != 0 || ferror(stdout))
-        return FAIL(error, INFER_ERROR_IO, "cannot write to standard output");
+    TRY(infer_flush_stdout(error));
     infer_report_sizes(&j->conversion, NULL, NULL);
     return INFER_OK;
 }

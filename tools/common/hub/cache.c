@@ -14,6 +14,7 @@
 #include "base/error.h"
 #include "base/str.h"
 #include "base/utf8.h"
+#include "common/output_file.h"
 
 bool infer_hub_is_name(const char *text) {
     size_t length = strspn(text, "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789._-");
@@ -131,13 +132,13 @@ void infer_hub_set_main(const hub_cache *cache, const hub_commit *commit) {
         infer_hub_make_parents(path.text, NULL) != INFER_OK)
         return;
     /* Outside refs/, where other tools take every file for a branch. */
-    hub_location draft = infer_hub_location("%s.%ld", repo_path(cache, "main").text, (long)getpid());
-    FILE *file = fopen(draft.text, "wb");
-    if (!file)
-        return;
-    bool is_written = fputs(commit->text, file) >= 0;
-    if (fclose(file) != 0 || !is_written || rename(draft.text, path.text) != 0)
+    hub_location draft = repo_path(cache, "main");
+    output_file *file;
+    if (infer_output_open(&file, draft.text, NULL) == INFER_OK &&
+        infer_output_write(file, commit->text, strlen(commit->text), NULL) == INFER_OK &&
+        infer_output_commit(file, NULL) == INFER_OK && rename(draft.text, path.text) != 0)
         unlink(draft.text);
+    infer_output_close(file);
 }
 
 static double preference(const hub_cache *cache, const hub_commit *commit, const hub_commit *main_commit) {
