@@ -10,7 +10,7 @@
 
 /* No token of these files ends in a blank, but editors leave them after a line and after the last. */
 static str without_trailing_blanks(str text) {
-    while (text.length > 0 && memchr(" \t\r\n", text.data[text.length - 1], 4))
+    while (text.length > 0 && strchr(" \t\r\n", text.data[text.length - 1]))
         text.length--;
     return text;
 }
