@@ -273,7 +273,7 @@ static void test_what_cannot_be_imported_is_named(void **state) {
     } cases[] = {
         {NULL, INFER_ERROR_IO, "has no tokenizer.json"},
         {"", INFER_ERROR_FORMAT, "invalid JSON"},
-        {"{\n`model`: `cut\\", INFER_ERROR_FORMAT, "invalid JSON at line 2"},
+        {"{\n`model`: `cut\\", INFER_ERROR_FORMAT, "invalid JSON: line 2"},
         {"version https://git-lfs.github.com/spec/v1\n", INFER_ERROR_FORMAT, "Git LFS"},
         {"[]", INFER_ERROR_FORMAT, "expected a JSON object"},
         {"{}", INFER_ERROR_FORMAT, "model.vocab"},

@@ -3,9 +3,9 @@
 #include <errno.h>
 #include <limits.h>
 #include <stdio.h>
-#include <stdlib.h>
 
 #include "base/error.h"
+#include "base/json.h"
 #include "common/text_file.h"
 
 static infer_status join_path(char path[PATH_MAX], const char *folder, const char *name, infer_error *error) {
@@ -43,17 +43,8 @@ infer_status infer_text_file_load(str_buffer *out, const char *folder, const cha
     return read_text(out, path, need, error);
 }
 
-/* What Jansson is to read in place of a bare word, or NULL to keep the word. `spare` holds the result. */
-static const char *respell_word(char spare[32], str word) {
-    if (str_is(word, "NaN") || str_is(word, "Infinity") || str_is(word, "-Infinity"))
-        return "null";
-    char *end;
-    errno = 0;
-    (void)strtoll(word.data, &end, 10);
-    if (errno != ERANGE || end != word.data + word.length)
-        return NULL;
-    snprintf(spare, 32, "%.17e", strtod(word.data, NULL));
-    return spare;
+static bool is_not_finite(str word) {
+    return str_is(word, "NaN") || str_is(word, "Infinity") || str_is(word, "-Infinity");
 }
 
 /* A copy of a text with some parts replaced. */
@@ -86,8 +77,7 @@ static bool respell_string(rewrite *self, size_t *at) {
     return true;
 }
 
-/* Rewrites what Python writes and Jansson refuses: 10^30 is the model_max_length of many tokenizers, and NUL
- * is a key of some vocabularies. */
+/* Rewrites what Python writes and Jansson refuses. NUL is a key of some vocabularies. */
 static bool respell(str_buffer *out, str text) {
     rewrite self = {text, 0, out};
     for (size_t at = 0; at < text.length;) {
@@ -97,9 +87,7 @@ static bool respell(str_buffer *out, str text) {
             continue;
         }
         str word = {text.data + at, strcspn(text.data + at, "\"{}[],: \t\r\n")};
-        char spare[32];
-        const char *spelling = word.length > 0 ? respell_word(spare, word) : NULL;
-        if (spelling && !replace(&self, at, at + word.length, spelling))
+        if (is_not_finite(word) && !replace(&self, at, at + word.length, "null"))
             return false;
         at += word.length > 0 ? word.length : 1;
     }
@@ -118,14 +106,16 @@ static infer_status load(json_t **out, json_type type, const char *folder, const
     bool has_memory = respell(&respelled, (str){text.data, text.length});
     infer_str_release(&text);
 
-    json_error_t fault;
-    json_t *root = has_memory ? json_loadb(respelled.data, respelled.length, JSON_ALLOW_NUL, &fault) : NULL;
+    json_t *root;
+    infer_error fault;
+    const infer_status status = has_memory
+                                    ? infer_json_read(&root, (str){respelled.data, respelled.length}, &fault)
+                                    : INFER_ERROR_MEMORY;
     infer_str_release(&respelled);
-    if (!has_memory || (!root && json_error_code(&fault) == json_error_out_of_memory))
+    if (status == INFER_ERROR_MEMORY)
         return FAIL_MEMORY(error, path);
-    if (!root)
-        return FAIL(error, INFER_ERROR_FORMAT, "%s: invalid JSON at line %d: %s", path, fault.line,
-                    fault.text);
+    if (status != INFER_OK)
+        return FAIL(error, INFER_ERROR_FORMAT, "%s: invalid JSON: %s", path, fault.message);
     if (json_typeof(root) != type) {
         json_decref(root);
         return FAIL(error, INFER_ERROR_FORMAT, "%s: expected a JSON %s", path,
