@@ -2,6 +2,10 @@
 
 #include "text/jinja/json.h"
 
+enum {
+    MAX_VARIABLES = 1024 /* they are searched in order, each time that a template uses a name */
+};
+
 #define REFUSE(j, ...) infer_jinja_escape(j, FAIL((j)->error, INFER_ERROR_ARGUMENT, __VA_ARGS__))
 
 str infer_chat_text(const char *data, size_t length) {
@@ -93,5 +97,7 @@ dict infer_chat_variables(jinja *j, const chat_format *format, const infer_chat 
         add_entries(j, &variables, kwargs->dict);
     add_entries(j, &variables, request.dict);
     add_entries(j, &variables, extras.dict);
+    if (variables.length > MAX_VARIABLES)
+        REFUSE(j, "the request's fields make more than %d template variables", MAX_VARIABLES);
     return variables;
 }
