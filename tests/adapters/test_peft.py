@@ -124,6 +124,8 @@ class Refusals(AdapterTest):
             ({"alpha_pattern": {"(": 1}}, "regular expression"),
             ({"alpha_pattern": {"(.*.*)*x*.*[0-9]y*": 1}}, "steps"),
             ({"alpha_pattern": ["q_proj"]}, "alpha_pattern"),
+            ({"alpha_pattern": {"a" * 1025: 1}}, "1024 bytes"),
+            ({"alpha_pattern": dict.fromkeys(map(str, range(4097)), 1)}, "4096 patterns"),
         ]
         for changes, words in settings:
             with self.subTest(changes):

@@ -126,6 +126,17 @@ static void long_chains_of_branches_are_not_nesting(void **state) {
 
 /* ---- Long conversations ---- */
 
+static void a_conversation_has_a_limit(void **state) {
+    (void)state;
+    const infer_message unread = {"user", "", 256 << 20};
+    const infer_chat chat = {sizeof chat, .messages = &unread, .n_messages = 1};
+    rendered_chat prompt;
+    infer_error error;
+    assert_int_equal(infer_chat_render(&prompt, &(chat_format){0}, &chat, NULL, &error),
+                     INFER_ERROR_ARGUMENT);
+    assert_contains(error.message, "larger than 256");
+}
+
 static void long_conversations_render(void **state) {
     (void)state;
     enum {
@@ -174,6 +185,7 @@ int main(void) {
         cmocka_unit_test(deep_json_is_refused_on_a_small_stack),
         cmocka_unit_test(the_deepest_values_are_laid_out_on_a_small_stack),
         cmocka_unit_test(long_chains_of_branches_are_not_nesting),
+        cmocka_unit_test(a_conversation_has_a_limit),
         cmocka_unit_test(long_conversations_render),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

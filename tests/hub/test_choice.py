@@ -86,6 +86,15 @@ class Listed(HubTest):
         self.hub.page_size = 2
         self.assert_gets("last/t-Q6_K.gguf", f"{REPO}:Q6_K")
 
+    def test_a_listing_has_limits(self) -> None:
+        def answer_listings(reply: Reply) -> None:
+            self.hub.intercept = lambda request: reply if "/tree/" in request.path else None
+
+        answer_listings(Reply(200, b"[]", {"Link": '</?cursor=1>; rel="next"'}))
+        self.assert_error(self.resolve(REPO), "does not end")
+        answer_listings(Reply(200, b"[]".ljust(2**26 + 1)))
+        self.assert_error(self.resolve(REPO), "too large")
+
     def test_half_a_listing_is_not_trusted(self) -> None:
         self.publish("t-BF16.gguf", "t-F16.gguf")
         self.hub.page_size = 1

@@ -348,6 +348,14 @@ static void test_allocation_failures(void **state) {
     sweep_allocation_failures(attempt_create, NULL);
 }
 
+static void biases_have_a_limit(void **state) {
+    (void)state;
+    const infer_sampling sampling = {.n_logit_biases = (1 << 20) + 1};
+    infer_error error;
+    assert_int_equal(infer_sampling_check_biases(&sampling, 10, &error), INFER_ERROR_ARGUMENT);
+    assert_contains(error.message, "at most 1048576");
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_draws_follow_the_reference),
@@ -361,6 +369,7 @@ int main(void) {
         cmocka_unit_test(test_settings_out_of_range_are_named),
         cmocka_unit_test(test_the_highest_logits_give_the_same_token),
         cmocka_unit_test(test_settings_that_reach_any_token_need_all_logits),
+        cmocka_unit_test(biases_have_a_limit),
         cmocka_unit_test(test_allocation_failures),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
