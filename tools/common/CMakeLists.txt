@@ -6,7 +6,7 @@ target_link_libraries(infer_tools PUBLIC infer_internal)
 
 # Writing a model in other types.
 target_sources(infer_tools PRIVATE convert/convert.c convert/imatrix.c convert/maps.c convert/mix.c convert/outliers.c
-                                   convert/prune.c convert/source.c convert/tensor.c)
+                                   convert/output.c convert/prune.c convert/source.c convert/tensor.c)
 
 # Reading Hugging Face checkpoints and adapters.
 target_sources(infer_tools PRIVATE import/adapter.c import/adapter_config.c import/config.c import/fp8.c import/import.c

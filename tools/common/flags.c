@@ -55,9 +55,8 @@ static void print_paragraph(const char *text) {
         printf("\n%s%s", text, str_ends_with(str_from(text), str_from("\n")) ? "" : "\n");
 }
 
-void infer_flags_help(const flag_command *command) {
-    printf("Usage: %s %s\n", command->name, command->synopsis);
-    print_paragraph(command->about);
+void infer_flags_list(const flag_command *command, void (*on_title)(const char *),
+                      void (*on_flag)(const flag *)) {
     const char *heading = "";
     for (size_t i = 0; i <= command->n_groups; i++) {
         flag_group group = infer_flags_group(command, i);
@@ -66,11 +65,21 @@ void infer_flags_help(const flag_command *command) {
                 continue;
             if (group.title && strcmp(heading, group.title) != 0) {
                 heading = group.title;
-                printf("\n%s:\n", heading);
+                on_title(heading);
             }
-            print_flag(f);
+            on_flag(f);
         }
     }
+}
+
+static void print_title(const char *title) {
+    printf("\n%s:\n", title);
+}
+
+static void print_help(const flag_command *command) {
+    printf("Usage: %s %s\n", command->name, command->synopsis);
+    print_paragraph(command->about);
+    infer_flags_list(command, print_title, print_flag);
     print_paragraph(command->epilogue);
 }
 
@@ -264,7 +273,7 @@ static int finish_printing(const flag_command *command) {
 
 static int answer_standard_flag(const flag_command *command, const flag *f) {
     if (f == standard_flags)
-        infer_flags_help(command);
+        print_help(command);
     else
         printf("%.*s %s\n", (int)strcspn(command->name, " "), command->name, INFER_VERSION);
     return finish_printing(command);

@@ -76,9 +76,6 @@ int infer_flags_parse(flag_command *command, int argc, char **argv);
 /* Frees the positionals and the FLAG_LIST fields. */
 void infer_flags_release(flag_command *command);
 
-/* Prints --help to stdout. */
-void infer_flags_help(const flag_command *command);
-
 /* Prints "NAME: MESSAGE (see NAME --help)" as one line on stderr, and returns EXIT_USAGE. */
 int infer_usage_error(const flag_command *command, const char *format, ...) PRINTF_LIKE(2);
 

@@ -86,20 +86,8 @@ static void print_flag(const flag *f) {
     print_line(str_from(f->help));
 }
 
-static void print_flags(const flag_command *command) {
-    const char *heading = "";
-    for (size_t i = 0; i <= command->n_groups; i++) {
-        const flag_group group = infer_flags_group(command, i);
-        for (const flag *f = group.flags; f->names; f++) {
-            if (!f->help)
-                continue;
-            if (group.title && strcmp(heading, group.title) != 0) {
-                heading = group.title;
-                printf(".SS \"%s\"\n", heading);
-            }
-            print_flag(f);
-        }
-    }
+static void print_title(const char *title) {
+    printf(".SS \"%s\"\n", title);
 }
 
 void infer_flags_print_manual(const flag_command *command) {
@@ -107,7 +95,7 @@ void infer_flags_print_manual(const flag_command *command) {
     puts(".SH DESCRIPTION");
     print_text(command->about);
     puts(".SH OPTIONS");
-    print_flags(command);
+    infer_flags_list(command, print_title, print_flag);
     if (command->epilogue) {
         puts(".SH NOTES");
         print_text(command->epilogue);

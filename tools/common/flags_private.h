@@ -13,6 +13,10 @@ flag_group infer_flags_group(const flag_command *command, size_t index);
 /* The flag that the parser would take `typed` for, or NULL. */
 const flag *infer_flags_find(const flag_command *command, const char *typed);
 
+/* Goes through the flags that have a help text, with each new title before its first. */
+void infer_flags_list(const flag_command *command, void (*on_title)(const char *),
+                      void (*on_flag)(const flag *));
+
 /* These print to stdout. `previous` is the word before the one that is being typed. */
 void infer_flags_print_manual(const flag_command *command);
 void infer_flags_print_completions(const flag_command *command, const char *previous, const char *typed);

@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <limits.h>
 #include <stdio.h>
+#include <unistd.h>
 
 #include "base/error.h"
 #include "base/json.h"
@@ -12,6 +13,11 @@ static infer_status join_path(char path[PATH_MAX], const char *folder, const cha
     if (snprintf(path, PATH_MAX, "%s%s%s", folder ? folder : "", folder ? "/" : "", name) >= PATH_MAX)
         return FAIL(error, INFER_ERROR_IO, "%s: the path is too long", name);
     return INFER_OK;
+}
+
+bool infer_folder_has(const char *folder, const char *name) {
+    char path[PATH_MAX];
+    return join_path(path, folder, name, NULL) == INFER_OK && access(path, F_OK) == 0;
 }
 
 static infer_status read_text(str_buffer *out, const char *path, file_need need, infer_error *error) {

@@ -11,6 +11,8 @@ typedef enum file_need {
     FILE_OPTIONAL /* a file that does not exist is no error */
 } file_need;
 
+bool infer_folder_has(const char *folder, const char *name);
+
 /* Reads `folder`/`name`, or just `name` if `folder` is NULL, through infer_input_decode. The caller frees
  * `out` with infer_str_release; its data is NULL if the file is absent. Messages name the path. */
 infer_status infer_text_file_load(str_buffer *out, const char *folder, const char *name, file_need need,

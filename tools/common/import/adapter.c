@@ -2,13 +2,12 @@
  * such a tensor it does to those of B, and what it does to the columns, to those of A. */
 #include "common/import/adapter.h"
 
-#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 #include "common/import/adapter_config.h"
 #include "common/import/recipe.h"
+#include "common/json_file.h"
 #include "low_rank.h"
 #include "models/adapter_file.h"
 
@@ -52,13 +51,6 @@ typedef struct adapter_import {
 } adapter_import;
 
 /* ---- From a module to its declarations ---- */
-
-static bool mentions(str name, const char *choices) {
-    for (str part; take_choice(&part, &choices);)
-        if (memmem(name.data, name.length, part.data, part.length))
-            return true;
-    return false;
-}
 
 static bool ends_in_words(str name, str ending) {
     return str_ends_with(name, ending) &&
@@ -291,16 +283,11 @@ static infer_status write_file(adapter_import *self, gguf_sink_fn *sink, void *u
     return infer_gguf_write_end(self->writer, error);
 }
 
-static bool has_file(const char *folder, const char *name) {
-    char path[PATH_MAX];
-    return snprintf(path, sizeof path, "%s/%s", folder, name) < PATH_MAX && access(path, F_OK) == 0;
-}
-
 static infer_status import(adapter_import *self, const char *folder, const gguf_file *model,
                            infer_error *error) {
     TRY(infer_models_declare(&self->model, model, &self->memory, error));
     TRY(infer_adapter_config_load(&self->config, folder, error));
-    if (!has_file(folder, WEIGHTS_NAME) && has_file(folder, PICKLE_NAME))
+    if (!infer_folder_has(folder, WEIGHTS_NAME) && infer_folder_has(folder, PICKLE_NAME))
         return FAIL(error, INFER_ERROR_UNSUPPORTED,
                     "%s/" PICKLE_NAME
                     ": PyTorch's .bin files are not read, so save the adapter as safetensors",

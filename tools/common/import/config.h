@@ -40,6 +40,14 @@ static inline bool take_choice(str *choice, const char **rest) {
     return true;
 }
 
+/* Whether any of the choices "a|b" is a part of the name. */
+static inline bool mentions(str name, const char *choices) {
+    for (str part; take_choice(&part, &choices);)
+        if (memmem(name.data, name.length, part.data, part.length))
+            return true;
+    return false;
+}
+
 /* Splits `text` at its first `separator`. False, with all of it in `before`, if there is none. */
 static inline bool split_at(str *before, str *after, str text, char separator) {
     const char *at = memchr(text.data, separator, text.length);

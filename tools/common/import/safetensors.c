@@ -9,7 +9,6 @@
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 #include "base/error.h"
 #include "base/mapped_file.h"
@@ -144,11 +143,6 @@ static bool join_path(char path[PATH_MAX], const char *folder, const char *name)
     return snprintf(path, PATH_MAX, "%s/%s", folder, name) < PATH_MAX;
 }
 
-static bool folder_has(const char *folder, const char *name) {
-    char path[PATH_MAX];
-    return join_path(path, folder, name) && access(path, F_OK) == 0;
-}
-
 /* AutoGPTQ names its file after the settings, as in gptq_model-4bit-128g. False unless there is just one. */
 static bool find_gptq_file(char name[NAME_MAX + 1], const char *folder) {
     DIR *listing = opendir(folder);
@@ -208,16 +202,16 @@ static infer_status load(open_checkpoint *self, const char *folder, const char *
                          infer_error *error) {
     if (only_name)
         TRY(add_shard(self, folder, only_name, error));
-    else if (folder_has(folder, SINGLE_NAME))
+    else if (infer_folder_has(folder, SINGLE_NAME))
         TRY(add_shard(self, folder, SINGLE_NAME, error));
-    else if (folder_has(folder, INDEX_NAME))
+    else if (infer_folder_has(folder, INDEX_NAME))
         TRY(add_indexed_shards(self, folder, error));
     else if (find_gptq_file(self->gptq_name, folder))
         TRY(add_shard(self, folder, self->gptq_name, error));
     else
         return FAIL(error, INFER_ERROR_IO, "%s: has neither " SINGLE_NAME " nor " INDEX_NAME "%s", folder,
-                    folder_has(folder, "pytorch_model.bin") ||
-                            folder_has(folder, "pytorch_model.bin.index.json")
+                    infer_folder_has(folder, "pytorch_model.bin") ||
+                            infer_folder_has(folder, "pytorch_model.bin.index.json")
                         ? "; PyTorch's .bin files are not read, so save the model as safetensors"
                         : "");
     if (!self->tensors || self->view.n_tensors == 0)

@@ -16,11 +16,7 @@ typedef struct source_name {
 /* ---- Finding ---- */
 
 static bool is_ignored(const tensor_import *self, const char *name) {
-    const char *parts = self->config->arch->checkpoint.ignored;
-    for (str part; take_choice(&part, &parts);)
-        if (memmem(name, strlen(name), part.data, part.length))
-            return true;
-    return false;
+    return mentions(str_from(name), self->config->arch->checkpoint.ignored);
 }
 
 infer_status infer_import_find_text_model(tensor_import *self, infer_error *error) {
