@@ -169,7 +169,8 @@ static infer_status parse(json_t **out, str text, infer_error *error) {
     /* It calls a string that it cannot allocate an invalid token, and is silent about the rest. */
     if (errno == ENOMEM || !fault.text[0] || json_error_code(&fault) == json_error_out_of_memory)
         return FAIL_MEMORY(error, "JSON");
-    return FAIL(error, INFER_ERROR_ARGUMENT, "line %d, column %d: %s", fault.line, fault.column, fault.text);
+    return FAIL(error, INFER_ERROR_ARGUMENT, "line %d, column %d: %s%s", fault.line, fault.column, fault.text,
+                json_error_code(&fault) == json_error_invalid_utf8 ? "; save it as UTF-8" : "");
 }
 
 /* Jansson aborts at a fraction if the locale's decimal point has several bytes. It also reads that point from

@@ -79,6 +79,14 @@ class Flags(InferTest):
         self.assertRegex(self.infer(*REPLY, "-f", path).stderr, r"line 2 of \S+notes is not valid UTF-8")
         self.assertEqual(self.infer(*REPLY, "--no-perf", stdin="café".encode()[:-1]).stderr, "")
 
+    def test_json_in_another_encoding_is_refused_by_name(self) -> None:
+        request = as_json({"messages": [{"role": "user", "content": "café"}]})
+        self.assert_error(infer("template", "-m", LLAMA, stdin=request.encode("cp1252")), "line 5", "UTF-8")
+        with Server() as server:  # HTTP's JSON is UTF-8 alone
+            reply = server.request("POST", "/apply-template", request.encode("utf-16"))
+            self.assertEqual(reply.status, 400)
+            self.assertIn("UTF-8", reply.json["error"]["message"])
+
     def test_tokenize_takes_the_bytes(self) -> None:
         for name in ("cr", "utf-8"):
             content = EDITORS[name]("1\n2\n")
