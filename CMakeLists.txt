@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.21)
-project(infer VERSION 0.1.0 LANGUAGES C DESCRIPTION "Runs language models from GGUF files")
+project(infer VERSION 1.0.0 LANGUAGES C DESCRIPTION "Runs language models from GGUF files")
 
 option(INFER_BUILD_PROGRAMS "Build infer, quantize and the examples" ${PROJECT_IS_TOP_LEVEL})
 option(INFER_INSTALL "Give infer rules for installing" ${PROJECT_IS_TOP_LEVEL})

@@ -13,7 +13,7 @@ from ctypes import POINTER, byref, c_char_p, c_int, c_int32, c_size_t, c_uint32,
 
 
 class Error(ctypes.Structure):
-    _fields_ = (("status", c_int), ("message", ctypes.c_char * 508))
+    _fields_ = (("status", c_int32), ("message", ctypes.c_char * 508))
 
 
 class Request(ctypes.Structure):
@@ -36,7 +36,7 @@ TextCallback = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t)
 
 
 def load_library() -> ctypes.CDLL:
-    library = ctypes.CDLL("libinfer.so.0")
+    library = ctypes.CDLL("libinfer.so.1")
     library.infer_model_load.argtypes = (POINTER(c_void_p), c_char_p, c_void_p, POINTER(Error))
     library.infer_generate.argtypes = (
         c_void_p,

@@ -20,6 +20,7 @@ static infer_status fill_adapter(infer_adapter *adapter, const gguf_file *file, 
     char *name = infer_arena_alloc(&adapter->memory, contents.name.length + 1, 1);
     if (!name)
         return FAIL_MEMORY(error, "the adapter");
+    adapter->info.size = sizeof adapter->info;
     adapter->info.name = memcpy(name, contents.name.data, contents.name.length);
     adapter->info.n_matrices = contents.n_pairs;
     for (const adapter_pair *pair = contents.pairs; pair < contents.pairs + contents.n_pairs; pair++) {
@@ -64,11 +65,12 @@ static infer_status require_weights(const infer_model *model, infer_error *error
 }
 
 infer_status infer_adapter_load(infer_adapter **out, const infer_model *model, const char *path,
-                                infer_error *error) {
+                                uint32_t flags, infer_error *error) {
     REQUIRE_ARGUMENT(error, out);
     *out = NULL;
     REQUIRE_ARGUMENT(error, model);
     REQUIRE_ARGUMENT(error, path);
+    TRY(infer_options_check_flags(__func__, flags, 0, error));
     TRY(require_weights(model, error));
     gguf_file *file;
     TRY(infer_gguf_open(&file, path, &(gguf_options){model->allocator}, error));
@@ -79,11 +81,12 @@ infer_status infer_adapter_load(infer_adapter **out, const infer_model *model, c
 }
 
 infer_status infer_adapter_from_memory(infer_adapter **out, const infer_model *model, const void *bytes,
-                                       size_t n_bytes, infer_error *error) {
+                                       size_t n_bytes, uint32_t flags, infer_error *error) {
     REQUIRE_ARGUMENT(error, out);
     *out = NULL;
     REQUIRE_ARGUMENT(error, model);
     REQUIRE_ARGUMENT(error, bytes);
+    TRY(infer_options_check_flags(__func__, flags, 0, error));
     TRY(require_weights(model, error));
     gguf_file *file;
     TRY(infer_gguf_open_bytes(&file, bytes, n_bytes, model->allocator, error));
@@ -112,7 +115,7 @@ static infer_status check_item(const infer_scaled_adapter *item, size_t index, c
         return FAIL(error, INFER_ERROR_ARGUMENT, "adapters[%zu] was loaded for another model", index);
     if (!isfinite(item->scale))
         return FAIL(error, INFER_ERROR_ARGUMENT, "the scale of adapters[%zu] is not finite", index);
-    return infer_options_check_range("infer_scaled_adapter.reserved", item->reserved, 0, 0, error);
+    return infer_options_check_reserved("infer_scaled_adapter", item->reserved, error);
 }
 
 static bool goes_before(infer_scaled_adapter a, infer_scaled_adapter b) {

@@ -56,8 +56,8 @@ static infer_status check_budget(const infer_engine_options *o, infer_error *err
 
 infer_status infer_caches_check_options(const infer_engine_options *o, infer_error *error) {
     TRY(infer_options_check_flags("infer_engine_options", o->flags, INFER_ENGINE_DRAFT_NGRAMS, error));
-    TRY(infer_options_check_range("key_type", o->key_type, 0, INFER_CACHE_Q4_0, error));
-    TRY(infer_options_check_range("value_type", o->value_type, 0, INFER_CACHE_Q4_0, error));
+    TRY(infer_options_check_constant("key_type", o->key_type, INFER_CACHE_Q4_0, error));
+    TRY(infer_options_check_constant("value_type", o->value_type, INFER_CACHE_Q4_0, error));
     if (!(o->attention_sparsity >= 0 && o->attention_sparsity <= 1))
         return FAIL(error, INFER_ERROR_ARGUMENT, "attention's sparsity is a share from 0 to 1, not %g",
                     (double)o->attention_sparsity);

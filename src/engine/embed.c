@@ -20,7 +20,8 @@ static infer_status submit_text(infer_engine *engine, const text_list *list, con
                                 infer_error *error) {
     infer_prompt *prompt;
     TRY(list->query
-            ? infer_prompt_from_pair(&prompt, list->model, *list->query, *text, list->flags, error)
+            ? infer_prompt_from_pair(&prompt, list->model, list->query->data, list->query->length, text->data,
+                                     text->length, list->flags, error)
             : infer_prompt_from_text(&prompt, list->model, text->data, text->length, list->flags, error));
     infer_embedding_request request = list->settings;
     request.tokens = infer_prompt_tokens(&request.n_tokens, prompt);
@@ -88,16 +89,18 @@ infer_status infer_embed(float *out, const infer_model *model, const infer_text 
     return run_list(&list, error);
 }
 
-infer_status infer_rerank(float *scores, const infer_model *model, infer_text query,
+infer_status infer_rerank(float *scores, const infer_model *model, const char *query, size_t query_length,
                           const infer_text *documents, size_t n_documents, uint32_t flags,
-                          infer_error *error) {
+                          const infer_embedding_request *settings, infer_error *error) {
     REQUIRE_ARGUMENT(error, model);
-    TRY(infer_model_require_output(&model->info, INFER_OUTPUT_SCORES, error));
+    text_list list = {model,        &(infer_text){query, query_length}, documents, n_documents, flags,
+                      .out = scores};
+    TRY(infer_options_read(&list.settings, sizeof list.settings, settings, "infer_embedding_request", error));
+    list.settings.pooling = INFER_POOLING_RANK;
+    TRY(infer_pooler_read_request(&(infer_embedding_request){0}, &model->info, &list.settings, error));
     if (n_documents == 0)
         return INFER_OK;
     REQUIRE_ARGUMENT(error, scores);
     REQUIRE_ARGUMENT(error, documents);
-    return run_list(
-        &(text_list){model, &query, documents, n_documents, flags, {sizeof(infer_embedding_request)}, scores},
-        error);
+    return run_list(&list, error);
 }

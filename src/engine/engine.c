@@ -43,8 +43,8 @@ static infer_status fill_engine(infer_engine *e, engine_limits *limits, infer_er
     e->origin =
         (cache_origin){model->hash, infer_hash_settings(model, &e->main.setup, limits->run.activation_bits)};
     const size_t max_outputs = (size_t)limits->scheduler.max_outputs;
-    e->stats =
-        (infer_engine_stats){.n_threads = limits->run.n_threads, .max_step_tokens = limits->run.max_rows};
+    e->stats = (infer_engine_stats){sizeof e->stats, .n_threads = limits->run.n_threads,
+                                    .max_step_tokens = limits->run.max_rows};
     e->events =
         infer_alloc(model->allocator, max_outputs + (size_t)limits->scheduler.max_running, sizeof *e->events);
     e->top = infer_alloc(model->allocator, max_outputs, sizeof *e->top);
@@ -348,17 +348,19 @@ static infer_status transfer_cache(infer_engine *e, infer_write_fn *write, infer
     return status;
 }
 
-infer_status infer_engine_save_cache(infer_engine *engine, infer_write_fn *write, void *user,
+infer_status infer_engine_save_cache(infer_engine *engine, infer_write_fn *write, void *user, uint32_t flags,
                                      infer_error *error) {
     REQUIRE_ARGUMENT(error, engine);
     REQUIRE_ARGUMENT(error, write);
+    TRY(infer_options_check_flags(__func__, flags, 0, error));
     return transfer_cache(engine, write, NULL, user, error);
 }
 
-infer_status infer_engine_load_cache(infer_engine *engine, infer_read_fn *read, void *user,
+infer_status infer_engine_load_cache(infer_engine *engine, infer_read_fn *read, void *user, uint32_t flags,
                                      infer_error *error) {
     REQUIRE_ARGUMENT(error, engine);
     REQUIRE_ARGUMENT(error, read);
+    TRY(infer_options_check_flags(__func__, flags, 0, error));
     return transfer_cache(engine, NULL, read, user, error);
 }
 

@@ -69,19 +69,21 @@ static infer_status compile(infer_grammar **out, const infer_model *model, str s
 }
 
 infer_status infer_grammar_from_gbnf(infer_grammar **out, const infer_model *model, const char *text,
-                                     size_t length, infer_error *error) {
+                                     size_t length, uint32_t flags, infer_error *error) {
     REQUIRE_ARGUMENT(error, out);
     *out = NULL;
     REQUIRE_ARGUMENT(error, model);
     REQUIRE_ARGUMENT(error, text);
+    TRY(infer_options_check_flags(__func__, flags, 0, error));
     return compile(out, model, (str){text, length}, infer_grammar_gbnf, error);
 }
 
 infer_status infer_grammar_from_json_schema(infer_grammar **out, const infer_model *model, const char *text,
-                                            size_t length, infer_error *error) {
+                                            size_t length, uint32_t flags, infer_error *error) {
     REQUIRE_ARGUMENT(error, out);
     *out = NULL;
     REQUIRE_ARGUMENT(error, model);
     REQUIRE_ARGUMENT(error, text);
+    TRY(infer_options_check_flags(__func__, flags, 0, error));
     return compile(out, model, (str){text, length}, read_schema, error);
 }

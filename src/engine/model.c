@@ -8,6 +8,7 @@
 #include "cpu/cpu.h"
 #include "engine/options.h"
 #include "engine/origin.h"
+#include "engine/runner.h"
 #include "engine/sparsity.h"
 #include "sample/sampler.h"
 
@@ -19,6 +20,10 @@ const char *infer_version(void) {
     return INFER_VERSION;
 }
 
+int32_t infer_version_number(void) {
+    return INFER_VERSION_NUMBER;
+}
+
 infer_status infer_model_read_options(infer_model_options *out, const infer_model_options *given,
                                       infer_error *error) {
     TRY(infer_options_read(out, sizeof *out, given, "infer_model_options", error));
@@ -27,8 +32,8 @@ infer_status infer_model_read_options(infer_model_options *out, const infer_mode
     TRY(infer_options_check_range("the number of threads", out->n_threads, 0, MAX_THREADS, error));
     TRY(infer_options_check_range("n_gpu_layers", out->n_gpu_layers, 0, INT32_MAX, error));
     TRY(infer_options_check_range("n_cpu_expert_layers", out->n_cpu_expert_layers, 0, INT32_MAX, error));
-    TRY(infer_options_check_range("infer_model_options.output", out->output, 0, INFER_OUTPUT_SCORES, error));
-    TRY(infer_options_check_range("infer_model_options.reserved", out->reserved, 0, 0, error));
+    TRY(infer_options_check_constant("infer_model_options.output", out->output, INFER_OUTPUT_SCORES, error));
+    TRY(infer_options_check_reserved("infer_model_options", out->reserved, error));
     if (!(out->mlp_sparsity >= 0 && out->mlp_sparsity <= 1))
         return FAIL(error, INFER_ERROR_ARGUMENT, "mlp_sparsity must be from 0 to 1, not %g",
                     (double)out->mlp_sparsity);
@@ -41,6 +46,12 @@ infer_status infer_model_read_options(infer_model_options *out, const infer_mode
     if (out->n_threads == 0)
         out->n_threads = infer_cpu_default_threads();
     return INFER_OK;
+}
+
+infer_status infer_model_check_options(const infer_model_options *options, infer_error *error) {
+    infer_model_options full;
+    TRY(infer_model_read_options(&full, options, error));
+    return infer_engine_read_options(&(infer_engine_options){0}, full.engine_options, error);
 }
 
 /* `*out` is empty if the key is absent, and is followed by a NUL either way. */
@@ -164,9 +175,9 @@ infer_status infer_model_build_graph(graph **out, infer_model_info *info, const 
     *out = built.graph;
     info->n_vocab = built.n_vocab;
     info->n_layers = built.n_layers;
-    info->output = (int32_t)built.output;
+    info->output = (infer_output)built.output;
     info->output_width = built.output_width;
-    info->pooling = (int32_t)choose_pooling(&built);
+    info->pooling = choose_pooling(&built);
     info->is_bidirectional = built.is_mutual;
     info->n_token_types = built.n_token_types;
     info->context_length = built.context_length < MAX_CONTEXT ? built.context_length : MAX_CONTEXT;
@@ -216,6 +227,7 @@ static infer_status load(infer_model *model, const char *path, infer_model_optio
         TRY(infer_devices_open_cpu(devices, options, model->allocator, error));
         options->n_threads = infer_cpu_start_threads(options->n_threads);
     }
+    model->info.size = sizeof model->info;
     model->info.kernel_layer = has_weights ? devices->all[0].backend->name : "";
     model->info.placement = "";
     model->info.n_threads = options->n_threads;
@@ -284,7 +296,7 @@ infer_status infer_model_require_output(const infer_model_info *info, infer_outp
                                            "ranking needs a reranker, loaded with INFER_OUTPUT_SCORES"};
     if (info->output == INFER_OUTPUT_DEFAULT)
         return FAIL(error, INFER_ERROR_ARGUMENT, "the model was loaded with INFER_MODEL_VOCABULARY_ONLY");
-    if (info->output == (int32_t)wanted)
+    if (info->output == wanted)
         return INFER_OK;
     return FAIL(error, INFER_ERROR_UNSUPPORTED, "the model gives %s, not %s; %s", names[info->output],
                 names[wanted], remedies[wanted]);

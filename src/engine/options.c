@@ -23,9 +23,7 @@ infer_status infer_options_read(void *out, size_t size, const void *given, const
         memcpy(out, given, given_size < size ? given_size : size);
     }
     for (size_t i = size; i < given_size; i++)
-        if (((const char *)given)[i] != 0)
-            return FAIL(error, INFER_ERROR_UNSUPPORTED, "%s sets a field that libinfer %s does not have",
-                        name, INFER_VERSION);
+        TRY(infer_options_check_reserved(name, ((const uint8_t *)given)[i], error));
     memcpy(out, &size, sizeof size);
     return INFER_OK;
 }
@@ -48,9 +46,24 @@ infer_status infer_options_check_range(const char *name, int64_t value, int64_t 
     return INFER_OK;
 }
 
+infer_status infer_options_check_constant(const char *name, int32_t value, int32_t highest,
+                                          infer_error *error) {
+    if (value > highest)
+        return FAIL(error, INFER_ERROR_UNSUPPORTED, "%s is %d, which libinfer %s does not know", name, value,
+                    INFER_VERSION);
+    return infer_options_check_range(name, value, 0, highest, error);
+}
+
+infer_status infer_options_check_reserved(const char *name, uint32_t reserved, infer_error *error) {
+    if (reserved != 0)
+        return FAIL(error, INFER_ERROR_UNSUPPORTED, "%s sets a field that libinfer %s does not have", name,
+                    INFER_VERSION);
+    return INFER_OK;
+}
+
 infer_status infer_options_check_flags(const char *name, uint32_t flags, uint32_t highest_flag,
                                        infer_error *error) {
-    if (flags >= 2 * highest_flag)
+    if (flags != 0 && flags / 2 >= highest_flag)
         return FAIL(error, INFER_ERROR_UNSUPPORTED, "%s has a flag that libinfer %s does not know", name,
                     INFER_VERSION);
     return INFER_OK;

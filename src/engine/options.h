@@ -15,6 +15,11 @@ infer_status infer_options_write(void *given, const void *ours, size_t size, con
 
 infer_status infer_options_check_range(const char *name, int64_t value, int64_t min, int64_t max,
                                        infer_error *error);
+
+/* These refuse what only a later version could know. `highest_flag` is 0 if there is none yet. */
+infer_status infer_options_check_constant(const char *name, int32_t value, int32_t highest,
+                                          infer_error *error);
+infer_status infer_options_check_reserved(const char *name, uint32_t reserved, infer_error *error);
 infer_status infer_options_check_flags(const char *name, uint32_t flags, uint32_t highest_flag,
                                        infer_error *error);
 

@@ -18,8 +18,8 @@ infer_status infer_pooler_read_request(infer_embedding_request *out, const infer
     static const char name[] = "infer_embedding_request";
     TRY(infer_options_read(out, sizeof *out, given, name, error));
     TRY(infer_options_check_flags(name, out->flags, INFER_EMBEDDING_NO_NORMALIZE, error));
-    TRY(infer_options_check_range("pooling", out->pooling, 0, INFER_POOLING_NONE, error));
-    TRY(infer_options_check_range("infer_embedding_request.reserved", out->reserved, 0, 0, error));
+    TRY(infer_options_check_constant("pooling", out->pooling, INFER_POOLING_NONE, error));
+    TRY(infer_options_check_reserved(name, out->reserved, error));
     out->pooling = out->pooling == INFER_POOLING_DEFAULT ? info->pooling : out->pooling;
     const bool ranks = out->pooling == INFER_POOLING_RANK;
     TRY(infer_model_require_output(info, ranks ? INFER_OUTPUT_SCORES : INFER_OUTPUT_EMBEDDINGS, error));

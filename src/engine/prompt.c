@@ -119,12 +119,13 @@ static infer_status spell_tokens(str_buffer *text, const infer_model *model, con
 }
 
 infer_status infer_prompt_from_tokens(infer_prompt **out, const infer_model *model, const infer_token *tokens,
-                                      size_t n_tokens, infer_error *error) {
+                                      size_t n_tokens, uint32_t flags, infer_error *error) {
     REQUIRE_ARGUMENT(error, out);
     *out = NULL;
     REQUIRE_ARGUMENT(error, model);
     if (n_tokens > 0)
         REQUIRE_ARGUMENT(error, tokens);
+    TRY(infer_options_check_flags(__func__, flags, 0, error));
     str_buffer text = {model->allocator};
     const infer_status status = spell_tokens(&text, model, tokens, n_tokens, error);
     if (status != INFER_OK) {
@@ -265,19 +266,19 @@ static infer_status join_by_separators(infer_prompt **out, const infer_model *mo
     return keep_if_ok(out, encode_pair(&(*out)->tokens, model, pair, flags, error));
 }
 
-infer_status infer_prompt_from_pair(infer_prompt **out, const infer_model *model, infer_text query,
-                                    infer_text document, uint32_t flags, infer_error *error) {
+infer_status infer_prompt_from_pair(infer_prompt **out, const infer_model *model, const char *query,
+                                    size_t query_length, const char *document, size_t document_length,
+                                    uint32_t flags, infer_error *error) {
     REQUIRE_ARGUMENT(error, out);
     *out = NULL;
     REQUIRE_ARGUMENT(error, model);
-    if (query.length > 0)
-        REQUIRE_ARGUMENT(error, query.data);
-    if (document.length > 0)
-        REQUIRE_ARGUMENT(error, document.data);
+    if (query_length > 0)
+        REQUIRE_ARGUMENT(error, query);
+    if (document_length > 0)
+        REQUIRE_ARGUMENT(error, document);
     TRY(check_text_flags(__func__, model, flags, error));
     TRY(require_tokenizer(model, error));
-    const str pair[2] = {{query.data ? query.data : "", query.length},
-                         {document.data ? document.data : "", document.length}};
+    const str pair[2] = {{query ? query : "", query_length}, {document ? document : "", document_length}};
     return model->rerank_template.length > 0 ? join_by_template(out, model, pair, flags, error)
                                              : join_by_separators(out, model, pair, flags, error);
 }
@@ -293,7 +294,7 @@ infer_status infer_prompt_from_chat(infer_prompt **out, const infer_model *model
     infer_chat full;
     TRY(infer_options_read(&full, sizeof full, chat, "infer_chat", error));
     TRY(infer_options_check_flags("infer_chat", full.flags, INFER_CHAT_OPENAI, error));
-    TRY(infer_options_check_range("infer_chat.reserved", full.reserved, 0, 0, error));
+    TRY(infer_options_check_reserved("infer_chat", full.reserved, error));
 
     rendered_chat rendered;
     reply_rules rules;

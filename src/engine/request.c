@@ -58,7 +58,7 @@ static infer_status check_request(const infer_request *given, const infer_model 
                                   (int64_t)given->n_tokens, error));
     TRY(infer_options_check_range("n_context_tokens", given->n_context_tokens, 0, (int64_t)given->n_tokens,
                                   error));
-    TRY(infer_options_check_range("infer_request.reserved", given->reserved, 0, 0, error));
+    TRY(infer_options_check_reserved("infer_request", given->reserved, error));
     if (given->grammar && given->grammar->tokens != model->grammar_tokens)
         return FAIL(error, INFER_ERROR_ARGUMENT, "the grammar was made for another model");
     for (size_t i = 0; i < given->n_stops; i++)
@@ -151,7 +151,8 @@ static int32_t count_generated(const request *r) {
 }
 
 static infer_event make_event(const request *r, infer_event_kind kind, str text) {
-    return (infer_event){.request = r->id,
+    return (infer_event){.size = sizeof(infer_event),
+                         .request = r->id,
                          .user = r->user,
                          .kind = kind,
                          .text = text.data ? text.data : "",

@@ -47,21 +47,28 @@ static scheduler_limits choose_limits(const infer_engine_options *o, const infer
                               is_mutual};
 }
 
+infer_status infer_engine_read_options(infer_engine_options *out, const infer_engine_options *given,
+                                       infer_error *error) {
+    TRY(infer_options_read(out, sizeof *out, given, "infer_engine_options", error));
+    TRY(infer_options_check_range("the number of threads", out->n_threads, 0, MAX_THREADS, error));
+    TRY(infer_options_check_range("max_step_tokens", out->max_step_tokens, 0, INT32_MAX, error));
+    TRY(infer_options_check_range("max_running", out->max_running, 0, INT32_MAX, error));
+    if (out->activation_bits != 0 && out->activation_bits != 4 && out->activation_bits != 8 &&
+        out->activation_bits != 16)
+        return FAIL(error, INFER_ERROR_ARGUMENT, "activations can have 4, 8 or 16 bits, not %d",
+                    out->activation_bits);
+    TRY(infer_caches_check_options(out, error));
+    TRY(infer_options_check_range("max_draft_tokens", out->max_draft_tokens, 0, INT32_MAX, error));
+    if (!(out->draft_token_cost >= 0 && out->draft_token_cost <= 1))
+        return FAIL(error, INFER_ERROR_ARGUMENT, "draft_token_cost is a share from 0 to 1, not %g",
+                    (double)out->draft_token_cost);
+    return INFER_OK;
+}
+
 infer_status infer_engine_limits(engine_limits *out, const infer_model_info *info,
                                  const infer_engine_options *given, infer_error *error) {
     infer_engine_options o;
-    TRY(infer_options_read(&o, sizeof o, given, "infer_engine_options", error));
-    TRY(infer_options_check_range("the number of threads", o.n_threads, 0, MAX_THREADS, error));
-    TRY(infer_options_check_range("max_step_tokens", o.max_step_tokens, 0, INT32_MAX, error));
-    TRY(infer_options_check_range("max_running", o.max_running, 0, INT32_MAX, error));
-    if (o.activation_bits != 0 && o.activation_bits != 4 && o.activation_bits != 8 && o.activation_bits != 16)
-        return FAIL(error, INFER_ERROR_ARGUMENT, "activations can have 4, 8 or 16 bits, not %d",
-                    o.activation_bits);
-    TRY(infer_caches_check_options(&o, error));
-    TRY(infer_options_check_range("max_draft_tokens", o.max_draft_tokens, 0, INT32_MAX, error));
-    if (!(o.draft_token_cost >= 0 && o.draft_token_cost <= 1))
-        return FAIL(error, INFER_ERROR_ARGUMENT, "draft_token_cost is a share from 0 to 1, not %g",
-                    (double)o.draft_token_cost);
+    TRY(infer_engine_read_options(&o, given, error));
     TRY(check_suits_model(&o, info, error));
     out->options = o;
     out->scheduler = choose_limits(&o, info);

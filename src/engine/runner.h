@@ -15,6 +15,10 @@ typedef struct engine_limits {
     infer_engine_options options; /* as given, and checked */
 } engine_limits;
 
+/* With the checks that need no model. */
+infer_status infer_engine_read_options(infer_engine_options *out, const infer_engine_options *given,
+                                       infer_error *error);
+
 /* Reads n_threads of `info`, and what infer_model_build_graph fills in. */
 infer_status infer_engine_limits(engine_limits *out, const infer_model_info *info,
                                  const infer_engine_options *given, infer_error *error);

@@ -6,17 +6,26 @@
  * that for one prompt, as infer_embed and infer_rerank do for a list of texts.
  *
  * Conventions
- * - The library never aborts, exits or prints. A call that can fail returns a status and, if `error` is not
- *   NULL, writes one line there that names the cause.
+ * - The library never aborts, exits or prints. A call that can fail returns a status and, if it has failed
+ *   and `error` is not NULL, leaves one line there that names the cause.
  * - An object returned through `out` is the caller's to free. On failure `*out` is NULL. The free functions
  *   accept NULL. Pointers from getters are borrowed. Inputs are copied unless their comment says otherwise.
- * - A struct that starts with `size` must have it set to its sizeof. Zero means default in every other
- *   field, and a NULL pointer to options means all defaults. Later versions only append fields.
+ * - Callbacks run on the thread that called the library, and must return, without throwing or jumping out.
  * - The host's floating-point mode changes no result, and is as it was when a call returns.
  * - A count of threads may be lowered to what can run at once.
  * - On a processor with AMX, loading a model asks Linux for that unit, for the whole process and for good.
  *   From then on, sigaltstack needs sysconf(_SC_MINSIGSTKSZ) bytes. An `isa` of "avx512" avoids this.
- * - Text is UTF-8, as a pointer and a length in bytes. Names and paths end in NUL. */
+ * - Text is UTF-8. With a length, which is in bytes, it need not end in NUL; without one it does.
+ *
+ * Later versions keep what is here working, and only add to it. docs/api.md has the promise in full.
+ * - A struct that starts with `size` may grow at its end. The others are final.
+ * - In one that the host fills, `size` must be its sizeof, zero means default in every other field, and a
+ *   NULL pointer to options means all defaults. A default that decides only speed or memory may be retuned.
+ * - In one that the library owns, `size` tells a host with a newer header which fields are there.
+ * - `reserved` fields, and `flags` that have no constants yet, must be 0. A field, flag or constant that the
+ *   library in use does not know is refused with INFER_ERROR_UNSUPPORTED.
+ * - The library may give new constants. Take an unknown status as a failure and an unknown finish reason as
+ *   an end, and pass over an event or a delta of an unknown kind. */
 #ifndef INFER_H
 #define INFER_H
 
@@ -33,14 +42,17 @@ extern "C" {
 #define INFER_API
 #endif
 
-#define INFER_VERSION "0.1.0"
+#define INFER_VERSION        "1.0.0"
+#define INFER_VERSION_NUMBER 1000000 /* major * 1000000 + minor * 1000 + patch */
 
-/* The version of the library in use, which may be newer than INFER_VERSION. */
+/* The version of the library in use, which may differ from the header's. */
 INFER_API const char *infer_version(void);
+INFER_API int32_t infer_version_number(void);
 
 /* ---- Errors and hooks ---- */
 
-typedef enum infer_status {
+typedef int32_t infer_status;
+enum {
     INFER_OK = 0,
     INFER_ERROR_ARGUMENT = 1,    /* the caller passed something invalid */
     INFER_ERROR_MEMORY = 2,      /* an allocation failed, or a memory limit is too small */
@@ -51,15 +63,15 @@ typedef enum infer_status {
     INFER_ERROR_TEMPLATE = 7,    /* the chat template is faulty, or refused the messages */
     INFER_ERROR_CANCELLED = 8,   /* a callback asked to stop */
     INFER_ERROR_DEVICE = 9       /* a GPU failed, or one that was named cannot be used */
-} infer_status;
+};
 
 typedef struct infer_error {
     infer_status status;
-    char message[508]; /* one line, ending in NUL */
+    char message[508]; /* one line for people to read, which may change between versions */
 } infer_error;
 
-/* Serves the library's allocations. It is called on the threads that call the library, never on its workers,
- * and must outlive the objects that use it. */
+/* Serves the library's allocations. It is called on the threads that call the library, several at once if
+ * they share a model, and never on its workers. What `user` points to must outlive the model. */
 typedef struct infer_allocator {
     /* `size` is not 0 and `alignment` is a power of two. Returns NULL on failure. */
     void *(*allocate)(void *user, size_t size, size_t alignment);
@@ -67,10 +79,11 @@ typedef struct infer_allocator {
     void *user;
 } infer_allocator;
 
-typedef enum infer_log_level {
+typedef int32_t infer_log_level;
+enum {
     INFER_LOG_INFO = 0,
     INFER_LOG_WARNING = 1
-} infer_log_level;
+};
 
 typedef void infer_log_fn(void *user, infer_log_level level, const char *message);
 
@@ -92,22 +105,24 @@ enum {
 #define INFER_ALL_LAYERS INT32_MAX
 
 /* What a model computes. It is chosen at loading, which leaves out the weights that only the others need. */
-typedef enum infer_output {
+typedef int32_t infer_output;
+enum {
     INFER_OUTPUT_DEFAULT = 0,    /* what the file was made for */
     INFER_OUTPUT_LOGITS = 1,     /* for generating */
     INFER_OUTPUT_EMBEDDINGS = 2, /* the last hidden states, which every model has */
     INFER_OUTPUT_SCORES = 3      /* of a reranker's classifier */
-} infer_output;
+};
 
 /* How the states of a text's tokens become its embedding. */
-typedef enum infer_pooling {
+typedef int32_t infer_pooling;
+enum {
     INFER_POOLING_DEFAULT = 0, /* the model's */
     INFER_POOLING_MEAN = 1,
     INFER_POOLING_FIRST = 2, /* also known as CLS */
     INFER_POOLING_LAST = 3,
     INFER_POOLING_RANK = 4, /* the classifier's outputs; the one choice under INFER_OUTPUT_SCORES */
     INFER_POOLING_NONE = 5  /* a row for each token */
-} infer_pooling;
+};
 
 typedef struct infer_model_options {
     size_t size;
@@ -118,7 +133,8 @@ typedef struct infer_model_options {
     const char *isa;                  /* highest CPU kernel layer, such as "generic"; NULL: the best here */
     const char *const *overrides;     /* metadata as "KEY=TYPE:VALUE"; TYPE is int, float, bool or str */
     size_t n_overrides;
-    uint32_t flags; /* INFER_MODEL_* */
+    uint32_t flags;      /* INFER_MODEL_* */
+    infer_output output; /* loading fails if the model cannot give it */
     /* The most tokens in one request, reply included. 0: as the model was trained, but lowered, to no less
      * than 8192, where that lets more layers fit on the GPUs. */
     int32_t context_length;
@@ -126,6 +142,7 @@ typedef struct infer_model_options {
     /* Lossy: the share of each dense MLP's neurons, from 0 to 1, that a token after its request's context
      * skips. docs/sparsity.md prices it. */
     float mlp_sparsity;
+    uint32_t reserved;
 
     /* Placement. By default the GPUs take as many of the last layers as fit beside one request's cache and
      * one engine's buffers, and the CPU takes the rest. Without a GPU, the counts are ignored. */
@@ -133,9 +150,6 @@ typedef struct infer_model_options {
     int32_t n_cpu_expert_layers; /* the first so many keep their experts on the CPU, or INFER_ALL_LAYERS */
     const char *devices;         /* the GPUs to use, such as "CUDA0,CUDA2", or "none"; NULL: all that work */
     const struct infer_engine_options *engine_options; /* of the engine to leave room for */
-
-    int32_t output;   /* an infer_output; loading fails if the model cannot give it */
-    int32_t reserved; /* must be 0 */
 } infer_model_options;
 
 /* Loads a GGUF file; for a split model, name the first part. The file must not change while the model
@@ -143,16 +157,21 @@ typedef struct infer_model_options {
 INFER_API infer_status infer_model_load(infer_model **out, const char *path,
                                         const infer_model_options *options, infer_error *error);
 
-/* Free the model's engines, prompts, grammars and adapters first. */
+/* Refuses, as loading and infer_engine_create would, what is wrong with the options and their engine_options
+ * whatever the model is. It opens no file or device, so a host can ask before it fetches one. */
+INFER_API infer_status infer_model_check_options(const infer_model_options *options, infer_error *error);
+
+/* Free the model's engines, prompts, reply parsers, grammars and adapters first. */
 INFER_API void infer_model_free(infer_model *model);
 
 /* With INFER_MODEL_VOCABULARY_ONLY, what describes the weights is zero or empty. */
 typedef struct infer_model_info {
+    size_t size;
     const char *name;          /* never NULL, but may be empty */
     const char *architecture;  /* as the file names it, such as "llama" */
     const char *chat_template; /* NULL if the file has none */
     const char *kernel_layer;  /* the CPU layer in use, such as "avx2" */
-    const char *placement;     /* one line that says what runs where */
+    const char *placement;     /* one line for people to read, that says what runs where */
     uint64_t n_parameters;
     uint64_t weight_bytes; /* of all tensors, as the file stores them */
     int32_t n_vocab;       /* tokens in the vocabulary, and values in a row of logits */
@@ -164,11 +183,11 @@ typedef struct infer_model_info {
     infer_token bos_token; /* -1 if there is none */
     infer_token eos_token; /* likewise */
     int32_t adds_bos;      /* nonzero if text is to start with bos_token */
-    int32_t output;        /* the infer_output in force */
+    infer_output output;   /* never INFER_OUTPUT_DEFAULT */
     int32_t output_width;  /* the values in a row of logits, in an embedding, or from the classifier */
-    /* An infer_pooling: RANK for scores, or else the file's. If it names none, MEAN for a bidirectional model
-     * and LAST for the rest. */
-    int32_t pooling;
+    /* RANK for scores, or else the file's. If it names none, MEAN for a bidirectional model and LAST for the
+     * rest. */
+    infer_pooling pooling;
     int32_t is_bidirectional; /* nonzero if tokens see later ones too, so that a text must fit in one step */
     int32_t n_token_types;    /* above 1 if the model marks the tokens of a pair's second text */
 } infer_model_info;
@@ -178,7 +197,7 @@ INFER_API const infer_model_info *infer_model_get_info(const infer_model *model)
 
 /* The texts are for people to read, and all but the name may change between versions. */
 typedef struct infer_device_info {
-    size_t size;             /* set by the library */
+    size_t size;
     const char *name;        /* "CPU", "CUDA0" */
     const char *description; /* the CPU's kernel layer, or the GPU's model */
     const char *work;        /* such as "layers 8-31, output"; empty if it has none */
@@ -200,7 +219,8 @@ typedef struct infer_prompt infer_prompt;
 enum {
     INFER_TEXT_NO_BOS = 1 << 0,        /* omit the BOS and EOS tokens that the vocabulary would add */
     INFER_TEXT_PARSE_CONTROL = 1 << 1, /* a control token spelled in the text becomes that token */
-    INFER_TEXT_TRUNCATE = 1 << 2 /* drop the last tokens until the context holds it, but keep a closing EOS */
+    INFER_TEXT_TRUNCATE = 1 << 2,      /* drop what the context cannot hold, but keep a closing EOS */
+    INFER_TEXT_MUST_FIT = 1 << 3       /* or fail with INFER_ERROR_CONTEXT, without reading to the end */
 };
 
 /* Tokenizes text as it is, without a template. Invalid UTF-8 is accepted. */
@@ -210,19 +230,16 @@ INFER_API infer_status infer_prompt_from_text(infer_prompt **out, const infer_mo
 /* Detokenizes. The text spells control tokens, lacks the spaces that tokenizing would add, and may be invalid
  * UTF-8. A token outside the vocabulary is INFER_ERROR_ARGUMENT. */
 INFER_API infer_status infer_prompt_from_tokens(infer_prompt **out, const infer_model *model,
-                                                const infer_token *tokens, size_t n_tokens,
+                                                const infer_token *tokens, size_t n_tokens, uint32_t flags,
                                                 infer_error *error);
-
-typedef struct infer_text {
-    const char *data;
-    size_t length;
-} infer_text;
 
 /* Joins a query and a document for a reranker: by the file's rerank template, or else by the vocabulary's
  * separators. INFER_TEXT_TRUNCATE cuts the end of what fills a template, and otherwise the longer text. */
-INFER_API infer_status infer_prompt_from_pair(infer_prompt **out, const infer_model *model, infer_text query,
-                                              infer_text document, uint32_t flags, infer_error *error);
+INFER_API infer_status infer_prompt_from_pair(infer_prompt **out, const infer_model *model, const char *query,
+                                              size_t query_length, const char *document,
+                                              size_t document_length, uint32_t flags, infer_error *error);
 
+/* A message of plain text. One with more, such as tool calls, goes in request_json. */
 typedef struct infer_message {
     const char *role; /* "system", "user", "assistant" */
     const char *content;
@@ -234,7 +251,8 @@ enum {
     /* Read request_json as a server does: check `tools`, `tool_choice`, `parallel_tool_calls` and
      * `response_format`, keep them for the reply's grammar and parser, and rewrite the messages into the
      * forms that the template knows. Without it, the text is what transformers renders. */
-    INFER_CHAT_OPENAI = 1 << 1
+    INFER_CHAT_OPENAI = 1 << 1,
+    INFER_CHAT_MUST_FIT = 1 << 2 /* as INFER_TEXT_MUST_FIT */
 };
 
 typedef struct infer_chat {
@@ -250,7 +268,7 @@ typedef struct infer_chat {
     size_t template_source_length;
     int64_t unix_time; /* what the template sees as now; 0: the clock */
     uint32_t flags;    /* INFER_CHAT_* */
-    uint32_t reserved; /* must be 0 */
+    uint32_t reserved;
 } infer_chat;
 
 /* Renders a conversation and tokenizes it. Only the template can produce control tokens: one that is spelled
@@ -273,12 +291,14 @@ typedef struct infer_grammar infer_grammar;
 /* From GBNF, whose rule `root` is the whole reply. A fault is INFER_ERROR_ARGUMENT, with its line and column,
  * and so is a grammar that nothing satisfies. One that is too large is INFER_ERROR_UNSUPPORTED. */
 INFER_API infer_status infer_grammar_from_gbnf(infer_grammar **out, const infer_model *model,
-                                               const char *text, size_t length, infer_error *error);
+                                               const char *text, size_t length, uint32_t flags,
+                                               infer_error *error);
 
 /* Likewise from a JSON Schema, under which the reply is then valid. A keyword that cannot be enforced is
  * INFER_ERROR_UNSUPPORTED, with its name and path. */
 INFER_API infer_status infer_grammar_from_json_schema(infer_grammar **out, const infer_model *model,
-                                                      const char *text, size_t length, infer_error *error);
+                                                      const char *text, size_t length, uint32_t flags,
+                                                      infer_error *error);
 
 /* For the reply to a prompt that was made with INFER_CHAT_OPENAI: free reasoning, if the model reasons, and
  * then the calls or the answer that the request allows. If it allows anything, this succeeds and `*out` is
@@ -298,16 +318,18 @@ typedef struct infer_adapter infer_adapter;
 /* Loads a GGUF adapter onto the model's devices; the file is not needed afterwards. One that does not suit
  * the model is INFER_ERROR_FORMAT, and one that changes what cannot be adapted INFER_ERROR_UNSUPPORTED. */
 INFER_API infer_status infer_adapter_load(infer_adapter **out, const infer_model *model, const char *path,
-                                          infer_error *error);
+                                          uint32_t flags, infer_error *error);
 
 /* Likewise from the bytes of such a file. */
 INFER_API infer_status infer_adapter_from_memory(infer_adapter **out, const infer_model *model,
-                                                 const void *bytes, size_t n_bytes, infer_error *error);
+                                                 const void *bytes, size_t n_bytes, uint32_t flags,
+                                                 infer_error *error);
 
 /* Any thread may call it, even while requests use the adapter: they keep it alive until they are over. */
 INFER_API void infer_adapter_free(infer_adapter *adapter);
 
 typedef struct infer_adapter_info {
+    size_t size;
     const char *name; /* never NULL, but may be empty */
     uint64_t n_parameters;
     uint64_t weight_bytes; /* that it holds, on all devices */
@@ -321,8 +343,8 @@ INFER_API const infer_adapter_info *infer_adapter_get_info(const infer_adapter *
 /* The adapters of a request add up, to the same bits in any order. */
 typedef struct infer_scaled_adapter {
     const infer_adapter *adapter;
-    float scale;      /* 1: as it was trained; 0: off */
-    int32_t reserved; /* must be 0 */
+    float scale; /* 1: as it was trained; 0: off */
+    uint32_t reserved;
 } infer_scaled_adapter;
 
 /* The limits for one request, on the adapters that are not off. Each rank counts as a multiple of 16. */
@@ -366,11 +388,12 @@ INFER_API infer_status infer_model_default_sampling(infer_sampling *out, const i
 typedef struct infer_engine infer_engine;
 typedef uint64_t infer_request_id; /* never 0, and never reused by an engine */
 
-typedef enum infer_cache_type {
+typedef int32_t infer_cache_type;
+enum {
     INFER_CACHE_F16 = 0,
     INFER_CACHE_Q8_0 = 1,
     INFER_CACHE_Q4_0 = 2
-} infer_cache_type;
+};
 
 enum {
     /* Requests may outgrow the context. The cache is held to budget_tokens, or else to the context, and
@@ -396,7 +419,7 @@ typedef struct infer_engine_options {
     uint64_t max_reuse_bytes;
 
     /* The lossy options, which docs/long-context.md prices. All but the types act on full attention alone. */
-    int32_t key_type, value_type; /* infer_cache_type. For quantized keys, creation runs 128 tokens. */
+    infer_cache_type key_type, value_type; /* for quantized keys, creation runs 128 tokens */
     /* "auto", "window", "sepllm", "fastgen", "compactor", "kvcompose" or "random". It needs one of the
      * budgets. NULL: "auto" if there is a budget, but "window" for endless streams. */
     const char *eviction_policy;
@@ -418,11 +441,11 @@ typedef struct infer_engine_options {
     float draft_token_cost;
 } infer_engine_options;
 
-/* On the CPU, logits depend on the model, its kernel layer, a request's adapters, activation_bits and the
- * lossy options. They do not depend on the other options, on what else the engine is running, or on what it
- * has cached. On a GPU their last bits do. The same calls then give the same bits under the same placement
- * and step size. Both follow the free GPU memory, unless n_gpu_layers and context_length are set and one GPU
- * has room for them.
+/* On the CPU, logits depend on the library's version, the model, its kernel layer, a request's adapters,
+ * activation_bits and the lossy options. They do not depend on the other options, on what else the engine is
+ * running, or on what it has cached. On a GPU their last bits do. The same calls then give the same bits
+ * under the same placement and step size. Both follow the free GPU memory, unless n_gpu_layers and
+ * context_length are set and one GPU has room for them.
  *
  * The same holds for embeddings and scores. Drafts need a model that gives logits, and the lossy options one
  * that is not bidirectional; otherwise creation fails with INFER_ERROR_UNSUPPORTED.
@@ -435,14 +458,13 @@ INFER_API infer_status infer_engine_create(infer_engine **out, const infer_model
 INFER_API void infer_engine_free(infer_engine *engine);
 
 enum {
-    INFER_REQUEST_PROMPT_ONLY = 1 << 0, /* read the prompt and generate nothing */
-    INFER_REQUEST_PROMPT_LOGITS =
-        1 << 1,                      /* report INFER_EVENT_PROMPT, from first_prompt_event on, with logits */
-    INFER_REQUEST_LOGPROBS = 1 << 2, /* fill in `logprob` and `top` of each event */
-    INFER_REQUEST_IGNORE_EOS = 1 << 3,   /* go on past end-of-generation tokens */
-    INFER_REQUEST_SHOW_CONTROL = 1 << 4, /* spell control tokens in the text */
-    INFER_REQUEST_NO_REUSE = 1 << 5,     /* compute the whole prompt even if its start is cached */
-    INFER_REQUEST_LOGITS = 1 << 6        /* fill in `logits` of each event, which costs a GPU a copy */
+    INFER_REQUEST_PROMPT_ONLY = 1 << 0,   /* read the prompt and generate nothing */
+    INFER_REQUEST_PROMPT_LOGITS = 1 << 1, /* INFER_EVENT_PROMPT from first_prompt_event on, with logits */
+    INFER_REQUEST_LOGPROBS = 1 << 2,      /* fill in `logprob` and `top` of each event */
+    INFER_REQUEST_IGNORE_EOS = 1 << 3,    /* go on past end-of-generation tokens */
+    INFER_REQUEST_SHOW_CONTROL = 1 << 4,  /* spell control tokens in the text */
+    INFER_REQUEST_NO_REUSE = 1 << 5,      /* compute the whole prompt even if its start is cached */
+    INFER_REQUEST_LOGITS = 1 << 6         /* fill in `logits` of each event, which costs a GPU a copy */
 };
 
 #define INFER_MAX_TOP_LOGPROBS 32
@@ -462,7 +484,7 @@ typedef struct infer_request {
     /* The start of the prompt that is its context, for budget_share and the sparsities. The rest, such as
      * a question, is read as the reply is. 0: all but the last token. */
     int32_t n_context_tokens;
-    int32_t reserved; /* must be 0 */
+    uint32_t reserved;
     /* What the reply must match, or NULL. It can end by an end-of-generation token only where the grammar
      * does, but max_tokens and the stops may cut it short. If no token fits, this request alone fails. */
     const infer_grammar *grammar;
@@ -485,11 +507,11 @@ typedef struct infer_embedding_request {
     /* At least one. For scores, those after the first separator are the second text of a pair. */
     const infer_token *tokens;
     size_t n_tokens;
-    void *user;           /* comes back in the event */
-    uint32_t flags;       /* INFER_EMBEDDING_* */
-    int32_t pooling;      /* an infer_pooling */
+    void *user;     /* comes back in the event */
+    uint32_t flags; /* INFER_EMBEDDING_* */
+    infer_pooling pooling;
     int32_t n_dimensions; /* keep the first so many values of a row, before it is normalized; 0: all */
-    int32_t reserved;     /* must be 0 */
+    uint32_t reserved;
     const infer_scaled_adapter *adapters; /* the list is copied */
     size_t n_adapters;
 } infer_embedding_request;
@@ -523,18 +545,20 @@ INFER_API void infer_engine_limit_step_tokens(infer_engine *engine, int32_t n_to
  * none. */
 INFER_API void infer_engine_cancel(infer_engine *engine, infer_request_id id);
 
-typedef enum infer_event_kind {
+typedef int32_t infer_event_kind;
+enum {
     INFER_EVENT_PROMPT = 0,  /* the prediction after a prompt's token, unless the reply starts there */
     INFER_EVENT_TOKEN = 1,   /* a generated token, the end-of-generation token included */
     INFER_EVENT_FINISHED = 2 /* a request's last event */
-} infer_event_kind;
+};
 
-typedef enum infer_finish_reason {
+typedef int32_t infer_finish_reason;
+enum {
     INFER_FINISH_NONE = 0,
     INFER_FINISH_STOP = 1,   /* an end-of-generation token or a stop string */
     INFER_FINISH_LENGTH = 2, /* max_tokens, a full context, INFER_REQUEST_PROMPT_ONLY, or an embedding */
     INFER_FINISH_ERROR = 3   /* this request alone failed: see the event's `error` */
-} infer_finish_reason;
+};
 
 typedef struct infer_logprob {
     infer_token token;
@@ -542,6 +566,7 @@ typedef struct infer_logprob {
 } infer_logprob;
 
 typedef struct infer_event {
+    size_t size;
     infer_request_id request;
     void *user;
     infer_event_kind kind;
@@ -551,6 +576,7 @@ typedef struct infer_event {
      * still become a stop string is held back. */
     const char *text;
     size_t text_length;
+    size_t n_held_bytes; /* for TOKEN: of the reply so far, what is held back */
     /* For PROMPT and TOKEN: the model's output at `position`, before any sampling stage. */
     const float *logits;      /* [n_vocab]; NULL without INFER_REQUEST_LOGITS or _PROMPT_LOGITS */
     const infer_logprob *top; /* [n_top], likeliest first */
@@ -570,24 +596,22 @@ typedef struct infer_event {
     float score;
     const float *embedding; /* [n_embedding_rows][embedding_width]; scores are never normalized */
     int32_t n_embedding_rows, embedding_width;
-
-    size_t n_held_bytes; /* for TOKEN: of the reply so far, what is held back for the stop strings */
 } infer_event;
 
 /* The next event of the last step, or NULL. It and what it points to are valid until the next step, or until
- * its request is cancelled. Submitting and cancelling between events is allowed. */
+ * its request is cancelled or the engine freed. Submitting and cancelling between events is allowed. */
 INFER_API const infer_event *infer_engine_next_event(infer_engine *engine);
 
 typedef struct infer_engine_stats {
-    uint64_t cache_bytes; /* in the pages and states now held */
-    int32_t n_requests;   /* submitted, and neither finished nor cancelled */
-    int32_t n_running;    /* those of them that hold cache */
-    int32_t n_threads;
-    int32_t max_step_tokens;
+    size_t size;
+    int32_t n_threads, max_step_tokens;           /* as they are in force */
+    int32_t n_requests;                           /* submitted, and neither finished nor cancelled */
+    int32_t n_running;                            /* those of them that hold cache */
+    uint64_t cache_bytes;                         /* in the pages and states now held */
+    uint64_t kept_cache_bytes;                    /* of those, what is held only for later requests' sake */
     uint64_t draft_cache_bytes;                   /* that the draft model holds besides */
     uint64_t n_drafted_tokens, n_accepted_tokens; /* over all requests so far */
-    uint64_t kept_cache_bytes; /* of cache_bytes, what is held only for later requests' sake */
-    int64_t n_step_tokens;     /* that the last step computed */
+    int64_t n_step_tokens;                        /* that the last step computed */
 } infer_engine_stats;
 
 /* Valid as long as the engine, and kept up to date by it. */
@@ -605,21 +629,26 @@ INFER_API infer_status infer_reply_parser_create(infer_reply_parser **out, const
 INFER_API void infer_reply_parser_free(infer_reply_parser *parser);
 
 /* Takes each event of a request without INFER_REQUEST_SHOW_CONTROL, even one with no text, and replaces the
- * deltas with those that it settles. It reads only `kind`, `token`, the text and `n_held_bytes`. No text is
- * an error, but an event after INFER_EVENT_FINISHED is. After INFER_ERROR_MEMORY, every call fails. */
+ * deltas with those that it settles. No text is an error, but an event after INFER_EVENT_FINISHED is. After
+ * INFER_ERROR_MEMORY, every call fails.
+ *
+ * A host may copy an event or make one up: no version reads more than `kind`, `token`, the text and
+ * `n_held_bytes`. */
 INFER_API infer_status infer_reply_parser_feed(infer_reply_parser *parser, const infer_event *event,
                                                infer_error *error);
 
-typedef enum infer_delta_kind {
+typedef int32_t infer_delta_kind;
+enum {
     INFER_DELTA_CONTENT = 0,
     INFER_DELTA_REASONING = 1,
     INFER_DELTA_CALL = 2,     /* a call begins, and the text is the tool's whole name */
     INFER_DELTA_CALL_ID = 3,  /* the whole id, if the model wrote one; it may follow the arguments */
     INFER_DELTA_ARGUMENTS = 4 /* more of a JSON object, which stays unclosed if the reply is cut off */
-} infer_delta_kind;
+};
 
 /* Joined by kind and call, deltas give the same texts however the reply was divided among events. */
 typedef struct infer_delta {
+    size_t size;
     infer_delta_kind kind;
     int32_t call;     /* counted from 0; -1 for content and reasoning */
     const char *text; /* whole characters, and at least one */
@@ -640,13 +669,13 @@ typedef size_t infer_read_fn(void *user, void *bytes, size_t n_bytes);
 /* Writes all the caches that the engine keeps for reuse. An engine's first save or load reads the model's
  * whole file, to tell it from others. The callback must not use the engine. */
 INFER_API infer_status infer_engine_save_cache(infer_engine *engine, infer_write_fn *write, void *user,
-                                               infer_error *error);
+                                               uint32_t flags, infer_error *error);
 
 /* Adds saved caches to those that the engine keeps, or on failure none. INFER_ERROR_FORMAT means that they
  * are damaged, or were made by another model, kernel layer or GPU, or with other options on which logits
- * depend. INFER_ERROR_UNSUPPORTED means that the bytes are something else, or from a later version. */
+ * depend. INFER_ERROR_UNSUPPORTED means that the bytes are something else, or in a later format. */
 INFER_API infer_status infer_engine_load_cache(infer_engine *engine, infer_read_fn *read, void *user,
-                                               infer_error *error);
+                                               uint32_t flags, infer_error *error);
 
 /* ---- Profiles: where the time of an engine's steps goes ---- */
 
@@ -658,7 +687,7 @@ INFER_API void infer_engine_stop_profile(infer_engine *engine);
  * "launch" (with the copies between devices) and "sample". The labels are for people to read, and may change
  * between versions. */
 typedef struct infer_profile_entry {
-    size_t size;        /* set by the library */
+    size_t size;
     const char *op;     /* such as "linear" or "attention" */
     const char *kernel; /* of its products with weights, or else empty */
     const char *shape;  /* such as "Q4_0 2048+512+512 x 2048"; may be empty */
@@ -697,6 +726,11 @@ INFER_API infer_status infer_generate(const infer_model *model, const char *text
                                       const infer_request *settings, infer_text_fn *on_text,
                                       infer_error *error);
 
+typedef struct infer_text {
+    const char *data;
+    size_t length;
+} infer_text;
+
 /* Fills `out`, [n_texts][n_dimensions, or else the model's output_width]. `flags` are INFER_TEXT_*.
  * `settings` may be NULL; its tokens and `user` are ignored, and its pooling cannot be INFER_POOLING_NONE. If
  * one text fails, the call does, and the message gives its index. */
@@ -704,9 +738,11 @@ INFER_API infer_status infer_embed(float *out, const infer_model *model, const i
                                    size_t n_texts, uint32_t flags, const infer_embedding_request *settings,
                                    infer_error *error);
 
-/* Likewise fills `scores`, [n_documents], with the relevance of each to the query. Higher is better. */
-INFER_API infer_status infer_rerank(float *scores, const infer_model *model, infer_text query,
-                                    const infer_text *documents, size_t n_documents, uint32_t flags,
+/* Likewise fills `scores`, [n_documents], with the relevance of each to the query. Higher is better.
+ * The pooling of `settings` is ignored too. */
+INFER_API infer_status infer_rerank(float *scores, const infer_model *model, const char *query,
+                                    size_t query_length, const infer_text *documents, size_t n_documents,
+                                    uint32_t flags, const infer_embedding_request *settings,
                                     infer_error *error);
 
 #ifdef __cplusplus

@@ -18,7 +18,7 @@ static infer_adapter *load_adapter(const infer_model *model, const char *name) {
     snprintf(relative, sizeof relative, "adapters/%s", name);
     infer_adapter *adapter;
     infer_error error;
-    assert_ok(infer_adapter_load(&adapter, model, tiny_model_path(relative).text, &error), error);
+    assert_ok(infer_adapter_load(&adapter, model, tiny_model_path(relative).text, 0, &error), error);
     return adapter;
 }
 
@@ -167,11 +167,11 @@ static void a_full_or_failing_gpu_is_an_error(void **state) {
     infer_adapter *adapter;
     infer_error error;
     fake_gpus.memory_bytes = fake_gpus.used_bytes[0];
-    assert_int_equal(infer_adapter_load(&adapter, model, path.text, &error), INFER_ERROR_MEMORY);
+    assert_int_equal(infer_adapter_load(&adapter, model, path.text, 0, &error), INFER_ERROR_MEMORY);
     assert_contains(error.message, "-ngl");
     fake_gpus.memory_bytes = 1 << 30;
     fake_gpus.fail_at = fake_gpus.n_calls + 3;
-    assert_int_equal(infer_adapter_load(&adapter, model, path.text, &error), INFER_ERROR_DEVICE);
+    assert_int_equal(infer_adapter_load(&adapter, model, path.text, 0, &error), INFER_ERROR_DEVICE);
     infer_model_free(model);
     fake_gpus_reset(0, 0);
 }
@@ -231,7 +231,7 @@ static void kept_and_saved_caches_serve_only_their_own_mix(void **state) {
     assert_int_equal(expect_together(&expected, engine, &m), N_PROMPT - 1);
     str_buffer saved = {0};
     infer_error error;
-    assert_ok(infer_engine_save_cache(engine, append_bytes, &saved, &error), error);
+    assert_ok(infer_engine_save_cache(engine, append_bytes, &saved, 0, &error), error);
     infer_engine_free(engine);
     close_model(&m);
 
@@ -242,7 +242,8 @@ static void kept_and_saved_caches_serve_only_their_own_mix(void **state) {
         m.mixes[mix][1] = first;
     }
     engine = create_engine(m.model, (infer_engine_options){0});
-    assert_ok(infer_engine_load_cache(engine, take_bytes, &(str){saved.data, saved.length}, &error), error);
+    assert_ok(infer_engine_load_cache(engine, take_bytes, &(str){saved.data, saved.length}, 0, &error),
+              error);
     assert_int_equal(expect_together(&expected, engine, &m), N_PROMPT - 1);
     infer_request request = make_request(0, N_PROMPT, 1);
     request.adapters = &(infer_scaled_adapter){m.adapters[0], nextafterf(1, 2)};
@@ -310,9 +311,9 @@ static infer_status load_and_generate(const infer_allocator *allocator, void *by
     infer_adapter *a = NULL, *b = NULL;
     infer_status status = infer_model_load(&model, tiny_model_path("gemma3").text, &options, NULL);
     if (status == INFER_OK)
-        status = infer_adapter_load(&a, model, tiny_model_path("adapters/gemma3").text, NULL);
+        status = infer_adapter_load(&a, model, tiny_model_path("adapters/gemma3").text, 0, NULL);
     if (status == INFER_OK)
-        status = infer_adapter_from_memory(&b, model, file->data, file->length, NULL);
+        status = infer_adapter_from_memory(&b, model, file->data, file->length, 0, NULL);
     const infer_request settings = {sizeof settings, .max_tokens = 2,
                                     .adapters = (infer_scaled_adapter[]){{a, 1}, {b, 2}}, .n_adapters = 2};
     if (status == INFER_OK)
@@ -363,9 +364,9 @@ static infer_status load_spec(infer_adapter **out, const infer_model *model, fil
     assert_ok(infer_gguf_write_header(writer, infer_gguf_sink_buffer, &bytes, error), *error);
     for (int64_t i = 0; i < rank * (n_in + n_out); i++)
         assert_ok(infer_gguf_write_data(writer, &s.weight, sizeof s.weight, error), *error);
-    assert_int_equal(infer_adapter_from_memory(out, model, bytes.data, bytes.length / 2, NULL),
+    assert_int_equal(infer_adapter_from_memory(out, model, bytes.data, bytes.length / 2, 0, NULL),
                      INFER_ERROR_FORMAT);
-    const infer_status status = infer_adapter_from_memory(out, model, bytes.data, bytes.length, error);
+    const infer_status status = infer_adapter_from_memory(out, model, bytes.data, bytes.length, 0, error);
     infer_str_release(&bytes);
     infer_gguf_writer_free(writer);
     return status;
@@ -431,7 +432,10 @@ static void bad_arguments_are_refused(void **state) {
     expect_refusal(engine, NULL, 1, "adapters is NULL");
     expect_refusal(engine, (infer_scaled_adapter[]){{a, 1}, {NULL, 1}}, 2, "adapters[1] is NULL");
     expect_refusal(engine, &(infer_scaled_adapter){a, INFINITY}, 1, "not finite");
-    expect_refusal(engine, &(infer_scaled_adapter){a, 1, 1}, 1, "reserved");
+    const infer_request later = {sizeof later, (infer_token[]){1}, 1,
+                                 .adapters = &(infer_scaled_adapter){a, 1, 1}, .n_adapters = 1};
+    assert_int_equal(infer_engine_submit(NULL, engine, &later, NULL), INFER_ERROR_UNSUPPORTED);
+    assert_int_equal(infer_adapter_get_info(a)->size, sizeof(infer_adapter_info));
     expect_refusal(engine, other.mixes[1], 1, "another model");
     infer_adapter_free(wide);
     infer_engine_free(engine);
@@ -441,8 +445,8 @@ static void bad_arguments_are_refused(void **state) {
     const test_path path = tiny_model_path("adapters/llama");
     infer_model *vocabulary = load_model(tiny_model_path("llama").text,
                                          (infer_model_options){.flags = INFER_MODEL_VOCABULARY_ONLY});
-    assert_int_equal(infer_adapter_load(&a, vocabulary, path.text, NULL), INFER_ERROR_ARGUMENT);
-    assert_int_equal(infer_adapter_load(&a, NULL, path.text, NULL), INFER_ERROR_ARGUMENT);
+    assert_int_equal(infer_adapter_load(&a, vocabulary, path.text, 0, NULL), INFER_ERROR_ARGUMENT);
+    assert_int_equal(infer_adapter_load(&a, NULL, path.text, 0, NULL), INFER_ERROR_ARGUMENT);
     assert_null(infer_adapter_get_info(a));
     infer_model_free(vocabulary);
 }

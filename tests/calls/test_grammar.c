@@ -366,7 +366,7 @@ static void events_count_what_a_stop_string_holds_back(void **state) {
     const char *source = "root ::= \"a\" <|im_start|> \"bd\"";
     infer_grammar *grammar;
     infer_error error;
-    assert_ok(infer_grammar_from_gbnf(&grammar, model, source, strlen(source), &error), error);
+    assert_ok(infer_grammar_from_gbnf(&grammar, model, source, strlen(source), 0, &error), error);
     const infer_logit_bias bytes[] = {{'a', 100}, {'b', 100}, {'d', 100}};
     const infer_sampling sampling = {sizeof sampling, .logit_biases = bytes, .n_logit_biases = COUNT(bytes)};
     infer_request request = make_request(0, 4, 4);

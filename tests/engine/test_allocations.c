@@ -108,7 +108,7 @@ static void open_session(session *s, const char *model) {
     *s = (session){0};
     counting_allocator_init(&s->lasting);
     s->model = load_model(tiny_model_path(model).text, (infer_model_options){.allocator = &s->lasting.hook});
-    assert_ok(infer_grammar_from_gbnf(&s->grammar, s->model, "root ::= [a-z]+", 15, &error), error);
+    assert_ok(infer_grammar_from_gbnf(&s->grammar, s->model, "root ::= [a-z]+", 15, 0, &error), error);
 }
 
 static void close_session(session *s) {
@@ -134,7 +134,7 @@ static infer_status make_prompts(session *s) {
     RETRY(
         infer_prompt_from_text(&prompt, s->model, text.data, text.length, INFER_TEXT_PARSE_CONTROL, &error));
     note_prompt(s, prompt);
-    RETRY(infer_prompt_from_tokens(&prompt, s->model, make_request(0, 99, 0).tokens, 99, &error));
+    RETRY(infer_prompt_from_tokens(&prompt, s->model, make_request(0, 99, 0).tokens, 99, 0, &error));
     note_prompt(s, prompt);
     RETRY(infer_prompt_from_chat(&prompt, s->model, &chat, &error));
     note_prompt(s, prompt);
@@ -176,7 +176,7 @@ static infer_status follow_a_schema(session *s) {
                          "{\"minimum\": 0.5}}, \"required\": [\"a\"], \"type\": \"object\"}";
     infer_grammar *grammar;
     RETRY(infer_engine_create(&s->engine, s->model, &s->options, &error));
-    RETRY(infer_grammar_from_json_schema(&grammar, s->model, schema, strlen(schema), &error));
+    RETRY(infer_grammar_from_json_schema(&grammar, s->model, schema, strlen(schema), 0, &error));
     const infer_status status = begin_turn(s, 0, grammar);
     infer_grammar_free(grammar);
     return status == INFER_OK ? finish_turns(s) : status;
@@ -203,13 +203,13 @@ static infer_status generate(session *s) {
 
 static infer_status save_anew(str_buffer *saved, session *s) {
     saved->length = 0;
-    return infer_engine_save_cache(s->saver, append_bytes, saved, &error);
+    return infer_engine_save_cache(s->saver, append_bytes, saved, 0, &error);
 }
 
 static infer_status move_caches(str_buffer *saved, session *s) {
     RETRY(save_anew(saved, s));
     s->outcomes[1] = infer_hash(0, saved->data, saved->length);
-    RETRY(infer_engine_load_cache(s->engine, take_bytes, &(str){saved->data, saved->length}, &error));
+    RETRY(infer_engine_load_cache(s->engine, take_bytes, &(str){saved->data, saved->length}, 0, &error));
     assert_true(infer_engine_get_stats(s->engine)->kept_cache_bytes > 0);
     return INFER_OK;
 }

@@ -1,4 +1,6 @@
 /* What infer.h does with its arguments: struct sizes, NULLs, ranges, prompts and loading. */
+#include <stdio.h>
+
 #include "base/memory.h"
 #include "host.h"
 
@@ -63,6 +65,76 @@ static void structs_may_be_older_or_newer(void **state) {
     } long_sampling = {{sizeof long_sampling}, 1};
     assert_ok(infer_model_default_sampling(&long_sampling.known, model, &error), error);
     assert_true(long_sampling.known.size == sizeof long_sampling && long_sampling.later == 0);
+}
+
+static void assert_too_new(infer_status status) {
+    assert_refused(status, INFER_ERROR_UNSUPPORTED, "libinfer " INFER_VERSION " does not");
+}
+
+static int write_nothing(void *user, const void *bytes, size_t n_bytes) {
+    (void)user, (void)bytes, (void)n_bytes;
+    return 1;
+}
+
+static size_t read_nothing(void *user, void *bytes, size_t n_bytes) {
+    (void)user, (void)bytes, (void)n_bytes;
+    return 0;
+}
+
+static void what_a_later_version_might_know_is_unsupported(void **state) {
+    (void)state;
+    assert_too_new(try_load((infer_model_options){.output = INFER_OUTPUT_SCORES + 1}));
+    assert_too_new(try_load((infer_model_options){.reserved = 1}));
+    const size_t size = sizeof(infer_engine_options);
+    assert_too_new(try_engine(&(infer_engine_options){size, .key_type = INFER_CACHE_Q4_0 + 1}));
+    assert_too_new(try_engine(&(infer_engine_options){size, .value_type = INFER_CACHE_Q4_0 + 1}));
+    assert_invalid(try_engine(&(infer_engine_options){size, .key_type = -1}), "key_type is -1");
+    assert_too_new(try_submit(&(infer_request){sizeof(infer_request), (infer_token[]){1}, 1, .reserved = 1}));
+
+    infer_prompt *prompt;
+    assert_too_new(
+        infer_prompt_from_chat(&prompt, model, &(infer_chat){sizeof(infer_chat), .reserved = 1}, &error));
+    assert_too_new(infer_prompt_from_tokens(&prompt, model, NULL, 0, 1, &error));
+    infer_grammar *grammar;
+    assert_too_new(infer_grammar_from_gbnf(&grammar, model, "", 0, 1, &error));
+    assert_too_new(infer_grammar_from_json_schema(&grammar, model, "{}", 2, 1, &error));
+    infer_adapter *adapter;
+    assert_too_new(infer_adapter_load(&adapter, model, "absent.gguf", 1, &error));
+    assert_too_new(infer_adapter_from_memory(&adapter, model, "", 0, 1, &error));
+    infer_engine *engine = create_engine(model, (infer_engine_options){0});
+    assert_too_new(infer_engine_save_cache(engine, write_nothing, NULL, 1, &error));
+    assert_too_new(infer_engine_load_cache(engine, read_nothing, NULL, 1, &error));
+    infer_engine_free(engine);
+}
+
+static void the_library_tells_its_version_and_sizes(void **state) {
+    (void)state;
+    const int32_t number = infer_version_number();
+    char spelled[32];
+    snprintf(spelled, sizeof spelled, "%d.%d.%d", number / 1000000, number / 1000 % 1000, number % 1000);
+    assert_string_equal(infer_version(), spelled);
+
+    infer_engine *engine = create_engine(model, (infer_engine_options){0});
+    const infer_request request = make_request(0, 3, 1);
+    assert_ok(infer_engine_submit(NULL, engine, &request, &error), error);
+    assert_ok(infer_engine_step(engine, &error), error);
+    assert_int_equal(infer_engine_next_event(engine)->size, sizeof(infer_event));
+    assert_int_equal(infer_engine_get_stats(engine)->size, sizeof(infer_engine_stats));
+    assert_int_equal(infer_model_get_info(model)->size, sizeof(infer_model_info));
+    assert_int_equal(infer_model_get_device(model, 0)->size, sizeof(infer_device_info));
+    infer_engine_free(engine);
+}
+
+static void options_can_be_checked_without_a_model(void **state) {
+    (void)state;
+    assert_ok(infer_model_check_options(NULL, &error), error);
+    infer_engine_options engine = {sizeof engine, .eviction_policy = "window"};
+    infer_model_options options = {sizeof options, .devices = "TPU", .engine_options = &engine};
+    assert_invalid(infer_model_check_options(&options, &error), "TPU");
+    options.devices = "CUDA7";
+    assert_invalid(infer_model_check_options(&options, &error), "window needs a budget");
+    engine.budget_tokens = 64;
+    assert_ok(infer_model_check_options(&options, &error), error);
 }
 
 static void a_size_that_no_version_has_is_refused(void **state) {
@@ -242,6 +314,9 @@ static void progress_rises_to_one_and_can_cancel(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(structs_may_be_older_or_newer),
+        cmocka_unit_test(what_a_later_version_might_know_is_unsupported),
+        cmocka_unit_test(the_library_tells_its_version_and_sizes),
+        cmocka_unit_test(options_can_be_checked_without_a_model),
         cmocka_unit_test(a_size_that_no_version_has_is_refused),
         cmocka_unit_test(null_is_refused_or_ignored),
         cmocka_unit_test(options_out_of_range_are_named),

@@ -334,7 +334,9 @@ static infer_text text(const char *string) {
 static infer_prompt *make_pair(const infer_model *model, const char *query, const char *document,
                                uint32_t flags) {
     infer_prompt *prompt;
-    assert_ok(infer_prompt_from_pair(&prompt, model, text(query), text(document), flags, &error), error);
+    assert_ok(infer_prompt_from_pair(&prompt, model, query, strlen(query), document, strlen(document), flags,
+                                     &error),
+              error);
     return prompt;
 }
 
@@ -401,8 +403,7 @@ static void a_template_alone_makes_control_tokens_and_keeps_its_end(void **state
     infer_model_free(model);
 
     model = load_framing("tokenizer.chat_template.rerank=str:{query}");
-    assert_int_equal(infer_prompt_from_pair(&prompt, model, text("A"), text("1"), 0, &error),
-                     INFER_ERROR_TEMPLATE);
+    assert_int_equal(infer_prompt_from_pair(&prompt, model, "A", 1, "1", 1, 0, &error), INFER_ERROR_TEMPLATE);
     assert_contains(error.message, "lacks {document}");
     assert_null(prompt);
     infer_model_free(model);
@@ -427,7 +428,7 @@ static void one_call_gives_what_requests_do(void **state) {
     static float embeddings[COUNT(texts) * MAX_WIDTH], scores[COUNT(texts)];
     infer_model *embedder = load_tiny_model("bert"), *reranker = load_tiny_model("bert-reranker");
     assert_ok(infer_embed(embeddings, embedder, texts, COUNT(texts), 0, NULL, &error), error);
-    assert_ok(infer_rerank(scores, reranker, text("who sat"), texts, COUNT(texts), 0, &error), error);
+    assert_ok(infer_rerank(scores, reranker, "who sat", 7, texts, COUNT(texts), 0, NULL, &error), error);
     for (size_t w = 0; w < COUNT(words); w++) {
         infer_prompt *prompt;
         assert_ok(infer_prompt_from_text(&prompt, embedder, texts[w].data, texts[w].length, 0, &error),
@@ -441,6 +442,10 @@ static void one_call_gives_what_requests_do(void **state) {
         test_free(r.values);
         test_free(ranked.values);
     }
+    const infer_embedding_request adapted = {sizeof adapted, .n_adapters = 1};
+    assert_int_equal(infer_rerank(scores, reranker, "a", 1, texts, 1, 0, &adapted, &error),
+                     INFER_ERROR_ARGUMENT);
+    assert_contains(error.message, "adapters is NULL");
     assert_ok(infer_embed(NULL, embedder, NULL, 0, 0, NULL, &error), error);
     infer_model_free(embedder);
     infer_model_free(reranker);
@@ -455,7 +460,7 @@ static infer_status load_and_run(const infer_allocator *allocator, void *name) {
     infer_status status = infer_model_load(&model, tiny_model_path(name).text, &options, &error);
     if (status == INFER_OK)
         status = infer_model_get_info(model)->output == INFER_OUTPUT_SCORES
-                     ? infer_rerank(out, model, text("c"), texts, 2, INFER_TEXT_TRUNCATE, &error)
+                     ? infer_rerank(out, model, "c", 1, texts, 2, INFER_TEXT_TRUNCATE, NULL, &error)
                      : infer_embed(out, model, texts, 2, INFER_TEXT_TRUNCATE, NULL, &error);
     infer_model_free(model);
     assert_true(status == INFER_OK || (error.status == status && error.message[0]));
@@ -471,8 +476,7 @@ static infer_status fill_a_template(const infer_allocator *allocator, void *user
     infer_prompt *prompt = NULL;
     infer_status status = infer_model_load(&model, tiny_model_path("qwen3").text, &options, NULL);
     if (status == INFER_OK)
-        status =
-            infer_prompt_from_pair(&prompt, model, text("AB"), text("123456789"), INFER_TEXT_TRUNCATE, NULL);
+        status = infer_prompt_from_pair(&prompt, model, "AB", 2, "123456789", 9, INFER_TEXT_TRUNCATE, NULL);
     assert_int_equal(prompt != NULL, status == INFER_OK);
     infer_prompt_free(prompt);
     infer_model_free(model);
@@ -510,11 +514,11 @@ static void bad_requests_are_refused(void **state) {
         {{size, tokens, 2}, INFER_ERROR_ARGUMENT, "token 100000"},
         {{size, tokens, SIZE_MAX}, INFER_ERROR_CONTEXT, "the context holds"},
         {{size, tokens, 1, .flags = 2}, INFER_ERROR_UNSUPPORTED, "flag"},
-        {{size, tokens, 1, .pooling = 6}, INFER_ERROR_ARGUMENT, "pooling is 6"},
+        {{size, tokens, 1, .pooling = 6}, INFER_ERROR_UNSUPPORTED, "pooling is 6"},
         {{size, tokens, 1, .pooling = INFER_POOLING_RANK}, INFER_ERROR_UNSUPPORTED, "needs a reranker"},
         {{size, tokens, 1, .n_dimensions = -1}, INFER_ERROR_ARGUMENT, "dimensions"},
         {{size, tokens, 1, .n_dimensions = MAX_WIDTH + 1}, INFER_ERROR_ARGUMENT, "dimensions"},
-        {{size, tokens, 1, .reserved = 1}, INFER_ERROR_ARGUMENT, "reserved"},
+        {{size, tokens, 1, .reserved = 1}, INFER_ERROR_UNSUPPORTED, "sets a field"},
     };
     for (size_t i = 0; i < COUNT(cases); i++) {
         infer_request_id id = 1;
@@ -536,8 +540,8 @@ static void bad_requests_are_refused(void **state) {
     assert_refused(infer_embed(NULL, model, texts, 1, 0, NULL, &error), INFER_ERROR_ARGUMENT, "out is NULL");
     assert_refused(infer_embed(out, NULL, texts, 1, 0, NULL, &error), INFER_ERROR_ARGUMENT, "model is NULL");
     infer_prompt *prompt;
-    assert_refused(infer_prompt_from_pair(&prompt, model, texts[0], texts[1], 0, &error),
-                   INFER_ERROR_ARGUMENT, "document");
+    assert_refused(infer_prompt_from_pair(&prompt, model, "a", 1, NULL, 1, 0, &error), INFER_ERROR_ARGUMENT,
+                   "document");
     infer_engine_free(engine);
     infer_model_free(model);
 }
@@ -563,7 +567,7 @@ static void a_model_refuses_what_it_was_not_loaded_for(void **state) {
     const infer_status unsupported = INFER_ERROR_UNSUPPORTED;
     assert_refused(try_load("bert", INFER_OUTPUT_LOGITS), unsupported, "cannot predict tokens");
     assert_refused(try_load("bert", INFER_OUTPUT_SCORES), unsupported, "no classifier");
-    assert_refused(try_load("bert", 4), INFER_ERROR_ARGUMENT, "output is 4");
+    assert_refused(try_load("bert", 4), unsupported, "output is 4");
 
     infer_model *bert = load_tiny_model("bert"), *llama = load_tiny_model("llama");
     infer_engine *engine = create_engine(bert, (infer_engine_options){0});
@@ -575,7 +579,8 @@ static void a_model_refuses_what_it_was_not_loaded_for(void **state) {
     const infer_text word = text("a");
     assert_refused(infer_embed(out, llama, &word, 1, 0, NULL, &error), unsupported,
                    "INFER_OUTPUT_EMBEDDINGS");
-    assert_refused(infer_rerank(out, bert, word, &word, 1, 0, &error), unsupported, "needs a reranker");
+    assert_refused(infer_rerank(out, bert, "a", 1, &word, 1, 0, NULL, &error), unsupported,
+                   "needs a reranker");
     assert_refused(try_engine(llama, (infer_engine_options){.draft_model = bert}), unsupported,
                    "draft model gives no logits");
     assert_refused(try_engine(bert, (infer_engine_options){.draft_model = llama}), unsupported, "drafts");
@@ -593,7 +598,7 @@ static void a_model_refuses_what_it_was_not_loaded_for(void **state) {
     infer_prompt *prompt;
     assert_refused(infer_embed(out, bert, &word, 1, 0, NULL, &error), INFER_ERROR_ARGUMENT,
                    "VOCABULARY_ONLY");
-    assert_refused(infer_prompt_from_pair(&prompt, bert, word, word, INFER_TEXT_TRUNCATE, &error),
+    assert_refused(infer_prompt_from_pair(&prompt, bert, "a", 1, "a", 1, INFER_TEXT_TRUNCATE, &error),
                    INFER_ERROR_ARGUMENT, "no context");
     infer_model_free(bert);
     infer_model_free(llama);

@@ -27,7 +27,7 @@ static int tear_down(void **state) {
 static infer_grammar *compile(const char *source) {
     infer_grammar *grammar;
     infer_error error;
-    assert_ok(infer_grammar_from_gbnf(&grammar, model, source, strlen(source), &error), error);
+    assert_ok(infer_grammar_from_gbnf(&grammar, model, source, strlen(source), 0, &error), error);
     return grammar;
 }
 
@@ -174,27 +174,27 @@ static void bad_arguments_are_refused(void **state) {
     infer_model *other = load_tiny_model("llama");
     infer_grammar *grammar;
     infer_error error;
-    assert_ok(infer_grammar_from_json_schema(&grammar, other, "\xEF\xBB\xBF{}", 5, &error), error);
+    assert_ok(infer_grammar_from_json_schema(&grammar, other, "\xEF\xBB\xBF{}", 5, 0, &error), error);
     assert_refused(request_under(grammar, 0, NULL), "another model");
     infer_grammar_free(grammar);
     infer_model_free(other);
 
-    assert_int_equal(infer_grammar_from_json_schema(&grammar, model, "{\n]", 3, &error),
+    assert_int_equal(infer_grammar_from_json_schema(&grammar, model, "{\n]", 3, 0, &error),
                      INFER_ERROR_ARGUMENT);
     assert_contains(error.message, "line 2, column 1");
     assert_null(grammar);
     static char too_long[(4 << 20) + 1];
-    assert_int_equal(infer_grammar_from_gbnf(&grammar, model, too_long, sizeof too_long, &error),
+    assert_int_equal(infer_grammar_from_gbnf(&grammar, model, too_long, sizeof too_long, 0, &error),
                      INFER_ERROR_ARGUMENT);
     assert_contains(error.message, "4194304 bytes");
-    assert_int_equal(infer_grammar_from_gbnf(&grammar, model, NULL, 0, NULL), INFER_ERROR_ARGUMENT);
-    assert_int_equal(infer_grammar_from_gbnf(&grammar, NULL, "", 0, NULL), INFER_ERROR_ARGUMENT);
-    assert_int_equal(infer_grammar_from_gbnf(NULL, model, "", 0, NULL), INFER_ERROR_ARGUMENT);
+    assert_int_equal(infer_grammar_from_gbnf(&grammar, model, NULL, 0, 0, NULL), INFER_ERROR_ARGUMENT);
+    assert_int_equal(infer_grammar_from_gbnf(&grammar, NULL, "", 0, 0, NULL), INFER_ERROR_ARGUMENT);
+    assert_int_equal(infer_grammar_from_gbnf(NULL, model, "", 0, 0, NULL), INFER_ERROR_ARGUMENT);
     infer_grammar_free(NULL);
 }
 
 static void *compile_rows(void *out) {
-    (void)infer_grammar_from_gbnf(out, model, rows, strlen(rows), NULL);
+    (void)infer_grammar_from_gbnf(out, model, rows, strlen(rows), 0, NULL);
     return NULL;
 }
 
@@ -221,7 +221,7 @@ static infer_status generate_under_grammar(const infer_allocator *allocator, voi
     infer_grammar *grammar = NULL;
     infer_status status = infer_model_load(&own, tiny_model_path("qwen3").text, &options, NULL);
     if (status == INFER_OK)
-        status = infer_grammar_from_gbnf(&grammar, own, "root ::= [tu]", 13, NULL);
+        status = infer_grammar_from_gbnf(&grammar, own, "root ::= [tu]", 13, 0, NULL);
     const infer_request settings = {sizeof settings, .sampling = &sampling, .grammar = grammar};
     if (status == INFER_OK)
         status = infer_generate(own, "a", 1, &settings, ignore_text, NULL);

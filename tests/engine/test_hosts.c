@@ -78,7 +78,8 @@ static void an_engine_goes_on_in_a_forked_child(void **state) {
 /* ---- Stacks ---- */
 
 typedef struct compilation {
-    infer_status (*compile)(infer_grammar **, const infer_model *, const char *, size_t, infer_error *);
+    infer_status (*compile)(infer_grammar **, const infer_model *, const char *, size_t, uint32_t,
+                            infer_error *);
     const char *parts[5];
     int depth;
     const char *complaint;
@@ -92,7 +93,7 @@ static void *load_compile_and_generate(void *user) {
     infer_model *model;
     infer_grammar *grammar = NULL;
     if (infer_model_load(&model, tiny_model_path("qwen35moe").text, &options, &c->error) == INFER_OK &&
-        c->compile(&grammar, model, c->source.data, c->source.length, &c->error) == INFER_OK)
+        c->compile(&grammar, model, c->source.data, c->source.length, 0, &c->error) == INFER_OK)
         (void)infer_generate(model, "a", 1, &(infer_request){sizeof(infer_request), .grammar = grammar},
                              ignore_text, &c->error);
     infer_grammar_free(grammar);
@@ -141,7 +142,7 @@ static void numbers_are_read_whatever_the_decimal_point(void **state) {
         infer_request request = make_request(0, 4, 3);
         infer_grammar *grammar;
         infer_error error;
-        assert_ok(infer_grammar_from_json_schema(&grammar, model, schema, strlen(schema), &error), error);
+        assert_ok(infer_grammar_from_json_schema(&grammar, model, schema, strlen(schema), 0, &error), error);
         request.grammar = grammar;
         assert_string_equal(run_request(engine, request).text, "1.5");
         infer_grammar_free(grammar);

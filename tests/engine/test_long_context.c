@@ -93,12 +93,12 @@ static double distance(const float *a, const float *b, size_t n) {
 static str_buffer save(infer_engine *engine) {
     str_buffer saved = {0};
     infer_error error;
-    assert_ok(infer_engine_save_cache(engine, append_bytes, &saved, &error), error);
+    assert_ok(infer_engine_save_cache(engine, append_bytes, &saved, 0, &error), error);
     return saved;
 }
 
 static infer_status load(infer_engine *engine, const str_buffer *saved, infer_error *error) {
-    return infer_engine_load_cache(engine, take_bytes, &(str){saved->data, saved->length}, error);
+    return infer_engine_load_cache(engine, take_bytes, &(str){saved->data, saved->length}, 0, error);
 }
 
 /* ---- The same bits ---- */

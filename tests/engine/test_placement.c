@@ -295,7 +295,8 @@ static void sampling_copies_whole_rows_only_if_it_must(void **state) {
     infer_grammar *grammars[2];
     for (int i = 0; i < 2; i++)
         assert_int_equal(
-            infer_grammar_from_gbnf(&grammars[i], i ? gpu : cpu, digits.data, digits.length, NULL), INFER_OK);
+            infer_grammar_from_gbnf(&grammars[i], i ? gpu : cpu, digits.data, digits.length, 0, NULL),
+            INFER_OK);
     for (size_t i = 0; i < COUNT(cases); i++) {
         infer_sampling sampling = cases[i].sampling;
         sampling.size = sizeof sampling;

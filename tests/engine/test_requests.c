@@ -258,9 +258,9 @@ static void tokens_become_a_prompt_with_their_text(void **state) {
     const infer_token tokens[] = {TOKEN_IM_START, ' ', 'a', 0xFF, N_VOCAB};
     infer_prompt *prompt;
     infer_error error;
-    assert_int_equal(infer_prompt_from_tokens(&prompt, model, tokens, 5, &error), INFER_ERROR_ARGUMENT);
+    assert_int_equal(infer_prompt_from_tokens(&prompt, model, tokens, 5, 0, &error), INFER_ERROR_ARGUMENT);
     assert_null(prompt);
-    assert_ok(infer_prompt_from_tokens(&prompt, model, tokens, 4, &error), error);
+    assert_ok(infer_prompt_from_tokens(&prompt, model, tokens, 4, 0, &error), error);
     assert_string_equal(infer_prompt_text(NULL, prompt), "<|im_start|> a\xFF");
     size_t n_tokens;
     assert_memory_equal(infer_prompt_tokens(&n_tokens, prompt), tokens, 4 * sizeof *tokens);

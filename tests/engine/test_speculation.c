@@ -269,7 +269,7 @@ static str_buffer cache_after(const infer_model *model, infer_engine_options opt
     drain(engine);
     str_buffer saved = {0};
     infer_error error;
-    assert_ok(infer_engine_save_cache(engine, append_bytes, &saved, &error), error);
+    assert_ok(infer_engine_save_cache(engine, append_bytes, &saved, 0, &error), error);
     infer_engine_free(engine);
     return saved;
 }

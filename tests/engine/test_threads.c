@@ -57,7 +57,7 @@ static infer_status load(infer_model **out, const char *name, infer_output outpu
 static infer_status load_adapter(infer_adapter **out, const commons *shared, infer_error *error) {
     char name[64] = "";
     infer_text_append(name, sizeof name, "adapters/%s", shared->name);
-    return infer_adapter_load(out, shared->model, tiny_model_path(name).text, error);
+    return infer_adapter_load(out, shared->model, tiny_model_path(name).text, 0, error);
 }
 
 static infer_status make_chat(infer_prompt **out, const infer_model *model, infer_error *error) {
@@ -154,7 +154,7 @@ static infer_status finish_while_that_is_freed(host *h) {
         for (const infer_event *event; (event = infer_engine_next_event(h->engine));)
             TRY(read_event(h, event));
     }
-    TRY(infer_engine_save_cache(h->engine, note, h, &h->error));
+    TRY(infer_engine_save_cache(h->engine, note, h, 0, &h->error));
     infer_reply_parser_free(h->parser);
     infer_engine_free(h->engine);
     return INFER_OK;

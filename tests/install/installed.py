@@ -64,7 +64,7 @@ class HostTest(InferTest):
         self.assertEqual(output(*words, LLAMA, PROMPT, **variables).rstrip("\n"), self.reply())
 
     def assert_consumer(self, binary: Path, is_shared: bool, **variables: Any) -> None:
-        self.assertEqual("libinfer.so.0" in needed_libraries(binary), is_shared)
+        self.assertEqual("libinfer.so.1" in needed_libraries(binary), is_shared)
         self.assert_generates(binary, **variables)
 
     def copy_consumer(self) -> Path:

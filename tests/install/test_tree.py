@@ -23,7 +23,7 @@ class TreeTest(InstalledTest):
         self.assertEqual((self.scratch / "out.gguf").read_bytes(), self.quantized("Q8_0").read_bytes())
 
     def test_it_holds_what_users_need_and_nothing_of_the_tests(self) -> None:
-        libraries = {"libinfer.a", "libinfer.so", "libinfer.so.0", f"libinfer.so.{VERSION}"}
+        libraries = {"libinfer.a", "libinfer.so", "libinfer.so.1", f"libinfer.so.{VERSION}"}
         if (BUILD_DIR / "lib" / PLUGIN).exists():
             libraries.add(PLUGIN)
         for folder, names in [

@@ -79,7 +79,7 @@ static double time_reply(const infer_model *model, const infer_grammar *grammar,
 static double compile(infer_grammar **out, const infer_model *model, const char *source) {
     const double start = seconds_now();
     check((*source == '{' ? infer_grammar_from_json_schema
-                          : infer_grammar_from_gbnf)(out, model, source, strlen(source), &error));
+                          : infer_grammar_from_gbnf)(out, model, source, strlen(source), 0, &error));
     return 1e3 * (seconds_now() - start);
 }
 

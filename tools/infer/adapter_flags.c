@@ -81,7 +81,7 @@ static infer_status load_folder(infer_adapter **out, const infer_model *model, c
     str_buffer bytes = {0};
     infer_status status = infer_import_adapter(folder, file, infer_gguf_sink_buffer, &bytes, error);
     if (status == INFER_OK) {
-        status = infer_adapter_from_memory(out, model, bytes.data, bytes.length, error);
+        status = infer_adapter_from_memory(out, model, bytes.data, bytes.length, 0, error);
         if (status != INFER_OK)
             infer_error_prefix(error, "%s", folder);
     }
@@ -100,7 +100,7 @@ infer_status adapter_flags_load(adapter_flags *flags, const infer_model *model, 
         infer_adapter *adapter;
         TRY(stat(path, &status) == 0 && S_ISDIR(status.st_mode)
                 ? load_folder(&adapter, model, file, path, error)
-                : infer_adapter_load(&adapter, model, path, error));
+                : infer_adapter_load(&adapter, model, path, 0, error));
         flags->items[i].adapter = adapter;
     }
     return INFER_OK;

@@ -57,7 +57,7 @@ infer_status constraint_flags_apply(infer_request *request, infer_sampling *samp
         return INFER_OK;
     const bool is_schema = f->schema_text || f->schema_path;
     const infer_status status = (is_schema ? infer_grammar_from_json_schema : infer_grammar_from_gbnf)(
-        &f->grammar, model, f->source.data, f->source.length, error);
+        &f->grammar, model, f->source.data, f->source.length, 0, error);
     const char *path = is_schema ? f->schema_path : f->grammar_path;
     if (status != INFER_OK)
         infer_error_prefix(error, "%s",

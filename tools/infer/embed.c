@@ -155,8 +155,8 @@ static infer_status make_prompt(infer_prompt **out, void *state, infer_text text
         return infer_prompt_from_text(out, e->batch.model, text.data, text.length, flags, error);
     const size_t n_before = (size_t)(middle - text.data);
     const infer_text document = {middle + e->separator.length, text.length - n_before - e->separator.length};
-    return infer_prompt_from_pair(out, e->batch.model, (infer_text){text.data, n_before}, document, flags,
-                                  error);
+    return infer_prompt_from_pair(out, e->batch.model, text.data, n_before, document.data, document.length,
+                                  flags, error);
 }
 
 static infer_status embed(void *state, model_flags *model, infer_error *error) {

@@ -18,7 +18,7 @@ static infer_status read_file(const char *path, infer_engine *engine, infer_erro
     FILE *file = fopen(path, "rbe");
     if (!file)
         return FAIL(error, INFER_ERROR_IO, "cannot open: %s", strerror(errno));
-    const infer_status outcome = infer_engine_load_cache(engine, read_bytes, file, error);
+    const infer_status outcome = infer_engine_load_cache(engine, read_bytes, file, 0, error);
     fclose(file);
     return outcome;
 }
@@ -58,7 +58,7 @@ infer_status prompt_cache_save(const prompt_cache *cache, infer_engine *engine, 
         return INFER_OK;
     sink out = {0};
     TRY(infer_output_open(&out.file, cache->path, error));
-    infer_status status = infer_engine_save_cache(engine, write_bytes, &out, error);
+    infer_status status = infer_engine_save_cache(engine, write_bytes, &out, 0, error);
     if (out.error.status != INFER_OK)
         *error = out.error;
     if (status == INFER_OK)

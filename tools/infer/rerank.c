@@ -34,8 +34,8 @@ static const flag rerank_flags[] = {
 static infer_status make_prompt(infer_prompt **out, void *state, infer_text document, uint32_t flags,
                                 infer_error *error) {
     const reranker *r = state;
-    return infer_prompt_from_pair(out, r->batch.model, (infer_text){r->query.data, r->query.length}, document,
-                                  flags, error);
+    return infer_prompt_from_pair(out, r->batch.model, r->query.data, r->query.length, document.data,
+                                  document.length, flags, error);
 }
 
 static infer_status take_score(void *state, size_t index, const infer_event *event, infer_error *error) {

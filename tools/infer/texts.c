@@ -93,7 +93,7 @@ infer_pooling named_pooling(const char *name) {
                                         [INFER_POOLING_LAST] = "last",
                                         [INFER_POOLING_RANK] = "rank",
                                         [INFER_POOLING_NONE] = "none"};
-    for (infer_pooling pooling = INFER_POOLING_MEAN; pooling < COUNT(names); pooling++)
+    for (infer_pooling pooling = INFER_POOLING_MEAN; (size_t)pooling < COUNT(names); pooling++)
         if (name && strcmp(name, names[pooling]) == 0)
             return pooling;
     return INFER_POOLING_DEFAULT;

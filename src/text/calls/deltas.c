@@ -22,7 +22,7 @@ void infer_deltas_add(delta_queue *queue, infer_delta_kind kind, str text) {
     if (queue->n_items > 0 && end[-1].kind == kind && end[-1].call == call)
         end[-1].text_length += text.length;
     else
-        queue->items[queue->n_items++] = (infer_delta){kind, call, NULL, text.length};
+        queue->items[queue->n_items++] = (infer_delta){sizeof *end, kind, call, NULL, text.length};
 }
 
 const infer_delta *infer_deltas_take(delta_queue *queue) {

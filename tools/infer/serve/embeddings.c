@@ -172,10 +172,9 @@ static const json_t *text_of(const json_t *documents, size_t index) {
 static infer_status add_pair(exchange *x, str query, const json_t *text, infer_error *error) {
     if (!json_is_string(text))
         return REFUSE(error, "must be a string, or an object with a text");
-    const infer_text document = {json_string_value(text), json_string_length(text)};
     infer_prompt *prompt;
-    TRY(infer_prompt_from_pair(&prompt, x->service->model, (infer_text){query.data, query.length}, document,
-                               0, error));
+    TRY(infer_prompt_from_pair(&prompt, x->service->model, query.data, query.length, json_string_value(text),
+                               json_string_length(text), 0, error));
     return exchange_add_prompt(x, prompt, 0, error);
 }
 

@@ -16,7 +16,7 @@ infer_status inputs_read_tokens(infer_prompt **out, const service *service, cons
         return FAIL_MEMORY(error, "the tokens");
     for (size_t i = 0; i < n_tokens; i++)
         tokens[i] = (infer_token)json_integer_value(json_array_get(array, i));
-    const infer_status status = infer_prompt_from_tokens(out, service->model, tokens, n_tokens, error);
+    const infer_status status = infer_prompt_from_tokens(out, service->model, tokens, n_tokens, 0, error);
     infer_release(NULL, tokens);
     return status;
 }

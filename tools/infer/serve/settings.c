@@ -196,7 +196,7 @@ static infer_status add_schema(settings *s, const service *service, const json_t
         return FAIL_MEMORY(error, "the schema");
     infer_grammar *grammar;
     const infer_status status =
-        infer_grammar_from_json_schema(&grammar, service->model, text, strlen(text), error);
+        infer_grammar_from_json_schema(&grammar, service->model, text, strlen(text), 0, error);
     free(text);
     TRY(blame(field, status, error));
     return settings_add_grammar(s, grammar, field, error);
@@ -208,7 +208,8 @@ static infer_status read_grammars(settings *s, const service *service, const jso
     infer_grammar *grammar = NULL;
     TRY(field_string(&gbnf, request, "grammar", error));
     if (gbnf.length > 0)
-        TRY(blame("grammar", infer_grammar_from_gbnf(&grammar, service->model, gbnf.data, gbnf.length, error),
+        TRY(blame("grammar",
+                  infer_grammar_from_gbnf(&grammar, service->model, gbnf.data, gbnf.length, 0, error),
                   error));
     TRY(settings_add_grammar(s, grammar, "grammar", error));
     const json_t *schema = field_get(request, "json_schema");
