@@ -221,7 +221,7 @@ struct backend {
                          int32_t n_rows, int32_t n_threads);
 
     size_t (*page_bytes)(const backend *self, const cache_spec *cache);
-    /* Between a page of keys and values, or its copy in host memory, and its PAGE_SLOTS records. */
+    /* Between a page, or its copy in host memory, and its records (cache_rows.h). */
     void (*unpack_page)(uint8_t *records, const cache_spec *cache, const void *page);
     void (*pack_page)(void *page, const cache_spec *cache, const uint8_t *records);
     size_t (*tally_bytes)(const attention_tally *tally); /* of its workspace */

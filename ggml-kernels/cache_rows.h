@@ -61,8 +61,8 @@ static inline const float *basis_of_head(const float *key_basis, int32_t key_siz
     return key_basis ? key_basis + (size_t)head * 2 * (size_t)key_size : NULL;
 }
 
-/* ---- Records: one slot as  position i32 | key | value (unless latent),  padded to whole words ---- */
-
+/* ---- Records: one slot as  position i32 | key | value (unless latent),  padded to whole words. A recurrent
+ * state is one record:  matrices f32[heads][key_size][value_size] | inputs f32[taps - 1][channels] ---- */
 typedef struct record_layout {
     int32_t key_offset, value_offset, n_bytes;
 } record_layout;

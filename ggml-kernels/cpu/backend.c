@@ -60,6 +60,20 @@ static size_t page_bytes(const backend *self, const cache_spec *cache) {
     return align_up(n_bytes, BACKEND_ALIGNMENT);
 }
 
+static void unpack_page(uint8_t *records, const cache_spec *cache, const void *page) {
+    if (cache->kind == CACHE_RECURRENT)
+        infer_cpu_move_state((float *)records, page, cache, false);
+    else
+        infer_cpu_unpack_page(records, cache, page);
+}
+
+static void pack_page(void *page, const cache_spec *cache, const uint8_t *records) {
+    if (cache->kind == CACHE_RECURRENT)
+        infer_cpu_move_state(page, (const float *)records, cache, true);
+    else
+        infer_cpu_pack_page(page, cache, records);
+}
+
 static device_fault tally(const backend *self, const attention_tally *job) {
     infer_cpu_tally(job, &cpu_of(self)->kernels, &cpu_of(self)->nodes);
     return NULL;
@@ -240,8 +254,8 @@ backend *infer_cpu_open(const cpu_layer *layer, host_memory memory) {
                             .place = place,
                             .pack = pack,
                             .page_bytes = page_bytes,
-                            .unpack_page = infer_cpu_unpack_page,
-                            .pack_page = infer_cpu_pack_page,
+                            .unpack_page = unpack_page,
+                            .pack_page = pack_page,
                             .tally_bytes = infer_cpu_tally_bytes,
                             .tally = tally,
                             .workspace_bytes = workspace_bytes,

@@ -66,7 +66,7 @@ static inline page_layout page_layout_of(const cache_spec *cache) {
 /* A page must be zeroed before its first slot, since kernels read whole strips. */
 void infer_cpu_put_slot(uint8_t *page, const cache_spec *cache, int32_t slot, const uint8_t *record);
 
-/* The backend table's entries. */
+/* The backend table's entries, for keys and values. */
 void infer_cpu_unpack_page(uint8_t *records, const cache_spec *cache, const void *page);
 void infer_cpu_pack_page(void *page, const cache_spec *cache, const uint8_t *records);
 

@@ -47,4 +47,7 @@ cpu_op infer_cpu_rowwise, infer_cpu_elementwise, infer_cpu_gather, infer_cpu_lin
 
 size_t infer_cpu_state_bytes(const cache_spec *cache);
 
+/* From a recurrent state's record to its page, or the other way. */
+void infer_cpu_move_state(float *to, const float *from, const cache_spec *cache, bool is_to_page);
+
 #endif

@@ -163,6 +163,9 @@ void find_top(step &s, int32_t value, top_logit *out, int32_t n_top);
 size_t kv_page_bytes(const cache_spec &cache);
 size_t state_bytes(const cache_spec &cache);
 
+/* From a recurrent state's record to the host's copy of its page, or the other way. */
+void move_state(float *to, const float *from, const cache_spec &cache, bool is_to_page);
+
 } // namespace infer
 
 #endif

@@ -41,7 +41,8 @@ static infer_status fill_engine(infer_engine *e, engine_limits *limits, infer_er
     limits->run.n_threads = infer_cpu_start_threads(limits->run.n_threads);
     TRY(infer_runner_init(&e->main, model, limits, error));
     e->origin =
-        (cache_origin){model->hash, infer_hash_settings(model, &e->main.setup, limits->run.activation_bits)};
+        (cache_origin){model->hash, infer_hash_settings(model, &e->main.setup, limits->run.activation_bits),
+                       infer_hash_kernels(model), infer_version_number()};
     const size_t max_outputs = (size_t)limits->scheduler.max_outputs;
     e->stats = (infer_engine_stats){sizeof e->stats, .n_threads = limits->run.n_threads,
                                     .max_step_tokens = limits->run.max_rows};

@@ -7,7 +7,6 @@ enum {
     MAX_SAMPLE_TOKENS = 128
 };
 
-/* Saved caches hold keys in the basis that this gives, so a change needs a new version of their format. */
 static const char sample_text[] =
     "In 1871 the town's first library opened beside the river, where it stood until a flood carried off "
     "half of its books. \"Who will read them now?\" asked Mrs. Okafor, the librarian.\n\n"

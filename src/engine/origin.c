@@ -1,4 +1,4 @@
-/* Saved caches hold these hashes, so a change here needs a new version of their format. */
+/* Saved caches hold these hashes, so those of a model and of settings must stay as they are for good. */
 #include "engine/origin.h"
 
 #include "base/hash.h"
@@ -48,10 +48,16 @@ uint64_t infer_hash_settings(const infer_model *model, const cache_setup *setup,
         hash = infer_hash(infer_hash(hash, types, sizeof types), &cache->sparsity, sizeof cache->sparsity);
         /* Some models choose their frequencies by the context's length. */
         hash = infer_hash(hash, keys->frequencies, (size_t)keys->rope.n_pairs * sizeof(float));
-        hash = hash_text(hash, str_from(model->placement.split.cache_devices[layer]->backend->name));
     }
     for (const op *node = model->graph->ops; node < model->graph->ops + model->graph->n_ops; node++)
         if (has_mask(node))
             hash = infer_hash(hash, &node->linear.mask, sizeof node->linear.mask);
+    return hash;
+}
+
+uint64_t infer_hash_kernels(const infer_model *model) {
+    uint64_t hash = 0;
+    for (int32_t layer = 0; layer < model->graph->n_layers; layer++)
+        hash = hash_text(hash, str_from(model->placement.split.cache_devices[layer]->backend->name));
     return hash;
 }

@@ -10,4 +10,7 @@ uint64_t infer_hash_model(const gguf_file *file);
 
 uint64_t infer_hash_settings(const infer_model *model, const cache_setup *setup, int32_t activation_bits);
 
+/* Of each layer's kernel layer or GPU. */
+uint64_t infer_hash_kernels(const infer_model *model);
+
 #endif

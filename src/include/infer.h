@@ -672,8 +672,10 @@ INFER_API infer_status infer_engine_save_cache(infer_engine *engine, infer_write
                                                uint32_t flags, infer_error *error);
 
 /* Adds saved caches to those that the engine keeps, or on failure none. INFER_ERROR_FORMAT means that they
- * are damaged, or were made by another model, kernel layer or GPU, or with other options on which logits
- * depend. INFER_ERROR_UNSUPPORTED means that the bytes are something else, or in a later format. */
+ * are damaged, or were made by another model or with other options on which logits depend, or by this version
+ * on another kernel layer or GPU. INFER_ERROR_UNSUPPORTED means that the bytes are something else, or in a
+ * later format. Another version's caches are taken from any device, and bring that version's last bits with
+ * them. */
 INFER_API infer_status infer_engine_load_cache(infer_engine *engine, infer_read_fn *read, void *user,
                                                uint32_t flags, infer_error *error);
 

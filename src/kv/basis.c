@@ -1,8 +1,6 @@
 /* Rounding a turned key adds noise to a score in proportion to |key| * |query|. Centring shortens the keys,
  * most of all where a projection has a large bias. Factors of (query's power / key's power)^(1/4) then make
- * the product least.
- *
- * Saved caches hold keys in this basis, so a change here needs a new version of their format. */
+ * the product least. */
 #include "kv/basis.h"
 
 #include <math.h>

@@ -1,26 +1,32 @@
 #include "kv/cache_file.h"
 
 #include "base/hash.h"
-#include "kv/lists.h"
+#include "integers.h"
+#include "kv/keys.h"
 
 #define MAGIC "inferkv\n"
 
 enum {
-    PLAIN_VERSION = 1, /* still written if no cache has adapters */
-    VERSION = 2,
+    VERSION = 1,
     MAX_LENGTH = 1 << 30
 };
 
-typedef struct file_header {
+/* Every version starts with this and its checksum, so that a later one is never taken for damage. */
+typedef struct preamble {
     char magic[8];
-    uint32_t version, n_caches;
-    cache_origin origin;
+    int32_t version, release;
+} preamble;
+
+typedef struct file_header {
+    uint64_t model, settings, kernels;
+    uint64_t n_caches;
 } file_header;
 
 typedef struct cache_header {
     kv_history history;
     int32_t n_context;
     int32_t base; /* an earlier cache that it shares pages with, or -1 */
+    int32_t n_adapters;
 } cache_header;
 
 typedef struct list_header {
@@ -36,7 +42,6 @@ typedef struct channel {
     void *user;
     infer_error *error;
     uint64_t hash;
-    uint32_t version;
     page_buffer buffer;
 } channel;
 
@@ -67,13 +72,26 @@ static infer_status transfer_checksum(channel *c) {
 
 static infer_status transfer_header(channel *c, cache_header *header, kv_adapters *adapters) {
     TRY(transfer(c, header, sizeof *header));
-    if (c->version > PLAIN_VERSION)
-        TRY(transfer(c, adapters, sizeof *adapters));
+    if (header->n_adapters < 0 || header->n_adapters > MAX_ADAPTERS)
+        return fail_damaged(c, "its counts are impossible");
+    TRY(transfer(c, adapters->hashes, (size_t)header->n_adapters * sizeof *adapters->hashes));
+    TRY(transfer(c, adapters->scales, (size_t)header->n_adapters * sizeof *adapters->scales));
     return transfer_checksum(c);
 }
 
+static size_t basis_bytes(const kv_store *store, int32_t layer) {
+    const cache_spec *cache = &store->caches[layer];
+    const bool has_basis = store->keys && store->keys[layer].basis;
+    return has_basis ? (size_t)cache->n_heads * 2 * (size_t)cache->key_size * sizeof(float) : 0;
+}
+
 static size_t records_bytes(const kv_sequence *s, size_t i, int32_t page) {
-    return (size_t)infer_list_count_slots(s, i, page) * (size_t)record_layout_of(s->states[i].cache).n_bytes;
+    const cache_spec *cache = s->states[i].cache;
+    if (cache->kind != CACHE_RECURRENT)
+        return (size_t)infer_list_count_slots(s, i, page) * (size_t)record_layout_of(cache).n_bytes;
+    const size_t n_inputs = (size_t)max_i32(cache->conv_taps - 1, 0) * (size_t)cache->conv_channels;
+    return ((size_t)cache->n_heads * (size_t)cache->key_size * (size_t)cache->value_size + n_inputs) *
+           sizeof(float);
 }
 
 /* The whole pages at the start of a list that it could share with the same list of `base`. */
@@ -109,15 +127,8 @@ static int32_t choose_base(const prefix_index *index, int32_t n) {
 }
 
 static infer_status write_page(channel *c, const kv_sequence *s, size_t i, int32_t page) {
-    const page_pool *pool = &s->store->pool;
-    const list_state *state = &s->states[i];
-    if (state->cache->kind != CACHE_RECURRENT)
-        return infer_list_read(&c->buffer, s, i, page)
-                   ? transfer(c, c->buffer.records, records_bytes(s, i, page))
-                   : fail_pool(c, pool);
-    if (!infer_list_copy(s, i, c->buffer.page, pool->memory[s->lists[i].pages[0]], state->page_bytes))
-        return fail_pool(c, pool);
-    return transfer(c, c->buffer.page, state->page_bytes);
+    return infer_list_read(&c->buffer, s, i, page) ? transfer(c, c->buffer.records, records_bytes(s, i, page))
+                                                   : fail_pool(c, &s->store->pool);
 }
 
 static infer_status write_cache(channel *c, const prefix_index *index, int32_t n) {
@@ -126,6 +137,8 @@ static infer_status write_cache(channel *c, const prefix_index *index, int32_t n
     cache_header header = {s->history, prefix->text.n_context, choose_base(index, n)};
     const kv_sequence *base = header.base < 0 ? NULL : index->prefixes[header.base].sequence;
     kv_adapters adapters = prefix->text.adapters;
+    while (header.n_adapters < MAX_ADAPTERS && adapters.hashes[header.n_adapters] != 0)
+        header.n_adapters++;
     TRY(transfer_header(c, &header, &adapters));
     TRY(transfer(c, (void *)prefix->text.tokens, (size_t)s->history.length * sizeof(infer_token)));
     for (size_t i = 0; i < s->n_lists; i++) {
@@ -141,16 +154,25 @@ static infer_status write_cache(channel *c, const prefix_index *index, int32_t n
     return transfer_checksum(c);
 }
 
+static infer_status write_header(channel *c, const prefix_index *index, cache_origin origin) {
+    preamble start = {.version = VERSION, origin.release};
+    memcpy(start.magic, MAGIC, sizeof start.magic);
+    TRY(transfer(c, &start, sizeof start));
+    TRY(transfer_checksum(c));
+    file_header header = {origin.model, origin.settings, origin.kernels, (uint64_t)index->n_prefixes};
+    TRY(transfer(c, &header, sizeof header));
+    TRY(transfer_checksum(c));
+    const kv_store *store = index->store;
+    for (int32_t layer = 0; layer < store->n_layers; layer++)
+        if (basis_bytes(store, layer) > 0)
+            TRY(transfer(c, (void *)store->keys[layer].basis, basis_bytes(store, layer)));
+    return transfer_checksum(c);
+}
+
 static infer_status write_all(channel *c, const prefix_index *index, cache_origin origin, arena *memory) {
     if (!infer_page_buffer_create(&c->buffer, index->store, memory))
         return fail_pool(c, &index->store->pool);
-    c->version = PLAIN_VERSION;
-    for (int32_t n = 0; n < index->n_prefixes; n++)
-        c->version = index->prefixes[n].text.adapters.hashes[0] ? VERSION : c->version;
-    file_header header = {.version = c->version, (uint32_t)index->n_prefixes, origin};
-    memcpy(header.magic, MAGIC, sizeof header.magic);
-    TRY(transfer(c, &header, sizeof header));
-    TRY(transfer_checksum(c));
+    TRY(write_header(c, index, origin));
     for (int32_t n = 0; n < index->n_prefixes; n++)
         TRY(write_cache(c, index, n));
     return INFER_OK;
@@ -166,10 +188,17 @@ infer_status infer_cache_file_write(const prefix_index *index, cache_origin orig
 
 /* ---- Reading. A checksum is easy to forge, so whatever serves as an index is checked too. ---- */
 
+/* The basis of a layer's saved keys, where it is not the store's. */
+typedef struct other_basis {
+    float *basis; /* else NULL */
+    float *key;   /* room for one */
+} other_basis;
+
 typedef struct loader {
     channel channel;
     prefix_index *index;
     cache_bounds bounds;
+    other_basis *bases; /* [n_layers] */
     kv_prefix loaded[MAX_PREFIXES];
     int32_t n_loaded; /* the last may be unfinished */
 } loader;
@@ -196,25 +225,29 @@ static bool is_possible_list(list_header list, const cache_spec *cache, kv_histo
            (h.length - list.end_slot) % PAGE_SLOTS == 0;
 }
 
-static infer_status read_page(channel *c, kv_sequence *s, size_t i, int32_t page) {
-    const page_pool *pool = &s->store->pool;
+static infer_status adopt_record(const loader *l, uint8_t *record, const kv_sequence *s, size_t i) {
     const list_state *state = &s->states[i];
-    if (state->cache->kind == CACHE_RECURRENT) {
-        TRY(transfer(c, c->buffer.page, state->page_bytes));
-        return infer_list_copy(s, i, pool->memory[s->lists[i].pages[0]], c->buffer.page, state->page_bytes)
-                   ? INFER_OK
-                   : fail_pool(c, pool);
+    const cache_spec *cache = state->cache;
+    const int32_t position = record_position(record);
+    if (position >= infer_kv_position(s) || position < (cache->kind == CACHE_FULL ? 0 : -MAX_LENGTH))
+        return fail_damaged(&l->channel, "a position is impossible");
+    const other_basis saved = l->bases[state->layer];
+    if (saved.basis) {
+        infer_row_load(saved.key, cache->key_type, record + record_layout_of(cache).key_offset,
+                       cache->key_size, basis_of_head(saved.basis, cache->key_size, state->head));
+        infer_key_store(record, s, i, saved.key);
     }
+    return INFER_OK;
+}
+
+static infer_status read_page(loader *l, kv_sequence *s, size_t i, int32_t page) {
+    channel *c = &l->channel;
+    const cache_spec *cache = s->states[i].cache;
     TRY(transfer(c, c->buffer.records, records_bytes(s, i, page)));
     const int32_t n_slots = infer_list_count_slots(s, i, page);
-    for (int32_t slot = 0; slot < n_slots; slot++) {
-        const int32_t position =
-            record_position(c->buffer.records + slot * record_layout_of(state->cache).n_bytes);
-        if (position >= infer_kv_position(s) ||
-            position < (state->cache->kind == CACHE_FULL ? 0 : -MAX_LENGTH))
-            return fail_damaged(c, "a position is impossible");
-    }
-    return infer_list_write(s, i, page, &c->buffer, n_slots) ? INFER_OK : fail_pool(c, pool);
+    for (int32_t slot = 0; cache->kind != CACHE_RECURRENT && slot < n_slots; slot++)
+        TRY(adopt_record(l, c->buffer.records + slot * record_layout_of(cache).n_bytes, s, i));
+    return infer_list_write(s, i, page, &c->buffer, n_slots) ? INFER_OK : fail_pool(c, &s->store->pool);
 }
 
 static infer_status read_list(loader *l, kv_sequence *s, size_t i, const kv_sequence *base) {
@@ -235,7 +268,7 @@ static infer_status read_list(loader *l, kv_sequence *s, size_t i, const kv_sequ
                 return FAIL(c->error, INFER_ERROR_MEMORY, "the saved cache does not fit in max_cache_bytes");
         if (!infer_list_grow(s, i, page + 1))
             return fail_pool(c, pool);
-        TRY(read_page(c, s, i, page));
+        TRY(read_page(l, s, i, page));
     }
     if (list.n_tallies > 0 && !infer_list_reserve_tallies(s, i))
         return fail_pool(c, pool);
@@ -271,33 +304,67 @@ static infer_status read_cache(loader *l) {
     return transfer_checksum(c);
 }
 
-static infer_status read_header(file_header *header, channel *c, cache_origin origin) {
-    const size_t n_read = c->read(c->user, header, sizeof *header);
-    if (memcmp(header->magic, MAGIC, n_read < sizeof header->magic ? n_read : sizeof header->magic) != 0)
+static infer_status read_preamble(preamble *out, channel *c) {
+    const size_t n_read = c->read(c->user, out, sizeof *out);
+    if (memcmp(out->magic, MAGIC, n_read < sizeof out->magic ? n_read : sizeof out->magic) != 0)
         return FAIL(c->error, INFER_ERROR_UNSUPPORTED, "this is not a cache that infer saved");
-    if (n_read != sizeof *header)
+    if (n_read != sizeof *out)
         return fail_damaged(c, "it is cut short");
-    c->hash = infer_hash(0, header, sizeof *header);
+    c->hash = infer_hash(0, out, sizeof *out);
     TRY(transfer_checksum(c));
-    c->version = header->version;
-    if (header->version < PLAIN_VERSION || header->version > VERSION)
+    if (out->version != VERSION)
         return FAIL(c->error, INFER_ERROR_UNSUPPORTED,
-                    "the saved cache has format version %u, and this infer reads up to %d", header->version,
+                    "the saved cache has format version %d, and this infer reads up to %d", out->version,
                     VERSION);
-    if (header->origin.model != origin.model)
+    return INFER_OK;
+}
+
+static infer_status read_header(file_header *header, channel *c, cache_origin origin) {
+    preamble start = {0};
+    TRY(read_preamble(&start, c));
+    TRY(transfer(c, header, sizeof *header));
+    TRY(transfer_checksum(c));
+    if (header->model != origin.model)
         return FAIL(c->error, INFER_ERROR_FORMAT, "the cache was saved for another model");
-    if (header->origin.settings != origin.settings)
+    if (header->settings != origin.settings)
         return FAIL(c->error, INFER_ERROR_FORMAT,
-                    "the cache was saved with other cache options, activation bits or devices");
+                    "the cache was saved with other cache options or activation bits");
+    /* Within a release, a load must change no bit. Between releases the bits are not promised, and the same
+     * machine may have come to run other kernels. */
+    if (start.release == origin.release && header->kernels != origin.kernels)
+        return FAIL(c->error, INFER_ERROR_FORMAT,
+                    "the cache was saved on another kernel layer or other devices");
     return header->n_caches <= MAX_PREFIXES ? INFER_OK : fail_damaged(c, "its counts are impossible");
+}
+
+static infer_status read_bases(loader *l, arena *memory) {
+    const kv_store *store = l->index->store;
+    if (!(l->bases = infer_arena_alloc(memory, (size_t)store->n_layers, sizeof *l->bases)))
+        return fail_pool(&l->channel, &store->pool);
+    for (int32_t layer = 0; layer < store->n_layers; layer++) {
+        const cache_spec *cache = &store->caches[layer];
+        const size_t n_bytes = basis_bytes(store, layer);
+        if (n_bytes == 0)
+            continue;
+        const other_basis saved = {
+            infer_arena_alloc(memory, 1, n_bytes),
+            infer_arena_alloc(memory, (size_t)stored_size(cache->key_type, cache->key_size), sizeof(float))};
+        if (!saved.basis || !saved.key)
+            return fail_pool(&l->channel, &store->pool);
+        TRY(transfer(&l->channel, saved.basis, n_bytes));
+        if (memcmp((const char *)saved.basis, (const char *)store->keys[layer].basis, n_bytes) != 0)
+            l->bases[layer] = saved;
+    }
+    return transfer_checksum(&l->channel);
 }
 
 static infer_status read_all(loader *l, cache_origin origin, arena *memory) {
     file_header header = {0};
     TRY(read_header(&header, &l->channel, origin));
+    TRY(read_bases(l, memory));
     if (!infer_page_buffer_create(&l->channel.buffer, l->index->store, memory))
         return fail_pool(&l->channel, &l->index->store->pool);
-    for (uint32_t n = 0; n < header.n_caches; n++)
+    for (uint64_t n = 0; n < header.n_caches; n++)
         TRY(read_cache(l));
     return INFER_OK;
 }

@@ -6,7 +6,8 @@
 
 /* What a saved cache is only good for. */
 typedef struct cache_origin {
-    uint64_t model, settings; /* hashes */
+    uint64_t model, settings, kernels; /* hashes; the last binds only within one release */
+    int32_t release;                   /* the library's version, as a number */
 } cache_origin;
 
 /* What a loaded one must keep within. */

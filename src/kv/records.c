@@ -41,7 +41,9 @@ bool infer_list_write(kv_sequence *s, size_t i, int32_t index, const page_buffer
     const backend *device = state->device->backend;
     const size_t record_bytes = (size_t)record_layout_of(state->cache).n_bytes;
     void *page = s->store->pool.memory[s->lists[i].pages[index]];
-    memset(from->records + (size_t)n_slots * record_bytes, 0, (size_t)(PAGE_SLOTS - n_slots) * record_bytes);
+    if (state->cache->kind != CACHE_RECURRENT)
+        memset(from->records + (size_t)n_slots * record_bytes, 0,
+               (size_t)(PAGE_SLOTS - n_slots) * record_bytes);
     device->pack_page(device->has_own_memory ? from->page : page, state->cache, from->records);
     return !device->has_own_memory || infer_list_copy(s, i, page, from->page, state->page_bytes);
 }

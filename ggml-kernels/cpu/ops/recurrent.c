@@ -17,9 +17,30 @@ static size_t matrix_floats(const cache_spec *cache) {
     return (size_t)cache->key_size * align_up((size_t)cache->value_size, STRIP);
 }
 
+static size_t history_floats(const cache_spec *cache) {
+    return (size_t)max_i32(cache->conv_taps - 1, 0) * (size_t)cache->conv_channels;
+}
+
 size_t infer_cpu_state_bytes(const cache_spec *cache) {
-    size_t history_floats = (size_t)max_i32(cache->conv_taps - 1, 0) * (size_t)cache->conv_channels;
-    return ((size_t)cache->n_heads * matrix_floats(cache) + history_floats) * sizeof(float);
+    return ((size_t)cache->n_heads * matrix_floats(cache) + history_floats(cache)) * sizeof(float);
+}
+
+void infer_cpu_move_state(float *to, const float *from, const cache_spec *cache, bool is_to_page) {
+    const size_t n_heads = (size_t)cache->n_heads, key_size = (size_t)cache->key_size,
+                 value_size = (size_t)cache->value_size;
+    if (is_to_page)
+        memset(to, 0, infer_cpu_state_bytes(cache));
+    size_t in_record = 0;
+    for (size_t head = 0; head < n_heads; head++)
+        for (size_t key = 0; key < key_size; key++)
+            for (size_t value = 0; value < value_size; value++, in_record++) {
+                const size_t in_page =
+                    head * matrix_floats(cache) + (value / STRIP * key_size + key) * STRIP + value % STRIP;
+                to[is_to_page ? in_page : in_record] = from[is_to_page ? in_record : in_page];
+            }
+    const size_t in_page = n_heads * matrix_floats(cache);
+    memcpy(to + (is_to_page ? in_page : in_record), from + (is_to_page ? in_record : in_page),
+           history_floats(cache) * sizeof(float));
 }
 
 static float *state_of(const worker *w, const op *node, const batch_segment *segment) {

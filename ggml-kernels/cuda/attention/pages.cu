@@ -61,6 +61,9 @@ size_t kv_page_bytes(const cache_spec &cache) {
 }
 
 void unpack_page(uint8_t *records, const cache_spec *cache, const void *page) {
+    if (cache->kind == CACHE_RECURRENT)
+        return move_state(reinterpret_cast<float *>(records), static_cast<const float *>(page), *cache,
+                          false);
     memset(records, 0, (size_t)PAGE_SLOTS * record_layout_of(cache).n_bytes);
     visit_page(*cache, [&](int32_t in_page, int32_t in_records, int32_t n_bytes) {
         memcpy(records + in_records, static_cast<const uint8_t *>(page) + in_page, n_bytes);
@@ -68,6 +71,8 @@ void unpack_page(uint8_t *records, const cache_spec *cache, const void *page) {
 }
 
 void pack_page(void *page, const cache_spec *cache, const uint8_t *records) {
+    if (cache->kind == CACHE_RECURRENT)
+        return move_state(static_cast<float *>(page), reinterpret_cast<const float *>(records), *cache, true);
     uint8_t *bytes = static_cast<uint8_t *>(memset(page, 0, kv_page_bytes(*cache)));
     visit_page(*cache, [&](int32_t in_page, int32_t in_records, int32_t n_bytes) {
         memcpy(bytes + in_page, records + in_records, n_bytes);

@@ -234,6 +234,22 @@ size_t state_bytes(const cache_spec &cache) {
     return (matrices_floats(cache) + history_floats) * sizeof(float);
 }
 
+void move_state(float *to, const float *from, const cache_spec &cache, bool is_to_page) {
+    if (is_to_page)
+        memset(to, 0, state_bytes(cache));
+    size_t in_record = 0;
+    for (size_t head = 0; head < (size_t)cache.n_heads; head++)
+        for (int32_t key = 0; key < cache.key_size; key++)
+            for (int32_t value = 0; value < cache.value_size; value++, in_record++) {
+                const size_t in_page =
+                    (head * cache.value_size + value) * round_up(cache.key_size, LINE_KEYS) + key;
+                to[is_to_page ? in_page : in_record] = from[is_to_page ? in_record : in_page];
+            }
+    const size_t in_page = matrices_floats(cache);
+    memcpy(to + (is_to_page ? in_page : in_record), from + (is_to_page ? in_record : in_page),
+           state_bytes(cache) - in_page * sizeof(float));
+}
+
 void run_convolve(step &s, const op &node) {
     const convolve_job job = {job_of(s, node), floats_of(node.convolution.taps), node.convolution.function};
     launch(s, convolve, {dim3(s.n_rows, divide_up(job.cache.conv_channels, N_THREADS)), N_THREADS}, job);

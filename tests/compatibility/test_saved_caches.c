@@ -1,0 +1,275 @@
+/* The caches that release 1.0.0 saved, which every later one must continue as that did.
+ * `test_saved_caches FOLDER` writes such files instead, beside the models of write_stored.py. */
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/hash.h"
+#include "cpu/cpu.h"
+#include "engine/host.h"
+#include "kv/lists.h"
+
+enum {
+    WRITING_RELEASE = 1000000,
+    MAX_TOKENS = 256,
+    N_QUESTION = 3,
+    BRANCH_AT = 40
+};
+
+typedef struct saved_case {
+    const char *name, *model;
+    int32_t n_tokens;
+    infer_engine_options engine;
+    float mlp_sparsity;
+    bool has_adapters, has_branch;
+} saved_case;
+
+static const saved_case cases[] = {
+    {"shared-pages", "plain", 50, .has_branch = true},
+    {"q8-keys", "plain", 70, {.key_type = INFER_CACHE_Q8_0, INFER_CACHE_Q4_0}},
+    {"q4-keys", "plain", 70, {.key_type = INFER_CACHE_Q4_0, INFER_CACHE_Q8_0, .attention_sparsity = 0.25f}},
+    {"adapters", "plain", 20, .has_adapters = true},
+    {"masks", "w4a4", 20, .mlp_sparsity = 0.33f},
+    {"evicted", "plain", 140, {.eviction_policy = "auto", .budget_share = 0.4f}},
+    {"tallied", "plain", 160, {.eviction_policy = "fastgen", .budget_tokens = 128}},
+    {"renumbered", "plain", 200, {.budget_tokens = 64, .flags = INFER_ENGINE_ENDLESS}},
+    {"window", "gemma3", 70},
+    {"recurrent", "qwen35", 10},
+    {"latent", "deepseek2", 40, {.key_type = INFER_CACHE_Q8_0}},
+};
+
+/* ---- Playing another release ---- */
+
+static int32_t release = WRITING_RELEASE;
+static bool fits_other_bases;
+
+/* NOLINTBEGIN(bugprone-reserved-identifier) */
+bool __real_infer_kv_fit_basis(float *out, const kv_sequence *sample, int32_t layer);
+bool __wrap_infer_kv_fit_basis(float *out, const kv_sequence *sample, int32_t layer);
+int32_t __wrap_infer_version_number(void);
+
+int32_t __wrap_infer_version_number(void) {
+    return release;
+}
+
+bool __wrap_infer_kv_fit_basis(float *out, const kv_sequence *sample, int32_t layer) {
+    const bool is_done = __real_infer_kv_fit_basis(out, sample, layer);
+    const cache_spec *cache = &sample->store->caches[layer];
+    for (int32_t i = 0; fits_other_bases && i < cache->n_heads * 2 * cache->key_size; i++)
+        out[i] *= i % 3 ? 1.5f : 0.6f;
+    return is_done;
+}
+/* NOLINTEND(bugprone-reserved-identifier) */
+
+/* ---- A host ---- */
+
+static const char *folder;
+
+typedef struct host {
+    const saved_case *c;
+    infer_model *model;
+    infer_adapter *adapter;
+    infer_engine *engine;
+} host;
+
+static test_path stored_path(const char *name, const char *suffix) {
+    test_path path;
+    snprintf(path.text, sizeof path.text, "%s/%s.%s", folder, name, suffix);
+    return path;
+}
+
+/* No activation is rounded, so that the kernel layers agree closely. */
+static host open_host(const saved_case *c, const char *isa, const char *devices) {
+    const infer_model_options options = {
+        .isa = isa, .context_length = MAX_TOKENS, .mlp_sparsity = c->mlp_sparsity, .devices = devices};
+    host h = {c, load_model(stored_path(c->model, "gguf").text, options)};
+    infer_error error;
+    if (c->has_adapters)
+        assert_ok(infer_adapter_load(&h.adapter, h.model, stored_path("adapter", "gguf").text, 0, &error),
+                  error);
+    infer_engine_options engine = c->engine;
+    engine.activation_bits = 16;
+    h.engine = create_engine(h.model, engine);
+    return h;
+}
+
+static void close_host(const host *h) {
+    infer_engine_free(h->engine);
+    infer_adapter_free(h->adapter);
+    infer_model_free(h->model);
+}
+
+/* Reads a context, and with `logits` a question after it. Returns how many tokens were cached. */
+static int32_t read_text(float *logits, const host *h, bool is_branch) {
+    infer_token tokens[MAX_TOKENS];
+    for (int32_t i = 0; i < MAX_TOKENS; i++)
+        tokens[i] = (i * i * 5 + i * 17 + (is_branch && i >= BRANCH_AT)) % 277;
+    const int32_t n_tokens = h->c->n_tokens + (logits ? N_QUESTION : 0);
+    const infer_request request = {
+        sizeof request,
+        tokens,
+        (size_t)n_tokens,
+        .flags = INFER_REQUEST_PROMPT_ONLY | (logits ? INFER_REQUEST_PROMPT_LOGITS : 0),
+        .first_prompt_event = n_tokens - 1,
+        .n_context_tokens = h->c->n_tokens,
+        .adapters = (infer_scaled_adapter[]){{h->adapter, 0.5f}, {h->adapter, 0.25f}},
+        .n_adapters = h->adapter ? 2 : 0};
+    submit(h->engine, &request);
+    int32_t n_cached = 0;
+    while (infer_engine_get_stats(h->engine)->n_requests > 0) {
+        step(h->engine);
+        for (const infer_event *event; (event = infer_engine_next_event(h->engine));) {
+            assert_null(event->error);
+            n_cached = event->n_cached_tokens;
+            if (logits && event->logits)
+                memcpy(logits, event->logits, N_VOCAB * sizeof *logits);
+        }
+    }
+    return n_cached;
+}
+
+static void write_case(const saved_case *c) {
+    const host h = open_host(c, "generic", "none");
+    for (int branch = 0; branch <= c->has_branch; branch++)
+        read_text(NULL, &h, branch);
+    str_buffer saved = {0};
+    assert_int_equal(infer_engine_save_cache(h.engine, append_bytes, &saved, 0, NULL), INFER_OK);
+    write_file(stored_path(c->name, "cache").text, saved.data, saved.length);
+    infer_str_release(&saved);
+    float logits[2][N_VOCAB];
+    for (int branch = 0; branch <= c->has_branch; branch++)
+        assert_int_equal(read_text(logits[branch], &h, branch), c->n_tokens);
+    write_file(stored_path(c->name, "cache.logits").text, logits, (1u + c->has_branch) * sizeof *logits);
+    close_host(&h);
+}
+
+static infer_status load_stored(const host *h, infer_error *error) {
+    str_buffer saved = read_file(stored_path(h->c->name, "cache").text);
+    const infer_status status =
+        infer_engine_load_cache(h->engine, take_bytes, &(str){saved.data, saved.length}, 0, error);
+    infer_str_release(&saved);
+    return status;
+}
+
+/* As a share of the RMS of `expected`. */
+static double distance(const float *found, const float *expected) {
+    double errors = 0, squares = 0;
+    for (int32_t i = 0; i < N_VOCAB; i++) {
+        errors += ((double)found[i] - expected[i]) * ((double)found[i] - expected[i]);
+        squares += (double)expected[i] * expected[i];
+    }
+    return sqrt(errors / squares);
+}
+
+/* Other last bits move a few cached values by one step: of F16, or of the quantized types. */
+static void expect_continuation(const saved_case *c, const char *isa, const char *devices) {
+    const double tolerance = c->engine.key_type == INFER_CACHE_F16 ? 0.003 : 0.03;
+    const host h = open_host(c, isa, devices);
+    infer_error error;
+    assert_ok(load_stored(&h, &error), error);
+    str_buffer stored = read_file(stored_path(c->name, "cache.logits").text);
+    for (size_t branch = 0; branch <= c->has_branch; branch++) {
+        float found[N_VOCAB] = {0}, expected[N_VOCAB];
+        memcpy(expected, stored.data + branch * sizeof expected, sizeof expected);
+        assert_int_equal(read_text(found, &h, branch), c->n_tokens);
+        printf("%s %s %d: %g\n", c->name, isa ? isa : devices, fits_other_bases, distance(found, expected));
+        if (!(distance(found, expected) < tolerance))
+            fail_msg("%s on %s: the logits are off by %g", c->name, infer_model_get_info(h.model)->placement,
+                     distance(found, expected));
+    }
+    infer_str_release(&stored);
+    close_host(&h);
+}
+
+/* ---- Tests ---- */
+
+static int play_the_writing_release(void **state) {
+    (void)state;
+    release = WRITING_RELEASE;
+    fits_other_bases = false;
+    return 0;
+}
+
+static void their_own_release_continues_them(void **state) {
+    (void)state;
+    for (size_t i = 0; i < COUNT(cases); i++)
+        expect_continuation(&cases[i], "generic", "none");
+}
+
+static void their_own_release_keeps_to_their_kernels(void **state) {
+    (void)state;
+    if (cpu_best_layer(NULL) == cpu_best_layer("generic"))
+        skip();
+    const host h = open_host(&cases[0], NULL, "none");
+    infer_error error;
+    assert_int_equal(load_stored(&h, &error), INFER_ERROR_FORMAT);
+    assert_contains(error.message, "another kernel layer");
+    close_host(&h);
+}
+
+static void a_later_release_continues_them_on_any_layer(void **state) {
+    (void)state;
+    release++;
+    for (const cpu_layer *layer = infer_cpu_layers(); layer->name; layer++)
+        for (size_t i = 0; cpu_best_layer(layer->name) == layer && i < COUNT(cases); i++)
+            expect_continuation(&cases[i], layer->name, "none");
+}
+
+static void a_later_release_may_fit_other_bases(void **state) {
+    (void)state;
+    release++;
+    fits_other_bases = true;
+    for (size_t i = 0; i < COUNT(cases); i++)
+        if (cases[i].engine.key_type == INFER_CACHE_Q8_0)
+            expect_continuation(&cases[i], NULL, "none");
+}
+
+static void a_later_release_continues_them_on_a_gpu(void **state) {
+    (void)state;
+    const char *plugin = getenv("INFER_TEST_PLUGIN");
+    if (!plugin)
+        skip();
+    setenv("INFER_CUDA_PLUGIN", plugin ? plugin : "", 1);
+    release++;
+    for (size_t i = 0; i < COUNT(cases); i++)
+        expect_continuation(&cases[i], NULL, "CUDA0");
+}
+
+/* Then a program leaves the file alone, where it would replace a damaged one. */
+static void a_later_format_is_told_from_damage(void **state) {
+    (void)state;
+    struct {
+        char magic[8];
+        int32_t version, release;
+        uint64_t checksum;
+    } start = {{'i', 'n', 'f', 'e', 'r', 'k', 'v', '\n'}, 1000, 9000000};
+    start.checksum = infer_hash(0, &start, sizeof start - sizeof start.checksum);
+    const host h = open_host(&cases[0], NULL, "none");
+    infer_error error;
+    assert_int_equal(
+        infer_engine_load_cache(h.engine, take_bytes, &(str){(char *)&start, sizeof start}, 0, &error),
+        INFER_ERROR_UNSUPPORTED);
+    assert_contains(error.message, "format version 1000");
+    close_host(&h);
+}
+
+int main(int argc, char **argv) {
+    static test_path stored;
+    stored = fixture_path("compatibility/stored/1.0");
+    folder = argc > 1 ? argv[1] : stored.text;
+    if (argc > 1) {
+        release = INFER_VERSION_NUMBER;
+        for (size_t i = 0; i < COUNT(cases); i++)
+            write_case(&cases[i]);
+        return 0;
+    }
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test_setup(their_own_release_continues_them, play_the_writing_release),
+        cmocka_unit_test_setup(their_own_release_keeps_to_their_kernels, play_the_writing_release),
+        cmocka_unit_test_setup(a_later_release_continues_them_on_any_layer, play_the_writing_release),
+        cmocka_unit_test_setup(a_later_release_may_fit_other_bases, play_the_writing_release),
+        cmocka_unit_test_setup(a_later_release_continues_them_on_a_gpu, play_the_writing_release),
+        cmocka_unit_test_setup(a_later_format_is_told_from_damage, play_the_writing_release),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
