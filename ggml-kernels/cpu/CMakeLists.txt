@@ -1,5 +1,5 @@
-target_sources(infer_kernels PRIVATE adapters.c backend.c by_column.c by_row.c features.c layers/generic.c layers.c
-               limits.c machine.c matmul.c numa.c page.c panel.c sparse_panel.c system.c tally.c team.c
+target_sources(infer_kernels PRIVATE adapters.c backend.c by_column.c by_row.c features.c inputs.c layers/generic.c
+               layers.c limits.c machine.c matmul.c numa.c page.c panel.c sparse_panel.c supply.c system.c tally.c team.c
                ops/attention.c ops/by_head.c ops/experts.c ops/heads.c ops/linear.c ops/recurrent.c ops/rows.c
                ops/sparse.c ops/sparse_mlp.c)
 
@@ -42,9 +42,10 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_layer(avxvnni __AVXVNNI__ "{vex} vpdpbusd %ymm0, %ymm0, %ymm0" ${avx2} -mavxvnni)
   add_layer(avx512bw __AVX512BW__ "vpabsb %zmm0, %zmm0" ${avx512})
   add_layer(avx512vnni __AVX512VNNI__ "vpdpbusd %zmm0, %zmm0, %zmm0" ${avx512} -mavx512vnni)
-  add_layer(avx512 __AVX512BF16__ "vdpbf16ps %zmm0, %zmm0, %zmm0" ${avx512} -mavx512vnni -mavx512bf16)
-  add_layer(amx "__AMX_BF16__ || __AMXBF16__" "tilerelease" ${avx512} -mavx512vnni -mavx512bf16
-            -mavx512vbmi2 -mamx-tile -mamx-int8 -mamx-bf16) # clang 14 spells the macro the second way
+  list(APPEND avx512 -mavx512vnni -mavx512bf16 -mavx512vbmi -mavx512vbmi2)
+  add_layer(avx512 "__AVX512BF16__ && __AVX512VBMI2__" "vdpbf16ps %zmm0, %zmm0, %zmm0" ${avx512})
+  add_layer(amx "__AMX_BF16__ || __AMXBF16__" "tilerelease" ${avx512}
+            -mamx-tile -mamx-int8 -mamx-bf16) # clang 14 spells the macro the second way
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   set(host_flag -mcpu=native)
   if(CMAKE_C_COMPILER_ID STREQUAL GNU)

@@ -25,7 +25,8 @@ static bool has_all(uint32_t word, uint32_t bits) {
 
 uint32_t infer_cpu_x86_features(x86_report r) {
     const uint32_t avx2 = 1 << 5, avx512_f_dq_bw_vl = 1 << 16 | 1 << 17 | 1 << 30 | 1u << 31;
-    const uint32_t avx_vnni = 1 << 4, avx512_bf16 = 1 << 5, avx512_vnni = 1 << 11, avx512_vbmi2 = 1 << 6;
+    const uint32_t avx_vnni = 1 << 4, avx512_bf16 = 1 << 5, avx512_vnni = 1 << 11,
+                   avx512_vbmi_1_2 = 1 << 1 | 1 << 6;
     const uint32_t amx_bf16_tile_int8 = 1 << 22 | 1 << 24 | 1 << 25;
     if (!has_all(r.leaf1_ecx, LEAF1_AVX | LEAF1_FMA | LEAF1_F16C) || !has_all(r.leaf7_ebx, avx2) ||
         !has_all(r.xcr0, XCR0_YMM))
@@ -33,8 +34,9 @@ uint32_t infer_cpu_x86_features(x86_report r) {
     uint32_t features = CPU_AVX2 | (r.leaf7_1_eax & avx_vnni ? CPU_AVX_VNNI : 0);
     if (has_all(r.leaf7_ebx, avx512_f_dq_bw_vl) && has_all(r.xcr0, XCR0_ZMM))
         features |= CPU_AVX512 | (r.leaf7_ecx & avx512_vnni ? CPU_AVX512_VNNI : 0) |
-                    (r.leaf7_1_eax & avx512_bf16 ? CPU_AVX512_BF16 : 0);
-    if (has_all(r.leaf7_edx, amx_bf16_tile_int8) && has_all(r.xcr0, XCR0_TILES) && r.leaf7_ecx & avx512_vbmi2)
+                    (r.leaf7_1_eax & avx512_bf16 ? CPU_AVX512_BF16 : 0) |
+                    (has_all(r.leaf7_ecx, avx512_vbmi_1_2) ? CPU_AVX512_VBMI : 0);
+    if (has_all(r.leaf7_edx, amx_bf16_tile_int8) && has_all(r.xcr0, XCR0_TILES))
         features |= CPU_AMX;
     return features;
 }

@@ -11,9 +11,10 @@ enum {
     CPU_AVX512 = 1 << 2, /* F, BW, VL and DQ */
     CPU_AVX512_VNNI = 1 << 3,
     CPU_AVX512_BF16 = 1 << 4,
-    CPU_AMX = 1 << 5, /* tiles of int8 and bf16, which need infer_cpu_request_tiles too; and VBMI2 */
-    CPU_DOTPROD = 1 << 6,
-    CPU_I8MM = 1 << 7
+    CPU_AVX512_VBMI = 1 << 5, /* with VBMI2 */
+    CPU_AMX = 1 << 6,         /* tiles of int8 and bf16, which need infer_cpu_request_tiles too */
+    CPU_DOTPROD = 1 << 7,
+    CPU_I8MM = 1 << 8
 };
 
 uint32_t infer_cpu_features(void);

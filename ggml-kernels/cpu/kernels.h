@@ -90,6 +90,8 @@ typedef struct matmul_kernel {
     void (*expand)(void *expanded, const panel_layout *layout, const uint8_t *blocks, int32_t n_blocks);
 
     product_fn *gemm; /* of the expanded blocks */
+    /* The same for two consecutive panels, expanded MAX_EXPANDED_BYTES apart. May be NULL. */
+    product_fn *paired_gemm;
 
     listed_fn *listed_gemv,
         *listed_gemm; /* for PLAIN_4 and PLAIN_8, wherever there is a `gemv` or a `gemm` */

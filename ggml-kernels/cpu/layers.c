@@ -9,7 +9,7 @@
 enum {
     WITH_AVX512 = CPU_AVX2 | CPU_AVX512,
     WITH_VNNI = WITH_AVX512 | CPU_AVX512_VNNI,
-    WITH_BF16 = WITH_VNNI | CPU_AVX512_BF16
+    WITH_ALL_512 = WITH_VNNI | CPU_AVX512_BF16 | CPU_AVX512_VBMI
 };
 
 /* The build sets HAS_ for each layer, to 0 if it leaves that one out. */
@@ -20,8 +20,8 @@ static const cpu_layer all_layers[] = {
     {"avxvnni", HAS_AVXVNNI ? infer_cpu_layer_avxvnni : NULL, CPU_AVX2 | CPU_AVX_VNNI, true},
     {"avx512bw", HAS_AVX512BW ? infer_cpu_layer_avx512bw : NULL, WITH_AVX512, true},
     {"avx512vnni", HAS_AVX512VNNI ? infer_cpu_layer_avx512vnni : NULL, WITH_VNNI, true},
-    {"avx512", HAS_AVX512 ? infer_cpu_layer_avx512 : NULL, WITH_BF16, true},
-    {"amx", HAS_AMX ? infer_cpu_layer_amx : NULL, WITH_BF16 | CPU_AMX, true, infer_cpu_request_tiles},
+    {"avx512", HAS_AVX512 ? infer_cpu_layer_avx512 : NULL, WITH_ALL_512, true},
+    {"amx", HAS_AMX ? infer_cpu_layer_amx : NULL, WITH_ALL_512 | CPU_AMX, true, infer_cpu_request_tiles},
 #elif defined(__aarch64__)
     {"neon", HAS_NEON ? infer_cpu_layer_neon : NULL},
     {"dotprod", HAS_DOTPROD ? infer_cpu_layer_dotprod : NULL, CPU_DOTPROD, true},
@@ -58,6 +58,7 @@ check_verdict infer_cpu_compare_backends(const backend *tested, const backend *t
                                          HALF_FULL(SPARSE_BITMASK, TYPE_BF16),
                                          HALF_FULL(SPARSE_BLOCKS, TYPE_Q4_0)};
     const int32_t n_tokens = 32 + 4 + 2 + 1; /* the largest tile of tokens, and the smaller ones after it */
+    const int32_t n_rows = 3 * PANEL_ROWS;   /* a pair of panels, and a lone one */
     const float tolerance = 1e-4f;           /* layers round differently, by a hundredth of this */
     const check_problem problems[] = {
         {PROBLEM_PRODUCTS,
@@ -66,8 +67,9 @@ check_verdict infer_cpu_compare_backends(const backend *tested, const backend *t
          MAX_BLOCK_SIZE,
          8,
          tolerance,
-         {1, n_tokens}},
-        {PROBLEM_PRODUCTS, own, sizeof own / sizeof *own, 128 + 64, 0, tolerance, {1, n_tokens}},
+         {1, n_tokens},
+         n_rows},
+        {PROBLEM_PRODUCTS, own, sizeof own / sizeof *own, 128 + 64, 0, tolerance, {1, n_tokens}, n_rows},
         {PROBLEM_PRODUCTS, sparse, sizeof sparse / sizeof *sparse, 128, 8, tolerance, {1, n_tokens}},
         {PROBLEM_PRODUCTS, &exact, 1, MAX_BLOCK_SIZE, 16, tolerance, {1, n_tokens}},
         {PROBLEM_MASKED_MLP, rounded, 1, 2 * GROUP_COLS, 8, tolerance, {1}, MASK_GROUP},

@@ -3,13 +3,13 @@
 #include <string.h>
 
 #include "cpu/adapters.h"
-#include "cpu/by_row.h"
+#include "cpu/supply.h"
 
 enum {
-    MAX_PRIVATE_ROWS = 2, /* each thread prepares this many for itself rather than wait at a barrier */
     MAX_THIN_TOKENS = 16, /* up to here, reading the weights takes a good part of the time */
     THIN_CHUNK_COLS = 256,
-    TILES_PER_THREAD = 16 /* enough that the last one to finish wastes little */
+    TILES_PER_THREAD = 16,   /* enough that the last one to finish wastes little */
+    MIN_PAIRS_PER_THREAD = 4 /* from here on, what kernels gain by pairs of panels outweighs that */
 };
 
 product infer_cpu_product(const worker *w, const product_step *step) {
@@ -28,172 +28,30 @@ static const matmul_kernel *kernel_for(const product *p, int32_t n_tokens) {
     return p->batch_kernel && n_tokens >= p->batch_kernel->min_tokens ? p->batch_kernel : p->kernel;
 }
 
-static size_t prepared_bytes(const matmul_kernel *kernel, int32_t n_cols) {
-    return (size_t)divide_up(n_cols, kernel->input_cols) * (size_t)kernel->input_bytes;
-}
-
-/* An odd number of cache lines, or the rows of a tile would compete for the same sets. */
-static size_t input_stride(const matmul_kernel *kernel, int32_t n_cols) {
-    return align_up(prepared_bytes(kernel, n_cols), BACKEND_ALIGNMENT) | BACKEND_ALIGNMENT;
-}
-
-static size_t input_bytes(const product *p) {
-    return input_stride(p->kernel, p->rows->n_cols);
-}
-
-/* Whether two products see their input through the same map and rotation. */
-static bool see_alike(const product *a, const product *b) {
-    return a->step->map == b->step->map && a->rows->type->is_rotated == b->rows->type->is_rotated;
-}
-
-static bool sees_input_as_it_is(const product *p) {
-    return !p->step->map && !p->rows->type->is_rotated;
-}
-
-input_set infer_cpu_take_inputs(worker *w, scratch *memory, const product *products, int32_t n_products,
-                                size_t n_rows) {
-    input_set inputs = {products, n_products};
-    size_t n_seen = 0;
-    for (int32_t i = 0; i < n_products; i++) {
-        const product *p = &products[i];
-        int32_t first = 0;
-        while (products[first].layout.id != p->layout.id || !see_alike(&products[first], p))
-            first++;
-        inputs.rows[i] = first < i ? inputs.rows[first] : scratch_take(memory, n_rows, sizeof(input_row));
-        inputs.blocks[i] = first < i ? NULL : scratch_take(memory, n_rows, input_bytes(p));
-        n_seen = sees_input_as_it_is(p) ? n_seen : (size_t)p->rows->n_cols;
-    }
-    inputs.seen = scratch_take(&w->own, n_seen, sizeof(float));
-    return inputs;
-}
-
-static void map_and_rotate(float *out, const cpu_kernels *kernels, const product *p, const float *x) {
-    if (p->step->map)
-        kernels->map_columns(out, x, packed_column_map(p->step->map), p->rows->n_cols);
-    if (p->rows->type->is_rotated)
-        kernels->rotate(out, p->step->map ? out : x, p->rows->n_cols);
-}
-
-void infer_cpu_prepare_input(const worker *w, const input_set *inputs, int64_t row, const float *x) {
-    const product *viewer = NULL; /* for which inputs->seen was last written */
-    for (int32_t i = 0; i < inputs->n_products; i++) {
-        if (!inputs->blocks[i])
-            continue;
-        const product *p = &inputs->products[i];
-        if (!sees_input_as_it_is(p) && !(viewer && see_alike(viewer, p))) {
-            map_and_rotate(inputs->seen, w->kernels, p, x);
-            viewer = p;
-        }
-        void *blocks = inputs->blocks[i] + (size_t)row * input_bytes(p);
-        const float *seen = sees_input_as_it_is(p) ? x : inputs->seen;
-        inputs->rows[i][row] = (input_row){
-            blocks, p->kernel->prepare(blocks, &p->layout, seen, p->rows->n_cols), p->rows->n_cols};
-    }
-}
-
-static void prepare_row(const worker *w, const input_set *inputs, int64_t row, int32_t id,
-                        const norm_step *norm, float *normalized) {
-    const float *x = value_row(w, id, row);
-    if (norm->gain)
-        w->kernels->normalize(normalized, x, norm, value_width(w, id));
-    infer_cpu_prepare_input(w, inputs, row, norm->gain ? normalized : x);
-}
-
-input_set infer_cpu_prepare_value(worker *w, const product *products, int32_t n_products, int32_t id,
-                                  const norm_step *norm) {
-    float *normalized = scratch_take(&w->own, norm->gain ? (size_t)value_width(w, id) : 0, sizeof(float));
-    input_set own = infer_cpu_take_inputs(w, &w->own, products, n_products, MAX_PRIVATE_ROWS);
-    input_set shared = infer_cpu_take_inputs(w, &w->shared, products, n_products, (size_t)w->n_rows);
-    if (is_measuring(w))
-        return shared;
-    if (w->n_rows <= MAX_PRIVATE_ROWS) {
-        for (int32_t row = 0; row < w->n_rows; row++)
-            prepare_row(w, &own, row, id, norm, normalized);
-        return own;
-    }
-    for (int64_t row; infer_team_next(&w->team, &row, w->n_rows);)
-        prepare_row(w, &shared, row, id, norm, normalized);
-    infer_team_barrier(&w->team);
-    return shared;
-}
-
-static bool is_kept_in_panels(const product *p) {
-    return p->step->matrix->packed && p->order == IN_PANELS;
-}
-
-static size_t count_panel_room(const product *p) {
-    if (is_kept_in_panels(p) || p->order == AS_LIST)
-        return 0;
-    const int32_t chunk_cols =
-        max_i32(p->kernel->chunk_cols, p->batch_kernel ? p->batch_kernel->chunk_cols : 0);
-    if (p->order == IN_PANELS || p->order == BY_ROW)
-        return panel_bytes(&p->layout, p->rows->n_cols);
-    return (p->order == BY_COLUMN ? BAND_PANELS : 1) * panel_bytes(&p->layout, chunk_cols);
-}
-
-/* Kernels prefetch past a panel's end, which is very slow where no page was ever mapped. */
-static uint8_t *take_panel_room(worker *w, size_t n_bytes) {
-    uint8_t *room = scratch_take(&w->own, 1, n_bytes + PREFETCH_REACH);
-    for (size_t i = 0; room && i < n_bytes + PREFETCH_REACH; i += PREFETCH_STREAM_BYTES)
-        room[i] = 0;
-    return room;
-}
-
 tile_scratch infer_cpu_take_tile(worker *w, const product *products, int32_t n_products) {
     const int32_t n_tokens = min_i32(w->n_rows, MAX_TILE_TOKENS);
-    size_t largest_panel = 0, largest_chunk = 0;
+    size_t largest_chunk = 0;
     for (const product *p = products; p < products + n_products; p++) {
         const matmul_kernel *kernel = kernel_for(p, n_tokens);
         const int32_t gathered_cols = p->order == AS_LIST ? p->rows->n_cols : kernel->chunk_cols;
         if (kernel->needs_even_inputs && input_stride(kernel, gathered_cols) > largest_chunk)
             largest_chunk = input_stride(kernel, gathered_cols);
-        if (count_panel_room(p) > largest_panel)
-            largest_panel = count_panel_room(p);
     }
     tile_scratch memory;
-    memory.expanded = scratch_take(&w->own, 1, MAX_EXPANDED_BYTES);
+    memory.expanded = scratch_take(&w->own, 2, MAX_EXPANDED_BYTES);
     memory.sums = scratch_take(&w->own, (size_t)n_tokens, SUMS_STRIDE * sizeof(float));
-    memory.panel = largest_panel ? take_panel_room(w, largest_panel) : NULL;
+    memory.panel = infer_cpu_take_panel_room(w, products, n_products);
     memory.gathered = scratch_take(&w->own, (size_t)n_tokens, largest_chunk);
     return memory;
 }
 
 int32_t infer_cpu_tile_rows(const worker *w, int64_t n_panels) {
-    int64_t per_tile = n_panels / ((int64_t)w->team.n_threads * TILES_PER_THREAD);
-    return PANEL_ROWS * (int32_t)(per_tile < 1 ? 1 : per_tile < MAX_TILE_PANELS ? per_tile : MAX_TILE_PANELS);
-}
-
-static const void *sparse_panel_at(const product *p, const tile_range *range, int32_t row) {
-    return find_sparse_panel(p->step->matrix, &p->layout, range->matrix,
-                             (range->first_row + row) / PANEL_ROWS);
-}
-
-/* Blocks of the panel that starts `row` rows into the range: in the packed copy, or made for this use. A band
- * is made whole, so the range of a matrix that is BY_COLUMN is one band, asked for a chunk at a time. */
-static const uint8_t *fetch_blocks(const tile_scratch *memory, const product *p, const tile_range *range,
-                                   int32_t row, int32_t first_block, int32_t n_blocks) {
-    const int32_t panel = (range->first_row + row) / PANEL_ROWS;
-    const op_weight *matrix = p->step->matrix;
-    if (is_kept_in_panels(p))
-        return (const uint8_t *)matrix->packed + panel_offset(&p->layout, p->rows, range->matrix, panel) +
-               block_offset(&p->layout, first_block);
-    switch (p->order) {
-    case AS_LIST: break; /* see multiply_listed */
-    case AS_BITMASK:
-        p->table->spread_bitmask(memory->panel, &p->layout, sparse_panel_at(p, range, row), first_block,
-                                 n_blocks);
-        break;
-    case IN_PANELS:
-        infer_panel_pack(memory->panel, &p->layout, p->rows, range->matrix, panel, first_block, n_blocks);
-        break;
-    case BY_ROW: infer_by_row_unpack(memory->panel, &p->layout, matrix, panel, first_block, n_blocks); break;
-    case BY_COLUMN:
-        if (row == 0)
-            infer_by_column_unpack(memory->panel, &p->layout, matrix, panel / BAND_PANELS, first_block,
-                                   n_blocks);
-        return memory->panel + (size_t)(panel % BAND_PANELS) * block_offset(&p->layout, n_blocks);
-    }
-    return memory->panel;
+    const int64_t per_thread = n_panels / w->team.n_threads;
+    if (w->team.n_threads == 1 || per_thread >= TILES_PER_THREAD * MAX_TILE_PANELS)
+        return MAX_TILE_PANELS * PANEL_ROWS;
+    if (per_thread < 2 * MIN_PAIRS_PER_THREAD)
+        return PANEL_ROWS;
+    return max_i32(1, (int32_t)per_thread / (2 * TILES_PER_THREAD)) * 2 * PANEL_ROWS;
 }
 
 /* Two rounds of a full gemv cost less than expanding, and so do three of a lone token, unless each has to
@@ -207,7 +65,14 @@ static bool has_bitmask_gemv(const product *p) {
     return p->order == AS_BITMASK && p->layout.id == PLAIN_8;
 }
 
-/* One panel's blocks, from `first` on, times `inputs` from `first_input` on. */
+/* In one call of multiply_chunk. */
+static int32_t count_chunk_panels(const product *p, const tile_range *range, int32_t row) {
+    const matmul_kernel *kernel = kernel_for(p, range->n_tokens);
+    const bool takes_pairs = kernel->paired_gemm && !takes_gemv(p, kernel, range->n_tokens);
+    return takes_pairs && range->n_rows - row > PANEL_ROWS ? 2 : 1;
+}
+
+/* The blocks of a panel or two, from `first` on, times `inputs` from `first_input` on. */
 static void multiply_chunk(const tile_scratch *memory, const product *p, const tile_range *range, int32_t row,
                            const input_row *inputs, int32_t first_input, int32_t first, int32_t n_blocks) {
     const matmul_kernel *kernel = kernel_for(p, range->n_tokens);
@@ -217,13 +82,17 @@ static void multiply_chunk(const tile_scratch *memory, const product *p, const t
                                range->n_tokens, first, n_blocks);
         return;
     }
-    const void *weights = fetch_blocks(memory, p, range, row, first, n_blocks);
-    if (!is_direct && kernel->expand) {
-        kernel->expand(memory->expanded, &p->layout, weights, n_blocks);
-        weights = memory->expanded;
-    }
-    (is_direct ? kernel->gemv : kernel->gemm)(memory->sums + row, &p->layout, weights, inputs,
-                                              range->n_tokens, first_input, n_blocks);
+    const int32_t n_panels = count_chunk_panels(p, range, row);
+    const bool expands = !is_direct && kernel->expand;
+    for (int32_t i = 0; expands && i < n_panels; i++)
+        kernel->expand(
+            (char *)memory->expanded + i * MAX_EXPANDED_BYTES, &p->layout,
+            infer_cpu_supply_blocks(memory->panel, p, range, row + i * PANEL_ROWS, first, n_blocks),
+            n_blocks);
+    const void *weights =
+        expands ? memory->expanded : infer_cpu_supply_blocks(memory->panel, p, range, row, first, n_blocks);
+    product_fn *multiply = is_direct ? kernel->gemv : n_panels == 2 ? kernel->paired_gemm : kernel->gemm;
+    multiply(memory->sums + row, &p->layout, weights, inputs, range->n_tokens, first_input, n_blocks);
 }
 
 /* Few tokens wait for memory, so they take a panel at a time, in the order of its bytes. If that takes
@@ -237,9 +106,10 @@ static void multiply_thin(const tile_scratch *memory, const product *p, const ti
     const bool takes_pairs = is_kept_in_panels(p) && kernel->paired_gemv && range->n_tokens == 1;
     int32_t row = 0;
     for (; takes_pairs && range->n_rows - row > PANEL_ROWS; row += 2 * PANEL_ROWS)
-        kernel->paired_gemv(memory->sums + row, &p->layout, fetch_blocks(memory, p, range, row, 0, end),
-                            range->inputs, 1, 0, end);
-    for (; row < range->n_rows; row += PANEL_ROWS)
+        kernel->paired_gemv(memory->sums + row, &p->layout,
+                            infer_cpu_supply_blocks(memory->panel, p, range, row, 0, end), range->inputs, 1,
+                            0, end);
+    for (; row < range->n_rows; row += count_chunk_panels(p, range, row) * PANEL_ROWS)
         for (int32_t first = 0; first < end; first += chunk_blocks)
             multiply_chunk(memory, p, range, row, range->inputs, first, first,
                            min_i32(chunk_blocks, end - first));
@@ -282,7 +152,7 @@ static void multiply_by_gemm(const tile_scratch *memory, const product *p, const
         if (gathers)
             gather_inputs(gathered, memory->gathered, kernel, range, first * p->layout.block_cols,
                           n_blocks * p->layout.block_cols);
-        for (int32_t row = 0; row < range->n_rows; row += PANEL_ROWS)
+        for (int32_t row = 0; row < range->n_rows; row += count_chunk_panels(p, range, row) * PANEL_ROWS)
             multiply_chunk(memory, p, range, row, gathers ? gathered : range->inputs, gathers ? 0 : first,
                            first, n_blocks);
     }
@@ -312,18 +182,6 @@ static void multiply_listed(const tile_scratch *memory, const product *p, const 
                 memory->sums + row, &p->layout, is_direct ? blocks : memory->expanded,
                 gathers ? gathered : range->inputs, n_tokens, panel->places + first, n_blocks);
         }
-    }
-}
-
-static void fetch_row_scales(float *out, const product *p, const tile_range *range) {
-    const uint8_t *packed = p->step->matrix->packed;
-    for (int32_t row = 0; row < range->n_rows; row += PANEL_ROWS) {
-        const int32_t panel = (range->first_row + row) / PANEL_ROWS;
-        if (packed)
-            memcpy(out + row, packed + panel_offset(&p->layout, p->rows, range->matrix, panel),
-                   PANEL_ROWS * sizeof *out);
-        else
-            infer_panel_pack_scales(out + row, p->rows, range->matrix, panel);
     }
 }
 
@@ -357,7 +215,7 @@ void infer_cpu_finish_tile(const worker *w, float *sums, const product *p, const
     const float scale = p->step->scales ? ((const float *)p->step->scales->packed)[range->matrix] : 1;
     float row_scales[MAX_TILE_PANELS * PANEL_ROWS];
     if (has_row_scales(&p->layout))
-        fetch_row_scales(row_scales, p, range);
+        infer_cpu_supply_row_scales(row_scales, p, range);
     for (int32_t t = 0; t < range->n_tokens; t++) {
         float *row = sums + t * SUMS_STRIDE;
         if (has_row_scales(&p->layout))

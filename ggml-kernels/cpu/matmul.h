@@ -39,6 +39,15 @@ typedef struct product {
 
 product infer_cpu_product(const worker *w, const product_step *step);
 
+static inline size_t prepared_bytes(const matmul_kernel *kernel, int32_t n_cols) {
+    return (size_t)divide_up(n_cols, kernel->input_cols) * (size_t)kernel->input_bytes;
+}
+
+/* An odd number of cache lines, or the rows of a tile would compete for the same sets. */
+static inline size_t input_stride(const matmul_kernel *kernel, int32_t n_cols) {
+    return align_up(prepared_bytes(kernel, n_cols), BACKEND_ALIGNMENT) | BACKEND_ALIGNMENT;
+}
+
 /* Rows of activations, prepared for each of some products. Those of one shape and map share theirs. */
 typedef struct input_set {
     const product *products;

@@ -14,14 +14,14 @@ enum {
 static const x86_report everything = {
     .leaf1_ecx = 1 << 12 | 1 << 27 | 1 << 28 | 1 << 29,
     .leaf7_ebx = 1 << 5 | 1 << 16 | 1 << 17 | 1 << 30 | 1u << 31,
-    .leaf7_ecx = 1 << 6 | 1 << 11,
+    .leaf7_ecx = 1 << 1 | 1 << 6 | 1 << 11,
     .leaf7_edx = 1 << 22 | 1 << 24 | 1 << 25,
     .leaf7_1_eax = 1 << 4 | 1 << 5,
     .xcr0 = 0x600E7,
 };
 
 enum {
-    ALL_512 = CPU_AVX512 | CPU_AVX512_VNNI | CPU_AVX512_BF16,
+    ALL_512 = CPU_AVX512 | CPU_AVX512_VNNI | CPU_AVX512_BF16 | CPU_AVX512_VBMI,
     ALL_X86 = CPU_AVX2 | CPU_AVX_VNNI | ALL_512 | CPU_AMX
 };
 
@@ -39,7 +39,8 @@ static void a_feature_needs_its_instructions_and_its_saved_state(void **state) {
         {&r.leaf7_ebx, 17, ALL_512},
         {&r.leaf7_ebx, 30, ALL_512},
         {&r.leaf7_ebx, 31, ALL_512},
-        {&r.leaf7_ecx, 6, CPU_AMX},
+        {&r.leaf7_ecx, 1, CPU_AVX512_VBMI},
+        {&r.leaf7_ecx, 6, CPU_AVX512_VBMI},
         {&r.leaf7_ecx, 11, CPU_AVX512_VNNI},
         {&r.leaf7_edx, 22, CPU_AMX},
         {&r.leaf7_edx, 24, CPU_AMX},
@@ -75,6 +76,7 @@ static void each_processor_gets_its_best_layer_under_the_cap(void **state) {
         {CPU_AVX2 | CPU_AVX512 | CPU_AVX512_VNNI, NULL, NULL, "avx512vnni"},
         {CPU_AVX2 | ALL_512, NULL, NULL, "avx512"},
         {ALL_X86, NULL, NULL, "amx"},
+        {ALL_X86 & ~CPU_AVX512_VBMI, NULL, NULL, "avx512vnni"},
         {ALL_X86 & ~ALL_512, NULL, NULL, "avxvnni"},
         {ALL_X86, "avx512", NULL, "avx512"},
         {ALL_X86, "avx512", "avx512", "avx512vnni"},

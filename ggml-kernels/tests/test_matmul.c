@@ -68,7 +68,7 @@ static void rows_around_panels_and_tiles(rig *r) {
             check_shape(r, c, 5, (matrix_spec){.n_rows = counts[i], .n_cols = 64});
 }
 
-/* Tiles grow only when there are many for each thread. */
+/* On several threads, tiles grow only when there are many for each. */
 static void enough_rows_for_the_largest_tiles(rig *r) {
     for (product_case c = {0}; next_case(r, &c);)
         check_shape(r, c, 4, (matrix_spec){.n_rows = 17 * 128 + (int32_t)c.type->type % 3 - 1, .n_cols = 32});
@@ -92,7 +92,7 @@ static void float_rows_of_any_length(rig *r) {
 }
 
 static void tokens_around_tiles(rig *r) {
-    static const int32_t counts[] = {1, 2, 3, 4, 5, 6, 7, 8, 9, 13, 255, 256, 257, 258};
+    static const int32_t counts[] = {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 13, 255, 256, 257, 258};
     for (product_case c = {0}; next_case(r, &c);)
         for (size_t i = 0; i < COUNT(counts); i++)
             check_shape(r, c, counts[i], (matrix_spec){.n_rows = 17, .n_cols = counts[i] < 16 ? 288 : 32});

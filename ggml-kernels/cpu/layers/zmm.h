@@ -5,11 +5,14 @@
 #include <immintrin.h>
 
 #define LOOK_UP_WRAPS 1
+#define TILE_PANELS   2
 
 enum {
     LANES = 16,
-    TILE_ROWS =
-        12 /* hides the latency of two multiply-adds a cycle; more rows would lack address registers */
+    /* Enough to hide the latency of two multiply-adds a cycle. More rows would lack address registers. */
+    TILE_ROWS = 12,
+    PAIRED_ROWS = 8,
+    PAIRED_TOKENS = 5 /* 10 chains and their totals; with 12, gcc spills some */
 };
 
 #include "cpu/vector/types.h"

@@ -6,21 +6,29 @@
 #include "cpu/vector/tile.h"
 
 enum {
-    TILE_QUERIES = (int)TILE_ROWS < MAX_SPLIT_QUERIES ? TILE_ROWS : MAX_SPLIT_QUERIES
+    TILE_QUERIES = (int)PAIRED_ROWS < MAX_SPLIT_QUERIES ? PAIRED_ROWS : MAX_SPLIT_QUERIES,
+    TILE_WIDTH = TILE_PANELS * STRIP /* in slots of keys, or dimensions of values */
 };
 
 typedef float split_scores[SPLIT_SLOTS];
 
-/* A block as signed bytes, which 4-bit codes first become in `spare`, 16 times as large. */
-static ALWAYS_INLINE const uint8_t *block_as_bytes(uint8_t *spare, const uint8_t *block, row_type type) {
-    if (type == ROW_Q8)
-        return block;
-    unrolled_for (int i = 0; i < BLOCK_CODES / 2; i += 4 * LANES) {
-        const uvec pairs = load_bytes(block + i);
-        store_bytes(spare + i, pairs << 4 & 0xF0 * EVERY_BYTE);
-        store_bytes(spare + BLOCK_CODES / 2 + i, pairs & 0xF0 * EVERY_BYTE);
+/* A tile's blocks as signed bytes, which 4-bit codes first become in `spare`, 16 times as large. */
+static ALWAYS_INLINE strip_set blocks_as_bytes(uint8_t (*spare)[BLOCK_CODES], const uint8_t *blocks,
+                                               row_type type, int32_t n_skipped_runs) {
+    for (int s = 0; s < TILE_PANELS && type != ROW_Q8; s++) {
+        unrolled_for (int i = 0; i < BLOCK_CODES / 2; i += 4 * LANES) {
+            const uvec pairs = load_bytes(blocks + s * BLOCK_CODES / 2 + i);
+            store_bytes(spare[s] + i, pairs << 4 & 0xF0 * EVERY_BYTE);
+            store_bytes(spare[s] + BLOCK_CODES / 2 + i, pairs & 0xF0 * EVERY_BYTE);
+        }
     }
-    return spare;
+    return (strip_set){(type == ROW_Q8 ? blocks : (const uint8_t *)spare) + n_skipped_runs * STRIP, PLAIN_8,
+                       TILE_PANELS, BLOCK_CODES};
+}
+
+static ALWAYS_INLINE void store_wide_row(float *out, const tile *tiles, int row) {
+    unrolled_for (int s = 0; s < TILE_PANELS; s++)
+        store_tile_row(out + s * STRIP, tiles + s, row);
 }
 
 /* What multiplies those bytes, for LANES slots. */
@@ -37,12 +45,13 @@ static ALWAYS_INLINE void score_keys(split_scores *scores, const attention_split
     const float *rows[TILE_QUERIES];
     unrolled_for (int q = 0; q < n_queries; q++)
         rows[q] = split->queries + q * key_size;
-    for (int32_t slot = strips.first; slot < strips.end; slot += STRIP) {
+    for (int32_t slot = strips.first / TILE_WIDTH * TILE_WIDTH; slot < strips.end; slot += TILE_WIDTH) {
         const uint8_t *keys = split->pages[slot / PAGE_SLOTS] + slot % PAGE_SLOTS * key_size * 2;
-        tile t = {0};
-        accumulate_tile(&t, rows, 0, keys, keys + to_values, key_size, n_queries, FLOAT_16);
+        tile tiles[TILE_PANELS] = {0};
+        accumulate_tiles(tiles, rows, 0, (strip_set){keys, FLOAT_16, TILE_PANELS, STRIP * key_size * 2},
+                         keys + to_values, key_size, n_queries);
         unrolled_for (int q = 0; q < n_queries; q++)
-            store_tile_row(scores[q] + slot, &t, q);
+            store_wide_row(scores[q] + slot, tiles, q);
     }
 }
 
@@ -53,20 +62,21 @@ static ALWAYS_INLINE void score_quantized_keys(split_scores *scores, const atten
     const float *rows[TILE_QUERIES];
     unrolled_for (int q = 0; q < n_queries; q++)
         rows[q] = split->queries + q * keys->size;
-    for (int32_t slot = strips.first; slot < strips.end; slot += STRIP) {
+    for (int32_t slot = strips.first / TILE_WIDTH * TILE_WIDTH; slot < strips.end; slot += TILE_WIDTH) {
         const uint8_t *group = split->pages[slot / PAGE_SLOTS];
         for (int32_t dim = 0; dim < keys->size; dim += ROW_GROUP, group += keys->group_bytes) {
-            _Alignas(64) uint8_t spare[BLOCK_CODES];
+            _Alignas(64) uint8_t spare[TILE_PANELS][BLOCK_CODES];
             const uint8_t *block = group + block_offset_in_group(keys, slot / STRIP % 2);
             __builtin_prefetch(group + to_values);
-            tile t = {0};
-            accumulate_tile(&t, rows, dim, block_as_bytes(spare, block, keys->type), block + to_values,
-                            ROW_GROUP, n_queries, PLAIN_8);
-            unrolled_for (int v = 0; v < STRIP_VECS; v++) {
+            tile tiles[TILE_PANELS] = {0};
+            accumulate_tiles(tiles, rows, dim, blocks_as_bytes(spare, block, keys->type, 0),
+                             block + to_values, ROW_GROUP, n_queries);
+            unrolled_for (int v = 0; v < TILE_PANELS * STRIP_VECS; v++) {
                 const vec scales = load_group_scales(group, slot + v * LANES, keys->type);
                 unrolled_for (int q = 0; q < n_queries; q++) {
                     float *sums = scores[q] + slot + v * LANES;
-                    vec_store(sums, vec_madd(t.sums[q][v], scales, dim > 0 ? vec_load(sums) : (vec){0}));
+                    vec_store(sums, vec_madd(tiles[v / STRIP_VECS].sums[q][v % STRIP_VECS], scales,
+                                             dim > 0 ? vec_load(sums) : (vec){0}));
                 }
             }
         }
@@ -114,8 +124,10 @@ static ALWAYS_INLINE void weigh_values(partial_attention *const *results, const 
     const float *rows[TILE_QUERIES];
     unrolled_for (int q = 0; q < n_queries; q++)
         rows[q] = weights[q];
-    for (int32_t dim = 0; dim < split->layout.values.size; dim += STRIP) {
-        tile t = {0};
+    for (int32_t dim = 0; dim < split->layout.values.size; dim += TILE_WIDTH) {
+        const int32_t to_second =
+            dim + STRIP < split->layout.values.size ? STRIP : 0; /* an odd strip is its own partner */
+        tile tiles[TILE_PANELS] = {0};
         for (int32_t slot = slots.first, end; slot < slots.end; slot = end) {
             end = (slot / PAGE_SLOTS + 1) * PAGE_SLOTS;
             end = end < slots.end ? end : slots.end;
@@ -123,11 +135,13 @@ static ALWAYS_INLINE void weigh_values(partial_attention *const *results, const 
             const uint8_t *strip =
                 split->value_pages[slot / PAGE_SLOTS] + split->layout.values.offset + offset;
             const uint8_t *next = split->next_pages ? split->next_pages[slot / PAGE_SLOTS] : NULL;
-            accumulate_tile(&t, rows, slot, strip + slot % PAGE_SLOTS * STRIP * 2,
-                            next ? next + offset : strip, end - slot, n_queries, FLOAT_16);
+            const strip_set strips = {strip + slot % PAGE_SLOTS * STRIP * 2, FLOAT_16, TILE_PANELS,
+                                      to_second * PAGE_SLOTS * 2};
+            accumulate_tiles(tiles, rows, slot, strips, next ? next + offset : strip, end - slot, n_queries);
         }
         unrolled_for (int q = 0; q < n_queries; q++)
-            store_tile_row(results[q]->values + dim, &t, q);
+            unrolled_for (int s = 0; s < TILE_PANELS; s++)
+                store_tile_row(results[q]->values + dim + s * to_second, tiles + s, q);
     }
 }
 
@@ -153,25 +167,25 @@ static ALWAYS_INLINE void weigh_quantized_values(partial_attention *const *resul
     const float *rows[TILE_QUERIES];
     unrolled_for (int q = 0; q < n_queries; q++)
         rows[q] = scaled[q];
-    for (int32_t dim = 0; dim < values->size; dim += STRIP) {
+    for (int32_t dim = 0; dim < values->size; dim += TILE_WIDTH) {
         const int32_t group = dim / ROW_GROUP * values->group_bytes;
         const int32_t offset = group + block_offset_in_group(values, dim / STRIP % 2);
         if (dim % ROW_GROUP == 0)
             scale_weights(scaled, split, weights, values->offset + group, strips, n_queries);
-        tile t = {0};
+        tile tiles[TILE_PANELS] = {0};
         for (int32_t slot = strips.first, end; slot < strips.end; slot = end) {
             end = min_i32((slot / PAGE_SLOTS + 1) * PAGE_SLOTS, strips.end);
-            _Alignas(64) uint8_t spare[BLOCK_CODES];
+            _Alignas(64) uint8_t spare[TILE_PANELS][BLOCK_CODES];
             const uint8_t *own = split->value_pages[slot / PAGE_SLOTS] + values->offset;
             const uint8_t *next = split->next_pages ? split->next_pages[slot / PAGE_SLOTS] : NULL;
             const uint8_t *upcoming = next ? next : own;
             __builtin_prefetch(upcoming + group);
-            accumulate_tile(&t, rows, slot,
-                            block_as_bytes(spare, own + offset, values->type) + slot % PAGE_SLOTS * STRIP,
-                            upcoming + offset, end - slot, n_queries, PLAIN_8);
+            accumulate_tiles(tiles, rows, slot,
+                             blocks_as_bytes(spare, own + offset, values->type, slot % PAGE_SLOTS),
+                             upcoming + offset, end - slot, n_queries);
         }
         unrolled_for (int q = 0; q < n_queries; q++)
-            store_tile_row(results[q]->values + dim, &t, q);
+            store_wide_row(results[q]->values + dim, tiles, q);
     }
 }
 

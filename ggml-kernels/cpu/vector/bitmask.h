@@ -155,6 +155,17 @@ static ALWAYS_INLINE uvec add_products(uvec sums, uvec levels, uvec codes) {
     return pinned(sums + multiply_pairs(multiply_signed(levels, codes), (uvec){0} + 0x00010001));
 }
 
+/* A dot product takes them as it takes the twin's codes, and so needs their centre. */
+static ALWAYS_INLINE uvec add_level_products(uvec sums, uvec levels, const plain_input *x, int quad) {
+#if HAS_DOT_PRODUCT
+    return add_dot(quad == 0 ? broadcast_word(&x->only_centre) : sums,
+                   operand_of(levels ^ 0x80 * EVERY_BYTE, 0, &block_shapes[PLAIN_8]),
+                   x->codes + quad / 4 * 16, quad % 4);
+#else
+    return add_products(sums, levels, broadcast_word(x->codes + 4 * quad));
+#endif
+}
+
 static ALWAYS_INLINE void multiply_levels(level_sums *sums, const uint8_t *mask, const plain_input *const *x,
                                           int n_tokens) {
     value_reader reader = open_levels(mask);
@@ -162,8 +173,7 @@ static ALWAYS_INLINE void multiply_levels(level_sums *sums, const uint8_t *mask,
         unrolled_for (int part = 0; part < STRIP_VECS; part++) {
             const uvec levels = read_levels(&reader);
             unrolled_for (int t = 0; t < n_tokens; t++)
-                sums->of[t][part] =
-                    add_products(sums->of[t][part], levels, broadcast_word(x[t]->codes + 4 * quad));
+                sums->of[t][part] = add_level_products(sums->of[t][part], levels, x[t], quad);
         }
 }
 

@@ -19,7 +19,9 @@
 
 enum {
     INTEGER_CHUNK_COLS = 512, /* expands to 10 KB, or 20 KB with two digits */
-    MAX_DIGITS = HAS_DOT_PRODUCT ? 1 : 2
+    MAX_DIGITS = HAS_DOT_PRODUCT ? 1 : 2,
+    /* Without a dot product, there are two operations for each load anyway. */
+    CHAIN_PANELS = HAS_DOT_PRODUCT ? TILE_PANELS : 1
 };
 
 /* ---- How a shape is multiplied ---- */
@@ -41,12 +43,12 @@ static ALWAYS_INLINE int chain_quads(const block_shape *shape) {
     return most < run_quads ? most : run_quads;
 }
 
-static ALWAYS_INLINE int tile_tokens(const block_shape *shape) {
-    return TILE_TOKENS / count_digits(shape);
+static ALWAYS_INLINE int tile_tokens(int n_panels, const block_shape *shape) {
+    return (n_panels > 1 ? PAIRED_TOKENS : TILE_TOKENS) / count_digits(shape);
 }
 
 static ALWAYS_INLINE int thin_tile_tokens(const block_shape *shape) {
-    return min_i32(tile_tokens(shape), count_gemv_tokens(shape));
+    return min_i32(tile_tokens(1, shape), count_gemv_tokens(shape));
 }
 
 /* ---- Operands: the bytes that meet the activations ---- */
@@ -86,7 +88,16 @@ typedef struct group_source {
     const void *data;
     const operand_tables *tables;
     const uint8_t *signs; /* if it has_quad_signs */
+    bool is_paired;       /* a constant: the next panel's expanded copy comes with it */
 } group_source;
+
+static ALWAYS_INLINE group_source expanded_source(const expanded_group *digits, int n_panels) {
+    return (group_source){true, digits, .is_paired = n_panels > 1};
+}
+
+static ALWAYS_INLINE int count_source_panels(group_source group) {
+    return 1 + group.is_paired;
+}
 
 /* Short tables leave room for their negatives, which a code's sign then selects. */
 static ALWAYS_INLINE uvec look_up_signed(uvec table, const uint8_t *group, const uint8_t *signs, int quad,
@@ -146,13 +157,14 @@ static ALWAYS_INLINE void find_rows(const int8_t **rows, const input_row *inputs
 
 /* `n_left` counts this tile's tokens and all later ones. The next tile's sums are fetched too. */
 static ALWAYS_INLINE tile_inputs find_inputs(const float *sums, const input_row *inputs, int32_t n_left,
-                                             size_t offset, int n_tokens) {
+                                             size_t offset, int n_panels, int n_tokens) {
     const int to_next = n_left >= 2 * n_tokens ? n_tokens : 0;
     tile_inputs x;
     find_rows(x.rows, inputs, offset, n_tokens);
     find_rows(x.next, inputs + to_next, offset, n_tokens);
     unrolled_for (int t = 0; t < n_tokens; t++)
-        __builtin_prefetch(sums + (to_next + t) * SUMS_STRIDE);
+        unrolled_for (int p = 0; p < n_panels; p++)
+            __builtin_prefetch(sums + (to_next + t) * SUMS_STRIDE + p * PANEL_ROWS);
     return x;
 }
 
@@ -228,17 +240,41 @@ static ALWAYS_INLINE uvec widen_chain(const chain_tile *chains, int token, int p
 
 #endif
 
-/* Runs the chains that start at `first_quad` of a group. In each token's row, the group's activations are
- * `codes_at` bytes in, and the chain's centre `centre_at`. */
-static ALWAYS_INLINE void run_chains(chain_tile *chains, group_source group, const int8_t *const *rows,
-                                     intptr_t codes_at, intptr_t centre_at, int first_quad, int n_tokens,
-                                     const block_shape *shape) {
-    const int end_quad = first_quad + chain_quads(shape);
+static ALWAYS_INLINE void add_widened(uvec (*totals)[STRIP_VECS], const chain_tile *chains,
+                                      const uvec *multipliers, int n_tokens, const block_shape *shape) {
+    unrolled_for (int part = 0; part < STRIP_VECS; part++) {
+        const uvec multiplier = multipliers[part];
+        unrolled_for (int t = 0; t < n_tokens; t++)
+            totals[t][part] += widen_chain(chains, t, part, multiplier, shape);
+    }
+}
+
+static ALWAYS_INLINE void start_chains(chain_tile *chains, const int8_t *const *rows, intptr_t centre_at,
+                                       int n_tokens, const block_shape *shape) {
     unrolled_for (int digit = 0; digit < count_digits(shape); digit++)
         unrolled_for (int t = 0; t < n_tokens; t++)
             unrolled_for (int part = 0; part < STRIP_VECS; part++)
                 chains->of[digit][t][part] =
                     digit == 0 && operand_zero(shape) ? broadcast_word(rows[t] + centre_at) : (uvec){0};
+}
+
+static ALWAYS_INLINE void load_operands(uvec out[STRIP_VECS], group_source group, int panel, int quad,
+                                        int digit, int n_tokens, const block_shape *shape) {
+    group.data = in_panel(group.data, panel);
+    unrolled_for (int part = 0; part < STRIP_VECS; part++)
+        out[part] = load_operand(group, quad, part, digit, shape);
+    unrolled_for (int part = 0; part < STRIP_VECS; part++)
+        out[part] = n_tokens > 1 ? held(out[part]) : out[part];
+}
+
+/* Runs the chains that start at `first_quad` of a group, into a tile for each of its panels. In each token's
+ * row, the group's activations are `codes_at` bytes in, and the chain's centre `centre_at`. */
+static ALWAYS_INLINE void run_chains(chain_tile *chains, group_source group, const int8_t *const *rows,
+                                     intptr_t codes_at, intptr_t centre_at, int first_quad, int n_tokens,
+                                     const block_shape *shape) {
+    const int end_quad = first_quad + chain_quads(shape), n_panels = count_source_panels(group);
+    unrolled_for (int p = 0; p < n_panels; p++)
+        start_chains(chains + p, rows, centre_at, n_tokens, shape);
 #ifdef HAS_TILE_PRODUCT
     if (group.is_expanded) {
         add_tile_dots(chains->of[0], group.data, rows, codes_at, first_quad, end_quad, n_tokens);
@@ -247,13 +283,12 @@ static ALWAYS_INLINE void run_chains(chain_tile *chains, group_source group, con
 #endif
     unrolled_for (int quad = first_quad; quad < end_quad; quad++) {
         unrolled_for (int digit = 0; digit < count_digits(shape); digit++) {
-            uvec operands[STRIP_VECS];
-            unrolled_for (int part = 0; part < STRIP_VECS; part++)
-                operands[part] = load_operand(group, quad, part, digit, shape);
-            unrolled_for (int part = 0; part < STRIP_VECS; part++)
-                operands[part] = n_tokens > 1 ? held(operands[part]) : operands[part];
+            uvec operands[CHAIN_PANELS][STRIP_VECS];
+            unrolled_for (int p = 0; p < n_panels; p++)
+                load_operands(operands[p], group, p, quad, digit, n_tokens, shape);
             unrolled_for (int t = 0; t < n_tokens; t++)
-                extend_chains(chains->of[digit][t], operands, rows[t] + codes_at, quad);
+                unrolled_for (int p = 0; p < n_panels; p++)
+                    extend_chains(chains[p].of[digit][t], operands[p], rows[t] + codes_at, quad);
         }
     }
 }

@@ -11,6 +11,14 @@ static ALWAYS_INLINE bool takes_streams(bool is_lone) {
     return is_lone && LANES < 16;
 }
 
+/* A few tokens expand 256 columns at a time. The next 256 must be on their way before those are multiplied.
+ */
+static ALWAYS_INLINE void prefetch_next_chunk(const uint8_t *stream, int32_t n_bytes,
+                                              const block_shape *shape) {
+    const int32_t chunk_bytes = SUPER_GROUPS * (group_bytes(shape) + LINE_BYTES);
+    prefetch_ahead(stream + max_i32(0, chunk_bytes - PREFETCH_BYTES), n_bytes);
+}
+
 static inline uvec load_line(const uint8_t *lines, intptr_t line, int part) {
     return load_bytes(lines + line * LINE_BYTES + part * sizeof(uvec));
 }

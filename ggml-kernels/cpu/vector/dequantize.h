@@ -57,8 +57,9 @@ static ALWAYS_INLINE void dequantize_super_group(float *out, const uint8_t *grou
 static ALWAYS_INLINE void dequantize_super(float *out, const panel_layout *layout, const uint8_t *block,
                                            int32_t n_blocks, const block_shape *shape) {
     const uvec table = load_levels(layout, shape);
+    super_block opened;
+    start_opening(&opened, layout, shape);
     for (; n_blocks > 0; n_blocks--, block += layout->block_bytes) {
-        super_block opened;
         open_block(&opened, layout, block, shape);
 #pragma GCC unroll 1
         for (intptr_t g = 0; g < SUPER_GROUPS; g++, out += GROUP_COLS * PANEL_ROWS) {

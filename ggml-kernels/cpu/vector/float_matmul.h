@@ -43,8 +43,8 @@ static ALWAYS_INLINE void float_thin_tile(float *sums, const uint8_t *panels, co
         for (int panel = 0; panel < n_panels; panel++) {
             const uint8_t *weights = panels + (panel * n_groups + g) * group_bytes(&block_shapes[id]);
             tile group = {0};
-            accumulate_tile(&group, rows, g * GROUP_COLS, weights, weights + FLOAT_PREFETCH_BYTES, GROUP_COLS,
-                            n_tokens, id);
+            accumulate_tiles(&group, rows, g * GROUP_COLS, (strip_set){weights, id, 1},
+                             weights + FLOAT_PREFETCH_BYTES, GROUP_COLS, n_tokens);
             unrolled_for (int t = 0; t < n_tokens; t++)
                 add_tile_row(sums + t * SUMS_STRIDE + panel * PANEL_ROWS, &group, t);
         }
@@ -89,26 +89,29 @@ static void expand_floats(void *expanded, const panel_layout *layout, const uint
 
 /* `n_left` counts this tile's tokens and all later ones. The next tile's inputs are fetched meanwhile. */
 static ALWAYS_INLINE void float_tile(float *sums, const float *weights, const input_row *inputs,
-                                     int32_t n_left, intptr_t first_col, intptr_t n_cols, int n_tokens) {
+                                     int32_t n_left, intptr_t first_col, intptr_t n_cols, int n_panels,
+                                     int n_tokens) {
+    const strip_set strips = {weights, FLOAT_32, n_panels, MAX_EXPANDED_BYTES};
     const int line_cols = LINE_BYTES / sizeof(float);
     const input_row *next = inputs + (n_left >= 2 * n_tokens ? n_tokens : 0);
     const float *rows[TILE_ROWS];
     unrolled_for (int r = 0; r < n_tokens; r++)
         rows[r] = inputs[r].blocks;
     for (intptr_t first = first_col; first < first_col + n_cols; first += GROUP_COLS) {
-        tile group = {0};
+        tile groups[TILE_PANELS] = {0};
 #pragma GCC unroll 1
         for (intptr_t col = first; col < first + GROUP_COLS;
              col += line_cols, weights += line_cols * PANEL_ROWS) {
             unrolled_for (int k = 0; k < line_cols; k++) {
                 if (k < n_tokens)
                     __builtin_prefetch((const float *)next[k].blocks + col);
-                accumulate_step(&group, rows, col, (const uint8_t *)weights, k, n_tokens, FLOAT_32);
+                accumulate_step(groups, rows, col, strips, (const uint8_t *)weights, k, n_tokens);
             }
         }
         disturb(sums); /* or the compiler keeps a second copy of them on the stack */
         unrolled_for (int r = 0; r < n_tokens; r++)
-            add_tile_row(sums + r * SUMS_STRIDE, &group, r);
+            unrolled_for (int p = 0; p < n_panels; p++)
+                add_tile_row(sums + r * SUMS_STRIDE + p * PANEL_ROWS, groups + p, r);
     }
 }
 
@@ -117,7 +120,16 @@ static void gemm_floats(float *sums, const panel_layout *layout, const void *exp
     const int32_t first_col = first_block * layout->block_cols, n_cols = n_blocks * layout->block_cols;
     FOR_EACH_TILE(
         t, size, n_tokens, TILE_ROWS,
-        float_tile(sums + t * SUMS_STRIDE, expanded, inputs + t, n_tokens - t, first_col, n_cols, size))
+        float_tile(sums + t * SUMS_STRIDE, expanded, inputs + t, n_tokens - t, first_col, n_cols, 1, size))
+}
+
+static void paired_gemm_floats(float *sums, const panel_layout *layout, const void *expanded,
+                               const input_row *inputs, int32_t n_tokens, int32_t first_block,
+                               int32_t n_blocks) {
+    const int32_t first_col = first_block * layout->block_cols, n_cols = n_blocks * layout->block_cols;
+    FOR_EACH_TILE(t, size, n_tokens, PAIRED_ROWS,
+                  float_tile(sums + t * SUMS_STRIDE, expanded, inputs + t, n_tokens - t, first_col, n_cols,
+                             TILE_PANELS, size))
 }
 
 static void listed_gemm_floats(float *sums, const panel_layout *layout, const void *expanded,
@@ -137,7 +149,8 @@ static const matmul_kernel float_matmul = {.name = "float_" LAYER_NAME,
                                            .gemv = gemv_floats,
                                            .paired_gemv = paired_gemv_floats,
                                            .expand = expand_floats,
-                                           .gemm = gemm_floats};
+                                           .gemm = gemm_floats,
+                                           .paired_gemm = TILE_PANELS > 1 ? paired_gemm_floats : NULL};
 
 static const matmul_kernel dequantized_matmul = {.name = "dequantized_" LAYER_NAME,
                                                  .arithmetic = ARITHMETIC_FLOAT,
@@ -147,4 +160,5 @@ static const matmul_kernel dequantized_matmul = {.name = "dequantized_" LAYER_NA
                                                  .prepare = prepare_floats,
                                                  .expand = dequantize_blocks,
                                                  .gemm = gemm_floats,
+                                                 .paired_gemm = TILE_PANELS > 1 ? paired_gemm_floats : NULL,
                                                  .listed_gemm = listed_gemm_floats};

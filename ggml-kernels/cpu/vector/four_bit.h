@@ -32,7 +32,8 @@ static const matmul_kernel stepped_q4 = {.name = "stepped_q4_" LAYER_NAME,
                                          .prepare = prepare_stepped_q4,
                                          .gemv = gemv_stepped,
                                          .expand = expand_stepped,
-                                         .gemm = gemm_stepped};
+                                         .gemm = gemm_stepped,
+                                         .paired_gemm = CHAIN_PANELS > 1 ? paired_gemm_stepped : NULL};
 
 #else
 
@@ -194,12 +195,12 @@ static ALWAYS_INLINE void multiply_crossed_span(float *sums, const woven_span *w
 
 static ALWAYS_INLINE void woven_tile(float *sums, const woven_span *w, const input_row *inputs,
                                      int32_t n_left, int32_t first_block, int32_t n_blocks, int n_tokens) {
-    tile_inputs x = find_inputs(sums, inputs, n_left, span_offset(first_block), n_tokens);
+    tile_inputs x = find_inputs(sums, inputs, n_left, span_offset(first_block), 1, n_tokens);
     for (; n_blocks > 0; n_blocks -= SPAN_BLOCKS, w++) {
         if (n_blocks >= SPAN_BLOCKS && ((const stepped_input *)x.rows[0])->has_four_bits)
             multiply_crossed_span(sums, w, &x, n_tokens);
         else
-            multiply_span(sums, &w->span, &x, min_i32(n_blocks, SPAN_BLOCKS), n_tokens,
+            multiply_span(sums, &w->span, &x, min_i32(n_blocks, SPAN_BLOCKS), 1, n_tokens,
                           &block_shapes[STEPPED_4]);
         advance_inputs(&x, sizeof(stepped_input), n_tokens);
         disturb(NULL); /* keeps the sums out of the registers, which the chains need */

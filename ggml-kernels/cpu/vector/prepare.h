@@ -113,11 +113,11 @@ static float prepare_plain(void *out, const panel_layout *layout, const float *x
     return largest / (MAX_STEP * max_code);
 }
 
-static float prepare_plain_q8(void *out, const panel_layout *layout, const float *x, int32_t n) {
+static inline float prepare_plain_q8(void *out, const panel_layout *layout, const float *x, int32_t n) {
     return prepare_plain(out, layout, x, n, MAX_CODE);
 }
 
-static float prepare_plain_q4(void *out, const panel_layout *layout, const float *x, int32_t n) {
+static inline float prepare_plain_q4(void *out, const panel_layout *layout, const float *x, int32_t n) {
     return prepare_plain(out, layout, x, n, MAX_FOUR_BIT_CODE);
 }
 

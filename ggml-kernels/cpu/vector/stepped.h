@@ -93,21 +93,22 @@ static float prepare_stepped_q8(void *out, const panel_layout *layout, const flo
 /* What is left of a block once it is folded. Its chains start from 0, and the span's sum from its centre. */
 static const block_shape folded_shape = {PANEL_STEPPED, STEPPED_COLS, 8, 0, STEPPED_COLS};
 
-/* Each of `rows` is a stepped_input, of which this is block `b`. */
+/* Each of `rows` is a stepped_input, of which this is block `b`. `totals` are [panels][tokens]. */
 static ALWAYS_INLINE void multiply_stepped_block(uvec (*totals)[STRIP_VECS], group_source groups,
                                                  const uvec *multipliers, const int8_t *const *rows,
                                                  intptr_t b, int n_tokens, const block_shape *shape) {
     const int n_chains = count_stepped_chains(shape);
+    uvec ones[STRIP_VECS];
+    unrolled_for (int part = 0; part < STRIP_VECS; part++)
+        ones[part] = (uvec){0} + 1;
     unrolled_for (int c = 0; c < n_chains; c++) {
-        chain_tile chains;
-        run_chains(&chains, groups, rows, b * STEPPED_COLS,
+        chain_tile chains[CHAIN_PANELS];
+        run_chains(chains, groups, rows, b * STEPPED_COLS,
                    (intptr_t)offsetof(stepped_input, centres) + 4 * (b * n_chains + c),
                    c * chain_quads(shape), n_tokens, shape);
-        unrolled_for (int part = 0; part < STRIP_VECS; part++)
-            unrolled_for (int t = 0; t < n_tokens; t++)
-                totals[t][part] += shape != &folded_shape
-                                       ? widen_chain(&chains, t, part, multipliers[part], shape)
-                                       : chains.of[0][t][part];
+        unrolled_for (int p = 0; p < count_source_panels(groups); p++)
+            add_widened(totals + p * n_tokens, chains + p,
+                        shape == &folded_shape ? ones : in_panel(multipliers, p), n_tokens, shape);
         unrolled_for (int t = 0; t < n_tokens; t++)
             unrolled_for (int part = 0; part < STRIP_VECS; part++)
                 if (n_tokens != 1 && n_tokens != TILE_TOKENS)
@@ -214,7 +215,7 @@ static ALWAYS_INLINE void stepped_expand(expanded_span *out, const panel_layout 
 #pragma GCC unroll 1
         for (intptr_t b = 0; b < min_i32(n_blocks, SPAN_BLOCKS); b++, block += block_bytes) {
             expanded_group *groups = out->groups + b * STEPPED_GROUPS;
-            prefetch_ahead(block, STEPPED_GROUPS * group_bytes(shape) + LINE_BYTES);
+            prefetch_next_chunk(block, STEPPED_GROUPS * group_bytes(shape) + LINE_BYTES, shape);
             if (is_folded(shape)) {
                 fold_block(groups, block, block + header_bytes, shape);
                 continue;
@@ -237,54 +238,72 @@ static void expand_stepped(void *expanded, const panel_layout *layout, const uin
 }
 
 static ALWAYS_INLINE void multiply_span(float *sums, const expanded_span *w, const tile_inputs *x,
-                                        int32_t n_blocks, int n_tokens, const block_shape *shape) {
-    uvec totals[TILE_TOKENS][STRIP_VECS];
-    unrolled_for (int t = 0; t < n_tokens; t++)
+                                        int32_t n_blocks, int n_panels, int n_tokens,
+                                        const block_shape *shape) {
+    uvec totals[CHAIN_PANELS * TILE_TOKENS][STRIP_VECS];
+    unrolled_for (int i = 0; i < n_panels * n_tokens; i++)
         unrolled_for (int part = 0; part < STRIP_VECS; part++)
-            totals[t][part] = is_folded(shape)
-                                  ? broadcast_word(x->rows[t] + offsetof(stepped_input, folded_centre))
-                                  : (uvec){0};
+            totals[i][part] =
+                is_folded(shape)
+                    ? broadcast_word(x->rows[i % n_tokens] + offsetof(stepped_input, folded_centre))
+                    : (uvec){0};
     prefetch_inputs(x, 0, n_tokens);
 #pragma GCC unroll 1
     for (intptr_t b = 0; b < n_blocks; b++) {
-        const group_source groups = {true, w->groups + b * STEPPED_GROUPS};
+        const group_source groups = expanded_source(w->groups + b * STEPPED_GROUPS, n_panels);
         prefetch_inputs(x, (1 + b) * LINE_BYTES, n_tokens);
         multiply_stepped_block(totals, groups, w->multipliers[b], x->rows, b, n_tokens, shape);
     }
-    unrolled_for (int t = 0; t < n_tokens; t++)
-        finish_span(sums + t * SUMS_STRIDE, totals[t], &w->offsets, (const stepped_input *)x->rows[t], shape);
+    unrolled_for (int p = 0; p < n_panels; p++)
+        unrolled_for (int t = 0; t < n_tokens; t++)
+            finish_span(sums + t * SUMS_STRIDE + p * PANEL_ROWS, totals[p * n_tokens + t],
+                        in_panel(&w->offsets, p), (const stepped_input *)x->rows[t], shape);
 }
 
 static ALWAYS_INLINE void stepped_tile(float *sums, const expanded_span *w, const input_row *inputs,
-                                       int32_t n_left, int32_t first_block, int32_t n_blocks, int n_tokens,
-                                       const block_shape *shape) {
-    tile_inputs x = find_inputs(sums, inputs, n_left, span_offset(first_block), n_tokens);
+                                       int32_t n_left, int32_t first_block, int32_t n_blocks, int n_panels,
+                                       int n_tokens, const block_shape *shape) {
+    tile_inputs x = find_inputs(sums, inputs, n_left, span_offset(first_block), n_panels, n_tokens);
     for (; n_blocks > 0; n_blocks -= SPAN_BLOCKS, w++) {
-        multiply_span(sums, w, &x, min_i32(n_blocks, SPAN_BLOCKS), n_tokens, shape);
+        multiply_span(sums, w, &x, min_i32(n_blocks, SPAN_BLOCKS), n_panels, n_tokens, shape);
         advance_inputs(&x, sizeof(stepped_input), n_tokens);
     }
 }
 
-static ALWAYS_INLINE void stepped_gemm(float *sums, const void *expanded, const input_row *inputs,
-                                       int32_t n_tokens, int32_t first_block, int32_t n_blocks,
-                                       const block_shape *shape) {
-    FOR_EACH_TILE(t, size, n_tokens, STEPPED_TILE_TOKENS,
+static ALWAYS_INLINE void stepped_tiles_of(float *sums, const void *expanded, const input_row *inputs,
+                                           int32_t n_tokens, int32_t first_block, int32_t n_blocks,
+                                           int n_panels, const block_shape *shape) {
+    FOR_EACH_TILE(t, size, n_tokens, n_panels > 1 ? PAIRED_TOKENS : STEPPED_TILE_TOKENS,
                   stepped_tile(sums + t * SUMS_STRIDE, expanded, inputs + t, n_tokens - t, first_block,
-                               n_blocks, size, shape))
+                               n_blocks, n_panels, size, shape))
+}
+
+static ALWAYS_INLINE void stepped_gemm(float *sums, const panel_layout *layout, const void *expanded,
+                                       const input_row *inputs, int32_t n_tokens, int32_t first_block,
+                                       int32_t n_blocks, int n_panels) {
+    const block_shape *shape = &block_shapes[layout->id];
+    if (is_folded(shape))
+        stepped_tiles_of(sums, expanded, inputs, n_tokens, first_block, n_blocks, n_panels, &folded_shape);
+    else if (shape->has_table)
+        stepped_tiles_of(sums, expanded, inputs, n_tokens, first_block, n_blocks, n_panels,
+                         &block_shapes[STEPPED_TABLE_4]);
+    else if (shape->has_offset)
+        stepped_tiles_of(sums, expanded, inputs, n_tokens, first_block, n_blocks, n_panels,
+                         &block_shapes[STEPPED_4_OFFSET]);
+    else
+        stepped_tiles_of(sums, expanded, inputs, n_tokens, first_block, n_blocks, n_panels,
+                         &block_shapes[STEPPED_4]);
 }
 
 static void gemm_stepped(float *sums, const panel_layout *layout, const void *expanded,
                          const input_row *inputs, int32_t n_tokens, int32_t first_block, int32_t n_blocks) {
-    const block_shape *shape = &block_shapes[layout->id];
-    if (is_folded(shape))
-        stepped_gemm(sums, expanded, inputs, n_tokens, first_block, n_blocks, &folded_shape);
-    else if (shape->has_table)
-        stepped_gemm(sums, expanded, inputs, n_tokens, first_block, n_blocks, &block_shapes[STEPPED_TABLE_4]);
-    else if (shape->has_offset)
-        stepped_gemm(sums, expanded, inputs, n_tokens, first_block, n_blocks,
-                     &block_shapes[STEPPED_4_OFFSET]);
-    else
-        stepped_gemm(sums, expanded, inputs, n_tokens, first_block, n_blocks, &block_shapes[STEPPED_4]);
+    stepped_gemm(sums, layout, expanded, inputs, n_tokens, first_block, n_blocks, 1);
+}
+
+static void paired_gemm_stepped(float *sums, const panel_layout *layout, const void *expanded,
+                                const input_row *inputs, int32_t n_tokens, int32_t first_block,
+                                int32_t n_blocks) {
+    stepped_gemm(sums, layout, expanded, inputs, n_tokens, first_block, n_blocks, CHAIN_PANELS);
 }
 
 static const matmul_kernel stepped_q8 = {.name = "stepped_q8_" LAYER_NAME,
@@ -295,6 +314,7 @@ static const matmul_kernel stepped_q8 = {.name = "stepped_q8_" LAYER_NAME,
                                          .prepare = prepare_stepped_q8,
                                          .gemv = gemv_stepped,
                                          .expand = expand_stepped,
-                                         .gemm = gemm_stepped};
+                                         .gemm = gemm_stepped,
+                                         .paired_gemm = CHAIN_PANELS > 1 ? paired_gemm_stepped : NULL};
 
 #endif

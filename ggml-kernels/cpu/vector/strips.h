@@ -14,8 +14,8 @@ static ALWAYS_INLINE void multiply_strips_tile(const strip_product *job, int32_t
         for (int32_t col = 0, n; col < job->n_cols; col += n, weights += (intptr_t)n * PANEL_ROWS) {
             n = min_i32(GROUP_COLS, job->n_cols - col);
             tile group = {0};
-            accumulate_tile(&group, inputs, col, weights, (const char *)weights + STRIP_PREFETCH_BYTES, n,
-                            n_tokens, FLOAT_16);
+            accumulate_tiles(&group, inputs, col, (strip_set){weights, FLOAT_16, 1},
+                             (const char *)weights + STRIP_PREFETCH_BYTES, n, n_tokens);
             unrolled_for (int t = 0; t < n_tokens; t++)
                 add_tile_row(job->sums[first + t] + row, &group, t);
         }

@@ -20,22 +20,21 @@ static ALWAYS_INLINE void load_multipliers(run_multipliers *out, const super_blo
             out[run][part] = as_multiplier(load_factor(block, g * count_runs(shape) + run, part));
 }
 
-/* Each of `rows` is a super_input, and `multipliers` are those of group `g`. */
+/* Each of `rows` is a super_input, `multipliers` are those of group `g`, and `totals` are [panels][tokens].
+ */
 static ALWAYS_INLINE void multiply_super_group(uvec (*totals)[STRIP_VECS], group_source group,
                                                const uvec *multipliers, const int8_t *const *rows, intptr_t g,
                                                int n_tokens, const block_shape *shape) {
     const int n_chains = GROUP_QUADS / chain_quads(shape);
     unrolled_for (int c = 0; c < n_chains; c++) {
         const int run = c * count_runs(shape) / n_chains;
-        chain_tile chains;
-        run_chains(&chains, group, rows, g * GROUP_COLS,
+        chain_tile chains[CHAIN_PANELS];
+        run_chains(chains, group, rows, g * GROUP_COLS,
                    (intptr_t)offsetof(super_input, centres) + 4 * (g * n_chains + c), c * chain_quads(shape),
                    n_tokens, shape);
-        unrolled_for (int part = 0; part < STRIP_VECS; part++) {
-            const uvec multiplier = multipliers[run * STRIP_VECS + part];
-            unrolled_for (int t = 0; t < n_tokens; t++)
-                totals[t][part] += widen_chain(&chains, t, part, multiplier, shape);
-        }
+        unrolled_for (int p = 0; p < count_source_panels(group); p++)
+            add_widened(totals + p * n_tokens, chains + p, in_panel(multipliers + run * STRIP_VECS, p),
+                        n_tokens, shape);
     }
 }
 
@@ -82,10 +81,11 @@ static ALWAYS_INLINE void super_thin_tile(float *sums, const panel_layout *layou
                                           row_walk *walk, const input_row *inputs, int32_t first_block,
                                           int32_t n_blocks, int n_tokens, const block_shape *shape) {
     const operand_tables tables = load_tables(layout, shape);
+    super_block opened;
+    start_opening(&opened, layout, shape);
     for (int32_t b = first_block; b < first_block + n_blocks; b++, block += layout->block_bytes) {
         const int8_t *rows[MAX_GEMV_TOKENS];
         find_rows(rows, inputs, (size_t)b * sizeof(super_input), n_tokens);
-        super_block opened;
         open_block(&opened, layout, block, shape);
         uvec totals[MAX_GEMV_TOKENS][STRIP_VECS] = {0};
 #pragma GCC unroll 1
@@ -132,8 +132,9 @@ _Static_assert(INTEGER_CHUNK_COLS / SUPER_COLS * sizeof(expanded_super) <= MAX_E
 static ALWAYS_INLINE void super_expand(expanded_super *out, const panel_layout *layout, const uint8_t *block,
                                        int32_t n_blocks, const block_shape *shape) {
     const operand_tables tables = load_tables(layout, shape);
+    super_block opened;
+    start_opening(&opened, layout, shape);
     for (; n_blocks > 0; n_blocks--, block += layout->block_bytes, out++) {
-        super_block opened;
         open_block(&opened, layout, block, shape);
 #pragma GCC unroll 1
         for (intptr_t g = 0; g < SUPER_GROUPS; g++) {
@@ -153,30 +154,32 @@ static void expand_super_q8(void *expanded, const panel_layout *layout, const ui
 }
 
 static ALWAYS_INLINE void super_tile(float *sums, const expanded_super *w, const input_row *inputs,
-                                     int32_t n_left, int32_t first_block, int32_t n_blocks, int n_tokens,
-                                     const block_shape *shape) {
+                                     int32_t n_left, int32_t first_block, int32_t n_blocks, int n_panels,
+                                     int n_tokens, const block_shape *shape) {
     for (int32_t b = first_block; b < first_block + n_blocks; b++, w++) {
-        const tile_inputs x = find_inputs(sums, inputs, n_left, (size_t)b * sizeof(super_input), n_tokens);
-        uvec totals[TILE_TOKENS][STRIP_VECS] = {0};
+        const tile_inputs x =
+            find_inputs(sums, inputs, n_left, (size_t)b * sizeof(super_input), n_panels, n_tokens);
+        uvec totals[CHAIN_PANELS * TILE_TOKENS][STRIP_VECS] = {0};
 #pragma GCC unroll 1
         for (intptr_t g = 0; g < SUPER_GROUPS; g++) {
             prefetch_inputs(&x, g * (intptr_t)(sizeof(super_input) / SUPER_GROUPS), n_tokens);
-            multiply_super_group(totals, (group_source){true, w->digits + g * count_digits(shape)},
+            multiply_super_group(totals, expanded_source(w->digits + g * count_digits(shape), n_panels),
                                  (const uvec *)(w->multipliers + g * count_runs(shape)), x.rows, g, n_tokens,
                                  shape);
         }
-        unrolled_for (int t = 0; t < n_tokens; t++)
-            finish_block(sums + t * SUMS_STRIDE, totals[t], &w->factors, (const super_input *)x.rows[t],
-                         shape);
+        unrolled_for (int p = 0; p < n_panels; p++)
+            unrolled_for (int t = 0; t < n_tokens; t++)
+                finish_block(sums + t * SUMS_STRIDE + p * PANEL_ROWS, totals[p * n_tokens + t],
+                             in_panel(&w->factors, p), (const super_input *)x.rows[t], shape);
     }
 }
 
 static ALWAYS_INLINE void super_gemm(float *sums, const void *expanded, const input_row *inputs,
-                                     int32_t n_tokens, int32_t first_block, int32_t n_blocks,
+                                     int32_t n_tokens, int32_t first_block, int32_t n_blocks, int n_panels,
                                      const block_shape *shape) {
-    FOR_EACH_TILE(t, size, n_tokens, tile_tokens(shape),
+    FOR_EACH_TILE(t, size, n_tokens, tile_tokens(n_panels, shape),
                   super_tile(sums + t * SUMS_STRIDE, expanded, inputs + t, n_tokens - t, first_block,
-                             n_blocks, size, shape))
+                             n_blocks, n_panels, size, shape))
 }
 
 /* Once expanded, some shapes look like another. */
@@ -191,7 +194,14 @@ static shape_id expanded_like(shape_id id) {
 static void gemm_super_q8(float *sums, const panel_layout *layout, const void *expanded,
                           const input_row *inputs, int32_t n_tokens, int32_t first_block, int32_t n_blocks) {
     WITH_SUPER_SHAPE(expanded_like(layout->id), super_gemm, sums, expanded, inputs, n_tokens, first_block,
-                     n_blocks)
+                     n_blocks, 1)
+}
+
+static void paired_gemm_super_q8(float *sums, const panel_layout *layout, const void *expanded,
+                                 const input_row *inputs, int32_t n_tokens, int32_t first_block,
+                                 int32_t n_blocks) {
+    WITH_SUPER_SHAPE(expanded_like(layout->id), super_gemm, sums, expanded, inputs, n_tokens, first_block,
+                     n_blocks, CHAIN_PANELS)
 }
 
 static const matmul_kernel super_q8 = {.name = "super_q8_" LAYER_NAME,
@@ -202,6 +212,7 @@ static const matmul_kernel super_q8 = {.name = "super_q8_" LAYER_NAME,
                                        .prepare = prepare_super,
                                        .gemv = gemv_super_q8,
                                        .expand = expand_super_q8,
-                                       .gemm = gemm_super_q8};
+                                       .gemm = gemm_super_q8,
+                                       .paired_gemm = CHAIN_PANELS > 1 ? paired_gemm_super_q8 : NULL};
 
 #endif

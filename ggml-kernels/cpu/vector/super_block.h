@@ -6,10 +6,13 @@
 #include "cpu/vector/codes.h"
 
 typedef struct super_block {
-    _Alignas(64) uint32_t indexes[MAX_BLOCK_ENTRIES][PANEL_ROWS];
+    _Alignas(64) uint32_t indexes[MAX_BLOCK_ENTRIES][PANEL_ROWS]; /* or, by planes, their entries */
     uvec signs[SUPER_GROUPS][STRIP_VECS];
     vec scales[STRIP_VECS], offsets[STRIP_VECS];
     int8_t factors[2 * MAX_SUB_BLOCKS][PANEL_ROWS]; /* the sub-scale of each run, then any sub-offsets */
+#ifdef HAS_BOOK_PLANES
+    book_planes planes;
+#endif
 } super_block;
 
 static inline ivec load_factor(const super_block *block, intptr_t index, int part) {
@@ -109,9 +112,24 @@ static ALWAYS_INLINE void unpack_signs(super_block *out, const uint8_t *lines, s
     }
 }
 
+static inline bool takes_planes(const codebook *book) {
+#ifdef HAS_BOOK_PLANES
+    return book->index_bits <= MAX_PLANE_BITS;
+#else
+    (void)book;
+    return false;
+#endif
+}
+
 static void open_book(super_block *out, const uint8_t *lines, const codebook *book) {
     for (int g = 0; g < count_index_groups(book); g++, lines += book->index_bits * LINE_BYTES) {
         uint32_t(*indexes)[PANEL_ROWS] = out->indexes + g * GROUP_COLS;
+#ifdef HAS_BOOK_PLANES
+        if (takes_planes(book)) {
+            look_up_index_group(indexes, &out->planes, lines, book);
+            continue;
+        }
+#endif
         switch (book->index_bits - 8) {
         case 0: unpack_index_group(indexes, lines, 0); break;
         case 1: unpack_index_group(indexes, lines, 1); break;
@@ -131,15 +149,18 @@ static void open_book(super_block *out, const uint8_t *lines, const codebook *bo
     }
 }
 
-static ALWAYS_INLINE void spell_lines(spelled_group *out, const super_block *block, const uint32_t *entries,
+static ALWAYS_INLINE void spell_lines(spelled_group *out, const super_block *block, const codebook *book,
                                       intptr_t g, int entries_per_line) {
+    const uint32_t *entries = book->entries;
+    const bool is_looked_up = takes_planes(book);
     unrolled_for (int line = 0; line < 4; line++) {
         unrolled_for (int part = 0; part < STRIP_VECS; part++) {
             uvec codes = block->signs[g][part] << (3 - line) & 8 * EVERY_NIBBLE;
-            unrolled_for (int i = 0; i < entries_per_line; i++)
-                codes |= gather_words(entries,
-                                      block->indexes[(4 * g + line) * entries_per_line + i] + part * LANES)
-                         << 4 * i;
+            unrolled_for (int i = 0; i < entries_per_line; i++) {
+                const uint32_t *indexes =
+                    block->indexes[(4 * g + line) * entries_per_line + i] + part * LANES;
+                codes |= (is_looked_up ? load_bytes(indexes) : gather_words(entries, indexes)) << 4 * i;
+            }
             out->lines[line][part] = codes;
         }
     }
@@ -148,17 +169,28 @@ static ALWAYS_INLINE void spell_lines(spelled_group *out, const super_block *blo
 static ALWAYS_INLINE void spell_group(spelled_group *out, const super_block *block, const codebook *book,
                                       intptr_t g) {
     if (book->entry_size == 8)
-        spell_lines(out, block, book->entries, g, 1);
+        spell_lines(out, block, book, g, 1);
     else
-        spell_lines(out, block, book->entries, g, 2);
+        spell_lines(out, block, book, g, 2);
 }
 
 /* ---- Blocks ---- */
 
+/* Before any number of them are opened in `room`. */
+static ALWAYS_INLINE void start_opening(super_block *room, const panel_layout *layout,
+                                        const block_shape *shape) {
+#ifdef HAS_BOOK_PLANES
+    if (shape->has_book && takes_planes(layout->type->codes.book))
+        make_planes(&room->planes, layout->type->codes.book);
+#else
+    (void)room, (void)layout, (void)shape;
+#endif
+}
+
 static ALWAYS_INLINE void open_block(super_block *out, const panel_layout *layout, const uint8_t *block,
                                      const block_shape *shape) {
     const code_format *format = &layout->type->codes;
-    prefetch_ahead(block, 2 * SCALES_BYTES + count_block_runs(shape) * PANEL_ROWS);
+    prefetch_next_chunk(block, 2 * SCALES_BYTES + count_block_runs(shape) * PANEL_ROWS, shape);
     unrolled_for (int part = 0; part < STRIP_VECS; part++) {
         out->scales[part] = load_scales(block, 0, part, shape);
         if (shape->has_book)
@@ -185,7 +217,7 @@ static ALWAYS_INLINE const uint8_t *find_group(spelled_group *room, const super_
     if (takes_streams(is_lone) && shape->bits >= 4) /* narrower codes do not wait for memory */
         prefetch_streams(progress, group_bytes(shape) + LINE_BYTES);
     else
-        prefetch_ahead(group, group_bytes(shape));
+        prefetch_next_chunk(group, group_bytes(shape), shape);
     return group;
 }
 

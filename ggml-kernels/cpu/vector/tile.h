@@ -30,35 +30,47 @@ static ALWAYS_INLINE vec load_column(const uint8_t *strip, int k, int part, shap
                           : vec_load((const float *)strip + index);
 }
 
-static ALWAYS_INLINE void accumulate_step(tile *t, const float *const *rows, intptr_t offset,
-                                          const uint8_t *strip, int k, int n_rows, shape_id id) {
-    vec columns[STRIP_VECS];
-    unrolled_for (int v = 0; v < STRIP_VECS; v++)
-        columns[v] = load_column(strip, k, v, id);
+/* One strip, or two that share each load from the rows. Each has a tile of its own. */
+typedef struct strip_set {
+    const void *first;
+    shape_id id;  /* a constant */
+    int n_strips; /* likewise */
+    intptr_t stride;
+} strip_set;
+
+/* Column `k` from `columns` on, which lie in the first strip. */
+static ALWAYS_INLINE void accumulate_step(tile *tiles, const float *const *rows, intptr_t offset,
+                                          strip_set strips, const uint8_t *columns, int k, int n_rows) {
+    vec loaded[TILE_PANELS][STRIP_VECS];
+    unrolled_for (int s = 0; s < strips.n_strips; s++)
+        unrolled_for (int v = 0; v < STRIP_VECS; v++)
+            loaded[s][v] = load_column(columns + s * strips.stride, k, v, strips.id);
     unrolled_for (int r = 0; r < n_rows; r++) {
         vec factor = vec_splat(rows[r][offset + k]);
-        unrolled_for (int v = 0; v < STRIP_VECS; v++)
-            t->sums[r][v] = (vec)pinned((uvec)vec_madd(factor, columns[v], t->sums[r][v]));
+        unrolled_for (int s = 0; s < strips.n_strips; s++)
+            unrolled_for (int v = 0; v < STRIP_VECS; v++)
+                tiles[s].sums[r][v] = (vec)pinned((uvec)vec_madd(factor, loaded[s][v], tiles[s].sums[r][v]));
     }
 }
 
 /* sums[r][c] += rows[r][offset + k] * strip[k][c], for k from 0 up to `depth`, one after another. Meanwhile
  * it fetches as many bytes from `upcoming` as it reads, at an even pace, since a burst of requests would
- * stall it. `n_rows` and `id` are to be constants, and only F16 may end within a line. */
-static ALWAYS_INLINE void accumulate_tile(tile *t, const float *const *rows, intptr_t offset,
-                                          const void *strip, const void *upcoming, intptr_t depth, int n_rows,
-                                          shape_id id) {
-    const int steps_per_line = LINE_BYTES / column_bytes(id);
-    const uint8_t *columns = strip;
+ * stall it. `n_rows` is to be a constant, and only F16 may end within a line. */
+static ALWAYS_INLINE void accumulate_tiles(tile *tiles, const float *const *rows, intptr_t offset,
+                                           strip_set strips, const void *upcoming, intptr_t depth,
+                                           int n_rows) {
+    const int step_bytes = column_bytes(strips.id), steps_per_line = LINE_BYTES / step_bytes;
+    const uint8_t *columns = strips.first;
     intptr_t k = 0;
 #pragma GCC unroll 2
     for (; k + steps_per_line <= depth; k += steps_per_line) {
-        __builtin_prefetch((const char *)upcoming + k * column_bytes(id));
+        unrolled_for (int s = 0; s < strips.n_strips; s++)
+            __builtin_prefetch((const char *)upcoming + s * strips.stride + k * step_bytes);
         unrolled_for (int i = 0; i < steps_per_line; i++)
-            accumulate_step(t, rows, offset + k, columns + k * column_bytes(id), i, n_rows, id);
+            accumulate_step(tiles, rows, offset + k, strips, columns + k * step_bytes, i, n_rows);
     }
     if (k < depth)
-        accumulate_step(t, rows, offset + k, columns + k * column_bytes(id), 0, n_rows, id);
+        accumulate_step(tiles, rows, offset + k, strips, columns + k * step_bytes, 0, n_rows);
 }
 
 static ALWAYS_INLINE void store_tile_row(float *out, const tile *t, int row) {

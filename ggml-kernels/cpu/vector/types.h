@@ -3,6 +3,8 @@
  *
  *   LAYER_NAME, LANES
  *   TILE_ROWS, TILE_TOKENS          how many rows of 16 float sums, or of 16 integer chains, fit in registers
+ *   TILE_PANELS                     a macro: 2 if one vector spans a panel, and loading an activation for
+ *                                   each multiplication would be the limit. Then also PAIRED_ROWS and _TOKENS
  *   HAS_DOT_PRODUCT                 a macro, 0 or 1; and DOT_IS_SIGNED, if its weights are signed bytes
  *
  * then includes this header, defines the functions below, and includes all.h.
@@ -53,6 +55,14 @@
 #define LOOK_UP_WRAPS 0
 #endif
 
+#ifndef TILE_PANELS
+#define TILE_PANELS 1
+enum {
+    PAIRED_ROWS = TILE_ROWS,
+    PAIRED_TOKENS = TILE_TOKENS
+};
+#endif
+
 typedef float vec __attribute__((vector_size(LANES * 4)));
 typedef int32_t ivec __attribute__((vector_size(LANES * 4)));
 typedef uint32_t uvec __attribute__((vector_size(LANES * 4)));
@@ -93,6 +103,11 @@ typedef struct lane_window {
         for (; size <= (largest) && (n)-first >= size; first += size)                                        \
             statement;
 /* NOLINTEND(bugprone-macro-parentheses) */
+
+/* From anything in the expanded chunk of a pair's first panel, to the same in either's. */
+static ALWAYS_INLINE const void *in_panel(const void *expanded, int panel) {
+    return (const char *)expanded + panel * MAX_EXPANDED_BYTES;
+}
 
 /* The compiler must assume that the memory has been read and changed. */
 static inline void disturb(const void *memory) {
