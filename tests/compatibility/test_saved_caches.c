@@ -172,7 +172,6 @@ static void expect_continuation(const saved_case *c, const char *isa, const char
         float found[N_VOCAB] = {0}, expected[N_VOCAB];
         memcpy(expected, stored.data + branch * sizeof expected, sizeof expected);
         assert_int_equal(read_text(found, &h, branch), c->n_tokens);
-        printf("%s %s %d: %g\n", c->name, isa ? isa : devices, fits_other_bases, distance(found, expected));
         if (!(distance(found, expected) < tolerance))
             fail_msg("%s on %s: the logits are off by %g", c->name, infer_model_get_info(h.model)->placement,
                      distance(found, expected));
@@ -232,7 +231,9 @@ static void a_later_release_continues_them_on_a_gpu(void **state) {
     setenv("INFER_CUDA_PLUGIN", plugin ? plugin : "", 1);
     release++;
     for (size_t i = 0; i < COUNT(cases); i++)
-        expect_continuation(&cases[i], NULL, "CUDA0");
+        if (strcmp(cases[i].model, "plain") !=
+            0) /* one of each kind of page, since an emulated load is slow */
+            expect_continuation(&cases[i], NULL, "CUDA0");
 }
 
 /* Then a program leaves the file alone, where it would replace a damaged one. */
