@@ -57,7 +57,7 @@ static void choose_rows(job *j, const infer_model *model, infer_pooling pooling)
 
 infer_status infer_pooler_create(pooler **out, job *j, const infer_model *model,
                                  const infer_embedding_request *request, infer_error *error) {
-    const infer_pooling pooling = (infer_pooling)request->pooling;
+    const infer_pooling pooling = request->pooling;
     const size_t width = (size_t)request->n_dimensions;
     const size_t n_rows = pooling == INFER_POOLING_NONE ? request->n_tokens : 1;
     pooler *p = *out =

@@ -95,5 +95,5 @@ const char *route_obstacle(const route *r, const service *service) {
                                 "--embeddings or --reranking",
         [INFER_OUTPUT_EMBEDDINGS] = "This server gives no embeddings; start one with --embeddings",
         [INFER_OUTPUT_SCORES] = "This server does not rerank; start one on a reranker, with --reranking"};
-    return (int32_t)r->needs == service->info->output ? NULL : advice[r->needs];
+    return r->needs == service->info->output ? NULL : advice[r->needs];
 }
