@@ -13,9 +13,11 @@ int32_t infer_op_matrices(const op_weight *matrices[MAX_OP_VALUES], const op *no
     } else if (node->kind == OP_LINEAR_BY_HEAD) {
         matrices[n++] = node->by_head.matrix;
     } else if (node->kind == OP_EXPERTS) {
-        matrices[n++] = node->experts.gate.matrix;
-        matrices[n++] = node->experts.up.matrix;
-        matrices[n++] = node->experts.down.matrix;
+        const op_weight *all[] = {node->experts.gate.matrix, node->experts.up.matrix,
+                                  node->experts.down.matrix};
+        for (int i = 0; i < 3; i++)
+            if (all[i])
+                matrices[n++] = all[i];
     }
     return n;
 }

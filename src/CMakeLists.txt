@@ -6,7 +6,7 @@ set(dependencies PkgConfig::INFER_PCRE2 PkgConfig::INFER_UTF8PROC PkgConfig::INF
                  ${CMAKE_DL_LIBS} m)
 target_link_libraries(infer_objects PRIVATE infer_kernels ${dependencies})
 
-foreach(module base gguf text sample kv graph engine)
+foreach(module base gguf text sample kv cluster graph engine)
   add_subdirectory(${module})
 endforeach()
 

@@ -40,8 +40,8 @@ static infer_status load(const void **out, const char *path, const char *symbol,
     return *out ? INFER_OK : FAIL(error, INFER_ERROR_IO, "%s is not a plug-in: it lacks %s", path, symbol);
 }
 
-infer_status infer_plugin_open(const void **out, const char *file_name, const char *variable,
-                               const char *symbol, infer_error *error) {
+infer_status infer_plugin_open(const void **out, const char *file_name, const char *prerequisite,
+                               const char *variable, const char *symbol, infer_error *error) {
     const char *chosen = secure_getenv(variable);
     if (chosen && !*chosen)
         return FAIL(error, INFER_ERROR_UNSUPPORTED, "%s is empty, which turns the plug-in off", variable);
@@ -55,6 +55,6 @@ infer_status infer_plugin_open(const void **out, const char *file_name, const ch
         if (snprintf(path, sizeof path, "%s/%s/%s", folder, places[i], file_name) < PATH_MAX &&
             access(path, F_OK) == 0)
             return load(out, path, symbol, error);
-    return FAIL(error, INFER_ERROR_UNSUPPORTED, "%s is not installed; build with nvcc, or set %s to its path",
-                file_name, variable);
+    return FAIL(error, INFER_ERROR_UNSUPPORTED, "%s is not installed; build with %s, or set %s to its path",
+                file_name, prerequisite, variable);
 }

@@ -6,9 +6,11 @@
 #include <math.h>
 #include <stdatomic.h>
 
+#include "base/mapped_file.h"
 #include "engine/adapter_weights.h"
 #include "engine/options.h"
 #include "engine/origin.h"
+#include "engine/spread.h"
 
 _Static_assert(INFER_MAX_ADAPTERS == MAX_ADAPTERS && INFER_MAX_TOTAL_RANK == MAX_TOTAL_RANK,
                "the kernels' limits are public");
@@ -58,6 +60,30 @@ static infer_status create(infer_adapter **out, const infer_model *model, gguf_f
     return status;
 }
 
+/* The followers get the bytes, so only the leader needs the file. */
+static infer_status spread(infer_adapter **adapter, const void *bytes, size_t n_bytes, infer_error *error) {
+    const infer_status status = infer_spread_adapter(*adapter, bytes, n_bytes, error);
+    if (status != INFER_OK) {
+        infer_adapter_free(*adapter);
+        *adapter = NULL;
+    }
+    return status;
+}
+
+static infer_status create_and_spread(infer_adapter **out, const infer_model *model, gguf_file *file,
+                                      const char *path, infer_error *error) {
+    mapped_file bytes;
+    infer_status status = infer_file_map(&bytes, path, error);
+    if (status == INFER_OK)
+        status = create(out, model, file, error);
+    else
+        infer_gguf_close(file);
+    if (status == INFER_OK)
+        status = spread(out, bytes.data, bytes.n_bytes, error);
+    infer_file_close(&bytes);
+    return status;
+}
+
 static infer_status require_weights(const infer_model *model, infer_error *error) {
     return model->graph
                ? INFER_OK
@@ -74,7 +100,8 @@ infer_status infer_adapter_load(infer_adapter **out, const infer_model *model, c
     TRY(require_weights(model, error));
     gguf_file *file;
     TRY(infer_gguf_open(&file, path, &(gguf_options){model->allocator}, error));
-    const infer_status status = create(out, model, file, error);
+    const infer_status status = leads_cluster(model) ? create_and_spread(out, model, file, path, error)
+                                                     : create(out, model, file, error);
     if (status != INFER_OK && status != INFER_ERROR_DEVICE)
         infer_error_prefix(error, "%s", path);
     return status;
@@ -90,7 +117,8 @@ infer_status infer_adapter_from_memory(infer_adapter **out, const infer_model *m
     TRY(require_weights(model, error));
     gguf_file *file;
     TRY(infer_gguf_open_bytes(&file, bytes, n_bytes, model->allocator, error));
-    return create(out, model, file, error);
+    TRY(create(out, model, file, error));
+    return leads_cluster(model) ? spread(out, bytes, n_bytes, error) : INFER_OK;
 }
 
 const infer_adapter_info *infer_adapter_get_info(const infer_adapter *adapter) {
@@ -100,6 +128,8 @@ const infer_adapter_info *infer_adapter_get_info(const infer_adapter *adapter) {
 void infer_adapter_free(infer_adapter *adapter) {
     if (!adapter || atomic_fetch_sub(&adapter->n_holders, 1) > 1)
         return;
+    if (adapter->is_spread)
+        infer_spread_free_adapter(adapter);
     infer_adapter_weights_release(adapter);
     infer_arena_release(&adapter->memory);
     infer_release(adapter->model->allocator, adapter);

@@ -13,6 +13,7 @@ struct infer_adapter {
     arena memory;
     adapter_part parts[MAX_DEVICES];
     void *weights[MAX_DEVICES]; /* the strips, and then the copy of each low_rank */
+    bool is_spread;             /* the followers of the model's cluster hold their shares */
 };
 
 /* Start from zero. */

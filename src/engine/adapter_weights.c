@@ -81,11 +81,12 @@ static tensor_rows rows_of(const gguf_tensor *t) {
 typedef struct strip_source {
     const char *name;
     tensor_rows rows;
+    tensor_rows whole; /* its scale is that of the whole tensor, so it rounds alike however that is sliced */
     bool is_transposed;
 } strip_source;
 
 static strip_source source_of_a(const adapter_pair *pair) {
-    return (strip_source){pair->a->name, rows_of(pair->a), pair->target.is_table};
+    return (strip_source){pair->a->name, rows_of(pair->a), rows_of(pair->a), pair->target.is_table};
 }
 
 /* B is sliced as the product's matrix is. */
@@ -97,7 +98,7 @@ static strip_source source_of_b(const adapter_pair *pair, const op_weight *matri
         rows.run_rows = matrix->rows.run_rows;
         rows.period_rows = matrix->rows.period_rows;
     }
-    return (strip_source){pair->b->name, rows};
+    return (strip_source){pair->b->name, rows, rows_of(pair->b)};
 }
 
 static size_t packed_bytes(const strip_source *s, const compute_device *device) {
@@ -109,9 +110,9 @@ static size_t packed_bytes(const strip_source *s, const compute_device *device) 
 /* `row` has room for one of the source's. */
 static infer_status find_exponent(int *out, float *row, const strip_source *s, infer_error *error) {
     uint32_t largest = 0; /* as bits, where a NaN is above all */
-    for (int32_t i = 0; i < s->rows.n_rows; i++) {
-        infer_decode_row(row, s->rows.type, tensor_row(&s->rows, (size_t)i), (size_t)s->rows.n_cols);
-        for (int32_t j = 0; j < s->rows.n_cols; j++) {
+    for (int32_t i = 0; i < s->whole.n_rows; i++) {
+        infer_decode_row(row, s->whole.type, tensor_row(&s->whole, (size_t)i), (size_t)s->whole.n_cols);
+        for (int32_t j = 0; j < s->whole.n_cols; j++) {
             const uint32_t magnitude = float_to_bits(fabsf(row[j]));
             largest = magnitude > largest ? magnitude : largest;
         }

@@ -128,12 +128,18 @@ infer_status infer_devices_check_names(const char *names, infer_error *error) {
     return names ? parse_names(&(gpu_list){0}, names, error) : INFER_OK;
 }
 
+bool infer_devices_names_gpu(const char *names) {
+    gpu_list named = {0};
+    return names && parse_names(&named, names, NULL) == INFER_OK && named.count > 0;
+}
+
 /* ---- The GPUs ---- */
 
 /* INFER_ERROR_UNSUPPORTED is the ordinary lack of a plug-in, a driver or a GPU. */
 static infer_status find_gpus(const cuda_plugin **plugin, int32_t *count, infer_error *error) {
     const void *symbol;
-    TRY(infer_plugin_open(&symbol, "libinfer-cuda.so", "INFER_CUDA_PLUGIN", CUDA_PLUGIN_SYMBOL, error));
+    TRY(infer_plugin_open(&symbol, "libinfer-cuda.so", "nvcc", "INFER_CUDA_PLUGIN", CUDA_PLUGIN_SYMBOL,
+                          error));
     *plugin = symbol;
     if ((*plugin)->version != CUDA_PLUGIN_VERSION)
         return FAIL(error, INFER_ERROR_FORMAT,

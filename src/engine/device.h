@@ -19,6 +19,7 @@ infer_status infer_devices_open_cpu(device_set *devices, const infer_model_optio
 
 /* Whether a list as in infer_model_options is well spelled. It may be NULL. */
 infer_status infer_devices_check_names(const char *names, infer_error *error);
+bool infer_devices_names_gpu(const char *names);
 
 /* Adds the GPUs in `names`, each of which must open. If that is NULL, adds
  * all that do. With `checks_kernels`, each must first agree with the CPU. */

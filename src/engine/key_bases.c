@@ -50,7 +50,9 @@ static infer_status run_sample(sampling *s, const cache_setup *setup, run_option
     const split_graph *split = &s->model->placement.split;
     const int32_t n_layers = split->graph->n_layers;
     cache_spec *caches = infer_arena_alloc(&s->memory, (size_t)n_layers, sizeof *caches);
-    s->store = (kv_store){{s->model->allocator}, caches, split->cache_devices, n_layers, setup->keys};
+    s->store = (kv_store){{s->model->allocator}, caches,
+                          split->cache_devices,  n_layers,
+                          setup->keys,           .list_devices = split->list_devices};
     if (!caches)
         return fail_store(&s->store, error);
     for (int32_t layer = 0; layer < n_layers; layer++) {

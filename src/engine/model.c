@@ -5,11 +5,14 @@
 #include <math.h>
 #include <stdio.h>
 
+#include "cluster/task.h"
 #include "cpu/cpu.h"
 #include "engine/options.h"
 #include "engine/origin.h"
 #include "engine/runner.h"
 #include "engine/sparsity.h"
+#include "engine/spread.h"
+#include "integers.h"
 #include "sample/sampler.h"
 
 _Static_assert((int)INFER_OUTPUT_DEFAULT == OUTPUT_USUAL && (int)INFER_OUTPUT_LOGITS == OUTPUT_LOGITS &&
@@ -43,8 +46,13 @@ infer_status infer_model_read_options(infer_model_options *out, const infer_mode
     for (size_t i = 0; i < out->n_overrides; i++)
         if (!out->overrides || !out->overrides[i])
             return FAIL(error, INFER_ERROR_ARGUMENT, "infer_model_options.overrides[%zu] is NULL", i);
+    if (out->flags & INFER_MODEL_VOCABULARY_ONLY)
+        out->cluster = NULL;
+    if (out->cluster)
+        TRY(infer_spread_check_options(out, error));
     if (out->n_threads == 0)
-        out->n_threads = infer_cpu_default_threads();
+        out->n_threads =
+            max_i32(infer_cpu_default_threads() / (out->cluster ? out->cluster->n_cohabitants : 1), 1);
     return INFER_OK;
 }
 
@@ -202,6 +210,15 @@ static infer_status read_contents(infer_model *model, const infer_model_options 
     return read_bans(model, error);
 }
 
+/* For the ranks to compare. Only the whole file's hash shows that their shares are of one model. */
+static infer_status report_origin(infer_model *model, infer_cluster *c, infer_error *error) {
+    task_report *report = own_report(c);
+    snprintf(report->kernel_layer, sizeof report->kernel_layer, "%s", model->info.kernel_layer);
+    TRY(infer_hash_model_as_task(&model->hash, model->file, c, error));
+    report->file_hash = model->hash;
+    return INFER_OK;
+}
+
 static infer_status load_weights(infer_model *model, const infer_model_options *options, infer_error *error) {
     placement *p = &model->placement;
     TRY(infer_place(p, &model->info, model->graph, options, true, error));
@@ -213,6 +230,8 @@ static infer_status load_weights(infer_model *model, const infer_model_options *
                           "its checkpoint; import that instead");
     if (options->flags & INFER_MODEL_NO_MMAP)
         model->hash = infer_hash_model(model->file);
+    if (options->cluster)
+        TRY(report_origin(model, options->cluster, error));
     TRY(infer_weights_load(&model->weights, &p->split, model->file, options, error));
     for (int32_t d = 0; d < p->devices.count; d++)
         p->infos[d].weight_bytes = model->weights.n_bytes[d];
@@ -243,25 +262,19 @@ static infer_status load(infer_model *model, const char *path, infer_model_optio
     return status;
 }
 
-infer_status infer_model_load(infer_model **out, const char *path, const infer_model_options *given,
-                              infer_error *error) {
-    REQUIRE_ARGUMENT(error, out);
-    *out = NULL;
-    REQUIRE_ARGUMENT(error, path);
-    infer_model_options options;
-    TRY(infer_model_read_options(&options, given, error));
-
-    infer_model *model = infer_alloc(options.allocator, 1, sizeof *model);
+infer_status infer_model_create(infer_model **out, const char *path, infer_model_options *options,
+                                infer_error *error) {
+    infer_model *model = infer_alloc(options->allocator, 1, sizeof *model);
     if (!model)
         return FAIL_MEMORY(error, "the model");
-    if (options.allocator) {
-        model->hook = *options.allocator;
+    if (options->allocator) {
+        model->hook = *options->allocator;
         model->allocator = model->strings.allocator = &model->hook;
     }
     fenv_t host_mode; /* must not reach constants such as the RoPE frequencies */
     fegetenv(&host_mode);
     fesetenv(FE_DFL_ENV);
-    infer_status status = load(model, path, &options, error);
+    infer_status status = load(model, path, options, error);
     fesetenv(&host_mode);
     if (status == INFER_OK)
         *out = model;
@@ -270,9 +283,22 @@ infer_status infer_model_load(infer_model **out, const char *path, const infer_m
     return status;
 }
 
+infer_status infer_model_load(infer_model **out, const char *path, const infer_model_options *given,
+                              infer_error *error) {
+    REQUIRE_ARGUMENT(error, out);
+    *out = NULL;
+    REQUIRE_ARGUMENT(error, path);
+    infer_model_options options;
+    TRY(infer_model_read_options(&options, given, error));
+    return options.cluster ? infer_spread_model(out, path, &options, error)
+                           : infer_model_create(out, path, &options, error);
+}
+
 void infer_model_free(infer_model *model) {
     if (!model)
         return;
+    if (model->cluster)
+        infer_spread_free_model(model);
     infer_weights_release(&model->weights, &model->placement.split);
     infer_placement_release(&model->placement);
     infer_graph_free(model->graph);

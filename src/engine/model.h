@@ -21,7 +21,7 @@ struct infer_model {
     const infer_allocator *allocator; /* &hook, or NULL for the system's */
     arena strings;
     gguf_file *file;
-    uint64_t hash;        /* of a file that was read, whose bytes loading then gave up; else 0 */
+    uint64_t hash;        /* of the file, if loading gave up its bytes or ranks compared it; else 0 */
     tokenizer *tokenizer; /* NULL if the file has none */
     size_t max_token_bytes;
     token_table *_Atomic grammar_tokens; /* made with the first grammar */
@@ -34,11 +34,16 @@ struct infer_model {
     graph *graph; /* NULL with INFER_MODEL_VOCABULARY_ONLY, and then there are no devices */
     placement placement;
     weight_storage weights;
+    infer_cluster *cluster; /* once all its ranks hold their shares; `graph` is still the whole */
 };
 
 /* Checks the options, and fills in the number of threads. */
 infer_status infer_model_read_options(infer_model_options *out, const infer_model_options *given,
                                       infer_error *error);
+
+/* Loads a model, or this rank's share of one, by options that have been read so. */
+infer_status infer_model_create(infer_model **out, const char *path, infer_model_options *options,
+                                infer_error *error);
 
 /* Also fills in what `info` says of the weights and the context. */
 infer_status infer_model_build_graph(graph **out, infer_model_info *info, const gguf_file *file,

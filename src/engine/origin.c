@@ -2,6 +2,7 @@
 #include "engine/origin.h"
 
 #include "base/hash.h"
+#include "cluster/task.h"
 
 enum {
     PIECE_BYTES = 16 << 20
@@ -20,7 +21,8 @@ static uint64_t hash_entry(uint64_t hash, const gguf_entry *entry) {
     return hash;
 }
 
-uint64_t infer_hash_model(const gguf_file *file) {
+infer_status infer_hash_model_as_task(uint64_t *out, const gguf_file *file, infer_cluster *cluster,
+                                      infer_error *error) {
     uint64_t hash = 0;
     for (size_t i = 0; i < file->n_entries; i++)
         hash = hash_entry(hash, &file->entries[i]);
@@ -31,9 +33,17 @@ uint64_t infer_hash_model(const gguf_file *file) {
             const size_t n_bytes = t->n_bytes - at < PIECE_BYTES ? t->n_bytes - at : PIECE_BYTES;
             hash = infer_hash(hash, (const char *)t->data + at, n_bytes);
             infer_gguf_discard_all(file);
+            TRY(infer_task_check_in(cluster, error));
         }
     }
-    return hash | 1;
+    *out = hash | 1;
+    return INFER_OK;
+}
+
+uint64_t infer_hash_model(const gguf_file *file) {
+    uint64_t hash = 0;
+    (void)infer_hash_model_as_task(&hash, file, NULL, NULL);
+    return hash;
 }
 
 uint64_t infer_hash_settings(const infer_model *model, const cache_setup *setup, int32_t activation_bits) {

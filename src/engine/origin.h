@@ -8,6 +8,10 @@
 /* Reads the whole file, whose tensors must not have been discarded from a copy. Never 0. */
 uint64_t infer_hash_model(const gguf_file *file);
 
+/* The same, as part of a task of the cluster's (cluster/task.h). */
+infer_status infer_hash_model_as_task(uint64_t *out, const gguf_file *file, infer_cluster *cluster,
+                                      infer_error *error);
+
 uint64_t infer_hash_settings(const infer_model *model, const cache_setup *setup, int32_t activation_bits);
 
 /* Of each layer's kernel layer or GPU. */

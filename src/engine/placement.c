@@ -5,11 +5,13 @@
 #include <string.h>
 
 #include "base/str.h"
+#include "cluster/remote.h"
 #include "engine/caches.h"
 #include "engine/fit.h"
 #include "engine/runner.h"
 #include "engine/weights.h"
 #include "graph/executor.h"
+#include "graph/shard.h"
 
 enum {
     /* A context that the host did not choose gives way to layers, down to this. */
@@ -259,6 +261,45 @@ static void describe(const planner *p) {
     }
 }
 
+/* ---- Ranks ---- */
+
+static infer_status place_lists(placement *p, infer_error *error) {
+    const model_share *share = &p->shard->share;
+    const int32_t n_ranks = share->cluster->info.n_ranks;
+    arena *memory = &p->split.arena;
+    remote_device *ranks = infer_arena_alloc(memory, (size_t)n_ranks, sizeof *ranks);
+    const compute_device ***by_layer = infer_arena_alloc(memory, (size_t)share->n_layers, sizeof *by_layer);
+    if (!ranks || !by_layer)
+        return FAIL_MEMORY(error, "the placement");
+    for (int32_t rank = LEADER + 1; rank < n_ranks; rank++)
+        infer_remote_open(&ranks[rank], share->cluster, rank, p->devices.all[0].backend);
+    for (int32_t layer = 0; layer < share->n_layers; layer++) {
+        const span *lists = share->lists[layer], last = lists[n_ranks - 1];
+        const compute_device **next = by_layer[layer] = infer_arena_alloc(
+            memory, (size_t)last.first + (size_t)last.count, sizeof(const compute_device *));
+        if (!next)
+            return FAIL_MEMORY(error, "the placement");
+        for (int32_t rank = 0; rank < n_ranks; rank++)
+            for (int32_t i = 0; i < lists[rank].count; i++)
+                *next++ = rank == LEADER ? p->devices.all : &ranks[rank].device;
+    }
+    p->split.list_devices = (const compute_device *const *const *)by_layer;
+    return INFER_OK;
+}
+
+/* The CPU takes this rank's share of every stage. */
+static infer_status split_by_ranks(const planner *p, arena *scratch, infer_error *error) {
+    placement *out = p->out;
+    infer_cluster *cluster = p->options->cluster;
+    TRY(infer_graph_shard(&out->shard, p->graph, cluster, error));
+    const uint8_t *on_cpu = infer_arena_alloc(scratch, out->shard->graph->n_ops, 1);
+    if (!on_cpu)
+        return FAIL_MEMORY(error, "the placement");
+    TRY(infer_graph_split(&out->split, out->shard->graph, out->devices.all, 1, on_cpu, error));
+    out->split.share = &out->shard->share;
+    return is_leader(cluster) ? place_lists(out, error) : INFER_OK;
+}
+
 static infer_status place(planner *p, infer_model_info *info, arena *scratch, infer_error *error) {
     const size_t n_stages = (size_t)p->problem.n_stages;
     p->problem.stages = p->stages = infer_arena_alloc(scratch, n_stages, sizeof *p->stages);
@@ -269,8 +310,12 @@ static infer_status place(planner *p, infer_model_info *info, arena *scratch, in
     if (p->problem.n_gpus > 0)
         TRY(fit_to_gpus(p, info, error));
     close_idle_gpus(p);
-    TRY(split_by_stages(&p->out->split, p, error));
+    const infer_cluster *cluster = p->options->cluster;
+    TRY(cluster ? split_by_ranks(p, scratch, error) : split_by_stages(&p->out->split, p, error));
     describe(p);
+    if (cluster)
+        infer_text_append(p->out->summary, sizeof p->out->summary, "; as rank %d of %d, with -t %d",
+                          cluster->info.rank, cluster->info.n_ranks, info->n_threads);
     info->placement = p->out->summary;
     return INFER_OK;
 }
@@ -297,5 +342,6 @@ infer_status infer_place(placement *out, infer_model_info *info, const graph *g,
 
 void infer_placement_release(placement *p) {
     infer_split_release(&p->split);
+    infer_shard_free(p->shard);
     infer_devices_close(&p->devices);
 }

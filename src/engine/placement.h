@@ -11,7 +11,8 @@ enum {
 
 /* Start from zero, and open the CPU. It must not move from then on. */
 typedef struct placement {
-    device_set devices; /* the CPU, and the GPUs that have work */
+    device_set devices;        /* the CPU, and the GPUs that have work */
+    struct graph_shard *shard; /* in a cluster, this is what is split */
     split_graph split;
     bool has_lowered_context;
     infer_device_info infos[MAX_DEVICES]; /* their weight_bytes is left to whoever packs */

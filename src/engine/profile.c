@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/memory.h"
 #include "base/str.h"
+#include "cluster/exchange.h"
 #include "cost.h"
 
 enum {
@@ -40,7 +41,7 @@ static const char *op_name(const op *node) {
     case OP_MUL: return "multiply";
     case OP_SCALE: return "scale";
     case OP_ACTIVATE: return "activate";
-    case OP_GATHER: return "gather";
+    case OP_GATHER: return is_exchange(node) ? "exchange" : "gather";
     case OP_LINEAR_BY_HEAD: return "linear by head";
     case OP_LINEAR: return node->linear.is_gated ? "gated linear" : "linear";
     case OP_EXPERTS: return "experts";
@@ -84,7 +85,7 @@ static void describe_shape(char shape[MAX_LABEL], const program *program, const 
         return;
     case OP_EXPERTS:
         infer_text_append(shape, MAX_LABEL, "%d of %d: ", node->experts.routing.n_used,
-                          node->experts.up.matrix->rows.n_matrices);
+                          program->values[node->inputs[2]].width);
         return;
     case OP_EMBED:
         infer_text_append(shape, MAX_LABEL, "%s %d x %d", node->embed.table->rows.type->name,

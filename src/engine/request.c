@@ -258,10 +258,10 @@ bool infer_request_finish(infer_event *event, request *r, const compute_device *
     const job *j = &r->job;
     if (j->is_too_large) {
         if (full_device)
-            infer_error_set(
-                &r->error, INFER_ERROR_MEMORY,
-                "%s has no room for the cache of more than %d tokens; put fewer layers there (-ngl)",
-                full_device->name, infer_kv_length(j->cache));
+            infer_error_set(&r->error, INFER_ERROR_MEMORY,
+                            "%s has no room for the cache of more than %d tokens; %s", full_device->name,
+                            infer_kv_length(j->cache),
+                            full_device->is_remote ? "use more ranks" : "put fewer layers there (-ngl)");
         else
             infer_error_set(&r->error, INFER_ERROR_MEMORY,
                             "max_cache_bytes is too small for more than %d tokens",

@@ -1,5 +1,6 @@
 #include "engine/runner.h"
 
+#include "cluster/cluster.h"
 #include "engine/key_bases.h"
 #include "engine/options.h"
 #include "integers.h"
@@ -109,8 +110,9 @@ static infer_status set_up_caches(runner *r, const engine_limits *limits, infer_
     TRY(infer_caches_set_up(setup, model->graph, model->info.context_length, &limits->options, error));
     TRY(infer_key_bases_create(setup, model, limits->run, error));
     kv_eviction *eviction = &setup->losses.eviction;
-    r->store = (kv_store){{model->allocator},     setup->caches, model->placement.split.cache_devices,
-                          model->graph->n_layers, setup->keys,   eviction->cap};
+    r->store = (kv_store){
+        {model->allocator}, setup->caches, model->placement.split.cache_devices, model->graph->n_layers,
+        setup->keys,        eviction->cap, model->placement.split.list_devices};
     if (!eviction->policy)
         return INFER_OK;
     uint8_t *classes = infer_arena_alloc(&setup->memory, (size_t)model->info.n_vocab, 1);
@@ -144,5 +146,10 @@ void infer_runner_release(runner *r) {
 }
 
 infer_status infer_runner_status(const runner *r, infer_error *fault) {
+    infer_cluster *cluster = r->model->cluster;
+    if (cluster) { /* a rank that is lost has no memory to give, and would pass for full */
+        cluster_lock(cluster);
+        TRY(infer_cluster_unlock(cluster, fault));
+    }
     return device_status(r->store.pool.failed_device, r->store.pool.fault, fault);
 }

@@ -1,6 +1,7 @@
 #include "engine/weights.h"
 
 #include "base/resident.h"
+#include "cluster/task.h"
 #include "formats/sparse.h"
 
 enum {
@@ -175,6 +176,7 @@ static infer_status pack_weight(loader *l, size_t index, infer_error *error) {
         for (int32_t row = 0, n_rows; row < rows->n_rows; row += n_rows) {
             n_rows = rows->n_rows - row < piece_rows ? rows->n_rows - row : piece_rows;
             TRY(pack_piece(l, index, matrix, row, n_rows, error));
+            TRY(infer_task_check_in(l->options->cluster, error));
         }
     l->n_done += n_bytes;
     if (l->options->progress && l->options->progress(l->options->user, (float)l->n_done / (float)l->n_total))

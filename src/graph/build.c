@@ -73,11 +73,6 @@ weight infer_weight_ones(graph *g, int32_t length) {
     return ones;
 }
 
-static bool same_rows(const tensor_rows *a, const tensor_rows *b) {
-    return a->data == b->data && a->type == b->type && a->n_cols == b->n_cols && a->n_rows == b->n_rows &&
-           a->n_matrices == b->n_matrices && a->run_rows == b->run_rows && a->period_rows == b->period_rows;
-}
-
 /* Registers a weight of the given shape. One that is used twice, as a tied embedding is, is held once. */
 static const op_weight *use_weight(graph *g, weight w, weight_use use, int32_t n_cols, int32_t n_rows,
                                    int32_t n_matrices) {

@@ -21,6 +21,11 @@ struct graph {
     int32_t logits;
 };
 
+static inline bool same_rows(const tensor_rows *a, const tensor_rows *b) {
+    return a->data == b->data && a->type == b->type && a->n_cols == b->n_cols && a->n_rows == b->n_rows &&
+           a->n_matrices == b->n_matrices && a->run_rows == b->run_rows && a->period_rows == b->period_rows;
+}
+
 /* Returns the new value's id, or 0 after noting that memory ran out. */
 int32_t infer_graph_new_value(graph *g, int32_t width);
 

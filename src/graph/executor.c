@@ -1,5 +1,7 @@
 #include "graph/executor.h"
 
+#include "cluster/joint.h"
+
 /* What one device runs. */
 typedef struct bound_part {
     const compute_device *device;
@@ -16,6 +18,10 @@ struct executor {
     const cache_spec *caches;
     bound_part parts[MAX_DEVICES];
     void *staging; /* in host memory: for values on their way between GPUs, and for a GPU's logits */
+
+    /* If the graph is one rank's share: */
+    joint_program joint;
+    cache_spec *own_caches;
 };
 
 static bool has_own_memory(const bound_part *part) {
@@ -170,6 +176,18 @@ static infer_status bind_parts(executor *e, const run_options *options, bool onl
     return n_bytes > 0 && !e->staging ? FAIL_MEMORY(error, "the executor") : INFER_OK;
 }
 
+static infer_status bind_share(executor *e, const run_options *options, infer_error *error) {
+    const cache_spec *whole_caches = e->caches;
+    e->joint.share = e->split->share;
+    e->caches = e->own_caches =
+        infer_alloc(e->allocator, (size_t)e->joint.share->n_layers, sizeof *e->caches);
+    if (!e->caches)
+        return FAIL_MEMORY(error, "the executor");
+    infer_joint_narrow_caches(e->own_caches, e->joint.share, whole_caches);
+    TRY(bind_parts(e, options, false, error));
+    return infer_joint_open(&e->joint, whole_caches, options, error);
+}
+
 static infer_status create(executor **out, const split_graph *split, const cache_spec *caches,
                            const run_options *options, bool only_measures, infer_error *error) {
     *out = NULL;
@@ -179,7 +197,8 @@ static infer_status create(executor **out, const split_graph *split, const cache
     e->allocator = split->arena.allocator;
     e->split = split;
     e->caches = caches;
-    infer_status status = bind_parts(e, options, only_measures, error);
+    infer_status status =
+        split->share ? bind_share(e, options, error) : bind_parts(e, options, only_measures, error);
     if (status == INFER_OK)
         *out = e;
     else
@@ -214,6 +233,8 @@ void infer_executor_free(executor *e) {
             device->release(device, part->memory);
         infer_release(e->allocator, part->values);
     }
+    infer_joint_close(&e->joint);
+    infer_release(e->allocator, e->own_caches);
     infer_release(e->allocator, e->staging);
     infer_release(e->allocator, e);
 }
@@ -250,7 +271,7 @@ static infer_status carry(const executor *e, const bound_part *to, const transfe
     return copy_by(has_own_memory(to) ? to : from, to->values[t->value].data, source, n_bytes, error);
 }
 
-static infer_status run_range(const executor *e, const op_range *r, step_batch batch, infer_error *error) {
+static infer_status run_range(executor *e, const op_range *r, step_batch batch, infer_error *error) {
     const bound_part *part = &e->parts[r->part];
     if (op_rows(&part->program.ops[r->first_op], &batch) == 0) /* and so have all later ops */
         return INFER_OK;
@@ -266,6 +287,8 @@ static infer_status run_range(const executor *e, const op_range *r, step_batch b
         batch.n_top = 0;
     }
     const backend *device = part->device->backend;
+    if (e->joint.share)
+        return infer_joint_run(&e->joint, device, &part->program, &batch, error);
     return device_status(part->device, device->run(device, &part->program, &batch), error);
 }
 

@@ -36,6 +36,10 @@ typedef struct split_graph {
     int32_t n_ranges;
     const compute_device **cache_devices; /* by layer */
     int32_t logits_part;
+
+    /* For one rank's share of a graph, which has one part; else NULL. */
+    const struct model_share *share;
+    const compute_device *const *const *list_devices; /* as in kv_store */
 } split_graph;
 
 /* `op_devices` has an index into `devices` for each op; those that use one layer's cache share a device. The

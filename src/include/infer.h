@@ -62,7 +62,7 @@ enum {
     INFER_ERROR_CONTEXT = 6,     /* the prompt is longer than the context */
     INFER_ERROR_TEMPLATE = 7,    /* the chat template is faulty, or refused the messages */
     INFER_ERROR_CANCELLED = 8,   /* a callback asked to stop */
-    INFER_ERROR_DEVICE = 9       /* a GPU failed, or one that was named cannot be used */
+    INFER_ERROR_DEVICE = 9       /* a GPU failed, one that was named cannot be used, or a rank was lost */
 };
 
 typedef struct infer_error {
@@ -93,6 +93,7 @@ typedef int infer_progress_fn(void *user, float fraction);
 /* ---- Models ---- */
 
 typedef struct infer_model infer_model;
+typedef struct infer_cluster infer_cluster;
 typedef int32_t infer_token;
 
 enum {
@@ -150,6 +151,8 @@ typedef struct infer_model_options {
     int32_t n_cpu_expert_layers; /* the first so many keep their experts on the CPU, or INFER_ALL_LAYERS */
     const char *devices;         /* the GPUs to use, such as "CUDA0,CUDA2", or "none"; NULL: all that work */
     const struct infer_engine_options *engine_options; /* of the engine to leave room for */
+    /* On rank 0: the ranks over whose CPUs the model is spread, or NULL. It must outlive the model. */
+    infer_cluster *cluster;
 } infer_model_options;
 
 /* Loads a GGUF file; for a split model, name the first part. The file must not change while the model
@@ -211,6 +214,47 @@ INFER_API const infer_device_info *infer_model_get_device(const infer_model *mod
 /* The bytes that a token stands for, which may be part of a character; a control token gives its spelling.
  * Valid as long as the model. Returns NULL for a token outside the vocabulary. */
 INFER_API const char *infer_token_text(size_t *length, const infer_model *model, infer_token token);
+
+/* ---- Clusters: one model across the processes of an MPI job. docs/mpi.md has the details. ----
+ *
+ * Every rank joins. Rank 0 names the cluster in infer_model_options, for one model at a time, and then uses
+ * that model like any other and to the same bits; steps from several threads take turns. The other ranks
+ * follow. Once a rank is lost, all that needs the cluster fails with INFER_ERROR_DEVICE. The host should then
+ * end the process with a failure and without a further call to MPI, so that the launcher ends the job. */
+
+typedef struct infer_cluster_options {
+    size_t size;
+    const infer_allocator *allocator; /* NULL: the system's */
+    /* The address of an MPI_Comm, of the MPI that the plug-in was built for. Joining duplicates it. NULL:
+     * MPI_COMM_WORLD. */
+    const void *communicator;
+    double timeout_seconds; /* a rank that owes an answer for so long is lost; 0: 60; INFINITY: never */
+} infer_cluster_options;
+
+/* Waits for all ranks of the communicator. Fails with INFER_ERROR_UNSUPPORTED without the MPI plug-in, or if
+ * the ranks run different versions. Unless the host has initialized MPI, this does so, and infer_cluster_free
+ * finalizes it; MPI itself ends the process if it cannot start. A cluster calls MPI on the threads that call
+ * the library, one at a time. */
+INFER_API infer_status infer_cluster_join(infer_cluster **out, const infer_cluster_options *options,
+                                          infer_error *error);
+
+/* Free its model first. It may wait for the other ranks to free theirs. */
+INFER_API void infer_cluster_free(infer_cluster *cluster);
+
+typedef struct infer_cluster_info {
+    size_t size;
+    int32_t rank, n_ranks;
+} infer_cluster_info;
+
+/* Valid as long as the cluster. */
+INFER_API const infer_cluster_info *infer_cluster_get_info(const infer_cluster *cluster);
+
+/* On any rank but 0: works for rank 0, until that frees the cluster. Whenever it loads a model, this loads
+ * its share from `path`, which must hold the same file; a failure of that is reported to rank 0. The options
+ * are this rank's own and name no cluster, but context_length, mlp_sparsity and output are replaced by rank
+ * 0's. */
+INFER_API infer_status infer_cluster_follow(infer_cluster *cluster, const char *path,
+                                            const infer_model_options *options, infer_error *error);
 
 /* ---- Prompts: text and the tokens that it becomes. Any thread may make and read them. ---- */
 

@@ -76,22 +76,39 @@ static float *take_by_query_head(const kv_sequence *s, int32_t layer, arena *mem
                              (size_t)most_slots(s, layer) * sizeof(float));
 }
 
+/* The part of a tally that is about these heads, which share a device. */
+static bool tally_heads(attention_tally job, const list_state *first, int32_t n_heads, page_pool *pool) {
+    const backend *device = first->device->backend;
+    cache_spec cache = *job.cache;
+    cache.n_heads = n_heads;
+    job.cache = &cache;
+    job.lists += first->head;
+    job.out += (size_t)first->head * (size_t)cache.group_size * (size_t)job.max_slots;
+    job.workspace = device->allocate(device, device->tally_bytes(&job), false);
+    if (!job.workspace)
+        return false;
+    if ((pool->fault = device->tally(device, &job)))
+        pool->failed_device = first->device;
+    device->release(device, job.workspace);
+    return !pool->fault;
+}
+
 bool infer_tally_layer(attention_tally *tally, const kv_sequence *s, int32_t layer, arena *memory) {
     page_pool *pool = &s->store->pool;
-    const backend *device = s->store->devices[layer]->backend;
     tally->cache = &s->store->caches[layer];
     tally->lists = s->by_layer[layer];
     tally->page_memory = pool->memory;
     tally->n_pages = (int32_t)pool->n_pages;
     tally->max_slots = most_slots(s, layer);
     tally->out = take_by_query_head(s, layer, memory);
-    tally->workspace = tally->out ? device->allocate(device, device->tally_bytes(tally), false) : NULL;
-    if (!tally->workspace)
-        return false;
-    if ((pool->fault = device->tally(device, tally)))
-        pool->failed_device = s->store->devices[layer];
-    device->release(device, tally->workspace);
-    return !pool->fault;
+    const list_state *states = &s->states[first_list_of(s, layer)];
+    for (int32_t first = 0, end = 0; first < tally->cache->n_heads; first = end) {
+        while (end < tally->cache->n_heads && states[end].device == states[first].device)
+            end++;
+        if (!tally->out || !tally_heads(*tally, &states[first], end - first, pool))
+            return false;
+    }
+    return true;
 }
 
 static const float *find_recent(const ranking *r, int32_t layer, arena *memory) {

@@ -6,10 +6,6 @@
 
 /* ---- What the kinds of cache mean for pages ---- */
 
-static int32_t count_lists(const cache_spec *cache) {
-    return cache->kind == CACHE_NONE ? 0 : cache->kind == CACHE_RECURRENT ? 1 : cache->n_heads;
-}
-
 static int32_t next_written_page(const cache_spec *cache, const page_list *list) {
     return cache->kind == CACHE_RECURRENT ? 0 : (list->end_slot - list->first_slot) / PAGE_SLOTS;
 }
@@ -146,11 +142,13 @@ kv_sequence *infer_kv_create(kv_store *store) {
     for (int32_t layer = 0; layer < store->n_layers; layer++) {
         s->by_layer[layer] = s->lists + s->n_lists;
         const cache_spec *cache = &store->caches[layer];
-        const compute_device *device = store->devices[layer];
-        const size_t n_bytes = page_bytes(cache, device);
-        for (int32_t head = 0; head < count_lists(cache); head++)
+        const size_t n_bytes = page_bytes(cache, store->devices[layer]);
+        for (int32_t head = 0; head < count_lists(cache); head++) {
+            const compute_device *device =
+                store->list_devices ? store->list_devices[layer][head] : store->devices[layer];
             s->states[s->n_lists++] =
                 (list_state){cache, device, layer, head, n_bytes, {NO_PAGE, NO_PAGE, NO_PAGE}};
+        }
     }
     return s;
 }

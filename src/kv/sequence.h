@@ -24,6 +24,9 @@ typedef struct kv_store {
     int32_t n_layers;
     const key_format *keys; /* [n_layers] */
     int32_t max_slots;      /* to which eviction holds the lists of full layers, on average; or 0 */
+    /* NULL, or [n_layers][lists] where ranks divide the lists. Their pages are of the layer's device's size.
+     */
+    const compute_device *const *const *list_devices;
 } kv_store;
 
 /* Whether a sequence can return to any earlier length without a snapshot, eviction aside. */

@@ -46,6 +46,12 @@ class PackagesTest(HostTest):
         for binary in [*prefix.glob("bin/*"), *prefix.glob(f"{LIBDIR}/*.so")]:
             self.assertLessEqual(set(needed_libraries(binary)), provided, binary)
 
+        self.assertNotIn("mpi", " ".join(depends))
+        if (BUILD_DIR / "lib/libinfer-mpi.so").exists():
+            (plugin,) = self.scratch.glob(f"infer-mpi_{VERSION}_*.deb")
+            self.assertIn(f"/{LIBDIR}/libinfer-mpi.so\n", output("dpkg-deb", "--contents", plugin))
+            self.assertRegex(output("dpkg-deb", "--field", plugin, "Depends"), rf"infer \(= {VERSION}\).*mpi")
+
 
 if __name__ == "__main__":
     unittest.main()

@@ -24,8 +24,7 @@ class TreeTest(InstalledTest):
 
     def test_it_holds_what_users_need_and_nothing_of_the_tests(self) -> None:
         libraries = {"libinfer.a", "libinfer.so", "libinfer.so.1", f"libinfer.so.{VERSION}"}
-        if (BUILD_DIR / "lib" / PLUGIN).exists():
-            libraries.add(PLUGIN)
+        libraries |= {name for name in (PLUGIN, "libinfer-mpi.so") if (BUILD_DIR / "lib" / name).exists()}
         for folder, names in [
             (self.prefix / "bin", {"infer", "quantize"}),
             (self.prefix / "include", {"infer.h"}),

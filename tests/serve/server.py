@@ -13,7 +13,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -75,13 +75,14 @@ class Server:
         model: Path = LLAMA,
         env: dict[str, str] | None = None,
         port: int = 0,
+        launcher: Sequence[Argument] = (),
         **options: Any,
     ) -> None:
         """With a `port`, this does not wait for the model. The options go to subprocess.Popen."""
         self.log_file = tempfile.TemporaryFile()  # noqa: SIM115
         environment = {key: value for key, value in os.environ.items() if key != "LLAMA_API_KEY"}
         self.process = subprocess.Popen(
-            command("infer", "serve", "-m", model, "-t", 1, "--port", port, *flags),
+            [*map(str, launcher), *command("infer", "serve", "-m", model, "-t", 1, "--port", port, *flags)],
             stdin=subprocess.DEVNULL,
             stderr=self.log_file,
             env=environment | (env or {}),

@@ -1,7 +1,7 @@
 pkg_check_modules(LIBEDIT REQUIRED IMPORTED_TARGET libedit)
 
 add_executable(infer
-  main.c command.c adapter_flags.c cache_flags.c input.c output.c
+  main.c command.c adapter_flags.c cache_flags.c input.c mpi_flags.c output.c
   generate.c session.c chat.c constraint_flags.c draft_flags.c line_editor.c prompt_cache.c sampling_flags.c
   embed.c rerank.c texts.c usual_output.c
   bench.c workload.c peer.c profile.c

@@ -141,6 +141,7 @@ infer_status command_load_model(infer_model **out, model_flags *flags, uint32_t 
     const infer_engine_options engine = command_engine_options(flags);
     infer_model_options options = command_model_options(flags, &engine);
     options.flags |= load_flags;
+    options.cluster = flags->mpi.cluster;
 
     infer_status status = infer_model_load(out, flags->path, &options, error);
     infer_progress_end(&((load_display *)options.user)->bar);
@@ -265,14 +266,33 @@ static infer_status settle_model_flags(model_flags *model, const flag_list *posi
         return INFER_ERROR_ARGUMENT;
     }
     TRY(command_read_gpu_layers(model, "-ngl", error));
+    TRY(mpi_flags_check(&model->mpi, error));
     TRY(adapter_flags_settle(&model->adapters, error));
     TRY(cache_flags_settle(&model->cache, error));
     return split_overrides(&model->overrides, error);
 }
 
+/* Any download comes first, since a rank that has joined must answer in time. Only rank 0 runs the command.
+ */
+static infer_status join_ranks(bool *has_followed, model_flags *model, infer_error *error) {
+    TRY(command_locate_model(model, error));
+    TRY(mpi_flags_join(&model->mpi, error));
+    *has_followed = infer_cluster_get_info(model->mpi.cluster)->rank > 0;
+    if (!*has_followed)
+        return INFER_OK;
+    infer_model_options options = command_model_options(model, NULL);
+    options.progress = NULL;
+    return infer_cluster_follow(model->mpi.cluster, model->path, &options, error);
+}
+
 static infer_status run_command(const command *command, model_flags *model, const flag_list *positionals,
                                 infer_error *error) {
     TRY(settle_model_flags(model, positionals, error));
+    bool has_followed = false;
+    if (model->mpi.is_on)
+        TRY(join_ranks(&has_followed, model, error));
+    if (has_followed)
+        return INFER_OK;
     TRY(command->run(command->groups[0].values, model, error));
     TRY(infer_flush_stdout(error));
     if (model->lacks_gpu)
@@ -282,7 +302,7 @@ static infer_status run_command(const command *command, model_flags *model, cons
 
 int command_main(const command *command, int argc, char **argv) {
     model_flags model = {0};
-    flag_group groups[COUNT(command->groups) + 5];
+    flag_group groups[COUNT(command->groups) + 6];
     size_t n_groups = 0;
     for (; n_groups < COUNT(command->groups) && command->groups[n_groups].flags; n_groups++)
         groups[n_groups] = command->groups[n_groups];
@@ -291,6 +311,7 @@ int command_main(const command *command, int argc, char **argv) {
     groups[n_groups++] = (flag_group){"Compute", compute_flags, &model};
     groups[n_groups++] = (flag_group){"Cache (lossy)", cache_flag_table, &model.cache};
     groups[n_groups++] = (flag_group){"Placement", placement_flags, &model};
+    groups[n_groups++] = (flag_group){"Placement", mpi_flag_table, &model.mpi};
 
     flag_command line = {.name = command->name,
                          .synopsis = command->synopsis,

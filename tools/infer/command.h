@@ -6,6 +6,7 @@
 #include "cache_flags.h"
 #include "common/resolve.h"
 #include "gguf/gguf.h"
+#include "mpi_flags.h"
 
 typedef struct model_flags {
     const char *path, *repository;
@@ -16,6 +17,7 @@ typedef struct model_flags {
     const char *gpu_layers; /* as typed */
     cache_flags cache;
     adapter_flags adapters;
+    mpi_flags mpi;
     int32_t context_length, n_threads, max_step_tokens;
     int32_t n_gpu_layers, n_cpu_expert_layers; /* as in infer_model_options */
     float mlp_sparsity;

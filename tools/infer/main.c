@@ -61,10 +61,7 @@ static int complete_command(int argc, char **argv) {
     return subcommand ? subcommand->main(argc - 1, argv + 1) : 0;
 }
 
-int main(int argc, char **argv) {
-    infer_process_start();
-    signal(SIGPIPE, SIG_IGN); /* a reader that has gone is then an error of write() */
-
+static int dispatch(int argc, char **argv) {
     if (argc > 2 && strcmp(argv[1], "--complete") == 0 && argv[2][0] != '-')
         return complete_command(argc, argv);
     if (argc < 2 || argv[1][0] == '-') {
@@ -74,4 +71,12 @@ int main(int argc, char **argv) {
     }
     const struct subcommand *subcommand = find_subcommand(argv[1]);
     return subcommand ? subcommand->main(argc - 1, argv + 1) : refuse_command(argv[1]);
+}
+
+int main(int argc, char **argv) {
+    infer_process_start();
+    signal(SIGPIPE, SIG_IGN); /* a reader that has gone is then an error of write() */
+    const int exit_status = dispatch(argc, argv);
+    mpi_leave();
+    return exit_status;
 }

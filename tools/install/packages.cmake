@@ -18,8 +18,14 @@ set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
 set(CPACK_DEBIAN_PACKAGE_GENERATE_SHLIBS ON)
 set(CPACK_DEBIAN_PACKAGE_GENERATE_SHLIBS_POLICY ">=")
 # No link shows these: downloads need certificates, and calibration loads its libraries as it starts.
-set(CPACK_DEBIAN_PACKAGE_RECOMMENDS "ca-certificates, liblapacke, libopenblas0")
-set(CPACK_DEBIAN_PACKAGE_SUGGESTS "libjansson-dev, libpcre2-dev, libutf8proc-dev") # to link libinfer.a
+set(CPACK_DEBIAN_UNSPECIFIED_PACKAGE_RECOMMENDS "ca-certificates, liblapacke, libopenblas0")
+set(CPACK_DEBIAN_UNSPECIFIED_PACKAGE_SUGGESTS "libjansson-dev, libpcre2-dev, libutf8proc-dev") # to link libinfer.a
+
+# The MPI plug-in is a .deb of its own, so that only its users install MPI.
+set(CPACK_DEB_COMPONENT_INSTALL ON)
+set(CPACK_DEBIAN_UNSPECIFIED_PACKAGE_NAME infer)
+set(CPACK_DEBIAN_MPI_PACKAGE_DEPENDS "infer (= ${PROJECT_VERSION})")
+set(CPACK_DEBIAN_MPI_DESCRIPTION "The plug-in that spreads a model over the ranks of an MPI job.")
 
 set(CPACK_SOURCE_GENERATOR "")
 include(CPack)

@@ -1,5 +1,8 @@
 /* OP_EXPERTS. Each use of an expert by a token is a job. Jobs are sorted by expert, so that every expert is
- * one product over its own tokens, which it reads in place. A token adds its experts in ascending order. */
+ * one product over its own tokens, which it reads in place. A token adds its experts in ascending order.
+ *
+ * Ranks exchange the hidden values, [token][n_used][the experts' width], so the op also runs in halves.
+ * Without `down` they are its output, and without `gate` and `up` they are in0. */
 #include <string.h>
 
 #include "cpu/matmul.h"
@@ -14,6 +17,7 @@ enum {
 
 typedef struct job {
     int32_t expert, token;
+    int32_t use; /* its place among all tokens' choices */
     float share;
 } job;
 
@@ -26,7 +30,7 @@ typedef struct experts_work {
     product products[N_PRODUCTS];
     tile_scratch tile;
     input_set inputs, hidden_inputs; /* by token; by job */
-    float *hidden;                   /* [job][the experts' width] */
+    float *hidden;                   /* [use][the experts' width] */
     expert_choice *chosen;           /* [token][n_used] */
     /* Each thread sorts for itself, which is quicker than waiting for one to do it. */
     job *jobs;
@@ -49,7 +53,8 @@ static void sort_jobs(experts_work *work, int32_t n_tokens, int32_t n_used, int3
     const expert_choice *choice = work->chosen;
     for (int32_t token = 0; token < n_tokens; token++)
         for (int32_t i = 0; i < n_used; i++, choice++)
-            work->jobs[work->next_job[choice->expert]++] = (job){choice->expert, token, choice->share};
+            work->jobs[work->next_job[choice->expert]++] =
+                (job){choice->expert, token, token * n_used + i, choice->share};
 }
 
 /* A thread takes the same rows of whichever experts are chosen, and numa.c has put those on its node. */
@@ -70,7 +75,8 @@ static void compute_hidden(worker *w, const experts_work *work) {
                 inputs[j] = work->inputs.rows[i][work->jobs[run.first + j].token];
             infer_cpu_multiply_tile(w, &work->tile, &work->products[i], &range);
             for (int32_t j = 0; j < run.n_jobs; j++) {
-                float *hidden = work->hidden + (size_t)(run.first + j) * (size_t)width + first_row;
+                float *hidden =
+                    work->hidden + (size_t)work->jobs[run.first + j].use * (size_t)width + first_row;
                 const float *sums = work->tile.sums + j * SUMS_STRIDE;
                 if (i == GATE)
                     memcpy(hidden, sums, (size_t)range.n_rows * sizeof *sums);
@@ -109,15 +115,19 @@ static void compute_outputs(worker *w, const op *node, const experts_work *work)
 void infer_cpu_experts(worker *w, const op *node) {
     const routing_step *routing = &node->experts.routing;
     const int32_t n_experts = value_width(w, node->inputs[2]), n_used = routing->n_used;
-    const size_t n_jobs = (size_t)w->n_rows * (size_t)n_used,
-                 width = (size_t)node->experts.up.matrix->rows.n_rows;
-    experts_work work = {.products = {infer_cpu_product(w, &node->experts.gate),
-                                      infer_cpu_product(w, &node->experts.up),
-                                      infer_cpu_product(w, &node->experts.down)}};
-    work.tile = infer_cpu_take_tile(w, work.products, N_PRODUCTS);
-    work.inputs = infer_cpu_take_inputs(w, &w->shared, work.products, DOWN, (size_t)w->n_rows);
-    work.hidden_inputs = infer_cpu_take_inputs(w, &w->shared, &work.products[DOWN], 1, n_jobs);
-    work.hidden = scratch_take(&w->shared, n_jobs * width, sizeof(float));
+    const product_step *steps[] = {&node->experts.gate, &node->experts.up, &node->experts.down};
+    const bool has_up = steps[UP]->matrix, has_down = steps[DOWN]->matrix;
+    const int32_t first = has_up ? GATE : DOWN, end = has_down ? N_PRODUCTS : DOWN;
+    experts_work work = {0};
+    for (int32_t i = first; i < end; i++)
+        work.products[i] = infer_cpu_product(w, steps[i]);
+    const size_t n_jobs = (size_t)w->n_rows * (size_t)n_used;
+    const size_t width = (size_t)(has_up ? work.products[UP].rows->n_rows : work.products[DOWN].rows->n_cols);
+    work.tile = infer_cpu_take_tile(w, work.products + first, end - first);
+    work.inputs = infer_cpu_take_inputs(w, &w->shared, work.products, DOWN - first, (size_t)w->n_rows);
+    work.hidden_inputs = infer_cpu_take_inputs(w, &w->shared, &work.products[DOWN], end - DOWN, n_jobs);
+    work.hidden = has_up && has_down ? scratch_take(&w->shared, n_jobs * width, sizeof(float))
+                                     : w->program->values[has_up ? node->outputs[0] : node->inputs[0]].data;
     work.chosen = scratch_take(&w->shared, n_jobs, sizeof(expert_choice));
     work.jobs = scratch_take(&w->own, n_jobs, sizeof(job));
     work.runs = scratch_take(&w->own, n_jobs, sizeof(job_run));
@@ -132,10 +142,13 @@ void infer_cpu_experts(worker *w, const op *node) {
     }
     infer_team_barrier(&w->team);
     sort_jobs(&work, w->n_rows, n_used, n_experts);
-    compute_hidden(w, &work);
+    if (has_up)
+        compute_hidden(w, &work);
+    if (!has_down)
+        return;
     infer_team_barrier(&w->team);
     for (int64_t i; infer_team_next(&w->team, &i, (int64_t)n_jobs);)
-        infer_cpu_prepare_input(w, &work.hidden_inputs, i, work.hidden + (size_t)i * width);
+        infer_cpu_prepare_input(w, &work.hidden_inputs, i, work.hidden + (size_t)work.jobs[i].use * width);
     infer_team_barrier(&w->team);
     compute_outputs(w, node, &work);
 }
