@@ -40,21 +40,46 @@ static infer_status require_tokenizer(const infer_model *model, infer_error *err
                                    "the model has no tokenizer, so it takes only token ids");
 }
 
+/* For encode_options. Counting goes on past the context, so that most refusals can say by how much. */
+static size_t most_counted(const infer_model *model, uint32_t text_flags) {
+    enum {
+        WORD_TOKENS = 128 /* that WordPiece may yet take back */
+    };
+    const bool must_fit = text_flags & INFER_TEXT_MUST_FIT && !(text_flags & INFER_TEXT_TRUNCATE);
+    return must_fit ? 2 * (size_t)model->info.context_length + WORD_TOKENS : 0;
+}
+
+/* `status` is that of encoding under `max_tokens`. Clients know an overflow by OpenAI's words for it. */
+static infer_status check_fit(const infer_prompt *prompt, size_t max_tokens, infer_status status,
+                              infer_error *error) {
+    const int32_t context_length = prompt->model->info.context_length;
+    const bool gave_up = status == INFER_ERROR_CONTEXT;
+    if (!gave_up &&
+        (max_tokens == 0 || prompt->tokens.n_tokens <= (size_t)context_length || status != INFER_OK))
+        return status;
+    return FAIL(error, INFER_ERROR_CONTEXT,
+                "the prompt has %s%zu tokens, but the maximum context length is %d tokens",
+                gave_up ? "more than " : "", gave_up ? 2 * (size_t)context_length : prompt->tokens.n_tokens,
+                context_length);
+}
+
 /* Takes over `text` likewise. */
 static infer_status make_prompt(infer_prompt **out, const infer_model *model, char *text, size_t length,
                                 const encode_options *options, infer_error *error) {
     TRY(allocate_prompt(out, model, text, length, error));
     TRY(keep_if_ok(out, require_tokenizer(model, error)));
-    return keep_if_ok(
-        out, infer_tokenizer_encode(&(*out)->tokens, model->tokenizer, (str){text, length}, options, error));
+    const infer_status status =
+        infer_tokenizer_encode(&(*out)->tokens, model->tokenizer, (str){text, length}, options, error);
+    return keep_if_ok(out, check_fit(*out, options->max_tokens, status, error));
 }
 
 static infer_status check_text_flags(const char *caller, const infer_model *model, uint32_t flags,
                                      infer_error *error) {
-    TRY(infer_options_check_flags(caller, flags, INFER_TEXT_TRUNCATE, error));
-    if (flags & INFER_TEXT_TRUNCATE && !model->graph)
-        return FAIL(error, INFER_ERROR_ARGUMENT,
-                    "a model loaded with INFER_MODEL_VOCABULARY_ONLY has no context to truncate to");
+    TRY(infer_options_check_flags(caller, flags, INFER_TEXT_MUST_FIT, error));
+    if (flags & (INFER_TEXT_TRUNCATE | INFER_TEXT_MUST_FIT) && !model->graph)
+        return FAIL(
+            error, INFER_ERROR_ARGUMENT,
+            "a model loaded with INFER_MODEL_VOCABULARY_ONLY has no context to truncate to or to fit");
     return INFER_OK;
 }
 
@@ -84,7 +109,8 @@ infer_status infer_prompt_from_text(infer_prompt **out, const infer_model *model
 
     str_buffer copy = {model->allocator};
     infer_str_append(&copy, text, length);
-    encode_options options = {!(flags & INFER_TEXT_NO_BOS), flags & INFER_TEXT_PARSE_CONTROL};
+    encode_options options = {!(flags & INFER_TEXT_NO_BOS), flags & INFER_TEXT_PARSE_CONTROL, NULL,
+                              most_counted(model, flags)};
     TRY(make_prompt(out, model, copy.data, length, &options, error));
     token_list *list = &(*out)->tokens;
     const bool is_closed = list->n_tokens > 0 && list->tokens[list->n_tokens - 1] == model->info.eos_token;
@@ -197,7 +223,8 @@ static infer_status join_by_template(infer_prompt **out, const infer_model *mode
                                      uint32_t flags, infer_error *error) {
     filled_template f = {{model->allocator}, {model->allocator}};
     infer_status status = fill_template(&f, model->rerank_template, pair, flags, error);
-    const encode_options options = {false, true, (const uint8_t *)f.from_template.data};
+    const encode_options options = {false, true, (const uint8_t *)f.from_template.data,
+                                    most_counted(model, flags)};
     if (status == INFER_OK)
         status = make_prompt(out, model, f.text.data, f.text.length, &options, error);
     else
@@ -233,7 +260,8 @@ static void cut_pair(token_list *list, size_t first_end, const size_t lengths[2]
 static infer_status encode_pair(token_list *list, const infer_model *model, const str pair[2], uint32_t flags,
                                 infer_error *error) {
     const vocabulary_info *v = infer_tokenizer_info(model->tokenizer);
-    const encode_options options = {false, flags & INFER_TEXT_PARSE_CONTROL};
+    const encode_options options = {false, flags & INFER_TEXT_PARSE_CONTROL, NULL,
+                                    most_counted(model, flags)};
     const bool has_ends = !(flags & INFER_TEXT_NO_BOS);
     const infer_token before[2] = {has_ends && v->adds_bos ? v->bos : -1, v->adds_sep ? v->sep : -1};
     const infer_token after[2] = {v->adds_eos ? v->eos : -1, has_ends && v->adds_eos ? v->eos : -1};
@@ -263,7 +291,8 @@ static infer_status join_by_separators(infer_prompt **out, const infer_model *mo
         !infer_str_append(&text, pair[1].data, pair[1].length))
         infer_str_release(&text);
     TRY(allocate_prompt(out, model, text.data, text.length, error));
-    return keep_if_ok(out, encode_pair(&(*out)->tokens, model, pair, flags, error));
+    const infer_status status = encode_pair(&(*out)->tokens, model, pair, flags, error);
+    return keep_if_ok(out, check_fit(*out, most_counted(model, flags), status, error));
 }
 
 infer_status infer_prompt_from_pair(infer_prompt **out, const infer_model *model, const char *query,
@@ -293,13 +322,16 @@ infer_status infer_prompt_from_chat(infer_prompt **out, const infer_model *model
     REQUIRE_ARGUMENT(error, chat);
     infer_chat full;
     TRY(infer_options_read(&full, sizeof full, chat, "infer_chat", error));
-    TRY(infer_options_check_flags("infer_chat", full.flags, INFER_CHAT_OPENAI, error));
+    TRY(infer_options_check_flags("infer_chat", full.flags, INFER_CHAT_MUST_FIT, error));
     TRY(infer_options_check_reserved("infer_chat", full.reserved, error));
+
+    const uint32_t text_flags = full.flags & INFER_CHAT_MUST_FIT ? INFER_TEXT_MUST_FIT : 0;
+    TRY(check_text_flags(__func__, model, text_flags, error));
 
     rendered_chat rendered;
     reply_rules rules;
     TRY(infer_rules_render(&rules, &rendered, &model->chat, &full, model->allocator, error));
-    encode_options options = {true, true, rendered.from_template};
+    encode_options options = {true, true, rendered.from_template, most_counted(model, text_flags)};
     infer_status status = make_prompt(out, model, rendered.text, rendered.length, &options, error);
     infer_release(model->allocator, rendered.from_template);
     if (status == INFER_OK)

@@ -393,6 +393,13 @@ static void a_template_alone_makes_control_tokens_and_keeps_its_end(void **state
         load_framing("tokenizer.chat_template.rerank=str:<|im_start|>{query}={document}<|im_end|>?");
     assert_tokens(make_pair(model, "AB", "123456789", 0), "|AB=123456789$?");
     assert_tokens(make_pair(model, "AB", "123456789", INFER_TEXT_TRUNCATE), "|AB=12345$?");
+    infer_prompt *refused;
+    assert_int_equal(
+        infer_prompt_from_pair(&refused, model, "AB", 2, "123456", 6, INFER_TEXT_MUST_FIT, &error),
+        INFER_ERROR_CONTEXT);
+    assert_null(refused);
+    assert_tokens(make_pair(model, "AB", "12345", INFER_TEXT_MUST_FIT), "|AB=12345$?");
+    assert_tokens(make_pair(model, "AB", "123456", INFER_TEXT_MUST_FIT | INFER_TEXT_TRUNCATE), "|AB=12345$?");
     infer_prompt *prompt = make_pair(model, "{document}", "<|im_start|>", 0);
     assert_string_equal(infer_prompt_text(NULL, prompt), "<|im_start|>{document}=<|im_start|><|im_end|>?");
     size_t n_tokens;
@@ -536,7 +543,8 @@ static void bad_requests_are_refused(void **state) {
     const infer_embedding_request unpooled = {size, .pooling = INFER_POOLING_NONE};
     assert_refused(infer_embed(out, model, texts, 2, 0, NULL, &error), INFER_ERROR_ARGUMENT, "texts[1]: ");
     assert_refused(infer_embed(out, model, texts, 1, 0, &unpooled, &error), INFER_ERROR_ARGUMENT, "one row");
-    assert_refused(infer_embed(out, model, texts, 1, 8, NULL, &error), INFER_ERROR_UNSUPPORTED, "flag");
+    assert_refused(infer_embed(out, model, texts, 1, 1u << 31, NULL, &error), INFER_ERROR_UNSUPPORTED,
+                   "flag");
     assert_refused(infer_embed(NULL, model, texts, 1, 0, NULL, &error), INFER_ERROR_ARGUMENT, "out is NULL");
     assert_refused(infer_embed(out, NULL, texts, 1, 0, NULL, &error), INFER_ERROR_ARGUMENT, "model is NULL");
     infer_prompt *prompt;

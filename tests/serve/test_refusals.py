@@ -31,7 +31,7 @@ BAD_SETTINGS: dict[str, list[Any]] = {
     "best_of": [2],
     "max_tokens": [-2, "5", 2**31],
     "max_completion_tokens": [0.5],
-    "stop": [5, [1], ["a"] * 33, "a" * 1025, "a\0"],
+    "stop": [5, [1], ["a"] * 257, "a" * 1025, "a\0"],
     "logit_bias": ["a", {"x": 1}, {str(N_VOCAB): 1}, {"-1": 1}, {"1": 101}, {"1": None}, [1], [["a", 1]]],
     "stream": ["true", 1],
     "stream_options": [True],
@@ -120,6 +120,16 @@ class Fields(ServerTest):
         self.assertEqual(response.json["error"]["code"], "context_length_exceeded")
         self.server.post(COMPLETIONS, prompt="x" * 512, max_tokens=0)
 
+    def test_a_huge_prompt_is_not_read_to_its_end(self) -> None:
+        self.refuse(COMPLETIONS, "prompt", "has 1000 tokens", prompt="x" * 1000)
+        for text in ["x " * 100_000, "x" * 200_000]:
+            messages = [{"role": "user", "content": text}]
+            self.refuse(COMPLETIONS, "prompt", "more than 1024 tokens", prompt=text)
+            self.refuse(CHAT, "messages", "more than 1024 tokens", messages=messages)
+            self.assertIn(text, self.server.post("/apply-template", messages=messages)["prompt"])
+        with Server("-c", 64, "--context-shift") as server:
+            server.post(COMPLETIONS, prompt="x" * 400, max_tokens=1)
+
     def test_bodies_that_are_no_json_object(self) -> None:
         for body in [
             b"",
@@ -172,9 +182,9 @@ class Fields(ServerTest):
         self.refuse(CHAT, None, "too big", messages=HELLO, other=10**308)
 
     def test_the_limit_on_a_body(self) -> None:
-        body = b'{"content": "a"}'.ljust(16 * MIB)
+        body = b'{"content": "a"}'.ljust(32 * MIB)
         self.assertEqual(self.server.request("POST", "/tokenize", body).status, 200)
-        assert_refused(self.server.request("POST", "/tokenize", body + b" "), 413, words="16 MiB")
+        assert_refused(self.server.request("POST", "/tokenize", body + b" "), 413, words="32 MiB")
         assert_refused(self.server.request("POST", "/tokenize", iter([body, b" "])), 413)  # chunked
         with response_of(
             self.server.send_bytes(b"POST /tokenize HTTP/1.1\r\nContent-Length: 99999999\r\n\r\n")
@@ -331,6 +341,18 @@ class Failures(InferTest):
             response = server.request("POST", "/v1/embeddings", {"input": ["x" * 2000] * 512})
             assert_refused(response, 400, "input", "256 MiB")
 
+    def test_the_limit_on_all_replies(self) -> None:
+        with Server("-c", 2048, "--embeddings", "--pooling", "none", "--timeout", 1000) as server:
+            width = len(server.post("/v1/embeddings", input="a")["data"][0]["embedding"][0])
+            largest = {"input": ["x" * 2048] * (256 * MIB // 16 // width // 2048)}
+            with contextlib.ExitStack() as unread:
+                for _ in range(4):
+                    unread.enter_context(server.send("/v1/embeddings", **largest))
+                server.wait_for(reply_bytes=1024 * MIB)
+                assert_refused(server.request("POST", "/v1/embeddings", largest), 503, words="1024 MiB")
+                server.post("/tokenize", content="a")
+            server.wait_for(reply_bytes=0)
+
     def test_embedding_and_ranking_requests(self) -> None:
         with Server(model=tiny_model("bert")) as server:
             assert_refused(server.request("POST", CHAT, {"messages": HELLO}), 400, words="does not generate")
@@ -355,6 +377,8 @@ class Failures(InferTest):
             ]:
                 response = server.request("POST", "/v1/rerank", {"query": "a", "documents": ["a"]} | fields)
                 assert_refused(response, 400, param)
+            response = server.request("POST", "/v1/rerank", {"query": "a", "documents": ["a " * 100_000]})
+            assert_refused(response, 400, "documents[0]", "more than")
 
 
 if __name__ == "__main__":

@@ -178,7 +178,7 @@ static infer_status prepare(exchange *x, const json_t *request, infer_error *err
     TRY(generation_begin(&g, x, &chat, request, -1, error));
     TRY(read_logprobs(&g->settings.request, request, error));
     infer_prompt *prompt;
-    TRY(inputs_read_chat(&prompt, x, request, error));
+    TRY(inputs_read_chat(&prompt, x, request, x->service->text_flags & INFER_TEXT_MUST_FIT, error));
     x->prompt_field = "messages";
     TRY(blame("messages", exchange_add_prompt(x, prompt, generation_room(g), error), error));
     infer_grammar *grammar;

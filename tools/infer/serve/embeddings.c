@@ -116,7 +116,8 @@ static infer_status prepare_embeddings(exchange *x, const json_t *request, infer
     TRY(inputs_add_prompts(x, request, "input", 0, error));
     TRY(add_tasks(x, b, error));
     const size_t n_rows = x->service->pooling == INFER_POOLING_NONE ? (size_t)b->n_tokens : x->n_tasks;
-    return exchange_check_size(n_rows * (size_t)b->request.n_dimensions * BYTES_PER_NUMBER, "input", error);
+    return exchange_reserve_reply(x, n_rows * (size_t)b->request.n_dimensions * BYTES_PER_NUMBER, "input",
+                                  error);
 }
 
 /* Of little-endian floats, as all the processors that we run on store them. */
@@ -174,7 +175,7 @@ static infer_status add_pair(exchange *x, str query, const json_t *text, infer_e
         return REFUSE(error, "must be a string, or an object with a text");
     infer_prompt *prompt;
     TRY(infer_prompt_from_pair(&prompt, x->service->model, query.data, query.length, json_string_value(text),
-                               json_string_length(text), 0, error));
+                               json_string_length(text), x->service->text_flags, error));
     return exchange_add_prompt(x, prompt, 0, error);
 }
 

@@ -30,9 +30,18 @@ infer_status exchange_add_prompt(exchange *x, infer_prompt *prompt, int32_t n_mo
     return INFER_OK;
 }
 
-infer_status exchange_check_size(size_t n_bytes, const char *field, infer_error *error) {
+infer_status exchange_reserve_reply(exchange *x, size_t n_bytes, const char *field, infer_error *error) {
     if (n_bytes > MAX_REPLY_BYTES)
         return REFUSE(error, "%s: the reply would be larger than %d MiB", field, MAX_REPLY_BYTES / MIB);
+    atomic_size_t *total = &x->server->metrics.reply_bytes;
+    const size_t n_more = n_bytes - x->reserved_bytes;
+    if (atomic_fetch_add(total, n_more) + n_more > MAX_HELD_BYTES && n_bytes > SMALL_REPLY_BYTES) {
+        *total -= n_more;
+        return FAIL(error, INFER_ERROR_MEMORY,
+                    "The replies that are not streamed would hold more than %d MiB; try again later",
+                    MAX_HELD_BYTES / MIB);
+    }
+    x->reserved_bytes = n_bytes;
     return INFER_OK;
 }
 

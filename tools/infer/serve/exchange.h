@@ -47,7 +47,8 @@ struct exchange {
     size_t n_submitted, n_finished;
 
     bool streams, has_unknown_model;
-    parcel reply; /* what is still to be posted */
+    size_t reserved_bytes; /* of metrics.reply_bytes */
+    parcel reply;          /* what is still to be posted */
 
     atomic_bool is_abandoned;
     parcel posted; /* under the postbox's lock, like the rest */
@@ -64,8 +65,9 @@ infer_status exchange_choose_model(exchange *x, const json_t *request, infer_err
 /* Takes the prompt over, and checks that the context holds it and `n_more` tokens. */
 infer_status exchange_add_prompt(exchange *x, infer_prompt *prompt, int32_t n_more, infer_error *error);
 
-/* Refuses, naming the field, a reply of more than MAX_REPLY_BYTES. */
-infer_status exchange_check_size(size_t n_bytes, const char *field, infer_error *error);
+/* Raises the size of a reply that is not streamed to `n_bytes`, if its own limit, for which the field is
+ * blamed, and that of all such replies allow it. */
+infer_status exchange_reserve_reply(exchange *x, size_t n_bytes, const char *field, infer_error *error);
 
 /* A stream's events. Each is one JSON object, whose fields go between these calls. */
 writer *exchange_begin_event(exchange *x);

@@ -18,10 +18,10 @@ int gate_check_room(const http *h, size_t n_held, uint64_t n_more) {
 }
 
 enum MHD_Result gate_refuse(http *h, struct MHD_Connection *connection, int status) {
-    _Static_assert(MAX_BODY_BYTES == 16 * MIB, "the message gives the limit");
+    _Static_assert(MAX_BODY_BYTES == 32 * MIB, "the message gives the limit");
     if (status == 413)
         return respond_with_error(h, connection, status, "request_too_large",
-                                  "The body is larger than 16 MiB", no_header);
+                                  "The body is larger than 32 MiB", no_header);
     if (status == 429)
         return respond_with_error(h, connection, status, "queue_full",
                                   "The server's queue is full; try again later", retry_soon);

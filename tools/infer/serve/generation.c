@@ -167,7 +167,7 @@ infer_status generation_take(exchange *x, size_t task, const infer_event *event,
         g->first_token_time = seconds_now();
     TRY(dialect->gather(choice, g, x->prompts[task / (size_t)g->settings.n_choices], event, error));
     if (!x->streams)
-        TRY(exchange_check_size(g->n_gathered_bytes, "stream", error));
+        TRY(exchange_reserve_reply(x, g->n_gathered_bytes, "stream", error));
     while (x->streams && dialect->has_news(choice))
         put_chunk(x, g, task);
     if (event->kind != INFER_EVENT_FINISHED)

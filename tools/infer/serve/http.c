@@ -54,6 +54,7 @@ static void free_if_over(visit *v) {
         return;
     v->http->server->metrics.n_in_flight -= v->is_dispatched;
     v->http->server->metrics.body_bytes -= v->body_bytes;
+    v->http->server->metrics.reply_bytes -= v->exchange.reserved_bytes;
     infer_str_release(&v->exchange.body);
     writer_release(&v->reply.bytes);
     infer_release(NULL, v);

@@ -25,7 +25,8 @@ static infer_status add_prompt(exchange *x, const json_t *input, int32_t n_more,
     infer_prompt *prompt;
     if (json_is_string(input))
         TRY(infer_prompt_from_text(&prompt, x->service->model, json_string_value(input),
-                                   json_string_length(input), INFER_TEXT_PARSE_CONTROL, error));
+                                   json_string_length(input),
+                                   INFER_TEXT_PARSE_CONTROL | x->service->text_flags, error));
     else if (json_array_size(input) > 0)
         TRY(inputs_read_tokens(&prompt, x->service, input, error));
     else
@@ -74,7 +75,7 @@ static bool names_chat_field(const char *message) {
     return false;
 }
 
-infer_status inputs_read_chat(infer_prompt **out, const exchange *x, const json_t *request,
+infer_status inputs_read_chat(infer_prompt **out, const exchange *x, const json_t *request, bool must_fit,
                               infer_error *error) {
     static const unsupported_field unsupported[] = {{"functions", "[]"},
                                                     {"function_call", "\"none\""},
@@ -98,7 +99,8 @@ infer_status inputs_read_chat(infer_prompt **out, const exchange *x, const json_
     infer_chat chat = x->service->chat;
     chat.request_json = x->body.data;
     chat.request_json_length = x->body.length;
-    chat.flags |= INFER_CHAT_OPENAI | (opens_turn ? 0 : INFER_CHAT_NO_GENERATION_PROMPT);
+    chat.flags |= INFER_CHAT_OPENAI | (must_fit ? INFER_CHAT_MUST_FIT : 0) |
+                  (opens_turn ? 0 : INFER_CHAT_NO_GENERATION_PROMPT);
     const infer_status status = infer_prompt_from_chat(out, x->service->model, &chat, error);
     return status == INFER_OK || names_chat_field(error->message) ? status : blame("messages", status, error);
 }

@@ -14,7 +14,7 @@ infer_status inputs_read_tokens(infer_prompt **out, const service *service, cons
                                 infer_error *error);
 
 /* Renders the body's conversation. */
-infer_status inputs_read_chat(infer_prompt **out, const exchange *x, const json_t *request,
+infer_status inputs_read_chat(infer_prompt **out, const exchange *x, const json_t *request, bool must_fit,
                               infer_error *error);
 
 #endif

@@ -55,6 +55,7 @@ void put_metrics(writer *w, metrics *m) {
         {"slow_readers_total", "Streams closed because too much went unread.", (double)m->n_slow_readers},
         {"requests_in_flight", "Requests that are read and not fully answered.", m->n_in_flight},
         {"body_bytes", "Received for requests that are not over.", (double)m->body_bytes},
+        {"reply_bytes", "Reserved for unsent replies that are not streamed.", (double)m->reply_bytes},
         {"sequences_running", "Sequences that hold cache.", stats->n_running},
         {"sequences_waiting", "Sequences queued in the engine.", stats->n_requests - stats->n_running},
         {"cache_used_bytes", "Cache that running sequences hold.",

@@ -3,6 +3,7 @@
 #define INFER_SERVE_METRICS_H
 
 #include <pthread.h>
+#include <stdatomic.h>
 
 #include "writer.h"
 
@@ -26,6 +27,8 @@ typedef struct engine_metrics {
 typedef struct metrics {
     pthread_mutex_t lock;
     engine_metrics published;
+
+    atomic_size_t reply_bytes; /* reserved for replies that are not streamed */
 
     /* The HTTP thread's own. */
     uint64_t n_responses[N_STATUSES], n_slow_readers;

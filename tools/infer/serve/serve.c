@@ -158,6 +158,7 @@ static infer_status load(serving *s, model_flags *model, infer_error *error) {
     TRY(create_engine(s, model, error));
 
     service->longest_prompt = model->cache.is_endless ? INT32_MAX : service->info->context_length;
+    service->text_flags = model->cache.is_endless ? 0 : INFER_TEXT_MUST_FIT;
     const int32_t step_tokens = infer_engine_get_stats(s->engine)->max_step_tokens;
     if (service->info->is_bidirectional && step_tokens < service->longest_prompt)
         service->longest_prompt = step_tokens;

@@ -17,9 +17,11 @@
 
 enum {
     MIB = 1 << 20,
-    MAX_BODY_BYTES = 16 * MIB,
+    MAX_BODY_BYTES = 32 * MIB,
     MAX_UPLOAD_BYTES = 256 * MIB, /* in the bodies of all requests in flight */
     MAX_REPLY_BYTES = 256 * MIB,  /* of a reply that is not streamed */
+    MAX_HELD_BYTES = 1024 * MIB,  /* of all those, until they have been sent */
+    SMALL_REPLY_BYTES = MIB,      /* passes even then */
     MAX_BACKLOG_BYTES = 16 * MIB, /* of a stream, written and not yet read */
     MAX_TASKS = 2048              /* the choices, inputs or documents of one request */
 };
@@ -38,6 +40,7 @@ typedef struct service {
     const char *name;
     int64_t start_time;
     int32_t longest_prompt; /* in tokens */
+    uint32_t text_flags;    /* INFER_TEXT_MUST_FIT, unless a prompt may outgrow the context */
 
     infer_chat chat; /* the template's settings, without messages */
     infer_sampling sampling;

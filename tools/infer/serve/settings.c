@@ -8,7 +8,7 @@
 
 enum {
     MAX_CHOICES = 128,
-    MAX_STOPS = 32,
+    MAX_STOPS = 256,
     MAX_STOP_BYTES = 1024,
     MAX_BIAS = 100 /* and its negative is a ban */
 };

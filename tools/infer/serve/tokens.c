@@ -41,7 +41,7 @@ static infer_status tokenize(exchange *x, const json_t *request, infer_error *er
             put_int(w, NULL, tokens[i]);
     put_close(w, "]}");
     infer_prompt_free(prompt);
-    return exchange_check_size(w->text.length, field, error);
+    return exchange_reserve_reply(x, w->text.length, field, error);
 }
 
 /* Frees the prompt. */
@@ -58,14 +58,14 @@ static infer_status detokenize(exchange *x, const json_t *request, infer_error *
     infer_prompt *prompt;
     TRY(blame("tokens", inputs_read_tokens(&prompt, x->service, field_get(request, "tokens"), error), error));
     reply_with_text(x, "content", prompt);
-    return exchange_check_size(x->reply.bytes.text.length, "tokens", error);
+    return exchange_reserve_reply(x, x->reply.bytes.text.length, "tokens", error);
 }
 
 static infer_status apply_template(exchange *x, const json_t *request, infer_error *error) {
     infer_prompt *prompt;
-    TRY(inputs_read_chat(&prompt, x, request, error));
+    TRY(inputs_read_chat(&prompt, x, request, false, error));
     reply_with_text(x, "prompt", prompt);
-    return INFER_OK;
+    return exchange_reserve_reply(x, x->reply.bytes.text.length, "messages", error);
 }
 
 const handler tokenize_handler = {tokenize}, detokenize_handler = {detokenize},
