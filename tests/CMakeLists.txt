@@ -23,6 +23,6 @@ function(infer_add_script_test name script)
   endif()
 endfunction()
 
-foreach(area base gguf tokenizer chat sample models engine adapters calls quantize hub cli serve gpu compatibility install)
+foreach(area base gguf tokenizer chat sample models engine adapters calls quantize hub cli serve limits gpu compatibility install)
   add_subdirectory(${area})
 endforeach()

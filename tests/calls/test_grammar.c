@@ -182,14 +182,14 @@ static infer_prompt *prompt_with_tools(int n_tools, json_t *parameters, bool is_
 }
 
 #define NUMBERS "'n': {'type': 'number'}, 'i': {'type': 'integer'}, 'any': {}"
-#define LAST(s) "[TOOL_CALLS]f511[ARGS]{\"n\": 1.5, \"s\": " s "}"
+#define LAST(s) "[TOOL_CALLS]f2047[ARGS]{\"n\": 1.5, \"s\": " s "}"
 
 static void the_most_tools_fit_in_one_grammar(void **state) {
     (void)state;
     json_t *usual = json_from("{'properties': {" NUMBERS ", 's': {'format': 'date-time'}}}");
-    assert_allows_only(prompt_with_tools(512, usual, true), LAST("\"2024-02-29T12:00:00Z\""), LAST("\"\""));
+    assert_allows_only(prompt_with_tools(2048, usual, true), LAST("\"2024-02-29T12:00:00Z\""), LAST("\"\""));
     json_t *slow = json_from("{'properties': {" NUMBERS ", 's': {'type': 'string', 'pattern': 'a.{40}$'}}}");
-    assert_allows_only(prompt_with_tools(512, slow, false), LAST("\"\""), LAST("1"));
+    assert_allows_only(prompt_with_tools(2048, slow, false), LAST("\"\""), LAST("1"));
 }
 
 /* Each parameter leads to the same long list, many times over. */

@@ -1,0 +1,2 @@
+infer_add_script_test(limits test_refusals.py)
+set_tests_properties(limits PROPERTIES FIXTURES_REQUIRED tiny_models)
