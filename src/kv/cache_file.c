@@ -8,7 +8,8 @@
 
 enum {
     VERSION = 1,
-    MAX_LENGTH = 1 << 30
+    MAX_LENGTH = 1 << 30,
+    TOKENS_PER_READ = 1 << 18
 };
 
 /* Every version starts with this and its checksum, so that a later one is never taken for damage. */
@@ -275,6 +276,24 @@ static infer_status read_list(loader *l, kv_sequence *s, size_t i, const kv_sequ
     return transfer(c, s->states[i].tallies, (size_t)list.n_tallies * sizeof(float));
 }
 
+/* Nothing else bounds a stream's length, so memory is taken only as the bytes come. They are one piece. */
+static infer_status read_tokens(infer_token **out, loader *l, size_t n_tokens) {
+    channel *c = &l->channel;
+    for (size_t n_read = 0, capacity = 0; n_read < n_tokens;) {
+        const size_t n_more = n_tokens - n_read < TOKENS_PER_READ ? n_tokens - n_read : TOKENS_PER_READ;
+        if (!infer_reserve(l->index->store->pool.allocator, out, &capacity, n_read + n_more, sizeof **out))
+            return FAIL_MEMORY(c->error, "the saved cache");
+        if (c->read(c->user, *out + n_read, n_more * sizeof **out) != n_more * sizeof **out)
+            return fail_damaged(c, "it is cut short");
+        n_read += n_more;
+    }
+    c->hash = infer_hash(c->hash, *out, n_tokens * sizeof **out);
+    for (size_t i = 0; i < n_tokens; i++)
+        if ((*out)[i] < 0 || (*out)[i] >= l->bounds.n_vocab)
+            return fail_damaged(c, "a token is outside the vocabulary");
+    return INFER_OK;
+}
+
 static infer_status read_cache(loader *l) {
     channel *c = &l->channel;
     kv_store *store = l->index->store;
@@ -289,16 +308,14 @@ static infer_status read_cache(loader *l) {
         return FAIL(c->error, INFER_ERROR_FORMAT, "the saved cache has %d tokens, but the context holds %d",
                     length, l->bounds.context_length);
 
-    infer_token *tokens = infer_alloc(store->pool.allocator, (size_t)length, sizeof *tokens);
+    infer_token *tokens = NULL;
+    const infer_status status = read_tokens(&tokens, l, (size_t)length);
     kv_sequence *s = infer_kv_create(store);
     l->loaded[l->n_loaded++] = (kv_prefix){s, {tokens, header.n_context, adapters}};
-    if (!tokens || !s)
+    TRY(status);
+    if (!s)
         return fail_pool(c, &store->pool);
     s->history = header.history;
-    TRY(transfer(c, tokens, (size_t)length * sizeof *tokens));
-    for (int32_t i = 0; i < length; i++)
-        if (tokens[i] < 0 || tokens[i] >= l->bounds.n_vocab)
-            return fail_damaged(c, "a token is outside the vocabulary");
     for (size_t i = 0; i < s->n_lists; i++)
         TRY(read_list(l, s, i, header.base < 0 ? NULL : l->loaded[header.base].sequence));
     return transfer_checksum(c);

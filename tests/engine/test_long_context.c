@@ -3,6 +3,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "base/hash.h"
 #include "base/memory.h"
 #include "engine/key_bases.h"
 #include "engine/model.h"
@@ -353,6 +354,43 @@ static void a_saved_cache_serves_only_its_model_and_settings(void **state) {
     infer_str_release(&saved);
 }
 
+static void *allocate_at_most_16_mib(void *user, size_t n_bytes, size_t alignment) {
+    (void)user;
+    return n_bytes <= 16 << 20 ? infer_alloc_aligned(NULL, n_bytes, alignment) : NULL;
+}
+
+static void release_any(void *user, void *memory) {
+    (void)user;
+    infer_release(NULL, memory);
+}
+
+/* The context does not bound the length of a stream. */
+static void a_forged_length_takes_no_more_memory_than_the_file_has_bytes(void **state) {
+    (void)state;
+    const infer_allocator allocator = {allocate_at_most_16_mib, release_any};
+    infer_model *model =
+        load_model(tiny_model_path("qwen3").text, (infer_model_options){.allocator = &allocator});
+    infer_engine *engine =
+        create_engine(model, (infer_engine_options){.budget_tokens = 64, .flags = INFER_ENGINE_ENDLESS});
+    run_request(engine, make_request(0, 2, 1));
+    str_buffer saved = save(engine);
+
+    const int32_t length = 1 << 30, header[] = {length, 0, length, length - 32, 1, -1, 0};
+    char *const checksum_before = saved.data + 64;
+    uint64_t hash;
+    memcpy(&hash, checksum_before, sizeof hash);
+    hash = infer_hash(infer_hash(hash, &hash, sizeof hash), header, sizeof header);
+    hash = infer_hash(infer_hash(hash, NULL, 0), NULL, 0); /* the adapters' two arrays */
+    memcpy(mempcpy(checksum_before + sizeof hash, header, sizeof header), &hash, sizeof hash);
+
+    infer_error error;
+    assert_int_equal(load(engine, &saved, &error), INFER_ERROR_FORMAT);
+    assert_contains(error.message, "cut short");
+    infer_str_release(&saved);
+    infer_engine_free(engine);
+    infer_model_free(model);
+}
+
 /* Files of version 1 hold these hashes. If one changes, every such file goes stale. */
 static void the_hashes_in_saved_caches_stay_as_they_are(void **state) {
     (void)state;
@@ -642,6 +680,7 @@ int main(void) {
         cmocka_unit_test(windows_and_states_resume_from_snapshots),
         cmocka_unit_test(an_eviction_spares_the_prefix_that_it_started_from),
         cmocka_unit_test(a_saved_cache_serves_only_its_model_and_settings),
+        cmocka_unit_test(a_forged_length_takes_no_more_memory_than_the_file_has_bytes),
         cmocka_unit_test(the_hashes_in_saved_caches_stay_as_they_are),
         cmocka_unit_test(eviction_frees_pages_and_a_cap_holds_throughout),
         cmocka_unit_test(a_prompt_that_is_admitted_has_room_for_its_replay),
