@@ -4,7 +4,7 @@ add_executable(compare_logits compare_logits.c)
 add_executable(portable_infer $<TARGET_OBJECTS:infer> no_downloads.c no_server.c)
 add_dependencies(portable_infer infer)
 
-set(archives ${PCRE2_STATIC_LIBRARIES} ${UTF8PROC_STATIC_LIBRARIES} ${JANSSON_STATIC_LIBRARIES}
+set(archives ${INFER_PCRE2_STATIC_LIBRARIES} ${INFER_UTF8PROC_STATIC_LIBRARIES} ${INFER_JANSSON_STATIC_LIBRARIES}
              ${NETTLE_STATIC_LIBRARIES} ${LIBEDIT_STATIC_LIBRARIES})
 list(REMOVE_ITEM archives m dl pthread)
 if(bsd IN_LIST archives)
