@@ -11,7 +11,7 @@
 #include "prompt_cache.h"
 #include "sampling_flags.h"
 #include "session.h"
-#include "template.h"
+#include "template_flags.h"
 
 enum {
     STDIN_WAIT_MS = 300,

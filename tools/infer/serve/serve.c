@@ -4,7 +4,7 @@
 #include "../draft_flags.h"
 #include "../output.h"
 #include "../sampling_flags.h"
-#include "../template.h"
+#include "../template_flags.h"
 #include "../texts.h"
 #include "cpu/machine.h"
 #include "driver.h"

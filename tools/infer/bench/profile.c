@@ -4,8 +4,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "../output.h"
 #include "base/memory.h"
-#include "output.h"
 
 typedef struct profile_row {
     const char *op, *kernel, *shape;

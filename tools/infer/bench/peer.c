@@ -9,9 +9,9 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "../input.h"
 #include "base/error.h"
 #include "base/memory.h"
-#include "input.h"
 
 /* What a finished program left. Files hold its output meanwhile: unlike two pipes, they cannot fill up. */
 typedef struct outcome {

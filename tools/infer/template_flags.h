@@ -1,6 +1,6 @@
-/* The chat template flags, which generating shares with `infer template`. */
-#ifndef INFER_TOOL_TEMPLATE_H
-#define INFER_TOOL_TEMPLATE_H
+/* The chat template flags, which generating, serving and `infer template` share. */
+#ifndef INFER_TOOL_TEMPLATE_FLAGS_H
+#define INFER_TOOL_TEMPLATE_FLAGS_H
 
 #include "base/str.h"
 #include "common/flags.h"

@@ -1,7 +1,7 @@
 #include "workload.h"
 
+#include "../command.h"
 #include "base/memory.h"
-#include "command.h"
 #include "common/clock.h"
 
 typedef struct run {

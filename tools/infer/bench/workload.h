@@ -4,7 +4,7 @@
 
 #include <stdbool.h>
 
-#include "adapter_flags.h"
+#include "../adapter_flags.h"
 #include "profile.h"
 
 /* One row of a benchmark: a prompt or a generation, never both, after n_depth tokens in each sequence. A
