@@ -1,6 +1,6 @@
 # What the programs share.
-add_library(infer_tools STATIC flags.c flags_completion.c flags_manual.c json_file.c output_file.c process.c progress.c
-                               resolve.c scores.c text_file.c)
+add_library(infer_tools STATIC flags.c flags_completion.c flags_manual.c json_file.c model_file.c output_file.c
+                               process.c progress.c resolve.c scores.c text_file.c)
 target_include_directories(infer_tools PUBLIC ..)
 target_link_libraries(infer_tools PUBLIC infer_internal)
 

@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "base/error.h"
+#include "cpu/machine.h"
 
 void infer_process_start(void) {
     signal(SIGXFSZ, SIG_IGN);
@@ -23,4 +24,9 @@ infer_status infer_flush_stdout(infer_error *error) {
         return INFER_OK;
     infer_status status = errno == EPIPE ? INFER_ERROR_CANCELLED : INFER_ERROR_IO;
     return FAIL(error, status, "cannot write to stdout: %s", strerror(errno));
+}
+
+uint64_t infer_process_memory_limit(void) {
+    const machine here = infer_machine_here();
+    return infer_machine_total_bytes(&here);
 }

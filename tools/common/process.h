@@ -12,4 +12,7 @@ void infer_process_start(void);
  * INFER_ERROR_CANCELLED, on which a program ends quietly. */
 infer_status infer_flush_stdout(infer_error *error);
 
+/* The machine's memory in bytes, or its container's if that is less. UINT64_MAX if it is unknown. */
+uint64_t infer_process_memory_limit(void);
+
 #endif

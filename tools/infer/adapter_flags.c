@@ -5,7 +5,8 @@
 #include <sys/stat.h>
 
 #include "base/memory.h"
-#include "common/import/adapter.h"
+#include "base/str.h"
+#include "common/model_file.h"
 
 const flag adapter_flag_table[] = {
     {"--lora", "FILE,...", "a LoRA adapter, as a GGUF file or PEFT's folder; may be repeated", FLAG_LIST,
@@ -76,21 +77,8 @@ infer_status adapter_flags_settle(adapter_flags *flags, infer_error *error) {
     return INFER_OK;
 }
 
-static infer_status load_folder(infer_adapter **out, const infer_model *model, const gguf_file *file,
-                                const char *folder, infer_error *error) {
-    str_buffer bytes = {0};
-    infer_status status = infer_import_adapter(folder, file, infer_gguf_sink_buffer, &bytes, error);
-    if (status == INFER_OK) {
-        status = infer_adapter_from_memory(out, model, bytes.data, bytes.length, 0, error);
-        if (status != INFER_OK)
-            infer_error_prefix(error, "%s", folder);
-    }
-    infer_str_release(&bytes);
-    return status;
-}
-
-infer_status adapter_flags_load(adapter_flags *flags, const infer_model *model, const gguf_file *file,
-                                infer_error *error) {
+infer_status adapter_flags_load(adapter_flags *flags, const infer_model *model, const char *model_path,
+                                const flag_list *overrides, infer_error *error) {
     for (size_t i = 0; i < flags->count; i++) {
         const char *path = flags->paths[i];
         if (str_ends_with(str_from(path), str_from(".safetensors")))
@@ -99,7 +87,7 @@ infer_status adapter_flags_load(adapter_flags *flags, const infer_model *model, 
         struct stat status;
         infer_adapter *adapter;
         TRY(stat(path, &status) == 0 && S_ISDIR(status.st_mode)
-                ? load_folder(&adapter, model, file, path, error)
+                ? infer_load_peft_folder(&adapter, path, model, model_path, overrides, error)
                 : infer_adapter_load(&adapter, model, path, 0, error));
         flags->items[i].adapter = adapter;
     }

@@ -3,7 +3,6 @@
 #define INFER_TOOL_ADAPTER_FLAGS_H
 
 #include "common/flags.h"
-#include "gguf/gguf.h"
 
 /* Start from zero. */
 typedef struct adapter_flags {
@@ -19,9 +18,9 @@ extern const flag adapter_flag_table[];
 
 infer_status adapter_flags_settle(adapter_flags *flags, infer_error *error);
 
-/* `file` is the model's, by which PEFT's folders are converted. */
-infer_status adapter_flags_load(adapter_flags *flags, const infer_model *model, const gguf_file *file,
-                                infer_error *error);
+/* PEFT's folders are converted by the model's file, with its overrides. */
+infer_status adapter_flags_load(adapter_flags *flags, const infer_model *model, const char *model_path,
+                                const flag_list *overrides, infer_error *error);
 
 /* Before the model is freed. */
 void adapter_flags_release(adapter_flags *flags);

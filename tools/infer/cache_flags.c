@@ -2,8 +2,6 @@
 
 #include <stdlib.h>
 
-#include "engine/caches.h"
-
 #define FIELD(name) offsetof(cache_flags, name)
 #define TYPE_NAMES  "f16|q8_0|q4_0"
 
@@ -49,9 +47,10 @@ static infer_status read_budget(cache_flags *flags, infer_error *error) {
 infer_status cache_flags_settle(cache_flags *flags, infer_error *error) {
     if (flags->budget)
         TRY(read_budget(flags, error));
-    infer_engine_options options = {sizeof options};
-    cache_flags_apply(&options, flags);
-    if (infer_caches_check_options(&options, error) == INFER_OK)
+    infer_engine_options engine = {sizeof engine};
+    cache_flags_apply(&engine, flags);
+    const infer_model_options options = {sizeof options, .engine_options = &engine};
+    if (infer_model_check_options(&options, error) == INFER_OK)
         return INFER_OK;
     infer_error_prefix(error, "--kv-policy and --kv-budget");
     return INFER_ERROR_ARGUMENT;

@@ -8,7 +8,6 @@
 #include "base/memory.h"
 #include "common/process.h"
 #include "common/progress.h"
-#include "engine/device.h"
 #include "output.h"
 
 #define FIELD(name) offsetof(model_flags, name)
@@ -98,7 +97,7 @@ infer_model_options command_model_options(const model_flags *flags, const infer_
         .n_cpu_expert_layers = flags->cpu_experts ? INFER_ALL_LAYERS : flags->n_cpu_expert_layers,
         .devices = flags->devices,
         .engine_options = engine,
-        .output = (int32_t)(flags->output ? flags->output : INFER_OUTPUT_LOGITS),
+        .output = flags->output,
     };
 }
 
@@ -127,14 +126,6 @@ infer_status command_locate_model(model_flags *flags, infer_error *error) {
     return INFER_OK;
 }
 
-static infer_status load_adapters(model_flags *flags, const infer_model *model, infer_error *error) {
-    gguf_file *file;
-    TRY(command_open_file(&file, flags, error));
-    const infer_status status = adapter_flags_load(&flags->adapters, model, file, error);
-    infer_gguf_close(file);
-    return status;
-}
-
 infer_status command_load_model(infer_model **out, model_flags *flags, uint32_t load_flags,
                                 infer_error *error) {
     TRY(command_locate_model(flags, error));
@@ -155,19 +146,15 @@ infer_status command_load_model(infer_model **out, model_flags *flags, uint32_t 
                     n_threads);
         flags->n_threads = n_threads;
     }
-    const bool needs_adapters = flags->adapters.count > 0 && !(load_flags & INFER_MODEL_VOCABULARY_ONLY);
-    return needs_adapters ? load_adapters(flags, *out, error) : INFER_OK;
+    if (load_flags & INFER_MODEL_VOCABULARY_ONLY)
+        return INFER_OK;
+    return adapter_flags_load(&flags->adapters, *out, flags->path, &flags->overrides, error);
 }
 
 infer_status command_create_engine(infer_engine **out, const infer_model *model, const model_flags *flags,
                                    infer_error *error) {
     infer_engine_options options = command_engine_options(flags);
     return infer_engine_create(out, model, &options, error);
-}
-
-infer_status command_open_file(gguf_file **out, const model_flags *flags, infer_error *error) {
-    gguf_options options = {.overrides = flags->overrides.items, .n_overrides = flags->overrides.n_items};
-    return infer_gguf_open(out, flags->path, &options, error);
 }
 
 infer_status command_event_status(const infer_event *event, infer_error *error) {
@@ -235,7 +222,7 @@ static infer_status split_overrides(flag_list *list, infer_error *error) {
 }
 
 /* As in llama.cpp, -1 is auto and what is lower is all. */
-infer_status command_read_gpu_layers(model_flags *model, const char *flag_name, infer_error *error) {
+static infer_status read_gpu_layers(model_flags *model, const char *flag_name, infer_error *error) {
     const char *text = model->gpu_layers;
     int64_t count = -1;
     if (text && strcmp(text, "all") == 0)
@@ -247,6 +234,15 @@ infer_status command_read_gpu_layers(model_flags *model, const char *flag_name, 
     if (count == 0)
         model->devices = "none";
     return INFER_OK;
+}
+
+infer_status command_settle_placement(model_flags *model, const char *device_flag, const char *layers_flag,
+                                      infer_error *error) {
+    const infer_model_options options = {sizeof options, .devices = model->devices};
+    if (infer_model_check_options(&options, error) == INFER_OK)
+        return read_gpu_layers(model, layers_flag, error);
+    infer_error_prefix(error, "%s", device_flag);
+    return INFER_ERROR_ARGUMENT;
 }
 
 static infer_status settle_model_flags(model_flags *model, const flag_list *positionals, infer_error *error) {
@@ -261,11 +257,7 @@ static infer_status settle_model_flags(model_flags *model, const flag_list *posi
     if (model->n_threads < 0)
         model->n_threads = 0;
     model->hub.n_threads = model->n_threads;
-    if (infer_devices_check_names(model->devices, error) != INFER_OK) {
-        infer_error_prefix(error, "--device");
-        return INFER_ERROR_ARGUMENT;
-    }
-    TRY(command_read_gpu_layers(model, "-ngl", error));
+    TRY(command_settle_placement(model, "--device", "-ngl", error));
     TRY(mpi_flags_check(&model->mpi, error));
     TRY(adapter_flags_settle(&model->adapters, error));
     TRY(cache_flags_settle(&model->cache, error));
@@ -301,7 +293,7 @@ static infer_status run_command(const command *command, model_flags *model, cons
 }
 
 int command_main(const command *command, int argc, char **argv) {
-    model_flags model = {0};
+    model_flags model = {.output = INFER_OUTPUT_LOGITS};
     flag_group groups[COUNT(command->groups) + 6];
     size_t n_groups = 0;
     for (; n_groups < COUNT(command->groups) && command->groups[n_groups].flags; n_groups++)

@@ -3,9 +3,9 @@
 #define INFER_TOOL_COMMAND_H
 
 #include "adapter_flags.h"
+#include "base/str.h"
 #include "cache_flags.h"
 #include "common/resolve.h"
-#include "gguf/gguf.h"
 #include "mpi_flags.h"
 
 typedef struct model_flags {
@@ -21,7 +21,7 @@ typedef struct model_flags {
     int32_t context_length, n_threads, max_step_tokens;
     int32_t n_gpu_layers, n_cpu_expert_layers; /* as in infer_model_options */
     float mlp_sparsity;
-    infer_output output; /* set by a command that wants other than logits */
+    infer_output output; /* logits, unless the command sets another */
     bool cpu_experts, no_repack, no_mmap, mlock, verbose;
     bool lacks_gpu; /* set by loading, if -ngl asked for one */
 } model_flags;
@@ -39,8 +39,9 @@ typedef struct command {
 /* Parses argv[1] onward, runs the command and prints any error. Returns the exit status. */
 int command_main(const command *command, int argc, char **argv);
 
-/* Sets n_gpu_layers, and perhaps devices, from what was typed for that flag. */
-infer_status command_read_gpu_layers(model_flags *model, const char *flag_name, infer_error *error);
+/* Checks the devices, and sets n_gpu_layers from what was typed. The flags' names are for messages. */
+infer_status command_settle_placement(model_flags *model, const char *device_flag, const char *layers_flag,
+                                      infer_error *error);
 
 /* Sets flags->path, after downloading what -hf names. Check the other flags first. */
 infer_status command_locate_model(model_flags *flags, infer_error *error);
@@ -51,12 +52,6 @@ infer_status command_load_model(infer_model **out, model_flags *flags, uint32_t 
                                 infer_error *error);
 infer_status command_create_engine(infer_engine **out, const infer_model *model, const model_flags *flags,
                                    infer_error *error);
-
-/* For the commands that look at the file itself, once it is located. */
-infer_status command_open_file(gguf_file **out, const model_flags *flags, infer_error *error);
-
-/* What INFER_OUTPUT_DEFAULT means for the file, once it is located. Logits, if loading is going to fail. */
-infer_output command_usual_output(const model_flags *flags);
 
 /* The options that the flags stand for, with the log on stderr. The overrides and the engine's options are
  * borrowed. */

@@ -3,7 +3,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "engine/device.h"
 #include "output.h"
 
 #define FIELD(name) offsetof(draft_flags, name)
@@ -59,11 +58,7 @@ infer_status draft_flags_settle(draft_flags *flags, const model_flags *main_mode
         output_note("nothing is drafted with --attn-sparsity");
         flags->max_tokens = 0;
     }
-    if (infer_devices_check_names(flags->model.devices, error) != INFER_OK) {
-        infer_error_prefix(error, "--device-draft");
-        return INFER_ERROR_ARGUMENT;
-    }
-    return command_read_gpu_layers(&flags->model, "-ngld", error);
+    return command_settle_placement(&flags->model, "--device-draft", "-ngld", error);
 }
 
 infer_status draft_flags_load_model(infer_model **out, const draft_flags *flags, model_flags *main_model,
@@ -71,6 +66,7 @@ infer_status draft_flags_load_model(infer_model **out, const draft_flags *flags,
     if (!names_model(flags) || flags->max_tokens == 0)
         return INFER_OK;
     model_flags model = flags->model;
+    model.output = INFER_OUTPUT_LOGITS;
     model.hub = main_model->hub;
     model.hub.file = NULL;
     model.isa = main_model->isa;

@@ -3,6 +3,7 @@
 #include <stdio.h>
 
 #include "base/memory.h"
+#include "common/model_file.h"
 #include "common/process.h"
 #include "input.h"
 #include "output.h"
@@ -165,8 +166,8 @@ static infer_status embed(void *state, model_flags *model, infer_error *error) {
     TRY(texts_read(&e->batch, "text", error));
     TRY(command_locate_model(model, error));
     const infer_pooling named = named_pooling(e->pooling);
-    const bool ranks =
-        named ? named == INFER_POOLING_RANK : command_usual_output(model) == INFER_OUTPUT_SCORES;
+    const bool ranks = named ? named == INFER_POOLING_RANK
+                             : infer_usual_output(model->path, &model->overrides) == INFER_OUTPUT_SCORES;
     TRY(texts_open(&e->batch, model, ranks ? INFER_OUTPUT_SCORES : INFER_OUTPUT_EMBEDDINGS, error));
     e->chosen = named ? named : (infer_pooling)infer_model_get_info(e->batch.model)->pooling;
     if (!(e->results = infer_alloc(NULL, e->batch.n_texts, sizeof *e->results)))

@@ -355,7 +355,9 @@ static infer_status inspect(void *state, model_flags *model, infer_error *error)
     inspection *s = state;
     s->flags = model;
     TRY(command_locate_model(model, error));
-    TRY(command_open_file(&s->file, model, error));
+    const gguf_options file_options = {.overrides = model->overrides.items,
+                                       .n_overrides = model->overrides.n_items};
+    TRY(infer_gguf_open(&s->file, model->path, &file_options, error));
     TRY(add_up_tensors(s, error));
 
     const infer_engine_options engine = command_engine_options(model);

@@ -263,6 +263,7 @@ static infer_status score_text(void *state, model_flags *model, infer_error *err
     if (s->base_path) {
         /* Listed one by one, so that no lossy option or override reaches the base. */
         model_flags base = {.path = s->base_path,
+                            .output = INFER_OUTPUT_LOGITS,
                             .activation_bits = "16",
                             .isa = model->isa,
                             .devices = model->devices,

@@ -7,6 +7,7 @@
 
 #include "../output.h"
 #include "base/memory.h"
+#include "common/model_file.h"
 
 enum {
     DEFAULT_STEP_TOKENS = 512,
@@ -76,7 +77,7 @@ static infer_status choose_output(model_flags *model, benchmark *b, infer_error 
         if (b->works[i].n_depth > 0 || (b->works[i].n_gen > 0 && b->gen_flags.n_items > 0))
             return INFER_OK;
     TRY(command_locate_model(model, error));
-    const infer_output usual = command_usual_output(model);
+    const infer_output usual = infer_usual_output(model->path, &model->overrides);
     if (usual == INFER_OUTPUT_LOGITS || b->works[0].n_prompt == 0)
         return INFER_OK;
     model->output = usual;
@@ -90,7 +91,7 @@ static infer_status choose_output(model_flags *model, benchmark *b, infer_error 
 
 /* As in llama-bench, the context is as long as the tests need, whatever the model was trained for. */
 static infer_status size_engine(model_flags *model, const benchmark *b, infer_error *error) {
-    const bool embeds = model->output != INFER_OUTPUT_DEFAULT;
+    const bool embeds = model->output != INFER_OUTPUT_LOGITS;
     if (model->max_step_tokens == 0) {
         model->max_step_tokens = b->n_parallel > DEFAULT_STEP_TOKENS ? b->n_parallel : DEFAULT_STEP_TOKENS;
         for (size_t i = 0; embeds && i < b->n_works; i++)

@@ -6,7 +6,7 @@
 #include "../sampling_flags.h"
 #include "../template_flags.h"
 #include "../texts.h"
-#include "cpu/machine.h"
+#include "common/process.h"
 #include "driver.h"
 #include "network.h"
 #include "postbox.h"
@@ -116,8 +116,7 @@ static infer_status set_up_chats(serving *s, infer_error *error) {
 
 /* Past it requests wait, where otherwise the system would kill the process. A GPU reports when it is full. */
 static uint64_t usual_cache_limit(const infer_model_info *info) {
-    const machine here = infer_machine_here();
-    const uint64_t n_bytes = infer_machine_total_bytes(&here);
+    const uint64_t n_bytes = infer_process_memory_limit();
     if (info->n_gpu_layers > 0 || n_bytes == UINT64_MAX)
         return 0;
     const uint64_t share = n_bytes > info->weight_bytes ? (n_bytes - info->weight_bytes) / 4 * 3 : 0;
@@ -143,7 +142,7 @@ static infer_status load(serving *s, model_flags *model, infer_error *error) {
     TRY(command_locate_model(model, error));
     model->output = s->reranks  ? INFER_OUTPUT_SCORES
                     : s->embeds ? INFER_OUTPUT_EMBEDDINGS
-                                : command_usual_output(model);
+                                : INFER_OUTPUT_DEFAULT;
     TRY(draft_flags_load_model(&s->draft_model, &s->draft, model, error));
     TRY(command_load_model(&service->model, model, 0, error));
     service->info = infer_model_get_info(service->model);
