@@ -17,6 +17,7 @@
 
 #include <stdbool.h>
 #include <stddef.h>
+#include <string.h>
 
 #include "base/error.h"
 
@@ -78,6 +79,11 @@ void infer_flags_release(flag_command *command);
 
 /* Prints "NAME: MESSAGE (see NAME --help)" as one line on stderr, and returns EXIT_USAGE. */
 int infer_usage_error(const flag_command *command, const char *format, ...) PRINTF_LIKE(2);
+
+/* Whether a FLAG_TEXT or FLAG_CHOICE was given, and as this word. */
+static inline bool flag_is(const char *given, const char *word) {
+    return given && strcmp(given, word) == 0;
+}
 
 /* A whole decimal number in [min, max]. */
 bool infer_parse_int(int64_t *out, const char *text, int64_t min, int64_t max);

@@ -21,10 +21,9 @@ const flag cache_flag_table[] = {
 };
 
 static infer_cache_type type_named(const char *name) {
-    return !name                       ? INFER_CACHE_F16
-           : strcmp(name, "q8_0") == 0 ? INFER_CACHE_Q8_0
-           : strcmp(name, "q4_0") == 0 ? INFER_CACHE_Q4_0
-                                       : INFER_CACHE_F16;
+    return flag_is(name, "q8_0")   ? INFER_CACHE_Q8_0
+           : flag_is(name, "q4_0") ? INFER_CACHE_Q4_0
+                                   : INFER_CACHE_F16;
 }
 
 static infer_status read_budget(cache_flags *flags, infer_error *error) {

@@ -51,10 +51,6 @@ static const flag embed_flags[] = {
     {NULL},
 };
 
-static bool is_word(const char *given, const char *word) {
-    return given && strcmp(given, word) == 0;
-}
-
 /* ---- Printing ---- */
 
 static void print_row(const float *row, int32_t width, const char *separator) {
@@ -87,11 +83,11 @@ static void print_lines(const embedder *e, const embedding *result) {
 
 /* It is printed whole at the end, so that a failure leaves no half of one. */
 static bool prints_one_document(const embedder *e) {
-    return e->format && !is_word(e->format, "raw");
+    return e->format && !flag_is(e->format, "raw");
 }
 
 static void print_document(const embedder *e) {
-    const bool is_object = is_word(e->format, "json");
+    const bool is_object = flag_is(e->format, "json");
     fputs(is_object ? "{\"object\": \"list\", \"data\": [" : "[", stdout);
     for (size_t i = 0; i < e->batch.n_texts; i++) {
         fputs(i > 0 ? ", " : "", stdout);

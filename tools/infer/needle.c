@@ -12,6 +12,7 @@
 #include "common/series.h"
 #include "input.h"
 #include "output.h"
+#include "random.h"
 
 enum {
     N_NEEDLES = 5, /* in a haystack */
@@ -60,11 +61,6 @@ static const flag needle_flags[] = {
 
 /* ---- A haystack ---- */
 
-static uint32_t draw(search *s, uint32_t limit) {
-    s->random_state = s->random_state * 6364136223846793005U + 1442695040888963407U; /* Knuth's MMIX */
-    return (uint32_t)(s->random_state >> 32) % limit;
-}
-
 static void release_needles(search *s) {
     for (needle *n = s->needles; n < s->needles + N_NEEDLES; n++) {
         infer_prompt_free(n->cue);
@@ -84,14 +80,15 @@ static infer_status tokenize(infer_prompt **out, int32_t *n_tokens, const search
 
 static infer_status make_needles(search *s, infer_error *error) {
     release_needles(s);
-    const size_t first_name = draw(s, COUNT(names));
+    const size_t first_name = random_below(&s->random_state, COUNT(names));
     for (size_t i = 0; i < N_NEEDLES; i++) {
         needle *n = &s->needles[i];
         char text[96];
         const int length = snprintf(text, sizeof text, " The secret number of the %s is",
                                     names[(first_name + i) % COUNT(names)]);
         TRY(tokenize(&n->cue, &n->n_cue, s, text, error));
-        snprintf(text + length, sizeof text - (size_t)length, " %u", 10000 + draw(s, 90000));
+        snprintf(text + length, sizeof text - (size_t)length, " %u",
+                 10000 + random_below(&s->random_state, 90000));
         TRY(tokenize(&n->sentence, &n->n_sentence, s, text, error));
     }
     return INFER_OK;

@@ -5,12 +5,8 @@
 #include "base/memory.h"
 #include "input.h"
 #include "output.h"
+#include "ranking.h"
 #include "texts.h"
-
-typedef struct ranked_document {
-    size_t index;
-    float score;
-} ranked_document;
 
 typedef struct reranker {
     const char *typed_query;
@@ -42,12 +38,6 @@ static infer_status take_score(void *state, size_t index, const infer_event *eve
     (void)error;
     ((reranker *)state)->ranking[index] = (ranked_document){index, event->score};
     return INFER_OK;
-}
-
-static int best_first(const void *first, const void *second) {
-    const ranked_document *a = first, *b = second;
-    return a->score != b->score ? (a->score < b->score) - (a->score > b->score)
-                                : (a->index > b->index) - (a->index < b->index);
 }
 
 static str text_of(const reranker *r, const ranked_document *document) {

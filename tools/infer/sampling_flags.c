@@ -1,9 +1,8 @@
 #include "sampling_flags.h"
 
 #include <math.h>
-#include <sys/random.h>
-#include <time.h>
-#include <unistd.h>
+
+#include "random.h"
 
 /* A number that was not given takes the model's default. No flag accepts these values. */
 #define UNSET_FLOAT NAN
@@ -51,18 +50,13 @@ static void override_float(float *value, float given) {
         *value = given;
 }
 
-/* Short enough to type, and to survive any JSON reader. */
-static uint32_t random_seed(void) {
-    uint32_t seed;
-    return getentropy(&seed, sizeof seed) == 0 ? seed : (uint32_t)time(NULL) ^ (uint32_t)getpid();
-}
-
 infer_status sampling_flags_apply(infer_sampling *out, const sampling_flags *flags, const infer_model *model,
                                   infer_error *error) {
     const infer_sampling *given = &flags->sampling;
     out->size = sizeof *out;
     TRY(infer_model_default_sampling(out, model, error));
-    out->seed = flags->seed < 0 ? random_seed() : (uint64_t)flags->seed;
+    /* 32 bits are few enough to type, and to survive any JSON reader. */
+    out->seed = flags->seed < 0 ? (uint32_t)random_bits() : (uint64_t)flags->seed;
     override_float(&out->temperature, given->temperature);
     override_float(&out->top_p, given->top_p);
     override_float(&out->min_p, given->min_p);

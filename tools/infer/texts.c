@@ -94,7 +94,7 @@ infer_pooling named_pooling(const char *name) {
                                         [INFER_POOLING_RANK] = "rank",
                                         [INFER_POOLING_NONE] = "none"};
     for (infer_pooling pooling = INFER_POOLING_MEAN; (size_t)pooling < COUNT(names); pooling++)
-        if (name && strcmp(name, names[pooling]) == 0)
+        if (flag_is(name, names[pooling]))
             return pooling;
     return INFER_POOLING_DEFAULT;
 }

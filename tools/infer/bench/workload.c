@@ -1,6 +1,7 @@
 #include "workload.h"
 
 #include "../command.h"
+#include "../random.h"
 #include "base/memory.h"
 #include "common/clock.h"
 
@@ -32,10 +33,8 @@ static infer_status stop_clock(timing *out, const run *r, infer_error *error) {
 static infer_request random_request(const run *r, int32_t sequence, int32_t n_tokens) {
     static const infer_sampling greedy = {.size = sizeof greedy};
     uint64_t state = (uint64_t)sequence;
-    for (int32_t i = 0; i < n_tokens; i++) {
-        state = state * 6364136223846793005U + 1442695040888963407U; /* Knuth's MMIX generator */
-        r->tokens[i] = (infer_token)((state >> 32) % (uint64_t)r->n_vocab);
-    }
+    for (int32_t i = 0; i < n_tokens; i++)
+        r->tokens[i] = (infer_token)random_below(&state, (uint32_t)r->n_vocab);
     const size_t n = r->work.adapters->count, n_sequences = (size_t)r->work.n_sequences;
     const size_t first = (size_t)sequence * n / n_sequences, end = (size_t)(sequence + 1) * n / n_sequences;
     return (infer_request){.size = sizeof(infer_request),

@@ -2,6 +2,7 @@
 #include <nettle/base64.h>
 #include <stdlib.h>
 
+#include "../ranking.h"
 #include "inputs.h"
 #include "routes.h"
 
@@ -11,9 +12,8 @@ enum {
 };
 
 typedef struct result {
-    size_t index;
-    float score;
-    float *values; /* [n_rows][width] */
+    ranked_document rank; /* first, for best_first */
+    float *values;        /* [n_rows][width] */
     int32_t n_rows, width;
     writer document; /* as JSON, if it is to be returned */
 } result;
@@ -47,7 +47,7 @@ static infer_status add_tasks(exchange *x, batch *b, infer_error *error) {
         size_t n_tokens;
         infer_prompt_tokens(&n_tokens, x->prompts[i]);
         b->n_tokens += (int64_t)n_tokens;
-        b->results[i].index = i;
+        b->results[i].rank.index = i;
     }
     return INFER_OK;
 }
@@ -64,7 +64,7 @@ static infer_status submit(infer_request_id *id, exchange *x, size_t task, infer
 
 static infer_status take(exchange *x, size_t task, const infer_event *event, infer_error *error) {
     result *r = &((batch *)x->state)->results[task];
-    r->score = event->score;
+    r->rank.score = event->score;
     r->n_rows = event->n_embedding_rows;
     r->width = event->embedding_width;
     const size_t n_values = (size_t)r->n_rows * (size_t)r->width;
@@ -150,7 +150,7 @@ static void conclude_embeddings(exchange *x) {
     for (const result *r = b->results; r < b->results + b->n_results; r++) {
         put_open(w, NULL, '{');
         put_name(w, "object", "embedding");
-        put_int(w, "index", (int64_t)r->index);
+        put_int(w, "index", (int64_t)r->rank.index);
         put_literal(w, "embedding", is_nested ? "[" : "");
         for (int32_t row = 0; row < r->n_rows; row++)
             (b->is_base64 ? put_base64 : put_numbers)(w, r->values + (size_t)row * (size_t)r->width,
@@ -208,12 +208,6 @@ static infer_status prepare_ranking(exchange *x, const json_t *request, infer_er
     return INFER_OK;
 }
 
-static int best_first(const void *first, const void *second) {
-    const result *a = first, *b = second;
-    return a->score != b->score ? (a->score < b->score) - (a->score > b->score)
-                                : (a->index > b->index) - (a->index < b->index);
-}
-
 static void conclude_ranking(exchange *x) {
     batch *b = x->state;
     writer *w = &x->reply.bytes;
@@ -222,8 +216,8 @@ static void conclude_ranking(exchange *x) {
     for (size_t i = 0; i < b->n_results && i < (size_t)b->n_top; i++) {
         const result *r = &b->results[i];
         put_open(w, NULL, '{');
-        put_int(w, "index", (int64_t)r->index);
-        put_number(w, "relevance_score", r->score);
+        put_int(w, "index", (int64_t)r->rank.index);
+        put_number(w, "relevance_score", r->rank.score);
         if (r->document.text.length > 0 || r->document.has_failed) {
             put_open(w, "document", '{');
             put_values(w, &r->document);

@@ -1,5 +1,6 @@
 #include "generation.h"
 
+#include "../random.h"
 #include "common/clock.h"
 
 enum {

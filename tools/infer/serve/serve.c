@@ -76,15 +76,11 @@ static const flag server_flags[] = {
     {NULL},
 };
 
-static bool is_word(const char *given, const char *word) {
-    return given && strcmp(given, word) == 0;
-}
-
 /* ---- Settings ---- */
 
 static infer_status settle_flags(serving *s, model_flags *model, infer_error *error) {
-    s->reranks |= is_word(s->pooling, "rank");
-    if (s->reranks && s->pooling && !is_word(s->pooling, "rank"))
+    s->reranks |= flag_is(s->pooling, "rank");
+    if (s->reranks && s->pooling && !flag_is(s->pooling, "rank"))
         return FAIL(error, INFER_ERROR_ARGUMENT, "--reranking cannot be combined with --pooling %s",
                     s->pooling);
     s->server.n_parallel = s->server.n_parallel > 0 ? s->server.n_parallel : USUAL_PARALLEL;
@@ -95,13 +91,13 @@ static infer_status settle_flags(serving *s, model_flags *model, infer_error *er
 
 static infer_status set_up_chats(serving *s, infer_error *error) {
     service *service = &s->server.service;
-    service->reasoning = is_word(s->reasoning_format, "none") ? REASONING_IN_CONTENT
-                         : is_word(s->reasoning_format, "deepseek-legacy")
+    service->reasoning = flag_is(s->reasoning_format, "none") ? REASONING_IN_CONTENT
+                         : flag_is(s->reasoning_format, "deepseek-legacy")
                              ? REASONING_IN_CONTENT | REASONING_IN_FIELD
                              : REASONING_IN_FIELD;
     TRY(template_prepare(&service->chat, &s->template_source, &s->template, error));
-    const bool is_off = s->reasoning_budget == 0 || is_word(s->reasoning, "off");
-    if (!is_off && !is_word(s->reasoning, "on"))
+    const bool is_off = s->reasoning_budget == 0 || flag_is(s->reasoning, "off");
+    if (!is_off && !flag_is(s->reasoning, "on"))
         return INFER_OK;
     const char *given = s->template.variables_json;
     json_t *variables = json_loads(given ? given : "{}", JSON_ALLOW_NUL, NULL);

@@ -1,10 +1,8 @@
 #include "settings.h"
+#include "../random.h"
 
 #include <math.h>
 #include <stdlib.h>
-#include <sys/random.h>
-
-#include "common/clock.h"
 
 enum {
     MAX_CHOICES = 128,
@@ -46,11 +44,6 @@ static const unsupported_field unsupported[] = {
     {"structured_outputs"},
     {NULL},
 };
-
-uint64_t random_bits(void) {
-    uint64_t bits;
-    return getentropy(&bits, sizeof bits) == 0 ? bits : (uint64_t)(1e9 * seconds_now());
-}
 
 /* ---- Sampling ---- */
 

@@ -25,7 +25,4 @@ infer_status settings_read_response_format(settings *s, const service *service, 
 /* Takes the grammar over, unless it is NULL. A reply can have only one. */
 infer_status settings_add_grammar(settings *s, infer_grammar *grammar, const char *field, infer_error *error);
 
-/* Not for secrets. */
-uint64_t random_bits(void);
-
 #endif

@@ -58,17 +58,12 @@ static void put_comma(writer *w) {
         put_raw(w, str_from(","));
 }
 
-void put_key(writer *w, str key) {
-    put_comma(w);
-    put_quoted(w, key);
-    put_raw(w, str_from(":"));
-}
-
 static void begin_value(writer *w, const char *key) {
-    if (key)
-        put_key(w, str_from(key));
-    else
-        put_comma(w);
+    put_comma(w);
+    if (key) {
+        put_quoted(w, str_from(key));
+        put_raw(w, str_from(":"));
+    }
 }
 
 void put_open(writer *w, const char *key, char bracket) {

@@ -26,7 +26,6 @@ void put_format(writer *w, const char *format, ...) PRINTF_LIKE(2);
 void put_open(writer *w, const char *key, char bracket);
 void put_close(writer *w, const char *brackets);
 
-void put_key(writer *w, str key); /* of the next value */
 void put_literal(writer *w, const char *key, const char *json);
 void put_int(writer *w, const char *key, int64_t value);
 void put_number(writer *w, const char *key, double value);   /* to a float's precision; null unless finite */
