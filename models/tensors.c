@@ -76,18 +76,11 @@ static int32_t take_layer(str *name) {
     return layer;
 }
 
-static bool take_suffix(str *name, const char *suffix) {
-    if (!str_ends_with(*name, str_from(suffix)))
-        return false;
-    name->length -= strlen(suffix);
-    return true;
-}
-
 /* Files of FP4 and FP8 weights may say how to round activations or the cache to those types. Ours are finer
  * and find their own scales. */
 static bool is_calibration(str name) {
-    return take_suffix(&name, ".input_scale") || take_suffix(&name, "attn_k.k_scale") ||
-           take_suffix(&name, "attn_v.v_scale");
+    return str_take_suffix(&name, ".input_scale") || str_take_suffix(&name, "attn_k.k_scale") ||
+           str_take_suffix(&name, "attn_v.v_scale");
 }
 
 bool infer_models_expect_tensor(expected_tensor *out, const tensor_decl *decl, bool is_bias,
@@ -157,7 +150,7 @@ static infer_status bind_whole(weight *out, const tensor_binder *binder, const g
 /* NAME.scale, if the file has it, multiplies each matrix of NAME.weight by a number. */
 static infer_status bind_scales(weight *matrices, const tensor_binder *binder, infer_error *error) {
     str stem = str_from(matrices->name);
-    if (!take_suffix(&stem, ".weight"))
+    if (!str_take_suffix(&stem, ".weight"))
         return INFER_OK;
     expected_tensor expected = {.n_dims = 1, .shape = {matrices->rows.n_matrices, 1, 1, 1}};
     snprintf(expected.name, sizeof expected.name, "%.*s.scale", STR_ARGS(stem));
@@ -283,7 +276,7 @@ infer_status infer_models_check_all_bound(const tensor_binder *binder, const arc
 
 static const tensor_decl *find_decl(tensor_scope *scope, const declared_model *model, str name) {
     const int32_t layer = take_layer(&name);
-    if (!take_suffix(&name, ".weight") || layer >= model->hp.model.n_layers)
+    if (!str_take_suffix(&name, ".weight") || layer >= model->hp.model.n_layers)
         return NULL;
     const tensor_decl *decl = NULL;
     for (sublayer_kind kind = 0; !decl && kind < N_SUBLAYERS; kind++) {
@@ -325,10 +318,10 @@ infer_status infer_models_find_matrix(matrix_place *out, const declared_model *m
 
 static tensor_role role_of(const architecture *arch, str name) {
     const bool is_in_layer = take_layer(&name) != NO_LAYER;
-    if (take_suffix(&name, ".bias") || take_suffix(&name, ".scale") ||
-        take_suffix(&name, COLUMN_MAP_SUFFIX) || is_calibration(name))
+    if (str_take_suffix(&name, ".bias") || str_take_suffix(&name, ".scale") ||
+        str_take_suffix(&name, COLUMN_MAP_SUFFIX) || is_calibration(name))
         return ROLE_FLOAT;
-    take_suffix(&name, ".weight");
+    str_take_suffix(&name, ".weight");
     const tensor_decl *decl = is_in_layer ? NULL : infer_models_find_tensor_decl(arch->tensors, name);
     for (sublayer_kind kind = 0; is_in_layer && !decl && kind < N_SUBLAYERS; kind++)
         decl = infer_models_find_tensor_decl(arch->sublayers[kind].tensors, name);

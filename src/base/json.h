@@ -24,4 +24,9 @@ infer_status infer_json_read(json_t **out, str text, infer_error *error);
 /* The low 64 bits of such an integer, if it is that member of the object which the text holds. */
 bool infer_json_read_wide_member(uint64_t *out, str text, const char *quoted_key);
 
+/* Its data is NULL unless the value is a string. */
+static inline str string_of(const json_t *string) {
+    return (str){json_string_value(string), json_string_length(string)};
+}
+
 #endif

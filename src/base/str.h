@@ -37,6 +37,24 @@ static inline bool str_ends_with(str s, str suffix) {
            str_equal((str){s.data + (s.length - suffix.length), suffix.length}, suffix);
 }
 
+static inline str str_after(str s, size_t n_bytes) {
+    return (str){s.data + n_bytes, s.length - n_bytes};
+}
+
+/* Cuts it off, if it is there. */
+static inline bool str_take_suffix(str *s, const char *suffix) {
+    if (!str_ends_with(*s, str_from(suffix)))
+        return false;
+    s->length -= strlen(suffix);
+    return true;
+}
+
+/* Without UTF-8's byte-order mark, which some editors put first. */
+static inline str str_without_bom(str s) {
+    const str mark = str_from("\xEF\xBB\xBF");
+    return str_starts_with(s, mark) ? str_after(s, mark.length) : s;
+}
+
 /* What follows the last slash of a path. */
 static inline const char *base_name(const char *path) {
     const char *slash = strrchr(path, '/');

@@ -1,11 +1,11 @@
 /* The life of an adapter. */
 #include "engine/adapter.h"
 
-#include <fenv.h>
 #include <float.h>
 #include <math.h>
 #include <stdatomic.h>
 
+#include "base/float_mode.h"
 #include "base/mapped_file.h"
 #include "engine/adapter_weights.h"
 #include "engine/options.h"
@@ -45,9 +45,7 @@ static infer_status create(infer_adapter **out, const infer_model *model, gguf_f
         adapter->memory.allocator = model->allocator;
         atomic_init(&adapter->n_holders, 1);
         arena scratch = {model->allocator};
-        fenv_t host_mode; /* must not sway how the weights are rounded */
-        fegetenv(&host_mode);
-        fesetenv(FE_DFL_ENV);
+        const fenv_t host_mode = enter_default_mode(); /* must not sway how the weights are rounded */
         status = fill_adapter(adapter, file, &scratch, error);
         fesetenv(&host_mode);
         infer_arena_release(&scratch);

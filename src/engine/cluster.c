@@ -1,6 +1,5 @@
 /* The life of a cluster. */
-#include <fenv.h>
-
+#include "base/float_mode.h"
 #include "cluster/letter.h"
 #include "cluster/task.h"
 #include "engine/follower.h"
@@ -45,9 +44,7 @@ infer_status infer_cluster_follow(infer_cluster *cluster, const char *path, cons
         return FAIL(error, INFER_ERROR_ARGUMENT,
                     "a follower's options can name neither a cluster nor INFER_MODEL_VOCABULARY_ONLY");
     options.cluster = cluster;
-    fenv_t host_mode;
-    fegetenv(&host_mode);
-    fesetenv(FE_DFL_ENV);
+    const fenv_t host_mode = enter_default_mode();
     if (!cluster->has_parted)
         infer_follow(path, &options);
     part(cluster);

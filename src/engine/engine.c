@@ -1,6 +1,6 @@
 /* The engine: plan a step, run it, and hand each request its logits. */
-#include <fenv.h>
 
+#include "base/float_mode.h"
 #include "cpu/cpu.h"
 #include "engine/options.h"
 #include "engine/origin.h"
@@ -27,14 +27,6 @@ struct infer_engine {
     infer_logprob (*top)[INFER_MAX_TOP_LOGPROBS]; /* by row of logits */
     job *finished;
 };
-
-/* The host's floating-point mode must sway neither the sampler nor what is done to caches. Returns it. */
-static fenv_t enter_default_mode(void) {
-    fenv_t host_mode;
-    fegetenv(&host_mode);
-    fesetenv(FE_DFL_ENV);
-    return host_mode;
-}
 
 static infer_status fill_engine(infer_engine *e, engine_limits *limits, infer_error *error) {
     const infer_model *model = e->model;

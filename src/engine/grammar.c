@@ -1,8 +1,8 @@
 #include "engine/grammar.h"
 
-#include <fenv.h>
 #include <stdatomic.h>
 
+#include "base/float_mode.h"
 #include "base/json.h"
 #include "engine/model.h"
 #include "engine/options.h"
@@ -43,10 +43,9 @@ infer_status infer_grammar_begin_for_model(grammar_builder **out, const infer_mo
 }
 
 static grammar_node read_schema(grammar_builder *b, str source) {
-    const size_t n_skipped = str_starts_with(source, str_from("\xEF\xBB\xBF")) ? 3 : 0;
     json_t *schema;
     infer_error fault;
-    if (infer_json_read(&schema, str_after(source, n_skipped), &fault) != INFER_OK)
+    if (infer_json_read(&schema, str_without_bom(source), &fault) != INFER_OK)
         return infer_grammar_fail(b, fault.status, "%s", fault.message);
     const grammar_node root = infer_grammar_schema(b, schema, schema, NULL);
     json_decref(schema);
@@ -60,9 +59,7 @@ static infer_status compile(infer_grammar **out, const infer_model *model, str s
                     MAX_GRAMMAR_SOURCE_BYTES, source.length);
     grammar_builder *b;
     TRY(infer_grammar_begin_for_model(&b, model, error));
-    fenv_t host_mode; /* must not sway how numbers are read */
-    fegetenv(&host_mode);
-    fesetenv(FE_DFL_ENV);
+    const fenv_t host_mode = enter_default_mode(); /* must not sway how numbers are read */
     const grammar_node root = read(b, source);
     fesetenv(&host_mode);
     return infer_grammar_finish(out, b, root, error);

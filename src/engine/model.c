@@ -1,10 +1,10 @@
 /* Loading a model, and what can be asked of it. */
 #include "engine/model.h"
 
-#include <fenv.h>
 #include <math.h>
 #include <stdio.h>
 
+#include "base/float_mode.h"
 #include "cluster/task.h"
 #include "cpu/cpu.h"
 #include "engine/options.h"
@@ -271,9 +271,7 @@ infer_status infer_model_create(infer_model **out, const char *path, infer_model
         model->hook = *options->allocator;
         model->allocator = model->strings.allocator = &model->hook;
     }
-    fenv_t host_mode; /* must not reach constants such as the RoPE frequencies */
-    fegetenv(&host_mode);
-    fesetenv(FE_DFL_ENV);
+    const fenv_t host_mode = enter_default_mode(); /* must not reach constants such as the RoPE frequencies */
     infer_status status = load(model, path, options, error);
     fesetenv(&host_mode);
     if (status == INFER_OK)

@@ -9,8 +9,7 @@ enum {
 #define REFUSE(j, ...) infer_jinja_escape(j, FAIL((j)->error, INFER_ERROR_ARGUMENT, __VA_ARGS__))
 
 str infer_chat_text(const char *data, size_t length) {
-    str text = {data ? data : "", data ? length : 0}, mark = str_from("\xEF\xBB\xBF");
-    return str_starts_with(text, mark) ? (str){text.data + mark.length, text.length - mark.length} : text;
+    return str_without_bom(data ? (str){data, length} : str_from(""));
 }
 
 static void add_entries(jinja *j, dict *d, const dict *more) {

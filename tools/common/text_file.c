@@ -107,8 +107,7 @@ infer_status infer_input_decode(str_buffer *text, const char *name, infer_error 
     else if (text->length >= 2 && memchr(text->data, '\0', 2))
         return FAIL(error, INFER_ERROR_FORMAT,
                     "%s is binary, or UTF-16 without a byte-order mark; save the text as UTF-8", name);
-    const str mark = str_from("\xEF\xBB\xBF");
-    unify_line_ends(text, str_starts_with((str){text->data, text->length}, mark) ? mark.length : 0);
+    unify_line_ends(text, text->length - str_without_bom((str){text->data, text->length}).length);
     return INFER_OK;
 }
 

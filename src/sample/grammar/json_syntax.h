@@ -4,6 +4,7 @@
 
 #include <jansson.h>
 
+#include "base/json.h"
 #include "sample/grammar/terms.h"
 
 /* The syntax at one place in a value. Only a dialect with tags has more than one. */
@@ -39,10 +40,6 @@ grammar_node infer_syntax_enclose(json_syntax *syntax, const char *brackets, gra
                                   bool may_be_empty);
 
 grammar_node infer_syntax_constant(json_syntax *syntax, const json_t *value);
-
-static inline str string_of(const json_t *string) {
-    return (str){json_string_value(string), json_string_length(string)};
-}
 
 /* Jansson iterates only over objects that it could change. `object` may be NULL, or no object. */
 #define FOR_EACH_ENTRY(entry, object)                                                                        \

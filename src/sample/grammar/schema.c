@@ -1,7 +1,7 @@
 /* From JSON Schema to nodes. Each set of schemas is declared when it is first met and defined later, in turn,
  * so neither recursion nor depth in a schema makes this recurse. */
-#include <fenv.h>
 
+#include "base/float_mode.h"
 #include "sample/grammar/schema_plan.h"
 
 typedef struct schema_compiler {
@@ -259,9 +259,7 @@ grammar_node infer_schema_compile(schema_compiler *c, const json_t *document, co
         return GRAMMAR_NOTHING;
     if (!json_is_object(schema) && !json_is_boolean(schema))
         return infer_grammar_fail(c->r.b, INFER_ERROR_ARGUMENT, "a schema must be an object, true or false");
-    fenv_t host_mode; /* must not sway the spelling of numbers */
-    fegetenv(&host_mode);
-    fesetenv(FE_DFL_ENV);
+    const fenv_t host_mode = enter_default_mode(); /* must not sway the spelling of numbers */
     c->r.document = document;
     c->syntax = c->syntaxes.at;
     const grammar_node root = write_all(c, schema);

@@ -40,10 +40,6 @@ static inline bool is_name_byte(char c) {
     return (unsigned char)c > ' ' && !strchr("\"<>[]{}\\`", c);
 }
 
-static inline str str_after(str s, size_t n_bytes) {
-    return (str){s.data + n_bytes, s.length - n_bytes};
-}
-
 size_t infer_count_leading_blanks(str text);
 size_t infer_count_trailing_blanks(str text);
 

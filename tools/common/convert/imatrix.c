@@ -138,12 +138,6 @@ static infer_status find_floats(stored_floats *out, const gguf_file *file, str s
     return INFER_OK;
 }
 
-static bool take_suffix(str *name, const char *suffix) {
-    bool has_suffix = str_ends_with(*name, str_from(suffix));
-    name->length -= has_suffix ? strlen(suffix) : 0;
-    return has_suffix;
-}
-
 /* Tensors with other suffixes hold statistics that quantizing does not use. */
 static infer_status read_gguf(imatrix *self, infer_error *error) {
     const gguf_file *file = self->gguf;
@@ -152,8 +146,8 @@ static infer_status read_gguf(imatrix *self, infer_error *error) {
         return FAIL_MEMORY(error, "the importance matrix");
     for (size_t i = 0; i < file->n_tensors; i++) {
         imatrix_entry entry = {str_from(file->tensors[i].name)};
-        bool is_sums = take_suffix(&entry.name, SUMS_SUFFIX);
-        if (!is_sums && !take_suffix(&entry.name, COUNTS_SUFFIX))
+        bool is_sums = str_take_suffix(&entry.name, SUMS_SUFFIX);
+        if (!is_sums && !str_take_suffix(&entry.name, COUNTS_SUFFIX))
             continue;
         TRY(find_floats(&entry.sums, file, entry.name, SUMS_SUFFIX, error));
         TRY(find_floats(&entry.counts, file, entry.name, COUNTS_SUFFIX, error));

@@ -2,8 +2,6 @@
 
 #include <math.h>
 
-#include "base/json.h"
-
 /* A parsed value takes up to a hundred times the bytes of its text, so the body's length is not limit enough.
  */
 enum {
@@ -32,9 +30,7 @@ static infer_status restore_seed(json_t *request, str body, infer_error *error) 
 }
 
 infer_status fields_parse(json_t **out, str body, infer_error *error) {
-    const str mark = str_from("\xEF\xBB\xBF");
-    if (str_starts_with(body, mark))
-        body = (str){body.data + mark.length, body.length - mark.length};
+    body = str_without_bom(body);
     if (body.length == 0)
         return REFUSE(error, "The body is empty, but must be a JSON object");
     TRY(check_shape(body, error));

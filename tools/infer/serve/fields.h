@@ -5,7 +5,7 @@
 
 #include <jansson.h>
 
-#include "base/str.h"
+#include "base/json.h"
 
 #define REFUSE(error, ...) FAIL(error, INFER_ERROR_ARGUMENT, __VA_ARGS__)
 
@@ -14,10 +14,6 @@ infer_status fields_parse(json_t **out, str body, infer_error *error);
 
 /* NULL if it is absent or null. */
 const json_t *field_get(const json_t *object, const char *name);
-
-static inline str string_of(const json_t *string) {
-    return (str){json_string_value(string), json_string_length(string)};
-}
 
 infer_status field_bool(bool *out, const json_t *object, const char *name, infer_error *error);
 infer_status field_int(int32_t *out, const json_t *object, const char *name, int32_t min, int32_t max,
