@@ -20,6 +20,7 @@
 enum {
     INTEGER_CHUNK_COLS = 512, /* expands to 10 KB, or 20 KB with two digits */
     MAX_DIGITS = HAS_DOT_PRODUCT ? 1 : 2,
+    FOLDED_ZERO = DOT_IS_SIGNED ? 0 : 128, /* of operands into which an integer scale has been multiplied */
     /* Without a dot product, there are two operations for each load anyway. */
     CHAIN_PANELS = HAS_DOT_PRODUCT ? TILE_PANELS : 1
 };
@@ -41,6 +42,13 @@ static ALWAYS_INLINE int chain_quads(const block_shape *shape) {
         return run_quads;
     const int most = 128 / (shape->zero ? shape->zero : 1 << shape->bits);
     return most < run_quads ? most : run_quads;
+}
+
+/* With a dot product, multiplying a chain by its integer scale is not free. So where bytes have room for
+ * that, an expanded block has the scales folded into them. */
+static ALWAYS_INLINE bool is_folded(const block_shape *shape) {
+    return HAS_DOT_PRODUCT && !shape->has_table &&
+           (shape->family == PANEL_STEPPED || (shape->run_cols == 16 && shape->bits <= 3));
 }
 
 static ALWAYS_INLINE int tile_tokens(int n_panels, const block_shape *shape) {
@@ -240,10 +248,19 @@ static ALWAYS_INLINE uvec widen_chain(const chain_tile *chains, int token, int p
 
 #endif
 
+/* code * factor + addend, less 128 if operands are signed. Two bytes are folded in each 16 bits. Neither
+ * leaves 0 to 255, so no carry passes between them. */
+static ALWAYS_INLINE uvec fold_codes(uvec codes, ivec factors, ivec addends) {
+    const usvec folded =
+        (usvec)codes * (usvec)in_both_halves(factors) + (usvec)in_both_halves(addends) * 0x0101;
+    return (uvec)folded ^ (128 - FOLDED_ZERO) * EVERY_BYTE;
+}
+
+/* A shape with operands of 8 bits is a folded one, and needs no multipliers. */
 static ALWAYS_INLINE void add_widened(uvec (*totals)[STRIP_VECS], const chain_tile *chains,
                                       const uvec *multipliers, int n_tokens, const block_shape *shape) {
     unrolled_for (int part = 0; part < STRIP_VECS; part++) {
-        const uvec multiplier = multipliers[part];
+        const uvec multiplier = shape->bits == 8 ? (uvec){0} + 1 : multipliers[part];
         unrolled_for (int t = 0; t < n_tokens; t++)
             totals[t][part] += widen_chain(chains, t, part, multiplier, shape);
     }

@@ -6,17 +6,23 @@
 
 #define LOG2_E 1.44269504f
 
+/* Each lane takes the value of the one `distance` away, which is a power of two. */
+static ALWAYS_INLINE vec swap_lanes(vec v, int distance) {
+    vec swapped;
+    unrolled_for (int i = 0; i < LANES; i++)
+        swapped[i] = v[i ^ distance];
+    return swapped;
+}
+
 static inline float vec_sum(vec v) {
-    for (int width = LANES / 2; width > 0; width /= 2)
-        for (int i = 0; i < width; i++)
-            v[i] += v[i + width];
+    unrolled_for (int distance = LANES / 2; distance > 0; distance >>= 1)
+        v += swap_lanes(v, distance);
     return v[0];
 }
 
 static inline float vec_largest(vec v) {
-    for (int width = LANES / 2; width > 0; width /= 2)
-        for (int i = 0; i < width; i++)
-            v[i] = v[i] > v[i + width] ? v[i] : v[i + width];
+    unrolled_for (int distance = LANES / 2; distance > 0; distance >>= 1)
+        v = vec_max(v, swap_lanes(v, distance));
     return v[0];
 }
 

@@ -27,6 +27,7 @@ typedef struct plain_input {
 typedef struct super_input {
     _Alignas(LANES == 16 ? LINE_BYTES : 4) int8_t codes[SUPER_COLS]; /* AMX loads them by the line */
     float scale;
+    int32_t folded_centre; /* of the whole block */
     union {
         uint32_t centres[SUPER_COLS / 8]; /* of each chain */
         int16_t sums[MAX_SUB_BLOCKS];     /* with offsets: of each run */
@@ -95,21 +96,35 @@ static ALWAYS_INLINE void describe_plain(plain_input *block, int32_t step, const
     }
 }
 
-static float prepare_plain(void *out, const panel_layout *layout, const float *x, int32_t n, float max_code) {
+/* Leaves the largest magnitude of each block in its `step`, and returns that of all. */
+static float measure_blocks(plain_input *blocks, const float *x, intptr_t n_blocks) {
+    uint32_t largest = 0;
+    for (intptr_t b = 0; b < n_blocks; b++, x += GROUP_COLS) {
+        prefetch_ahead(x, GROUP_COLS * sizeof *x);
+        blocks[b].step = largest_magnitude(x, GROUP_COLS);
+        largest = float_to_bits(blocks[b].step) > largest ? float_to_bits(blocks[b].step) : largest;
+    }
+    return float_from_bits(largest);
+}
+
+/* In separate passes, whose steps are so short that the processor overlaps many blocks. */
+static float prepare_plain(plain_input *blocks, const panel_layout *layout, const float *x, int32_t n,
+                           float max_code) {
     const block_shape shape = block_shapes[layout->id];
-    const float largest = largest_magnitude(x, n);
+    const intptr_t n_blocks = n / GROUP_COLS;
+    const float largest = measure_blocks(blocks, x, n_blocks);
     if (largest < SMALLEST_MAGNITUDE || !isfinite(largest)) {
-        memset(out, 0, (size_t)(n / GROUP_COLS) * sizeof(plain_input));
+        memset(blocks, 0, (size_t)n_blocks * sizeof *blocks);
         return largest;
     }
     const float steps_per_unit = MAX_STEP / largest;
-    for (plain_input *block = out; n > 0; block++, x += GROUP_COLS, n -= GROUP_COLS) {
+    for (intptr_t b = 0; b < n_blocks; b++, x += GROUP_COLS) {
         /* Rounding the step up keeps every code within range. */
-        int32_t step = (int32_t)(largest_magnitude(x, GROUP_COLS) * steps_per_unit) + 1;
-        step = step < MAX_STEP ? step : MAX_STEP;
-        round_group(block->codes, x, steps_per_unit * (max_code / (float)step));
-        describe_plain(block, step, &shape);
+        blocks[b].step = (float)min_i32((int32_t)(blocks[b].step * steps_per_unit) + 1, MAX_STEP);
+        round_group(blocks[b].codes, x, steps_per_unit * (max_code / blocks[b].step));
     }
+    for (intptr_t b = 0; b < n_blocks; b++)
+        describe_plain(blocks + b, (int32_t)blocks[b].step, &shape);
     return largest / (MAX_STEP * max_code);
 }
 
@@ -123,13 +138,16 @@ static inline float prepare_plain_q4(void *out, const panel_layout *layout, cons
 
 static ALWAYS_INLINE void describe_super(super_input *block, const block_shape *shape) {
     const int n_quads = shape->has_offset ? shape->run_cols / 4 : chain_quads(shape);
+    int32_t total = 0;
     for (int i = 0; i < SUPER_COLS / 4 / n_quads; i++) {
         const pair_sums sums = sum_quads(block->codes + 4 * n_quads * i, n_quads);
+        total += sums.low + sums.high;
         if (shape->has_offset)
             block->sums[i] = (int16_t)(sums.low + sums.high);
         else
             block->centres[i] = centre_of(sums, shape);
     }
+    block->folded_centre = is_folded(shape) ? -FOLDED_ZERO * total : 0;
 }
 
 static float prepare_super(void *out, const panel_layout *layout, const float *x, int32_t n) {

@@ -3,8 +3,8 @@
  *
  *     float(sum) * input.scale.
  *
- * Widening a chain multiplies it by its block's step. With a dot product that is not free, so an expanded
- * block has its step and offset folded into its bytes, unless a table's levels leave no room for that. */
+ * Widening a chain multiplies it by its block's step, unless the block is_folded, with its step and offset.
+ */
 #ifndef INFER_CPU_VECTOR_STEPPED_H
 #define INFER_CPU_VECTOR_STEPPED_H
 
@@ -14,7 +14,6 @@ enum {
     SPAN_COLS = W4A4_GROUP_COLUMNS,
     SPAN_BLOCKS = SPAN_COLS / STEPPED_COLS,
     STEPPED_QUADS = STEPPED_COLS / 4,
-    FOLDED_ZERO = DOT_IS_SIGNED ? 0 : 128,
     /* Chains of 16 bits join their totals so often that those need registers too. */
     STEPPED_TILE_TOKENS = HAS_DOT_PRODUCT ? TILE_TOKENS : TILE_TOKENS - TILE_TOKENS / 4
 };
@@ -98,17 +97,13 @@ static ALWAYS_INLINE void multiply_stepped_block(uvec (*totals)[STRIP_VECS], gro
                                                  const uvec *multipliers, const int8_t *const *rows,
                                                  intptr_t b, int n_tokens, const block_shape *shape) {
     const int n_chains = count_stepped_chains(shape);
-    uvec ones[STRIP_VECS];
-    unrolled_for (int part = 0; part < STRIP_VECS; part++)
-        ones[part] = (uvec){0} + 1;
     unrolled_for (int c = 0; c < n_chains; c++) {
         chain_tile chains[CHAIN_PANELS];
         run_chains(chains, groups, rows, b * STEPPED_COLS,
                    (intptr_t)offsetof(stepped_input, centres) + 4 * (b * n_chains + c),
                    c * chain_quads(shape), n_tokens, shape);
         unrolled_for (int p = 0; p < count_source_panels(groups); p++)
-            add_widened(totals + p * n_tokens, chains + p,
-                        shape == &folded_shape ? ones : in_panel(multipliers, p), n_tokens, shape);
+            add_widened(totals + p * n_tokens, chains + p, in_panel(multipliers, p), n_tokens, shape);
         unrolled_for (int t = 0; t < n_tokens; t++)
             unrolled_for (int part = 0; part < STRIP_VECS; part++)
                 if (n_tokens != 1 && n_tokens != TILE_TOKENS)
@@ -174,10 +169,6 @@ static void gemv_stepped(float *sums, const panel_layout *layout, const void *bl
 
 /* ---- Many tokens ---- */
 
-static ALWAYS_INLINE bool is_folded(const block_shape *shape) {
-    return HAS_DOT_PRODUCT && !shape->has_table;
-}
-
 typedef struct expanded_span {
     expanded_group groups[SPAN_BLOCKS * STEPPED_GROUPS];
     uvec multipliers[SPAN_BLOCKS][STRIP_VECS];
@@ -187,20 +178,16 @@ typedef struct expanded_span {
 _Static_assert(INTEGER_CHUNK_COLS / SPAN_COLS * sizeof(expanded_span) <= MAX_EXPANDED_BYTES,
                "a chunk must fit");
 
-/* Two bytes are folded in each 16 bits. Neither leaves 0 to 255, so no carry passes between them. */
 static ALWAYS_INLINE void fold_block(expanded_group *out, const uint8_t *block, const uint8_t *groups,
                                      const block_shape *shape) {
     unrolled_for (int part = 0; part < STRIP_VECS; part++) {
         const ivec steps = load_steps(block, part, shape);
         const ivec lowest = 128 + load_step_offsets(block, part, shape) - shape->zero * steps;
-        const usvec factors = (usvec)in_both_halves(steps), addends = (usvec)in_both_halves(lowest) * 0x0101;
 #pragma GCC unroll 1
         for (intptr_t g = 0; g < STEPPED_GROUPS; g++) {
             unrolled_for (int quad = 0; quad < GROUP_QUADS; quad++) {
-                const usvec codes =
-                    (usvec)load_codes(groups + g * group_bytes(shape), quad, part, shape->bits);
-                store_operand(out + g, quad, part,
-                              (uvec)(codes * factors + addends) ^ (128 - FOLDED_ZERO) * EVERY_BYTE);
+                const uvec codes = load_codes(groups + g * group_bytes(shape), quad, part, shape->bits);
+                store_operand(out + g, quad, part, fold_codes(codes, steps, lowest));
             }
         }
     }

@@ -129,6 +129,23 @@ typedef struct expanded_super {
 _Static_assert(INTEGER_CHUNK_COLS / SUPER_COLS * sizeof(expanded_super) <= MAX_EXPANDED_BYTES,
                "a chunk must fit");
 
+/* What is left of a block once it is folded. Its chains start from 0, and the block's sum gains its centre.
+ */
+static const block_shape folded_super_shape = {PANEL_SUPER, SUPER_COLS, 8, 0, GROUP_COLS};
+
+/* The products are negated, since those of Q3_K run from -124 to 128. */
+static ALWAYS_INLINE void fold_group(expanded_group *out, const uint8_t *group, const super_block *block,
+                                     intptr_t g, const block_shape *shape) {
+    unrolled_for (int quad = 0; quad < GROUP_QUADS; quad++)
+        unrolled_for (int part = 0; part < STRIP_VECS; part++) {
+            const ivec sub_scales =
+                load_factor(block, g * count_runs(shape) + quad / chain_quads(shape), part);
+            store_operand(out, quad, part,
+                          fold_codes(load_codes(group, quad, part, shape->bits), -sub_scales,
+                                     128 + shape->zero * sub_scales));
+        }
+}
+
 static ALWAYS_INLINE void super_expand(expanded_super *out, const panel_layout *layout, const uint8_t *block,
                                        int32_t n_blocks, const block_shape *shape) {
     const operand_tables tables = load_tables(layout, shape);
@@ -141,6 +158,10 @@ static ALWAYS_INLINE void super_expand(expanded_super *out, const panel_layout *
             spelled_group room;
             const group_source group = {false, find_group(&room, &opened, layout, block, g, false, shape),
                                         &tables};
+            if (is_folded(shape)) {
+                fold_group(out->digits + g, group.data, &opened, g, shape);
+                continue;
+            }
             expand_group(out->digits + g * count_digits(shape), group, shape);
             load_multipliers(out->multipliers + g * count_runs(shape), &opened, g, shape);
         }
@@ -165,8 +186,14 @@ static ALWAYS_INLINE void super_tile(float *sums, const expanded_super *w, const
             prefetch_inputs(&x, g * (intptr_t)(sizeof(super_input) / SUPER_GROUPS), n_tokens);
             multiply_super_group(totals, expanded_source(w->digits + g * count_digits(shape), n_panels),
                                  (const uvec *)(w->multipliers + g * count_runs(shape)), x.rows, g, n_tokens,
-                                 shape);
+                                 is_folded(shape) ? &folded_super_shape : shape);
         }
+        unrolled_for (int i = 0; i < n_panels * n_tokens; i++)
+            unrolled_for (int part = 0; part < STRIP_VECS; part++)
+                if (is_folded(shape))
+                    totals[i][part] =
+                        -(totals[i][part] +
+                          broadcast_word(x.rows[i % n_tokens] + offsetof(super_input, folded_centre)));
         unrolled_for (int p = 0; p < n_panels; p++)
             unrolled_for (int t = 0; t < n_tokens; t++)
                 finish_block(sums + t * SUMS_STRIDE + p * PANEL_ROWS, totals[p * n_tokens + t],
@@ -186,7 +213,7 @@ static ALWAYS_INLINE void super_gemm(float *sums, const void *expanded, const in
 static shape_id expanded_like(shape_id id) {
     if (id == SUPER_TERNARY)
         return SUPER_BOOK_5;
-    if (id == SUPER_3 || id == SUPER_BOOK_6 || (HAS_DOT_PRODUCT && id == SUPER_BOOK_7))
+    if ((id == SUPER_3 && !HAS_DOT_PRODUCT) || id == SUPER_BOOK_6 || (HAS_DOT_PRODUCT && id == SUPER_BOOK_7))
         return SUPER_6;
     return HAS_DOT_PRODUCT && id == SUPER_5 ? SUPER_4 : id;
 }

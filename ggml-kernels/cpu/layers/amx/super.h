@@ -53,11 +53,11 @@ static void expand_super_tiles(void *expanded, const panel_layout *layout, const
         expanded_super w;
         super_q8.expand(&w, layout, block, 1);
         for (int run = 0; run < count_block_runs(&shape); run++) {
-            const uvec multiplier = w.multipliers[run][0];
+            const uvec multiplier = is_folded(&shape) ? (uvec){0} - 1 : w.multipliers[run][0];
             const svec sub_scales = (svec)in_both_halves((ivec)multiplier);
             for (size_t i = (size_t)run * run_quads; i < (size_t)(run + 1) * run_quads; i++)
                 fold_quad(&out->low[i], &out->high[i], w.digits[i / GROUP_QUADS].quads[i % GROUP_QUADS][0],
-                          (int16_t)shape.zero, sub_scales);
+                          (int16_t)(is_folded(&shape) ? FOLDED_ZERO : shape.zero), sub_scales);
         }
         out->factors = w.factors;
     }
