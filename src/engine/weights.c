@@ -178,6 +178,8 @@ static infer_status pack_weight(loader *l, size_t index, infer_error *error) {
             TRY(pack_piece(l, index, matrix, row, n_rows, error));
             TRY(infer_task_check_in(l->options->cluster, error));
         }
+    if (l->split->share) /* the system maps the neighbours of what is read, and those are other ranks' rows */
+        infer_gguf_discard_all(l->file);
     l->n_done += n_bytes;
     if (l->options->progress && l->options->progress(l->options->user, (float)l->n_done / (float)l->n_total))
         return FAIL(error, INFER_ERROR_CANCELLED, "loading was cancelled");
