@@ -23,6 +23,6 @@ function(infer_add_script_test name script)
   endif()
 endfunction()
 
-foreach(area base gguf tokenizer chat sample models engine adapters calls quantize hub cli serve limits gpu compatibility install fuzz)
-  add_subdirectory(${area} fuzz)
+foreach(area base gguf tokenizer chat sample models engine adapters calls quantize hub cli serve limits cluster gpu compatibility install fuzz)
+  add_subdirectory(${area})
 endforeach()
