@@ -56,7 +56,8 @@ LINT_PACKAGES=(
     "clang-$LLVM_VERSION command clang-$LLVM_VERSION"
     "clang-format-$LLVM_VERSION command clang-format-$LLVM_VERSION"
     "clang-tidy-$LLVM_VERSION command clang-tidy-$LLVM_VERSION"
-    "libomp-$LLVM_VERSION-dev" # clang-tidy cannot read gcc's omp.h
+    "libclang-rt-$LLVM_VERSION-dev" # its sanitizers
+    "libomp-$LLVM_VERSION-dev"      # clang-tidy cannot read gcc's omp.h
     "shellcheck command shellcheck"
 )
 LINT_PYTHON_PACKAGES=(ruff==0.17.8 mypy==2.5.0)

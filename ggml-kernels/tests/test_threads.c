@@ -22,18 +22,27 @@ static int32_t count_items(int32_t phase) {
     return phase * 7 % (MAX_ITEMS + 1);
 }
 
+typedef struct item_record {
+    atomic_int n_taken;
+    bool is_done; /* not atomic, so that ThreadSanitizer checks what the barrier makes visible */
+} item_record;
+
 /* Returns how many items it found not taken exactly once. A straggler makes the others fall asleep. */
-static int work_through_phases(team_member self, atomic_int (*n_taken)[MAX_ITEMS]) {
+static int work_through_phases(team_member self, item_record (*items)[MAX_ITEMS]) {
     int n_wrong = 0;
     for (int32_t phase = 0; phase < N_PHASES; phase++) {
         for (int64_t item; infer_team_next(&self, &item, count_items(phase));) {
             if (phase == N_PHASES / 2 && item == 0)
                 nanosleep(&(struct timespec){.tv_nsec = 10000000}, NULL);
-            atomic_fetch_add_explicit(&n_taken[phase][item], 1, memory_order_relaxed);
+            atomic_fetch_add_explicit(&items[phase][item].n_taken, 1, memory_order_relaxed);
+            items[phase][item].is_done = true;
         }
         infer_team_barrier(&self);
-        for (int32_t item = 0; item < MAX_ITEMS; item++)
-            n_wrong += atomic_load(&n_taken[phase][item]) != (item < count_items(phase));
+        for (int32_t item = 0; item < MAX_ITEMS; item++) {
+            const item_record *record = &items[phase][item];
+            const bool is_due = item < count_items(phase);
+            n_wrong += record->is_done != is_due || atomic_load(&record->n_taken) != is_due;
+        }
     }
     return n_wrong;
 }
@@ -46,11 +55,11 @@ static void each_item_is_done_once_before_the_barrier_opens(rig *r) {
         begin_scenario(r, 0, "%d threads", n_threads);
         team *threads =
             infer_team_reset(take_memory(r, infer_team_bytes(n_threads), 1), n_threads, shares_processors);
-        atomic_int n_taken[N_PHASES][MAX_ITEMS] = {{0}};
+        item_record items[N_PHASES][MAX_ITEMS] = {0};
         int n_wrong = 0;
 #pragma omp parallel num_threads(n_threads) reduction(+ : n_wrong)
         n_wrong +=
-            work_through_phases((team_member){threads, omp_get_thread_num(), omp_get_num_threads()}, n_taken);
+            work_through_phases((team_member){threads, omp_get_thread_num(), omp_get_num_threads()}, items);
         assert_int_equal(n_wrong, 0);
     }
 }

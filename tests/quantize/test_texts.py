@@ -17,10 +17,9 @@ from models.checkpoints import stored_shapes, write_checkpoint
 from models.variants import BY_NAME
 from running import CHUNK, TextTest, digits
 
-from support.programs import BUILD_DIR, Argument, command, run
+from support.programs import IS_SANITIZED, Argument, command, run
 
 RECORDED = Path(__file__).with_name("imatrices")
-IS_SANITIZED = "INFER_SANITIZE:STRING=\n" not in (BUILD_DIR / "CMakeCache.txt").read_text()
 SCORED = CHUNK // 2 - 1  # tokens of a chunk
 
 

@@ -1,7 +1,13 @@
-foreach(suite load refusals replies soak)
+foreach(suite refusals replies soak)
   infer_add_script_test(serve_${suite} test_${suite}.py)
   set_tests_properties(serve_${suite} PROPERTIES FIXTURES_REQUIRED tiny_models)
 endforeach()
+
+if(INFER_SANITIZE STREQUAL thread) # under which the floods take minutes, and an idle server has a thread that wakes
+  set(load_cases SANITIZED Signals leaves can_wait comments listening one_choice)
+endif()
+infer_add_script_test(serve_load test_load.py ${load_cases})
+set_tests_properties(serve_load PROPERTIES FIXTURES_REQUIRED tiny_models)
 
 add_library(failing_gpu MODULE failing_gpu.c ../engine/fake_gpus.c)
 set_target_properties(failing_gpu PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})

@@ -6,8 +6,13 @@
 
 #include <stdlib.h>
 
-/* The lanes do the same arithmetic at any width. */
-#ifdef __x86_64__
+#ifdef __has_feature
+#define HAS_THREAD_SANITIZER __has_feature(thread_sanitizer)
+#endif
+
+/* The lanes do the same arithmetic at any width. ThreadSanitizer starts too late for the code that chooses.
+ */
+#if defined(__x86_64__) && !HAS_THREAD_SANITIZER
 #define WIDE_VECTORS __attribute__((target_clones("avx2", "default")))
 #else
 #define WIDE_VECTORS
