@@ -113,6 +113,11 @@ static void pack_panel(const op_weight *weight, const panel_layout *layout, int3
                      count_blocks(layout, rows->n_cols));
 }
 
+static int32_t count_packers(const panel_layout *layout, int32_t n_cols, int32_t n_rows, int32_t n_threads) {
+    const bool is_large = panel_bytes(layout, n_cols) * (size_t)count_panels(n_rows) > 256 << 10;
+    return is_large ? infer_cpu_secure_threads(n_threads) : 1;
+}
+
 static device_fault pack(const backend *self, const op_weight *weight, int32_t matrix, int32_t first_row,
                          int32_t n_rows, int32_t n_threads) {
     (void)self;
@@ -127,8 +132,7 @@ static device_fault pack(const backend *self, const op_weight *weight, int32_t m
     const matrix_order order = order_of(weight, &layout);
     const int32_t unit_rows = order == BY_COLUMN ? BAND_ROWS : PANEL_ROWS,
                   end = divide_up(first_row + n_rows, unit_rows);
-    const bool is_large = panel_bytes(&layout, rows->n_cols) * (size_t)count_panels(n_rows) > 256 << 10;
-#pragma omp parallel for num_threads(is_large ? infer_cpu_secure_threads(n_threads) : 1) schedule(static)
+#pragma omp parallel for num_threads(count_packers(&layout, rows->n_cols, n_rows, n_threads)) schedule(static)
     for (int32_t unit = first_row / unit_rows; unit < end; unit++)
         switch (order) {
         case IN_PANELS: pack_panel(weight, &layout, matrix, unit); break;
