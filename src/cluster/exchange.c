@@ -50,3 +50,17 @@ void infer_exchange(infer_cluster *c, const program *p, const op *node,
         start_move(c, &moves[i], p->values[node->outputs[i]].data, p->values[node->inputs[i]].data, n_rows);
     infer_cluster_wait(c);
 }
+
+void infer_exchange_rows(infer_cluster *c, value_buffer value, division owners, const int32_t *tokens,
+                         int32_t n_rows) {
+    const int32_t rank = c->info.rank, row_bytes = value.width * (int32_t)sizeof(float);
+    for (int32_t row = 0; row < n_rows; row++) {
+        float *data = value.data + (size_t)row * (size_t)value.width;
+        const bool is_own = span_has(owners[rank], tokens[row]);
+        for (int32_t peer = 0; peer < c->info.n_ranks; peer++)
+            if (is_own ? peer != rank : span_has(owners[peer], tokens[row]))
+                infer_cluster_post(c, (parcel){peer, !is_own, data, row_bytes, 1});
+        if ((row + 1) % MAX_PARCELS_PER_PEER == 0 || row + 1 == n_rows)
+            infer_cluster_wait(c);
+    }
+}

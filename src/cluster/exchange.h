@@ -1,4 +1,4 @@
-/* Moving a value's columns among the ranks. Floats are only ever copied, never added, so no bit changes. */
+/* Moving values among the ranks. Floats are only ever copied, never added, so no bit changes. */
 #ifndef INFER_CLUSTER_EXCHANGE_H
 #define INFER_CLUSTER_EXCHANGE_H
 
@@ -9,6 +9,10 @@
 typedef struct span {
     int32_t first, count;
 } span;
+
+static inline bool span_has(span s, int32_t index) {
+    return index >= s.first && index - s.first < s.count;
+}
 
 /* A span for each rank. They follow each other and cover the whole, though some may be empty. NULL means that
  * each rank has the whole. */
@@ -33,5 +37,9 @@ static inline bool is_exchange(const op *node) {
 
 void infer_exchange(infer_cluster *c, const program *p, const op *node,
                     const column_move moves[MAX_OP_VALUES], int32_t n_rows);
+
+/* Gives all ranks each row of a value, from the rank whose span has that row's token. */
+void infer_exchange_rows(infer_cluster *c, value_buffer value, division owners, const int32_t *tokens,
+                         int32_t n_rows);
 
 #endif

@@ -29,14 +29,18 @@ static size_t count_ids(const cache_spec *cache, const page_list *list, const ba
                : (size_t)divide_up(list->end_slot - list->first_slot + segment->n_rows, PAGE_SLOTS);
 }
 
-void infer_joint_narrow_caches(cache_spec *out, const model_share *share, const cache_spec *caches) {
-    for (int32_t layer = 0; layer < share->n_layers; layer++) {
+bool infer_joint_init(joint_program *out, const model_share *share, const cache_spec *caches,
+                      int32_t max_rows, const infer_allocator *allocator) {
+    *out = (joint_program){share, allocator, infer_alloc(allocator, (size_t)share->n_layers, sizeof *caches),
+                           infer_alloc(allocator, (size_t)max_rows, sizeof *out->table_rows)};
+    for (int32_t layer = 0; out->caches && layer < share->n_layers; layer++) {
         const span heads = share->lists[layer][share->cluster->info.rank];
-        cache_spec *cache = &out[layer];
+        cache_spec *cache = &out->caches[layer];
         *cache = caches[layer];
         cache->n_heads = cache->kind == CACHE_RECURRENT ? cache->n_heads : heads.count;
         cache->key_basis = basis_of_head(cache->key_basis, cache->key_size, heads.first);
     }
+    return out->caches && out->table_rows;
 }
 
 /* ---- The leader's orders ---- */
@@ -70,6 +74,8 @@ infer_status infer_joint_open(joint_program *j, const cache_spec *caches, const 
 }
 
 void infer_joint_close(joint_program *j) {
+    infer_release(j->allocator, j->caches);
+    infer_release(j->allocator, j->table_rows);
     if (!j->is_open)
         return;
     infer_cluster *c = j->share->cluster;
@@ -129,24 +135,48 @@ static void order_step(const joint_program *j, int32_t rank, const cache_spec *c
 
 /* ---- Running ---- */
 
-static void run_exchange(const model_share *share, const program *p, int32_t index, const step_batch *batch) {
-    const op *node = &p->ops[index];
-    const double start = batch->op_seconds ? omp_get_wtime() : 0;
-    infer_exchange(share->cluster, p, node, share->moves[index], op_rows(node, batch));
-    if (batch->op_seconds)
-        batch->op_seconds[index] = omp_get_wtime() - start;
+/* For another rank's token, the op reads its own first row, which is then overwritten. */
+static void look_up(const joint_program *j, const backend *cpu, const program *p, step_batch batch) {
+    infer_cluster *c = j->share->cluster;
+    const division rows = j->share->ops[batch.first_op].table_rows;
+    const int32_t *tokens = batch.tokens;
+    const span own = rows[c->info.rank];
+    for (int32_t i = 0; i < batch.n_rows; i++)
+        j->table_rows[i] = span_has(own, tokens[i]) ? tokens[i] - own.first : 0;
+    batch.tokens = j->table_rows;
+    cpu->run(cpu, p, &batch);
+    infer_exchange_rows(c, p->values[p->ops[batch.first_op].outputs[0]], rows, tokens, batch.n_rows);
 }
 
-static void run_ops(const model_share *share, const backend *cpu, const program *p, step_batch batch) {
-    for (int32_t first = 0, end; first < p->n_ops && is_intact(share->cluster); first = end + 1) {
-        for (end = first; end < p->n_ops && !is_exchange(&p->ops[end]);)
+static bool needs_other_ranks(const joint_program *j, const program *p, int32_t index) {
+    return is_exchange(&p->ops[index]) || j->share->ops[index].table_rows;
+}
+
+/* The batch names one such op. */
+static void run_together(const joint_program *j, const backend *cpu, const program *p,
+                         const step_batch *batch) {
+    const op *node = first_op_of(p, batch);
+    const double start = batch->op_seconds ? omp_get_wtime() : 0;
+    if (is_exchange(node))
+        infer_exchange(j->share->cluster, p, node, j->share->ops[batch->first_op].moves,
+                       op_rows(node, batch));
+    else
+        look_up(j, cpu, p, *batch);
+    if (batch->op_seconds)
+        batch->op_seconds[batch->first_op] = omp_get_wtime() - start;
+}
+
+static void run_ops(const joint_program *j, const backend *cpu, const program *p, step_batch batch) {
+    for (int32_t first = 0; first < p->n_ops && is_intact(j->share->cluster); first += batch.n_ops) {
+        int32_t end = first;
+        while (end < p->n_ops && !needs_other_ranks(j, p, end))
             end++;
         batch.first_op = first;
-        batch.n_ops = end - first;
-        if (batch.n_ops > 0)
+        batch.n_ops = max_i32(end - first, 1);
+        if (end > first)
             cpu->run(cpu, p, &batch);
-        if (end < p->n_ops && op_rows(&p->ops[end], &batch) > 0)
-            run_exchange(share, p, end, &batch);
+        else if (op_rows(&p->ops[first], &batch) > 0)
+            run_together(j, cpu, p, &batch);
     }
 }
 
@@ -157,7 +187,7 @@ infer_status infer_joint_run(joint_program *j, const backend *cpu, const program
     for (int32_t rank = LEADER + 1; is_leader(c) && rank < c->info.n_ranks; rank++)
         order_step(j, rank, p->caches, batch);
     j->n_sent_pages = batch->n_pages;
-    run_ops(j->share, cpu, p, *batch);
+    run_ops(j, cpu, p, *batch);
     return infer_cluster_unlock(c, error);
 }
 

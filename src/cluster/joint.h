@@ -9,27 +9,39 @@
 #include "cluster/letter.h"
 #include "low_rank.h"
 
+/* What one op has to do with the other ranks. It is zeroed for most. */
+typedef struct op_sharing {
+    column_move moves[MAX_OP_VALUES]; /* of an exchange */
+    division table_rows;              /* of an OP_EMBED that has only this rank's tokens */
+} op_sharing;
+
 /* How one rank's ops fit with the others'. */
 typedef struct model_share {
     infer_cluster *cluster;
     int32_t n_layers;
-    division *lists;                     /* by layer: of its cache's lists. The leader's start at 0. */
-    column_move (*moves)[MAX_OP_VALUES]; /* by op, for the exchanges */
+    division *lists; /* by layer: of its cache's lists. The leader's start at 0. */
+    op_sharing *ops;
 } model_share;
 
-/* Start from {share}. It must not move once it is open. */
+/* It must not move once it is open. */
 typedef struct joint_program {
     const model_share *share;
+    const infer_allocator *allocator;
+    cache_spec *caches;   /* by layer, of this rank's heads */
+    int32_t *table_rows;  /* [max_rows] */
     bool is_open;         /* on the followers, as far as the leader knows */
     int32_t n_sent_pages; /* whose addresses the followers have */
 } joint_program;
 
-/* From the caches of the whole model to those of this rank's heads. Both are by layer. */
-void infer_joint_narrow_caches(cache_spec *out, const model_share *share, const cache_spec *caches);
+/* `caches` are those of the whole model. False if memory ran out; close it even then. */
+bool infer_joint_init(joint_program *out, const model_share *share, const cache_spec *caches,
+                      int32_t max_rows, const infer_allocator *allocator);
 
-/* On the leader, these have each follower open and close its side. `caches` are those of the whole model. */
+/* On the leader, has each follower make its side. */
 infer_status infer_joint_open(joint_program *j, const cache_spec *caches, const run_options *options,
                               infer_error *error);
+
+/* Accepts a zeroed struct. */
 void infer_joint_close(joint_program *j);
 
 /* Fails only if the cluster has. */

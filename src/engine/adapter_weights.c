@@ -34,9 +34,7 @@ static bool is_cut_from(const matrix_place *target, const op_weight *w) {
     const int32_t first = find_first_row(target, w);
     const int64_t n_spanned =
         (int64_t)(rows->n_rows / rows->run_rows - 1) * rows->period_rows + rows->run_rows;
-    return first >= 0 && rows->n_cols == target->tensor->shape[0] &&
-           (target->is_table ? first == 0 && rows->n_rows == target->n_rows
-                             : first + n_spanned <= target->n_rows);
+    return first >= 0 && rows->n_cols == target->tensor->shape[0] && first + n_spanned <= target->n_rows;
 }
 
 static bool reads(op node, const matrix_place *target) {
@@ -85,20 +83,26 @@ typedef struct strip_source {
     bool is_transposed;
 } strip_source;
 
-static strip_source source_of_a(const adapter_pair *pair) {
-    return (strip_source){pair->a->name, rows_of(pair->a), rows_of(pair->a), pair->target.is_table};
+/* The half that has a row for each of the target's is sliced as the op's weight is. */
+static tensor_rows sliced_like(const gguf_tensor *half, const adapter_pair *pair, const op_weight *w) {
+    tensor_rows rows = rows_of(half);
+    rows.data = tensor_row(&rows, (size_t)find_first_row(&pair->target, w));
+    rows.n_rows = w->rows.n_rows;
+    rows.run_rows = w->rows.run_rows;
+    rows.period_rows = w->rows.period_rows;
+    return rows;
 }
 
-/* B is sliced as the product's matrix is. */
-static strip_source source_of_b(const adapter_pair *pair, const op_weight *matrix) {
-    tensor_rows rows = rows_of(pair->b);
-    if (!pair->target.is_table) {
-        rows.data = tensor_row(&rows, (size_t)find_first_row(&pair->target, matrix));
-        rows.n_rows = matrix->rows.n_rows;
-        rows.run_rows = matrix->rows.run_rows;
-        rows.period_rows = matrix->rows.period_rows;
-    }
-    return (strip_source){pair->b->name, rows, rows_of(pair->b)};
+static strip_source source_of_a(const adapter_pair *pair, const op_weight *w) {
+    const bool is_table = pair->target.is_table;
+    return (strip_source){pair->a->name, is_table ? sliced_like(pair->a, pair, w) : rows_of(pair->a),
+                          rows_of(pair->a), is_table};
+}
+
+static strip_source source_of_b(const adapter_pair *pair, const op_weight *w) {
+    return (strip_source){pair->b->name,
+                          pair->target.is_table ? rows_of(pair->b) : sliced_like(pair->b, pair, w),
+                          rows_of(pair->b)};
 }
 
 static size_t packed_bytes(const strip_source *s, const compute_device *device) {
@@ -182,7 +186,7 @@ static infer_status upload_pairs(low_rank *terms, uploader *u, const graph_part 
         const op_weight *matrix = adaptable_weight(&part->ops[slot / MAX_OP_VALUES], slot % MAX_OP_VALUES);
         low_rank *term = &terms[slot];
         *term = (low_rank){.rank = pair->rank, .factor = pair->factor};
-        TRY(upload_strips(&term->a, &term->factor, u, source_of_a(pair), error));
+        TRY(upload_strips(&term->a, &term->factor, u, source_of_a(pair, matrix), error));
         TRY(upload_strips(&term->b, &term->factor, u, source_of_b(pair, matrix), error));
     }
     return INFER_OK;

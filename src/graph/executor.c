@@ -17,11 +17,8 @@ struct executor {
     const split_graph *split;
     const cache_spec *caches;
     bound_part parts[MAX_DEVICES];
-    void *staging; /* in host memory: for values on their way between GPUs, and for a GPU's logits */
-
-    /* If the graph is one rank's share: */
-    joint_program joint;
-    cache_spec *own_caches;
+    void *staging;       /* in host memory: for values on their way between GPUs, and for a GPU's logits */
+    joint_program joint; /* if the graph is one rank's share */
 };
 
 static bool has_own_memory(const bound_part *part) {
@@ -178,12 +175,9 @@ static infer_status bind_parts(executor *e, const run_options *options, bool onl
 
 static infer_status bind_share(executor *e, const run_options *options, infer_error *error) {
     const cache_spec *whole_caches = e->caches;
-    e->joint.share = e->split->share;
-    e->caches = e->own_caches =
-        infer_alloc(e->allocator, (size_t)e->joint.share->n_layers, sizeof *e->caches);
-    if (!e->caches)
+    if (!infer_joint_init(&e->joint, e->split->share, whole_caches, options->max_rows, e->allocator))
         return FAIL_MEMORY(error, "the executor");
-    infer_joint_narrow_caches(e->own_caches, e->joint.share, whole_caches);
+    e->caches = e->joint.caches;
     TRY(bind_parts(e, options, false, error));
     return infer_joint_open(&e->joint, whole_caches, options, error);
 }
@@ -234,7 +228,6 @@ void infer_executor_free(executor *e) {
         infer_release(e->allocator, part->values);
     }
     infer_joint_close(&e->joint);
-    infer_release(e->allocator, e->own_caches);
     infer_release(e->allocator, e->staging);
     infer_release(e->allocator, e);
 }

@@ -32,7 +32,7 @@ typedef struct sharding {
     int32_t rank, n_ranks;
     arena scratch;
     whole_value *values; /* by id in the whole graph, and one more for the inside of experts */
-    size_t moves_capacity;
+    size_t ops_capacity;
 } sharding;
 
 static void *checked(const sharding *s, void *memory) {
@@ -182,6 +182,7 @@ static void slice_product(sharding *s, product_step *p, division d) {
 typedef struct divided_op {
     op node;
     division inputs[MAX_OP_VALUES], outputs[MAX_OP_VALUES];
+    division table_rows; /* as in op_sharing */
 } divided_op;
 
 static bool is_empty(const sharding *s, int32_t own_id) {
@@ -200,20 +201,19 @@ static const holding *find_holding(const sharding *s, const whole_value *v, divi
     return h;
 }
 
-static void append(sharding *s, const op *node, const column_move moves[MAX_OP_VALUES]) {
+static void append(sharding *s, const op *node, op_sharing sharing) {
     graph *g = s->own;
-    if (!infer_reserve(g->arena.allocator, &s->share->moves, &s->moves_capacity, g->n_ops + 1,
-                       sizeof *s->share->moves))
+    if (!infer_reserve(g->arena.allocator, &s->share->ops, &s->ops_capacity, g->n_ops + 1, sizeof sharing))
         checked(s, NULL);
-    else if (infer_graph_insert(g, g->n_ops, node) && moves)
-        memcpy(s->share->moves[g->n_ops - 1], moves, sizeof *s->share->moves);
+    else if (infer_graph_insert(g, g->n_ops, node))
+        s->share->ops[g->n_ops - 1] = sharing;
 }
 
 /* Turns the op's inputs into the shard's values, after one exchange for all that are not divided as needed.
  */
 static void fetch_inputs(sharding *s, divided_op *d) {
     op exchange = {OP_GATHER, d->node.layer, d->node.on_selected_rows, .sources = NULL};
-    column_move moves[MAX_OP_VALUES] = {0};
+    op_sharing sharing = {0};
     for (int i = 0, n_moves = 0; i < MAX_OP_VALUES; i++) {
         if (!d->node.inputs[i])
             continue;
@@ -227,12 +227,12 @@ static void fetch_inputs(sharding *s, divided_op *d) {
             found = v->made.later = added;
             exchange.inputs[n_moves] = is_empty(s, source->id) ? 0 : source->id;
             exchange.outputs[n_moves] = added->id;
-            moves[n_moves++] = (column_move){source->columns, added->columns, v->width, v->n_subrows};
+            sharing.moves[n_moves++] = (column_move){source->columns, added->columns, v->width, v->n_subrows};
         }
         d->node.inputs[i] = found ? found->id : 0;
     }
     if (exchange.outputs[0])
-        append(s, &exchange, moves);
+        append(s, &exchange, sharing);
 }
 
 /* Only a linear has several outputs, one for each product. */
@@ -262,8 +262,8 @@ static void add_op(sharding *s, divided_op *d) {
         return;
     const op_weight **fields[MAX_OP_WEIGHTS];
     for (int32_t i = 0, n = infer_op_weight_fields(fields, node); i < n; i++)
-        *fields[i] = hold(s, weight_as_used(*fields[i], node));
-    append(s, node, NULL);
+        *fields[i] = hold(s, **fields[i]);
+    append(s, node, (op_sharing){.table_rows = d->table_rows});
 }
 
 /* ---- How each kind of op is divided. What a function leaves NULL is whole. ---- */
@@ -279,6 +279,17 @@ static void divide_columnwise(const sharding *s, divided_op *d, int n_inputs, in
     for (int i = 0; i < n_inputs; i++)
         d->inputs[i] = columns;
     d->outputs[0] = columns;
+}
+
+/* A table of tokens is divided as an output matrix is, so if it is one too, each rank holds its rows once. */
+static void divide_table(sharding *s, divided_op *d) {
+    product_step table = {d->node.embed.table};
+    const int64_t unit = row_unit(&table, ROW_UNIT);
+    if (d->node.embed.index != BY_TOKEN || table.matrix->rows.n_rows < s->n_ranks * unit)
+        return;
+    d->table_rows = divide(s, table.matrix->rows.n_rows, unit);
+    slice_product(s, &table, d->table_rows);
+    d->node.embed.table = table.matrix;
 }
 
 static void divide_linear(sharding *s, divided_op *d) {
@@ -353,7 +364,7 @@ static void divide_by_lists(sharding *s, divided_op *d) {
 
 static void divide_op(sharding *s, divided_op *d) {
     switch (d->node.kind) {
-    case OP_EMBED: /* from the file, of which only the rows in use are read */
+    case OP_EMBED: divide_table(s, d); break;
     case OP_ROPE_ANGLES:
     case OP_GATHER: break;
     case OP_SELECT:
@@ -414,7 +425,6 @@ infer_status infer_graph_shard(graph_shard **out, const graph *whole, infer_clus
         infer_shard_free(&shard);
         return FAIL(error, fault.status, "%s", fault.message);
     }
-    infer_joint_narrow_caches(own->caches, s.share, whole->caches);
     *kept = shard;
     *out = kept;
     return INFER_OK;
@@ -423,6 +433,6 @@ infer_status infer_graph_shard(graph_shard **out, const graph *whole, infer_clus
 void infer_shard_free(graph_shard *shard) {
     if (!shard)
         return;
-    infer_release(shard->graph->arena.allocator, shard->share.moves);
+    infer_release(shard->graph->arena.allocator, shard->share.ops);
     infer_graph_free(shard->graph); /* whose arena holds the shard */
 }

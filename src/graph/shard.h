@@ -10,7 +10,7 @@
 #include "graph/compiled.h"
 
 typedef struct graph_shard {
-    graph *graph;
+    graph *graph; /* its caches are still those of the whole; a joint_program narrows them */
     model_share share;
 } graph_shard;
 

@@ -76,6 +76,9 @@ class Models(BitsTest):
         for type_name in ("BF16", "Q4_0", "Q4_K_M", "W4A4", "HIGGS3"):
             self.assert_same_logits(self.quantized(type_name, tiny_model("mixtral")), "-b", 97, counts=(3,))
 
+    def test_tokens_are_looked_up_in_a_packed_output_matrix(self) -> None:
+        self.assert_same_logits(self.quantized("Q4_0", tiny_model("gemma3")), "-b", 13)
+
     def test_sparse_types(self) -> None:
         model = self.scratch / "pruned.gguf"
         for form in ("blocks", "bitmask"):
