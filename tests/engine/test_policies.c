@@ -59,7 +59,7 @@ static void append(kv_sequence *s, int32_t first, int32_t n_rows) {
         for (int32_t row = 0; row < n_rows; row++) {
             const page_list *list = &s->lists[head];
             const int32_t slot = list->end_slot + row, position = infer_kv_position(s) + row;
-            float key[SIZE], angles[2];
+            float key[SIZE] = {0}, angles[2];
             make_key(key, head, first + row);
             infer_key_angles(angles, &format, position);
             rope_turn_head(key, &format.rope, angles);
