@@ -8,7 +8,7 @@
 
 /* Each lane takes the value of the one `distance` away, which is a power of two. */
 static ALWAYS_INLINE vec swap_lanes(vec v, int distance) {
-    vec swapped;
+    vec swapped = v;
     unrolled_for (int i = 0; i < LANES; i++)
         swapped[i] = v[i ^ distance];
     return swapped;
