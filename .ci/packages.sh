@@ -38,6 +38,8 @@ if [[ $HOSTTYPE == x86_64 ]]; then
         "libc6-dev-arm64-cross"
     )
 fi
+# For the MPI plug-in, and its tests across network namespaces.
+MPI_PACKAGES=("libopenmpi-dev command mpicc" "openmpi-bin command mpirun" "iproute2 command ip")
 # For the server's chat page.
 BROWSER_PACKAGES=("chromium-headless-shell command chromium-headless-shell")
 # Only CI installs these. Without them, the tests of the .deb, the man pages and the completions are skipped.

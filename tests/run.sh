@@ -38,6 +38,7 @@ done
 
 install_packages "${BUILD_PACKAGES[@]}" "${TEST_PACKAGES[@]}"
 install_packages "${BROWSER_PACKAGES[@]}" || echo "The chat page's suite will be skipped." >&2
+install_packages "${MPI_PACKAGES[@]}" || echo "The MPI plug-in and its suite will be left out." >&2
 if $native; then
     layer_options=(-DINFER_HOST_LAYERS_ONLY=ON -DINFER_TEST_EMULATION=OFF)
 else
