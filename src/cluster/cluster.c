@@ -142,20 +142,21 @@ void infer_cluster_share(infer_cluster *c, void *items, int32_t item_bytes) {
 
 /* The first that ranks say to each other. All versions must understand it, so it never changes. */
 typedef struct greeting {
-    char version[56];
-    uint64_t home; /* a hash of the host's name and the rank's processors */
+    char version[48];
+    uint64_t host, processors; /* hashes of its name, and of those that the rank may use */
 } greeting;
 
-static uint64_t hash_home(void) {
+static greeting introduce_self(void) {
     char name[256] = "";
     gethostname(name, sizeof name - 1);
     const machine here = infer_machine_here();
-    return infer_hash(infer_hash(0, name, strlen(name)), &here.allowed, sizeof here.allowed);
+    return (greeting){INFER_VERSION " (protocol " PROTOCOL ")", infer_hash(0, name, strlen(name)),
+                      infer_hash(0, &here.allowed, sizeof here.allowed)};
 }
 
 static infer_status greet(infer_cluster *c, greeting *all, infer_error *error) {
     greeting *own = &all[c->info.rank];
-    *own = (greeting){INFER_VERSION " (protocol " PROTOCOL ")", hash_home()};
+    *own = introduce_self();
     infer_cluster_share(c, all, sizeof *all);
     TRY(infer_cluster_status(c, error));
     const int length = sizeof own->version;
@@ -164,7 +165,8 @@ static infer_status greet(infer_cluster *c, greeting *all, infer_error *error) {
             return FAIL(error, INFER_ERROR_UNSUPPORTED,
                         "rank %d runs infer %.*s, and rank 0 %.*s; install one version on all hosts", rank,
                         length, all[rank].version, length, all[LEADER].version);
-        c->n_cohabitants += all[rank].home == own->home;
+        c->n_on_host += all[rank].host == own->host;
+        c->n_on_processors += all[rank].host == own->host && all[rank].processors == own->processors;
     }
     return INFER_OK;
 }

@@ -30,7 +30,7 @@ struct infer_cluster {
     infer_allocator hook;
     const infer_allocator *allocator; /* &hook, or NULL for the system's */
     double timeout_seconds;
-    int32_t n_cohabitants; /* the ranks that run on this one's processors, itself included */
+    int32_t n_on_host, n_on_processors; /* the ranks that share this one's, itself included */
 
     pthread_mutex_t lock; /* of all below. The leader holds it from an order to the answer. */
     transport *transport;

@@ -1,5 +1,6 @@
 /* The plug-in: a transport on the system's MPI, and the only code that is linked with it. */
 #include <mpi.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -23,6 +24,23 @@ typedef struct mpi_transport {
     int32_t n_posted, n_through;
     posting postings[];
 } mpi_transport;
+
+/* Whether this code has initialized MPI, which, like MPI's own state, is the whole process's. */
+static atomic_bool has_started_mpi;
+
+/* MPI would end the process, or worse. */
+static transport_fault refuse_call(void) {
+    int is_finalized = 0, thread_level = 0, is_main_thread = 0;
+    MPI_Finalized(&is_finalized);
+    if (is_finalized)
+        return "MPI has been finalized, and cannot start again";
+    MPI_Query_thread(&thread_level);
+    if (thread_level >= MPI_THREAD_SERIALIZED)
+        return NULL;
+    MPI_Is_thread_main(&is_main_thread);
+    return is_main_thread ? NULL
+                          : "MPI was initialized for its main thread alone; ask for MPI_THREAD_SERIALIZED";
+}
 
 static transport_fault describe(mpi_transport *t, int code) {
     int length;
@@ -54,7 +72,9 @@ static int start_rows(mpi_transport *t, const parcel *p) {
 
 static transport_fault post(transport *self, const parcel *p) {
     mpi_transport *t = (mpi_transport *)self;
-    return describe(t, p->n_rows == 1 ? start(t, p, p->row_bytes, MPI_BYTE) : start_rows(t, p));
+    const transport_fault refusal = refuse_call();
+    return refusal ? refusal
+                   : describe(t, p->n_rows == 1 ? start(t, p, p->row_bytes, MPI_BYTE) : start_rows(t, p));
 }
 
 static transport_fault poll_parcels(transport *self, int32_t *awaited) {
@@ -75,6 +95,8 @@ static transport_fault poll_parcels(transport *self, int32_t *awaited) {
 static void abandon(transport *self, const char reason[ALERT_BYTES]) {
     mpi_transport *t = (mpi_transport *)self;
     t->is_abandoned = true;
+    if (refuse_call())
+        return;
     for (posting *p = t->postings + t->n_through; p < t->postings + t->n_posted; p++)
         if (p->request != MPI_REQUEST_NULL && MPI_Cancel(&p->request) == MPI_SUCCESS)
             MPI_Request_free(&p->request);
@@ -91,7 +113,8 @@ static bool was_abandoned(transport *self, char reason[ALERT_BYTES]) {
     const mpi_transport *t = (mpi_transport *)self;
     int has_come = 0;
     MPI_Status found;
-    return MPI_Iprobe(MPI_ANY_SOURCE, ALERT_TAG, t->ranks, &has_come, &found) == MPI_SUCCESS && has_come &&
+    return !refuse_call() &&
+           MPI_Iprobe(MPI_ANY_SOURCE, ALERT_TAG, t->ranks, &has_come, &found) == MPI_SUCCESS && has_come &&
            MPI_Recv(reason, ALERT_BYTES, MPI_BYTE, found.MPI_SOURCE, ALERT_TAG, t->ranks,
                     MPI_STATUS_IGNORE) == MPI_SUCCESS;
 }
@@ -102,26 +125,27 @@ static void close_transport(transport *self) {
     mpi_transport *t = (mpi_transport *)self;
     if (t->is_abandoned)
         return;
-    MPI_Comm_free(&t->ranks);
-    if (t->owns_mpi)
-        MPI_Finalize();
+    if (!refuse_call()) {
+        MPI_Comm_free(&t->ranks);
+        if (t->owns_mpi)
+            MPI_Finalize();
+    }
     free(t);
 }
 
 static transport_fault start_mpi(bool *owns_mpi) {
-    int is_initialized = 0, is_finalized = 0, thread_level;
+    int is_initialized = 0, thread_level;
     MPI_Initialized(&is_initialized);
-    MPI_Finalized(&is_finalized);
-    if (is_finalized)
-        return "MPI has been finalized, and cannot start again; to join twice, initialize it yourself";
     *owns_mpi = !is_initialized;
+    if (is_initialized ? atomic_load(&has_started_mpi) : atomic_exchange(&has_started_mpi, true))
+        return "MPI lasts only as long as the cluster that started it; to join twice, initialize it yourself";
     if (is_initialized)
-        return NULL;
+        return refuse_call();
     if (MPI_Init_thread(NULL, NULL, MPI_THREAD_SERIALIZED, &thread_level) != MPI_SUCCESS)
         return "MPI cannot be initialized";
     MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN); /* they get the errors of no communicator */
     MPI_Comm_set_errhandler(MPI_COMM_SELF, MPI_ERRORS_RETURN);
-    return thread_level < MPI_THREAD_SERIALIZED ? "this MPI was built without support for threads" : NULL;
+    return NULL;
 }
 
 static transport_fault open_transport(transport **out, const void *communicator) {

@@ -10,11 +10,6 @@ static void schedule_roll_call(infer_cluster *c) {
     c->next_roll_call = omp_get_wtime() + fmin(c->timeout_seconds / 8, MAX_SECONDS_BETWEEN_CALLS);
 }
 
-static void call_roll(infer_cluster *c) {
-    infer_cluster_share(c, c->reports, sizeof *c->reports);
-    schedule_roll_call(c);
-}
-
 static infer_status judge_rank(const infer_cluster *c, int32_t rank, infer_error *error) {
     const task_report *report = &c->reports[rank], *leader = &c->reports[LEADER];
     if (report->outcome.status != INFER_OK && rank == c->info.rank)
@@ -41,11 +36,27 @@ static infer_status judge(const infer_cluster *c, infer_error *error) {
     return INFER_OK;
 }
 
-static bool are_all_done(const infer_cluster *c) {
-    for (int32_t rank = 0; rank < c->info.n_ranks; rank++)
-        if (!c->reports[rank].is_done)
+/* Whether all have come as far as this rank. */
+static bool have_caught_up(const infer_cluster *c) {
+    for (const task_report *r = c->reports; r < c->reports + c->info.n_ranks; r++)
+        if (own_report(c)->is_done ? !r->is_done : !r->has_arrived)
             return false;
     return true;
+}
+
+static infer_status call_roll(infer_cluster *c, infer_error *error) {
+    infer_cluster_share(c, c->reports, sizeof *c->reports);
+    schedule_roll_call(c);
+    const infer_status status = judge(c, error);
+    c->has_task_failed = status != INFER_OK;
+    return status;
+}
+
+static infer_status await_others(infer_cluster *c, infer_error *error) {
+    do
+        TRY(call_roll(c, error));
+    while (!have_caught_up(c));
+    return INFER_OK;
 }
 
 void infer_task_begin(infer_cluster *c) {
@@ -55,12 +66,14 @@ void infer_task_begin(infer_cluster *c) {
 }
 
 infer_status infer_task_check_in(infer_cluster *c, infer_error *error) {
-    if (!c || omp_get_wtime() < c->next_roll_call)
+    return c && omp_get_wtime() >= c->next_roll_call ? call_roll(c, error) : INFER_OK;
+}
+
+infer_status infer_task_meet(infer_cluster *c, infer_error *error) {
+    if (!c)
         return INFER_OK;
-    call_roll(c);
-    const infer_status status = judge(c, error);
-    c->has_task_failed = status != INFER_OK;
-    return status;
+    own_report(c)->has_arrived = true;
+    return await_others(c, error);
 }
 
 infer_status infer_task_end(infer_cluster *c, infer_status status, infer_error *error) {
@@ -69,9 +82,5 @@ infer_status infer_task_end(infer_cluster *c, infer_status status, infer_error *
     own_report(c)->is_done = true;
     if (status != INFER_OK)
         own_report(c)->outcome = *error;
-    do {
-        call_roll(c);
-        TRY(judge(c, error));
-    } while (!are_all_done(c));
-    return INFER_OK;
+    return await_others(c, error);
 }

@@ -7,9 +7,9 @@
 
 typedef struct task_report {
     infer_error outcome;
-    bool is_done;
+    bool has_arrived, is_done; /* at infer_task_meet; at the end */
     /* These must be the same on all ranks that know them by now. */
-    char kernel_layer[23];
+    char kernel_layer[22];
     uint64_t file_hash;
 } task_report;
 
@@ -22,6 +22,9 @@ void infer_task_begin(infer_cluster *c);
 
 /* To be called between pieces of work, with or without a cluster. Fails if the task has, on any rank. */
 infer_status infer_task_check_in(infer_cluster *c, infer_error *error);
+
+/* Likewise, at most once in a task, and waits until all ranks have come this far. */
+infer_status infer_task_meet(infer_cluster *c, infer_error *error);
 
 /* Waits for the other ranks. Unless `status` is INFER_OK, `*error` holds this rank's failure. It is never
  * NULL, and receives the verdict. */

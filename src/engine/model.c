@@ -52,7 +52,7 @@ infer_status infer_model_read_options(infer_model_options *out, const infer_mode
         TRY(infer_spread_check_options(out, error));
     if (out->n_threads == 0)
         out->n_threads =
-            max_i32(infer_cpu_default_threads() / (out->cluster ? out->cluster->n_cohabitants : 1), 1);
+            max_i32(infer_cpu_default_threads() / (out->cluster ? out->cluster->n_on_processors : 1), 1);
     return INFER_OK;
 }
 
@@ -211,10 +211,11 @@ static infer_status read_contents(infer_model *model, const infer_model_options 
 }
 
 /* For the ranks to compare. Only the whole file's hash shows that their shares are of one model. */
-static infer_status report_origin(infer_model *model, infer_cluster *c, infer_error *error) {
-    task_report *report = own_report(c);
+static infer_status report_origin(infer_model *model, const infer_model_options *options,
+                                  infer_error *error) {
+    task_report *report = own_report(options->cluster);
     snprintf(report->kernel_layer, sizeof report->kernel_layer, "%s", model->info.kernel_layer);
-    TRY(infer_hash_model_as_task(&model->hash, model->file, c, error));
+    TRY(infer_hash_while_loading(&model->hash, model->file, options, error));
     report->file_hash = model->hash;
     return INFER_OK;
 }
@@ -231,7 +232,7 @@ static infer_status load_weights(infer_model *model, const infer_model_options *
     if (options->flags & INFER_MODEL_NO_MMAP)
         model->hash = infer_hash_model(model->file);
     if (options->cluster)
-        TRY(report_origin(model, options->cluster, error));
+        TRY(report_origin(model, options, error));
     TRY(infer_weights_load(&model->weights, &p->split, model->file, options, error));
     for (int32_t d = 0; d < p->devices.count; d++)
         p->infos[d].weight_bytes = model->weights.n_bytes[d];

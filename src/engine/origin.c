@@ -2,7 +2,6 @@
 #include "engine/origin.h"
 
 #include "base/hash.h"
-#include "cluster/task.h"
 
 enum {
     PIECE_BYTES = 16 << 20
@@ -21,8 +20,8 @@ static uint64_t hash_entry(uint64_t hash, const gguf_entry *entry) {
     return hash;
 }
 
-infer_status infer_hash_model_as_task(uint64_t *out, const gguf_file *file, infer_cluster *cluster,
-                                      infer_error *error) {
+infer_status infer_hash_while_loading(uint64_t *out, const gguf_file *file,
+                                      const infer_model_options *options, infer_error *error) {
     uint64_t hash = 0;
     for (size_t i = 0; i < file->n_entries; i++)
         hash = hash_entry(hash, &file->entries[i]);
@@ -33,7 +32,8 @@ infer_status infer_hash_model_as_task(uint64_t *out, const gguf_file *file, infe
             const size_t n_bytes = t->n_bytes - at < PIECE_BYTES ? t->n_bytes - at : PIECE_BYTES;
             hash = infer_hash(hash, (const char *)t->data + at, n_bytes);
             infer_gguf_discard_all(file);
-            TRY(infer_task_check_in(cluster, error));
+            TRY(infer_report_progress(
+                options, HASHING_SHARE * (float)(t - file->tensors) / (float)file->n_tensors, error));
         }
     }
     *out = hash | 1;
@@ -42,7 +42,7 @@ infer_status infer_hash_model_as_task(uint64_t *out, const gguf_file *file, infe
 
 uint64_t infer_hash_model(const gguf_file *file) {
     uint64_t hash = 0;
-    (void)infer_hash_model_as_task(&hash, file, NULL, NULL);
+    (void)infer_hash_while_loading(&hash, file, &(infer_model_options){0}, NULL);
     return hash;
 }
 

@@ -8,9 +8,9 @@
 /* Reads the whole file, whose tensors must not have been discarded from a copy. Never 0. */
 uint64_t infer_hash_model(const gguf_file *file);
 
-/* The same, as part of a task of the cluster's (cluster/task.h). */
-infer_status infer_hash_model_as_task(uint64_t *out, const gguf_file *file, infer_cluster *cluster,
-                                      infer_error *error);
+/* The same, with reports of its progress. */
+infer_status infer_hash_while_loading(uint64_t *out, const gguf_file *file,
+                                      const infer_model_options *options, infer_error *error);
 
 uint64_t infer_hash_settings(const infer_model *model, const cache_setup *setup, int32_t activation_bits);
 

@@ -56,6 +56,12 @@ typedef struct loader {
     size_t n_done, n_total;      /* packed bytes */
 } loader;
 
+infer_status infer_report_progress(const infer_model_options *options, float fraction, infer_error *error) {
+    if (options->progress && options->progress(options->user, fraction))
+        return FAIL(error, INFER_ERROR_CANCELLED, "loading was cancelled");
+    return infer_task_check_in(options->cluster, error);
+}
+
 /* ---- Memory ---- */
 
 static bool allocate_part(loader *l, int32_t part) {
@@ -65,7 +71,9 @@ static bool allocate_part(loader *l, int32_t part) {
     if (n_bytes == 0)
         return true;
     /* The host's allocation could succeed, and touching it then kill the process. */
-    if (device->has_own_memory || !l->packs_matrices || n_bytes + WORKING_BYTES <= device->free_bytes(device))
+    const size_t n_ranks = l->options->cluster ? (size_t)l->options->cluster->n_on_host : 1;
+    if (device->has_own_memory || !l->packs_matrices ||
+        n_ranks * (n_bytes + WORKING_BYTES) <= device->free_bytes(device))
         l->storage->memory[part] = device->allocate(device, n_bytes, true);
     return l->storage->memory[part] != NULL;
 }
@@ -181,9 +189,9 @@ static infer_status pack_weight(loader *l, size_t index, infer_error *error) {
     if (l->split->share) /* the system maps the neighbours of what is read, and those are other ranks' rows */
         infer_gguf_discard_all(l->file);
     l->n_done += n_bytes;
-    if (l->options->progress && l->options->progress(l->options->user, (float)l->n_done / (float)l->n_total))
-        return FAIL(error, INFER_ERROR_CANCELLED, "loading was cancelled");
-    return INFER_OK;
+    const float start = l->options->cluster ? HASHING_SHARE : 0;
+    return infer_report_progress(l->options, start + (1 - start) * ((float)l->n_done / (float)l->n_total),
+                                 error);
 }
 
 /* ---- Locking the CPU's ---- */
@@ -194,17 +202,28 @@ static size_t spanned_bytes(const tensor_rows *rows) {
     return (size_t)(last - rows->data) + row_bytes(rows);
 }
 
-static void lock_weights(weight_storage *storage, const split_graph *split,
-                         const infer_model_options *options) {
+/* Run by run, since the rows in between may be another rank's. A refusal goes to `refusal`, and ends it. */
+static infer_status lock_rows(const tensor_rows *rows, infer_cluster *cluster, infer_error *refusal,
+                              infer_error *error) {
+    const size_t run = (size_t)rows->run_rows, end = (size_t)rows->n_rows * (size_t)rows->n_matrices;
+    for (size_t first = 0; first < end && refusal->status == INFER_OK; first += run) {
+        (void)infer_memory_lock(tensor_row(rows, first), run * row_bytes(rows), refusal);
+        TRY(infer_task_check_in(cluster, error));
+    }
+    return INFER_OK;
+}
+
+static infer_status lock_weights(weight_storage *storage, const split_graph *split,
+                                 const infer_model_options *options, infer_error *error) {
     const op_weight *weights = split->parts[0].weights;
-    infer_error refusal;
-    infer_status status = infer_memory_lock(storage->memory[0], storage->n_bytes[0], &refusal);
-    storage->is_locked = status == INFER_OK;
-    for (size_t i = 0; i < split->graph->n_weights && status == INFER_OK; i++)
+    infer_error refusal = {INFER_OK};
+    storage->is_locked = infer_memory_lock(storage->memory[0], storage->n_bytes[0], &refusal) == INFER_OK;
+    for (size_t i = 0; i < split->graph->n_weights; i++)
         if (is_used(&weights[i]) && !weights[i].packed)
-            status = infer_memory_lock(weights[i].rows.data, spanned_bytes(&weights[i].rows), &refusal);
-    if (status != INFER_OK)
+            TRY(lock_rows(&weights[i].rows, options->cluster, &refusal, error));
+    if (refusal.status != INFER_OK)
         warn(options, &refusal);
+    return INFER_OK;
 }
 
 static void unlock_weights(const weight_storage *storage, const split_graph *split) {
@@ -222,13 +241,14 @@ infer_status infer_weights_load(weight_storage *out, split_graph *split, const g
         TRY(part == 0 ? allocate_on_cpu(&l, error) : allocate_on_gpu(&l, part, error));
         l.n_total += out->n_bytes[part];
     }
+    TRY(infer_task_meet(options->cluster,
+                        error)); /* so that none has filled memory that another has yet to count */
     for (size_t i = 0; i < split->graph->n_weights; i++) {
         TRY(check_tiles(file, split->graph->weights[i], error));
+        TRY(infer_task_check_in(options->cluster, error));
         TRY(pack_weight(&l, i, error));
     }
-    if (options->flags & INFER_MODEL_MLOCK)
-        lock_weights(out, split, options);
-    return INFER_OK;
+    return options->flags & INFER_MODEL_MLOCK ? lock_weights(out, split, options, error) : INFER_OK;
 }
 
 void infer_weights_release(weight_storage *storage, const split_graph *split) {

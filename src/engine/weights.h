@@ -19,6 +19,12 @@ size_t infer_weights_packed_bytes(const split_graph *split, int32_t part, bool p
 /* The size of the weights that a part reads from the file. */
 size_t infer_weights_mapped_bytes(const split_graph *split, int32_t part, bool packs_matrices);
 
+/* Of the progress of loading in a cluster, where each rank first hashes the file. */
+#define HASHING_SHARE 0.5f
+
+/* Tells the host and any other ranks that loading goes on. Fails if either has ended it. */
+infer_status infer_report_progress(const infer_model_options *options, float fraction, infer_error *error);
+
 /* Sets each weight's `packed`. If the host's memory is short, the CPU's matrices stay in the file, with a
  * warning. options->n_threads is not 0. */
 infer_status infer_weights_load(weight_storage *out, split_graph *split, const gguf_file *file,

@@ -173,13 +173,14 @@ static infer_status bind_parts(executor *e, const run_options *options, bool onl
     return n_bytes > 0 && !e->staging ? FAIL_MEMORY(error, "the executor") : INFER_OK;
 }
 
-static infer_status bind_share(executor *e, const run_options *options, infer_error *error) {
+static infer_status bind_share(executor *e, const run_options *options, bool only_measures,
+                               infer_error *error) {
     const cache_spec *whole_caches = e->caches;
     if (!infer_joint_init(&e->joint, e->split->share, whole_caches, options->max_rows, e->allocator))
         return FAIL_MEMORY(error, "the executor");
     e->caches = e->joint.caches;
-    TRY(bind_parts(e, options, false, error));
-    return infer_joint_open(&e->joint, whole_caches, options, error);
+    TRY(bind_parts(e, options, only_measures, error));
+    return only_measures ? INFER_OK : infer_joint_open(&e->joint, whole_caches, options, error);
 }
 
 static infer_status create(executor **out, const split_graph *split, const cache_spec *caches,
@@ -191,8 +192,8 @@ static infer_status create(executor **out, const split_graph *split, const cache
     e->allocator = split->arena.allocator;
     e->split = split;
     e->caches = caches;
-    infer_status status =
-        split->share ? bind_share(e, options, error) : bind_parts(e, options, only_measures, error);
+    infer_status status = split->share ? bind_share(e, options, only_measures, error)
+                                       : bind_parts(e, options, only_measures, error);
     if (status == INFER_OK)
         *out = e;
     else

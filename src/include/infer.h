@@ -219,8 +219,10 @@ INFER_API const char *infer_token_text(size_t *length, const infer_model *model,
  *
  * Every rank joins. Rank 0 names the cluster in infer_model_options, for one model at a time, and then uses
  * that model like any other and to the same bits; steps from several threads take turns. The other ranks
- * follow. Once a rank is lost, all that needs the cluster fails with INFER_ERROR_DEVICE. The host should then
- * end the process with a failure and without a further call to MPI, so that the launcher ends the job. */
+ * follow. What a device or an adapter is said to hold is rank 0's share, while the bytes of caches are those
+ * of all ranks. Once a rank is lost, all that needs the cluster fails with INFER_ERROR_DEVICE. The host
+ * should then end the process with a failure and without a further call to MPI, so that the launcher ends the
+ * job. */
 
 typedef struct infer_cluster_options {
     size_t size;
@@ -233,8 +235,9 @@ typedef struct infer_cluster_options {
 
 /* Waits for all ranks of the communicator. Fails with INFER_ERROR_UNSUPPORTED without the MPI plug-in, or if
  * the ranks run different versions. Unless the host has initialized MPI, this does so, and infer_cluster_free
- * finalizes it; MPI itself ends the process if it cannot start. A cluster calls MPI on the threads that call
- * the library, one at a time. */
+ * finalizes it, so the process can join only once; MPI itself ends the process if it cannot start. A cluster
+ * calls MPI on the threads that call the library, one at a time, which beyond the main one needs
+ * MPI_THREAD_SERIALIZED. */
 INFER_API infer_status infer_cluster_join(infer_cluster **out, const infer_cluster_options *options,
                                           infer_error *error);
 
@@ -249,10 +252,10 @@ typedef struct infer_cluster_info {
 /* Valid as long as the cluster. */
 INFER_API const infer_cluster_info *infer_cluster_get_info(const infer_cluster *cluster);
 
-/* On any rank but 0: works for rank 0, until that frees the cluster. Whenever it loads a model, this loads
- * its share from `path`, which must hold the same file; a failure of that is reported to rank 0. The options
- * are this rank's own and name no cluster, but context_length, mlp_sparsity and output are replaced by rank
- * 0's. */
+/* On any rank but 0: works for rank 0, until that frees the cluster. Between rank 0's calls it waits without
+ * a timeout. Whenever rank 0 loads a model, this loads its share from `path`, which must hold the same file;
+ * a failure of that is reported to rank 0. The options are this rank's own and name no cluster, but
+ * context_length, mlp_sparsity and output are replaced by rank 0's. */
 INFER_API infer_status infer_cluster_follow(infer_cluster *cluster, const char *path,
                                             const infer_model_options *options, infer_error *error);
 

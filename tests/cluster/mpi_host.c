@@ -1,5 +1,7 @@
-/* A host that uses MPI itself, before and after it uses the library: mpi_host MODEL. Its rank 0 stays out,
- * and the others form a cluster twice over, whose leader prints a reply each time. */
+/* Hosts that the library must not bring down.
+ *
+ *     mpi_host MODEL    uses MPI before and after. Its rank 0 stays out, and the others form a cluster twice
+ * over. mpi_host          leaves MPI to the library, joins twice, and finalizes MPI under its cluster. */
 #include <mpi.h>
 #include <stdio.h>
 
@@ -39,7 +41,21 @@ static infer_status take_part(MPI_Comm *members, const char *path, infer_error *
     return status;
 }
 
+static int misuse(void) {
+    infer_cluster *first, *second;
+    infer_error error;
+    if (infer_cluster_join(&first, NULL, NULL) != INFER_OK ||
+        infer_cluster_join(&second, NULL, &error) == INFER_OK)
+        return 1;
+    puts(error.message);
+    MPI_Finalize();
+    infer_cluster_free(first);
+    return 0;
+}
+
 int main(int argc, char **argv) {
+    if (argc == 1)
+        return misuse();
     int rank;
     MPI_Comm members;
     MPI_Init(&argc, &argv);

@@ -1,6 +1,8 @@
 /* Clusters through infer.h, with a thread for each rank. */
 #include <math.h>
 #include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <sys/socket.h>
 
 #include "cluster/sockets.h"
@@ -105,8 +107,7 @@ static void test_arguments(void **state) {
 }
 
 static int cancel(void *user, float fraction) {
-    (void)user;
-    return fraction > 0.5f;
+    return fraction > *(const float *)user;
 }
 
 static void test_a_cluster_outlasts_its_models_and_their_failures(void **state) {
@@ -117,8 +118,10 @@ static void test_a_cluster_outlasts_its_models_and_their_failures(void **state) 
     start_job(&j, "gemma3");
     infer_error error;
     for (int i = 0; i < 2; i++) {
-        assert_int_equal(try_to_load(&model, &j, (infer_model_options){.progress = cancel}, &error),
-                         INFER_ERROR_CANCELLED);
+        assert_int_equal(
+            try_to_load(&model, &j,
+                        (infer_model_options){.progress = cancel, .user = &(float){i ? 0.75f : 0}}, &error),
+            INFER_ERROR_CANCELLED);
         assert_ok(try_to_load(&model, &j, (infer_model_options){0}, &error), error);
         assert_int_equal(try_to_load(&second, &j, (infer_model_options){0}, &error), INFER_ERROR_UNSUPPORTED);
         assert_contains(error.message, "one model at a time");
@@ -144,6 +147,30 @@ static void test_the_leader_holds_half_of_the_weights(void **state) {
         infer_model_free(alone);
         assert_ok(end_job(&j), j.other.error);
     }
+}
+
+/* Of this process's mappings of a file, as /proc counts them. */
+static uint64_t resident_bytes(const char *name) {
+    FILE *mappings = fopen("/proc/self/smaps", "r");
+    assert_non_null(mappings);
+    uint64_t total = 0;
+    bool is_of_file = false;
+    for (char line[2048]; fgets(line, sizeof line, mappings);) {
+        is_of_file = strchr(line, '-') ? strstr(line, name) != NULL : is_of_file;
+        total += is_of_file && strncmp(line, "Rss:", 4) == 0 ? strtoull(line + 4, NULL, 10) * 1024 : 0;
+    }
+    fclose(mappings);
+    return total;
+}
+
+static void test_no_rank_keeps_the_file_beside_its_share(void **state) {
+    (void)state;
+    job j;
+    start_job(&j, "mixtral");
+    infer_model *model = load_model(j.path.text, (infer_model_options){.cluster = j.cluster});
+    assert_in_range(resident_bytes("/mixtral.gguf"), 0, infer_model_get_info(model)->weight_bytes / 20);
+    infer_model_free(model);
+    assert_ok(end_job(&j), j.other.error);
 }
 
 static void test_a_rank_leaves_without_following(void **state) {
@@ -269,6 +296,7 @@ int main(void) {
         cmocka_unit_test(test_arguments),
         cmocka_unit_test(test_a_cluster_outlasts_its_models_and_their_failures),
         cmocka_unit_test(test_the_leader_holds_half_of_the_weights),
+        cmocka_unit_test(test_no_rank_keeps_the_file_beside_its_share),
         cmocka_unit_test(test_a_rank_leaves_without_following),
         cmocka_unit_test(test_engines_on_several_threads),
         cmocka_unit_test(test_the_leader_runs_out_of_memory),

@@ -12,7 +12,7 @@ from unittest import mock
 from adapters.cases import CASE_BY_NAME, CASES, SUM
 from adapters.running import file_of
 from cli.tiny import LLAMA, parse_json, tiny_model
-from cluster.ranks import RanksTest
+from cluster.ranks import RanksTest, job
 from models.variants import BY_NAME, DIGITS, DOCUMENT, EMBEDDERS, QUERY, VARIANTS
 
 from support.programs import Argument
@@ -88,6 +88,19 @@ class Models(BitsTest):
     def test_quiet_neurons(self) -> None:
         for step in (3, 512):
             self.assert_same_logits(self.quantized("Q4_0"), "--mlp-sparsity", 0.5, "--prefill", 9, "-b", step)
+
+
+class Memory(RanksTest):
+    def test_a_rank_locks_only_its_rows_of_each_expert(self) -> None:
+        model = tiny_model("mixtral")
+        endless = ("-m", model, "--raw", "-p", "a", "-c", 1_000_000, "--ignore-eos", "--mlock", "--no-repack")
+        with job(endless, endless) as ranks:
+            self.assertTrue(ranks[0].stdout.read(1))
+            status = Path(f"/proc/{ranks[1].pid}/status").read_text()
+        n_locked = 1024 * int(status.partition("VmLck:")[2].split()[0])
+        if n_locked < 0.4 * model.stat().st_size:
+            self.skipTest("so much memory cannot be locked here")
+        self.assertLess(n_locked, 0.6 * model.stat().st_size)
 
 
 class Caches(BitsTest):

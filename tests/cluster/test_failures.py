@@ -67,6 +67,9 @@ class Refusals(RanksTest):
     def test_rank_0_ends_before_it_loads(self) -> None:
         self.assert_error(self.run_job(*[("-m", LLAMA)] * 3), "no prompt", status=2)
 
+    def test_inspect_would_plan_for_one_process(self) -> None:
+        self.assert_error(self.run_job(*[("inspect", LLAMA)] * 2), "drop --mpi", status=2)
+
     def test_without_the_plug_in(self) -> None:
         self.assert_error(infer(*briefly("--mpi"), env={"INFER_MPI_PLUGIN": ""}), "turns the plug-in off")
 

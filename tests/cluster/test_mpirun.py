@@ -125,6 +125,10 @@ class Results(MpiTest):
             result.stderr, r"\A(0: cannot join the other ranks: the communicator is null.*\n){2}\Z"
         )
 
+    def test_a_host_that_joins_twice_and_finalizes_early(self) -> None:
+        result = run_to_end(MPIRUN, "-n", 2, os.environ["INFER_TEST_HOST"])
+        self.assertEqual((result.status, result.stdout.count("to join twice")), (0, 2), result.stderr)
+
     def test_only_the_plug_in_needs_mpi(self) -> None:
         files = (program("infer"), BUILD_DIR / "lib/libinfer.so", BUILD_DIR / "lib/libinfer-mpi.so")
         self.assertEqual(["libmpi" in run_to_end("ldd", path).stdout for path in files], [False, False, True])

@@ -354,6 +354,9 @@ static json_t *inspection_json(const inspection *s) {
 static infer_status inspect(void *state, model_flags *model, infer_error *error) {
     inspection *s = state;
     s->flags = model;
+    if (model->mpi.is_on)
+        return FAIL(error, INFER_ERROR_ARGUMENT,
+                    "inspect plans for one process; drop --mpi, and divide by the ranks");
     TRY(command_locate_model(model, error));
     const gguf_options file_options = {.overrides = model->overrides.items,
                                        .n_overrides = model->overrides.n_items};
