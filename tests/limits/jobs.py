@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from cli.tiny import LLAMA, tiny_model
-from models.checkpoints import stored_shapes, write_checkpoint, write_json
+from models.checkpoints import stored_shapes, write_checkpoint, write_json, write_safetensors
 from models.variants import BY_NAME
 from quantize.tiny import Tensor, load
 from serve.server import CHAT, COMPLETIONS, HELLO
@@ -84,8 +84,8 @@ def run_layers(n: int, folder: Path) -> Command:
 
 
 def import_experts(n: int, folder: Path) -> Command:
-    """As in large mixtures, a layer has hundreds of tensors and a shard 1,000."""
-    variant = dataclasses.replace(BY_NAME["qwen3moe"], n_shards=n // 1000)
+    """As in large mixtures, a layer has hundreds of tensors and a shard the next 1,000 by name."""
+    variant = dataclasses.replace(BY_NAME["qwen3moe"], n_shards=1)
     n_layers, shapes = n // 300, {}
     for name, shape in stored_shapes(variant).items():
         shape = [100, 64] if name.endswith("mlp.gate.weight") else shape
@@ -95,7 +95,12 @@ def import_experts(n: int, folder: Path) -> Command:
             places = itertools.product(range(n_layers), range(100 if "experts" in name else 1))
             shapes |= {name.format(*place): shape for place in places}
     sizes = {"num_hidden_layers": n_layers, "num_experts": 100, "moe_intermediate_size": 2}
-    checkpoint = write_checkpoint(folder / "in", variant, sizes, shapes)
+    checkpoint = write_checkpoint(folder / "in", variant, sizes)
+    (checkpoint / "model.safetensors").unlink()
+    shard_of = {name: f"{i // 1000}.safetensors" for i, name in enumerate(sorted(shapes))}
+    for shard, held in itertools.groupby(shard_of, shard_of.get):
+        write_safetensors(checkpoint / shard, variant, {name: shapes[name] for name in held})
+    write_json(checkpoint / "model.safetensors.index.json", {"weight_map": shard_of})
     return Command(["quantize", checkpoint, folder / "out.gguf", "F16"])
 
 

@@ -1,6 +1,7 @@
 foreach(suite flags outliers output_file progress safetensors)
   infer_add_test(${suite} test_${suite}.c LIBRARIES test_support infer_tools)
 endforeach()
+target_link_options(test_safetensors PRIVATE LINKER:--wrap=infer_file_discard)
 infer_add_script_test(quantize test_quantize.py)
 infer_add_script_test(imatrix test_imatrix.py)
 infer_add_script_test(bitnet_files test_bitnet_files.py)

@@ -56,8 +56,8 @@ static infer_status read_rows(float *out, const model_source *source, size_t ten
     return INFER_OK;
 }
 
-static void discard(const model_source *source) {
-    (void)source;
+static void discard(const model_source *source, size_t tensor) {
+    (void)source, (void)tensor;
 }
 
 static void decode(const type_info *type, int n_rows) {

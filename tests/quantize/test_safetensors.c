@@ -17,6 +17,18 @@
 /* 1 and -2 as F16, the same as BF16, 0.5 as F32, and a bool. */
 static const char data[] = "\x00\x3C\x00\xC0\x80\x3F\x00\xC0\x00\x00\x00\x3F\x01";
 
+static int n_discards;
+static str discarded;
+
+/* The linker gives the reader this in place of infer_file_discard. */
+void note_discard(const void *file, const char *first, size_t n_bytes) __asm__("__wrap_infer_file_discard");
+
+void note_discard(const void *file, const char *first, size_t n_bytes) {
+    (void)file;
+    n_discards++;
+    discarded = (str){first, n_bytes};
+}
+
 static size_t write_shard(const char *name, const char *header) {
     str_buffer bytes = {0};
     uint64_t length = strlen(header);
@@ -49,7 +61,10 @@ static void check_contents(void) {
     assert_true(halves->n_dims == 2 && halves->shape[0] == 2 && halves->shape[1] == 1);
     float values[4];
     assert_ok(infer_safetensors_read(values, halves, 1, 1, &error), error);
-    infer_safetensors_discard(checkpoint);
+    n_discards = 0;
+    infer_safetensors_discard(checkpoint, halves);
+    assert_int_equal(n_discards, 1); /* however many shards there are */
+    assert_true((uintptr_t)halves->data - (uintptr_t)discarded.data < discarded.length);
     assert_ok(infer_safetensors_read(values + 1, infer_safetensors_find(checkpoint, "brains"), 0, 2, &error),
               error);
     assert_ok(infer_safetensors_read(values + 3, infer_safetensors_find(checkpoint, "float"), 0, 1, &error),

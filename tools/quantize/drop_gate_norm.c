@@ -43,7 +43,7 @@ static infer_status sum_heads(float **sums, coupling *c, const product_step *pro
         for (size_t col = 0; col < n_cols; col++)
             sum[col] += scale * weights[col];
     }
-    c->model->source->discard(c->model->source);
+    c->model->source->discard(c->model->source, infer_stage_tensor_of(c->model, product->matrix));
     return INFER_OK;
 }
 

@@ -455,7 +455,7 @@ static infer_status encode_rows(uint8_t *out, arena *memory, const gptq_job *job
     for (int64_t row = 0, end; row < job->n_rows; row = end) {
         end = job->n_rows - row < batch_rows ? job->n_rows : row + batch_rows;
         TRY(encode_batch(out, by_thread, row, end, error));
-        job->source->discard(job->source);
+        job->source->discard(job->source, job->tensor);
         if (job->on_progress)
             TRY(job->on_progress(job->user, (end - row) * loss.n, error));
     }

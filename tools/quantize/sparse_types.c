@@ -130,7 +130,7 @@ static infer_status choose_one(outcome *counts, conversion *c, size_t index, flo
         TRY(choose_for_zeros(c, index, floats, error));
     else
         TRY(looks_pruned(&is_pruned, c, index, floats, error));
-    c->source->discard(c->source);
+    c->source->discard(c->source, index);
 
     const type_info *type = c->types[index];
     ++*(type_is_sparse(type) ? &counts->n_sparse : &counts->n_dense);

@@ -42,7 +42,7 @@ static infer_status load_vector(stage *self, size_t index, infer_error *error) {
         return FAIL_MEMORY(error, tensor->name);
     tensor->data = values;
     infer_status status = source->read_rows(values, source, index, 0, count_tensor_rows(tensor), error);
-    source->discard(source);
+    source->discard(source, index);
     return status;
 }
 

@@ -60,8 +60,9 @@ static int32_t rows_per_piece(const tensor_rows *rows) {
     return min_i32((int32_t)align_up(PIECE_BYTES / row_bytes + 1, PACK_ROW_MULTIPLE), rows->n_rows);
 }
 
-/* If `to_read` is not NULL, the rows of `out` are a ring that is filled from that weight's. */
-static infer_status pack_pieces(op_weight *out, const bound_op *b, const op_weight *to_read,
+/* `tensor` is the weight's in the source, or NO_TENSOR. If `to_read` is not NULL, the rows of `out` are a
+ * ring that is filled from that weight's. */
+static infer_status pack_pieces(op_weight *out, const bound_op *b, size_t tensor, const op_weight *to_read,
                                 infer_error *error) {
     const tensor_rows *rows = &out->rows;
     const model_source *source = b->model->source;
@@ -76,7 +77,8 @@ static infer_status pack_pieces(op_weight *out, const bound_op *b, const op_weig
             if (to_read)
                 TRY(fill_ring(rows, b->model, to_read, (int64_t)matrix * rows->n_rows + row, n_rows, error));
             b->cpu->pack(b->cpu, out, matrix, row, n_rows, b->model->n_threads);
-            source->discard(source);
+            if (tensor != NO_TENSOR)
+                source->discard(source, tensor);
         }
     return INFER_OK;
 }
@@ -93,7 +95,7 @@ static infer_status pack_as_floats(op_weight *out, const bound_op *b, const op_w
     if (!floats)
         return FAIL_MEMORY(error, "a piece of a matrix");
     ring->data = (const uint8_t *)floats;
-    infer_status status = pack_pieces(out, b, weight, error);
+    infer_status status = pack_pieces(out, b, infer_stage_tensor_of(b->model, weight), weight, error);
     infer_release(NULL, floats);
     ring->data = NULL;
     return status;
@@ -105,7 +107,7 @@ static infer_status pack_weight(op_weight *out, const bound_op *b, const op_weig
     *out = (op_weight){weight->rows, weight->use};
     const gguf_tensor *stored = index == NO_TENSOR ? NULL : &b->model->source->tensors[index];
     if (!stored || (weight->use == WEIGHT_FLOATS && count_tensor_rows(stored) == 1))
-        return pack_pieces(out, b, NULL, error);
+        return pack_pieces(out, b, index, NULL, error);
 
     encoded_tensor whole = stand_in_for(weight, b->model, stand_ins);
     if (!whole.type)
@@ -116,7 +118,7 @@ static infer_status pack_weight(op_weight *out, const bound_op *b, const op_weig
     out->rows.type = whole.type;
     out->rows.data =
         (const uint8_t *)whole.data + first_row * type_row_bytes(whole.type, (size_t)weight->rows.n_cols);
-    infer_status status = pack_pieces(out, b, NULL, error);
+    infer_status status = pack_pieces(out, b, index, NULL, error);
     if (whole.mapping)
         infer_file_discard(whole.mapping, whole.data, tensor_bytes_as(stored, whole.type));
     return status;
@@ -344,7 +346,7 @@ static infer_status look_up(float *out, const bound_op *b, token_set text, infer
         else
             TRY(source->read_rows(out, source, tensor, row, 1, error));
         if ((count_tokens(text) - 1 - i) % ROWS_PER_DISCARD == 0)
-            source->discard(source);
+            source->discard(source, tensor);
     }
     return INFER_OK;
 }

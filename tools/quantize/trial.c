@@ -60,7 +60,7 @@ infer_status infer_trial_open(trial *out, const staged_model *model, size_t tens
         return FAIL_MEMORY(error, "a sample of a matrix");
     TRY(source_read_spaced_rows(out->weights, model->source, tensor, out->first_row, out->n_rows, step,
                                 error));
-    model->source->discard(model->source);
+    model->source->discard(model->source, tensor);
     out->exact = out->weights;
     out->found = out->mapped;
     return inputs ? take_inputs(out, inputs, error) : INFER_OK;

@@ -33,8 +33,8 @@ struct model_source {
      * Several threads call it at once. */
     infer_status (*read_rows)(float *out, const model_source *source, size_t tensor, int64_t first_row,
                               int64_t n_rows, infer_error *error);
-    /* Gives back the memory of what has been read so far. */
-    void (*discard)(const model_source *source);
+    /* Gives back the memory of what has been read of a tensor, and perhaps of others. */
+    void (*discard)(const model_source *source, size_t tensor);
     void (*close)(model_source *source);
 
     /* For a source with integer codes in a layout of its own; else NULL. `read_blocks` is as `read_rows`, for

@@ -30,8 +30,9 @@ static infer_status read_rows(float *out, const model_source *source, size_t ten
     return map ? infer_outliers_unmap_rows(out, (size_t)n_rows, n_cols, map, error) : INFER_OK;
 }
 
-static void discard(const model_source *source) {
-    unmapped(source)->inner->discard(unmapped(source)->inner);
+static void discard(const model_source *source, size_t tensor) {
+    const unmapped_source *self = unmapped(source);
+    self->inner->discard(self->inner, self->inner_indexes[tensor]);
 }
 
 static void close_unmapped(model_source *source) {

@@ -15,7 +15,8 @@ static infer_status read_gguf_rows(float *out, const model_source *source, size_
     return INFER_OK;
 }
 
-static void discard_gguf(const model_source *source) {
+static void discard_gguf(const model_source *source, size_t index) {
+    (void)index;
     infer_gguf_discard_all(source->file);
 }
 

@@ -203,7 +203,7 @@ static infer_status convert_tensor(tensor_job *job, gguf_sink_fn *sink, void *us
     for (int64_t row = 0; row < n_rows; row += batch_rows) {
         int64_t n_taken = least(batch_rows, n_rows - row);
         TRY(convert_batch(job, row, n_taken, run_rows, error));
-        job->source->discard(job->source);
+        job->source->discard(job->source, job->index);
         TRY(sink(user, job->encoded, (size_t)n_taken * row_bytes, error));
     }
     return INFER_OK;
@@ -273,7 +273,7 @@ static infer_status check_tensor(const conversion *c, size_t index, float *float
         TRY(c->source->read_rows(floats, c->source, index, row, least(run_rows, n_rows - row), error));
         TRY(check_weights(floats, &written, row, least(run_rows, n_rows - row),
                           is_copy ? INFINITY : overflow_limit(written.type), error));
-        c->source->discard(c->source);
+        c->source->discard(c->source, index);
     }
     return INFER_OK;
 }

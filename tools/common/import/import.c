@@ -195,8 +195,8 @@ static void warn_of_losses(const model_source *source, const type_info *const *t
             n_wrapped);
 }
 
-static void discard(const model_source *source) {
-    infer_safetensors_discard(((const checkpoint_source *)source)->checkpoint);
+static void discard(const model_source *source, size_t tensor) {
+    infer_import_discard(&((const checkpoint_source *)source)->plan, tensor);
 }
 
 static void close_source(model_source *source) {

@@ -123,6 +123,14 @@ infer_status infer_import_read_rows(float *out, const tensor_import *self, size_
     return INFER_OK;
 }
 
+/* Scales and zero points lie beside their codes, and so go with them. */
+void infer_import_discard(const tensor_import *self, size_t tensor) {
+    const tensor_recipe *recipe = &self->recipes[tensor];
+    for (int64_t i = 0; i < recipe->n_sources; i++)
+        if (i == 0 || recipe->sources[i]->shard != recipe->sources[i - 1]->shard)
+            infer_safetensors_discard(self->checkpoint, recipe->sources[i]);
+}
+
 bool infer_import_is_packed(uint32_t *traits, const tensor_import *self, size_t tensor) {
     *traits = self->recipes[tensor].traits;
     return self->recipes[tensor].packed != NULL;

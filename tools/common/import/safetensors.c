@@ -132,6 +132,7 @@ static infer_status read_shard(open_checkpoint *self, shard *part, const char *p
             continue;
         safetensor *tensor = &self->tensors[self->view.n_tensors++];
         tensor->name = name;
+        tensor->shard = (size_t)(part - self->shards);
         TRY(read_tensor(tensor, fields, &part->contents, data_start, error));
     }
     return INFER_OK;
@@ -288,10 +289,7 @@ infer_status infer_safetensors_read(float *out, const safetensor *tensor, int64_
     return INFER_OK;
 }
 
-void infer_safetensors_discard(const safetensors *checkpoint) {
-    const open_checkpoint *self = (const open_checkpoint *)checkpoint;
-    for (size_t i = 0; i < self->n_shards; i++) {
-        const mapped_file *contents = &self->shards[i].contents;
-        infer_file_discard(contents, contents->data, contents->n_bytes);
-    }
+void infer_safetensors_discard(const safetensors *checkpoint, const safetensor *tensor) {
+    const mapped_file *contents = &((const open_checkpoint *)checkpoint)->shards[tensor->shard].contents;
+    infer_file_discard(contents, contents->data, contents->n_bytes);
 }

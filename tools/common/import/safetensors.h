@@ -21,6 +21,7 @@ typedef struct safetensor {
     int64_t n_values;
     const void *data; /* with any alignment */
     size_t n_bytes;
+    size_t shard; /* which of the checkpoint's files holds it */
 } safetensor;
 
 /* The size of a tensor is checked on opening only if its dtype can be read. */
@@ -52,7 +53,8 @@ const safetensor *infer_safetensors_find_part(const safetensors *checkpoint, str
 infer_status infer_safetensors_read(float *out, const safetensor *tensor, int64_t first, int64_t count,
                                     infer_error *error);
 
-/* Gives back the memory of all that has been read so far. It can still be read again. */
-void infer_safetensors_discard(const safetensors *checkpoint);
+/* Gives back the memory of the tensor's whole shard, since the system maps more than is read. It can still be
+ * read again. */
+void infer_safetensors_discard(const safetensors *checkpoint, const safetensor *tensor);
 
 #endif

@@ -314,14 +314,14 @@ static infer_status plan_tensor(tensor_import *self, const expected_tensor *want
         type = source->type;
     }
     const bool is_coded = recipe.packed || recipe.fp8 || recipe.mxfp4_scales || recipe.ternary.source;
-    if (recipe.packed) {
+    if (recipe.packed)
         type = settle_packed_type(&recipe);
-        infer_safetensors_discard(self->checkpoint); /* the scales and zero points have been read */
-    } else if (is_coded) {
+    else if (is_coded)
         type = infer_type_info(recipe.mxfp4_scales ? TYPE_MXFP4 : TYPE_F32);
-    }
 
     *add_tensor(self, wanted, type) = recipe;
+    if (recipe.packed)
+        infer_import_discard(self, self->n_tensors - 1); /* the scales and zero points have been read */
     if (!is_per_expert && !recipe.transforms && !is_coded) {
         self->tensors[self->n_tensors - 1].data = recipe.sources[0]->data;
         self->tensors[self->n_tensors - 1].n_bytes = recipe.sources[0]->n_bytes;
@@ -337,6 +337,8 @@ static bool is_copy(const safetensor *a, const safetensor *b) {
 static infer_status plan_tied_output(tensor_import *self, const expected_tensor *wanted,
                                      const safetensor *copy, const hparams *hp, infer_error *error) {
     mark_used(self, copy);
+    if (copy)
+        infer_safetensors_discard(self->checkpoint, copy); /* it was read only to compare */
     const source_query embedding = {self->prefix, str_from(self->embedding->name + self->prefix.length),
                                     NO_LAYER, ""};
     return wanted->is_required ? plan_tensor(self, wanted, &embedding, 0, hp, error) : INFER_OK;

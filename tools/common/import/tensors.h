@@ -33,6 +33,9 @@ infer_status infer_import_plan_tensors(tensor_import *self, const model_hparams 
 infer_status infer_import_read_rows(float *out, const tensor_import *self, size_t tensor, int64_t first_row,
                                     int64_t n_rows, infer_error *error);
 
+/* As model_source's discard. */
+void infer_import_discard(const tensor_import *self, size_t tensor);
+
 /* Whether a tensor comes from GPTQ or AWQ matrices, and if so their packed_traits. */
 bool infer_import_is_packed(uint32_t *traits, const tensor_import *self, size_t tensor);
 

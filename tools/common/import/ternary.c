@@ -58,7 +58,7 @@ infer_status infer_ternary_open(ternary_matrix *out, const safetensors *checkpoi
     if (!is_latent)
         return read_scale(out, scheme, error);
     TRY(find_mean_magnitude(&out->scale, source, error));
-    infer_safetensors_discard(checkpoint);
+    infer_safetensors_discard(checkpoint, source);
     out->to_level = 1 / out->scale;
     return INFER_OK;
 }
