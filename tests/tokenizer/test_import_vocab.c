@@ -307,10 +307,21 @@ static void test_what_cannot_be_imported_is_named(void **state) {
     }
 }
 
+static const char kimi[] = "{`auto_map`: {`AutoTokenizer`: [`tokenization_kimi.TikTokenTokenizer`, null]}}";
+
+static void test_a_ranked_token_has_at_most_1024_bytes(void **state) {
+    (void)state;
+    test_path folder = new_folder();
+    put_json(&folder, "tokenizer_config.json", kimi);
+    /* 341 times 3 bytes, and then 1 or 2. */
+    str_buffer lines = nest((const char *[5]){"", "YWFh", "YQ== 0\n", "YWFh", "YWE= 1\n"}, 341);
+    put(&folder, "tiktoken.model", lines.data);
+    infer_str_release(&lines);
+    check_refused(&folder, 0, INFER_ERROR_FORMAT, "line 2: expected a token of at most 1024 bytes");
+}
+
 static void test_faults_of_other_files_are_named(void **state) {
     (void)state;
-    static const char kimi[] =
-        "{`auto_map`: {`AutoTokenizer`: [`tokenization_kimi.TikTokenTokenizer`, null]}}";
     static const struct {
         const char *name, *text, *config;
         infer_status status;
@@ -346,6 +357,7 @@ int main(void) {
         cmocka_unit_test(test_chat_templates_in_order_of_precedence),
         cmocka_unit_test(test_what_cannot_be_imported_is_named),
         cmocka_unit_test(test_faults_of_other_files_are_named),
+        cmocka_unit_test(test_a_ranked_token_has_at_most_1024_bytes),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

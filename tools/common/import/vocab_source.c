@@ -79,13 +79,13 @@ enum {
 static bool add_ranked_token(json_t *vocab, str line, json_int_t rank) {
     const char *space = memchr(line.data, ' ', line.length);
     size_t n_digits = space ? (size_t)(space - line.data) : 0;
-    uint8_t bytes[MAX_RANKED_BYTES];
+    uint8_t bytes[MAX_RANKED_BYTES + 2]; /* the decoder wants room for the padding too */
     size_t n_bytes = sizeof bytes;
     struct base64_decode_ctx decoder;
     base64_decode_init(&decoder);
     if (n_digits == 0 || BASE64_DECODE_LENGTH(n_digits) > sizeof bytes || strtoll(space, NULL, 10) != rank ||
         !base64_decode_update(&decoder, &n_bytes, bytes, n_digits, line.data) ||
-        !base64_decode_final(&decoder))
+        !base64_decode_final(&decoder) || n_bytes > MAX_RANKED_BYTES)
         return false;
     char spelling[2 * MAX_RANKED_BYTES + 4];
     size_t length = 0;
@@ -133,8 +133,9 @@ static infer_status read_ranks(json_t *tokenizer, str text, const json_t *config
     json_t *model = json_object_get(tokenizer, "model"), *vocab = json_object_get(model, "vocab");
     for (json_int_t rank = 0; text.length > 0; rank++)
         if (!add_ranked_token(vocab, take_line(&text), rank))
-            return FAIL(error, INFER_ERROR_FORMAT, "line %lld: expected a token in base64 and the rank %lld",
-                        rank + 1, rank);
+            return FAIL(error, INFER_ERROR_FORMAT,
+                        "line %lld: expected a token of at most %d bytes in base64, and the rank %lld",
+                        rank + 1, MAX_RANKED_BYTES, rank);
 
     merger merger = {0};
     bool has_memory = list_merges(json_object_get(model, "merges"), vocab, &merger);
