@@ -154,6 +154,7 @@ class Refusals(AdapterTest):
             ("llama", {**usual, f"{PREFIX}model.norm.weight": [64]}, "model.norm.weight"),
             ("llama", {f"{PREFIX}{q}.lora_B.weight": [64, 2]}, "lora_A.weight: this tensor is missing"),
             ("llama", pair(q, 128, 256), "expected [2, 256], found [2, 128]"),
+            ("llama", {**usual, "a" * 257: [1]}, "over 256 bytes"),
             ("llama", pair(q, 64, 64, 513), "from 1 to 512"),
             ("llama", {**pair(q, 256, 256), **pair(f"other.{q}", 256, 256)}, "adapt the same matrix"),
             ("llama", pair("model.layers.2.self_attn.q_proj", 64, 64), "no such module"),

@@ -391,6 +391,27 @@ static void a_forged_length_takes_no_more_memory_than_the_file_has_bytes(void **
     infer_model_free(model);
 }
 
+static void a_file_has_no_more_caches_than_are_kept(void **state) {
+    (void)state;
+    infer_model *model = load_tiny_model("qwen3");
+    infer_engine *engine = create_engine(model, (infer_engine_options){0});
+    run_request(engine, make_request(0, 2, 1));
+    str_buffer saved = save(engine);
+
+    uint64_t start[8]; /* a preamble, its checksum, the header that ends in the count, and its checksum */
+    memcpy(start, saved.data, sizeof start);
+    for (start[6] = 256; start[6] <= 257; start[6]++) {
+        start[7] = infer_hash(infer_hash(start[2], &start[2], sizeof *start), &start[3], 4 * sizeof *start);
+        infer_error error;
+        assert_int_equal(load(engine, &(str_buffer){.data = (char *)start, .length = sizeof start}, &error),
+                         INFER_ERROR_FORMAT);
+        assert_contains(error.message, start[6] == 256 ? "cut short" : "counts are impossible");
+    }
+    infer_str_release(&saved);
+    infer_engine_free(engine);
+    infer_model_free(model);
+}
+
 /* Files of version 1 hold these hashes. If one changes, every such file goes stale. */
 static void the_hashes_in_saved_caches_stay_as_they_are(void **state) {
     (void)state;
@@ -681,6 +702,7 @@ int main(void) {
         cmocka_unit_test(an_eviction_spares_the_prefix_that_it_started_from),
         cmocka_unit_test(a_saved_cache_serves_only_its_model_and_settings),
         cmocka_unit_test(a_forged_length_takes_no_more_memory_than_the_file_has_bytes),
+        cmocka_unit_test(a_file_has_no_more_caches_than_are_kept),
         cmocka_unit_test(the_hashes_in_saved_caches_stay_as_they_are),
         cmocka_unit_test(eviction_frees_pages_and_a_cap_holds_throughout),
         cmocka_unit_test(a_prompt_that_is_admitted_has_room_for_its_replay),

@@ -209,6 +209,9 @@ class Connections(OneFileTest):
         self.assertEqual(other.requests, [])
         bare = {"HF_ENDPOINT": self.hub.url.removeprefix("http://")}
         self.assert_error(self.resolve("user/other", env=bare), "HF_ENDPOINT", "https://")
+        for name, start in [("HF_ENDPOINT", other.url), ("HF_HUB_CACHE", self.cache)]:
+            self.assert_error(self.resolve(REPO, env={name: f"{start}/".ljust(2048, "a")}), name)
+        self.assertEqual(other.requests, [])
 
     @unittest.skipUnless(shutil.which("openssl"), "needs openssl to make a certificate")
     def test_certificates(self) -> None:

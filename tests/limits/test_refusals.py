@@ -34,6 +34,13 @@ class LimitTest(InferTest):
         ]:
             self.assert_error(infer("inspect", model.save(self.scratch / "a.gguf")), words)
 
+    def test_all_special_tokens(self) -> None:
+        tokens = [f"{i:x} ".ljust(1024, "a") for i in range(2**14 + 100)]
+        keys = {"model": "llama", "tokens": tokens, "token_type": [3] * len(tokens)}
+        model = Model({"general.architecture": "llama"} | {f"tokenizer.ggml.{k}": v for k, v in keys.items()})
+        result = infer("tokenize", "-m", model.save(self.scratch / "a.gguf"), "-p", "a")
+        self.assert_error(result, "special token", f"{2**24} in all")
+
     def test_shapes_of_a_model(self) -> None:
         for name, key, limit in [
             ("llama", "block_count", 1024),

@@ -195,6 +195,8 @@ class BadFiles(ImatrixTest):
             self.assert_refused(self.write("damaged", whole[:n_bytes]), "cut short")
         self.assert_refused(self.write("damaged", whole + b"more"), "4 bytes follow")
         self.assert_refused(self.write("damaged", struct.pack("<ii", 1, -5)), "a count of -5")
+        self.assert_refused(self.write("damaged", struct.pack("<i", 2**16) + whole[4:]), "damaged: ")
+        self.assert_refused(self.write("damaged", struct.pack("<i", 2**16 + 1) + whole[4:]), "not a GGUF")
 
     def test_other_kinds_of_file(self) -> None:
         self.assert_refused(self.source, "is not an importance matrix")
