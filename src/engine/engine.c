@@ -389,7 +389,10 @@ infer_status infer_engine_measure_peak_rates(infer_peak_rates *out, const infer_
         return FAIL(error, INFER_ERROR_ARGUMENT, "the model has no device %zu", index);
     const backend *device = devices->all[index].backend;
     device_limits found;
-    if (!device->measure_limits(device, &found, engine->stats.n_threads))
+    const fenv_t host_mode = enter_default_mode();
+    const bool is_measured = device->measure_limits(device, &found, engine->stats.n_threads);
+    fesetenv(&host_mode);
+    if (!is_measured)
         return FAIL_MEMORY(error, "measuring the memory bandwidth");
     limits =
         (infer_peak_rates){sizeof limits, found.bytes_per_second, found.macs_per_second[ARITHMETIC_INTEGER],

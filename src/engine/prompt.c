@@ -1,4 +1,5 @@
 /* A text, a pair of them or a conversation, with its tokens and what it tells of its reply. */
+#include "base/float_mode.h"
 #include "engine/grammar.h"
 #include "engine/model.h"
 #include "engine/options.h"
@@ -330,9 +331,12 @@ infer_status infer_prompt_from_chat(infer_prompt **out, const infer_model *model
 
     rendered_chat rendered;
     reply_rules rules;
-    TRY(infer_rules_render(&rules, &rendered, &model->chat, &full, model->allocator, error));
+    const fenv_t host_mode = enter_default_mode(); /* must not sway how numbers are read and spelled */
+    infer_status status = infer_rules_render(&rules, &rendered, &model->chat, &full, model->allocator, error);
+    fesetenv(&host_mode);
+    TRY(status);
     encode_options options = {true, true, rendered.from_template, most_counted(model, text_flags)};
-    infer_status status = make_prompt(out, model, rendered.text, rendered.length, &options, error);
+    status = make_prompt(out, model, rendered.text, rendered.length, &options, error);
     infer_release(model->allocator, rendered.from_template);
     if (status == INFER_OK)
         (*out)->rules = rules;

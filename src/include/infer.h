@@ -11,7 +11,8 @@
  * - An object returned through `out` is the caller's to free. On failure `*out` is NULL. The free functions
  *   accept NULL. Pointers from getters are borrowed. Inputs are copied unless their comment says otherwise.
  * - Callbacks run on the thread that called the library, and must return, without throwing or jumping out.
- * - The host's floating-point mode changes no result, and is as it was when a call returns.
+ * - The host's floating-point mode changes no result, and is as it was when a call returns. Callbacks
+ *   may run in the default mode.
  * - A count of threads may be lowered to what can run at once.
  * - On a processor with AMX, loading a model asks Linux for that unit, for the whole process and for good.
  *   From then on, sigaltstack needs sysconf(_SC_MINSIGSTKSZ) bytes. An `isa` of "avx512" avoids this.
@@ -19,11 +20,14 @@
  *
  * Later versions keep what is here working, and only add to it. docs/api.md has the promise in full.
  * - A struct that starts with `size` may grow at its end. The others are final.
- * - In one that the host fills, `size` must be its sizeof, zero means default in every other field, and a
- *   NULL pointer to options means all defaults. A default that decides only speed or memory may be retuned.
+ * - In one that the host fills, `size` is its sizeof, or the offset of a field to stop before, if that is a
+ *   multiple of 8. Zero means default in every other field, and a NULL pointer to options means all defaults.
+ *   A default that decides only speed or memory may be retuned.
  * - In one that the library owns, `size` tells a host with a newer header which fields are there.
  * - `reserved` fields, and `flags` that have no constants yet, must be 0. A field, flag or constant that the
- *   library in use does not know is refused with INFER_ERROR_UNSUPPORTED.
+ *   library in use does not know is refused with INFER_ERROR_UNSUPPORTED. An unknown name in a string, or a
+ *   number out of range, is INFER_ERROR_ARGUMENT.
+ * - The INFER_MAX_* stay as they are, though a later library may accept more.
  * - The library may give new constants. Take an unknown status as a failure and an unknown finish reason as
  *   an end, and pass over an event or a delta of an unknown kind. */
 #ifndef INFER_H
@@ -160,8 +164,8 @@ typedef struct infer_model_options {
 INFER_API infer_status infer_model_load(infer_model **out, const char *path,
                                         const infer_model_options *options, infer_error *error);
 
-/* Refuses, as loading and infer_engine_create would, what is wrong with the options and their engine_options
- * whatever the model is. It opens no file or device, so a host can ask before it fetches one. */
+/* Refuses values and combinations, in the options and their engine_options, that suit no model. It opens no
+ * file or device, so a host can ask before it fetches one. `isa` and `overrides` are left to loading. */
 INFER_API infer_status infer_model_check_options(const infer_model_options *options, infer_error *error);
 
 /* Free the model's engines, prompts, reply parsers, grammars and adapters first. */
@@ -718,11 +722,12 @@ typedef size_t infer_read_fn(void *user, void *bytes, size_t n_bytes);
 INFER_API infer_status infer_engine_save_cache(infer_engine *engine, infer_write_fn *write, void *user,
                                                uint32_t flags, infer_error *error);
 
-/* Adds saved caches to those that the engine keeps, or on failure none. INFER_ERROR_FORMAT means that they
- * are damaged, or were made by another model or with other options on which logits depend, or by this version
- * on another kernel layer or GPU. INFER_ERROR_UNSUPPORTED means that the bytes are something else, or in a
- * later format. Another version's caches are taken from any device, and bring that version's last bits with
- * them. */
+/* Adds saved caches to those that the engine keeps, or on failure none; either way it may drop kept ones to
+ * make room. Another version's are taken from any device, and bring that version's last bits with them.
+ * - INFER_ERROR_FORMAT: they are damaged, or were made by another model, with other options on which logits
+ *   depend, or by this version on another kernel layer or GPU.
+ * - INFER_ERROR_CONTEXT, INFER_ERROR_MEMORY: one is longer than the context, or they exceed max_cache_bytes.
+ * - INFER_ERROR_UNSUPPORTED: the bytes are something else, or in a later format. */
 INFER_API infer_status infer_engine_load_cache(infer_engine *engine, infer_read_fn *read, void *user,
                                                uint32_t flags, infer_error *error);
 

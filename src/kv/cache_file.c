@@ -305,7 +305,7 @@ static infer_status read_cache(loader *l) {
         return fail_damaged(c, "its counts are impossible");
     const int32_t length = header.history.length;
     if (length - header.history.shift > l->bounds.context_length)
-        return FAIL(c->error, INFER_ERROR_FORMAT, "the saved cache has %d tokens, but the context holds %d",
+        return FAIL(c->error, INFER_ERROR_CONTEXT, "the saved cache has %d tokens, but the context holds %d",
                     length, l->bounds.context_length);
 
     infer_token *tokens = NULL;

@@ -62,6 +62,13 @@ class PromptCache(InferTest):
             self.assertEqual(self.cached(note="damaged.*replaced"), 0)
             self.assertEqual(self.path.read_bytes(), sound)
 
+    def test_a_file_that_exceeds_the_context_is_left_alone(self) -> None:
+        self.cached()
+        sound = self.path.read_bytes()
+        done = self.infer("-m", PLAIN, "-p", "Hi", "-n", 1, "-c", 16, "--prompt-cache", self.path)
+        self.assertRegex(done.stderr, "the context holds 16.*left as it is")
+        self.assertEqual(self.path.read_bytes(), sound)
+
     def test_other_files_are_left_alone(self) -> None:
         self.path.write_text("My only copy of these notes")
         self.assertEqual(self.cached(note="not a cache that infer saved.*left as it is"), 0)

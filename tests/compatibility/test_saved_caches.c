@@ -11,8 +11,8 @@
 
 enum {
     WRITING_RELEASE = 1000000,
-    MAX_TOKENS = 256,
-    N_QUESTION = 3,
+    CONTEXT = 256,
+    MAX_TOKENS = 384,
     BRANCH_AT = 40
 };
 
@@ -31,8 +31,8 @@ static const saved_case cases[] = {
     {"adapters", "plain", 20, .has_adapters = true},
     {"masks", "w4a4", 20, .mlp_sparsity = 0.33f},
     {"evicted", "plain", 140, {.eviction_policy = "auto", .budget_share = 0.4f}},
-    {"tallied", "plain", 160, {.eviction_policy = "fastgen", .budget_tokens = 128}},
-    {"renumbered", "plain", 200, {.budget_tokens = 64, .flags = INFER_ENGINE_ENDLESS}},
+    {"tallied", "plain", 96, {.eviction_policy = "auto", .budget_tokens = 128}},
+    {"renumbered", "plain", 300, {.budget_tokens = 64, .flags = INFER_ENGINE_ENDLESS}},
     {"window", "gemma3", 70},
     {"recurrent", "qwen35", 10},
     {"latent", "deepseek2", 40, {.key_type = INFER_CACHE_Q8_0}},
@@ -81,7 +81,7 @@ static test_path stored_path(const char *name, const char *suffix) {
 /* No activation is rounded, so that the kernel layers agree closely. */
 static host open_host(const saved_case *c, const char *isa, const char *devices) {
     const infer_model_options options = {
-        .isa = isa, .context_length = MAX_TOKENS, .mlp_sparsity = c->mlp_sparsity, .devices = devices};
+        .isa = isa, .context_length = CONTEXT, .mlp_sparsity = c->mlp_sparsity, .devices = devices};
     host h = {c, load_model(stored_path(c->model, "gguf").text, options)};
     infer_error error;
     if (c->has_adapters)
@@ -104,7 +104,8 @@ static int32_t read_text(float *logits, const host *h, bool is_branch) {
     infer_token tokens[MAX_TOKENS];
     for (int32_t i = 0; i < MAX_TOKENS; i++)
         tokens[i] = (i * i * 5 + i * 17 + (is_branch && i >= BRANCH_AT)) % 277;
-    const int32_t n_tokens = h->c->n_tokens + (logits ? N_QUESTION : 0);
+    const int32_t n_question = h->c->engine.budget_tokens ? 40 : 3; /* past the next eviction */
+    const int32_t n_tokens = h->c->n_tokens + (logits ? n_question : 0);
     const infer_request request = {
         sizeof request,
         tokens,
@@ -195,6 +196,22 @@ static void their_own_release_continues_them(void **state) {
         expect_continuation(&cases[i], "generic", "none");
 }
 
+/* Of the first cache in a file without bases. */
+static kv_history stored_history(const char *name) {
+    kv_history history;
+    str_buffer saved = read_file(stored_path(name, "cache").text);
+    memcpy(&history, saved.data + 72, sizeof history);
+    infer_str_release(&saved);
+    return history;
+}
+
+static void they_hold_what_they_are_named_for(void **state) {
+    (void)state;
+    assert_true(stored_history("evicted").evicted_at > 0);
+    assert_true(stored_history("tallied").n_tallied > 0 && stored_history("tallied").evicted_at == 0);
+    assert_true(stored_history("renumbered").shift > 0);
+}
+
 static void their_own_release_keeps_to_their_kernels(void **state) {
     (void)state;
     if (cpu_best_layer(NULL) == cpu_best_layer("generic"))
@@ -266,6 +283,7 @@ int main(int argc, char **argv) {
     }
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_setup(their_own_release_continues_them, play_the_writing_release),
+        cmocka_unit_test(they_hold_what_they_are_named_for),
         cmocka_unit_test_setup(their_own_release_keeps_to_their_kernels, play_the_writing_release),
         cmocka_unit_test_setup(a_later_release_continues_them_on_any_layer, play_the_writing_release),
         cmocka_unit_test_setup(a_later_release_may_fit_other_bases, play_the_writing_release),

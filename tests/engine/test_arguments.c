@@ -1,4 +1,5 @@
 /* What infer.h does with its arguments: struct sizes, NULLs, ranges, prompts and loading. */
+#include <fenv.h>
 #include <stdio.h>
 
 #include "base/memory.h"
@@ -259,6 +260,23 @@ static void a_control_token_in_a_message_stays_text(void **state) {
     }
 }
 
+static void the_rounding_mode_does_not_reach_a_template(void **state) {
+    (void)state;
+    const char source[] = "{{ x|tojson }}", variables[] = "{\"x\": 0.7}";
+    const infer_chat chat = {sizeof chat,          .messages = &(infer_message){"user", "", 0},
+                             .n_messages = 1,      .variables_json = variables,
+                             sizeof variables - 1, source,
+                             sizeof source - 1};
+    infer_prompt *prompt;
+    assert_int_equal(fesetround(FE_UPWARD), 0);
+    const infer_status status = infer_prompt_from_chat(&prompt, model, &chat, &error);
+    assert_int_equal(fegetround(), FE_UPWARD);
+    assert_int_equal(fesetround(FE_TONEAREST), 0);
+    assert_ok(status, error);
+    assert_string_equal(infer_prompt_text(NULL, prompt), "0.7");
+    infer_prompt_free(prompt);
+}
+
 static void a_vocabulary_alone_makes_no_engine(void **state) {
     (void)state;
     infer_model *vocabulary = load_model(tiny_model_path("llama").text,
@@ -322,6 +340,7 @@ int main(void) {
         cmocka_unit_test(options_out_of_range_are_named),
         cmocka_unit_test(requests_out_of_range_are_named),
         cmocka_unit_test(a_control_token_in_a_message_stays_text),
+        cmocka_unit_test(the_rounding_mode_does_not_reach_a_template),
         cmocka_unit_test(a_vocabulary_alone_makes_no_engine),
         cmocka_unit_test(a_file_can_advise_sampling_or_turn_a_stage_off),
         cmocka_unit_test(progress_rises_to_one_and_can_cancel),

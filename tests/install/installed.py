@@ -19,7 +19,7 @@ from support.programs import BUILD_DIR, REPOSITORY, TIMEOUT_SECONDS, Argument
 CC = os.environ.get("CC", "cc")
 CMAKE = os.environ.get("CMAKE", "cmake")
 LIBDIR = os.environ.get("INFER_LIBDIR", "lib")
-VERSION = re.findall(r'#define INFER_VERSION "(.*)"', (REPOSITORY / "src/include/infer.h").read_text())[0]
+VERSION = re.findall(r'#define INFER_VERSION +"(.*)"', (REPOSITORY / "src/include/infer.h").read_text())[0]
 PROMPT = "hello"
 PYTHON_EXAMPLE = (sys.executable, REPOSITORY / "examples/generate.py")
 

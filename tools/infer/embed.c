@@ -165,7 +165,7 @@ static infer_status embed(void *state, model_flags *model, infer_error *error) {
     const bool ranks = named ? named == INFER_POOLING_RANK
                              : infer_usual_output(model->path, &model->overrides) == INFER_OUTPUT_SCORES;
     TRY(texts_open(&e->batch, model, ranks ? INFER_OUTPUT_SCORES : INFER_OUTPUT_EMBEDDINGS, error));
-    e->chosen = named ? named : (infer_pooling)infer_model_get_info(e->batch.model)->pooling;
+    e->chosen = named ? named : infer_model_get_info(e->batch.model)->pooling;
     if (!(e->results = infer_alloc(NULL, e->batch.n_texts, sizeof *e->results)))
         return FAIL_MEMORY(error, "the embeddings");
 

@@ -36,7 +36,7 @@ infer_status prompt_cache_load(prompt_cache *cache, infer_engine *engine, infer_
     const infer_status outcome = read_file(cache->path, engine, error);
     if (outcome == INFER_ERROR_DEVICE)
         return outcome;
-    cache->is_read_only |= outcome == INFER_ERROR_UNSUPPORTED || outcome == INFER_ERROR_IO;
+    cache->is_read_only |= outcome != INFER_OK && outcome != INFER_ERROR_FORMAT;
     if (outcome != INFER_OK)
         output_note("%s: %s; the prompt is recomputed, and the file %s", cache->path, error->message,
                     cache->is_read_only ? "left as it is" : "replaced");

@@ -120,11 +120,15 @@ static infer_status resume(size_t *next_op, calibrator *c, infer_error *error) {
     uint64_t fingerprint;
     journal_finding finding;
     TRY(take_fingerprint(&fingerprint, c->conversion, c->text, error));
+    /* The journal numbers ops and values as this release's graph does. */
+    const uint64_t counts[] = {c->model->graph->n_ops, c->model->graph->n_values};
+    fingerprint = infer_journal_hash(fingerprint, counts, sizeof counts);
     TRY(infer_journal_resume(&finding, next_op, c->journal, fingerprint, c->streams, N_STREAMS, error));
     if (finding == JOURNAL_RESUMED)
         infer_convert_inform(options, "resuming the interrupted calibration");
     else if (finding == JOURNAL_FOREIGN)
-        infer_convert_warn(options, "%s was for another model, text or type; starting again", folder);
+        infer_convert_warn(
+            options, "%s was for another model, text or type, or by another method; starting again", folder);
     else if (finding == JOURNAL_DAMAGED)
         infer_convert_warn(options, "%s is damaged; starting again", folder);
     return INFER_OK;

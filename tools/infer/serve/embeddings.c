@@ -36,7 +36,7 @@ static infer_status begin_batch(exchange *x, const json_t *request, infer_error 
     TRY(exchange_choose_model(x, request, error));
     TRY(exchange_allocate(&x->state, x, 1, sizeof(batch), error));
     ((batch *)x->state)->request =
-        (infer_embedding_request){sizeof(infer_embedding_request), .pooling = (int32_t)x->service->pooling};
+        (infer_embedding_request){sizeof(infer_embedding_request), .pooling = x->service->pooling};
     return INFER_OK;
 }
 

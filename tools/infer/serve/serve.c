@@ -147,7 +147,7 @@ static infer_status load(serving *s, model_flags *model, infer_error *error) {
                                        s->holds_adapters_back};
     TRY(adapters_name(&service->adapters, service->name, error));
     service->start_time = time(NULL);
-    service->pooling = s->pooling ? named_pooling(s->pooling) : (infer_pooling)service->info->pooling;
+    service->pooling = s->pooling ? named_pooling(s->pooling) : service->info->pooling;
     service->has_seed = s->sampling.seed >= 0;
     TRY(sampling_flags_apply(&service->sampling, &s->sampling, service->model, error));
     TRY(create_engine(s, model, error));
