@@ -42,8 +42,9 @@ fi
 MPI_PACKAGES=("libopenmpi-dev command mpicc" "openmpi-bin command mpirun" "iproute2 command ip")
 # For the server's chat page.
 BROWSER_PACKAGES=("chromium-headless-shell command chromium-headless-shell")
-# Only CI installs these. Without them, the tests of the .deb, the man pages and the completions are skipped.
+# Only CI installs these. Without them, the tests of the ABI, the .deb, the man pages and the completions are skipped.
 PACKAGING_PACKAGES=(
+    "abigail-tools command abidiff"
     "dpkg-dev command dpkg-shlibdeps"
     "file command file"
     "fish command fish"
