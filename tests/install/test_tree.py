@@ -34,7 +34,7 @@ class TreeTest(InstalledTest):
 
     def test_the_shared_library_is_versioned_and_keeps_to_its_prefix(self) -> None:
         library = self.libraries / "libinfer.so"
-        self.assertRegex(output("readelf", "--dynamic", library), r"\(SONAME\).*\[libinfer\.so\.0\]")
+        self.assertRegex(output("readelf", "--dynamic", library), r"\(SONAME\).*\[libinfer\.so\.1\]")
         names = output("nm", "--dynamic", "--defined-only", "--format=posix", library).splitlines()
         self.assertEqual({name.split("_")[0] for name in names}, {"infer"})
 
