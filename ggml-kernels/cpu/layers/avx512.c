@@ -66,6 +66,12 @@ static void paired_gemm_bf16(float *sums, const panel_layout *layout, const void
                   multiply_bf16(sums + t * SUMS_STRIDE, copies, inputs + t, first_block, n_blocks, 2, size))
 }
 
+enum {
+    MIN_COPYING_TOKENS = 32 /* an estimate of how many repay the copy */
+};
+
+_Static_assert(BF16_CHUNK_COLS / GROUP_COLS * BF16_GROUP_BYTES <= MAX_EXPANDED_BYTES, "a chunk must fit");
+
 /* Panels are multiplied as they are, but those of a pair must lie side by side. */
 static void copy_bf16(void *copy, const panel_layout *layout, const uint8_t *blocks, int32_t n_blocks) {
     for (intptr_t at = 0; at < (intptr_t)n_blocks * layout->block_bytes; at += LINE_BYTES) {
@@ -87,7 +93,7 @@ static const matmul_kernel bf16_pairs = {.name = "bf16_avx512",
                                          .input_cols = GROUP_COLS,
                                          .input_bytes = BF16_INPUT_BYTES,
                                          .chunk_cols = BF16_CHUNK_COLS,
-                                         .min_tokens = 32,
+                                         .min_tokens = MIN_COPYING_TOKENS,
                                          .expand = copy_bf16,
                                          .gemm = gemm_bf16,
                                          .paired_gemm = paired_gemm_bf16};
