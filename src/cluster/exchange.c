@@ -39,7 +39,7 @@ static void start_move(infer_cluster *c, const column_move *move, float *out, fl
     }
     const parcel kept = cut(before, after.columns, rank, false),
                  place = cut(after, before.columns, rank, true);
-    for (size_t row = 0; row < (size_t)kept.n_rows; row++)
+    for (size_t row = 0; kept.data && place.data && row < (size_t)kept.n_rows; row++)
         memcpy((char *)place.data + row * place.stride_bytes, (char *)kept.data + row * kept.stride_bytes,
                (size_t)kept.row_bytes);
 }

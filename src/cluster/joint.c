@@ -287,6 +287,8 @@ void infer_joint_read_step(step_batch *out, followed_program *f, const model_sha
         infer_cluster_fail(c, "rank %d is out of memory for a step", c->info.rank);
         return;
     }
+    if (!f->room) /* the header was lost */
+        return;
     step_room room = lay_out(f->room, &header, share->n_layers);
     *out = (step_batch){.n_rows = sent->n_rows,
                         .n_selected = sent->n_selected,

@@ -49,6 +49,8 @@ static transport_fault describe(mpi_transport *t, int code) {
     return MPI_Error_string(code, t->fault, &length) == MPI_SUCCESS ? t->fault : "MPI failed";
 }
 
+/* NOLINTBEGIN(clang-analyzer-optin.mpi.MPI-Checker): it knows of MPI_Wait, but not of MPI_Test */
+
 static int start(mpi_transport *t, const parcel *p, int count, MPI_Datatype type) {
     posting *next = &t->postings[t->n_posted];
     next->peer = p->peer;
@@ -108,6 +110,8 @@ static void abandon(transport *self, const char reason[ALERT_BYTES]) {
             MPI_Request_free(request);
     }
 }
+
+/* NOLINTEND(clang-analyzer-optin.mpi.MPI-Checker) */
 
 static bool was_abandoned(transport *self, char reason[ALERT_BYTES]) {
     const mpi_transport *t = (mpi_transport *)self;

@@ -22,7 +22,7 @@ typedef struct adapter_order {
 infer_status infer_spread_check_options(const infer_model_options *options, infer_error *error);
 
 /* What each rank does for ORDER_LOAD_MODEL. All get the same status. */
-infer_status infer_spread_load_share(infer_model **out, const char *path, const infer_model_options *options,
+infer_status infer_spread_load_share(infer_model **out, const char *path, const infer_model_options *given,
                                      infer_error *error);
 
 /* ---- The leader's orders ---- */

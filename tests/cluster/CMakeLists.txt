@@ -4,9 +4,10 @@ target_include_directories(test-sockets PRIVATE ${PROJECT_SOURCE_DIR}/src)
 
 infer_add_test(cluster_api test_api.c LIBRARIES test_host)
 add_dependencies(test_cluster_api test-sockets)
+add_test(NAME cluster_allocations COMMAND test_cluster_api --sweep)
 infer_add_script_test(cluster_bits test_bits.py)
 infer_add_script_test(cluster_failures test_failures.py)
-set(suites cluster_api cluster_bits cluster_failures)
+set(suites cluster_api cluster_allocations cluster_bits cluster_failures)
 set_property(TEST ${suites} APPEND PROPERTY ENVIRONMENT INFER_MPI_PLUGIN=$<TARGET_FILE:test-sockets>)
 
 # MPI itself leaks, and its threads are hidden from the sanitizers.

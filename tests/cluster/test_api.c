@@ -291,7 +291,7 @@ static void test_a_follower_runs_out_of_memory(void **state) {
     sweep_rank(1);
 }
 
-int main(void) {
+int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_arguments),
         cmocka_unit_test(test_a_cluster_outlasts_its_models_and_their_failures),
@@ -299,8 +299,11 @@ int main(void) {
         cmocka_unit_test(test_no_rank_keeps_the_file_beside_its_share),
         cmocka_unit_test(test_a_rank_leaves_without_following),
         cmocka_unit_test(test_engines_on_several_threads),
+    };
+    const struct CMUnitTest sweeps[] = {
         cmocka_unit_test(test_the_leader_runs_out_of_memory),
         cmocka_unit_test(test_a_follower_runs_out_of_memory),
     };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    return argc > 1 && strcmp(argv[1], "--sweep") == 0 ? cmocka_run_group_tests(sweeps, NULL, NULL)
+                                                       : cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -122,7 +122,8 @@ void infer_cpu_experts(worker *w, const op *node) {
     for (int32_t i = first; i < end; i++)
         work.products[i] = infer_cpu_product(w, steps[i]);
     const size_t n_jobs = (size_t)w->n_rows * (size_t)n_used;
-    const size_t width = (size_t)(has_up ? work.products[UP].rows->n_rows : work.products[DOWN].rows->n_cols);
+    const size_t width =
+        (size_t)(has_up ? work.products[UP].rows->n_rows : value_width(w, node->inputs[0]) / n_used);
     work.tile = infer_cpu_take_tile(w, work.products + first, end - first);
     work.inputs = infer_cpu_take_inputs(w, &w->shared, work.products, DOWN - first, (size_t)w->n_rows);
     work.hidden_inputs = infer_cpu_take_inputs(w, &w->shared, &work.products[DOWN], end - DOWN, n_jobs);
