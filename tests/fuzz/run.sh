@@ -63,7 +63,7 @@ fuzz() {
     fi
 }
 
-install_packages "${BUILD_PACKAGES[@]}" "${TEST_PACKAGES[@]}" "${CLANG_PACKAGES[@]}"
+install_packages "${BUILD_PACKAGES[@]}" "${TEST_PACKAGES[@]}" "${LINT_PACKAGES[@]}"
 cmake -S "$root" -B "$build" --log-level=WARNING -DCMAKE_RULE_MESSAGES=OFF -DCMAKE_BUILD_TYPE=None \
     -DCMAKE_C_COMPILER="clang-$LLVM_VERSION" -DCMAKE_C_FLAGS='-O1 -g1 -DINFER_KEEP_LOOPS' -DINFER_FUZZ=ON \
     -DINFER_SANITIZE=address,undefined -DINFER_GENERIC_LAYER_ONLY=ON -DINFER_BUILD_TESTS=ON -DINFER_CUDA=OFF \
