@@ -151,7 +151,7 @@ static void assert_keys_survive_writing(const gguf_file *file) {
     assert_ok(infer_gguf_writer_create(&writer, fuzz_allocator, &error), error);
     for (size_t i = 0; i < file->n_entries; i++)
         infer_gguf_set_entry(writer, &file->entries[i]);
-    if (succeeded(infer_gguf_write_header(writer, infer_gguf_sink_buffer, &bytes, &error), &error)) {
+    if (succeeded(infer_gguf_write_header(writer, append_to_small_file, &bytes, &error), &error)) {
         gguf_file *copy;
         assert_ok(infer_gguf_open_bytes(&copy, bytes.data, bytes.length, fuzz_allocator, &error), error);
         assert_int_equal(copy->n_entries, file->n_entries);

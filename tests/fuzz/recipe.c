@@ -2,8 +2,6 @@
 
 #include <stdlib.h>
 
-#include "gguf/writer.h"
-
 enum {
     MAX_DATA_BYTES = 256 << 10,
     MAX_TENSORS = 256
@@ -97,19 +95,22 @@ static bool is_small(const gguf_tensor *tensors, size_t n_tensors) {
     return n_bytes <= MAX_DATA_BYTES;
 }
 
-static bool write_all(str_buffer *out, const kitchen *k, uint8_t filler) {
-    infer_error error = {0};
+infer_status append_to_small_file(void *buffer, const void *bytes, size_t n_bytes, infer_error *error) {
+    if (((str_buffer *)buffer)->length + n_bytes > 2 * (size_t)MAX_DATA_BYTES)
+        return FAIL(error, INFER_ERROR_IO, "the file is too large to fuzz with");
+    return infer_gguf_sink_buffer(buffer, bytes, n_bytes, error);
+}
+
+static infer_status write_all(str_buffer *out, const kitchen *k, uint8_t filler, infer_error *error) {
     size_t n_tensors;
     const gguf_tensor *tensors = infer_gguf_writer_tensors(&n_tensors, k->writer);
-    if (!is_small(tensors, n_tensors) ||
-        !succeeded(infer_gguf_write_header(k->writer, infer_gguf_sink_buffer, out, &error), &error))
-        return false;
-    for (size_t i = 0; i < n_tensors; i++) {
-        const void *data = make_data(&tensors[i], k->values[i], filler);
-        assert_ok(infer_gguf_write_data(k->writer, data, tensors[i].n_bytes, &error), error);
-    }
-    assert_ok(infer_gguf_write_end(k->writer, &error), error);
-    return true;
+    if (!is_small(tensors, n_tensors))
+        return FAIL(error, INFER_ERROR_IO, "the tensors are too large to fuzz with");
+    TRY(infer_gguf_write_header(k->writer, append_to_small_file, out, error));
+    for (size_t i = 0; i < n_tensors; i++)
+        TRY(infer_gguf_write_data(k->writer, make_data(&tensors[i], k->values[i], filler), tensors[i].n_bytes,
+                                  error));
+    return infer_gguf_write_end(k->writer, error);
 }
 
 test_path cook_file(const char *name, str text, uint8_t filler) {
@@ -124,7 +125,7 @@ test_path cook_file(const char *name, str text, uint8_t filler) {
             add_tensor(&k, subject, infer_type_named(type_name), fields);
     }
     str_buffer file = {0};
-    const bool is_written = write_all(&file, &k, filler);
+    const bool is_written = succeeded(write_all(&file, &k, filler, &error), &error);
     const test_path path = put_file(name, is_written ? (str){file.data, file.length} : str_from(""));
     infer_str_release(&file);
     infer_gguf_writer_free(k.writer);

@@ -12,6 +12,11 @@
 
 #include "fuzz/harness.h"
 
+#include "gguf/writer.h"
+
+/* A sink whose `user` is a str_buffer. It fails before a large alignment can fill the memory with padding. */
+gguf_sink_fn append_to_small_file;
+
 /* Writes a scratch file: the one that `text` describes if it is a recipe, and else the text itself. A
  * `filler` that is not 0 takes the place of the noise. */
 test_path cook_file(const char *name, str text, uint8_t filler);
