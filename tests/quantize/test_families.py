@@ -21,7 +21,8 @@ FAMILIES = ("qwen2moe", "gemma4-shared", "gemma4-experts", "gpt-oss-mxfp4", "dee
 
 class Decoders(TextTest):
     def test_calibration_helps_and_reports_the_engines_figures(self) -> None:
-        other, imatrix = self.write("other.txt", digits(2, seed=2)), self.scratch / "imatrix.gguf"
+        # Enough text that the gain is several standard errors, since each kernel layer rounds in its own way.
+        other, imatrix = self.write("other.txt", digits(16, seed=2)), self.scratch / "imatrix.gguf"
         for name in FAMILIES:
             with self.subTest(name):
                 self.source = self.as_gguf(self.checkpoint(name))
