@@ -22,7 +22,7 @@ enum {
     MAX_DIGITS = HAS_DOT_PRODUCT ? 1 : 2,
     FOLDED_ZERO = DOT_IS_SIGNED ? 0 : 128, /* of operands into which an integer scale has been multiplied */
     /* Without a dot product, there are two operations for each load anyway. */
-    CHAIN_PANELS = HAS_DOT_PRODUCT ? TILE_PANELS : 1
+    CHAIN_PANELS = HAS_DOT_PRODUCT ? TILE_PANELS : 1 /* NOLINT(bugprone-branch-clone): both may be 1 */
 };
 
 /* ---- How a shape is multiplied ---- */
