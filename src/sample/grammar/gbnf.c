@@ -255,14 +255,14 @@ static grammar_node find_root(reader *r) {
 grammar_node infer_grammar_gbnf(grammar_builder *b, str source) {
     if (has_failed(b))
         return GRAMMAR_NOTHING;
+    source = str_without_bom(source);
     reader r = {{b, source.data, source.data + source.length}, .names = {{b->allocator}}};
-    const char *start = source.data + (take(&r.in, "\xEF\xBB\xBF") ? 3 : 0);
     skip_space(&r, true);
     while (has_more(&r.in))
         read_rule(&r);
     check_defined(&r);
     if (has_failed(b))
-        name_place(&b->error, start, r.in.at);
+        name_place(&b->error, source.data, r.in.at);
     const grammar_node root = find_root(&r);
     infer_interner_release(&r.names);
     infer_release(b->allocator, r.rules);

@@ -23,9 +23,7 @@ static value convert(jinja *j, json_t *json, origin from) {
         for (size_t i = 0; i < json_array_size(json); i++)
             infer_jinja_push(j, v.list, convert(j, json_array_get(json, i), from));
         break;
-    case JSON_STRING:
-        return string_value(
-            infer_jinja_string(j, (str){json_string_value(json), json_string_length(json)}, from));
+    case JSON_STRING: return string_value(infer_jinja_string(j, string_of(json), from));
     case JSON_INTEGER: v = integer_value(json_integer_value(json)); break;
     case JSON_REAL: v = float_value(json_real_value(json)); break;
     case JSON_TRUE:

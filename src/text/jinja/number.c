@@ -21,7 +21,7 @@ static int digit_value(char c) {
 }
 
 static void skip(str *text, size_t n_bytes) {
-    *text = (str){text->data + n_bytes, text->length - n_bytes};
+    *text = str_after(*text, n_bytes);
 }
 
 static bool skip_one_of(str *text, const char *set) {
