@@ -23,7 +23,6 @@
 
 enum {
     PAIRED_LINES = GROUP_QUADS / 2,
-    PAIRED_GROUP_BYTES = SCALES_BYTES + (1 + PAIRED_LINES) * LINE_BYTES,
     MAX_TWIN_BLOCK_BYTES = GROUP_COLS * PANEL_ROWS * 2,
     WINDOW_BYTES = 16 /* of values, which a kernel loads at once, however few of them it wants */
 };

@@ -204,10 +204,8 @@ static inline void unpack_2_bits(uint8_t *restrict codes, const uint8_t low[rest
 }
 
 static void pack_2_bits(uint8_t low[2][32], const uint8_t *codes) {
-    memset(low, 0, 2 * sizeof low[0]);
-    for (int run = 0; run < 8; run++)
-        for (int i = 0; i < 32; i++)
-            low[run / 4][i] |= (uint8_t)((codes[32 * run + i] & 3) << run % 4 * 2);
+    for (int j = 0; j < 2; j++)
+        pack_field(low[j], codes + 128 * j, 32, 0, 2);
 }
 
 void infer_unpack_tq2_0(block_codes *restrict out, const uint8_t *restrict blocks, size_t n_blocks) {
@@ -291,9 +289,7 @@ void infer_pack_q3_k(uint8_t *restrict block, const block_codes *restrict fields
         out->scales_high[j % 4] |= (uint8_t)(stored >> 4 << j / 4 * 2);
     }
     pack_2_bits(out->low, fields->codes);
-    for (int run = 0; run < 8; run++)
-        for (int i = 0; i < 32; i++)
-            out->high[i] |= (uint8_t)(fields->codes[32 * run + i] >> 2 << run);
+    pack_field(out->high, fields->codes, 32, 2, 1);
 }
 
 void infer_unpack_q4_k(block_codes *restrict out, const uint8_t *restrict blocks, size_t n_blocks) {
@@ -340,10 +336,7 @@ void infer_pack_q5_k(uint8_t *restrict block, const block_codes *restrict fields
     pack_factors(out->factors, fields);
     for (int j = 0; j < 4; j++)
         pack_nibbles(out->low[j], fields->codes + 64 * j, 32);
-    memset(out->high, 0, sizeof out->high);
-    for (int bit = 0; bit < 8; bit++)
-        for (int i = 0; i < 32; i++)
-            out->high[i] |= (uint8_t)(fields->codes[32 * bit + i] >> 4 << bit);
+    pack_field(out->high, fields->codes, 32, 4, 1);
 }
 
 void infer_unpack_q6_k(block_codes *restrict out, const uint8_t *restrict blocks, size_t n_blocks) {
@@ -365,13 +358,9 @@ void infer_pack_q6_k(uint8_t *restrict block, const block_codes *restrict fields
     block_q6_k *out = (block_q6_k *)block;
     store_u16(out->scale, fields->scale);
     memcpy(out->sub_scales, fields->sub_scales, sizeof out->sub_scales);
-    memset(out->high, 0, sizeof out->high);
     for (int j = 0; j < 2; j++) {
-        const uint8_t *codes = fields->codes + 128 * j;
-        pack_nibbles(out->low[j], codes, 64);
-        for (int quarter = 0; quarter < 4; quarter++)
-            for (int i = 0; i < 32; i++)
-                out->high[j][i] |= (uint8_t)(codes[32 * quarter + i] >> 4 << 2 * quarter);
+        pack_nibbles(out->low[j], fields->codes + 128 * j, 64);
+        pack_field(out->high[j], fields->codes + 128 * j, 32, 4, 2);
     }
 }
 

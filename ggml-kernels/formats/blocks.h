@@ -202,9 +202,18 @@ static inline void unpack_nibbles(uint8_t *restrict codes, const uint8_t *restri
     }
 }
 
+/* Byte i of the field takes `n_bits` bits, from `first_bit` up, of each of the codes i, i + n_bytes and so on
+ * in turn, from its own lowest bit up. */
+static inline void pack_field(uint8_t *restrict field, const uint8_t *restrict codes, int n_bytes,
+                              int first_bit, int n_bits) {
+    memset(field, 0, (size_t)n_bytes);
+    for (int bit = 0; bit < 8; bit += n_bits, codes += n_bytes)
+        for (int i = 0; i < n_bytes; i++)
+            field[i] |= (uint8_t)((codes[i] >> first_bit & ((1 << n_bits) - 1)) << bit);
+}
+
 static inline void pack_nibbles(uint8_t *restrict low, const uint8_t *restrict codes, int n_bytes) {
-    for (int i = 0; i < n_bytes; i++)
-        low[i] = (uint8_t)((codes[i] & 15) | codes[n_bytes + i] << 4);
+    pack_field(low, codes, n_bytes, 0, 4);
 }
 
 static inline uint16_t load_u16(const uint8_t *bytes) {

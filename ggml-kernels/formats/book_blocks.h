@@ -66,8 +66,8 @@ typedef struct block_iq2_s {
 } block_iq2_s;
 static_assert(sizeof(block_iq2_s) == 82, "256 weights at 2.5625 bits");
 
-/* w = scale / 2 * (2s + 1) * +-m, with m in {2, 6, ..., 26, 31} from entries of 4, and `signs` as in IQ2_XXS
- */
+/* w = scale / 2 * (2s + 1) * +-m, with m in {2, 6, ..., 26, 31} from entries of 4. Each word of `signs` is as
+ * in IQ2_XXS, and so holds the s of 32 weights. */
 typedef struct block_iq3_xxs {
     uint8_t scale[2];
     uint8_t indexes[64];

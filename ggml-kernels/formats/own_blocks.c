@@ -69,13 +69,6 @@ static inline void unpack_2_bits(uint8_t *restrict codes, const uint8_t *restric
             codes[16 * j + i] = low[i] >> 2 * j & 3;
 }
 
-static void pack_2_bits(uint8_t *restrict low, const uint8_t *restrict codes) {
-    memset(low, 0, 16);
-    for (int j = 0; j < 4; j++)
-        for (int i = 0; i < 16; i++)
-            low[i] |= (uint8_t)((codes[16 * j + i] & 3) << 2 * j);
-}
-
 void infer_unpack_higgs4(block_codes *restrict out, const uint8_t *restrict blocks, size_t n_blocks) {
     const block_higgs4 *in = (const block_higgs4 *)blocks;
     for (size_t b = 0; b < n_blocks; b++) {
@@ -104,11 +97,8 @@ void infer_unpack_higgs3(block_codes *restrict out, const uint8_t *restrict bloc
 void infer_pack_higgs3(uint8_t *restrict block, const block_codes *restrict fields) {
     block_higgs3 *out = (block_higgs3 *)block;
     out->factors = pack_signed_step(fields);
-    pack_2_bits(out->low, fields->codes);
-    memset(out->high, 0, sizeof out->high);
-    for (int j = 0; j < 8; j++)
-        for (int i = 0; i < 8; i++)
-            out->high[i] |= (uint8_t)(fields->codes[8 * j + i] >> 2 << j);
+    pack_field(out->low, fields->codes, 16, 0, 2);
+    pack_field(out->high, fields->codes, 8, 2, 1);
 }
 
 void infer_unpack_higgs2(block_codes *restrict out, const uint8_t *restrict blocks, size_t n_blocks) {
@@ -122,5 +112,5 @@ void infer_unpack_higgs2(block_codes *restrict out, const uint8_t *restrict bloc
 void infer_pack_higgs2(uint8_t *restrict block, const block_codes *restrict fields) {
     block_higgs2 *out = (block_higgs2 *)block;
     out->factors = pack_signed_step(fields);
-    pack_2_bits(out->low, fields->codes);
+    pack_field(out->low, fields->codes, 16, 0, 2);
 }

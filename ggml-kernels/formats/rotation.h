@@ -1,8 +1,7 @@
 /* The rotation of a rotated type's rows, and of the activations that meet them. It is orthonormal, so
  * rotating both leaves their product as it was.
  *
- * A row is cut into spans of 128 columns, of which the last may have only 64. In a span of
- * n:
+ * A row is cut into spans of 128 columns, of which the last may have only 64. In a span of n:
  *
  * 1. Column c is multiplied by infer_rotation_signs[c] * rotation_gain(n).
  * 2. For d = 1, 2, 4, ..., n / 2 in turn, every (a, b) at a distance of d within an aligned 2d becomes
