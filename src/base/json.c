@@ -56,14 +56,10 @@ static bool is_punctuation(char c) {
     return c && strchr("{}[],:", c);
 }
 
-static bool is_space(char c) {
-    return c && strchr(" \t\r\n", c);
-}
-
 /* A string with its quotes, a mark or a word. It is empty at the end. */
 static str take_token(str *text) {
     const char *start = text->data, *end = start + text->length;
-    while (start < end && is_space(*start))
+    while (start < end && is_blank(*start))
         start++;
     const char *at = start + (start < end);
     if (start < end && *start == '"') {
@@ -71,7 +67,7 @@ static str take_token(str *text) {
             at += *at == '\\' && at + 1 < end ? 2 : 1;
         at += at < end;
     } else if (start < end && !is_punctuation(*start)) {
-        while (at < end && !is_punctuation(*at) && !is_space(*at))
+        while (at < end && !is_punctuation(*at) && !is_blank(*at))
             at++;
     }
     *text = (str){at, (size_t)(end - at)};

@@ -49,6 +49,51 @@ static inline bool str_take_suffix(str *s, const char *suffix) {
     return true;
 }
 
+/* Unlike tolower, it ignores the host's locale. */
+static inline char ascii_lower(char c) {
+    return (char)(c >= 'A' && c <= 'Z' ? c - 'A' + 'a' : c);
+}
+
+/* Cuts it off, if it is there in either case. */
+static inline bool str_take_any_case(str *s, const char *lower_case_prefix) {
+    size_t n = 0;
+    for (; lower_case_prefix[n]; n++)
+        if (n == s->length || ascii_lower(s->data[n]) != lower_case_prefix[n])
+            return false;
+    *s = str_after(*s, n);
+    return true;
+}
+
+static inline bool str_is_any_case(str s, const char *lower_case) {
+    return str_take_any_case(&s, lower_case) && s.length == 0;
+}
+
+/* JSON's whitespace. */
+static inline bool is_blank(char c) {
+    return c == ' ' || c == '\n' || c == '\t' || c == '\r';
+}
+
+static inline size_t count_leading_blanks(str s) {
+    size_t n = 0;
+    while (n < s.length && is_blank(s.data[n]))
+        n++;
+    return n;
+}
+
+static inline str str_trim_start(str s) {
+    return str_after(s, count_leading_blanks(s));
+}
+
+static inline str str_trim_end(str s) {
+    while (s.length > 0 && is_blank(s.data[s.length - 1]))
+        s.length--;
+    return s;
+}
+
+static inline str str_trim(str s) {
+    return str_trim_end(str_trim_start(s));
+}
+
 /* Without UTF-8's byte-order mark, which some editors put first. */
 static inline str str_without_bom(str s) {
     const str mark = str_from("\xEF\xBB\xBF");

@@ -2,6 +2,7 @@
 #ifndef INFER_BASE_UTF8_H
 #define INFER_BASE_UTF8_H
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -11,6 +12,10 @@ enum {
     UTF8_INVALID = -1,
     UTF8_INCOMPLETE = -2 /* the text ends inside a character that is valid so far */
 };
+
+static inline bool utf8_is_continuation(char byte) {
+    return (byte & 0xC0) == 0x80;
+}
 
 /* Reads one character from text of at least one byte, and returns the bytes it takes. A fault gives one of
  * the negative values above and takes the longest start of a valid character, or one byte: the unit that

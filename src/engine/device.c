@@ -68,23 +68,9 @@ typedef struct gpu_list {
     int32_t count;
 } gpu_list;
 
-/* `word` is in lower case. */
-static bool skip_word(str *text, const char *word) {
-    size_t n = 0;
-    while (word[n] && n < text->length && (text->data[n] | 0x20) == word[n])
-        n++;
-    if (!word[n])
-        *text = (str){text->data + n, text->length - n};
-    return !word[n];
-}
-
-static bool is_word(str text, const char *word) {
-    return skip_word(&text, word) && text.length == 0;
-}
-
 /* "CUDA1", "cuda:1", "1", or "cuda" for the first; else -1. */
 static int32_t parse_ordinal(str name) {
-    if (!skip_word(&name, "cuda") && (name.length == 0 || name.data[0] == ':'))
+    if (!str_take_any_case(&name, "cuda") && (name.length == 0 || name.data[0] == ':'))
         return -1;
     int32_t ordinal = 0;
     for (size_t i = name.length > 1 && name.data[0] == ':'; i < name.length; i++) {
@@ -96,7 +82,7 @@ static int32_t parse_ordinal(str name) {
 }
 
 static infer_status add_name(gpu_list *list, str name, infer_error *error) {
-    if (is_word(name, "none") || is_word(name, "cpu")) /* the CPU always takes what is left */
+    if (str_is_any_case(name, "none") || str_is_any_case(name, "cpu")) /* the CPU always takes what is left */
         return INFER_OK;
     const int32_t ordinal = parse_ordinal(name);
     if (ordinal < 0)

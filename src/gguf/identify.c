@@ -24,13 +24,6 @@ static const struct {
     {"\xFD\x37zXZ", COMPRESSED},
 };
 
-static str skip_blanks(str text) {
-    size_t at = 0;
-    while (at < text.length && text.data[at] != '\0' && strchr(" \t\r\n", text.data[at]))
-        at++;
-    return (str){text.data + at, text.length - at};
-}
-
 const char *infer_gguf_identify(const uint8_t *data, size_t n_bytes) {
     static const uint8_t zeros[16];
     if (n_bytes >= sizeof zeros && memcmp(data, zeros, sizeof zeros) == 0)
@@ -38,7 +31,7 @@ const char *infer_gguf_identify(const uint8_t *data, size_t n_bytes) {
     /* A 64-bit length far below 2^32, then a JSON object. */
     if (n_bytes > 8 && memcmp(data + 4, zeros, 4) == 0 && data[8] == '{')
         return "is a safetensors file, not a GGUF file" USE_QUANTIZE;
-    str text = skip_blanks(str_without_bom((str){(const char *)data, n_bytes}));
+    str text = str_trim_start(str_without_bom((str){(const char *)data, n_bytes}));
     for (size_t i = 0; i < COUNT(signatures); i++)
         if (str_starts_with(text, str_from(signatures[i].start)))
             return signatures[i].verdict;

@@ -6,6 +6,7 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
+#include "base/utf8.h"
 #include "common/clock.h"
 
 #define ERASE_TO_END "\x1b[K"
@@ -82,7 +83,7 @@ static void draw(const progress_bar *bar, uint64_t done, uint64_t total, int n_c
     const char *label = bar->label;
     if (strlen(label) > (size_t)room)
         label += strlen(label) - room;
-    while ((*label & 0xC0) == 0x80)
+    while (utf8_is_continuation(*label))
         label++;
     fprintf(stderr, "\r%s%s%.*s" ERASE_TO_END, label, gauge, figures_length, figures);
 }

@@ -4,6 +4,7 @@
 #include <stdio.h>
 
 #include "base/memory.h"
+#include "base/utf8.h"
 #include "command.h"
 #include "common/progress.h"
 #include "engine/plan.h"
@@ -104,7 +105,7 @@ static void pad(int n_printed, int width) {
 
 static void print_string(str text, size_t max_bytes) {
     size_t length = text.length < max_bytes ? text.length : max_bytes;
-    for (int i = 0; i < 3 && length < text.length && (text.data[length] & 0xC0) == 0x80; i++)
+    for (int i = 0; i < 3 && length < text.length && utf8_is_continuation(text.data[length]); i++)
         length++; /* to the end of the character */
     putchar('"');
     output_escaped((str){text.data, length});

@@ -240,7 +240,7 @@ static void name_place(infer_error *error, const char *start, const char *at) {
     int line = 1, column = 1;
     for (; start < at; start++) {
         line += *start == '\n';
-        column = *start == '\n' ? 1 : column + ((*start & 0xC0) != 0x80);
+        column = *start == '\n' ? 1 : column + !utf8_is_continuation(*start);
     }
     infer_error_prefix(error, "line %d, column %d", line, column);
 }

@@ -96,7 +96,7 @@ term infer_term_then(term_pool *pool, term a, term b) {
 term infer_term_text(term_pool *pool, str text) {
     term rest = TERM_EMPTY;
     for (size_t end = text.length, start; end > 0; end = start) {
-        for (start = end - 1; start > 0 && (text.data[start] & 0xC0) == 0x80;)
+        for (start = end - 1; start > 0 && utf8_is_continuation(text.data[start]);)
             start--;
         int32_t c;
         if (infer_utf8_decode(&c, text.data + start, end - start) != end - start || c < 0)
@@ -111,7 +111,7 @@ static size_t count_common(str a, str b, size_t n_known) {
     size_t n = n_known;
     while (n < a.length && n < b.length && a.data[n] == b.data[n])
         n++;
-    while (n > n_known && n < a.length && (a.data[n] & 0xC0) == 0x80)
+    while (n > n_known && n < a.length && utf8_is_continuation(a.data[n]))
         n--;
     return n;
 }

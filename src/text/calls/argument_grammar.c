@@ -59,17 +59,13 @@ static json_t *disambiguation_of(grammar_builder *b, const json_t *parameters) {
     return unless_failed(schema, failed);
 }
 
-static int lower_case(unsigned char c) {
-    return c >= 'A' && c <= 'Z' ? c - 'A' + 'a' : c;
-}
-
 /* As Jinja's dictsort does, for ASCII. */
 static int compare_keys(const void *a, const void *b) {
     const char *const x = *(const char *const *)a, *const y = *(const char *const *)b;
     size_t i = 0;
-    while (x[i] && lower_case(x[i]) == lower_case(y[i]))
+    while (x[i] && ascii_lower(x[i]) == ascii_lower(y[i]))
         i++;
-    const int order = lower_case(x[i]) - lower_case(y[i]);
+    const int order = (unsigned char)ascii_lower(x[i]) - (unsigned char)ascii_lower(y[i]);
     return order ? order : strcmp(x, y);
 }
 

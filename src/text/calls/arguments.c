@@ -40,11 +40,6 @@ static void write_key(argument_reader *r, str key) {
     write_mark(r, ": ");
 }
 
-static str trimmed(str text) {
-    text = str_after(text, infer_count_leading_blanks(text));
-    return (str){text.data, text.length - infer_count_trailing_blanks(text)};
-}
-
 /* ---- Raw values, whose type the schema must settle ---- */
 
 /* Templates print a past call's constants as Python does, and models follow them. */
@@ -57,7 +52,7 @@ static str without_python(str text) {
 }
 
 static void write_value(argument_reader *r, str raw, int types) {
-    const str json = without_python(trimmed(raw));
+    const str json = without_python(str_trim(raw));
     const int type = infer_type_of_json(json);
     if (types & TYPE_BIT_STRING ? type & types & ~TYPE_BIT_STRING : type)
         write_json(r, json);
@@ -188,7 +183,7 @@ static size_t read_bare_key(argument_reader *r, str text) {
     const match m = match_bare_key(text);
     if (m.verdict != MATCHED)
         return wait_or_end(r, &m);
-    const str key = trimmed((str){text.data, m.length - 1});
+    const str key = str_trim((str){text.data, m.length - 1});
     write_key(r, key);
     r->types = r->brackets.length == 1 ? infer_parameter_types(r->parameters, key, NULL) : TYPE_BITS_ALL;
     r->expects_key = false;
@@ -199,7 +194,7 @@ static size_t read_bare(argument_reader *r, str text) {
     if (r->is_in_value)
         return read_value(r, text, BARE_QUOTE);
     if (is_blank(text.data[0]))
-        return infer_count_leading_blanks(text);
+        return count_leading_blanks(text);
     match m = {text};
     if (text.data[0] == '<') {
         if (!infer_match(&m, BARE_QUOTE))
@@ -216,7 +211,7 @@ static size_t read_bare(argument_reader *r, str text) {
     str word;
     if (!infer_match_until(&m, &word, ",}]<"))
         return wait_or_end(r, &m);
-    write_value(r, trimmed(word),
+    write_value(r, str_trim(word),
                 r->types == TYPE_BIT_STRING ? TYPE_BIT_STRING | TYPE_BIT_NULL : TYPE_BITS_ALL);
     return m.length;
 }

@@ -66,7 +66,7 @@ static void release_blanks(infer_reply_parser *p, infer_delta_kind kind) {
 }
 
 static void say(infer_reply_parser *p, infer_delta_kind kind, str text) {
-    const size_t n_sure = text.length - infer_count_trailing_blanks(text);
+    const size_t n_sure = str_trim_end(text).length;
     if (n_sure > 0)
         release_blanks(p, kind);
     infer_deltas_add(&p->out, kind, (str){text.data, n_sure});
@@ -132,7 +132,7 @@ static bool begin_content(infer_reply_parser *p) {
 }
 
 static bool read_between_parts(infer_reply_parser *p) {
-    infer_deltas_hold(&p->out, &p->blanks, take(p, infer_count_leading_blanks(p->unread)));
+    infer_deltas_hold(&p->out, &p->blanks, take(p, count_leading_blanks(p->unread)));
     if (p->unread.length == 0)
         return false;
     const match call = match_call(p, true);
@@ -158,7 +158,7 @@ static bool read_between_parts(infer_reply_parser *p) {
 }
 
 static bool skip_to_reasoning(infer_reply_parser *p) {
-    take(p, infer_count_leading_blanks(p->unread));
+    take(p, count_leading_blanks(p->unread));
     return p->unread.length > 0 && move_to(p, IN_REASONING, 0);
 }
 

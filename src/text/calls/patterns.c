@@ -1,19 +1,5 @@
 #include "text/calls/patterns.h"
 
-size_t infer_count_leading_blanks(str text) {
-    size_t n = 0;
-    while (n < text.length && is_blank(text.data[n]))
-        n++;
-    return n;
-}
-
-size_t infer_count_trailing_blanks(str text) {
-    size_t n = 0;
-    while (n < text.length && is_blank(text.data[text.length - 1 - n]))
-        n++;
-    return n;
-}
-
 static size_t count_until(str text, const char *stops) {
     size_t n = 0;
     while (n < text.length && !(text.data[n] && strchr(stops, text.data[n])))
@@ -125,7 +111,7 @@ static void match_pieces(match *m, str pattern) {
         case PIECE_ID: m->id = take_name(m); break;
         case PIECE_OPTIONS: match_options(m, piece.text); break;
         case PIECE_SPACE:
-        case PIECE_GAP: take_run(m, infer_count_leading_blanks(unread(m))); break;
+        case PIECE_GAP: take_run(m, count_leading_blanks(unread(m))); break;
         }
     }
 }

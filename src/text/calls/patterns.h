@@ -32,16 +32,9 @@ typedef struct pattern_piece {
 bool infer_pattern_take_piece(pattern_piece *out, str *pattern);
 bool infer_pattern_take_option(str *out, str *options);
 
-static inline bool is_blank(char c) {
-    return c == ' ' || c == '\n' || c == '\t' || c == '\r';
-}
-
 static inline bool is_name_byte(char c) {
     return (unsigned char)c > ' ' && !strchr("\"<>[]{}\\`", c);
 }
-
-size_t infer_count_leading_blanks(str text);
-size_t infer_count_trailing_blanks(str text);
 
 /* ---- Matching text of which more may come ---- */
 

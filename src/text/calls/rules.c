@@ -160,7 +160,7 @@ static infer_status read_request(reply_rules *rules, str request_json, infer_err
 /* A marker that a message spells does not count. */
 static bool ends_with_marker(const rendered_chat *prompt, const char *marker) {
     str text = {prompt->text, prompt->length};
-    text.length -= infer_count_trailing_blanks(text);
+    text = str_trim_end(text);
     const size_t n = strlen(marker);
     return str_ends_with(text, str_from(marker)) && !memchr(prompt->from_template + text.length - n, 0, n);
 }

@@ -140,7 +140,7 @@ static bool take_all_of(str *text, const char *bytes) {
 }
 
 static bool take_punctuation(str *text, const char *mark) {
-    *text = str_after(*text, infer_count_leading_blanks(*text));
+    *text = str_trim_start(*text);
     return take(text, mark);
 }
 
@@ -208,5 +208,5 @@ static int take_value(str *text, int depth) {
 
 int infer_type_of_json(str text) {
     const int type = take_value(&text, 0);
-    return infer_count_leading_blanks(text) == text.length ? type : 0;
+    return count_leading_blanks(text) == text.length ? type : 0;
 }

@@ -19,11 +19,6 @@ lexer infer_jinja_lexer(jinja *j, str source) {
     return (lexer){j, text, .line = 1};
 }
 
-/* 0 past the end. */
-static char byte_at(const lexer *lex, size_t at) {
-    return (char)(at < lex->source.length ? bytes_of(lex->source).data[at] : 0);
-}
-
 static bool is_at(const lexer *lex, size_t at, const char *text) {
     return at <= lex->source.length &&
            str_starts_with(bytes_of(substring(lex->source, at, lex->source.length)), str_from(text));
@@ -36,7 +31,7 @@ static size_t after_spaces(const lexer *lex, size_t at) {
 
 static void move_to(lexer *lex, size_t end) {
     for (; lex->at < end; lex->at++)
-        lex->line += byte_at(lex, lex->at) == '\n';
+        lex->line += byte_at(lex->source, lex->at) == '\n';
     lex->j->line = lex->line;
 }
 
@@ -54,17 +49,17 @@ static lexeme take(lexer *lex, lexeme_kind kind, size_t end) {
  * whitespace that follows. Without a plus, a statement or comment takes one newline. */
 static size_t after_close(const lexer *lex, size_t at, const char *delimiter) {
     bool is_print = delimiter[0] == '}';
-    if (byte_at(lex, at) == '-' && is_at(lex, at + 1, delimiter))
+    if (byte_at(lex->source, at) == '-' && is_at(lex, at + 1, delimiter))
         return after_spaces(lex, at + 3);
-    if (byte_at(lex, at) == '+' && is_at(lex, at + 1, delimiter) && !is_print)
+    if (byte_at(lex->source, at) == '+' && is_at(lex, at + 1, delimiter) && !is_print)
         return at + 3;
     if (is_at(lex, at, delimiter))
-        return at + 2 + (!is_print && byte_at(lex, at + 2) == '\n');
+        return at + 2 + (!is_print && byte_at(lex->source, at + 2) == '\n');
     return 0;
 }
 
 static size_t after_open(const lexer *lex, size_t tag) {
-    return tag + 2 + is_one_of(byte_at(lex, tag + 2), "-+");
+    return tag + 2 + is_one_of(byte_at(lex->source, tag + 2), "-+");
 }
 
 /* If the tag at `tag` is {% word %}, where the text resumes; else 0. */
@@ -78,10 +73,10 @@ static size_t after_bare_tag(const lexer *lex, size_t tag, const char *word) {
 /* The text up to a tag. A minus in the tag strips the whitespace before it. Without a plus, a statement or
  * comment takes its indentation. */
 static lexeme take_text(lexer *lex, size_t tag) {
-    bool starts_line = lex->at == 0 || byte_at(lex, lex->at - 1) == '\n';
+    bool starts_line = lex->at == 0 || byte_at(lex->source, lex->at - 1) == '\n';
     lexeme text = take(lex, LEXEME_TEXT, tag);
     string *s = &text.value.string;
-    char sign = byte_at(lex, tag + 2);
+    char sign = byte_at(lex->source, tag + 2);
     if (tag == lex->source.length || sign == '+' || (sign != '-' && is_at(lex, tag, "{{")))
         return text;
     string stripped = infer_jinja_strip(lex->j, *s, RIGHT_SIDE, NULL);
@@ -95,7 +90,8 @@ static lexeme take_text(lexer *lex, size_t tag) {
 }
 
 static size_t next_tag(const lexer *lex, size_t at) {
-    while (at < lex->source.length && !(byte_at(lex, at) == '{' && is_one_of(byte_at(lex, at + 1), "{%#")))
+    while (at < lex->source.length &&
+           !(byte_at(lex->source, at) == '{' && is_one_of(byte_at(lex->source, at + 1), "{%#")))
         at++;
     return at;
 }
@@ -113,7 +109,7 @@ static void skip_comment(lexer *lex) {
 
 static lexeme take_raw(lexer *lex, size_t start) {
     /* Unlike other statements, {% raw %} leaves the newline after it. */
-    if (is_at(lex, start - 3, "%}\n") && byte_at(lex, start - 4) != '-')
+    if (is_at(lex, start - 3, "%}\n") && byte_at(lex->source, start - 4) != '-')
         start--;
     for (size_t tag = start; tag < lex->source.length; tag++) {
         size_t end = after_bare_tag(lex, tag, "endraw");
@@ -158,7 +154,7 @@ static size_t after_name(const lexer *lex, size_t at) {
 }
 
 static size_t after_any(const lexer *lex, size_t at, const char *set) {
-    while (is_one_of(byte_at(lex, at), set))
+    while (is_one_of(byte_at(lex->source, at), set))
         at++;
     return at;
 }
@@ -166,13 +162,14 @@ static size_t after_any(const lexer *lex, size_t at, const char *set) {
 static lexeme take_number(lexer *lex) {
     static const char digits[] = "0123456789_";
     size_t end = after_any(lex, lex->at, digits), whole_end = end;
-    if (end == lex->at + 1 && byte_at(lex, lex->at) == '0' && is_one_of(byte_at(lex, end), "xXoObB")) {
+    if (end == lex->at + 1 && byte_at(lex->source, lex->at) == '0' &&
+        is_one_of(byte_at(lex->source, end), "xXoObB")) {
         end = whole_end = after_any(lex, end + 1, "0123456789abcdefABCDEF_");
-    } else if (byte_at(lex, lex->at - 1) != '.') { /* pair.0.1 holds no float */
-        if (byte_at(lex, end) == '.' && is_digit(byte_at(lex, end + 1)))
+    } else if (byte_at(lex->source, lex->at - 1) != '.') { /* pair.0.1 holds no float */
+        if (byte_at(lex->source, end) == '.' && is_digit(byte_at(lex->source, end + 1)))
             end = after_any(lex, end + 1, digits);
-        size_t exponent = end + 1 + is_one_of(byte_at(lex, end + 1), "+-");
-        if (is_one_of(byte_at(lex, end), "eE") && is_digit(byte_at(lex, exponent)))
+        size_t exponent = end + 1 + is_one_of(byte_at(lex->source, end + 1), "+-");
+        if (is_one_of(byte_at(lex->source, end), "eE") && is_digit(byte_at(lex->source, exponent)))
             end = after_any(lex, exponent, digits);
     }
     lexeme number = take(lex, LEXEME_LITERAL, end);
@@ -196,7 +193,7 @@ static size_t append_undecoded(lexer *lex, string *out, size_t at) {
 /* Decodes the escape after a backslash, and returns its end. */
 static size_t append_escape(lexer *lex, string *out, size_t at) {
     static const char letters[] = "abfnrtv\\'\"", meanings[] = "\a\b\f\n\r\t\v\\'\"";
-    char c = byte_at(lex, at);
+    char c = byte_at(lex->source, at);
     if (c == '\n')
         return at + 1;
     if ((uint8_t)c >= 0x80)
@@ -212,7 +209,7 @@ static size_t append_escape(lexer *lex, string *out, size_t at) {
     bool is_octal = is_digit(c);
     size_t start = at + !is_octal, end = start, n_wanted = is_octal ? 3 : c == 'x' ? 2 : c == 'u' ? 4 : 8;
     while (end - start < n_wanted &&
-           is_one_of(byte_at(lex, end), is_octal ? "01234567" : "0123456789abcdefABCDEF"))
+           is_one_of(byte_at(lex->source, end), is_octal ? "01234567" : "0123456789abcdefABCDEF"))
         end++;
     value code = infer_jinja_parse_integer(lex->j, substring(lex->source, start, end), is_octal ? 8 : 16);
     if (c == 'N' || (!is_octal && end - start < n_wanted) || code.integer > 0x10FFFF ||
@@ -223,13 +220,13 @@ static size_t append_escape(lexer *lex, string *out, size_t at) {
 }
 
 static lexeme take_string(lexer *lex) {
-    char quote = byte_at(lex, lex->at);
+    char quote = byte_at(lex->source, lex->at);
     string text = {0};
     size_t start = lex->at + 1, at = start;
-    while (byte_at(lex, at) != quote) {
+    while (byte_at(lex->source, at) != quote) {
         if (at >= lex->source.length)
             infer_jinja_fail(lex->j, "a string is never closed");
-        if (byte_at(lex, at++) == '\\') {
+        if (byte_at(lex->source, at++) == '\\') {
             infer_jinja_append(lex->j, &text, substring(lex->source, start, at - 1));
             start = at = append_escape(lex, &text, at);
         }
@@ -241,7 +238,7 @@ static lexeme take_string(lexer *lex) {
 }
 
 static lexeme take_symbol(lexer *lex) {
-    char c = byte_at(lex, lex->at), next = byte_at(lex, lex->at + 1);
+    char c = byte_at(lex->source, lex->at), next = byte_at(lex->source, lex->at + 1);
     if (is_one_of(c, "([{"))
         lex->n_brackets++;
     else if (is_one_of(c, ")]}") && lex->n_brackets > 0)
@@ -263,7 +260,7 @@ static lexeme lex_inside(lexer *lex) {
         lex->awaited = LEXEME_END;
         return close;
     }
-    char c = byte_at(lex, lex->at);
+    char c = byte_at(lex->source, lex->at);
     if (is_digit(c))
         return take_number(lex);
     if (c == '"' || c == '\'')

@@ -11,10 +11,6 @@ enum {
     STEPS_PER_CONVERSION = 32
 };
 
-static char ascii_lower(char c) {
-    return (char)(c >= 'A' && c <= 'Z' ? c - 'A' + 'a' : c);
-}
-
 static int digit_value(char c) {
     c = ascii_lower(c);
     return is_digit(c) ? c - '0' : c >= 'a' && c <= 'z' ? c - 'a' + 10 : 36;
@@ -104,13 +100,6 @@ value infer_jinja_parse_integer(jinja *j, string text, int64_t base) {
     return with_origin(j, integer_value(integer), text);
 }
 
-static bool is_word(str text, const char *lower_case) {
-    size_t at = 0;
-    while (at < text.length && lower_case[at] && ascii_lower(text.data[at]) == lower_case[at])
-        at++;
-    return at == text.length && !lower_case[at];
-}
-
 static size_t copy_digits(char *out, str digits) {
     size_t count = 0;
     for (size_t i = 0; i < digits.length; i++)
@@ -120,8 +109,8 @@ static size_t copy_digits(char *out, str digits) {
 }
 
 static bool parse_magnitude(jinja *j, double *out, str rest) {
-    if (is_word(rest, "inf") || is_word(rest, "infinity") || is_word(rest, "nan")) {
-        *out = is_word(rest, "nan") ? NAN : INFINITY;
+    if (str_is_any_case(rest, "inf") || str_is_any_case(rest, "infinity") || str_is_any_case(rest, "nan")) {
+        *out = str_is_any_case(rest, "nan") ? NAN : INFINITY;
         return true;
     }
     str whole = take_digits(&rest, 10);

@@ -123,14 +123,10 @@ origin infer_jinja_origin(jinja *j, string s) {
 
 /* ---- Characters ---- */
 
-static bool is_continuation(char byte) {
-    return ((uint8_t)byte & 0xC0) == 0x80;
-}
-
 static size_t count_starts(const char *bytes, uint32_t length) {
     uint32_t count = 0;
     for (size_t i = 0; i < length; i++)
-        count += !is_continuation(bytes[i]);
+        count += !utf8_is_continuation(bytes[i]);
     return count;
 }
 
@@ -160,7 +156,7 @@ size_t infer_jinja_character_offset(jinja *j, string s, size_t index) {
 size_t infer_jinja_character_end(string s, size_t at) {
     do
         at++;
-    while (at < s.length && is_continuation(bytes_of(s).data[at]));
+    while (at < s.length && utf8_is_continuation(bytes_of(s).data[at]));
     return at;
 }
 
@@ -172,7 +168,7 @@ int32_t infer_jinja_next_code_point(string s, size_t *at) {
 
 int32_t infer_jinja_previous_code_point(string s, size_t *at) {
     size_t start = *at - 1;
-    while (start > 0 && *at - start < 4 && is_continuation(bytes_of(s).data[start]))
+    while (start > 0 && *at - start < 4 && utf8_is_continuation(bytes_of(s).data[start]))
         start--;
     size_t end = start;
     int32_t code_point = infer_jinja_next_code_point(s, &end);

@@ -47,6 +47,11 @@ static inline string substring(string s, size_t begin, size_t end) {
     return (string){s.store, s.start + (uint32_t)begin, (uint32_t)(end - begin)};
 }
 
+/* 0 past the end. */
+static inline char byte_at(string s, size_t at) {
+    return (char)(s.store && at < s.length ? bytes_of(s).data[at] : 0);
+}
+
 static inline bool is_digit(char c) {
     return c >= '0' && c <= '9';
 }

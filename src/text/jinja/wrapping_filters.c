@@ -20,11 +20,6 @@ static int32_t character_near(string s, size_t at, int distance) {
     return at < s.length ? infer_jinja_next_code_point(s, &at) : -1;
 }
 
-/* 0 past the end. */
-static char byte_at(string s, size_t at) {
-    return (char)(s.store && at < s.length ? bytes_of(s).data[at] : 0);
-}
-
 static bool is_blank_at(string s, size_t at) {
     return is_one_of(byte_at(s, at), " \t");
 }

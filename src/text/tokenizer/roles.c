@@ -137,16 +137,9 @@ static void mark_by_spelling(vocabulary *vocab) {
 
 /* `part` is in lower case. */
 static bool mentions(str name, const char *part) {
-    for (size_t start = 0; start < name.length; start++) {
-        size_t n = 0;
-        for (; part[n] && start + n < name.length; n++) {
-            char c = name.data[start + n];
-            if ((c >= 'A' && c <= 'Z' ? c - 'A' + 'a' : c) != part[n])
-                break;
-        }
-        if (!part[n])
+    for (; name.length > 0; name = str_after(name, 1))
+        if (str_take_any_case(&name, part))
             return true;
-    }
     return false;
 }
 

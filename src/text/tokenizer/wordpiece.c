@@ -60,7 +60,7 @@ static infer_token take_longest(const encoder *encoder, str text, size_t *at) {
         return -1; /* the text's own U+2581 must not pass for the start of a word */
     size_t end = text.length - start < max_bytes ? text.length : start + max_bytes;
     for (; end >= min_end; end--) {
-        bool splits_character = end < text.length && (text.data[end] & 0xC0) == 0x80;
+        bool splits_character = end < text.length && utf8_is_continuation(text.data[end]);
         infer_token token =
             splits_character ? -1 : find_plain_token(encoder->vocab, (str){text.data + start, end - start});
         if (token >= 0) {

@@ -69,10 +69,7 @@ static hub_location locate(const char *chosen, const char *name) {
 }
 
 static infer_status set_token(hub_settings *settings, const char *text, infer_error *error) {
-    static const char blanks[] = " \t\r\n";
-    str token = str_from(text + strspn(text, blanks));
-    while (token.length > 0 && strchr(blanks, token.data[token.length - 1]))
-        token.length--;
+    const str token = str_trim(str_from(text));
     bool is_valid = token.length < sizeof settings->token;
     for (size_t i = 0; i < token.length; i++)
         is_valid &= token.data[i] > ' ' && token.data[i] <= '~';

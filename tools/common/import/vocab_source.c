@@ -8,20 +8,13 @@
 #include "text/tokenizer/merge.h"
 #include "text/tokenizer/vocabulary.h"
 
-/* No token of these files ends in a blank, but editors leave them after a line and after the last. */
-static str without_trailing_blanks(str text) {
-    while (text.length > 0 && strchr(" \t\r\n", text.data[text.length - 1]))
-        text.length--;
-    return text;
-}
-
-/* Takes the next line off `text`. */
+/* Takes the next line off `text`. No token of these files ends in a blank, but editors leave them. */
 static str take_line(str *text) {
     const char *feed = memchr(text->data, '\n', text->length);
     str line = {text->data, feed ? (size_t)(feed - text->data) : text->length};
     size_t n_taken = line.length + (feed != NULL);
     *text = (str){text->data + n_taken, text->length - n_taken};
-    return without_trailing_blanks(line);
+    return str_trim_end(line);
 }
 
 /* BERT's vocab.txt: a token on each line. */
@@ -180,7 +173,7 @@ static infer_status convert(json_t **out, const struct source *source, str text,
     if (!*out)
         return FAIL_MEMORY(error, "the vocabulary");
     TRY(read_added_tokens(json_object_get(*out, "added_tokens"), folder, config, error));
-    infer_status status = source->read(*out, without_trailing_blanks(text), config, error);
+    infer_status status = source->read(*out, str_trim_end(text), config, error);
     if (status != INFER_OK)
         infer_error_prefix(error, "%s/%s", folder, source->name);
     return status;

@@ -1,4 +1,5 @@
 /* /v1/completions: text is continued as it is, and may be echoed and scored. */
+#include "base/utf8.h"
 #include "generation.h"
 #include "inputs.h"
 #include "logprobs.h"
@@ -19,7 +20,7 @@ typedef struct choice {
 static size_t count_characters(str text) {
     size_t n = 0;
     for (size_t i = 0; i < text.length; i++)
-        n += (text.data[i] & 0xC0) != 0x80;
+        n += !utf8_is_continuation(text.data[i]);
     return n;
 }
 
