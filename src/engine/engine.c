@@ -78,6 +78,8 @@ static void update_stats(infer_engine *e) {
     e->stats.draft_cache_bytes = e->speculator.model.runner.store.pool.bytes_in_use;
     e->stats.n_requests = e->main.scheduler.n_jobs;
     e->stats.n_running = e->main.scheduler.n_running;
+    const request *largest = (const request *)infer_scheduler_find_largest(&e->main.scheduler);
+    e->stats.largest_request = largest ? largest->id : 0;
 }
 
 static void clear_events(infer_engine *e) {

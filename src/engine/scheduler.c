@@ -212,6 +212,14 @@ static void suspend_youngest(scheduler *s) {
 
 /* ---- Memory ---- */
 
+const job *infer_scheduler_find_largest(const scheduler *s) {
+    const job *largest = NULL;
+    for (const job *j = s->jobs; j && j->cache; j = j->next)
+        if (!largest || infer_kv_length(j->cache) >= infer_kv_length(largest->cache))
+            largest = j;
+    return largest;
+}
+
 static void limit_kept_caches(scheduler *s) {
     const page_pool *pool = &s->store->pool;
     while (s->n_running > 0 && pool->idle_bytes > s->limits.max_reuse_bytes)

@@ -84,6 +84,9 @@ void infer_scheduler_release(scheduler *s);
 void infer_scheduler_add(scheduler *s, job *j);
 void infer_scheduler_remove(scheduler *s, job *j);
 
+/* The running job with the longest cache, and of equals the youngest; or NULL. */
+const job *infer_scheduler_find_largest(const scheduler *s);
+
 /* What the job will hold besides its own slots, at most. */
 uint64_t infer_scheduler_overhead(const scheduler *s, const job *j);
 

@@ -663,6 +663,8 @@ typedef struct infer_engine_stats {
     uint64_t draft_cache_bytes;                   /* that the draft model holds besides */
     uint64_t n_drafted_tokens, n_accepted_tokens; /* over all requests so far */
     int64_t n_step_tokens;                        /* that the last step computed */
+    /* The running one with the longest cache, or 0. If a step lacks memory, cancelling it frees the most. */
+    infer_request_id largest_request;
 } infer_engine_stats;
 
 /* Valid as long as the engine, and kept up to date by it. */

@@ -159,6 +159,26 @@ static void a_failed_step_can_be_retried(void **state) {
     }
 }
 
+static void the_stats_name_the_request_that_holds_the_most(void **state) {
+    (void)state;
+    infer_model *model = load_tiny_model("llama");
+    infer_engine *engine = create_engine(model, (infer_engine_options){.max_running = 3});
+    const infer_engine_stats *stats = infer_engine_get_stats(engine);
+    const size_t lengths[] = {20, 70, 40, 100}; /* the last one waits */
+    infer_request_id ids[COUNT(lengths)];
+    for (size_t i = 0; i < COUNT(lengths); i++) {
+        const infer_request request = make_request((int32_t)i, lengths[i], 8);
+        ids[i] = submit(engine, &request);
+    }
+    assert_int_equal(stats->largest_request, 0);
+    step(engine);
+    assert_int_equal(stats->largest_request, ids[1]);
+    infer_engine_cancel(engine, ids[1]);
+    assert_int_equal(stats->largest_request, ids[2]);
+    infer_engine_free(engine);
+    infer_model_free(model);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(decoding_allocates_only_at_a_new_page),
@@ -166,6 +186,7 @@ int main(void) {
         cmocka_unit_test(steps_shrink_until_their_activations_fit),
         cmocka_unit_test(locked_memory_is_unlocked_before_it_goes_back),
         cmocka_unit_test(a_failed_step_can_be_retried),
+        cmocka_unit_test(the_stats_name_the_request_that_holds_the_most),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -16,14 +16,16 @@ from support.programs import IS_SANITIZED, TIMEOUT_SECONDS
 
 class FailedSteps(InferTest):
     @unittest.skipIf(IS_SANITIZED, "sanitizers cannot run under a limit on address space")
-    def test_a_request_that_lacks_memory_fails_and_the_server_goes_on(self) -> None:
+    def test_the_request_that_holds_the_memory_fails_and_the_server_goes_on(self) -> None:
         # Each further arena would hold 64 MiB of addresses in reserve.
-        with Server(*LONG_CONTEXT, "-b", 32, env={"MALLOC_ARENA_MAX": "1"}) as server:
+        with Server(*LONG_CONTEXT, "-b", 32, "-np", 1, env={"MALLOC_ARENA_MAX": "1"}) as server:
             fields = {"prompt": "b", "seed": 1, "cache_prompt": False}
             expected = outcome(server.post(COMPLETIONS, **fields))
             pid = server.process.pid
             connection = server.send(COMPLETIONS, prompt=[1] * 20_000, max_tokens=-1, ignore_eos=True)
             server.wait_for(sequences_running=1)
+            waiting = server.send(COMPLETIONS, **fields)
+            server.wait_for(sequences_waiting=1)
             usual = resource.prlimit(pid, resource.RLIMIT_AS)
             mapped = int(Path(f"/proc/{pid}/statm").read_text().split()[0]) * os.sysconf("SC_PAGESIZE")
             resource.prlimit(pid, resource.RLIMIT_AS, (mapped + 2**20, usual[1]))  # less than a slab
@@ -31,6 +33,9 @@ class FailedSteps(InferTest):
                 self.assertEqual(response.status, 503)
                 self.assertIn(b"out of memory for the cache", response.read())
             resource.prlimit(pid, resource.RLIMIT_AS, usual)
+            with response_of(waiting) as response:
+                self.assertEqual(response.status, 200)
+                self.assertEqual(outcome(json.load(response)), expected)
             server.wait_for_rest()
             self.assertEqual(outcome(server.post(COMPLETIONS, **fields)), expected)
 

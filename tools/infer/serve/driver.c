@@ -194,7 +194,15 @@ static infer_status take_step(driver *d, infer_error *error) {
     return INFER_OK;
 }
 
-/* For lack of memory, the newest request gives way and the rest try again. */
+static bool has_request(const exchange *x, infer_request_id id) {
+    for (const task *t = x->tasks; t && t < x->tasks + x->n_submitted; t++)
+        if (t->id && t->id == id)
+            return true;
+    return false;
+}
+
+/* For lack of memory, the longest cache gives way and the rest try again. If there is none, the newest
+ * request does, which at least holds its prompt. */
 static void recover(driver *d, const infer_error *error) {
     if (error->status == INFER_ERROR_DEVICE) {
         d->fault = *error;
@@ -202,11 +210,11 @@ static void recover(driver *d, const infer_error *error) {
             fail_exchange(d, d->active, error);
         return;
     }
-    exchange *newest = d->active;
-    while (newest && newest->next)
-        newest = newest->next;
-    if (newest)
-        fail_exchange(d, newest, error);
+    exchange *x = d->active;
+    while (x && x->next && !has_request(x, d->stats->largest_request))
+        x = x->next;
+    if (x)
+        fail_exchange(d, x, error);
 }
 
 infer_status driver_run(server *s, infer_engine *engine, void (*on_fault)(void), infer_error *error) {
