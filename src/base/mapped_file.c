@@ -102,3 +102,13 @@ void infer_file_discard(const mapped_file *file, const void *data, size_t n_byte
         madvise((char *)data + n_before_page, (n_bytes - n_before_page) / page_bytes * page_bytes,
                 MADV_DONTNEED);
 }
+
+/* A fault fills no more than its own page table, which is a page of addresses of pages. */
+void infer_file_discard_around(const mapped_file *file, const void *data, size_t n_bytes) {
+    const size_t start = (uintptr_t)data - (uintptr_t)file->data;
+    if (!file->is_mapping || start >= file->n_bytes)
+        return;
+    const size_t page_bytes = (size_t)sysconf(_SC_PAGESIZE), reach = page_bytes / sizeof(void *) * page_bytes;
+    const size_t n_before = start < reach ? start : reach;
+    infer_file_discard(file, file->data + start - n_before, n_before + n_bytes + reach);
+}

@@ -25,4 +25,8 @@ void infer_file_close(mapped_file *file);
  * readable, at the cost of a page fault. Those of a copy are lost. */
 void infer_file_discard(const mapped_file *file, const void *data, size_t n_bytes);
 
+/* Also gives back the neighbours that the system may have mapped as the range was read. A copy is left alone.
+ */
+void infer_file_discard_around(const mapped_file *file, const void *data, size_t n_bytes);
+
 #endif

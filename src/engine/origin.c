@@ -4,7 +4,7 @@
 #include "base/hash.h"
 
 enum {
-    PIECE_BYTES = 16 << 20
+    PIECE_BYTES = 16 << 20 /* each seeds the next, so their size is part of the hash */
 };
 
 static uint64_t hash_text(uint64_t seed, str text) {
@@ -25,13 +25,15 @@ infer_status infer_hash_while_loading(uint64_t *out, const gguf_file *file,
     uint64_t hash = 0;
     for (size_t i = 0; i < file->n_entries; i++)
         hash = hash_entry(hash, &file->entries[i]);
+    infer_gguf_discard_all(file);
     for (const gguf_tensor *t = file->tensors; t < file->tensors + file->n_tensors; t++) {
         hash = infer_hash(hash_text(hash, str_from(t->name)), t->shape, sizeof t->shape);
         hash = hash_text(hash, str_from(t->type->name));
         for (size_t at = 0; at < t->n_bytes; at += PIECE_BYTES) {
             const size_t n_bytes = t->n_bytes - at < PIECE_BYTES ? t->n_bytes - at : PIECE_BYTES;
-            hash = infer_hash(hash, (const char *)t->data + at, n_bytes);
-            infer_gguf_discard_all(file);
+            const char *piece = (const char *)t->data + at;
+            hash = infer_hash(hash, piece, n_bytes);
+            infer_gguf_discard_around(file, piece, n_bytes);
             TRY(infer_report_progress(
                 options, HASHING_SHARE * (float)(t - file->tensors) / (float)file->n_tensors, error));
         }

@@ -114,4 +114,7 @@ void infer_gguf_discard(const gguf_file *file, const void *data, size_t n_bytes)
 /* Gives back the memory of a mapped file, all of which stays readable. Does nothing with no_mmap. */
 void infer_gguf_discard_all(const gguf_file *file);
 
+/* The same for what reading these bytes may have mapped, in a time that does not grow with the file. */
+void infer_gguf_discard_around(const gguf_file *file, const void *data, size_t n_bytes);
+
 #endif

@@ -264,6 +264,11 @@ void infer_gguf_discard(const gguf_file *file, const void *data, size_t n_bytes)
         infer_file_discard(&self->parts[i].contents, data, n_bytes);
 }
 
+void infer_gguf_discard_around(const gguf_file *file, const void *data, size_t n_bytes) {
+    for (int32_t i = 0; i < file->n_parts; i++)
+        infer_file_discard_around(&((const open_file *)file)->parts[i].contents, data, n_bytes);
+}
+
 void infer_gguf_discard_all(const gguf_file *file) {
     const gguf_part *parts = ((const open_file *)file)->parts;
     for (int32_t i = 0; i < file->n_parts; i++)

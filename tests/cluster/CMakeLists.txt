@@ -4,6 +4,7 @@ target_include_directories(test-sockets PRIVATE ${PROJECT_SOURCE_DIR}/src)
 
 infer_add_test(cluster_api test_api.c LIBRARIES test_host)
 add_dependencies(test_cluster_api test-sockets)
+target_link_options(test_cluster_api PRIVATE LINKER:--wrap=infer_machine_free_bytes,--wrap=mlock,--wrap=omp_get_wtime)
 add_test(NAME cluster_allocations COMMAND test_cluster_api --sweep)
 infer_add_script_test(cluster_bits test_bits.py)
 infer_add_script_test(cluster_failures test_failures.py)

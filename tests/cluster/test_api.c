@@ -1,12 +1,57 @@
 /* Clusters through infer.h, with a thread for each rank. */
 #include <math.h>
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/socket.h>
+#include <time.h>
 
 #include "cluster/sockets.h"
+#include "cpu/machine.h"
 #include "engine/host.h"
+
+/* ---- A machine of the test's making ---- */
+
+enum {
+    STAGED_TIMEOUT_SECONDS = 1,
+    LOCK_MS = 200
+};
+
+/* Zeroed, it is the real one. */
+static struct {
+    uint64_t free_bytes;
+    bool has_slow_disk; /* then followers lock the file's pages, and the clock moves only while they do */
+    atomic_int n_locks;
+} staged;
+
+static int use_the_real_machine(void **state) {
+    (void)state;
+    memset(&staged, 0, sizeof staged);
+    return 0;
+}
+
+/* NOLINTBEGIN(bugprone-reserved-identifier) */
+__typeof__(infer_machine_free_bytes) __real_infer_machine_free_bytes, __wrap_infer_machine_free_bytes;
+double __real_omp_get_wtime(void), __wrap_omp_get_wtime(void);
+int __wrap_mlock(const void *memory, size_t n_bytes);
+
+uint64_t __wrap_infer_machine_free_bytes(const machine *m) {
+    return staged.free_bytes ? staged.free_bytes : __real_infer_machine_free_bytes(m);
+}
+
+double __wrap_omp_get_wtime(void) {
+    return staged.has_slow_disk ? staged.n_locks * LOCK_MS / 1000.0 : __real_omp_get_wtime();
+}
+
+int __wrap_mlock(const void *memory, size_t n_bytes) {
+    (void)memory, (void)n_bytes;
+    staged.n_locks++;
+    return nanosleep(&(struct timespec){.tv_nsec = 5000000}, NULL); /* for the leader to see the clock */
+}
+/* NOLINTEND(bugprone-reserved-identifier) */
+
+/* ---- Jobs ---- */
 
 typedef struct follower {
     pthread_t thread;
@@ -27,14 +72,16 @@ typedef struct job {
 
 static infer_status join(infer_cluster **out, const wiring *wires, const infer_allocator *allocator,
                          infer_error *error) {
-    const infer_cluster_options options = {sizeof options, allocator, wires, INFINITY};
+    const infer_cluster_options options = {sizeof options, allocator, wires,
+                                           staged.has_slow_disk ? STAGED_TIMEOUT_SECONDS : INFINITY};
     return infer_cluster_join(out, &options, error);
 }
 
 static void *follow(void *user) {
     follower *f = user;
     infer_cluster *cluster;
-    const infer_model_options options = {sizeof options, f->allocator, .n_threads = 1};
+    const uint32_t flags = staged.has_slow_disk ? INFER_MODEL_NO_REPACK | INFER_MODEL_MLOCK : 0;
+    const infer_model_options options = {sizeof options, f->allocator, .flags = flags, .n_threads = 1};
     f->status = join(&cluster, &f->wires, f->allocator, &f->error);
     if (f->status == INFER_OK && f->path)
         f->status = infer_cluster_follow(cluster, f->path, &options, &f->error);
@@ -81,6 +128,8 @@ static reply reply_of(const infer_model *model, int32_t topic) {
     infer_engine_free(engine);
     return r;
 }
+
+/* ---- Tests ---- */
 
 static void test_arguments(void **state) {
     (void)state;
@@ -171,6 +220,39 @@ static void test_no_rank_keeps_the_file_beside_its_share(void **state) {
     assert_in_range(resident_bytes("/mixtral.gguf"), 0, infer_model_get_info(model)->weight_bytes / 20);
     infer_model_free(model);
     assert_ok(end_job(&j), j.other.error);
+}
+
+static void count_retreats_to_the_file(void *user, infer_log_level level, const char *message) {
+    *(int *)user += level == INFER_LOG_WARNING && strstr(message, "running from the file");
+}
+
+static void test_ranks_on_one_host_share_its_free_memory(void **state) {
+    (void)state;
+    staged.free_bytes = 200 << 20; /* enough for one process to work in */
+    int n_retreats = 0;
+    infer_model_options options = {.log = count_retreats_to_the_file, .user = &n_retreats};
+    infer_model_free(load_model(tiny_model_path("llama").text, options));
+    assert_int_equal(n_retreats, 0);
+    job j;
+    start_job(&j, "llama");
+    options.cluster = j.cluster;
+    infer_model_free(load_model(j.path.text, options));
+    assert_ok(end_job(&j), j.other.error);
+    assert_int_equal(n_retreats, 1);
+}
+
+static void test_locking_may_take_longer_than_the_timeout(void **state) {
+    (void)state;
+    staged.has_slow_disk = true;
+    job j;
+    start_job(&j, "llama");
+    infer_model *model;
+    infer_error error;
+    const infer_status status = try_to_load(&model, &j, (infer_model_options){0}, &error);
+    infer_model_free(model);
+    assert_ok(end_job(&j), j.other.error);
+    assert_ok(status, error);
+    assert_true(staged.n_locks * LOCK_MS > 2000 * STAGED_TIMEOUT_SECONDS);
 }
 
 static void test_a_rank_leaves_without_following(void **state) {
@@ -297,6 +379,8 @@ int main(int argc, char **argv) {
         cmocka_unit_test(test_a_cluster_outlasts_its_models_and_their_failures),
         cmocka_unit_test(test_the_leader_holds_half_of_the_weights),
         cmocka_unit_test(test_no_rank_keeps_the_file_beside_its_share),
+        cmocka_unit_test_teardown(test_ranks_on_one_host_share_its_free_memory, use_the_real_machine),
+        cmocka_unit_test_teardown(test_locking_may_take_longer_than_the_timeout, use_the_real_machine),
         cmocka_unit_test(test_a_rank_leaves_without_following),
         cmocka_unit_test(test_engines_on_several_threads),
     };
