@@ -196,7 +196,7 @@ class BadFiles(ImatrixTest):
         self.assert_refused(self.write("damaged", whole + b"more"), "4 bytes follow")
         self.assert_refused(self.write("damaged", struct.pack("<ii", 1, -5)), "a count of -5")
         self.assert_refused(self.write("damaged", struct.pack("<i", 2**16) + whole[4:]), "damaged: ")
-        self.assert_refused(self.write("damaged", struct.pack("<i", 2**16 + 1) + whole[4:]), "not a GGUF")
+        self.assert_refused(self.write("damaged", struct.pack("<i", 2**16 + 1) + whole[4:]), "65536 entries")
 
     def test_other_kinds_of_file(self) -> None:
         self.assert_refused(self.source, "is not an importance matrix")
@@ -205,6 +205,7 @@ class BadFiles(ImatrixTest):
             ("", "empty"),
             ("version https://git-lfs", "Git LFS"),
             ("Some text", "not a GGUF"),
+            ("PK\3\4\x14\0\0\0" + "." * 100, "zip"),  # which starts like a count and a short name
         ]:
             self.assert_refused(self.write("other", text), part)
 

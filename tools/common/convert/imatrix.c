@@ -15,6 +15,7 @@
 #include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 #include "base/mapped_file.h"
 #include "base/memory.h"
@@ -46,9 +47,9 @@ struct imatrix_entry {
 
 struct imatrix {
     const char *path;
-    gguf_file *gguf; /* either this is open, */
-    mapped_file dat; /* or this */
-    imatrix_entry *entries;
+    gguf_file *gguf;        /* either this is open, */
+    mapped_file dat;        /* or this */
+    imatrix_entry *entries; /* sorted */
     size_t n_entries;
     str dataset;      /* may be empty */
     int32_t n_chunks; /* 0 if unknown */
@@ -95,15 +96,24 @@ static infer_status read_string(str *out, cursor *c) {
     return INFER_OK;
 }
 
+/* By a likely count, or else by the name of a matrix after it. */
 static bool starts_like_dat(const mapped_file *file) {
     cursor c = {file->data, file->n_bytes};
     size_t n_entries;
-    return read_count(&n_entries, &c) == INFER_OK && n_entries > 0 && n_entries <= MAX_DAT_ENTRIES;
+    str name;
+    if (read_count(&n_entries, &c) != INFER_OK || n_entries == 0)
+        return false;
+    return n_entries <= MAX_DAT_ENTRIES ||
+           (read_string(&name, &c) == INFER_OK && str_ends_with(name, str_from(".weight")));
 }
 
 static infer_status read_dat(imatrix *self, infer_error *error) {
     cursor c = {self->dat.data, self->dat.n_bytes, error};
     TRY(read_count(&self->n_entries, &c));
+    if (self->n_entries > MAX_DAT_ENTRIES)
+        return FAIL(error, INFER_ERROR_FORMAT,
+                    "an importance matrix in the old format may have %d entries, and this one has %zu",
+                    MAX_DAT_ENTRIES, self->n_entries);
     self->entries = infer_alloc(NULL, self->n_entries, sizeof *self->entries);
     if (!self->entries)
         return FAIL_MEMORY(error, "the importance matrix");
@@ -177,12 +187,18 @@ static infer_status check_floats(stored_floats floats, str name, const char *wha
     return INFER_OK;
 }
 
+static int compare_names(const void *a, const void *b) {
+    const str x = ((const imatrix_entry *)a)->name, y = ((const imatrix_entry *)b)->name;
+    return x.length == y.length ? memcmp(x.data, y.data, x.length) : x.length < y.length ? -1 : 1;
+}
+
 static infer_status read_entries(imatrix *self, infer_error *error) {
     TRY((self->gguf ? read_gguf : read_dat)(self, error));
     for (const imatrix_entry *entry = self->entries; entry < self->entries + self->n_entries; entry++) {
         TRY(check_floats(entry->sums, entry->name, "value", error));
         TRY(check_floats(entry->counts, entry->name, "count", error));
     }
+    qsort(self->entries, self->n_entries, sizeof *self->entries, compare_names);
     return INFER_OK;
 }
 
@@ -232,11 +248,8 @@ static size_t count_matrices(const gguf_tensor *tensor) {
 }
 
 static const imatrix_entry *find_by_name(const imatrix *self, const char *name) {
-    str wanted = str_from(name);
-    for (size_t i = 0; i < self->n_entries; i++)
-        if (str_equal(self->entries[i].name, wanted))
-            return &self->entries[i];
-    return NULL;
+    return bsearch(&(imatrix_entry){str_from(name)}, self->entries, self->n_entries, sizeof *self->entries,
+                   compare_names);
 }
 
 static bool fits(const imatrix_entry *entry, const gguf_tensor *tensor) {
