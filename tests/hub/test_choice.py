@@ -223,6 +223,10 @@ class Checkpoints(HubTest):
         self.assert_error(self.resolve(REPO), "abacus")
         self.publish("config.json", "model.safetensors")
         self.assert_error(self.resolve(REPO, "--source"), "tokenizer.json")
+        self.publish(*self.SMALL, "model.safetensors")
+        for kind, cause in [("Dense", "not supported"), ("Pooling", "no file 2_Pooling/config.json")]:
+            self.hub.files["modules.json"] = json.dumps([{"path": f"2_{kind}", "type": f"a.{kind}"}]).encode()
+            self.assert_error(self.resolve(REPO, "--source"), cause)
         self.assertNotIn("storage", {request.server for request in self.hub.requests})
 
     def test_a_ready_file_beats_converting(self) -> None:

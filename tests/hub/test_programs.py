@@ -21,7 +21,8 @@ GENERATE = ("-p", "hello", "-n", "4", "--temp", "0", "-t", "1", "--json")
 class CheckpointTest(HubTest):
     def serve(self, model: str, repo: str = REPO, **config: str) -> None:
         self.hub.repo = repo
-        self.hub.files = {path.name: path.read_bytes() for path in (TINY_MODELS / model).iterdir()}
+        folder = TINY_MODELS / model
+        self.hub.files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*.*")}
         settings = json.loads(self.hub.files["config.json"])
         self.hub.files["config.json"] = json.dumps({**settings, **config}).encode()
 
@@ -59,6 +60,48 @@ class Conversion(CheckpointTest):
                 result = self.resolve(REPO)
                 self.assertIn(f"tiny-{expected}.gguf", result.stdout)
                 self.assertEqual("rounded again" in result.stderr, case.kind is None)
+
+    def assert_converts_as_a_folder_does(self, *styles: str) -> None:
+        for path, content in self.hub.files.items():
+            (self.scratch / "tiny" / path).parent.mkdir(parents=True, exist_ok=True)
+            (self.scratch / "tiny" / path).write_bytes(content)
+        self.output_of("quantize", "./tiny", "direct.gguf", "F16", "-t", "1")
+        for self.hub.style in styles:
+            with self.subTest(self.hub.style):
+                self.cache = self.scratch / self.hub.style
+                for words in [[], ["--offline"]]:
+                    converted = self.resolved(f"{REPO}:F16", *words)
+                    self.assertTrue(converted.read_bytes() == (self.scratch / "direct.gguf").read_bytes())
+                    converted.unlink()
+
+    def add_templates(self, *names: str) -> None:
+        self.hub.files |= {f"additional_chat_templates/{name}.jinja": name.encode() for name in names}
+
+    def test_a_listing_gives_every_named_template(self) -> None:
+        self.serve("llama")
+        self.add_templates("tool_use", "any other", ".hidden", "old/tool_use")
+        self.assert_converts_as_a_folder_does("hub")
+        self.assertEqual(sum(".jinja" in request.path for request in self.hub.downloads()), 2)
+
+    def test_a_mirror_is_asked_for_the_templates_that_infer_uses(self) -> None:
+        self.serve("llama")
+        self.add_templates("tool_use", "rerank")
+        self.assert_converts_as_a_folder_does("mirror", "static")
+
+    def test_the_pooling_is_where_the_modules_say(self) -> None:
+        self.serve("bert")
+        files = self.hub.files
+        files["modules.json"] = files["modules.json"].replace(b"1_Pooling", b"2_Pooling")
+        files["2_Pooling/config.json"] = files.pop("1_Pooling/config.json")
+        self.assert_converts_as_a_folder_does("hub", "mirror", "static")
+
+    def test_a_listing_gives_autogptqs_weights_if_there_is_no_choice(self) -> None:
+        self.serve("llama")
+        self.hub.files["gptq_model-4bit-128g.safetensors"] = self.hub.files.pop("model.safetensors")
+        self.assert_converts_as_a_folder_does("hub")
+        self.hub.files["gptq_model-8bit-128g.safetensors"] = b"another"
+        self.cache = self.scratch / "empty"
+        self.assert_error(self.resolve(REPO), "neither a GGUF model nor a safetensors checkpoint")
 
     def test_a_second_run_neither_downloads_nor_converts(self) -> None:
         self.serve("qwen2")  # in three shards

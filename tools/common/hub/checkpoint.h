@@ -1,4 +1,4 @@
-/* The files of a safetensors checkpoint. Their names are fixed or given by its index, so none needs a
+/* The files of a safetensors checkpoint. Most have names that are fixed or given by another, and so need no
  * listing. */
 #ifndef INFER_TOOLS_HUB_CHECKPOINT_H
 #define INFER_TOOLS_HUB_CHECKPOINT_H

@@ -10,4 +10,12 @@
 infer_status infer_import_pooling(pooling_kind *out, const json_t *config, const char *folder,
                                   infer_error *error);
 
+/* Where in `folder` that would look for the pooling's settings, which need not be there yet. */
+typedef struct pooling_file {
+    char path[128]; /* empty if it would not look */
+} pooling_file;
+
+infer_status infer_import_pooling_file(pooling_file *out, const json_t *config, const char *folder,
+                                       infer_error *error);
+
 #endif

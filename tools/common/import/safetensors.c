@@ -15,10 +15,6 @@
 #include "base/memory.h"
 #include "common/json_file.h"
 
-#define SINGLE_NAME "model.safetensors"
-#define INDEX_NAME  "model.safetensors.index.json"
-#define GPTQ_NAMES  "gptq_model-*.safetensors"
-
 enum {
     LENGTH_BYTES = 8,
     MAX_HEADER_BYTES = 100000000 /* the format's own limit */
@@ -151,7 +147,7 @@ static bool find_gptq_file(char name[NAME_MAX + 1], const char *folder) {
         return false;
     int n_found = 0;
     for (const struct dirent *entry; (entry = readdir(listing));) {
-        if (fnmatch(GPTQ_NAMES, entry->d_name, 0) == 0) {
+        if (fnmatch(GPTQ_WEIGHTS_PATTERN, entry->d_name, 0) == 0) {
             snprintf(name, NAME_MAX + 1, "%s", entry->d_name);
             n_found++;
         }
@@ -179,16 +175,16 @@ static infer_status add_shard(open_checkpoint *self, const char *folder, const c
 }
 
 static infer_status add_indexed_shards(open_checkpoint *self, const char *folder, infer_error *error) {
-    TRY(infer_json_file_load(&self->index, folder, INDEX_NAME, FILE_REQUIRED, error));
+    TRY(infer_json_file_load(&self->index, folder, INDEX_FILE, FILE_REQUIRED, error));
     json_t *weight_map = json_object_get(self->index, "weight_map"), *owner;
     if (json_object_size(weight_map) == 0)
-        return FAIL(error, INFER_ERROR_FORMAT, "%s/" INDEX_NAME ": has no weight_map", folder);
+        return FAIL(error, INFER_ERROR_FORMAT, "%s/" INDEX_FILE ": has no weight_map", folder);
     const char *tensor_name;
     json_object_foreach(weight_map, tensor_name, owner) {
         str name = json_text(owner);
         if (name.length == 0 || strcspn(name.data, "/") != name.length)
             return FAIL(error, INFER_ERROR_FORMAT,
-                        "%s/" INDEX_NAME ": the shard of %s is not the name of a file in the folder", folder,
+                        "%s/" INDEX_FILE ": the shard of %s is not the name of a file in the folder", folder,
                         tensor_name);
         TRY(add_shard(self, folder, name.data, error));
     }
@@ -203,14 +199,14 @@ static infer_status load(open_checkpoint *self, const char *folder, const char *
                          infer_error *error) {
     if (only_name)
         TRY(add_shard(self, folder, only_name, error));
-    else if (infer_folder_has(folder, SINGLE_NAME))
-        TRY(add_shard(self, folder, SINGLE_NAME, error));
-    else if (infer_folder_has(folder, INDEX_NAME))
+    else if (infer_folder_has(folder, WEIGHTS_FILE))
+        TRY(add_shard(self, folder, WEIGHTS_FILE, error));
+    else if (infer_folder_has(folder, INDEX_FILE))
         TRY(add_indexed_shards(self, folder, error));
     else if (find_gptq_file(self->gptq_name, folder))
         TRY(add_shard(self, folder, self->gptq_name, error));
     else
-        return FAIL(error, INFER_ERROR_IO, "%s: has neither " SINGLE_NAME " nor " INDEX_NAME "%s", folder,
+        return FAIL(error, INFER_ERROR_IO, "%s: has neither " WEIGHTS_FILE " nor " INDEX_FILE "%s", folder,
                     infer_folder_has(folder, "pytorch_model.bin") ||
                             infer_folder_has(folder, "pytorch_model.bin.index.json")
                         ? "; PyTorch's .bin files are not read, so save the model as safetensors"

@@ -8,6 +8,10 @@
 #include "formats/formats.h"
 #include "infer.h"
 
+#define WEIGHTS_FILE         "model.safetensors"
+#define INDEX_FILE           "model.safetensors.index.json"
+#define GPTQ_WEIGHTS_PATTERN "gptq_model-*.safetensors"
+
 enum {
     SAFETENSORS_MAX_DIMS = 8
 };
@@ -34,8 +38,8 @@ typedef struct safetensors {
     size_t n_tensors;
 } safetensors;
 
-/* Opens `folder`'s model.safetensors, or else the shards that model.safetensors.index.json names, or else its
- * only gptq_model-*.safetensors. */
+/* Opens `folder`'s WEIGHTS_FILE, or else the shards that INDEX_FILE names, or else the only file that matches
+ * GPTQ_WEIGHTS_PATTERN. */
 infer_status infer_safetensors_open(safetensors **out, const char *folder, infer_error *error);
 
 /* Opens just one file of the folder. Its name must outlive the result. */

@@ -51,7 +51,7 @@ static infer_status add_from_file(json_t *templates, str name, const char *folde
 
 static infer_status add_from_subfolder(json_t *templates, const char *folder, infer_error *error) {
     char path[PATH_MAX];
-    snprintf(path, sizeof path, "%s/additional_chat_templates", folder);
+    snprintf(path, sizeof path, "%s/" TEMPLATES_FOLDER, folder);
     struct dirent **entries = NULL;
     int n_entries = scandir(path, &entries, NULL, alphasort);
     infer_status status = INFER_OK;

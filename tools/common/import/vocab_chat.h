@@ -5,6 +5,8 @@
 #include "common/json_file.h"
 #include "gguf/writer.h"
 
+#define TEMPLATES_FOLDER "additional_chat_templates" /* has a NAME.jinja for each */
+
 /* `tokenizer_config` may be NULL. */
 infer_status infer_import_chat_templates(gguf_writer *writer, const char *folder,
                                          const json_t *tokenizer_config, infer_error *error);
