@@ -14,6 +14,7 @@ static bool needs(const kv_eviction *e, uint32_t what) {
 
 /* ---- The schedule ---- */
 
+/* Saved caches depend on `cap`, `period` and `max_position`. Read docs/formats.md before tuning them. */
 kv_eviction infer_eviction_schedule(const kv_policy *policy, float share, int32_t max_slots,
                                     int32_t context_length, bool is_endless) {
     kv_eviction e = {max_slots > 0 && policy->under_cap ? policy->under_cap : policy, share};

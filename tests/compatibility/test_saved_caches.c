@@ -7,6 +7,7 @@
 #include "base/hash.h"
 #include "cpu/cpu.h"
 #include "engine/host.h"
+#include "engine/origin.h"
 #include "kv/lists.h"
 
 enum {
@@ -22,6 +23,7 @@ typedef struct saved_case {
     infer_engine_options engine;
     float mlp_sparsity;
     bool has_adapters, has_branch;
+    const char *scaling; /* the override that names a RoPE scaling */
 } saved_case;
 
 static const saved_case cases[] = {
@@ -33,6 +35,13 @@ static const saved_case cases[] = {
     {"evicted", "plain", 140, {.eviction_policy = "auto", .budget_share = 0.4f}},
     {"tallied", "plain", 96, {.eviction_policy = "auto", .budget_tokens = 128}},
     {"renumbered", "plain", 300, {.budget_tokens = 64, .flags = INFER_ENGINE_ENDLESS}},
+    {"sepllm", "plain", 70, {.eviction_policy = "sepllm", .budget_share = 0.5f}},
+    {"fastgen", "plain", 70, {.eviction_policy = "fastgen", .budget_share = 0.5f}},
+    {"kvcompose", "plain", 70, {.eviction_policy = "kvcompose", .budget_share = 0.5f}},
+    {"random", "plain", 70, {.eviction_policy = "random", .budget_share = 0.5f}},
+    {"linear-rope", "plain", 12, .scaling = "llama.rope.scaling.type=str:linear"},
+    {"yarn", "plain", 12, .scaling = "llama.rope.scaling.type=str:yarn"},
+    {"longrope", "longrope", 12},
     {"window", "gemma3", 70},
     {"recurrent", "qwen35", 10},
     {"latent", "deepseek2", 40, {.key_type = INFER_CACHE_Q8_0}},
@@ -80,8 +89,14 @@ static test_path stored_path(const char *name, const char *suffix) {
 
 /* No activation is rounded, so that the kernel layers agree closely. */
 static host open_host(const saved_case *c, const char *isa, const char *devices) {
-    const infer_model_options options = {
-        .isa = isa, .context_length = CONTEXT, .mlp_sparsity = c->mlp_sparsity, .devices = devices};
+    const char *overrides[] = {c->scaling, "llama.rope.scaling.factor=float:3",
+                               "llama.rope.scaling.original_context_length=int:64"};
+    const infer_model_options options = {.isa = isa,
+                                         .overrides = overrides,
+                                         .n_overrides = c->scaling ? COUNT(overrides) : 0,
+                                         .context_length = CONTEXT,
+                                         .mlp_sparsity = c->mlp_sparsity,
+                                         .devices = devices};
     host h = {c, load_model(stored_path(c->model, "gguf").text, options)};
     infer_error error;
     if (c->has_adapters)
@@ -207,7 +222,9 @@ static kv_history stored_history(const char *name) {
 
 static void they_hold_what_they_are_named_for(void **state) {
     (void)state;
-    assert_true(stored_history("evicted").evicted_at > 0);
+    const char *const evicted[] = {"evicted", "sepllm", "fastgen", "kvcompose", "random"};
+    for (size_t i = 0; i < COUNT(evicted); i++)
+        assert_true(stored_history(evicted[i]).evicted_at > 0);
     assert_true(stored_history("tallied").n_tallied > 0 && stored_history("tallied").evicted_at == 0);
     assert_true(stored_history("renumbered").shift > 0);
 }
@@ -247,9 +264,9 @@ static void a_later_release_continues_them_on_a_gpu(void **state) {
         skip();
     setenv("INFER_CUDA_PLUGIN", plugin ? plugin : "", 1);
     release++;
+    /* One of each kind of page, since an emulated load is slow. */
     for (size_t i = 0; i < COUNT(cases); i++)
-        if (strcmp(cases[i].model, "plain") !=
-            0) /* one of each kind of page, since an emulated load is slow */
+        if (strcmp(cases[i].model, "plain") != 0 && strcmp(cases[i].model, "longrope") != 0)
             expect_continuation(&cases[i], NULL, "CUDA0");
 }
 
@@ -271,6 +288,66 @@ static void a_later_format_is_told_from_damage(void **state) {
     close_host(&h);
 }
 
+/* ---- What the hashes of 1.0.0 were, at sizes too large to store ---- */
+
+static void expect_hash(uint64_t found, uint64_t expected, const char *what) {
+    if (found != expected)
+        fail_msg("%s hashes to %#llx, so stored caches would be refused; docs/formats.md says what to do",
+                 what, (unsigned long long)found);
+}
+
+static void a_large_tensor_hashes_as_it_did(void **state) {
+    (void)state;
+    const size_t n_floats = 9 << 20;
+    void *zeros = calloc(n_floats, sizeof(float));
+    assert_non_null(zeros);
+    const gguf_tensor tensor = {.name = "large",
+                                .type = infer_type_info(TYPE_F32),
+                                .shape = {(int64_t)n_floats, 1, 1, 1},
+                                .data = zeros,
+                                .n_bytes = n_floats * sizeof(float)};
+    const uint64_t hash = infer_hash_model(&(gguf_file){.tensors = &tensor, .n_tensors = 1});
+    free(zeros);
+    expect_hash(hash, 0xd85bd02a76a710c9, "a large tensor");
+}
+
+static uint64_t hash_settings(uint64_t seed, const infer_model *model, int32_t context_length,
+                              infer_engine_options options) {
+    cache_setup setup = {0};
+    infer_error error;
+    assert_ok(infer_caches_set_up(&setup, model->graph, context_length, &options, &error), error);
+    const uint64_t hash = infer_hash_settings(model, &setup, 0);
+    infer_arena_release(&setup.memory);
+    return infer_hash(seed, &hash, sizeof hash);
+}
+
+/* The stored caches have such small budgets that every schedule comes to a period of one page. */
+static void each_budget_keeps_its_schedule(void **state) {
+    (void)state;
+    static const struct {
+        const char *policy;
+        uint64_t hash;
+    } schedules[] = {{NULL, 0xc18456046da5ac40},      {"auto", 0x5a759890cf9efd93},
+                     {"window", 0x3bc92c702ad9579b},  {"sepllm", 0x91040c0ea5d4855f},
+                     {"fastgen", 0xa968dacc296a33c3}, {"compactor", 0x5a759890cf9efd93},
+                     {"random", 0x381534bb1a9dc789}};
+    const host h = open_host(&cases[0], "generic", "none");
+    for (size_t i = 0; i < COUNT(schedules); i++) {
+        uint64_t hash = 0;
+        for (int32_t context = 1000; context < 1000000; context *= 8)
+            for (int32_t budget = 64; budget < 2 * context; budget += budget / 8) {
+                infer_engine_options options = {.eviction_policy = schedules[i].policy,
+                                                .budget_tokens = budget};
+                hash = hash_settings(hash, h.model, context, options);
+                options.flags = INFER_ENGINE_ENDLESS;
+                hash = hash_settings(hash, h.model, context, options);
+            }
+        expect_hash(hash, schedules[i].hash,
+                    schedules[i].policy ? schedules[i].policy : "the default policy");
+    }
+    close_host(&h);
+}
+
 int main(int argc, char **argv) {
     static test_path stored;
     stored = fixture_path("compatibility/stored/1.0");
@@ -289,6 +366,8 @@ int main(int argc, char **argv) {
         cmocka_unit_test_setup(a_later_release_may_fit_other_bases, play_the_writing_release),
         cmocka_unit_test_setup(a_later_release_continues_them_on_a_gpu, play_the_writing_release),
         cmocka_unit_test_setup(a_later_format_is_told_from_damage, play_the_writing_release),
+        cmocka_unit_test(a_large_tensor_hashes_as_it_did),
+        cmocka_unit_test(each_budget_keeps_its_schedule),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

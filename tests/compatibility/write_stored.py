@@ -23,7 +23,9 @@ from models.variants import BY_NAME, Config
 from support.programs import BUILD_DIR, Argument, run
 
 
-def write_llama(folder: Path, n_layers: int = 1, width: int = 64, ffn_width: int = 192) -> Path:
+def write_llama(
+    folder: Path, n_layers: int = 1, width: int = 64, ffn_width: int = 192, **more: object
+) -> Path:
     """The MLP's rows end in half a span of the rotation."""
     attention = {"q": [width, width], "k": [width // 2, width], "v": [width // 2, width], "o": [width, width]}
     mlp = {"gate": [ffn_width, width], "up": [ffn_width, width], "down": [width, ffn_width]}
@@ -36,7 +38,7 @@ def write_llama(folder: Path, n_layers: int = 1, width: int = 64, ffn_width: int
     config |= {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 32}
     config |= {"tie_word_embeddings": True}
     named = {f"model.{name}.weight": shape for name, shape in shapes.items()}
-    return write_checkpoint(folder, BY_NAME["llama"], config, named)
+    return write_checkpoint(folder, BY_NAME["llama"], {**config, **more}, named)
 
 
 def write_layers(folder: Path, name: str, layers: list[int], config: Config, sizes: dict[int, int]) -> Path:
@@ -64,6 +66,12 @@ def write_models(out: Path, scratch: Path) -> None:
     qwen35 |= {"linear_num_value_heads": 2, "num_attention_heads": 2, "num_key_value_heads": 1}
     qwen35_sizes = {6: 2, 96: 32, 128: 64, 192: 64, 256: 128, 320: 192, 512: 256}
     own_types = typed(attn_q="NF4", ffn_gate="HIGGS4", ffn_up="HIGGS3", attn_output="HIGGS2", ffn_down="W4A8")
+    longrope = {"rope_type": "longrope", "original_max_position_embeddings": 16}
+    longrope_factors = {
+        "short_factor": [1 + i / 8 for i in range(8)],
+        "long_factor": [1 + i for i in range(8)],
+    }
+    stretched = write_llama(scratch / "longrope", 1, 32, 32, rope_scaling={**longrope, **longrope_factors})
     recipes: dict[str, tuple[Argument, ...]] = {
         "plain": (llama, "Q8_0"),
         "own-types": (llama, "W4A8", *own_types),
@@ -74,6 +82,7 @@ def write_models(out: Path, scratch: Path) -> None:
         "q4_0-blocks": (small, "Q4_0", "--prune", 0.5),
         "q8_0-blocks": (small, "Q8_0", "--prune", 0.5, "--prune-format", "blocks"),
         "dropped": (write_llama(scratch / "deep", 2, ffn_width=32), "Q4_0", "--drop", "ffn.0,attn.1"),
+        "longrope": (stretched, "Q4_0"),
         "gemma3": (write_layers(scratch / "gemma3", "gemma3", [0, 1], gemma3, {96: 32}), "Q4_0"),
         "qwen35": (write_layers(scratch / "qwen35", "qwen35", [2, 3], qwen35, qwen35_sizes), "Q4_0"),
         "deepseek2": (write_layers(scratch / "deepseek2", "deepseek2-lite", [0], {}, {}), "Q4_0"),
