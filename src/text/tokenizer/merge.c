@@ -7,7 +7,7 @@ static bool offer_pair(merger *merger, str word, uint32_t start, pair_rank_fn *r
         return true;
     ranked_span pair = {.start = start, .end = merger->symbols[middle].end};
     pair.rank = rank(user, (str){word.data + start, pair.end - start}, middle - start);
-    return pair.rank == NO_RANK || span_queue_push(&merger->queue, pair);
+    return pair.rank == NO_MERGE || span_queue_push(&merger->queue, pair);
 }
 
 bool infer_merge(merger *merger, str word, pair_rank_fn *rank, void *user) {

@@ -6,9 +6,9 @@
 #include "base/str.h"
 #include "text/tokenizer/span_queue.h"
 
-#define NO_RANK UINT32_MAX
+#define NO_MERGE UINT32_MAX
 
-/* The rank of joining the first `n_left` bytes of `pair` with the rest. */
+/* The rank of joining the first `n_left` bytes of `pair` with the rest, or NO_MERGE. */
 typedef uint32_t pair_rank_fn(void *user, str pair, size_t n_left);
 
 /* Scratch space. Start from {.queue.allocator = ...}. */

@@ -21,7 +21,7 @@ static inline uint32_t rank_in_merge_list(const string_index *merges, encoder *e
     key[n_left] = ' ';
     memcpy(key + n_left + 1, pair.data + n_left, pair.length - n_left);
     int32_t rank = infer_string_index_find(merges, (str){key, pair.length + 1});
-    return rank < 0 ? NO_RANK : (uint32_t)rank;
+    return rank < 0 ? NO_MERGE : (uint32_t)rank;
 }
 
 #endif

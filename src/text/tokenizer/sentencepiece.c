@@ -25,7 +25,7 @@ static uint32_t rank_by_score(void *user, str pair, size_t n_left) {
     const sentencepiece *self = encoder->state;
     infer_token token = find_plain_token(encoder->vocab, pair);
     if (token < 0)
-        return NO_RANK;
+        return NO_MERGE;
     double stored = 0;
     if (self->scores)
         infer_gguf_item_float(&stored, self->scores, (size_t)token);

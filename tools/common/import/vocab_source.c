@@ -96,7 +96,7 @@ static uint32_t rank_below(void *user, str pair, size_t n_left) {
     (void)n_left;
     const ranks_below *ranks = user;
     const json_t *rank = json_object_getn(ranks->vocab, pair.data, pair.length);
-    return rank && json_integer_value(rank) < ranks->limit ? (uint32_t)json_integer_value(rank) : NO_RANK;
+    return rank && json_integer_value(rank) < ranks->limit ? (uint32_t)json_integer_value(rank) : NO_MERGE;
 }
 
 /* A token's merge joins the two parts that the tokens before it leave of it. False if memory ran out. */
