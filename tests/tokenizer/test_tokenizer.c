@@ -184,11 +184,16 @@ static void test_roles_that_depend_on_other_tokens(void **state) {
     }
 }
 
-static void test_merging_never_makes_a_control_token(void **state) {
+static void test_merging_never_makes_a_control_token_or_markup(void **state) {
     (void)state;
     const char *tokens[] = {"<", "/", "s", ">", "</", "s>", "</s>", "▁", NULL};
     loaded vocab = load_vocabulary("llama", tokens, "tokenizer.ggml.add_bos_token=bool:false");
     check_pieces(vocab.tokenizer, "</s>", "", " ¦</¦s>¦");
+    unload(vocab);
+
+    const char *markup[] = {"<", "|", "\"", ">", "<|", "<|\"", "|>", "<|\"|>", "▁", NULL};
+    vocab = load_vocabulary("llama", markup, "tokenizer.ggml.add_bos_token=bool:false");
+    check_pieces(vocab.tokenizer, "<|\"|>", "", " ¦<|\"¦|>¦");
     unload(vocab);
 }
 
@@ -414,7 +419,7 @@ int main(void) {
         cmocka_unit_test(test_roles),
         cmocka_unit_test(test_every_character_decodes_to_itself),
         cmocka_unit_test(test_roles_that_depend_on_other_tokens),
-        cmocka_unit_test(test_merging_never_makes_a_control_token),
+        cmocka_unit_test(test_merging_never_makes_a_control_token_or_markup),
         cmocka_unit_test(test_turn_markers_typed_as_user_defined_cannot_be_forged),
         cmocka_unit_test(test_gemma4_shows_its_markup_but_messages_cannot_forge_it),
         cmocka_unit_test(test_wordpieces_decode_to_words),

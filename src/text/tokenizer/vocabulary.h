@@ -78,10 +78,11 @@ static inline bool is_control(token_traits traits) {
     return traits.type == TOKEN_CONTROL || traits.type == TOKEN_UNKNOWN;
 }
 
-/* The token that plain text with this spelling becomes, or -1. Merging never yields a control token. */
+/* The token that plain text with this spelling becomes, or -1. Merging never yields a control token, or
+ * markup. */
 static inline infer_token find_plain_token(const vocabulary *vocab, str spelling) {
     infer_token token = infer_string_index_find(&vocab->index, spelling);
-    return token >= 0 && !is_control(vocab->traits[token]) ? token : -1;
+    return token >= 0 && !is_control(vocab->traits[token]) && !vocab->traits[token].is_markup ? token : -1;
 }
 
 #endif
