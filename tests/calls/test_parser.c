@@ -109,6 +109,18 @@ static void raw_values_take_the_schemas_types(void **state) {
     check(examples, COUNT(examples));
 }
 
+/* Some APIs name their filters so. */
+static void a_key_may_end_in_a_comparison(void **state) {
+    (void)state;
+    static const example examples[] = {
+        {"qwen-tags", WITH_TOOLS, TAGS TAG("a>", "1") TAG("a>=", "2") TAG("a<", "3") "</function>",
+         CALL("{'a>': 1, 'a>=': 2, 'a<': 3}")},
+        {"gemma", WITH_TOOLS, "<|tool_call>call:f{a<:1,a<=:2,a>:3}<tool_call|>",
+         CALL("{'a<': 1, 'a<=': 2, 'a>': 3}")},
+    };
+    check(examples, COUNT(examples));
+}
+
 /* Zod writes an optional string and a repeated one so, and pydantic a generic model's name. */
 static void digits_stay_a_string_however_the_schema_says_so(void **state) {
     (void)state;
@@ -262,6 +274,7 @@ int main(void) {
         cmocka_unit_test(reasoning_begins_where_the_prompt_says),
         cmocka_unit_test(a_marker_in_a_message_opens_nothing),
         cmocka_unit_test(raw_values_take_the_schemas_types),
+        cmocka_unit_test(a_key_may_end_in_a_comparison),
         cmocka_unit_test(digits_stay_a_string_however_the_schema_says_so),
         cmocka_unit_test(a_call_that_is_cut_off_gives_what_there_is),
         cmocka_unit_test(text_and_strings_come_out_at_once),

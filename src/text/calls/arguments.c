@@ -128,13 +128,25 @@ static size_t read_json(argument_reader *r, str text) {
 
 /* ---- Tags ---- */
 
+/* A key may have a > of its own, as "date>=" does, unless another tag follows on its line. */
+static bool match_tagged_key(match *m, str *key) {
+    const size_t start = m->length;
+    if (!infer_match_until(m, key, ">\n") || !infer_match_until(m, key, "<\n") ||
+        !infer_match_text(m, str_from("\n")))
+        return false;
+    *key = (str){m->text.data + start, m->length - start};
+    if (!str_take_suffix(key, TAG_KEY_CLOSE))
+        m->verdict = MISMATCHED;
+    return m->verdict == MATCHED;
+}
+
 static size_t read_tags(argument_reader *r, str text) {
     if (r->is_in_value)
         return read_value(r, text, TAG_VALUE_CLOSE);
     match m = {text};
     str key;
     const bool has_tag = infer_match(&m, "~" TAG_KEY_OPEN);
-    if (!has_tag || !infer_match_until(&m, &key, ">\n") || !infer_match_text(&m, str_from(TAG_KEY_CLOSE))) {
+    if (!has_tag || !match_tagged_key(&m, &key)) {
         write_mark(r, m.verdict == MISMATCHED ? "}" : "");
         r->is_done = m.verdict == MISMATCHED;
         return r->is_done && !has_tag ? m.length : 0;
@@ -163,10 +175,10 @@ static size_t read_bare_punctuation(argument_reader *r, str text) {
 }
 
 /* A key may have colons of its own, as "dc:title" does. It ends at the first that a value follows, or if a
- * mere word follows, at the first of all. */
+ * mere word follows, at the first of all. A < is a marker's, unless the key ends with it as a comparison. */
 static match match_bare_key(str text) {
     match first = {text};
-    if (!infer_match_until(&first, &(str){0}, ":<") || !infer_match(&first, ":"))
+    if (!infer_match_until(&first, &(str){0}, ":<") || !infer_match(&first, "(<=;<;):"))
         return first;
     for (match colon = first;;) {
         match value = colon;
