@@ -17,7 +17,7 @@ find_package(PkgConfig REQUIRED)
 # The prefixes go into the cache, which a host project shares.
 pkg_check_modules(INFER_PCRE2 REQUIRED IMPORTED_TARGET libpcre2-8)
 pkg_check_modules(INFER_UTF8PROC REQUIRED IMPORTED_TARGET libutf8proc)
-pkg_check_modules(INFER_JANSSON REQUIRED IMPORTED_TARGET jansson)
+pkg_check_modules(INFER_JANSSON REQUIRED IMPORTED_TARGET jansson>=2.14)
 pkg_check_modules(INFER_XXHASH REQUIRED libxxhash)
 
 add_subdirectory(ggml-kernels)

@@ -165,6 +165,38 @@ static void no_tool_is_left_out_for_a_schema_without_values(void **state) {
                    INFER_ERROR_ARGUMENT, "response_format: no value");
 }
 
+/* Under a format's template, with each `old` text overwritten by one as long. */
+static infer_prompt *prompt_under_variant(const infer_model *model, const char *format, const char *old,
+                                          const char *replacement, const char *request) {
+    str_buffer source = read_template(format);
+    for (char *at; (at = strstr(source.data, old));)
+        for (const char *c = replacement; *c; c++)
+            *at++ = *c;
+    json_t *json = json_from(request);
+    infer_prompt *prompt;
+    infer_error error;
+    assert_ok(try_prompt(&prompt, model, source.data, json, &error), error);
+    json_decref(json);
+    infer_str_release(&source);
+    return prompt;
+}
+
+#define TO(name, arguments) " to=functions." name "<|channel|>commentary<|message|>" arguments
+
+static void calls_without_a_marker_are_enforced_under_any_style_of_reasoning(void **state) {
+    (void)state;
+    const infer_model *model = vocabularies[MARKERS_PLAIN];
+    infer_prompt *prompt = prompt_under_variant(model, "llama", "The least", "</think> ", CHOOSE("'auto'"));
+    assert_true(is_allowed(model, prompt, "<think>a</think>{\"name\": \"g\", \"parameters\": {}}"));
+    assert_false(is_allowed(model, prompt, "<think>a</think>{\"name\": \"f\", \"parameters\": {}}"));
+    infer_prompt_free(prompt);
+
+    prompt = prompt_under_variant(model, "gpt-oss", "analysis", "--------", CHOOSE("'auto'"));
+    assert_true(is_allowed(model, prompt, "a") && is_allowed(model, prompt, TO("g", "{}")));
+    assert_false(is_allowed(model, prompt, TO("f", "{}")));
+    infer_prompt_free(prompt);
+}
+
 /* Of the tools f0, f1 and so on. Takes the parameters over. */
 static infer_prompt *prompt_with_tools(int n_tools, json_t *parameters, bool is_strict) {
     json_t *tools = json_array(), *request = json_pack("{so}", "tools", tools);
@@ -390,6 +422,7 @@ int main(void) {
         cmocka_unit_test(only_a_lax_tool_falls_back_to_its_outline),
         cmocka_unit_test(a_lax_tool_that_is_too_large_spoils_no_request),
         cmocka_unit_test(no_tool_is_left_out_for_a_schema_without_values),
+        cmocka_unit_test(calls_without_a_marker_are_enforced_under_any_style_of_reasoning),
         cmocka_unit_test(the_most_tools_fit_in_one_grammar),
         cmocka_unit_test(finding_an_outline_takes_bounded_work),
         cmocka_unit_test(all_that_is_allowed_parses_to_valid_calls),

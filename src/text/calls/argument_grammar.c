@@ -26,7 +26,8 @@ static json_t *outline_of(grammar_builder *b, const json_t *parameters) {
     }
     for (size_t i = 0; i < json_array_size(needed); i++) {
         json_t *name = json_array_get(needed, i);
-        if (json_is_string(name) && infer_json_member(listed, string_of(name)))
+        if (json_is_string(name) &&
+            json_object_getn(listed, json_string_value(name), json_string_length(name)))
             failed |= json_array_append(required, name) != 0;
     }
     return unless_failed(outline, failed);

@@ -121,23 +121,35 @@ static bool has_messages(const reply_rules *rules) {
     return rules->style && rules->style->resume;
 }
 
-/* Where a call is bare JSON, content may not begin as one does: up to the name of a tool, or if none may be
- * called, up to the brace. */
+/* Up to the first piece that starts with `sign`, and `n_bytes` from there; or else all of it. */
+static str pattern_through(const char *pattern, char sign, size_t n_bytes) {
+    str rest = str_from(pattern);
+    for (pattern_piece piece; *rest.data != sign;)
+        if (!infer_pattern_take_piece(&piece, &rest))
+            return str_from(pattern);
+    return (str){pattern, (size_t)(rest.data - pattern) + n_bytes};
+}
+
+/* Where a call has no marker, content may not begin as one does: up to the name of a tool, or if none may be
+ * called, up to the brace. Nor may it open the reasoning, after which the parser would take a call. */
 static grammar_node write_text_unlike_a_call(grammar_builder *b, const reply_rules *rules) {
     term_pool pool;
     term_writer writer = {0};
     infer_terms_init(&pool, b);
     text_list names = {0};
     for (size_t i = 0; i < json_array_size(rules->tools); i++)
-        infer_text_list_add(&pool, &names, name_of(json_array_get(rules->tools, i)));
+        infer_text_list_add(&pool, &names, tool_name(json_array_get(rules->tools, i)));
     const term name = infer_text_list_choice(&pool, &names);
     const char *head = rules->format->head;
-    const size_t n_telling =
-        json_object_size(rules->callable) ? strcspn(head, "$") + 2 : strcspn(head, "{") + 1;
-    term call = infer_term_then(&pool, pattern_term(&pool, (str){head, n_telling}, name), TERM_ALL);
-    call = infer_term_then(&pool, pattern_term(&pool, str_from(rules->format->open), name), call);
-    call = infer_term_then(&pool, blanks_term(&pool), call);
-    const grammar_node text = infer_term_write(&writer, &pool, infer_term_not(&pool, call));
+    const str telling =
+        json_object_size(rules->callable) ? pattern_through(head, '$', 2) : pattern_through(head, '{', 1);
+    const term open = pattern_term(&pool, str_from(rules->format->open), name);
+    term start = infer_term_then(&pool, open, pattern_term(&pool, telling, name));
+    if (rules->reasoning == REASONING_MAY_OPEN)
+        start = infer_term_or(&pool, start, pattern_term(&pool, str_from(rules->style->open), name));
+    const term forbidden =
+        infer_term_then(&pool, blanks_term(&pool), infer_term_then(&pool, start, TERM_ALL));
+    const grammar_node text = infer_term_write(&writer, &pool, infer_term_not(&pool, forbidden));
     infer_term_writer_release(&writer);
     infer_terms_release(&pool);
     return text;

@@ -10,11 +10,6 @@ static json_t *field(const json_t *object, const char *key) {
     return json_is_null(value) ? NULL : value;
 }
 
-/* Empty if the value is no string. */
-static str text_of(const json_t *value) {
-    return json_is_string(value) ? string_of(value) : str_from("");
-}
-
 /* ---- tools ---- */
 
 static bool is_tool_name(str name) {
@@ -28,11 +23,11 @@ static infer_status check_tool(const json_t *tool, size_t i, infer_error *error)
     const json_t *type = field(tool, "type"), *function = field(tool, "function");
     const json_t *parameters = field(function, "parameters"), *strict = field(function, "strict");
     const json_t *description = field(function, "description"), *outer_type = field(parameters, "type");
-    if (type && !str_is(text_of(type), "function"))
+    if (type && !str_is(string_of(type), "function"))
         return REFUSE(error, "tools[%zu].type must be \"function\"", i);
     if (!json_is_object(function))
         return REFUSE(error, "tools[%zu].function must be an object", i);
-    if (!is_tool_name(name_of(tool)))
+    if (!is_tool_name(tool_name(tool)))
         return REFUSE(error,
                       "tools[%zu].function.name must have 1 to %d bytes, and no space, quote, bracket or "
                       "backslash",
@@ -40,7 +35,7 @@ static infer_status check_tool(const json_t *tool, size_t i, infer_error *error)
     if (description && !json_is_string(description))
         return REFUSE(error, "tools[%zu].function.description must be a string", i);
     if ((parameters && !json_is_object(parameters)) ||
-        (json_is_string(outer_type) && !str_is(text_of(outer_type), "object")))
+        (json_is_string(outer_type) && !str_is(string_of(outer_type), "object")))
         return REFUSE(error, "tools[%zu].function.parameters must be the schema of an object", i);
     if (strict && !json_is_boolean(strict))
         return REFUSE(error, "tools[%zu].function.strict must be true or false", i);
@@ -56,7 +51,7 @@ static infer_status read_tools(reply_rules *rules, json_t *tools, infer_error *e
         return FAIL_MEMORY(error, "the tools");
     for (size_t i = 0; i < json_array_size(tools); i++) {
         TRY(check_tool(json_array_get(tools, i), i, error));
-        const char *name = name_of(json_array_get(tools, i)).data;
+        const char *name = tool_name(json_array_get(tools, i)).data;
         if (json_object_get(rules->callable, name))
             return REFUSE(error, "tools[%zu].function.name repeats \"%s\"", i, name);
         if (json_object_set_new(rules->callable, name, json_integer((json_int_t)i)))
@@ -69,8 +64,8 @@ static infer_status read_tools(reply_rules *rules, json_t *tools, infer_error *e
 
 static infer_status allow_tool(reply_rules *rules, const json_t *offered, const json_t *reference,
                                infer_error *error) {
-    const str name = name_of(reference);
-    json_t *index = infer_json_member(offered, name);
+    const str name = tool_name(reference);
+    json_t *index = json_object_getn(offered, name.data, name.length);
     if (!index)
         return REFUSE(error, "tool_choice names the function \"%.*s\", which is not among the tools",
                       STR_ARGS(name));
@@ -79,13 +74,13 @@ static infer_status allow_tool(reply_rules *rules, const json_t *offered, const 
 
 static infer_status choose_among(reply_rules *rules, const json_t *offered, const json_t *choice,
                                  infer_error *error) {
-    if (str_is(text_of(field(choice, "type")), "function")) {
+    if (str_is(string_of(field(choice, "type")), "function")) {
         rules->needs_call = rules->is_one_call = true;
         return allow_tool(rules, offered, choice, error);
     }
     const json_t *allowed = field(choice, "allowed_tools"), *references = field(allowed, "tools");
-    const str mode = text_of(field(allowed, "mode"));
-    if (!str_is(text_of(field(choice, "type")), "allowed_tools"))
+    const str mode = string_of(field(allowed, "mode"));
+    if (!str_is(string_of(field(choice, "type")), "allowed_tools"))
         return REFUSE(error, "tool_choice must be \"none\", \"auto\", \"required\", or an object of the type "
                              "\"function\" or \"allowed_tools\"");
     if (!json_is_array(references) || !(str_is(mode, "auto") || str_is(mode, "required")))
@@ -98,13 +93,13 @@ static infer_status choose_among(reply_rules *rules, const json_t *offered, cons
 }
 
 static infer_status read_choice(reply_rules *rules, const json_t *choice, infer_error *error) {
-    rules->needs_call = str_is(text_of(choice), "required");
-    if (!choice || rules->needs_call || str_is(text_of(choice), "auto"))
+    rules->needs_call = str_is(string_of(choice), "required");
+    if (!choice || rules->needs_call || str_is(string_of(choice), "auto"))
         return INFER_OK;
     json_t *offered = rules->callable;
     rules->callable = json_object();
     const infer_status status = !rules->callable ? FAIL_MEMORY(error, "the tools")
-                                : str_is(text_of(choice), "none")
+                                : str_is(string_of(choice), "none")
                                     ? INFER_OK
                                     : choose_among(rules, offered, choice, error);
     json_decref(offered);
@@ -114,7 +109,7 @@ static infer_status read_choice(reply_rules *rules, const json_t *choice, infer_
 /* ---- The whole request ---- */
 
 static infer_status read_response_format(reply_rules *rules, const json_t *format, infer_error *error) {
-    const str type = text_of(field(format, "type"));
+    const str type = string_of(field(format, "type"));
     if (!format || str_is(type, "text"))
         return INFER_OK;
     if (str_is(type, "json_schema")) {
@@ -215,6 +210,6 @@ void infer_rules_release(reply_rules *rules) {
 }
 
 const json_t *infer_rules_find_function(const reply_rules *rules, str name) {
-    const json_t *index = infer_json_member(rules->callable, name);
+    const json_t *index = json_object_getn(rules->callable, name.data, name.length);
     return index ? field(json_array_get(rules->tools, (size_t)json_integer_value(index)), "function") : NULL;
 }

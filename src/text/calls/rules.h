@@ -47,7 +47,7 @@ static inline json_t *parameters_of(const json_t *function) {
 }
 
 /* Empty if the tool has none. */
-static inline str name_of(const json_t *tool) {
+static inline str tool_name(const json_t *tool) {
     const json_t *name = json_object_get(json_object_get(tool, "function"), "name");
     return json_is_string(name) ? string_of(name) : str_from("");
 }

@@ -5,18 +5,8 @@
 
 enum {
     MAX_SCHEMAS_VISITED = 256, /* for one parameter, which also ends cycles of references */
-    MAX_WALK_STEPS = 1 << 16,  /* likewise: a step is a listed value, or a byte of a reference */
-    MAX_VALUE_DEPTH = 128
+    MAX_WALK_STEPS = 1 << 16   /* likewise: a step is a listed value, or a byte of a reference */
 };
-
-json_t *infer_json_member(const json_t *object, str key) {
-    char name[MAX_MATCH_BYTES];
-    if (key.length >= sizeof name || memchr(key.data, 0, key.length))
-        return NULL;
-    memcpy(name, key.data, key.length);
-    name[key.length] = 0;
-    return json_object_get(object, name);
-}
 
 json_t *infer_type_names(int types) {
     json_t *names = json_array();
@@ -92,7 +82,8 @@ static int both(int types, int others) {
 static int allowed_types(schema_walk *w, const json_t *schema, const str *key) {
     if (!schema || ++w->n_visited > MAX_SCHEMAS_VISITED)
         return 0;
-    const json_t *property = key ? infer_json_member(json_object_get(schema, "properties"), *key) : NULL;
+    const json_t *property =
+        key ? json_object_getn(json_object_get(schema, "properties"), key->data, key->length) : NULL;
     if (key && !property && !json_is_false(json_object_get(schema, "additionalProperties")))
         property = json_object_get(schema, "additionalProperties");
     int types = key ? allowed_types(w, property, NULL) : own_types(w, schema);
@@ -193,7 +184,7 @@ static bool take_rest_of_container(str *text, bool has_keys, int depth) {
 }
 
 static int take_value(str *text, int depth) {
-    if (depth > MAX_VALUE_DEPTH)
+    if (depth > MAX_JSON_DEPTH)
         return 0;
     if (take_punctuation(text, "\""))
         return take_rest_of_string(text) ? TYPE_BIT_STRING : 0;

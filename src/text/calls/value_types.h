@@ -6,9 +6,6 @@
 #include "sample/grammar/schema_values.h"
 #include "text/calls/patterns.h"
 
-/* NULL if there is no such member, or no object. */
-json_t *infer_json_member(const json_t *object, str key);
-
 /* The schema need not be valid: what cannot be understood allows anything. Finding out takes a bounded
  * number of steps, which are spent from `b` unless that is NULL. */
 int infer_parameter_types(const json_t *parameters, str key, grammar_builder *b);
