@@ -87,7 +87,7 @@ static bool read_wide_integer(char digits[MAX_INTEGER_BYTES], str word) {
 }
 
 /* Makes the digits those of a double. A schema must not come to allow more than it says, so a bound moves
- * inwards, and false is returned for a listed value that would change. */
+ * inwards. False if it then has too many. */
 static bool round_to_double(char digits[MAX_INTEGER_BYTES], str key) {
     const double nearest = strtod(digits, NULL);
     char rounded[MAX_INTEGER_BYTES + 1];
@@ -96,8 +96,6 @@ static bool round_to_double(char digits[MAX_INTEGER_BYTES], str key) {
     const int outwards =
         length != n_given ? (length > n_given) - (length < n_given) : strcmp(rounded, digits);
     const int upwards = nearest < 0 ? -outwards : outwards;
-    if (upwards != 0 && (str_is(key, "\"const\"") || str_is(key, "\"enum\"")))
-        return false;
     const bool is_high = str_is(key, "\"maximum\"") || str_is(key, "\"exclusiveMaximum\"");
     const bool is_low = str_is(key, "\"minimum\"") || str_is(key, "\"exclusiveMinimum\"");
     const double x = is_high && upwards > 0  ? nextafter(nearest, -INFINITY)

@@ -95,9 +95,14 @@ static json_t *answer(const json_t *job, const token_table *tokens, uint64_t *ra
 }
 
 int main(void) {
-    json_error_t fault;
-    json_t *jobs = json_loadf(stdin, JSON_ALLOW_NUL, &fault), *answers = json_array();
-    require(jobs, fault.text);
+    str_buffer text = {0};
+    char piece[4096];
+    while (!feof(stdin) && !ferror(stdin))
+        require(infer_str_append(&text, piece, fread(piece, 1, sizeof piece, stdin)), "no memory");
+    infer_error fault = {0};
+    json_t *jobs, *answers = json_array();
+    require(infer_json_read(&jobs, (str){text.data, text.length}, &fault) == INFER_OK, fault.message);
+    infer_str_release(&text);
     token_table *tokens = create_test_vocabulary(NULL);
     uint64_t random = 1;
     for (size_t i = 0; i < json_array_size(jobs); i++)

@@ -63,6 +63,7 @@ CASES: list[tuple[Any, list[Any], list[Any]]] = [
     (formatted("date-time"), ["2024-02-29T12:00:00Z"], ["2024-02-29", "2024-13-01T12:00:00Z"]),
     (formatted("duration"), ["P1Y2M3DT4H5M6S", "PT30M", "P2W"], ["P", "1D"]),
     (formatted("hostname"), ["example.org", "a-b.c1"], ["-a.org", "a..b"]),
+    (formatted("idn-hostname"), ["a--b.org", "abc--d.org"], ["ab--c.org", "a.xn--a"]),
     (formatted("ipv4"), ["0.0.0.0", "192.0.2.255"], ["1.2.3.256", "01.2.3.4"]),
     (
         formatted("ipv6"),

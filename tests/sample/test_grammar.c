@@ -271,6 +271,9 @@ static void boundless_ambiguity_ends_in_an_error(void **state) {
     infer_matcher_free(m);
 }
 
+#define TAGGED(kind)                                                                                         \
+    "{\"properties\": {\"kind\": {\"enum\": [0, 1], \"const\": " kind "}}, \"required\": [\"kind\"]}"
+
 static infer_status compile_and_follow(const infer_allocator *allocator, void *user) {
     (void)user;
     token_table *table = create_test_vocabulary(allocator);
@@ -279,10 +282,11 @@ static infer_status compile_and_follow(const infer_allocator *allocator, void *u
     matcher *m = NULL;
     infer_status status = table ? infer_grammar_begin(&b, table, allocator, NULL) : INFER_ERROR_MEMORY;
     if (status == INFER_OK) {
+        const grammar_node tagged = add_schema(b, "{\"oneOf\": [" TAGGED("0") ", " TAGGED("1") "]}", NULL);
         const text_exit exit = {str_from("=>"), add_schema(b, person, NULL)};
         const grammar_node opening = infer_grammar_gbnf(b, str_from("root ::= x{2}\nx ::= [a-c] | !<think>"));
         const grammar_node rest = infer_grammar_free_text(b, &exit, 1, false);
-        status = infer_grammar_finish(&grammar, b, SEQUENCE(b, opening, rest), NULL);
+        status = infer_grammar_finish(&grammar, b, SEQUENCE(b, opening, rest, OPTIONAL(b, tagged)), NULL);
     }
     if (status == INFER_OK)
         status = infer_matcher_create(&m, grammar, NULL);

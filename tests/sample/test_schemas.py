@@ -9,6 +9,7 @@ import json
 import random
 import re
 import unittest
+from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
@@ -217,11 +218,66 @@ class SchemaTest(unittest.TestCase):
         schema = {"propertyNames": {"enum": names * 2}}
         self.assertEqual(ask(schema=schema, texts=texts)["accepted"], [key in names for key in keys])
 
-    def test_a_long_enum_with_titles(self) -> None:
-        branches = [{"const": f"v{i}", "title": "A value"} for i in range(5000)]
-        texts = ['"v0"', '"v4999"', '"v5000"']
-        self.assertEqual(ask(schema={"oneOf": branches}, texts=texts)["accepted"], [True, True, False])
-        self.assertIn("oneOf", ask(schema={"oneOf": [*branches[:3], {"const": "v1"}]})["error"])
+    def test_long_unions_whose_branches_are_marked(self) -> None:
+        """Work that grew with the square of their number would pass the limit on steps."""
+        n = 4000
+        base = record("kind", kind={"enum": list(range(n))})
+        kinds: list[tuple[Callable[[int], Any], Callable[[int], Any]]] = [
+            (lambda i: {"const": f"v{i}", "title": "A value"}, lambda i: f"v{i}"),
+            (lambda i: {"enum": [2**60 + i, [i]]}, lambda i: 2**60 + i),
+            (lambda i: record(v={"const": 1}, kind={"const": i}), lambda i: {"v": 1, "kind": i}),
+            (lambda i: record("id", f"p{i}", id=NULL), lambda i: {"id": None, f"p{i}": 0}),
+            (lambda i: {"$ref": "#/$defs/base", **record(kind={"enum": [i]})}, lambda i: {"kind": i}),
+            (
+                lambda i: record(kind={"const": i}, next={"anyOf": [{"$ref": "#"}, NULL]}),
+                lambda i: {"kind": 0, "next": {"kind": i}},
+            ),
+        ]
+        for branch, value in kinds:
+            schema = {"oneOf": [*map(branch, range(n)), NULL, {"enum": ["a"]}], "$defs": {"base": base}}
+            answer = ask(schema=schema, texts=[spell(value(i)) for i in (0, n - 1, n)])
+            self.assertEqual(answer.get("accepted", answer), [True, True, False], branch(0))
+            for twin in (branch(7), {"anyOf": [branch(7)]}):
+                twice = {**schema, "oneOf": [*schema["oneOf"][:200], twin]}
+                self.assertIn("might match several", ask(schema=twice)["error"])
+
+    def test_branches_without_marks_are_few(self) -> None:
+        ranges = [{**INTEGER, "minimum": 2 * i, "maximum": 2 * i} for i in range(129)]
+        names = [{"const": f"v{i}"} for i in range(500)]
+        answer = ask(schema={"oneOf": ranges[:128] + names}, texts=["254", "253", '"v0"'])
+        self.assertEqual(answer.get("accepted", answer), [True, False, True])
+        self.assertIn("more than 128", ask(schema={"oneOf": ranges})["error"])
+        longer = [{**branch, "maxLength": 4} for branch in names]
+        by_length = [{**STRING, "minLength": 5 + i, "maxLength": 5 + i} for i in range(128)]
+        answer = ask(schema={"oneOf": longer + by_length}, texts=['"v0"', '"abcde"', '"abc"'])
+        self.assertEqual(answer.get("accepted", answer), [True, True, False])
+        tagged = [record("kind", kind={"const": i}, n={"const": 0}) for i in range(200)]
+        named = [record(f"p{i}", "n", n={"const": 1}) for i in range(200)]
+        self.assertIn("more than 128", ask(schema={"oneOf": tagged + named})["error"])
+
+    def test_two_long_enums_meet(self) -> None:
+        schema = {"allOf": [{"enum": list(range(20_000))}, {"enum": list(map(float, range(19_999, 40_000)))}]}
+        answer = ask(schema=schema, texts=["19999", "19998", "20000"])
+        self.assertEqual(answer.get("accepted", answer), [True, False, False])
+
+    def test_a_wide_listed_integer_is_exact_or_refused(self) -> None:
+        nests: list[Callable[[Any], Any]] = [lambda x: x, lambda x: [{"a": 1}, x], lambda x: {"minimum": x}]
+        for nest, wide in itertools.product(nests, (2**53 + 1, 2**63 - 1, -(2**63))):
+            answer = ask(schema={"const": nest(wide)}, texts=[spell(nest(wide + i)) for i in (-1, 0, 1)])
+            self.assertEqual(answer["accepted"], [False, True, False])
+        for nest, wide in itertools.product(nests, (2**64 + 1, -(2**63) - 1, 2.0**53)):
+            self.check_failures(
+                UNSUPPORTED, [({"const": nest(wide)}, "const"), ({"enum": [nest(wide)]}, "enum")]
+            )
+        named = record(enum={**INTEGER, "maximum": 2**64 - 1})
+        self.assertEqual(ask(schema=named, texts=['{"enum":1}'])["accepted"], [True])
+
+    def test_wide_bounds_that_move_inwards_prove_no_exclusion(self) -> None:
+        point = {"minimum": 2**64 + 1, "maximum": 2**64 + 1}
+        halves = [{"maximum": 2**64 + 1}, {"exclusiveMinimum": 2**64}]
+        self.check_failures(
+            UNSUPPORTED, [({**INTEGER, "not": point}, "not"), ({**INTEGER, "oneOf": halves}, "oneOf")]
+        )
 
     def test_each_limit_is_named(self) -> None:
         for schema, words in [

@@ -63,6 +63,31 @@ def random_schema(rng: random.Random, depth: int) -> Any:
     return {**schema, "type": rng.sample(TYPES, rng.randint(1, 2))} if rng.random() < 0.5 else schema
 
 
+def random_union(rng: random.Random) -> Any:
+    """Branches that differ, or nearly do, in the ways that spare them a test against each other."""
+
+    def listing() -> Any:
+        values = [*SCALARS, [1], [1.0], {"a": 1}, -0.0, *range(2, 9)]
+        return rng.choice([{"const": rng.choice(values)}, {"enum": rng.sample(values, 2)}])
+
+    def record() -> Any:
+        names = rng.sample("abcd", rng.randint(1, 2))
+        schema = {
+            "type": "object",
+            "properties": {name: listing() if rng.random() < 0.7 else {} for name in names},
+            "required": rng.sample([*names, "e"], rng.randint(1, 2)),
+        }
+        extras = [{}] * 6 + [{"additionalProperties": listing()}, {"anyOf": [{"required": ["a"]}, {}]}]
+        return {key: value for key, value in schema.items() if rng.random() < 0.9} | rng.choice(extras)
+
+    def branch() -> Any:
+        return rng.choice([listing, listing, record, record, record, lambda: {"$ref": "#/$defs/shared"}])()
+
+    context = rng.choice([{}, {}, {"type": "object"}, record(), listing()])
+    shared = rng.choice([record(), {"anyOf": [record(), listing()]}, random_schema(rng, 0)])
+    return {**context, "oneOf": [branch() for _ in range(rng.randint(2, 4))], "$defs": {"shared": shared}}
+
+
 class OracleTest(unittest.TestCase):
     def count_valid_samples(self, schemas: list[Any], n_samples: int) -> list[int]:
         answers = ask_all([{"schema": schema, "n_samples": n_samples} for schema in schemas])
@@ -83,6 +108,11 @@ class OracleTest(unittest.TestCase):
         rng = random.Random(1)
         counts = self.count_valid_samples([random_schema(rng, 3) for _ in range(3000)], 10)
         self.assertGreater(sum(counts), 10_000)
+
+    def test_samples_of_random_unions_match_one_branch(self) -> None:
+        rng = random.Random(1)
+        counts = self.count_valid_samples([random_union(rng) for _ in range(3000)], 10)
+        self.assertGreater(sum(counts), 5000)
 
 
 if __name__ == "__main__":

@@ -177,8 +177,8 @@ class Fields(ServerTest):
             form = {"type": "json_schema", "json_schema": {"schema": schema}}
             self.assertEqual(int(reply(json_schema=schema)), only)
             self.assertEqual(int(reply(response_format=form, max_tokens=100)), only)
-        self.assertEqual(reply(json_schema={"const": 2**64}), str(2**64))
-        self.refuse(CHAT, None, "too big", messages=HELLO, json_schema={"enum": ["a", 2**64 - 1]})
+        self.assertEqual(reply(json_schema={"const": 2**63 - 1}), str(2**63 - 1))
+        self.refuse(CHAT, "json_schema", "int64_t", messages=HELLO, json_schema={"const": {"a": 2**64 - 1}})
         self.refuse(CHAT, None, "too big", messages=HELLO, other=10**308)
 
     def test_the_limit_on_a_body(self) -> None:

@@ -5,7 +5,7 @@
 #include "sample/grammar/nodes.h"
 
 enum {
-    MAX_GRAMMAR_DEPTH = 128 /* of parentheses, and of schemas inside schemas */
+    MAX_GRAMMAR_DEPTH = 128 /* of parentheses */
 };
 
 struct grammar_builder {
@@ -63,5 +63,8 @@ void infer_range_list_add(grammar_builder *b, range_list *list, range added);
 
 /* Puts the ranges in order and joins those that touch. With `is_negated`, keeps the other code points. */
 void infer_range_list_settle(grammar_builder *b, range_list *list, bool is_negated);
+
+/* A settled copy. */
+range_list infer_range_list_from(grammar_builder *b, const range *ranges, size_t n_ranges, bool is_negated);
 
 #endif

@@ -56,7 +56,7 @@ static const struct {
     {"email", "^" EMAIL "$"},
     {"idn-email", "^" EMAIL "$"},
     {"hostname", "^" HOSTNAME "$"},
-    {"idn-hostname", "^" HOSTNAME "$"},
+    {"idn-hostname", "^(?!(.*\\.)?..--)" HOSTNAME "$"}, /* IDNA reserves such labels */
     {"ipv4", "^" IPV4 "$"},
     {"ipv6", "^" IPV6 "$"},
     {"ipvanyaddress", "^(" IPV4 "|" IPV6 ")$"},

@@ -69,6 +69,19 @@ int infer_number_compare(const json_t *a, const json_t *b) {
     return (value_of(a) > value_of(b)) - (value_of(a) < value_of(b));
 }
 
+bool infer_number_may_be_rounded(const json_t *value) {
+    return fabs(json_real_value(value)) >= EXACT_INTEGERS;
+}
+
+bool infer_number_bounds_cross(const number_limits *limits) {
+    const json_t *low = limits->low.value, *high = limits->high.value;
+    if (!low || !high)
+        return false;
+    if (infer_number_may_be_rounded(low) || infer_number_may_be_rounded(high)) /* each has moved inwards */
+        return nextafter(json_number_value(high), INFINITY) < nextafter(json_number_value(low), -INFINITY);
+    return infer_number_compare(high, low) < (limits->low.is_exclusive || limits->high.is_exclusive);
+}
+
 bool infer_number_is_whole(const json_t *number) {
     return json_number_value(number) == floor(json_number_value(number));
 }

@@ -19,6 +19,12 @@ typedef struct number_limits {
 /* Below, at or above 0, as `a` is to `b`. */
 int infer_number_compare(const json_t *a, const json_t *b);
 
+/* Whether it is a real too large to be sure of its units, as any integer beyond int64_t has become. */
+bool infer_number_may_be_rounded(const json_t *value);
+
+/* Whether it is sure that no number lies between the bounds, as they were written. */
+bool infer_number_bounds_cross(const number_limits *limits);
+
 bool infer_number_is_whole(const json_t *number);
 bool infer_number_is_within(const json_t *number, const number_limits *limits);
 

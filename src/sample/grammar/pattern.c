@@ -16,10 +16,7 @@ static term refuse(reader *r, const char *what) {
 /* ---- Characters ---- */
 
 static void add_ranges(reader *r, range_list *out, const range *ranges, size_t n_ranges, bool is_negated) {
-    range_list own = {0};
-    for (size_t i = 0; i < n_ranges; i++)
-        infer_range_list_add(r->in.b, &own, ranges[i]);
-    infer_range_list_settle(r->in.b, &own, is_negated);
+    const range_list own = infer_range_list_from(r->in.b, ranges, n_ranges, is_negated);
     for (size_t i = 0; i < own.n_items; i++)
         infer_range_list_add(r->in.b, out, own.items[i]);
     infer_release(r->in.b->allocator, own.items);

@@ -2,6 +2,7 @@
  * so neither recursion nor depth in a schema makes this recurse. */
 
 #include "base/float_mode.h"
+#include "sample/grammar/schema_exclusions.h"
 #include "sample/grammar/schema_plan.h"
 
 typedef struct schema_compiler {
@@ -9,6 +10,7 @@ typedef struct schema_compiler {
     json_syntaxes syntaxes;
     json_syntax *syntax; /* of the value that is being written */
     interner values;     /* of pending_value, up to its last member; the value is the node */
+    branch_indexes indexes;
 } compiler;
 
 typedef struct pending_value {
@@ -17,8 +19,8 @@ typedef struct pending_value {
 } pending_value;
 
 static grammar_node node_for(compiler *c, json_syntax *syntax, const schema_set *set) {
-    const pending_value value = {syntax, *set};
-    const size_t n_bytes = offsetof(pending_value, set.members) + set->n_members * sizeof(void *);
+    const pending_value value = {syntax, infer_schema_essentials(&c->r, set)};
+    const size_t n_bytes = offsetof(pending_value, set.members) + value.set.n_members * sizeof(void *);
     const int32_t id = infer_grammar_intern(c->r.b, &c->values, &value, n_bytes);
     if (id >= 0 && c->values.records[id].value < 0)
         c->values.records[id].value = infer_grammar_declare(c->r.b);
@@ -97,8 +99,8 @@ static grammar_node write_array(compiler *c, const schema_set *set) {
     if (counts.last == 0)
         return infer_syntax_enclose(c->syntax, "[]", GRAMMAR_NOTHING, true);
 
-    int32_t n =
-        (int32_t)infer_schema_count_prefix(set); /* the items that are spelled out: at least the first */
+    /* The items that are spelled out: at least the first. */
+    int32_t n = (int32_t)infer_schema_count_prefix(set);
     n = n < 1 ? 1 : n < counts.last ? n : counts.last;
     grammar_node rest = infer_grammar_repeat(b, SEQUENCE(b, c->syntax->comma, item_at(c, set, n)),
                                              less(counts.first, n), less(counts.last, n));
@@ -198,7 +200,7 @@ static grammar_node write_value(compiler *c, const schema_set *set) {
     const json_t *alternatives = infer_schema_open_alternatives(set);
     if (alternatives)
         return write_alternatives(c, set, alternatives);
-    if (!infer_schema_check_exclusions(&c->r, set))
+    if (!infer_schema_check_exclusions(&c->r, &c->indexes, set))
         return GRAMMAR_NOTHING;
     if (infer_schema_lists_values(set))
         return write_listed(c, set);
@@ -248,7 +250,8 @@ schema_compiler *infer_schema_compiler_create(grammar_builder *b, const json_dia
         return NULL;
     }
     c->r.b = b;
-    c->values.memory.allocator = c->r.choices.memory.allocator = b->allocator;
+    c->values.memory.allocator = c->r.checked.memory.allocator = c->r.listed.memory.allocator = b->allocator;
+    c->indexes.lists.memory.allocator = c->indexes.marks.memory.allocator = b->allocator;
     infer_terms_init(&c->r.pool, b);
     infer_syntaxes_init(&c->syntaxes, &c->r.pool, dialect);
     return c;
@@ -263,8 +266,10 @@ grammar_node infer_schema_compile(schema_compiler *c, const json_t *document, co
     c->r.document = document;
     c->syntax = c->syntaxes.at;
     const grammar_node root = write_all(c, schema);
-    infer_interner_release(&c->values); /* both know schemas by their addresses */
-    infer_interner_release(&c->r.choices);
+    infer_interner_release(&c->values); /* these know schemas by their addresses */
+    infer_interner_release(&c->r.checked);
+    infer_interner_release(&c->r.listed);
+    infer_branch_indexes_release(&c->indexes);
     fesetenv(&host_mode);
     return infer_grammar_can_match(c->r.b, root)
                ? root

@@ -1,5 +1,5 @@
-/* Which of a set's valid values we write, where that is not all of them, and whether those are sure to fail
- * the schemas that `oneOf` and `not` forbid. A set here has no open alternatives. */
+/* Which of a set's valid values we write, where that is not all of them. A set here has no open
+ * alternatives. */
 #ifndef INFER_SAMPLE_GRAMMAR_SCHEMA_PLAN_H
 #define INFER_SAMPLE_GRAMMAR_SCHEMA_PLAN_H
 
@@ -14,8 +14,5 @@ bool infer_schema_writes_others(const schema_set *set);
 /* The properties to write, in order. A record is a name with its NUL, and its value says whether it is always
  * written. Release them with infer_interner_release. */
 interner infer_schema_list_properties(schema_reader *r, const schema_set *set);
-
-/* False if `oneOf` leaves the set no value. Fails the build if `oneOf` or `not` cannot be enforced. */
-bool infer_schema_check_exclusions(schema_reader *r, const schema_set *set);
 
 #endif

@@ -2,7 +2,12 @@
 
 #include <math.h>
 
+#include "sample/grammar/numbers.h"
 #include "sample/grammar/pointer.h"
+
+enum {
+    LARGE_VALUE_ITEMS = 16 /* a keyword with more is checked once, however often its schema is met */
+};
 
 /* ---- Errors ---- */
 
@@ -163,18 +168,44 @@ static const struct keyword *find_keyword(str name) {
     return NULL;
 }
 
+static bool holds_rounded_number(grammar_builder *b, const json_t *value) {
+    if (!infer_grammar_spend(b, (json_array_size(value) + json_object_size(value)) / 4))
+        return false;
+    for (size_t i = 0; i < json_array_size(value); i++)
+        if (holds_rounded_number(b, json_array_get(value, i)))
+            return true;
+    FOR_EACH_ENTRY(entry, value) {
+        if (holds_rounded_number(b, json_object_iter_value(entry)))
+            return true;
+    }
+    return infer_number_may_be_rounded(value);
+}
+
+static void check_value(schema_reader *r, const json_t *schema, const struct keyword *keyword,
+                        const json_t *value) {
+    const size_t size = json_array_size(value) + json_object_size(value);
+    const int32_t n_checked = (int32_t)r->checked.n_records;
+    if (size > LARGE_VALUE_ITEMS &&
+        infer_grammar_intern(r->b, &r->checked, &value, sizeof(void *)) < n_checked)
+        return;
+    infer_grammar_spend(r->b, size / 4);
+    const bool lists_values = strcmp(keyword->name, "enum") == 0 || strcmp(keyword->name, "const") == 0;
+    if (!keyword->fits(value))
+        fail_at(r, INFER_ERROR_ARGUMENT, schema, keyword->name, keyword->complaint);
+    else if (lists_values && holds_rounded_number(r->b, value))
+        fail_at(r, INFER_ERROR_UNSUPPORTED, schema, keyword->name,
+                "a listed number of 2^53 or more is exact only as an integer within int64_t");
+}
+
 static void check_keywords(schema_reader *r, const json_t *schema) {
     FOR_EACH_ENTRY(entry, schema) {
-        const json_t *value = json_object_iter_value(entry);
         const str name = key_of(entry);
-        const struct keyword *known = find_keyword(name);
-        const size_t size =
-            known && known->fits != is_array ? json_array_size(value) + json_object_size(value) : 0;
-        if (!infer_grammar_spend(r->b, 2 + size / 4 + name.length / 64))
+        if (!infer_grammar_spend(r->b, 2 + name.length / 64))
             return;
-        if (known && !known->fits(value))
-            fail_at(r, INFER_ERROR_ARGUMENT, schema, name.data, known->complaint);
-        else if (!known && !is_annotation(name))
+        const struct keyword *known = find_keyword(name);
+        if (known)
+            check_value(r, schema, known, json_object_iter_value(entry));
+        else if (!is_annotation(name))
             fail_at(r, INFER_ERROR_UNSUPPORTED, schema, name.data, "this keyword cannot be enforced");
     }
     if (schema != r->document && json_object_get(schema, "$id") &&
@@ -225,6 +256,35 @@ void infer_schema_add(schema_reader *r, schema_set *set, const json_t *schema) {
 void infer_schema_take_branch(schema_reader *r, schema_set *set, const json_t *alternatives, size_t index) {
     infer_schema_add(r, set, alternatives);
     infer_schema_add(r, set, json_array_get(alternatives, index));
+}
+
+static bool only_leads_on(schema_reader *r, const schema_set *set, const json_t *member) {
+    FOR_EACH_ENTRY(entry, member) {
+        const str name = key_of(entry);
+        const bool is_taken =
+            str_is(name, "anyOf") && infer_schema_has_member(set, json_object_iter_value(entry));
+        const bool is_idle = is_taken || str_is(name, "$ref") || str_is(name, "allOf") ||
+                             (is_annotation(name) && !str_is(name, "discriminator"));
+        if (!infer_grammar_spend(r->b, 1 + name.length / 64) || !is_idle)
+            return false;
+    }
+    return !json_is_false(member);
+}
+
+/* An array goes with the schema that holds it. One that stays keeps its branch, which a oneOf looks for. */
+schema_set infer_schema_essentials(schema_reader *r, const schema_set *set) {
+    schema_set kept = {0}, dropped_arrays = {0};
+    bool is_branch = false;
+    FOR_EACH_MEMBER(member, set) {
+        const bool is_dropped = json_is_array(*member) ? infer_schema_has_member(&dropped_arrays, *member)
+                                                       : !is_branch && only_leads_on(r, set, *member);
+        if (is_dropped)
+            dropped_arrays.members[dropped_arrays.n_members++] = json_object_get(*member, "anyOf");
+        else
+            kept.members[kept.n_members++] = *member;
+        is_branch = !is_dropped && json_is_array(*member);
+    }
+    return kept;
 }
 
 const json_t *infer_schema_find(const schema_set *set, const char *keyword) {

@@ -51,7 +51,8 @@ typedef struct schema_reader {
     grammar_builder *b;
     const json_t *document;
     term_pool pool;
-    interner choices; /* the arrays of oneOf, by address; the value says whether one lists distinct strings */
+    interner checked; /* the large values of keywords, by address */
+    interner listed;  /* the address of an enum and the hash of a value; the value is its first place there */
 } schema_reader;
 
 /* Fails the build for a keyword of the first member that has it, with its path. */
@@ -66,6 +67,9 @@ void infer_schema_add(schema_reader *r, schema_set *set, const json_t *schema);
 
 /* Adds a branch of the open alternatives. */
 void infer_schema_take_branch(schema_reader *r, schema_set *set, const json_t *alternatives, size_t index);
+
+/* The same set without the members that only led to others, so that references to one schema are equal. */
+schema_set infer_schema_essentials(schema_reader *r, const schema_set *set);
 
 bool infer_schema_has_member(const schema_set *set, const json_t *schema);
 

@@ -1,5 +1,6 @@
 #include "sample/grammar/schema_values.h"
 
+#include "base/hash.h"
 #include "sample/grammar/formats.h"
 
 enum {
@@ -137,9 +138,40 @@ static bool are_equal(grammar_builder *builder, const json_t *a, const json_t *b
     return str_equal(string_of(a), string_of(b));
 }
 
-static bool is_in(grammar_builder *b, const json_t *value, const json_t *list) {
-    for (size_t i = 0; i < json_array_size(list) && !has_failed(b); i++)
-        if (are_equal(b, value, json_array_get(list, i)))
+uint64_t infer_schema_hash_value(grammar_builder *b, const json_t *value) {
+    if (!infer_grammar_spend(b, 1 + json_string_length(value) / 256))
+        return 0;
+    if (json_is_number(value)) { /* a listed whole number fits an integer */
+        const double x = json_number_value(value);
+        const json_int_t whole = json_is_integer(value) ? json_integer_value(value) : (json_int_t)x;
+        return infer_hash((uint64_t)whole, &(double){x == 0 ? 0 : x}, sizeof x);
+    }
+    uint64_t hash = infer_hash(json_typeof(value), json_string_value(value), json_string_length(value));
+    for (size_t i = 0; i < json_array_size(value); i++)
+        hash = infer_hash(infer_schema_hash_value(b, json_array_get(value, i)), &hash, sizeof hash);
+    FOR_EACH_ENTRY(entry, value) { /* a sum, since their order does not count */
+        const str key = key_of(entry);
+        hash += infer_hash(infer_schema_hash_value(b, json_object_iter_value(entry)), key.data, key.length);
+    }
+    return hash;
+}
+
+/* Where in the list a value with this one's hash first stands, or -1. If that is not known, it is `place`. */
+static int32_t first_place(schema_reader *r, const json_t *list, const json_t *value, int32_t place) {
+    const uint64_t key[] = {(uintptr_t)list, infer_schema_hash_value(r->b, value)};
+    const int32_t id = infer_grammar_intern(r->b, &r->listed, key, sizeof key);
+    if (id >= 0 && r->listed.records[id].value < 0)
+        r->listed.records[id].value = place;
+    return id < 0 ? -1 : r->listed.records[id].value;
+}
+
+static bool is_in(schema_reader *r, const json_t *value, const json_t *list) {
+    const int32_t n = (int32_t)json_array_size(list);
+    const bool is_new = n > 0 && first_place(r, list, json_array_get(list, 0), -1) < 0;
+    for (int32_t i = 0; is_new && i < n && !has_failed(r->b); i++)
+        first_place(r, list, json_array_get(list, (size_t)i), i);
+    for (int32_t i = first_place(r, list, value, -1); i >= 0 && i < n && !has_failed(r->b); i++)
+        if (are_equal(r->b, value, json_array_get(list, (size_t)i)))
             return true;
     return false;
 }
@@ -153,7 +185,7 @@ static bool admits(const listed_values *values, const json_t *value, const json_
     FOR_EACH_MEMBER(member, set) {
         const json_t *constant = json_object_get(*member, "const"), *list = json_object_get(*member, "enum");
         if ((constant && !are_equal(r->b, value, constant)) ||
-            (list && list != source && !is_in(r->b, value, list)))
+            (list && list != source && !is_in(r, value, list)))
             return false;
     }
     if (json_is_string(value))
@@ -168,10 +200,20 @@ bool infer_schema_lists_values(const schema_set *set) {
     return infer_schema_find(set, "const") || infer_schema_find(set, "enum");
 }
 
+static const json_t *shortest_enum(const schema_set *set) {
+    const json_t *shortest = NULL;
+    FOR_EACH_MEMBER(member, set) {
+        const json_t *list = json_object_get(*member, "enum");
+        if (list && (!shortest || json_array_size(list) < json_array_size(shortest)))
+            shortest = list;
+    }
+    return shortest;
+}
+
 const json_t *infer_schema_next_value(listed_values *values) {
     const schema_set *set = values->set;
     const json_t *constant = infer_schema_find(set, "const");
-    const json_t *list = constant ? NULL : infer_schema_find(set, "enum");
+    const json_t *list = constant ? NULL : shortest_enum(set);
     while (values->next < (constant ? 1 : json_array_size(list)) &&
            infer_grammar_spend(values->r->b, 4 * set->n_members)) {
         const json_t *value = constant ? constant : json_array_get(list, values->next);

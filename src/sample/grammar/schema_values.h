@@ -15,6 +15,9 @@ number_limits infer_schema_number_limits(schema_reader *r, const schema_set *set
 
 int infer_schema_type_of(const json_t *value);
 
+/* Of a listed value. Those that JSON Schema calls equal, as it does 1 and 1.0, have equal hashes. */
+uint64_t infer_schema_hash_value(grammar_builder *b, const json_t *value);
+
 /* Goes through the values of a `const` or `enum`. Start from {r, set}. */
 typedef struct listed_values {
     schema_reader *r;

@@ -43,7 +43,7 @@ void infer_range_list_settle(grammar_builder *b, range_list *list, bool is_negat
         negate(b, list);
 }
 
-static range_list settled_copy(grammar_builder *b, const range *ranges, size_t n_ranges, bool is_negated) {
+range_list infer_range_list_from(grammar_builder *b, const range *ranges, size_t n_ranges, bool is_negated) {
     range_list list = {0};
     for (size_t i = 0; i < n_ranges; i++)
         infer_range_list_add(b, &list, ranges[i]);
@@ -90,7 +90,7 @@ static void add_boxes(grammar_builder *b, node_list *boxes, int32_t first, int32
 grammar_node infer_grammar_characters(grammar_builder *b, const range *ranges, size_t n_ranges,
                                       bool is_negated) {
     static const range spans[] = {{0x80, 0x7FF}, {0x800, 0xD7FF}, {0xE000, 0xFFFF}, {0x10000, 0x10FFFF}};
-    range_list list = settled_copy(b, ranges, n_ranges, is_negated);
+    range_list list = infer_range_list_from(b, ranges, n_ranges, is_negated);
     node_list forms = {0};
     uint32_t ascii[8] = {0};
     for (size_t i = 0; i < list.n_items; i++) {
@@ -112,7 +112,7 @@ grammar_node infer_grammar_characters(grammar_builder *b, const range *ranges, s
 
 grammar_node infer_grammar_tokens(grammar_builder *b, const range *ranges, size_t n_ranges, bool is_negated) {
     const int32_t n_tokens = b->grammar->tokens->n_tokens;
-    range_list list = settled_copy(b, ranges, n_ranges, false);
+    range_list list = infer_range_list_from(b, ranges, n_ranges, false);
     for (size_t i = 0; i < list.n_items; i++) {
         const range r = list.items[i];
         if (r.first < 0 || r.last >= n_tokens)
