@@ -22,7 +22,7 @@ from adapters.running import file_of
 from cli.tiny import LLAMA, InferTest, tiny_model
 from cluster.ranks import finish
 from models.variants import BY_NAME
-from serve.server import CHAT, COMPLETIONS, HELLO, Server, outcome
+from serve.server import CHAT, COMPLETIONS, HELLO, Server, outcome, wait_until
 
 from support.programs import BUILD_DIR, TIMEOUT_SECONDS, Argument, Result, command, program
 
@@ -207,8 +207,8 @@ class TwoNamespaces(MpiTest):
 
     def setUp(self) -> None:
         super().setUp()
-        if not all(map(shutil.which, ("unshare", "nsenter", "ip"))):
-            self.skipTest("needs unshare, nsenter and ip")
+        if not all(map(shutil.which, ("unshare", "nsenter", "ip", "ss"))):
+            self.skipTest("needs unshare, nsenter, ip and ss")
         stack = contextlib.ExitStack()
         self.addCleanup(stack.close)
         self.enter = stack.enter_context
@@ -219,7 +219,9 @@ class TwoNamespaces(MpiTest):
         for i, inside in enumerate((self.first, self.second), 1):
             links = f"ip address add 192.0.2.{i}/24 dev wire && ip link set wire up && ip link set lo up"
             self.call(*inside, "sh", "-c", f"hostname host{i} && {links}")
-        agent = self.write("agent", f'#!/bin/sh\nshift\nexec {" ".join(map(str, self.second))} sh -c "$*"\n')
+        # As after ssh, mpirun then knows of its daemon only over the wire.
+        detached = f'{" ".join(map(str, self.second))} sh -c "$*" </dev/null >/dev/null 2>&1 &'
+        agent = self.write("agent", f"#!/bin/sh\nshift\n{detached}\n")
         agent.chmod(0o755)
         settings = {"plm_rsh_agent": agent, "btl": "self,tcp", "btl_tcp_if_include": "wire"}
         settings |= {"oob_tcp_if_include": "wire", "orte_leave_session_attached": "1"}
@@ -242,6 +244,22 @@ class TwoNamespaces(MpiTest):
             self.call(*self.second, "ip", "link", "set", "wire", "up")  # mpirun waits for its daemon
             self.assertNotEqual(finish(launcher).status, 0)
         self.assertIn(b"rank 1 has not answered rank 0 for 3 seconds", complaint)
+
+    def test_keepalives_end_even_an_idle_job_on_both_sides_of_a_cut(self) -> None:
+        def is_second_host_busy() -> bool:
+            return "ESTAB" in self.call(*self.second, "ss", "--tcp", "--all")
+
+        keepalives = {
+            f"OMPI_MCA_oob_tcp_keepalive_{name}": n
+            for name, n in (("time", "1"), ("intvl", "1"), ("probes", "2"))
+        }
+        server = Server("-c", 512, "--mpi", launcher=(*self.mpirun, "-n", 2), env=keepalives)
+        self.addCleanup(server.stop, checks=False)
+        self.assertTrue(is_second_host_busy())
+        self.call(*self.second, "ip", "link", "set", "wire", "down")
+        self.assertNotEqual(server.process.wait(TIMEOUT_SECONDS), 0)
+        self.assertIn("lost communication with a remote daemon", server.log)
+        wait_until(lambda: not is_second_host_busy(), "rank 1 has ended")
 
 
 if __name__ == "__main__":
