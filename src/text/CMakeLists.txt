@@ -1,6 +1,4 @@
-target_sources(infer_objects PRIVATE reply.c)
-target_sources(infer_objects PRIVATE tokenizer.c)
-add_subdirectory(tokenizer)
-target_sources(infer_objects PRIVATE chat.c chat_request.c chat_rewrites.c)
+target_sources(infer_objects PRIVATE chat.c chat_request.c chat_rewrites.c reply.c tokenizer.c)
 add_subdirectory(calls)
 add_subdirectory(jinja)
+add_subdirectory(tokenizer)

@@ -14,6 +14,10 @@ static const char chatml[] = "{% for message in messages %}"
 #define MEGABYTE          ((uint64_t)1 << 20)
 #define MAX_REQUEST_BYTES (256 * MEGABYTE)
 
+str infer_chat_text(const char *data, size_t length) {
+    return str_without_bom(data ? (str){data, length} : str_from(""));
+}
+
 static uint64_t at_most(uint64_t number, uint64_t limit) {
     return number < limit ? number : limit;
 }

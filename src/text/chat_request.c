@@ -8,10 +8,6 @@ enum {
 
 #define REFUSE(j, ...) infer_jinja_escape(j, FAIL((j)->error, INFER_ERROR_ARGUMENT, __VA_ARGS__))
 
-str infer_chat_text(const char *data, size_t length) {
-    return str_without_bom(data ? (str){data, length} : str_from(""));
-}
-
 static void add_entries(jinja *j, dict *d, const dict *more) {
     for (size_t i = 0; i < more->length; i++)
         infer_jinja_put_new(j, d, more->entries[i].key, more->entries[i].item);

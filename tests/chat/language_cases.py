@@ -84,6 +84,9 @@ odd | e, odd | safe | e | length, '<' | safe | forceescape, '<' + '<' | safe + '
 none | int, true | int, [] | int, '' | int, 'nan' | int, '1e2' | int, '11' | int(0, 2), '1__2' | int
 '1.5' | float, '.5' | float, '5.' | float, '-1e-2' | float, 2 | float, 'x' | float, '-Inf' | float
 2.5 | round, 3.5 | round, 2.675 | round(2), 1.21 | round(1, 'ceil'), -1.5 | round(0, 'floor'), 3 | round
+1e22 | round(-21), 9007199254740997 | round(-1), -0.4 | round(-400), 5 | round(-30), 1e308 | round(-309)
+-9007199254740993 / 3, 0 / -9007199254740993, 1 / 9007199254740993, (-9223372036854775807 - 1) / 7
+0x_1f, '0b_1' | int(base=2), '0x__1' | int(base=16), '0x_' | int(base=16)
 1250 | round(-2), 1350.0 | round(-2), -0.2 | round(0, 'ceil'), -2.5 | abs, -0.0 | abs, true | abs
 '%s|%5s|%-5s|%.2s|%r|%%|%c%c' % ('é', 'é', none, word, 'a', 65, 'b'), '%s' % [1], '%(a)s' % {'a': 1}
 '%d|%05d|%+d|% d|%x|%X|%o|%.3d|%i' % (1.9, -42, 1, 1, 255, 255, 8, 5, true)
@@ -119,6 +122,7 @@ schema | attr('type'), namespace(a=1) | attr('a'), ('a' | attr('upper'))()
 4 is divisibleby 2, 4 is divisibleby(3), 2 is even, 1 is not odd, 1 is eq 1, 1 is ne 1, 1 is lt 2, 1 is ge 2
 1 is in [1], 1 is le 1, 2 is greaterthan 1, 'a1' is lower, 'Aa' is upper, '1' is lower
 none is sameas none, 0 is sameas false, people is sameas people, [] is sameas []
+schema.get == schema.get, schema.get == schema.copy().get, 'a'.upper == 'b'.upper, joiner() == joiner()
 'trim' is filter, 'odd' is test, 'nope' is filter, range is callable, strftime_now is defined
 ' a  b\u3000c '.split(), ' a b c '.split(none, 1), ' a b c '.rsplit(none, 1), ''.split(), ''.split(',')
 'a,b,,c'.split(','), 'a,b,c'.split(',', maxsplit=1), 'aaa'.rsplit('aa'), 'a€b€c'.rsplit('€', 1)
@@ -275,6 +279,16 @@ STATEMENTS = [
     "{% macro m(t) %}<{{ t }}>{{ caller(1) }}{{ caller(2, 3) }}{% endmacro %}"
     "{% for i in 'a' %}{% call(x, y=0) m('b') %}{{ i, x, y }}{% endcall %}{% endfor %}",
     "{% macro m() %}{{ caller() if caller else '-' }}{% endmacro %}{{ m() }}{% call m() %}a{% endcall %}",
+    "{% set caller = 1 %}{% macro m() %}{{ caller is defined }}{% endmacro %}{{ m() }}",
+    "{% macro a() %}{% macro b() %}{{ caller is defined }}{% endmacro %}{{ b() }}{% endmacro %}"
+    "{% call a() %}{% endcall %}",
+    "{% macro m(caller=2) %}{{ caller }}{% endmacro %}{{ m() }}",
+    "{% set n = namespace(all=[]) %}{% for i in 'ab' %}{% macro m() %}{% endmacro %}"
+    "{% set n.all = n.all + [m] %}{{ m == n.all[0] }}{% endfor %}",
+    "{% for a in 'abc' if a != 'b' %}{{ loop | length }}{% endfor %}",
+    "{% for a in 'ab' %}{% for b in 'c' if loop.first %}{% else %}{{ loop.index }}{% endfor %}{% endfor %}",
+    "{% set n = namespace() %}{% for a in 'abc' %}{% set n.kept = loop %}{% endfor %}"
+    "{% for a in 'd' %}{{ n.kept.index }}{% endfor %}",
     "{% if false %}{{ 1 | nothing }}{% endif %}ok",
     "{% set é_1 = 1 %}{{ é_1 }}{% set range = 2 %}{{ range }}",
     "{% set c = cycler('a', 'b') %}{{ c.next(), c.current, c.next(), c.next(), c.pos, c.reset(), c.next() }}",

@@ -178,6 +178,16 @@ static void long_conversations_render(void **state) {
     }
 }
 
+/* Command R's template goes through the calls of every message, once for each result. */
+static void nested_searches_take_no_memory(void **state) {
+    (void)state;
+    assert_renders(&test_format,
+                   chat_of("{% for a in range(1300) %}{% for b in range(1300) %}{% for c in messages %}"
+                           "{% endfor %}{% endfor %}{{ 'done' if loop.last }}{% endfor %}",
+                           NO_MESSAGES),
+                   "done");
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(work_memory_and_output_are_bounded),
@@ -187,6 +197,7 @@ int main(void) {
         cmocka_unit_test(long_chains_of_branches_are_not_nesting),
         cmocka_unit_test(a_conversation_has_a_limit),
         cmocka_unit_test(long_conversations_render),
+        cmocka_unit_test(nested_searches_take_no_memory),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

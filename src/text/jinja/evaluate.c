@@ -7,7 +7,7 @@ static value evaluate_name(jinja *j, scope *s, const node *n) {
     for (; s; s = s->parent) {
         spend(j, 1);
         const value *found = infer_jinja_lookup_name(j, &s->variables, name);
-        if (found) /* a parameter is ABSENT until its default has been evaluated */
+        if (found) /* a parameter is ABSENT while it has neither an argument nor a default */
             return found->kind == VALUE_ABSENT ? undefined_value(n->value) : *found;
     }
     const builtin *function = infer_jinja_find_function(name);

@@ -121,7 +121,8 @@ static void follow_changes(jinja *j, loop *l, const list *now, const list *befor
 }
 
 static flow run_loop(jinja *j, scope *outer, const node *n, value iterable, int depth, string *out) {
-    loop *l = infer_jinja_alloc(j, 1, sizeof *l);
+    /* A body that names the loop may keep it. The others leave no garbage, however deep in a search. */
+    loop unnamed, *l = n->names_loop ? infer_jinja_alloc(j, 1, sizeof *l) : &unnamed;
     *l = (loop){n, n->condition || n->is_recursive ? capture(outer) : NULL, .depth = depth};
     if (n->condition || iterable.kind == VALUE_GENERATOR)
         l->untried = infer_jinja_generator(j, iterable).generator;
@@ -135,7 +136,8 @@ static flow run_loop(jinja *j, scope *outer, const node *n, value iterable, int 
     for (size_t i = 0; result != FLOW_BREAK && has_item(j, l, i); i++) {
         l->index = i;
         scope *s = open_scope(j, outer);
-        infer_jinja_put_new(j, &s->variables, n->value, (value){.kind = VALUE_LOOP, .loop = l});
+        if (n->names_loop)
+            infer_jinja_put_new(j, &s->variables, n->value, (value){.kind = VALUE_LOOP, .loop = l});
         assign(j, s, n->target, list_at(&l->items, i));
         result = execute(j, s, n->body, out);
         reached_end |= result == FLOW_ONWARD;
@@ -192,6 +194,8 @@ static void bind_arguments(jinja *j, scope *s, const node *macro, const dict *ar
         else
             bind_extra_argument(j, s, macro, argument, &varargs, macro->takes_kwargs ? kwargs.dict : NULL);
     }
+    if (macro->takes_caller && !infer_jinja_lookup_name(j, &s->variables, str_from("caller")))
+        infer_jinja_put_new(j, &s->variables, infer_jinja_text(j, "caller"), ABSENT); /* hides an outer one */
     if (macro->takes_varargs)
         infer_jinja_put_new(j, &s->variables, infer_jinja_text(j, "varargs"),
                             infer_jinja_list(j, VALUE_TUPLE, varargs));

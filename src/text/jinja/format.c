@@ -2,6 +2,7 @@
 #include <inttypes.h>
 #include <math.h>
 #include <time.h>
+#include <utf8proc.h>
 
 #include "text/jinja/operators.h"
 
@@ -15,9 +16,9 @@ typedef struct format_reader {
 
 /* The next byte, if it is in the set; else 0. */
 static char take(format_reader *r, const char *set) {
-    if (r->at == r->format.length || !is_one_of(bytes_of(r->format).data[r->at], set))
+    if (!is_one_of(byte_at(r->format, r->at), set))
         return 0;
-    return bytes_of(r->format).data[r->at++];
+    return byte_at(r->format, r->at++);
 }
 
 /* Up to a byte of the set, or the end. */
@@ -99,8 +100,7 @@ static string spell_magnitude(jinja *j, value v, const field_style *style) {
     } else if (!conversion && v.kind == VALUE_FLOAT) {
         infer_jinja_append_float(j, &out, fabs(v.real), from);
     } else {
-        uint64_t magnitude = infer_jinja_as_integer(j, v) < 0 ? -(uint64_t)v.integer : (uint64_t)v.integer;
-        out = spell_integer(j, magnitude, conversion, from);
+        out = spell_integer(j, magnitude_of(infer_jinja_as_integer(j, v)), conversion, from);
         out = infer_jinja_pad(j, out, style->precision, infer_jinja_text(j, "0").string, '>');
     }
     return out;
@@ -108,7 +108,7 @@ static string spell_magnitude(jinja *j, value v, const field_style *style) {
 
 static string group_digits(jinja *j, string number) {
     size_t n_whole = 0;
-    while (n_whole < number.length && is_digit(bytes_of(number).data[n_whole]))
+    while (is_digit(byte_at(number, n_whole)))
         n_whole++;
     string out = {0};
     for (size_t i = 0; i < number.length; i++) {
@@ -174,7 +174,7 @@ static string character_of(jinja *j, value v) {
     if (v.kind == VALUE_STRING && infer_jinja_length(j, v) == 1)
         return v.string;
     int64_t code_point = infer_jinja_as_integer(j, v);
-    if (code_point < 0 || code_point > 0x10FFFF)
+    if (code_point < 0 || code_point > 0x10FFFF || !utf8proc_codepoint_valid((int32_t)code_point))
         infer_jinja_fail(j, "%" PRId64 " is not a character", code_point);
     /* Numbers could carry the request's choice of text into the prompt by any number of routes. */
     string out = {0};
@@ -230,7 +230,7 @@ value infer_jinja_format_percent(jinja *j, value format, value operands) {
 static field_style take_brace_style(format_reader *r, bool is_numeric) {
     field_style style = {0};
     size_t fill_end = infer_jinja_character_end(r->format, r->at);
-    if (fill_end < r->format.length && is_one_of(bytes_of(r->format).data[fill_end], "<>^=")) {
+    if (is_one_of(byte_at(r->format, fill_end), "<>^=")) {
         style.fill = substring(r->format, r->at, fill_end);
         r->at = fill_end;
     }
@@ -242,7 +242,8 @@ static field_style take_brace_style(format_reader *r, bool is_numeric) {
     if (!style.alignment)
         style.alignment = (char)(!is_numeric ? '<' : pads_with_zeros ? '=' : '>');
     style.width = take_number(r);
-    style.groups_digits = is_numeric && !pads_with_zeros && take(r, ",");
+    bool has_leading_zeros = style.alignment == '=' && byte_at(style.fill, 0) == '0'; /* Python groups them */
+    style.groups_digits = is_numeric && !has_leading_zeros && take(r, ",");
     style.precision = take(r, ".") ? take_number(r) : -1;
     style.conversion = take(r, is_numeric ? "bdxXoefg%" : "s");
     if (r->at < r->format.length || (style.groups_digits && is_one_of(style.conversion, "bxXo")) ||

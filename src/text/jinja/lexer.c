@@ -180,8 +180,7 @@ static lexeme take_number(lexer *lex) {
     return number;
 }
 
-/* jinja2 escapes what is not ASCII before it decodes a string. A backslash there leaves that escape in view.
- */
+/* jinja2 escapes what is not ASCII before it decodes a string, so a backslash leaves that escape in view. */
 static size_t append_undecoded(lexer *lex, string *out, size_t at) {
     int32_t c = infer_jinja_next_code_point(lex->source, &at);
     char escape[12];

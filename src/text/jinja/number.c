@@ -80,6 +80,7 @@ value infer_jinja_parse_integer(jinja *j, string text, int64_t base) {
         if (marked_base && (base == 0 || base == marked_base)) {
             base = marked_base;
             skip(&rest, 2);
+            skip_one_of(&rest, "_");
         }
     }
     if (base == 0)

@@ -112,11 +112,24 @@ static double combine_reals(jinja *j, operation op, double a, double b) {
     return op == OPERATION_REMAINDER ? copysign(remainder, b) : copysign(whole, a / b);
 }
 
+/* Rounds once, as Python does: a double does not hold every integer. `b` is not zero. */
+static double divide_integers(int64_t a, int64_t b) {
+    __extension__ typedef unsigned __int128 wide;
+    int shift = 64 + __builtin_clzll(magnitude_of(a) | 1);
+    wide dividend = (wide)magnitude_of(a) << shift;
+    wide quotient =
+        dividend / magnitude_of(b) | (dividend % magnitude_of(b) != 0); /* what is left breaks a tie */
+    return ldexp((double)quotient, -shift) * ((a < 0) != (b < 0) ? -1 : 1);
+}
+
 static value combine_numbers(jinja *j, operation op, value left, value right) {
-    bool is_exact = is_integral(left) && is_integral(right) && op != OPERATION_DIVIDE &&
-                    (op != OPERATION_POWER || right.integer >= 0);
-    value result = is_exact ? integer_value(combine_integers(j, op, left.integer, right.integer))
-                            : float_value(combine_reals(j, op, real_of(left), real_of(right)));
+    value result;
+    if (!is_integral(left) || !is_integral(right) || (op == OPERATION_POWER && right.integer < 0))
+        result = float_value(combine_reals(j, op, real_of(left), real_of(right)));
+    else if (op == OPERATION_DIVIDE && right.integer != 0)
+        result = float_value(divide_integers(left.integer, right.integer));
+    else
+        result = integer_value(combine_integers(j, op, left.integer, right.integer));
     result.from_request = left.from_request || right.from_request;
     return result;
 }
@@ -249,7 +262,7 @@ value infer_jinja_item(jinja *j, value object, value key) {
 
 value infer_jinja_path_key(jinja *j, string step) {
     size_t n_digits = 0;
-    while (n_digits < step.length && is_digit(bytes_of(step).data[n_digits]))
+    while (is_digit(byte_at(step, n_digits)))
         n_digits++;
     return n_digits > 0 && n_digits == step.length ? infer_jinja_parse_integer(j, step, 10)
                                                    : string_value(step);

@@ -10,6 +10,7 @@ typedef struct parser {
     lexeme current, next;
     node *macro; /* whose body is being read */
     bool in_loop;
+    size_t n_mentions_of_loop;
 } parser;
 
 static void advance(parser *p) {
@@ -123,6 +124,7 @@ static node *parse_name(parser *p) {
         n->value = NONE;
     if (n->value.kind != VALUE_STRING)
         n->kind = NODE_LITERAL;
+    p->n_mentions_of_loop += is_text(name, "loop");
     if (p->macro) {
         p->macro->takes_varargs |= is_text(name, "varargs");
         p->macro->takes_kwargs |= is_text(name, "kwargs");
@@ -401,8 +403,10 @@ static void parse_for(parser *p, node *n) {
         n->condition = parse_expression(p);
     n->is_recursive = accept(p, "recursive");
     bool was_in_loop = p->in_loop;
+    size_t n_mentions = p->n_mentions_of_loop;
     p->in_loop = true;
     n->body = parse_body(p);
+    n->names_loop = p->n_mentions_of_loop > n_mentions;
     p->in_loop = was_in_loop;
     if (accept(p, "else"))
         n->otherwise = parse_body(p);

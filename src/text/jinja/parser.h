@@ -44,7 +44,7 @@ typedef struct node {
     node_kind kind;
     uint32_t line;
     operation op;
-    bool is_recursive;                              /* of a loop */
+    bool is_recursive, names_loop;                  /* of a loop; the second if its body has that name */
     bool takes_varargs, takes_kwargs, takes_caller; /* of a macro whose body names them */
     value value;
     const struct builtin *function;

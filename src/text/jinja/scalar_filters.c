@@ -152,13 +152,21 @@ static value filter_int(jinja *j, const invocation *call) {
     return call->args[0].kind == VALUE_ABSENT ? integer_value(0) : call->args[0];
 }
 
+/* A remainder is exact, so nothing is rounded twice. The powers of ten are exact up to 1e22. */
+static value round_to_unit(jinja *j, value number, double unit) {
+    spend(j, 32);
+    if (is_integral(number))
+        return infer_jinja_combine(j, OPERATION_SUBTRACT, number,
+                                   integer_value((int64_t)remainderl(number.integer, unit)));
+    if (unit > 1e22 && fabs(number.real) > unit / 4)
+        infer_jinja_unsupported(j, "rounding to a unit above 1e22");
+    return float_value(copysign(number.real - remainder(number.real, unit), number.real));
+}
+
 /* To the nearest multiple of 10^-precision, and on a tie to the even one. */
 static value round_to_nearest(jinja *j, value number, int64_t precision) {
-    if (precision < 0) {
-        double unit = pow(10, -(double)precision);
-        value rounded = float_value(isinf(unit) ? 0 : nearbyint(real_of(number) / unit) * unit);
-        return is_integral(number) ? infer_jinja_truncate(j, rounded) : rounded;
-    }
+    if (precision < 0 && isfinite(real_of(number)))
+        return round_to_unit(j, number, pow(10, -(double)precision));
     if (is_integral(number))
         return integer_value(number.integer);
     /* Scaling would round twice, while printing is exact. */

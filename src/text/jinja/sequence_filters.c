@@ -1,5 +1,6 @@
 /* Filters that go through the items of their subject. */
 #include "text/jinja/builtins.h"
+#include "text/jinja/evaluate.h"
 
 /* Follows an `attribute` argument: a key, or a path such as "function.name" or "0.role". */
 static value follow(jinja *j, value item, value path, value fallback) {
@@ -29,6 +30,8 @@ static value comparable(jinja *j, value key, value case_sensitive) {
 }
 
 static value filter_length(jinja *j, const invocation *call) {
+    if (call->self.kind == VALUE_LOOP)
+        return infer_jinja_loop_field(j, call->self.loop, str_from("length"));
     return integer_value((int64_t)infer_jinja_length(j, call->self));
 }
 

@@ -220,7 +220,7 @@ list infer_jinja_split_lines(jinja *j, value text, bool keeps_ends) {
         int32_t c = infer_jinja_next_code_point(s, &at);
         if (!is_line_break(c))
             continue;
-        at += c == '\r' && at < s.length && bytes_of(s).data[at] == '\n';
+        at += c == '\r' && byte_at(s, at) == '\n';
         infer_jinja_push(j, &lines, text_like(text, substring(s, start, keeps_ends ? at : end)));
         start = at;
     }
@@ -260,7 +260,7 @@ static value method_pad(jinja *j, const invocation *call) {
 static value method_zfill(jinja *j, const invocation *call) {
     string s = call->self.string;
     int64_t width = infer_jinja_as_integer(j, call->args[0]);
-    bool has_sign = width > 0 && s.length > 0 && is_one_of(bytes_of(s).data[0], "+-");
+    bool has_sign = width > 0 && is_one_of(byte_at(s, 0), "+-");
     string digits = infer_jinja_pad(j, substring(s, has_sign, s.length), width - has_sign,
                                     infer_jinja_text(j, "0").string, '>');
     return text_like(call->self, infer_jinja_concatenate(j, substring(s, 0, has_sign), digits));

@@ -43,12 +43,7 @@ static value test_case(jinja *j, const invocation *call) {
 }
 
 static value test_sameas(jinja *j, const invocation *call) {
-    value a = call->self, b = call->args[0];
-    if (a.kind != b.kind || a.kind == VALUE_UNDEFINED)
-        return boolean_value(false);
-    return boolean_value(has_list(a)            ? a.list == b.list
-                         : a.kind == VALUE_DICT ? a.dict == b.dict
-                                                : infer_jinja_equal(j, a, b));
+    return boolean_value(infer_jinja_is_same(j, call->self, call->args[0]));
 }
 
 static value test_filter(jinja *j, const invocation *call) {

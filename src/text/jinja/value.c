@@ -305,10 +305,20 @@ bool infer_jinja_equal(jinja *j, value a, value b) {
     case VALUE_DICT: return equal_dicts(j, a.dict, b.dict);
     case VALUE_NAMESPACE: return a.dict == b.dict;
     case VALUE_LOOP: return a.loop == b.loop;
-    case VALUE_MACRO: return a.macro.definition == b.macro.definition;
-    case VALUE_BUILTIN: return a.builtin.function == b.builtin.function;
+    case VALUE_MACRO: return a.macro.definition == b.macro.definition && a.macro.scope == b.macro.scope;
+    case VALUE_BUILTIN:
+        return a.builtin.function == b.builtin.function &&
+               (!a.builtin.self || infer_jinja_is_same(j, *a.builtin.self, *b.builtin.self));
     default: return true;
     }
+}
+
+bool infer_jinja_is_same(jinja *j, value a, value b) {
+    if (a.kind != b.kind || a.kind == VALUE_UNDEFINED)
+        return false;
+    return has_list(a)            ? a.list == b.list
+           : a.kind == VALUE_DICT ? a.dict == b.dict
+                                  : infer_jinja_equal(j, a, b);
 }
 
 /* The order of UTF-8 bytes is the order of their code points. */

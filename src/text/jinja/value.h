@@ -136,6 +136,10 @@ static inline double real_of(value number) {
     return number.kind == VALUE_FLOAT ? number.real : (double)number.integer;
 }
 
+static inline uint64_t magnitude_of(int64_t integer) {
+    return integer < 0 ? -(uint64_t)integer : (uint64_t)integer;
+}
+
 static inline origin scalar_origin(value v) {
     return v.from_request ? FROM_REQUEST : FROM_TEMPLATE;
 }
@@ -183,6 +187,7 @@ size_t infer_jinja_length(jinja *j, value v);
 
 bool infer_jinja_is_true(value v);
 bool infer_jinja_equal(jinja *j, value a, value b);
+bool infer_jinja_is_same(jinja *j, value a, value b); /* Python's `is` */
 
 typedef enum ordering {
     ORDER_LESS,

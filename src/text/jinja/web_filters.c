@@ -46,7 +46,7 @@ static string without_entities(jinja *j, string s) {
     string out = {0};
     for (size_t at; (at = infer_jinja_find(j, s, str_from("&"), 0)) != NOT_FOUND;) {
         size_t end = at + 1;
-        while (end < s.length && is_in_entity_name(bytes_of(s).data[end]))
+        while (is_in_entity_name(byte_at(s, end)))
             end++;
         string name = substring(s, at + 1, end);
         if (name.length < 2) {

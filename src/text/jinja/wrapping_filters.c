@@ -5,8 +5,7 @@ static int64_t width_of(jinja *j, string s) {
     return (int64_t)infer_jinja_count_characters(j, s);
 }
 
-/* ---- wordwrap: a line is cut into pieces, which are words, parts of words, dashes and runs of blanks ----
- */
+/* ---- wordwrap: a line is cut into pieces: words, parts of words, dashes and runs of blanks ---- */
 
 /* The code point `distance` characters from the one at `at`; negative beyond the ends. */
 static int32_t character_near(string s, size_t at, int distance) {
