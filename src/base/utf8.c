@@ -23,6 +23,13 @@ size_t infer_utf8_decode(int32_t *code_point, const char *text, size_t length) {
     return n_bytes;
 }
 
+bool infer_utf8_is_valid(const char *text, size_t length) {
+    int32_t code_point = 0;
+    for (size_t at = 0; at < length && code_point >= 0;)
+        at += infer_utf8_decode(&code_point, text + at, length - at);
+    return code_point >= 0;
+}
+
 size_t infer_utf8_encode(char out[4], int32_t code_point) {
     static const uint8_t lead_bits[] = {[1] = 0x00, [2] = 0xC0, [3] = 0xE0, [4] = 0xF0};
     size_t n_bytes = code_point < 0x80 ? 1 : code_point < 0x800 ? 2 : code_point < 0x10000 ? 3 : 4;

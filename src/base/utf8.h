@@ -22,6 +22,8 @@ static inline bool utf8_is_continuation(char byte) {
  * Unicode replaces by one U+FFFD. */
 size_t infer_utf8_decode(int32_t *code_point, const char *text, size_t length);
 
+bool infer_utf8_is_valid(const char *text, size_t length);
+
 /* Writes a valid code point and returns its length. */
 size_t infer_utf8_encode(char out[4], int32_t code_point);
 

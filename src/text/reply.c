@@ -33,13 +33,9 @@ static size_t advance(const stop_string *stop, size_t n_matched, char byte) {
 }
 
 static infer_status init_stop(stop_string *stop, str text, arena *memory, infer_error *error) {
-    for (size_t at = 0; at < text.length;) {
-        int32_t code_point;
-        at += infer_utf8_decode(&code_point, text.data + at, text.length - at);
-        if (code_point < 0)
-            return FAIL(error, INFER_ERROR_ARGUMENT, "the stop string \"%.*s\" is not valid UTF-8",
-                        STR_ARGS(text));
-    }
+    if (!infer_utf8_is_valid(text.data, text.length))
+        return FAIL(error, INFER_ERROR_ARGUMENT, "the stop string \"%.*s\" is not valid UTF-8",
+                    STR_ARGS(text));
     stop->text = infer_arena_alloc(memory, text.length, 1);
     stop->fallback = infer_arena_alloc(memory, text.length + 1, sizeof *stop->fallback);
     if (!stop->text || !stop->fallback)

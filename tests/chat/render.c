@@ -13,17 +13,13 @@ infer_chat chat_of(const char *source, const char *request_json) {
                         .unix_time = TEST_TIME};
 }
 
-void release_prompt(const infer_allocator *allocator, rendered_chat *prompt) {
-    infer_chat_release(prompt, allocator);
-}
-
 void assert_renders(const chat_format *format, infer_chat chat, const char *expected) {
     rendered_chat prompt;
     infer_error error;
     assert_ok(infer_chat_render(&prompt, format, &chat, NULL, &error), error);
     assert_string_equal(prompt.text, expected);
     assert_int_equal(prompt.length, strlen(expected));
-    release_prompt(NULL, &prompt);
+    infer_chat_release(&prompt, NULL);
 }
 
 void assert_fails(infer_chat chat, infer_status status, const char *part_of_message) {

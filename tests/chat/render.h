@@ -14,8 +14,6 @@ extern const chat_format test_format;
 /* Either may be NULL. */
 infer_chat chat_of(const char *source, const char *request_json);
 
-void release_prompt(const infer_allocator *allocator, rendered_chat *prompt);
-
 void assert_renders(const chat_format *format, infer_chat chat, const char *expected);
 void assert_fails(infer_chat chat, infer_status status, const char *part_of_message);
 

@@ -15,7 +15,7 @@ static void write_outcome(const json_t *source, const json_t *request) {
     str text = status == INFER_OK ? (str){prompt.text, prompt.length} : str_from(error.message);
     printf("%d %zu\n", (int)status, text.length);
     fwrite(text.data, 1, text.length, stdout);
-    release_prompt(NULL, &prompt);
+    infer_chat_release(&prompt, NULL);
 }
 
 int main(void) {

@@ -41,7 +41,7 @@ static void the_language_matches_jinja2(void **state) {
                         prompt.text ? prompt.text : error.message);
             n_wrong++;
         }
-        release_prompt(NULL, &prompt);
+        infer_chat_release(&prompt, NULL);
     }
     json_decref(answers);
     assert_int_equal(n_wrong, 0);
@@ -72,7 +72,7 @@ static size_t count_wrong_prompts(const char *name, json_t *requests, const json
                         prompt.text ? prompt.text : error.message);
             n_wrong++;
         }
-        release_prompt(NULL, &prompt);
+        infer_chat_release(&prompt, NULL);
     }
     infer_str_release(&source);
     return n_wrong;

@@ -36,7 +36,7 @@ static void *run_job(void *user) {
     job *work = user;
     rendered_chat prompt;
     infer_chat_render(&prompt, &test_format, &work->chat, NULL, &work->error);
-    release_prompt(NULL, &prompt);
+    infer_chat_release(&prompt, NULL);
     return NULL;
 }
 
@@ -173,7 +173,7 @@ static void long_conversations_render(void **state) {
             n_wrong += prompt.text[at] != expected || prompt.from_template[at] != (expected != 'a');
         }
         assert_int_equal(n_wrong, 0);
-        release_prompt(NULL, &prompt);
+        infer_chat_release(&prompt, NULL);
         infer_str_release(&source);
     }
 }

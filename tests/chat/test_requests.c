@@ -56,7 +56,7 @@ static void messages_may_hold_any_bytes(void **state) {
     assert_ok(infer_chat_render(&prompt, &test_format, &chat, NULL, &error), error);
     assert_int_equal(prompt.length, sizeof expected - 1);
     assert_memory_equal(prompt.text, expected, sizeof expected);
-    release_prompt(NULL, &prompt);
+    infer_chat_release(&prompt, NULL);
 }
 
 static void malformed_requests_name_the_fault(void **state) {
@@ -223,7 +223,7 @@ static void every_byte_keeps_its_origin(void **state) {
         str_buffer marked = mark_origins(&prompt);
         assert_string_equal(marked.data, cases[i][1]);
         infer_str_release(&marked);
-        release_prompt(NULL, &prompt);
+        infer_chat_release(&prompt, NULL);
     }
 }
 
@@ -231,7 +231,7 @@ static infer_status render_with(const infer_allocator *allocator, void *user) {
     rendered_chat prompt;
     infer_status status = infer_chat_render(&prompt, &test_format, user, allocator, NULL);
     assert_true((status == INFER_OK) == (prompt.text != NULL));
-    release_prompt(allocator, &prompt);
+    infer_chat_release(&prompt, allocator);
     return status;
 }
 

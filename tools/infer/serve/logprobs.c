@@ -2,6 +2,8 @@
 
 #include <math.h>
 
+#include "base/utf8.h"
+
 #define IMPOSSIBLE (-9999.0) /* OpenAI's stand-in for minus infinity */
 
 static void put_logprob(writer *w, const char *key, float logprob) {
@@ -17,7 +19,7 @@ static str piece_of(const infer_model *model, infer_token token) {
 /* Part of a character is spelled out, as OpenAI does, which keeps such tokens apart where they are keys. */
 static void put_token(writer *w, const char *key, const infer_model *model, infer_token token) {
     const str piece = piece_of(model, token);
-    if (is_valid_utf8(piece)) {
+    if (infer_utf8_is_valid(piece.data, piece.length)) {
         put_string(w, key, piece);
         return;
     }

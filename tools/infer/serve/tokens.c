@@ -1,4 +1,5 @@
 /* /tokenize, /detokenize and /apply-template, in llama.cpp's formats. They need no engine. */
+#include "base/utf8.h"
 #include "inputs.h"
 #include "routes.h"
 
@@ -7,7 +8,7 @@ static void put_token_with_piece(writer *w, const infer_model *model, infer_toke
     piece.data = infer_token_text(&piece.length, model, token);
     put_open(w, NULL, '{');
     put_int(w, "id", token);
-    if (is_valid_utf8(piece))
+    if (infer_utf8_is_valid(piece.data, piece.length))
         put_string(w, "piece", piece);
     else
         put_bytes(w, "piece", piece);

@@ -124,10 +124,3 @@ void put_array(writer *w, const char *key, const writer *values) {
     put_values(w, values);
     put_close(w, "]");
 }
-
-bool is_valid_utf8(str text) {
-    int32_t c = 0;
-    for (size_t at = 0; at < text.length && c >= 0;)
-        at += infer_utf8_decode(&c, text.data + at, text.length - at);
-    return c >= 0;
-}

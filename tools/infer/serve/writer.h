@@ -37,6 +37,4 @@ void put_bytes(writer *w, const char *key, str bytes);       /* as an array of n
 void put_array(writer *w, const char *key, const writer *values);
 void put_values(writer *w, const writer *values);
 
-bool is_valid_utf8(str text);
-
 #endif
