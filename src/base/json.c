@@ -10,41 +10,62 @@
 #include "base/error.h"
 #include "base/memory.h"
 
-/* The most that Jansson takes while it parses, with malloc's overhead. */
+/* The most that Jansson takes while it parses, with malloc's overhead, and if no freed block is used again. A
+ * table or a buffer doubles, so all its sizes together are under 4 times its contents. */
 enum {
-    BYTES_PER_TEXT_BYTE = 6, /* a token's buffer in all the sizes that it doubles through, and two copies */
-    BYTES_PER_VALUE = 512
+    VALUE_BYTES = 112,  /* a string and its place in an array */
+    ARRAY_BYTES = 72,   /* more than a string */
+    OBJECT_BYTES = 168, /* likewise */
+    KEY_BYTES = 144,    /* more than a place in an array */
+    STRING_COPIES = 2,  /* of a key; a value has one */
+    TOKEN_BUFFERS = 4,  /* they need only hold the longest */
+    PARSER_BYTES = 4096
 };
 
 enum {
     MAX_INTEGER_BYTES = 309 /* with a NUL; a double holds any such number */
 };
 
+/* What a mark outside the strings announces. */
+static size_t bytes_for_mark(char c) {
+    switch (c) {
+    case '{': return OBJECT_BYTES + VALUE_BYTES;
+    case '[': return ARRAY_BYTES + VALUE_BYTES;
+    case ',': return VALUE_BYTES;
+    case ':': return KEY_BYTES;
+    default: return 0;
+    }
+}
+
 json_shape infer_json_measure(str text) {
-    json_shape shape = {.n_values = 1};
+    json_shape shape = {.n_values = 1, .n_bytes = PARSER_BYTES};
     int64_t depth = 0;
-    bool is_in_string = false;
+    size_t last_mark = 0, longest_token = 0;
+    bool is_in_string = false, is_escaped = false;
     for (size_t at = 0; at < text.length; at++) {
         const char c = text.data[at];
-        is_in_string ^= c == '"';
-        if (is_in_string) {
-            at += c == '\\';
+        longest_token = at - last_mark > longest_token ? at - last_mark : longest_token;
+        is_in_string ^= c == '"' && !is_escaped;
+        is_escaped = is_in_string && c == '\\' && !is_escaped;
+        const size_t n_bytes = is_in_string ? STRING_COPIES : bytes_for_mark(c);
+        shape.n_bytes += n_bytes;
+        if (is_in_string || is_blank(c))
             continue;
-        }
         const bool opens = c == '[' || c == '{';
+        last_mark = n_bytes > 0 ? at : last_mark;
         depth += opens - (c == ']' || c == '}');
         shape.depth = depth > shape.depth ? depth : shape.depth;
         shape.n_containers += opens;
         shape.n_values += opens || c == ',';
     }
+    shape.n_bytes += TOKEN_BUFFERS * longest_token;
     return shape;
 }
 
 /* If a token's buffer cannot grow, Jansson drops a byte, and may then abort or overrun it. So it is asked
  * only for memory that could just be had. These pages are never touched. */
-static bool has_room(str text, json_shape shape) {
-    const size_t n_bytes = text.length * BYTES_PER_TEXT_BYTE + (size_t)shape.n_values * BYTES_PER_VALUE;
-    void *trial = infer_alloc_aligned(NULL, n_bytes, 1);
+static bool has_room(json_shape shape) {
+    void *trial = infer_alloc_aligned(NULL, shape.n_bytes, 1);
     const bool has_succeeded = trial != NULL;
     infer_release(NULL, trial);
     return has_succeeded;
@@ -152,7 +173,7 @@ static infer_status parse(json_t **out, str text, infer_error *error) {
         str_buffer respelled = {0};
         const bool has_memory = respell_wide_integers(&respelled, text);
         const str again = {respelled.data, respelled.length};
-        if (has_memory && has_room(again, infer_json_measure(again)))
+        if (has_memory && has_room(infer_json_measure(again)))
             *out = load(&fault, again);
         else
             errno = ENOMEM;
@@ -187,5 +208,5 @@ infer_status infer_json_read(json_t **out, str text, infer_error *error) {
     const json_shape shape = infer_json_measure(text);
     if (shape.depth > MAX_JSON_DEPTH)
         return FAIL(error, INFER_ERROR_ARGUMENT, "nested more than %d deep", MAX_JSON_DEPTH);
-    return has_room(text, shape) ? parse_in_safe_locale(out, text, error) : FAIL_MEMORY(error, "JSON");
+    return has_room(shape) ? parse_in_safe_locale(out, text, error) : FAIL_MEMORY(error, "JSON");
 }

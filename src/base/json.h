@@ -12,6 +12,7 @@ enum {
 
 typedef struct json_shape {
     int64_t depth, n_containers, n_values;
+    size_t n_bytes; /* that Jansson takes */
 } json_shape;
 
 /* No less than parsing would meet, even if the text is not JSON. */

@@ -2,6 +2,7 @@
 #include "support/support.h"
 
 #include <errno.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "base/json.h"
@@ -32,26 +33,70 @@ static void *allocate_for_jansson(size_t n_bytes) {
     return real_malloc(n_bytes);
 }
 
+/* The least limit, to within 2%, under which the text is not refused for lack of memory. */
+static size_t find_least_limit(str_buffer text, infer_status expected) {
+    for (size_t limit = 0;; limit += limit / 64 + 1) {
+        json_t *json;
+        n_left_bytes = limit;
+        const infer_status status = infer_json_read(&json, (str){text.data, text.length}, NULL);
+        json_decref(json);
+        assert_int_equal(n_refusals, 0);
+        if (status == expected)
+            return limit;
+        assert_int_equal(status, INFER_ERROR_MEMORY);
+    }
+}
+
+/* Tables have just doubled at one more than a power of 2. */
+static void try_sizes(const char *const shape[5], infer_status expected) {
+    for (int n_repeats = 1; n_repeats <= 4096; n_repeats *= 8) {
+        n_left_bytes = SIZE_MAX;
+        str_buffer text = nest(shape, n_repeats);
+        find_least_limit(text, expected);
+        infer_str_release(&text);
+    }
+}
+
 static void jansson_never_meets_a_refusal(void **state) {
     (void)state;
-    static const char *const shapes[][5] = {
-        {"\"", "a", "\""},   {"{\"", "a", "\":0}"},     {"0.", "1"},
-        {"[", "{},", "[]]"}, {"[", "{\"\":{}},", "0]"}, {"{", "\"\":\"\",", "\"\":0}"}};
+    static const char *const shapes[][5] = {{"\"", "a", "\""},           {"\"", "\\n", "\""},
+                                            {"{\"", "a", "\":0}"},       {"0.", "1"},
+                                            {"[", "{},", "[]]"},         {"[", "[\"\"],", "0]"},
+                                            {"[", "\"\",", "\"\"]"},     {"[", "{\"\":{}},", "0]"},
+                                            {"[", "{\"\":\"\"},", "0]"}, {"{", "\"\":\"\",", "\"\":0}"}};
+    static const char *const faulty[][5] = {
+        {"1\"", ",", "\""}, {"[\"", "a"}, {"[", "a"}, {"{\"", "a", "\"\"", "a", "\""}};
     for (size_t i = 0; i < COUNT(shapes); i++)
-        for (int n_repeats = 1; n_repeats <= 4096; n_repeats *= 8) {
-            n_left_bytes = SIZE_MAX;
-            str_buffer text = nest(shapes[i], n_repeats);
-            json_t *json;
-            infer_status status = INFER_ERROR_MEMORY;
-            for (size_t limit = 0; status == INFER_ERROR_MEMORY; limit += limit / 64 + 1) {
-                n_left_bytes = limit;
-                status = infer_json_read(&json, (str){text.data, text.length}, NULL);
-            }
-            assert_int_equal(status, INFER_OK);
-            assert_int_equal(n_refusals, 0);
-            json_decref(json);
-            infer_str_release(&text);
-        }
+        try_sizes(shapes[i], INFER_OK);
+    for (size_t i = 0; i < COUNT(faulty); i++)
+        try_sizes(faulty[i], INFER_ERROR_ARGUMENT);
+}
+
+/* Indented as transformers does it. Its ids are strings, which cost more than numbers. */
+static str_buffer write_tokenizer(int n_tokens, int n_merges) {
+    n_left_bytes = SIZE_MAX;
+    str_buffer text = {0};
+    for (int i = 0; i < n_tokens + n_merges; i++) {
+        char item[96];
+        const char *before = i == 0 ? "{\"vocab\": {" : i == n_tokens ? "}, \"merges\": [" : ",";
+        const int length =
+            i < n_tokens ? snprintf(item, sizeof item, "%s\n      \"word%d\": \"\"", before, i)
+                         : snprintf(item, sizeof item,
+                                    "%s\n      [\n        \"word\",\n        \"%d\"\n      ]", before, i);
+        assert_true(infer_str_append(&text, item, (size_t)length));
+    }
+    assert_true(infer_str_append(&text, n_merges ? "]}" : "}}", 2));
+    return text;
+}
+
+static void a_tokenizer_needs_little_more_room_than_it_takes(void **state) {
+    (void)state;
+    for (int n_merges = 0; n_merges <= 2000; n_merges += 2000) {
+        str_buffer text = write_tokenizer(1025, n_merges);
+        const size_t limit = find_least_limit(text, INFER_OK);
+        assert_true(n_left_bytes < limit / 3);
+        infer_str_release(&text);
+    }
 }
 
 static void *refuse_the_string(size_t n_bytes) {
@@ -71,6 +116,7 @@ int main(void) {
     json_set_alloc_funcs(allocate_for_jansson, free);
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(jansson_never_meets_a_refusal),
+        cmocka_unit_test(a_tokenizer_needs_little_more_room_than_it_takes),
         cmocka_unit_test(a_refusal_that_comes_anyway_is_no_fault_of_the_text),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
