@@ -60,6 +60,9 @@ uint64_t infer_hash_settings(const infer_model *model, const cache_setup *setup,
         hash = infer_hash(infer_hash(hash, types, sizeof types), &cache->sparsity, sizeof cache->sparsity);
         /* Some models choose their frequencies by the context's length. */
         hash = infer_hash(hash, keys->frequencies, (size_t)keys->rope.n_pairs * sizeof(float));
+        /* In a shorter context a window may be a full layer, which only eviction treats differently. */
+        if (e->policy && cache->kind == CACHE_WINDOW)
+            hash = infer_hash(hash, &cache->window, sizeof cache->window);
     }
     for (const op *node = model->graph->ops; node < model->graph->ops + model->graph->n_ops; node++)
         if (has_mask(node))

@@ -354,6 +354,37 @@ static void a_saved_cache_serves_only_its_model_and_settings(void **state) {
     infer_str_release(&saved);
 }
 
+/* A window that spans the context is a full layer, and so is evicted from. */
+static void an_evicted_cache_serves_only_contexts_with_the_same_windows(void **state) {
+    (void)state;
+    const int32_t contexts[] = {128, 256, 512};
+    infer_model *models[COUNT(contexts)];
+    for (size_t i = 0; i < COUNT(contexts); i++)
+        models[i] = load_model(
+            tiny_model_path("gemma3").text,
+            (infer_model_options){.overrides = (const char *[]){"gemma3.attention.sliding_window=int:128"},
+                                  1,
+                                  .context_length = contexts[i]});
+    const infer_engine_options options = {.eviction_policy = "window", .budget_share = 0.5f};
+    for (size_t writer = 0; writer < 2; writer++) {
+        infer_engine *engine = create_engine(models[writer], options);
+        run_request(engine, make_request(0, 100, 1));
+        str_buffer saved = save(engine);
+        infer_engine_free(engine);
+        for (size_t reader = 0; reader < COUNT(contexts); reader++) {
+            engine = create_engine(models[reader], options);
+            infer_error error = {0};
+            const bool is_alike = (reader > 0) == (writer > 0);
+            assert_int_equal(load(engine, &saved, &error), is_alike ? INFER_OK : INFER_ERROR_FORMAT);
+            assert_contains(error.message, is_alike ? "" : "other cache options");
+            infer_engine_free(engine);
+        }
+        infer_str_release(&saved);
+    }
+    for (size_t i = 0; i < COUNT(contexts); i++)
+        infer_model_free(models[i]);
+}
+
 static void *allocate_at_most_16_mib(void *user, size_t n_bytes, size_t alignment) {
     (void)user;
     return n_bytes <= 16 << 20 ? infer_alloc_aligned(NULL, n_bytes, alignment) : NULL;
@@ -434,7 +465,7 @@ static void the_hashes_in_saved_caches_stay_as_they_are(void **state) {
            .attention_sparsity = 0.5f}},
          0xfff24a9bbb508f52},
         {{"qwen3", {.eviction_policy = "fastgen", .budget_share = 0.5f}}, 0xd0b420835ac0bce5},
-        {{"gemma3", {.budget_tokens = 96, .flags = INFER_ENGINE_ENDLESS}}, 0xce494bd907b5e80e},
+        {{"gemma3", {.budget_tokens = 96, .flags = INFER_ENGINE_ENDLESS}}, 0x8024a233c9f74c03},
     };
     for (size_t i = 0; i < COUNT(cases); i++) {
         const setting *s = &cases[i].setting;
@@ -701,6 +732,7 @@ int main(void) {
         cmocka_unit_test(windows_and_states_resume_from_snapshots),
         cmocka_unit_test(an_eviction_spares_the_prefix_that_it_started_from),
         cmocka_unit_test(a_saved_cache_serves_only_its_model_and_settings),
+        cmocka_unit_test(an_evicted_cache_serves_only_contexts_with_the_same_windows),
         cmocka_unit_test(a_forged_length_takes_no_more_memory_than_the_file_has_bytes),
         cmocka_unit_test(a_file_has_no_more_caches_than_are_kept),
         cmocka_unit_test(the_hashes_in_saved_caches_stay_as_they_are),
