@@ -22,8 +22,7 @@ const infer_cluster_info *infer_cluster_get_info(const infer_cluster *cluster) {
     return cluster ? &cluster->info : NULL;
 }
 
-/* Finalizing MPI waits for all ranks without a timeout, so a last roll call first shows that they are there.
- */
+/* Finalizing MPI waits for all ranks without a timeout, so a last roll call shows that they are there. */
 static void part(infer_cluster *c) {
     if (c->has_parted)
         return;

@@ -197,8 +197,8 @@ static void place_weight(loader *l, size_t index) {
 }
 
 static void discard_piece(const loader *l, const piece *p) {
-    if (l->split
-            ->share) { /* the system maps the neighbours of what is read, and those are other ranks' rows */
+    /* The system maps the neighbours of what is read, and in a share those are other ranks' rows. */
+    if (l->split->share) {
         infer_gguf_discard_around(l->file, tensor_row(p->rows, p->first),
                                   spanned_bytes(p->rows, p->first, p->end));
         return;
