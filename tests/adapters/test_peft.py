@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
+import random
+import re
 import unittest
 from pathlib import Path
 
@@ -107,11 +110,48 @@ def pair(module: str, n_in: int, n_out: int, rank: int = 2) -> Shapes:
     return {f"{PREFIX}{module}.lora_A.weight": [rank, n_in], f"{PREFIX}{module}.lora_B.weight": [n_out, rank]}
 
 
+class Patterns(AdapterTest):
+    @staticmethod
+    def random_pattern(module: str, chance: random.Random) -> str:
+        """Some ending of the name, spelled in any way, and at times with one change."""
+        starts = [0, *(dot.end() for dot in re.finditer(r"\.", module)), chance.randrange(len(module))]
+        letters = module[chance.choice(starts) :]
+        parts = chance.choices(["", "^"], [3, 1])
+        parts += [chance.choices([re.escape(letter), letter, "."], [4, 4, 1])[0] for letter in letters]
+        if chance.random() < 0.5:
+            parts[chance.randrange(len(parts))] = chance.choice(
+                ["", ".", "..", r"\.", "$", "^", ".*", "[01]"]
+            )
+        return "".join(parts) + chance.choice(["", "$"])
+
+    def converted(self, patterns: dict[str, int], shapes: Shapes) -> bytes:
+        folder = write_adapter(self.scratch / "a", PLAIN, {"alpha_pattern": patterns}, shapes)
+        self.succeed("quantize", "--lora", folder, LLAMA, self.scratch / "a.gguf")
+        return (self.scratch / "a.gguf").read_bytes()
+
+    def test_the_first_that_pythons_re_matches_counts(self) -> None:
+        modules = [f"model.layers.{layer}.self_attn.{name}_proj" for layer in "01" for name in "qo"]
+        shapes = {name: shape for module in modules for name, shape in pair(module, 256, 256, 1).items()}
+        for chance in map(random.Random, range(40)):
+            patterns = {self.random_pattern(chance.choice(modules), chance): 100 + i for i in range(8)}
+            alphas: dict[str, int] = {}
+            for module, (pattern, alpha) in itertools.product(modules, patterns.items()):
+                if re.match(rf"(.*\.)?({pattern})$", module):
+                    alphas.setdefault(f"({module})", alpha)
+            self.assertTrue(self.converted(patterns, shapes) == self.converted(alphas, shapes), patterns)
+
+    def test_names_may_be_many(self) -> None:
+        names = {f"^model.layers.{layer}.self_attn.q_proj": layer + 1 for layer in reversed(range(4096))}
+        shapes = pair("model.layers.1.self_attn.q_proj", 256, 256)
+        self.assertEqual(self.converted(names, shapes), self.converted({".*": 2}, shapes))
+
+
 class Refusals(AdapterTest):
     def try_adapter(self, path: Path, model: str = "llama") -> Result:
         return infer("-m", tiny_model(model), "-p", "a", "-n", 1, "--lora", path)
 
     def test_settings(self) -> None:
+        endings = itertools.product(*((re.escape(letter), ".") for letter in "_attn.q_proj"))
         settings: list[tuple[Config, str]] = [
             ({"peft_type": "IA3"}, "IA3"),
             ({"use_dora": True}, "DoRA"),
@@ -126,9 +166,11 @@ class Refusals(AdapterTest):
             ({"alpha_pattern": ["q_proj"]}, "alpha_pattern"),
             ({"alpha_pattern": {"a" * 1025: 1}}, "1024 bytes"),
             ({"alpha_pattern": dict.fromkeys(map(str, range(4097)), 1)}, "4096 patterns"),
+            ({"alpha_pattern": {f"{i}+": 1 for i in range(257)}}, "256 patterns that are more than names"),
+            ({"alpha_pattern": {"model.layers.0.self" + "".join(end): 1 for end in endings}}, "10000 steps"),
         ]
         for changes, words in settings:
-            with self.subTest(changes):
+            with self.subTest(words):
                 self.assert_error(self.try_adapter(write_adapter(self.scratch / "a", PLAIN, changes)), words)
 
     def test_settings_that_replace_tensors_count_only_if_some_were_saved(self) -> None:

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from adapters.cases import CASE_BY_NAME, PREFIX, stored, write_adapter
 from cli.tiny import LLAMA, tiny_model
 from models.checkpoints import stored_shapes, write_checkpoint, write_json, write_safetensors
 from models.variants import BY_NAME
@@ -81,6 +82,17 @@ def run_layers(n: int, folder: Path) -> Command:
     model.tensors |= {f"blk.{i}.{name}": tensor for i in range(n) for name, tensor in layer.items()}
     model.keys["qwen3.block_count"] = n
     return Command(["infer", "-m", model.save(folder / "in.gguf"), "-p", "a", "-n", 1])
+
+
+def run_adapter(n: int, folder: Path) -> Command:
+    """Each matrix has its own item in `alpha_pattern`."""
+    case, shapes = CASE_BY_NAME["qwen3"], {}
+    for name, shape in stored(case)[1].items():
+        if ".layers.0.self_attn." in name:
+            shapes |= {name.replace(".0.", f".{layer}."): shape for layer in range(n // 4)}
+    alphas = {name.removeprefix(PREFIX).split(".lora_")[0]: 4 for name in shapes}
+    adapter = write_adapter(folder / "in", case, {"alpha_pattern": alphas}, shapes)
+    return Command([*run_layers(n // 4, folder).arguments, "--lora", adapter])
 
 
 def import_experts(n: int, folder: Path) -> Command:
@@ -230,6 +242,7 @@ JOBS = [
     Job("Copy a GGUF: keys", 500, partial(copy_gguf, "keys")),
     Job("Copy a GGUF: tensors", 1000, partial(copy_gguf, "tensors")),
     Job("Load and run: layers", 10, run_layers),
+    Job("Load and run: a PEFT folder's matrices, each with an alpha", 40, run_adapter),
     Job("Import: tensors of experts", 1500, import_experts),
     Job("Import: tokens and merges", 100_000, partial(import_vocabulary, False), TEN),
     Job("Import: special tokens", 1000, partial(import_vocabulary, True)),

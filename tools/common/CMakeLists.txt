@@ -10,9 +10,9 @@ target_sources(infer_tools PRIVATE convert/convert.c convert/imatrix.c convert/m
 
 # Reading Hugging Face checkpoints and adapters.
 target_sources(infer_tools PRIVATE import/adapter.c import/adapter_config.c import/config.c import/fp8.c import/import.c
-                                   import/packed.c import/pooling.c import/rope.c import/rows.c import/safetensors.c
-                                   import/scheme.c import/tensors.c import/ternary.c import/vocab.c import/vocab_chat.c
-                                   import/vocab_pipeline.c import/vocab_source.c)
+                                   import/module_patterns.c import/packed.c import/pooling.c import/rope.c import/rows.c
+                                   import/safetensors.c import/scheme.c import/tensors.c import/ternary.c import/vocab.c
+                                   import/vocab_chat.c import/vocab_pipeline.c import/vocab_source.c)
 
 # Downloads.
 pkg_check_modules(CURL REQUIRED IMPORTED_TARGET libcurl>=7.66)

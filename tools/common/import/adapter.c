@@ -47,6 +47,7 @@ typedef struct adapter_import {
     gguf_writer *writer;
     tensor_import plan; /* A, then B, of each target */
     double *factors;    /* by target */
+    json_t *claims;     /* from each target's name to that of its A */
     size_t tensors_capacity, recipes_capacity, factors_capacity;
 } adapter_import;
 
@@ -105,10 +106,6 @@ static infer_status add_half(adapter_import *self, const char *target, const cha
     tensor_import *plan = &self->plan;
     gguf_tensor tensor = {.type = infer_type_info(TYPE_F32), 2, {n_cols, n_rows, 1, 1}};
     infer_text_append(tensor.name, sizeof tensor.name, "%s%s", target, suffix);
-    for (size_t i = 0; i < plan->n_tensors; i++)
-        if (strcmp(plan->tensors[i].name, tensor.name) == 0)
-            return FAIL(error, INFER_ERROR_FORMAT, "%s and %s adapt the same matrix",
-                        plan->recipes[i].sources[0]->name, source->name);
     recipe.n_sources = 1;
     recipe.sources = infer_arena_alloc(&self->memory, 1, sizeof(const safetensor *));
     if (!recipe.sources ||
@@ -121,6 +118,17 @@ static infer_status add_half(adapter_import *self, const char *target, const cha
     return INFER_OK;
 }
 
+static infer_status claim_target(adapter_import *self, const char *target, const safetensor *source,
+                                 infer_error *error) {
+    const json_t *earlier = json_object_get(self->claims, target);
+    if (earlier)
+        return FAIL(error, INFER_ERROR_FORMAT, "%s and %s adapt the same matrix", json_string_value(earlier),
+                    source->name);
+    if (json_object_set_new(self->claims, target, json_string_nocheck(source->name)) != 0)
+        return FAIL_MEMORY(error, "the list of tensors");
+    return INFER_OK;
+}
+
 /* PEFT's A and B face the same way whether or not the module stores its matrix transposed. */
 static infer_status add_pair(adapter_import *self, const module_pair *pair, const char *target,
                              const tensor_recipe *whole, infer_error *error) {
@@ -128,6 +136,7 @@ static infer_status add_pair(adapter_import *self, const module_pair *pair, cons
     if (ranks.length < 1 || ranks.length > MAX_TOTAL_RANK)
         return FAIL(error, INFER_ERROR_UNSUPPORTED, "%s: the rank must be from 1 to %d, not %lld",
                     pair->a->name, MAX_TOTAL_RANK, (long long)ranks.length);
+    TRY(claim_target(self, target, pair->a, error));
     const size_t index = self->plan.n_tensors / 2;
     if (!infer_reserve(NULL, &self->factors, &self->factors_capacity, index + 1, sizeof *self->factors))
         return FAIL_MEMORY(error, "the list of tensors");
@@ -301,7 +310,7 @@ static infer_status import(adapter_import *self, const char *folder, const gguf_
 
 infer_status infer_import_adapter(const char *folder, const gguf_file *model, gguf_sink_fn *sink, void *user,
                                   infer_error *error) {
-    adapter_import self = {0};
+    adapter_import self = {.claims = json_object()};
     infer_status status = import(&self, folder, model, error);
     if (status == INFER_OK)
         status = write_file(&self, sink, user, error);
@@ -311,6 +320,7 @@ infer_status infer_import_adapter(const char *folder, const gguf_file *model, gg
     infer_release(NULL, self.plan.tensors);
     infer_release(NULL, self.plan.recipes);
     infer_release(NULL, self.factors);
+    json_decref(self.claims);
     infer_arena_release(&self.memory);
     return status;
 }

@@ -1,12 +1,9 @@
 #include "common/import/adapter_config.h"
 
 #include <math.h>
-#include <stdio.h>
-
-#define PCRE2_CODE_UNIT_WIDTH 8
-#include <pcre2.h>
 
 #include "base/memory.h"
+#include "common/import/module_patterns.h"
 #include "common/json_file.h"
 #include "models/config.h"
 
@@ -14,25 +11,15 @@
 #define MAX_ALPHA   1e9
 
 enum {
-    DEFAULT_ALPHA = 8,
-    MAX_PATTERNS = 4096,
-    MAX_PATTERN_BYTES = 1024,
-    MAX_MATCH_STEPS = 10000
+    DEFAULT_ALPHA = 8
 };
-
-typedef struct alpha_rule {
-    pcre2_code *modules;
-    double alpha;
-} alpha_rule;
 
 struct adapter_config {
     double alpha;
     bool is_rank_stabilized;
     const char *replacing_key;
-    alpha_rule *rules; /* the first that matches counts */
-    size_t n_rules;
-    pcre2_match_context *limits;
-    pcre2_match_data *match;
+    module_patterns *patterns;
+    double *alphas; /* by pattern */
 };
 
 /* ---- What cannot be run ---- */
@@ -109,24 +96,10 @@ static infer_status read_alpha(double *out, const json_t *value, const char *nam
     return INFER_OK;
 }
 
-/* A pattern is to match the end of a module's name, from a dot on. */
-static infer_status add_rule(adapter_config *self, const char *pattern, const json_t *alpha,
-                             infer_error *error) {
-    alpha_rule *rule = &self->rules[self->n_rules++];
-    TRY(read_alpha(&rule->alpha, alpha, "alpha_pattern", error));
-    char whole[MAX_PATTERN_BYTES + 16];
-    int code;
-    PCRE2_SIZE offset;
-    if (strlen(pattern) <= MAX_PATTERN_BYTES) {
-        snprintf(whole, sizeof whole, "(.*\\.)?(%s)$", pattern);
-        rule->modules =
-            pcre2_compile((PCRE2_SPTR)whole, PCRE2_ZERO_TERMINATED, PCRE2_ANCHORED, &code, &offset, NULL);
-    }
-    if (!rule->modules)
-        return FAIL(error, INFER_ERROR_FORMAT,
-                    "alpha_pattern: \"%.200s\" is not a regular expression of up to %d bytes", pattern,
-                    MAX_PATTERN_BYTES);
-    return INFER_OK;
+static infer_status within_patterns(infer_status status, infer_error *error) {
+    if (status != INFER_OK)
+        infer_error_prefix(error, "alpha_pattern");
+    return status;
 }
 
 static infer_status read_values(adapter_config *self, const json_t *values, infer_error *error) {
@@ -139,18 +112,17 @@ static infer_status read_values(adapter_config *self, const json_t *values, infe
     self->is_rank_stabilized = is_set(json_object_get(values, "use_rslora"));
 
     json_t *patterns = json_object_get(values, "alpha_pattern"), *value;
-    if ((is_set(patterns) && !json_is_object(patterns)) || json_object_size(patterns) > MAX_PATTERNS)
+    if ((is_set(patterns) && !json_is_object(patterns)) || json_object_size(patterns) > MAX_MODULE_PATTERNS)
         return FAIL(error, INFER_ERROR_FORMAT, "alpha_pattern: expected an object of up to %d patterns",
-                    MAX_PATTERNS);
-    self->rules = infer_alloc(NULL, json_object_size(patterns), sizeof *self->rules);
-    self->limits = pcre2_match_context_create(NULL);
-    self->match = pcre2_match_data_create(1, NULL);
-    if (!self->rules || !self->limits || !self->match)
+                    MAX_MODULE_PATTERNS);
+    self->patterns = infer_module_patterns_create();
+    double *next_alpha = self->alphas = infer_alloc(NULL, json_object_size(patterns), sizeof *self->alphas);
+    if (!self->patterns || !self->alphas)
         return FAIL_MEMORY(error, "the adapter's config");
-    pcre2_set_match_limit(self->limits, MAX_MATCH_STEPS);
     const char *pattern;
     json_object_foreach(patterns, pattern, value) {
-        TRY(add_rule(self, pattern, value, error));
+        TRY(read_alpha(next_alpha++, value, "alpha_pattern", error));
+        TRY(within_patterns(infer_module_patterns_add(self->patterns, pattern, error), error));
     }
     return INFER_OK;
 }
@@ -171,29 +143,16 @@ infer_status infer_adapter_config_load(adapter_config **out, const char *folder,
 void infer_adapter_config_free(adapter_config *config) {
     if (!config)
         return;
-    for (size_t i = 0; i < config->n_rules; i++)
-        pcre2_code_free(config->rules[i].modules);
-    pcre2_match_context_free(config->limits);
-    pcre2_match_data_free(config->match);
-    infer_release(NULL, config->rules);
+    infer_module_patterns_free(config->patterns);
+    infer_release(NULL, config->alphas);
     infer_release(NULL, config);
 }
 
 infer_status infer_adapter_config_factor(double *out, const adapter_config *config, str module, int64_t rank,
                                          infer_error *error) {
-    double alpha = config->alpha;
-    for (const alpha_rule *rule = config->rules; rule < config->rules + config->n_rules; rule++) {
-        const int result = pcre2_match(rule->modules, (PCRE2_SPTR)module.data, module.length, 0, 0,
-                                       config->match, config->limits);
-        if (result == PCRE2_ERROR_NOMATCH)
-            continue;
-        if (result < 0)
-            return FAIL(error, INFER_ERROR_UNSUPPORTED,
-                        "alpha_pattern: a pattern takes more than %d steps on %.*s", MAX_MATCH_STEPS,
-                        STR_ARGS(module));
-        alpha = rule->alpha;
-        break;
-    }
+    int32_t pattern;
+    TRY(within_patterns(infer_module_patterns_find(&pattern, config->patterns, module, error), error));
+    const double alpha = pattern == NO_PATTERN ? config->alpha : config->alphas[pattern];
     *out = alpha / (config->is_rank_stabilized ? sqrt((double)rank) : (double)rank);
     return INFER_OK;
 }
