@@ -63,6 +63,7 @@ static infer_status add_tensor(unmapped_source *self, size_t inner_index, infer_
     if (!aligned)
         return FAIL_MEMORY(error, map->name);
     memcpy(aligned, map->data, map->n_bytes);
+    self->inner->discard(self->inner, (size_t)(map - self->inner->tensors));
     self->mapped[index] = (encoded_tensor){tensor->type, tensor->data, aligned};
     tensor->data = NULL;
     return INFER_OK;

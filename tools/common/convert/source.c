@@ -15,9 +15,9 @@ static infer_status read_gguf_rows(float *out, const model_source *source, size_
     return INFER_OK;
 }
 
+/* Not the whole file, whose page tables the system would search after every batch of rows. */
 static void discard_gguf(const model_source *source, size_t index) {
-    (void)index;
-    infer_gguf_discard_all(source->file);
+    infer_gguf_discard_around(source->file, source->tensors[index].data, source->tensors[index].n_bytes);
 }
 
 static void close_gguf(model_source *source) {
