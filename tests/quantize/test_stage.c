@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "engine/host.h"
+#include "quantize/calibrate_op.h"
 #include "quantize/inputs.h"
 #include "quantize/score.h"
 
@@ -77,6 +78,17 @@ static void close_staged(staged_model *model) {
     source->close(source);
 }
 
+static void take_logits(all_logits *out, const staged_model *model, const stream *s,
+                        const encoded_tensor *stand_ins, bool rounds_activations) {
+    output_head *head;
+    assert_ok(infer_head_bind(&head, model, stand_ins, rounds_activations, &error), error);
+    for (int32_t row = 0; row < N_ROWS; row += HEAD_ROWS) {
+        const int32_t n_rows = N_ROWS - row < HEAD_ROWS ? N_ROWS - row : HEAD_ROWS;
+        memcpy(out->rows[row], infer_head_logits(head, s, row, n_rows), (size_t)n_rows * sizeof out->rows[0]);
+    }
+    infer_head_unbind(head);
+}
+
 /* Halfway, a copy of the stream takes over. */
 static void run_staged(all_logits *out, const char *path, int32_t n_threads, const encoded_tensor *stand_ins,
                        bool rounds_activations) {
@@ -96,15 +108,7 @@ static void run_staged(all_logits *out, const char *path, int32_t n_threads, con
     for (size_t id = 0; id < model->graph->n_values; id++)
         n_alive += s.values[id] != NULL;
     assert_int_equal(n_alive, 1);
-
-    output_head *head;
-    assert_ok(infer_head_bind(&head, model, stand_ins, rounds_activations, &error), error);
-    for (int32_t row = 0; row < N_ROWS; row += HEAD_ROWS) {
-        const int32_t n_rows = N_ROWS - row < HEAD_ROWS ? N_ROWS - row : HEAD_ROWS;
-        memcpy(out->rows[row], infer_head_logits(head, &s, row, n_rows),
-               (size_t)n_rows * sizeof out->rows[0]);
-    }
-    infer_head_unbind(head);
+    take_logits(out, model, &s, stand_ins, rounds_activations);
     infer_stream_release(&s, model);
     close_staged(model);
 }
@@ -160,11 +164,11 @@ static void stand_ins_run_as_the_file_that_they_make(void **state) {
         assert_ok(infer_convert_choose_types(&c, &error), error);
         encoded_tensor *stand_ins = infer_arena_alloc(&memory, c.source->n_tensors, sizeof *stand_ins);
         for (size_t t = 0; t < c.source->n_tensors; t++) {
-            if (!c.is_free[t])
-                continue;
-            const type_info *type = infer_type_info(t % 2 ? TYPE_Q4_1 : TYPE_Q8_0);
+            const type_info *type =
+                c.is_free[t] ? infer_type_info(t % 2 ? TYPE_Q4_1 : TYPE_Q8_0) : c.types[t];
             assert_ok(infer_convert_encode(&stand_ins[t], &memory, &c, t, type, &error), error);
-            if (t % 3 != 0 && str_starts_with(str_from(c.source->tensors[t].name), str_from("blk.")))
+            if (c.is_free[t] && t % 3 != 0 &&
+                str_starts_with(str_from(c.source->tensors[t].name), str_from("blk.")))
                 stand_ins[t].column_map =
                     make_column_map(&memory, (size_t)c.source->tensors[t].shape[0], t / 4);
         }
@@ -175,6 +179,49 @@ static void stand_ins_run_as_the_file_that_they_make(void **state) {
         infer_arena_release(&memory);
         infer_output_close(file);
         infer_convert_close(&c);
+    }
+}
+
+/* Takes a calibration's quantized stream to the logits, and writes its file. No matrix may need a journal. */
+static void run_calibrator(all_logits *out, const char *path, const char *in, const char *type) {
+    const convert_options options = {type, .pure = true, .embedding_type = "F32", .output_type = "F32",
+                                     .n_threads = 1};
+    conversion c;
+    output_file *file;
+    staged_model *model;
+    assert_ok(infer_convert_open(&c, in, &options, &error), error);
+    assert_ok(infer_convert_open_output(&file, &c, path, &error), error);
+    assert_ok(infer_convert_choose_types(&c, &error), error);
+    assert_ok(infer_convert_write(file, &c, NULL, &error), error);
+    assert_ok(infer_stage_open(&model, c.source, 1, &error), error);
+    calibrator walker = {&c, model, &(sublayer_list){0}, text,
+                         .stand_ins = infer_alloc(NULL, c.source->n_tensors, sizeof(encoded_tensor))};
+    for (int i = 0; i < N_STREAMS; i++)
+        assert_ok(infer_stream_create(&walker.streams[i], model, text, &error), error);
+    for (size_t i = 0; i < infer_stage_output_op(model); i++)
+        assert_ok(infer_calibrate_op(&walker, i, &error), error);
+    take_logits(out, model, &walker.streams[QUANTIZED], NULL, false);
+    for (int i = 0; i < N_STREAMS; i++)
+        infer_stream_release(&walker.streams[i], model);
+    infer_release(NULL, walker.stand_ins);
+    infer_stage_close(model);
+    infer_output_close(file);
+    infer_convert_close(&c);
+}
+
+static void calibration_runs_what_it_leaves_alone_as_that_is_written(void **state) {
+    (void)state;
+    const test_path path = scratch_path("finished.gguf");
+    const struct {
+        test_path in;
+        const char *type;
+    } cases[] = {{checkpoint_path("llama"), "BF16"},
+                 {checkpoint_path("mixtral"), "F16"},
+                 {convert("qwen3moe", "Q8_0"), "F32"}};
+    for (size_t i = 0; i < COUNT(cases); i++) {
+        run_calibrator(&found, path.text, cases[i].in.text, cases[i].type);
+        run_engine(&expected, path.text, 0);
+        assert_same_logits(cases[i].in.text, cases[i].type);
     }
 }
 
@@ -278,6 +325,7 @@ int main(void) {
         cmocka_unit_test(checkpoints_run_exactly),
         cmocka_unit_test(quantized_files_run_with_either_activations),
         cmocka_unit_test(stand_ins_run_as_the_file_that_they_make),
+        cmocka_unit_test(calibration_runs_what_it_leaves_alone_as_that_is_written),
         cmocka_unit_test(each_heads_inputs_make_its_output),
         cmocka_unit_test(the_experts_inputs_add_up_to_their_output),
     };

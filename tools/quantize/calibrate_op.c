@@ -199,6 +199,23 @@ static infer_status encode_group(arena *memory, calibrator *c, const matrix_grou
     return status;
 }
 
+/* What calibration leaves alone, such as a router, runs as it will be written too: the type decides how both
+ * weights and activations round. */
+static infer_status encode_the_rest(arena *memory, calibrator *c, const op *node, infer_error *error) {
+    const conversion *plan = c->conversion;
+    const product_step *products[MAX_OP_VALUES];
+    for (int32_t p = infer_stage_products(products, node); p-- > 0;) {
+        const size_t index = infer_stage_tensor_of(c->model, products[p]->matrix);
+        encoded_tensor *stand_in = &c->stand_ins[index];
+        if (stand_in->type || is_dropped(plan, index) || gains_by_calibration(c, index))
+            continue;
+        *stand_in = infer_convert_unchanged(plan, index, plan->types[index]);
+        if (!stand_in->type)
+            TRY(infer_convert_encode(stand_in, memory, plan, index, plan->types[index], error));
+    }
+    return INFER_OK;
+}
+
 /* ---- The op ---- */
 
 /* Leaves the op's inputs in the stream. */
@@ -215,8 +232,10 @@ static infer_status encode_and_run(arena *memory, routing *routes, calibrator *c
     const staged_model *model = c->model;
     const op *node = &model->graph->ops[index];
     const bool is_last = index == infer_stage_output_op(model);
-    if (!is_last)
+    if (!is_last) {
         TRY(run_exactly(c, node, error));
+        TRY(encode_the_rest(memory, c, node, error));
+    }
     matrix_group groups[2];
     const int32_t n_groups = find_groups(groups, c, node);
     if (n_groups > 0)

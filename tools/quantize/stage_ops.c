@@ -110,10 +110,7 @@ static infer_status pack_weight(op_weight *out, const bound_op *b, const op_weig
         return pack_pieces(out, b, index, NULL, error);
 
     encoded_tensor whole = stand_in_for(weight, b->model, stand_ins);
-    /* Beside stand-ins, the rest are to be F32, as a router is. Some layers would round activations for BF16.
-     */
-    const bool is_widened = stand_ins && stored->type->type == TYPE_BF16 && weight->use == WEIGHT_MATRIX;
-    if (!whole.type && !is_widened)
+    if (!whole.type)
         whole = (encoded_tensor){stored->type, stored->data};
     if (!whole.data)
         return pack_as_floats(out, b, weight, error);
