@@ -219,6 +219,21 @@ def properties(n: int, **keywords: Any) -> dict[str, Any]:
     return {"type": "object", "properties": dict.fromkeys(names(n), STRING), **keywords}
 
 
+def tagged(n: int) -> list[Any]:
+    return [
+        {
+            "type": "object",
+            "properties": {"kind": {"const": name}, "next": {"$ref": "#"}},
+            "required": ["kind"],
+        }
+        for name in names(n)
+    ]
+
+
+def ranges(n: int) -> list[Any]:
+    return [{"minimum": i, "maximum": i} for i in range(n)]
+
+
 def rules(n: int) -> str:
     return "root ::= r0\n" + "".join(f'r{i} ::= "{i}" r{i + 1}?\n' for i in range(n)) + f'r{n} ::= "a"'
 
@@ -274,6 +289,17 @@ JOBS = [
         "Grammar: constants under `oneOf`",
         20,
         lambda n, _: complete(json_schema={"oneOf": [{"const": name} for name in names(n)]}),
+    ),
+    Job(
+        "Grammar: tagged, recursive objects under `oneOf`",
+        20,
+        lambda n, _: complete(json_schema={"oneOf": tagged(n)}),
+    ),
+    Job(
+        "Grammar: ranges under `oneOf`",
+        12,
+        lambda n, _: complete(json_schema={"type": "integer", "oneOf": ranges(n)}),
+        TEN,
     ),
     Job("Reply: tokens, streamed", 200, lambda n, _: endless(n, stream=True)),
     Job(
