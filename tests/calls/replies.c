@@ -137,8 +137,7 @@ infer_status try_prompt(infer_prompt **out, const infer_model *model, const char
     return status;
 }
 
-infer_prompt *make_prompt(const infer_model *model, const char *format_name, const char *request) {
-    str_buffer source = read_template(format_name);
+infer_prompt *make_prompt_under(const infer_model *model, str_buffer source, const char *request) {
     json_t *json = json_from(request);
     infer_prompt *prompt;
     infer_error error;
@@ -146,6 +145,10 @@ infer_prompt *make_prompt(const infer_model *model, const char *format_name, con
     json_decref(json);
     infer_str_release(&source);
     return prompt;
+}
+
+infer_prompt *make_prompt(const infer_model *model, const char *format_name, const char *request) {
+    return make_prompt_under(model, read_template(format_name), request);
 }
 
 /* Bytes, but for control and added tokens. The encoder would take the ▁ of a plain marker for a space. */

@@ -39,6 +39,9 @@ infer_status try_prompt(infer_prompt **out, const infer_model *model, const char
                         const json_t *request, infer_error *error);
 infer_prompt *make_prompt(const infer_model *model, const char *format_name, const char *request);
 
+/* The same with a template's source, which it releases. */
+infer_prompt *make_prompt_under(const infer_model *model, str_buffer source, const char *request);
+
 /* Release the tokens with infer_release. */
 token_list tokens_of(const infer_model *model, const char *reply);
 

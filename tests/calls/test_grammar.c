@@ -165,20 +165,13 @@ static void no_tool_is_left_out_for_a_schema_without_values(void **state) {
                    INFER_ERROR_ARGUMENT, "response_format: no value");
 }
 
-/* Under a format's template, with each `old` text overwritten by one as long. */
-static infer_prompt *prompt_under_variant(const infer_model *model, const char *format, const char *old,
-                                          const char *replacement, const char *request) {
+/* A format's template, with each `old` text overwritten by one as long. */
+static str_buffer variant_of(const char *format, const char *old, const char *replacement) {
     str_buffer source = read_template(format);
     for (char *at; (at = strstr(source.data, old));)
         for (const char *c = replacement; *c; c++)
             *at++ = *c;
-    json_t *json = json_from(request);
-    infer_prompt *prompt;
-    infer_error error;
-    assert_ok(try_prompt(&prompt, model, source.data, json, &error), error);
-    json_decref(json);
-    infer_str_release(&source);
-    return prompt;
+    return source;
 }
 
 #define TO(name, arguments) " to=functions." name "<|channel|>commentary<|message|>" arguments
@@ -186,12 +179,13 @@ static infer_prompt *prompt_under_variant(const infer_model *model, const char *
 static void calls_without_a_marker_are_enforced_under_any_style_of_reasoning(void **state) {
     (void)state;
     const infer_model *model = vocabularies[MARKERS_PLAIN];
-    infer_prompt *prompt = prompt_under_variant(model, "llama", "The least", "</think> ", CHOOSE("'auto'"));
+    infer_prompt *prompt =
+        make_prompt_under(model, variant_of("llama", "The least", "</think> "), CHOOSE("'auto'"));
     assert_true(is_allowed(model, prompt, "<think>a</think>{\"name\": \"g\", \"parameters\": {}}"));
     assert_false(is_allowed(model, prompt, "<think>a</think>{\"name\": \"f\", \"parameters\": {}}"));
     infer_prompt_free(prompt);
 
-    prompt = prompt_under_variant(model, "gpt-oss", "analysis", "--------", CHOOSE("'auto'"));
+    prompt = make_prompt_under(model, variant_of("gpt-oss", "analysis", "--------"), CHOOSE("'auto'"));
     assert_true(is_allowed(model, prompt, "a") && is_allowed(model, prompt, TO("g", "{}")));
     assert_false(is_allowed(model, prompt, TO("f", "{}")));
     infer_prompt_free(prompt);
