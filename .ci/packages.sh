@@ -74,10 +74,10 @@ NVCC_PYTHON_PACKAGES=(
 # The official client, which drives the server in a default suite.
 OPENAI_PYTHON_PACKAGES=(openai==3.77.0)
 
-# The oracles of the slow suites.
+# The oracles of the slow suites, and of the scripts that write stored answers.
 ORACLE_PYTHON_PACKAGES=(
     torch==2.16.0 transformers==5.27.1 numpy==2.4.6 gguf==0.19.0 peft==0.22.0
-    huggingface_hub==2.8.0 jinja2==3.1.6 sentencepiece==0.2.3 tokenizers==0.23.3
+    huggingface_hub==2.8.0 jinja2==3.1.6 sentencepiece==0.2.3 tokenizers==0.23.3 tiktoken==0.14.0
     jsonschema==4.26.0 fqdn==1.6.0 isoduration==20.11.0 rfc3339-validator==0.1.4 rfc3986-validator==0.1.1
 )
 

@@ -1,7 +1,7 @@
 """Writes the fixtures of test_formats.c. Usage: make_fixtures.py PATH/TO/libggml-base.so
 
-Needs numpy and the gguf package of the same llama.cpp, which must decode as ggml does.
-Numbers are little-endian.
+Needs numpy and the gguf package of the same llama.cpp, which must decode as ggml does. The published package
+lacks the newest types, so put that checkout's gguf-py/ in $PYTHONPATH. Numbers are little-endian.
 
 types.txt    "name id block_size block_bytes" for every type that the gguf package knows
 decoded.bin  for each supported type: its id as u32, random bytes for 512 weights, and ggml's 512 floats
