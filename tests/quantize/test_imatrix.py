@@ -83,6 +83,17 @@ class Weighting(ImatrixTest):
             found = self.quantize("Q3_K_M", "--imatrix", self.save(form), "-t", n_threads).tensors
             self.assertTrue(found == expected, (form, scale, n_threads))
 
+    def test_the_statistics_that_newer_files_have_are_ignored(self) -> None:
+        self.favour_a_column_per_expert()
+        expected = self.quantize("Q4_0", "--imatrix", self.save()).tensors
+        file = self.imatrix.as_gguf()
+        file.tensors[f"{EXPERTS}.in_sum"] = tiny.Tensor(
+            (WIDTH, N_EXPERTS), data=tiny.pack_floats([-1.0] * WIDTH * N_EXPERTS)
+        )
+        file.tensors[f"{EXPERTS}.stats"] = tiny.Tensor((12,), data=tiny.pack_floats([-1.0] * 12))
+        self.assertNotIn("warning", self.attempt(file.save(self.scratch / "newer")).stderr)
+        self.assertTrue(tiny.load(self.out).tensors == expected)
+
     def test_experts_that_never_fired_count_all_columns_alike(self) -> None:
         expected = self.quantize("Q4_K_S", "--imatrix", self.save()).tensors
         self.imatrix.entries[EXPERTS][1] = [0] * WIDTH
