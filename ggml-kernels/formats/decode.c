@@ -95,7 +95,7 @@ void infer_decode_row(float *out, const type_info *type, const void *row, size_t
     const type_info *twin = type_dense(type);
     sparse_reader reader = infer_sparse_open(type, row, n, 0);
     for (size_t col = 0; col < n; col += SPARSE_GROUP_COLS) {
-        uint8_t group[MAX_SPARSE_GROUP_BYTES];
+        uint8_t group[SPARSE_GROUP_COLS * sizeof(float)]; /* enough for any type */
         infer_sparse_read(group, &reader, 1);
         decode_dense(out + col, twin, group, SPARSE_GROUP_COLS);
     }
