@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import random
 import re
+import shutil
 import unittest
 from pathlib import Path
 
@@ -103,7 +104,10 @@ class Commands(AdapterTest):
         for rest in ((LLAMA,), (LLAMA, out, "Q4_0"), (LLAMA, out, "--pure")):
             self.assert_error(run("quantize", "--lora", folder, *rest), "only IN and OUT", status=2)
         model = self.write("model.gguf", LLAMA.read_bytes())
-        self.assert_error(run("quantize", "--lora", folder, model, model), "the model itself")
+        self.assert_error(run("quantize", "--lora", folder, model, model), "the same file")
+        copy = shutil.copytree(folder, self.scratch / "adapter")
+        weights = copy / "adapter_model.safetensors"
+        self.assert_error(run("quantize", "--lora", copy, LLAMA, weights), "the same file")
 
 
 def pair(module: str, n_in: int, n_out: int, rank: int = 2) -> Shapes:

@@ -48,6 +48,7 @@ struct model_source {
     gguf_file *file; /* NULL for a checkpoint */
     /* NULL, or by tensor: how the file stores a matrix whose column map `read_rows` undoes, else zeroed. */
     const encoded_tensor *mapped;
+    bool is_ternary; /* it says so itself, whatever its architecture */
 };
 
 /* `path` is a GGUF file or a checkpoint's folder. */
@@ -164,7 +165,10 @@ infer_status infer_convert_open(conversion *out, const char *in, const convert_o
                                 infer_error *error);
 void infer_convert_close(conversion *c);
 
-/* Refuses a path that leads to any file that is read. */
+/* These refuse a path that leads to any file that is read. The first serves without a conversion, and takes
+ * a GGUF file, a folder or both. */
+infer_status infer_convert_spare_inputs(const char *path, const gguf_file *file, const char *folder,
+                                        infer_error *error);
 infer_status infer_convert_open_output(output_file **out, const conversion *c, const char *path,
                                        infer_error *error);
 

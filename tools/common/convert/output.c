@@ -48,6 +48,13 @@ static infer_status protect_files(const char *out, const char *const *paths, siz
     return INFER_OK;
 }
 
+infer_status infer_convert_spare_inputs(const char *path, const gguf_file *file, const char *folder,
+                                        infer_error *error) {
+    if (file)
+        TRY(protect_files(path, file->part_paths, (size_t)file->n_parts, error));
+    return folder ? protect_folder(path, folder, error) : INFER_OK;
+}
+
 infer_status infer_convert_open_output(output_file **out, const conversion *c, const char *path,
                                        infer_error *error) {
     const char *const others[] = {c->options->imatrix, c->options->calibration_text,
@@ -55,7 +62,6 @@ infer_status infer_convert_open_output(output_file **out, const conversion *c, c
     const gguf_file *file = c->source->file;
     *out = NULL;
     TRY(protect_files(path, others, COUNT(others), error));
-    TRY(file ? protect_files(path, file->part_paths, (size_t)file->n_parts, error)
-             : protect_folder(path, c->in, error));
+    TRY(infer_convert_spare_inputs(path, file, file ? NULL : c->in, error));
     return infer_output_open(out, path, error);
 }
