@@ -263,6 +263,10 @@ static void check_refused(const test_path *folder, int32_t n_rows, infer_status 
 
 #define WORDPIECE  "`model`: {`type`: `WordPiece`, `continuing_subword_prefix`: `##`, `vocab`: {`a`: 0}}"
 #define BERT_STEPS "`normalizer`: {`type`: `BertNormalizer`}, `pre_tokenizer`: {`type`: `BertPreTokenizer`}"
+#define SPECIAL_A  "{`SpecialToken`: {`id`: `a`}}"
+#define FRAMED(items, ids)                                                                                   \
+    "{" BYTE_LEVEL ", " MODEL ", `post_processor`: {`single`: [" items                                       \
+    "], `special_tokens`: {`a`: {`ids`: [" ids "]}}}}"
 
 static void test_what_cannot_be_imported_is_named(void **state) {
     (void)state;
@@ -298,6 +302,8 @@ static void test_what_cannot_be_imported_is_named(void **state) {
          "4 tokens do not fit an embedding of 3 rows"},
         {"{" BYTE_LEVEL ", `model`: {`vocab`: {`a`: 0}, `merges`: [`aaa`]}}", INFER_ERROR_FORMAT, "merge 0"},
         {"{" BYTE_LEVEL ", " MODEL ", `added_tokens`: [{`id`: 3}]}", INFER_ERROR_FORMAT, "an added token"},
+        {FRAMED(SPECIAL_A ", " SPECIAL_A ", {`Sequence`: {}}", "0"), INFER_ERROR_UNSUPPORTED, "at each end"},
+        {FRAMED("{`Sequence`: {}}, " SPECIAL_A, "0, 1"), INFER_ERROR_UNSUPPORTED, "at each end"},
     };
     for (size_t i = 0; i < COUNT(cases); i++) {
         test_path folder = new_folder();

@@ -290,15 +290,27 @@ static const json_t *find_frame(const json_t *processor) {
     return json_object_get(processor, "single") || json_object_get(processor, "cls") ? processor : NULL;
 }
 
+/* Those of one item of the frame's template. NULL for the item that stands for the text. */
+static const json_t *framing_ids(const json_t *frame, size_t index) {
+    const json_t *item = json_array_get(json_object_get(frame, "single"), index);
+    str name = json_text(json_object_get(json_object_get(item, "SpecialToken"), "id"));
+    return json_object_get(json_object_get(json_object_get(frame, "special_tokens"), name.data), "ids");
+}
+
+static size_t count_framing_ids(const json_t *frame) {
+    size_t count = 0;
+    for (size_t i = 0; i < json_array_size(json_object_get(frame, "single")); i++)
+        count += json_array_size(framing_ids(frame, i));
+    return count;
+}
+
 /* The token that the frame puts at one end of a text, or -1. */
 static infer_token framing_token(const importer *self, const json_t *frame, bool at_end) {
     const json_t *items = json_object_get(frame, "single");
     if (!items) /* [spelling, id] */
         return to_id(json_array_get(json_object_get(frame, at_end ? "sep" : "cls"), 1), self->n_tokens);
-    const json_t *item = json_array_get(items, at_end ? json_array_size(items) - 1 : 0);
-    str name = json_text(json_object_get(json_object_get(item, "SpecialToken"), "id"));
-    const json_t *special = json_object_get(json_object_get(frame, "special_tokens"), name.data);
-    return to_id(json_array_get(json_object_get(special, "ids"), 0), self->n_tokens);
+    const json_t *ids = framing_ids(frame, at_end ? json_array_size(items) - 1 : 0);
+    return to_id(json_array_get(ids, 0), self->n_tokens);
 }
 
 /* GGUF has two more keys for tokens that end a reply. They go to those that spelling does not give away. */
@@ -334,6 +346,10 @@ static infer_status set_wordpiece_keys(importer *self, infer_token first, infer_
 static infer_status convert_special_ids(importer *self) {
     const json_t *frame = find_frame(json_object_get(self->tokenizer, "post_processor"));
     infer_token first = framing_token(self, frame, false), last = framing_token(self, frame, true);
+    if (count_framing_ids(frame) > (size_t)(first >= 0) + (last >= 0))
+        return FAIL(self->error, INFER_ERROR_UNSUPPORTED,
+                    "the post-processor adds more than GGUF can, which is one token of the vocabulary at "
+                    "each end of a text");
     infer_token bos = first >= 0 ? first : find_token(self, "bos_token", "bos_token_id");
     infer_token eos = last >= 0 ? last : find_token(self, "eos_token", "eos_token_id");
     infer_token unknown = named_token(self, "unk_token");
