@@ -17,6 +17,7 @@ const key_decl infer_models_gemma_keys[] = {
 static const key_decl keys[] = {
     {"attention.sliding_window", KEY_COUNT, FIELD(window), 4096, "sliding_window"},
     {"attention.sliding_window_pattern", KEY_PERIOD, FIELD(is_windowed), 2, "layer_types=sliding_attention"},
+    {"rope.freq_base_swa", KEY_POSITIVE, FIELD(in_window.rope_base)},
     {"attn_logit_softcapping", KEY_REAL, FIELD(score_cap), 50, "attn_logit_softcapping"},
     {"final_logit_softcapping", KEY_REAL, FIELD(logit_cap), 30, "final_logit_softcapping"},
     {0},

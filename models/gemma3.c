@@ -8,7 +8,8 @@ enum {
 static const key_decl keys[] = {
     {"attention.sliding_window_pattern", KEY_PERIOD, FIELD(is_windowed), 6,
      "layer_types=sliding_attention|sliding_window_pattern"},
-    {"rope.freq_base_swa", KEY_POSITIVE, FIELD(in_window.rope_base), 10000, "rope_local_base_freq"},
+    {"rope.freq_base_swa", KEY_POSITIVE, FIELD(in_window.rope_base), 10000, "rope_local_base_freq",
+     "rope.local.freq_base"},
     {0},
 };
 

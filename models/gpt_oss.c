@@ -6,6 +6,7 @@ static const key_decl keys[] = {
     {"attention.sliding_window", KEY_COUNT, FIELD(window), REQUIRED, "sliding_window"},
     {"attention.sliding_window_pattern", KEY_PERIOD, FIELD(is_windowed), 2, "layer_types=sliding_attention"},
     {"expert_feed_forward_length", KEY_COUNT, FIELD(expert_width), REQUIRED, "intermediate_size"},
+    {"rope.freq_base_swa", KEY_POSITIVE, FIELD(in_window.rope_base)},
     {"rope.scaling.yarn_truncate", KEY_FLAG, FIELD(rope.yarn_truncates), CLEARED},
     {0},
 };

@@ -111,10 +111,17 @@ typedef struct key_reader {
     size_t n_entries;
 } key_reader;
 
+static const gguf_entry *find_entry(key_name *full_name, const key_reader *reader, const char *name) {
+    *full_name = infer_models_key_name(reader->arch->name, name);
+    return infer_gguf_scan(reader->entries, reader->n_entries, str_from(full_name->text));
+}
+
 static infer_status read_key_of_layers(hparams *layers, int32_t n_layers, const key_reader *reader,
                                        const key_decl *key, infer_error *error) {
-    const key_name name = infer_models_key_name(reader->arch->name, key->name);
-    const gguf_entry *entry = infer_gguf_scan(reader->entries, reader->n_entries, str_from(name.text));
+    key_name name;
+    const gguf_entry *entry = find_entry(&name, reader, key->name);
+    if (!entry && key->alias)
+        entry = find_entry(&name, reader, key->alias);
     for (int32_t layer = 0; layer < n_layers; layer++) {
         infer_status status = read_key(&layers[layer], key, entry, layer, error);
         if (status != INFER_OK) {

@@ -137,6 +137,7 @@ typedef struct key_decl {
     size_t field;
     double fallback;    /* REQUIRED, or what an absent key means; 0 leaves the field as it is */
     const char *config; /* its source in config.json, if any; see checkpoint_decl */
+    const char *alias;  /* its name in older files or in Ollama's, if that differs */
 } key_decl;
 
 typedef struct key_name {

@@ -3,8 +3,10 @@
 #include "models/rope.h"
 
 static const key_decl keys[] = {
-    {"attention.temperature_scale", KEY_REAL, FIELD(score_growth), 0, "llama_4_scaling_beta"},
-    {"rope.scaling.yarn_log_multiplier", KEY_REAL, FIELD(rope.yarn_log_multiplier), 0, "mscale_all_dim"},
+    {"attention.temperature_scale", KEY_REAL, FIELD(score_growth), 0, "llama_4_scaling_beta",
+     "rope.scaling_beta"},
+    {"rope.scaling.yarn_log_multiplier", KEY_REAL, FIELD(rope.yarn_log_multiplier), 0, "mscale_all_dim",
+     "rope.scaling.mscale_all_dim"},
     {0},
 };
 

@@ -20,15 +20,17 @@ const key_decl infer_models_common_keys[] = {
 
 const key_decl infer_models_rope_keys[] = {
     {"rope.dimension_count", KEY_SIZE, FIELD(rope.width)},
-    {"rope.freq_base", KEY_POSITIVE, FIELD(rope.base), 10000, "rope_theta|rotary_emb_base"},
-    {"rope.scale_linear", KEY_REAL, FIELD(rope.factor)},
+    {"rope.freq_base", KEY_POSITIVE, FIELD(rope.base), 10000, "rope_theta|rotary_emb_base",
+     "rope.global.freq_base"},
     {"rope.scaling.type", KEY_ROPE_SCALING, FIELD(rope.scaling)},
-    {"rope.scaling.factor", KEY_REAL, FIELD(rope.factor)},
+    {"rope.scaling.factor", KEY_REAL, FIELD(rope.factor), .alias = "rope.scale_linear"},
     {"rope.scaling.attn_factor", KEY_POSITIVE, FIELD(rope.magnitude), 1},
     {"rope.scaling.original_context_length", KEY_COUNT, FIELD(rope.original_context_length), 0,
      "original_max_position_embeddings"},
-    {"rope.scaling.yarn_beta_fast", KEY_POSITIVE, FIELD(rope.yarn_beta_fast), 32, "beta_fast"},
-    {"rope.scaling.yarn_beta_slow", KEY_POSITIVE, FIELD(rope.yarn_beta_slow), 1, "beta_slow"},
+    {"rope.scaling.yarn_beta_fast", KEY_POSITIVE, FIELD(rope.yarn_beta_fast), 32, "beta_fast",
+     "rope.scaling.beta_fast"},
+    {"rope.scaling.yarn_beta_slow", KEY_POSITIVE, FIELD(rope.yarn_beta_slow), 1, "beta_slow",
+     "rope.scaling.beta_slow"},
     {"rope.scaling.yarn_truncate", KEY_FLAG, FIELD(rope.yarn_truncates), true, "truncate"},
     {0},
 };

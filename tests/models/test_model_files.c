@@ -265,6 +265,55 @@ static void older_spellings_of_keys_run(void **state) {
     assert_same_logits(&d, "llama-linear");
 }
 
+static void ollamas_names_of_keys_run(void **state) {
+    (void)state;
+    static const struct {
+        const char *model, *usual, *ollamas;
+    } cases[] = {
+        {"gemma3", "gemma3.rope.freq_base", "gemma3.rope.global.freq_base"},
+        {"gemma3", "gemma3.rope.freq_base_swa", "gemma3.rope.local.freq_base"},
+        {"mistral3", "mistral3.attention.temperature_scale", "mistral3.rope.scaling_beta"},
+        {"mistral3", "mistral3.rope.scaling.yarn_log_multiplier", "mistral3.rope.scaling.mscale_all_dim"},
+        {"mistral3", "mistral3.rope.scaling.yarn_beta_fast", "mistral3.rope.scaling.beta_fast"},
+        {"mistral3", "mistral3.rope.scaling.yarn_beta_slow", "mistral3.rope.scaling.beta_slow"},
+    };
+    for (size_t i = 0; i < COUNT(cases); i++) {
+        /* By whether the usual name is there, and whether Ollama's is. The former prevails. */
+        float logits[2][2][N_VOCAB];
+        for (int has_usual = 0; has_usual < 2; has_usual++)
+            for (int has_ollamas = 0; has_ollamas < 2; has_ollamas++) {
+                draft d;
+                begin(&d, cases[i].model, cases[i].usual);
+                if (has_usual)
+                    infer_gguf_set_f32(d.writer, cases[i].usual, 2);
+                if (has_ollamas)
+                    infer_gguf_set_f32(d.writer, cases[i].ollamas, has_usual ? 50 : 2);
+                last_logits(logits[has_usual][has_ollamas], finish(&d).text);
+            }
+        assert_memory_not_equal(logits[1][0], logits[0][0], sizeof **logits);
+        assert_memory_equal(logits[1][0], logits[0][1], sizeof **logits);
+        assert_memory_equal(logits[1][0], logits[1][1], sizeof **logits);
+    }
+}
+
+static void window_layers_turn_at_their_own_base(void **state) {
+    (void)state;
+    static const struct {
+        const char *model, *key;
+        float base;
+    } cases[] = {{"gemma2", "gemma2.rope.freq_base", 10000}, {"gpt-oss", "gpt-oss.rope.freq_base", 1000}};
+    for (size_t i = 0; i < COUNT(cases); i++) {
+        char window_key[64];
+        snprintf(window_key, sizeof window_key, "%s_swa", cases[i].key);
+        /* The first layer alone has a window. */
+        draft d;
+        begin(&d, cases[i].model, NULL);
+        infer_gguf_set_array(d.writer, cases[i].key, GGUF_F32, (float[]){7, cases[i].base}, 2);
+        infer_gguf_set_f32(d.writer, window_key, cases[i].base);
+        assert_same_logits(&d, cases[i].model);
+    }
+}
+
 /* The two graphs round their caches differently. */
 static void latent_attention_runs_from_one_matrix_too(void **state) {
     (void)state;
@@ -667,6 +716,8 @@ int main(void) {
         cmocka_unit_test(the_parts_of_a_fused_tensor_share_its_scales),
         cmocka_unit_test(draft_layers_are_skipped),
         cmocka_unit_test(older_spellings_of_keys_run),
+        cmocka_unit_test(ollamas_names_of_keys_run),
+        cmocka_unit_test(window_layers_turn_at_their_own_base),
         cmocka_unit_test(latent_attention_runs_from_one_matrix_too),
         cmocka_unit_test(what_files_leave_unsaid_has_the_models_own_value),
         cmocka_unit_test(microsofts_names_for_bitnet_imply_squared_relu),
