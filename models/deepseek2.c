@@ -69,6 +69,10 @@ static const config_rule config_rules[] = {
     {"topk_method", DEFAULTS_TO, "noaux_tc", WITH_SIGMOIDS},
     {"norm_topk_prob", DEFAULTS_TO, "true", WITH_SIGMOIDS},
     {"expert_gating_func", DEFAULTS_TO, "2", WITH_SIGMOIDS},
+    {"n_group", DEFAULTS_TO, "8", "deepseek_v3"},
+    {"topk_group", DEFAULTS_TO, "4", "deepseek_v3"},
+    {"routed_scaling_factor", DEFAULTS_TO, "2.5", "deepseek_v3"},
+    {"routed_scaling_factor", DEFAULTS_TO, "1.8", "glm4_moe_lite"},
     {"first_k_dense_replace", DEFAULTS_TO, "1", "glm4_moe_lite"},
     {0},
 };

@@ -2,10 +2,9 @@
 #include "models/blocks.h"
 
 static const config_rule config_rules[] = {
-    {"hidden_act", MUST_BE, "silu|swish"},
-    {"partial_rotary_factor", MUST_BE, "1"},
-    {"use_sliding_window", MUST_BE, "false"},
-    {0},
+    {"hidden_act", MUST_BE, "silu|swish"},    {"partial_rotary_factor", MUST_BE, "1"},
+    {"use_sliding_window", MUST_BE, "false"}, {"max_position_embeddings", DEFAULTS_TO, "32768"},
+    {"rms_norm_eps", DEFAULTS_TO, "1e-6"},    {0},
 };
 
 const architecture infer_models_qwen2 = {

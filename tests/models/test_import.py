@@ -146,6 +146,7 @@ class Import(LogitsTest):
             ("qwen3", "model.layers.0.mlp.up_proj.weight_scale"),
             ("qwen3", "score.weight"),
             ("qwen35-vision", "lm_head.bias"),
+            ("qwen35-vision", "score.weight"),
         ):
             with self.subTest(tensor):
                 self.assert_refused(self.checkpoint(name, extra={tensor: [96]}), tensor, "no such tensor")
@@ -163,6 +164,7 @@ class Import(LogitsTest):
             ("deepseek2-v3", {"num_nextn_predict_layers": 1}, {"model.layers.2.eh_proj.weight": [64, 128]}),
             ("gemma4-shared", {}, {"model.layers.4.self_attn.k_proj.weight": [64, 64]}),
             ("deepseek2-v3", {"model_type": "kimi_k2"}, {}),
+            ("mistral-window", {"model_type": "ministral"}, {}),
             ("gemma4", {"model_type": "gemma4_unified_text"}, {}),
             ("bert", {"id2label": {"0": "a"}}, {"embeddings.position_ids": [1, 128]}),
             (
@@ -179,6 +181,47 @@ class Import(LogitsTest):
             with self.subTest(name):
                 plain = self.convert(self.checkpoint(name)).read_bytes()
                 self.assertTrue(self.convert(self.checkpoint(name, changes, extra)).read_bytes() == plain)
+
+    def test_an_absent_key_has_transformers_default(self) -> None:
+        """A multimodal checkpoint's text_config may list only what differs."""
+        sizes = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}
+        defaults: dict[str, Config] = {
+            "llama-linear": {**sizes, "intermediate_size": 11008, "rms_norm_eps": 1e-6},
+            "mistral-window": {
+                **sizes,
+                "intermediate_size": 14336,
+                "num_key_value_heads": 8,
+                "max_position_embeddings": 131072,
+                "rms_norm_eps": 1e-6,
+            },
+            "qwen2-yarn": {"max_position_embeddings": 32768, "rms_norm_eps": 1e-6},
+            "deepseek2-v3": {"routed_scaling_factor": 2.5, "n_group": 8, "topk_group": 4},
+            "deepseek2-glm-fp8": {"routed_scaling_factor": 1.8},
+        }
+
+        def outcome(checkpoint: Path, config: Config) -> bytes | str:
+            """A size does not fit the tiny tensors, and the error then tells what it was taken for."""
+            write_json(checkpoint / "config.json", config)
+            result = run("quantize", checkpoint, self.scratch / "out.gguf", "F16", "-t", 1)
+            return result.stderr if result.status else (self.scratch / "out.gguf").read_bytes()
+
+        for name, values in defaults.items():
+            checkpoint = self.checkpoint(name)
+            for key, value in values.items():
+                with self.subTest(name, key=key):
+                    others = {k: v for k, v in BY_NAME[name].config.items() if k != key}
+                    self.assertTrue(outcome(checkpoint, others) == outcome(checkpoint, others | {key: value}))
+
+    def test_either_key_makes_attention_bidirectional(self) -> None:
+        for changes in ({"is_causal": False}, {"use_bidirectional_attention": True}):
+            model = self.convert(self.checkpoint("qwen3", changes)).read_bytes()
+            self.assertTrue(key_bytes("qwen3.attention.causal", 7, b"\0") in model, changes)
+
+    def test_a_llama_may_be_ternary_too(self) -> None:
+        for scheme in (None, BY_NAME["bitnet"].config["quantization_config"]):
+            checkpoint = self.checkpoint("llama", {"quantization_config": scheme})
+            result = self.succeed("quantize", checkpoint, "TQ2_0", "--dry-run")
+            self.assertEqual("ruins" in result.stderr, scheme is None)
 
     def test_the_first_bitnets_are_known_by_their_class(self) -> None:
         plain = self.convert(self.checkpoint("bitnet")).read_bytes()

@@ -256,7 +256,7 @@ static infer_status outline_model(model_outline *out, const model_source *source
         return FAIL(error, INFER_ERROR_FORMAT, "is not a model: it has no general.architecture");
     const architecture *arch;
     TRY(infer_models_find_architecture(&arch, out->architecture, error));
-    out->is_ternary = arch->is_ternary;
+    out->is_ternary = arch->is_ternary || source->is_ternary;
     out->n_layers = find_count(source, out->architecture, "block_count");
     out->n_experts = find_count(source, out->architecture, "expert_count");
     int32_t n_kv_heads = find_count(source, out->architecture, "attention.head_count_kv");

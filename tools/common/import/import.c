@@ -96,6 +96,8 @@ static infer_status read_back(model_hparams *out, checkpoint_source *self, infer
 
 static infer_status set_hparams(model_hparams *out, checkpoint_source *self, infer_error *error) {
     TRY(infer_import_config_keys(self->keys, &self->config, error));
+    if (json_is_true(infer_import_config_get(&self->config, "use_bidirectional_attention")))
+        infer_gguf_set_bool(self->keys, infer_import_key_name(&self->config, "attention.causal").text, false);
     TRY(read_back(out, self, error));
     infer_gguf_set_u32(self->keys, infer_import_key_name(&self->config, "vocab_size").text,
                        (uint32_t)out->model.n_vocab);
@@ -131,6 +133,7 @@ static infer_status import(checkpoint_source *self, const char *folder, infer_er
     TRY(infer_gguf_writer_status(self->keys, error));
 
     self->source.entries = infer_gguf_writer_entries(&self->source.n_entries, self->keys);
+    self->source.is_ternary = is_ternary_packing(self->config.scheme.packing);
     self->source.tensors = self->plan.tensors;
     self->source.n_tensors = self->plan.n_tensors;
     return INFER_OK;

@@ -427,7 +427,8 @@ static infer_status check_all_used(const tensor_import *self, int32_t n_layers, 
     for (size_t i = 0; i < self->checkpoint->n_tensors; i++) {
         const char *name = self->checkpoint->tensors[i].name;
         bool is_other_modality = self->config->is_multimodal &&
-                                 !str_starts_with(str_from(name), self->prefix) && !strstr(name, "lm_head.");
+                                 !str_starts_with(str_from(name), self->prefix) &&
+                                 !mentions(str_from(name), "lm_head.|score.");
         if (!self->is_used[i] && !is_other_modality && !is_ignored(self, name) &&
             !is_of_draft_layer(self, name, n_layers))
             return FAIL(error, INFER_ERROR_UNSUPPORTED,
