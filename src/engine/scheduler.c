@@ -306,10 +306,13 @@ static int32_t count_outputs(const job *j) {
     return end > j->next_output && !j->replay.sequence ? min_i32(end - j->next_output, j->n_planned) : 0;
 }
 
-static int32_t count_spare_tokens(const scheduler *s) {
+static int32_t most_rows(const scheduler *s) {
     const bool is_limited = s->step_limit > 0 && !s->limits.is_mutual;
-    const int32_t n_tokens = min_i32(s->limits.max_step_tokens, is_limited ? s->step_limit : INT32_MAX);
-    return n_tokens > s->n_running ? n_tokens - s->n_running : 0;
+    return min_i32(s->limits.max_step_tokens, is_limited ? s->step_limit : INT32_MAX);
+}
+
+static int32_t count_spare_tokens(const scheduler *s) {
+    return max_i32(most_rows(s) - s->n_running, 0);
 }
 
 /* Of the jobs that could use more than one row, the oldest with the least left to read; or NULL. */
@@ -458,6 +461,10 @@ void infer_scheduler_commit(scheduler *s) {
 }
 
 /* ---- Drafts ---- */
+
+int32_t infer_scheduler_count_spare_rows(const scheduler *s) {
+    return min_i32(most_rows(s) - s->batch.n_rows, s->limits.max_outputs - s->batch.n_selected);
+}
 
 int32_t infer_scheduler_count_room(const scheduler *s, const job *j) {
     return next_stop(s, j) - j->n_tokens;

@@ -60,7 +60,7 @@ typedef struct scheduler_limits {
 typedef struct scheduler {
     kv_store *store;
     scheduler_limits limits;
-    int32_t step_limit;   /* if above 0, it lowers max_step_tokens for prompts */
+    int32_t step_limit;   /* if above 0, it lowers max_step_tokens, to no less than a row for each job */
     uint64_t cache_limit; /* max_cache_bytes, or what was held when `full_device` could give no more */
     const compute_device *full_device;
     job *jobs, **last_link;
@@ -95,7 +95,8 @@ uint64_t infer_scheduler_overhead(const scheduler *s, const job *j);
  * fault. */
 bool infer_scheduler_plan(scheduler *s);
 
-/* How many rows could follow a running job's tokens in the same step; not above 0 if none. */
+/* How many rows could join the planned step, and could follow one job's tokens in it; not above 0 if none. */
+int32_t infer_scheduler_count_spare_rows(const scheduler *s);
 int32_t infer_scheduler_count_room(const scheduler *s, const job *j);
 
 /* For a job whose planned rows reach its last token. Adds as much of the draft as finds memory, which only

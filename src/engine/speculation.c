@@ -144,9 +144,8 @@ infer_status infer_speculate(speculator *sp, runner *main_runner, infer_error *f
     if (n_decoding == 0)
         return INFER_OK;
 
-    const int32_t n_spare_rows =
-        min_i32(s->limits.max_step_tokens - s->batch.n_rows, s->limits.max_outputs - s->batch.n_selected);
-    step_outlook outlook = infer_outlook_of(s->batch.n_rows, n_spare_rows, sp->row_time);
+    step_outlook outlook =
+        infer_outlook_of(s->batch.n_rows, infer_scheduler_count_spare_rows(s), sp->row_time);
     guess_by_ngrams(s, &outlook);
     if (sp->model.runner.model)
         TRY(guess_by_model(sp, s, &outlook, n_decoding, fault));

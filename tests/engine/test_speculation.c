@@ -196,6 +196,23 @@ static void a_model_that_drafts_for_itself_is_always_right(void **state) {
     }
 }
 
+static void drafts_keep_to_a_lowered_limit_on_steps(void **state) {
+    (void)state;
+    infer_model *model = load_tiny_model("llama");
+    infer_engine *engine = create_engine(model, with_model((infer_engine_options){0}, model));
+    const infer_engine_stats *stats = infer_engine_get_stats(engine);
+    infer_engine_limit_step_tokens(engine, 2);
+    transcript t;
+    begin(&t, engine, make_request(0, 2, 20), &greedy);
+    while (stats->n_requests > 0) {
+        step(engine);
+        assert_in_range(stats->n_step_tokens, 1, 2);
+    }
+    assert_true(stats->n_accepted_tokens > 0);
+    infer_engine_free(engine);
+    infer_model_free(model);
+}
+
 static void a_reply_may_end_anywhere_in_a_draft(void **state) {
     (void)state;
     infer_model *model =
@@ -519,6 +536,7 @@ int main(void) {
         cmocka_unit_test(drafts_change_no_event),
         cmocka_unit_test(sparse_attention_takes_no_drafts),
         cmocka_unit_test(a_model_that_drafts_for_itself_is_always_right),
+        cmocka_unit_test(drafts_keep_to_a_lowered_limit_on_steps),
         cmocka_unit_test(a_reply_may_end_anywhere_in_a_draft),
         cmocka_unit_test(a_useless_draft_model_is_soon_left_alone),
         cmocka_unit_test(a_draft_model_may_lack_context_or_memory),
