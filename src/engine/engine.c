@@ -21,11 +21,11 @@ struct infer_engine {
     int32_t max_top;
     infer_error fault; /* of a device, after which nothing runs */
 
-    /* The last step's events, and the requests that it finished, into which they point. */
+    /* The last step's events, and the requests that are over, into which they may point. */
     infer_event *events;
     int32_t n_events, next_event;
     infer_logprob (*top)[INFER_MAX_TOP_LOGPROBS]; /* by row of logits */
-    job *finished;
+    job *retired;
 };
 
 static infer_status fill_engine(infer_engine *e, engine_limits *limits, infer_error *error) {
@@ -84,9 +84,9 @@ static void update_stats(infer_engine *e) {
 
 static void clear_events(infer_engine *e) {
     e->n_events = e->next_event = 0;
-    while (e->finished) {
-        request *r = (request *)e->finished;
-        e->finished = r->job.next;
+    while (e->retired) {
+        request *r = (request *)e->retired;
+        e->retired = r->job.next;
         infer_request_free(r);
     }
 }
@@ -96,18 +96,23 @@ static void remove_request(infer_engine *e, request *r) {
     infer_scheduler_remove(&e->main.scheduler, &r->job);
 }
 
-static void drop_request(infer_engine *e, job *j) {
+/* It is freed with the events, which may point into it. */
+static void retire_request(infer_engine *e, job *j) {
     remove_request(e, (request *)j);
-    infer_request_free((request *)j);
-    update_stats(e);
+    j->next = e->retired;
+    e->retired = j;
+}
+
+static void retire_all(infer_engine *e) {
+    while (e->main.scheduler.jobs)
+        retire_request(e, e->main.scheduler.jobs);
 }
 
 void infer_engine_free(infer_engine *e) {
     if (!e)
         return;
+    retire_all(e);
     clear_events(e);
-    while (e->main.scheduler.jobs)
-        drop_request(e, e->main.scheduler.jobs);
     infer_speculator_release(&e->speculator);
     infer_runner_release(&e->main);
     infer_release(e->model->allocator, e->profile);
@@ -201,8 +206,11 @@ void infer_engine_cancel(infer_engine *engine, infer_request_id id) {
     job *j = engine->main.scheduler.jobs;
     while (j && ((request *)j)->id != id)
         j = j->next;
-    if (j)
-        drop_request(engine, j);
+    if (!j)
+        return;
+    remove_request(engine, (request *)j);
+    infer_request_free((request *)j);
+    update_stats(engine);
 }
 
 /* How many of the highest logits serve every row of the step; 0 if whole rows are needed. */
@@ -243,9 +251,7 @@ static void deliver(infer_engine *e, prediction predicted) {
         row += (size_t)j->n_outputs;
         if (infer_request_finish(&e->events[e->n_events], r, e->main.scheduler.full_device)) {
             e->n_events++;
-            remove_request(e, r);
-            j->next = e->finished;
-            e->finished = j;
+            retire_request(e, j);
         }
     }
 }
@@ -292,24 +298,26 @@ static infer_status take_step(infer_engine *e, profile *recording, infer_error *
     return INFER_OK;
 }
 
-static void note_outcome(infer_engine *e) {
-    while (e->fault.status != INFER_OK && e->main.scheduler.jobs) /* their caches may be half written */
-        drop_request(e, e->main.scheduler.jobs);
+/* Ends a call that used the devices, whose fault outranks its own status. */
+static infer_status conclude(infer_engine *e, infer_status status, infer_error *error) {
+    if (e->fault.status != INFER_OK) /* the requests' caches may be half written */
+        retire_all(e);
     update_stats(e);
+    TRY(report_fault(e, error));
+    return status;
 }
 
 infer_status infer_engine_step(infer_engine *engine, infer_error *error) {
     REQUIRE_ARGUMENT(error, engine);
-    TRY(report_fault(engine, error));
     profile *recording = engine->is_profiling ? engine->profile : NULL;
     infer_profile_begin_step(recording);
     clear_events(engine);
+    engine->stats.n_step_tokens = 0;
+    TRY(report_fault(engine, error));
     const fenv_t host_mode = enter_default_mode();
     const infer_status status = take_step(engine, recording, error);
     fesetenv(&host_mode);
-    note_outcome(engine);
-    TRY(report_fault(engine, error));
-    return status;
+    return conclude(engine, status, error);
 }
 
 const infer_event *infer_engine_next_event(infer_engine *engine) {
@@ -339,8 +347,7 @@ static infer_status transfer_cache(infer_engine *e, infer_write_fn *write, infer
     fesetenv(&host_mode);
     (void)infer_runner_status(&e->main, &e->fault);
     e->main.store.pool.failed_device = NULL;
-    note_outcome(e);
-    return status;
+    return conclude(e, status, error);
 }
 
 infer_status infer_engine_save_cache(infer_engine *engine, infer_write_fn *write, void *user, uint32_t flags,

@@ -268,6 +268,30 @@ static void test_a_rank_leaves_without_following(void **state) {
     end_job(&j);
 }
 
+static void test_loading_a_cache_tells_a_lost_rank_from_a_full_one(void **state) {
+    (void)state;
+    job j;
+    start_job(&j, "llama");
+    infer_model *model;
+    infer_error error;
+    assert_ok(try_to_load(&model, &j, (infer_model_options){0}, &error), error);
+    infer_engine *saver = create_engine(model, (infer_engine_options){0});
+    infer_engine *loader = create_engine(model, (infer_engine_options){0});
+    run_request(saver, make_request(0, 40, 1));
+    str_buffer saved = {0};
+    assert_ok(infer_engine_save_cache(saver, append_bytes, &saved, 0, &error), error);
+
+    shutdown(j.wires.streams[1], SHUT_RDWR);
+    assert_int_equal(infer_engine_load_cache(loader, take_bytes, &(str){saved.data, saved.length}, 0, &error),
+                     INFER_ERROR_DEVICE);
+    assert_int_equal(error.status, INFER_ERROR_DEVICE);
+    infer_str_release(&saved);
+    infer_engine_free(loader);
+    infer_engine_free(saver);
+    infer_model_free(model);
+    assert_int_equal(end_job(&j), INFER_ERROR_DEVICE);
+}
+
 typedef struct engine_thread {
     pthread_t thread;
     const infer_model *model;
@@ -382,6 +406,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test_teardown(test_ranks_on_one_host_share_its_free_memory, use_the_real_machine),
         cmocka_unit_test_teardown(test_locking_may_take_longer_than_the_timeout, use_the_real_machine),
         cmocka_unit_test(test_a_rank_leaves_without_following),
+        cmocka_unit_test(test_loading_a_cache_tells_a_lost_rank_from_a_full_one),
         cmocka_unit_test(test_engines_on_several_threads),
     };
     const struct CMUnitTest sweeps[] = {

@@ -125,6 +125,7 @@ static int32_t run_with_retries(reply replies[2], const infer_model *model, coun
         infer_status status = infer_engine_step(engine, NULL);
         if (status != INFER_OK) {
             assert_true(status == INFER_ERROR_MEMORY && allocator->fail_at);
+            assert_int_equal(infer_engine_get_stats(engine)->n_step_tokens, 0);
             allocator->fail_at = 0;
             n_failed++;
         }

@@ -1,4 +1,7 @@
 /* Models on several devices, through infer.h, with fake GPUs that must give the CPU's bits. */
+#include <malloc.h>
+#include <stdlib.h>
+
 #include "engine/model.h"
 #include "engine/plan.h"
 #include "fake_gpus.h"
@@ -551,6 +554,37 @@ static void a_fault_while_drafting_ends_the_engine(void **state) {
     infer_model_free(model);
 }
 
+static void wipe_and_free(void *user, void *memory) {
+    (void)user;
+    explicit_bzero(memory, malloc_usable_size(memory));
+    free(memory);
+}
+
+static void events_outlast_a_fault_in_saving(void **state) {
+    (void)state;
+    fake_gpus_reset(1, PLENTY);
+    counting_allocator allocator;
+    counting_allocator_init(&allocator);
+    allocator.hook.release = wipe_and_free;
+    infer_model *model = load("llama", (infer_model_options){.allocator = &allocator.hook});
+    infer_engine *engine = create_engine(model, small_steps);
+    run_request(engine, make_request(0, 3, 1));
+    const infer_sampling only_a = {sizeof only_a, .logit_biases = &(infer_logit_bias){'a', 1000}, 1};
+    infer_request request = make_request(1, 3, 8);
+    request.sampling = &only_a;
+    submit(engine, &request);
+    step(engine);
+
+    fake_gpus.fail_at = fake_gpus.n_calls + 1;
+    str_buffer saved = {0};
+    assert_int_equal(infer_engine_save_cache(engine, append_bytes, &saved, 0, NULL), INFER_ERROR_DEVICE);
+    assert_int_equal(infer_engine_get_stats(engine)->n_requests, 0);
+    assert_memory_equal(infer_engine_next_event(engine)->text, "a", 1);
+    infer_str_release(&saved);
+    infer_engine_free(engine);
+    infer_model_free(model);
+}
+
 static void a_lack_of_host_memory_is_an_error_that_leaks_nothing(void **state) {
     (void)state;
     fake_gpus_reset(2, PLENTY);
@@ -579,6 +613,7 @@ int main(void) {
         cmocka_unit_test(a_gpu_gives_its_pages_in_few_allocations),
         cmocka_unit_test(a_fault_at_any_call_is_an_error_that_leaks_nothing),
         cmocka_unit_test(a_fault_while_drafting_ends_the_engine),
+        cmocka_unit_test(events_outlast_a_fault_in_saving),
         cmocka_unit_test(a_lack_of_host_memory_is_an_error_that_leaks_nothing),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
