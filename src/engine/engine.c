@@ -78,8 +78,6 @@ static void update_stats(infer_engine *e) {
     e->stats.draft_cache_bytes = e->speculator.model.runner.store.pool.bytes_in_use;
     e->stats.n_requests = e->main.scheduler.n_jobs;
     e->stats.n_running = e->main.scheduler.n_running;
-    const request *largest = (const request *)infer_scheduler_find_largest(&e->main.scheduler);
-    e->stats.largest_request = largest ? largest->id : 0;
 }
 
 static void clear_events(infer_engine *e) {
@@ -278,9 +276,11 @@ static infer_status plan_step(infer_engine *e, infer_error *error) {
         is_planned = infer_scheduler_plan(s);
     }
     TRY(infer_runner_status(&e->main, &e->fault));
-    if (!is_planned)
+    if (!is_planned) {
+        e->stats.request_to_cancel = ((const request *)infer_scheduler_find_largest(s))->id;
         return FAIL(error, INFER_ERROR_MEMORY, "out of memory for the cache, which holds %llu MB",
                     (unsigned long long)e->main.store.pool.bytes_in_use / 1000000);
+    }
     return infer_speculate(&e->speculator, &e->main, &e->fault);
 }
 
@@ -313,6 +313,7 @@ infer_status infer_engine_step(infer_engine *engine, infer_error *error) {
     infer_profile_begin_step(recording);
     clear_events(engine);
     engine->stats.n_step_tokens = 0;
+    engine->stats.request_to_cancel = 0;
     TRY(report_fault(engine, error));
     const fenv_t host_mode = enter_default_mode();
     const infer_status status = take_step(engine, recording, error);

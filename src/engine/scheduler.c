@@ -214,9 +214,14 @@ static void suspend_youngest(scheduler *s) {
 
 const job *infer_scheduler_find_largest(const scheduler *s) {
     const job *largest = NULL;
-    for (const job *j = s->jobs; j && j->cache; j = j->next)
-        if (!largest || infer_kv_length(j->cache) >= infer_kv_length(largest->cache))
+    uint64_t most = 0;
+    for (const job *j = s->jobs; j; j = j->next) {
+        const uint64_t n_bytes = j->cache ? infer_kv_bytes_held(j->cache) : 0;
+        if (n_bytes >= most) {
             largest = j;
+            most = n_bytes;
+        }
+    }
     return largest;
 }
 

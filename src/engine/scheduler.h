@@ -84,7 +84,7 @@ void infer_scheduler_release(scheduler *s);
 void infer_scheduler_add(scheduler *s, job *j);
 void infer_scheduler_remove(scheduler *s, job *j);
 
-/* The running job with the longest cache, and of equals the youngest; or NULL. */
+/* The job whose cache holds the most, and of equals the youngest, even if it waits. NULL if there is none. */
 const job *infer_scheduler_find_largest(const scheduler *s);
 
 /* What the job will hold besides its own slots, at most. */

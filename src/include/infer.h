@@ -465,8 +465,8 @@ typedef struct infer_engine_options {
      * half floats on a GPU. 4 applies to W4A4 and Q4_0 weights, and is 8 for the rest. 0: 4 for W4A4 and 8
      * for W4A8; for the rest, 8 on the CPU and 16 on a GPU. */
     int32_t activation_bits;
-    /* The most that caches may hold only for later requests' sake. It is enforced while a request runs, so 1
-     * keeps a cache just until the next one starts. 0: 1 GiB. */
+    /* The most that caches may hold only for later requests' sake, besides a few snapshots of running ones.
+     * It is enforced while a request runs, so 1 keeps a cache just until the next one starts. 0: 1 GiB. */
     uint64_t max_reuse_bytes;
 
     /* The lossy options, which docs/long-context.md prices. All but the types act on full attention alone. */
@@ -663,8 +663,8 @@ typedef struct infer_engine_stats {
     uint64_t draft_cache_bytes;                   /* that the draft model holds besides */
     uint64_t n_drafted_tokens, n_accepted_tokens; /* over all requests so far */
     int64_t n_step_tokens;                        /* that the last step computed */
-    /* The running one with the longest cache, or 0. If a step lacks memory, cancelling it frees the most. */
-    infer_request_id largest_request;
+    /* If the last step lacked memory, the request that is best given up before the next one; else 0. */
+    infer_request_id request_to_cancel;
 } infer_engine_stats;
 
 /* Valid as long as the engine, and kept up to date by it. */
@@ -720,7 +720,8 @@ typedef int infer_write_fn(void *user, const void *bytes, size_t n_bytes);
 typedef size_t infer_read_fn(void *user, void *bytes, size_t n_bytes);
 
 /* Writes all the caches that the engine keeps for reuse. An engine's first save or load reads the model's
- * whole file, to tell it from others. The callback must not use the engine. */
+ * whole file, to tell it from others. The callback must not use the engine. In both, INFER_ERROR_DEVICE does
+ * what it does in a step. */
 INFER_API infer_status infer_engine_save_cache(infer_engine *engine, infer_write_fn *write, void *user,
                                                uint32_t flags, infer_error *error);
 

@@ -211,6 +211,13 @@ int32_t infer_kv_length(const kv_sequence *s) {
     return s->history.length;
 }
 
+uint64_t infer_kv_bytes_held(const kv_sequence *s) {
+    uint64_t n_bytes = 0;
+    for (const list_state *state = s->states; state < s->states + s->n_lists; state++)
+        n_bytes += (uint64_t)state->n_pages * state->page_bytes;
+    return n_bytes;
+}
+
 int32_t infer_kv_position(const kv_sequence *s) {
     return s->history.length - s->history.shift;
 }

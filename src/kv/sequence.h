@@ -53,6 +53,9 @@ void infer_kv_set_idle(kv_sequence *sequence);
 
 int32_t infer_kv_length(const kv_sequence *sequence);
 
+/* In the pages of its lists, shared and reserved ones included. */
+uint64_t infer_kv_bytes_held(const kv_sequence *sequence);
+
 /* That of the next token. It is the length, until an endless stream is renumbered. */
 int32_t infer_kv_position(const kv_sequence *sequence);
 

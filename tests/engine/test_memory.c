@@ -160,22 +160,37 @@ static void a_failed_step_can_be_retried(void **state) {
     }
 }
 
-static void the_stats_name_the_request_that_holds_the_most(void **state) {
-    (void)state;
-    infer_model *model = load_tiny_model("llama");
-    infer_engine *engine = create_engine(model, (infer_engine_options){.max_running = 3});
+/* Steps without memory until that fails. */
+static infer_request_id find_request_to_cancel(infer_engine *engine, counting_allocator *allocator) {
     const infer_engine_stats *stats = infer_engine_get_stats(engine);
-    const size_t lengths[] = {20, 70, 40, 100}; /* the last one waits */
+    allocator->keep_failing = true;
+    allocator->fail_at = allocator->n_calls + 1;
+    while (infer_engine_step(engine, NULL) == INFER_OK)
+        assert_true(stats->request_to_cancel == 0 && stats->n_requests > 0);
+    allocator->fail_at = 0;
+    return stats->request_to_cancel;
+}
+
+static void a_step_that_lacks_memory_names_a_request_to_cancel(void **state) {
+    (void)state;
+    counting_allocator allocator;
+    counting_allocator_init(&allocator);
+    infer_model *model =
+        load_model(tiny_model_path("llama").text, (infer_model_options){.allocator = &allocator.hook});
+    infer_engine *engine = create_engine(
+        model, (infer_engine_options){.max_running = 3, .eviction_policy = "window", .budget_share = 0.2f});
+    const size_t lengths[] = {160, 100, 20, 200}; /* the first is thinned, and the last waits */
     infer_request_id ids[COUNT(lengths)];
     for (size_t i = 0; i < COUNT(lengths); i++) {
-        const infer_request request = make_request((int32_t)i, lengths[i], 8);
+        infer_request request = make_request((int32_t)i, lengths[i], 50);
+        request.n_context_tokens = i == 0 ? 0 : 1;
         ids[i] = submit(engine, &request);
     }
-    assert_int_equal(stats->largest_request, 0);
+    assert_int_equal(find_request_to_cancel(engine, &allocator), ids[3]); /* none has begun */
     step(engine);
-    assert_int_equal(stats->largest_request, ids[1]);
-    infer_engine_cancel(engine, ids[1]);
-    assert_int_equal(stats->largest_request, ids[2]);
+    step(engine);
+    assert_int_equal(infer_engine_get_stats(engine)->request_to_cancel, 0);
+    assert_int_equal(find_request_to_cancel(engine, &allocator), ids[1]);
     infer_engine_free(engine);
     infer_model_free(model);
 }
@@ -187,7 +202,7 @@ int main(void) {
         cmocka_unit_test(steps_shrink_until_their_activations_fit),
         cmocka_unit_test(locked_memory_is_unlocked_before_it_goes_back),
         cmocka_unit_test(a_failed_step_can_be_retried),
-        cmocka_unit_test(the_stats_name_the_request_that_holds_the_most),
+        cmocka_unit_test(a_step_that_lacks_memory_names_a_request_to_cancel),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -196,13 +196,12 @@ static infer_status take_step(driver *d, infer_error *error) {
 
 static bool has_request(const exchange *x, infer_request_id id) {
     for (const task *t = x->tasks; t && t < x->tasks + x->n_submitted; t++)
-        if (t->id && t->id == id)
+        if (t->id == id)
             return true;
     return false;
 }
 
-/* For lack of memory, the longest cache gives way and the rest try again. If there is none, the newest
- * request does, which at least holds its prompt. */
+/* For lack of memory, one request gives way and the rest try again. */
 static void recover(driver *d, const infer_error *error) {
     if (error->status == INFER_ERROR_DEVICE) {
         d->fault = *error;
@@ -211,7 +210,7 @@ static void recover(driver *d, const infer_error *error) {
         return;
     }
     exchange *x = d->active;
-    while (x && x->next && !has_request(x, d->stats->largest_request))
+    while (x && !has_request(x, d->stats->request_to_cancel))
         x = x->next;
     if (x)
         fail_exchange(d, x, error);
