@@ -125,7 +125,7 @@ static bool start_job(scheduler *s, job *j, prefix_match match) {
     if (!j->cache)
         return false;
     infer_kv_roll_back(j->cache, match.n_reusable);
-    infer_prefixes_touch(&s->prefixes, match.sequence, j);
+    infer_prefixes_touch(&s->prefixes, match.sequence, j, match.n_reusable);
     plan_snapshots(s, j, match);
     j->n_reused = j->n_tokens == j->n_prompt ? match.n_reusable : j->n_reused;
     s->n_running++;

@@ -58,12 +58,16 @@ static void drop(prefix_index *index, int32_t i) {
     infer_prefix_release(take_out(index, i), index->store);
 }
 
-void infer_prefixes_touch(prefix_index *index, const kv_sequence *sequence, const void *owner) {
+void infer_prefixes_touch(prefix_index *index, const kv_sequence *sequence, const void *owner,
+                          int32_t n_tokens) {
     for (int32_t i = 0; i < index->n_prefixes; i++)
         if (index->prefixes[i].sequence == sequence) {
             kv_prefix prefix = take_out(index, i);
             prefix.is_borrowed |= owner != prefix.owner;
-            prefix.owner = owner ? owner : prefix.owner;
+            if (owner) {
+                prefix.owner = owner;
+                prefix.n_owned = n_tokens;
+            }
             index->prefixes[index->n_prefixes++] = prefix;
             return;
         }
@@ -86,7 +90,7 @@ void infer_prefixes_add(prefix_index *index, kv_prefix prefix) {
     for (int32_t i = 0; i < index->n_prefixes; i++)
         better = covers(index, &index->prefixes[i], &prefix) ? index->prefixes[i].sequence : better;
     if (better || infer_kv_length(prefix.sequence) == 0) {
-        infer_prefixes_touch(index, better, prefix.owner);
+        infer_prefixes_touch(index, better, prefix.owner, prefix.n_owned);
         infer_prefix_release(prefix, index->store);
         return;
     }
@@ -101,7 +105,8 @@ void infer_prefixes_add_copy(prefix_index *index, kv_prefix prefix) {
     infer_token *tokens = infer_alloc(index->store->pool.allocator, length, sizeof *tokens);
     const kv_prefix copy = {tokens ? infer_kv_fork(prefix.sequence) : NULL,
                             {tokens, prefix.text.n_context, prefix.text.adapters},
-                            prefix.owner};
+                            prefix.owner,
+                            (int32_t)length};
     if (!copy.sequence) {
         infer_prefix_release(copy, index->store);
         return;
@@ -126,9 +131,14 @@ void infer_prefixes_let_go(prefix_index *index, const void *owner, uint64_t max_
     infer_prefixes_disown(index, owner);
 }
 
+static int32_t count_spared(const kv_prefix *prefix, bool spares_owned) {
+    return spares_owned && prefix->owner ? prefix->n_owned : 0;
+}
+
 bool infer_prefixes_reclaim(prefix_index *index, uint64_t n_bytes, bool spares_owned) {
     int32_t i = 0;
-    while (i < index->n_prefixes && spares_owned && index->prefixes[i].owner)
+    while (i < index->n_prefixes &&
+           count_spared(&index->prefixes[i], spares_owned) >= infer_kv_length(index->prefixes[i].sequence))
         i++;
     if (i == index->n_prefixes)
         return false;
@@ -136,7 +146,8 @@ bool infer_prefixes_reclaim(prefix_index *index, uint64_t n_bytes, bool spares_o
     const uint64_t row_bytes = infer_kv_bytes_at(index->store, PAGE_SLOTS);
     const uint64_t n_pages = (uint64_t)(infer_kv_length(sequence) + PAGE_SLOTS - 1) / PAGE_SLOTS;
     const uint64_t n_cut = row_bytes > 0 ? (n_bytes - 1) / row_bytes + 1 : n_pages;
-    const int32_t length = n_cut < n_pages ? (int32_t)(n_pages - n_cut) * PAGE_SLOTS : 0;
+    const int32_t length = max_i32(n_cut < n_pages ? (int32_t)(n_pages - n_cut) * PAGE_SLOTS : 0,
+                                   count_spared(&index->prefixes[i], spares_owned));
     if (length > 0 && infer_kv_can_roll_back(sequence, length))
         infer_kv_roll_back(sequence, length);
     else

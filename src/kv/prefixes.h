@@ -18,7 +18,8 @@ typedef struct kv_losses {
 typedef struct kv_prefix {
     kv_sequence *sequence;
     kv_text text;      /* an index owns the tokens */
-    const void *owner; /* a running request, for whose sake it may exceed the limit on idle pages; or NULL */
+    const void *owner; /* a running request, or NULL */
+    int32_t n_owned;   /* tokens that may exceed the limit on idle pages for its sake */
     bool is_borrowed;  /* the owner did not make it */
 } kv_prefix;
 
@@ -47,8 +48,9 @@ void infer_prefix_consider(prefix_match *match, const kv_losses *losses, const k
 
 prefix_match infer_prefixes_find(const prefix_index *index, kv_text text, int32_t max_tokens);
 
-/* Makes it the most recently used, if it is in the index. */
-void infer_prefixes_touch(prefix_index *index, const kv_sequence *sequence, const void *owner);
+/* Makes it the most recently used, if it is in the index. An owner has use for its first `n_tokens`. */
+void infer_prefixes_touch(prefix_index *index, const kv_sequence *sequence, const void *owner,
+                          int32_t n_tokens);
 
 /* Takes the sequence and the tokens over, and drops the prefixes that it makes needless. */
 void infer_prefixes_add(prefix_index *index, kv_prefix prefix);

@@ -252,6 +252,21 @@ static infer_request branch_at(infer_token tokens[300], int32_t branch, infer_to
     return request;
 }
 
+static void a_shared_start_does_not_lift_the_limit_from_the_rest(void **state) {
+    (void)state;
+    infer_model *model = load_tiny_model("qwen3");
+    infer_engine *engine = create_engine(model, (infer_engine_options){.max_reuse_bytes = 1});
+    run_request(engine, make_request(0, 300, 1));
+    infer_token tokens[300];
+    const infer_request request = branch_at(tokens, 64, 278);
+    submit(engine, &request);
+    step(engine);
+    assert_int_equal(infer_engine_next_event(engine)->n_cached_tokens, 64);
+    assert_int_equal(infer_engine_get_stats(engine)->kept_cache_bytes, 0);
+    infer_engine_free(engine);
+    infer_model_free(model);
+}
+
 static void requests_that_arrive_together_read_their_prefix_once(void **state) {
     (void)state;
     const char *names[] = {"qwen3", "gemma3", "qwen35"};
@@ -728,6 +743,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_budget_that_is_never_reached_changes_no_bit),
         cmocka_unit_test(several_texts_are_kept_until_the_limit),
+        cmocka_unit_test(a_shared_start_does_not_lift_the_limit_from_the_rest),
         cmocka_unit_test(requests_that_arrive_together_read_their_prefix_once),
         cmocka_unit_test(windows_and_states_resume_from_snapshots),
         cmocka_unit_test(an_eviction_spares_the_prefix_that_it_started_from),
