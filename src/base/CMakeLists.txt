@@ -1,4 +1,5 @@
-target_sources(infer_objects PRIVATE error.c hash.c json.c mapped_file.c memory.c plugin.c resident.c str.c utf8.c)
+target_sources(infer_objects PRIVATE error.c hash.c json.c mapped_file.c memory.c plugin.c resident.c
+               sorted_index.c str.c utf8.c)
 
 # Such as ../lib64. It is relative, so that an installed tree can move.
 set(libraries ../lib)

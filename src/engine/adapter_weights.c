@@ -2,6 +2,7 @@
 
 #include <math.h>
 
+#include "base/sorted_index.h"
 #include "formats/half.h"
 
 enum {
@@ -16,11 +17,14 @@ static size_t row_bytes_of(const gguf_tensor *tensor) {
     return type_row_bytes(tensor->type, (size_t)tensor->shape[0]);
 }
 
+static const void *start_of(const matrix_place *target) {
+    return (const char *)target->tensor->data + (size_t)target->first_row * row_bytes_of(target->tensor);
+}
+
 /* The row of the target at which a weight of the graph starts, or -1 if that is elsewhere. */
 static int32_t find_first_row(const matrix_place *target, const op_weight *w) {
-    const size_t row_bytes = row_bytes_of(target->tensor);
-    const uintptr_t start = (uintptr_t)target->tensor->data + (size_t)target->first_row * row_bytes;
-    const uintptr_t row = ((uintptr_t)w->rows.data - start) / row_bytes;
+    const uintptr_t row =
+        ((uintptr_t)w->rows.data - (uintptr_t)start_of(target)) / row_bytes_of(target->tensor);
     return row < (uintptr_t)target->n_rows ? (int32_t)row : -1;
 }
 
@@ -37,34 +41,64 @@ static bool is_cut_from(const matrix_place *target, const op_weight *w) {
     return first >= 0 && rows->n_cols == target->tensor->shape[0] && first + n_spanned <= target->n_rows;
 }
 
-static bool reads(op node, const matrix_place *target) {
+/* Where an op reads a weight. */
+typedef struct weight_site {
+    const op_weight *weight;
+    int32_t slot; /* in [n_ops][MAX_OP_VALUES], or -1 if the op adapts nothing */
+    bool is_table;
+} weight_site;
+
+static int compare_addresses(const void *a, const void *b) {
+    const uintptr_t left = (uintptr_t)((const weight_site *)a)->weight->rows.data;
+    const uintptr_t right = (uintptr_t)((const weight_site *)b)->weight->rows.data;
+    return (left > right) - (left < right);
+}
+
+/* Returns how many an op has. */
+static size_t list_sites(weight_site *out, const graph_part *part, int32_t index) {
+    op node = part->ops[index];
     const op_weight **fields[MAX_OP_WEIGHTS];
-    for (int32_t i = 0, n = infer_op_weight_fields(fields, &node); i < n; i++)
-        if (find_first_row(target, *fields[i]) >= 0)
-            return true;
-    return false;
+    const bool adapts = count_adaptable(&node) > 0;
+    const int32_t n = adapts ? count_adaptable(&node) : infer_op_weight_fields(fields, &node);
+    for (int32_t i = 0; i < n; i++)
+        out[i] = adapts ? (weight_site){adaptable_weight(&node, i), index * MAX_OP_VALUES + i,
+                                        node.kind == OP_EMBED}
+                        : (weight_site){*fields[i], -1};
+    return (size_t)n;
+}
+
+/* By address, which makes the sites of a target neighbours. False if memory ran out. */
+static bool index_sites(sorted_index *out, const graph_part *part, arena *scratch) {
+    size_t n_sites = 0;
+    for (int32_t i = 0; i < part->n_ops; i++)
+        n_sites += list_sites((weight_site[MAX_OP_WEIGHTS]){0}, part, i);
+    weight_site *sites = infer_arena_alloc(scratch, n_sites, sizeof *sites), *next = sites;
+    if (!sites)
+        return false;
+    for (int32_t i = 0; i < part->n_ops; i++)
+        next += list_sites(next, part, i);
+    return infer_index_build(out, sites, n_sites, sizeof *sites, compare_addresses, scratch);
 }
 
 /* `pairs` is [n_ops][MAX_OP_VALUES]. A target that no op reads, such as the output matrix of a model that
  * only embeds, needs no adapting. */
-static infer_status assign_pair(const adapter_pair **pairs, const graph_part *part, const adapter_pair *pair,
-                                infer_error *error) {
-    for (int32_t i = 0; i < part->n_ops; i++) {
-        const op *node = &part->ops[i];
-        if (count_adaptable(node) == 0 && reads(*node, &pair->target))
+static infer_status assign_pair(const adapter_pair **pairs, const sorted_index *sites,
+                                const adapter_pair *pair, infer_error *error) {
+    const matrix_place *target = &pair->target;
+    const weight_site start = {&(op_weight){.rows.data = start_of(target)}};
+    for (size_t i = infer_index_count_below(sites, &start); i < sites->n_items; i++) {
+        const weight_site *site = sites->items[i];
+        if (find_first_row(target, site->weight) < 0)
+            break;
+        if (site->slot < 0)
             return FAIL(error, INFER_ERROR_UNSUPPORTED,
                         "%s: only a matrix that is multiplied or looked up can be adapted", pair->name);
-        if ((node->kind == OP_EMBED) != pair->target.is_table)
+        if (site->is_table != target->is_table || !is_cut_from(target, site->weight))
             continue;
-        for (int32_t j = 0; j < count_adaptable(node); j++) {
-            const adapter_pair **slot = &pairs[i * MAX_OP_VALUES + j];
-            if (!is_cut_from(&pair->target, adaptable_weight(node, j)))
-                continue;
-            if (*slot)
-                return FAIL(error, INFER_ERROR_FORMAT, "%s and %s adapt the same rows", (*slot)->name,
-                            pair->name);
-            *slot = pair;
-        }
+        if (pairs[site->slot])
+            return FAIL(error, INFER_ERROR_FORMAT, "%s and %s adapt the same rows", pairs[site->slot]->name,
+                        pair->name);
+        pairs[site->slot] = pair;
     }
     return INFER_OK;
 }
@@ -207,10 +241,11 @@ static infer_status load_part(infer_adapter *adapter, int32_t index, const adapt
     const size_t n_slots = (size_t)part->n_ops * MAX_OP_VALUES;
     const adapter_pair **pairs = infer_arena_alloc(scratch, n_slots, sizeof(const adapter_pair *));
     low_rank *terms = infer_arena_alloc(&adapter->memory, n_slots, sizeof *terms);
-    if (!pairs || !terms)
+    sorted_index sites;
+    if (!pairs || !terms || !index_sites(&sites, part, scratch))
         return FAIL_MEMORY(error, "the adapter");
     for (int32_t i = 0; i < file->n_pairs; i++)
-        TRY(assign_pair(pairs, part, &file->pairs[i], error));
+        TRY(assign_pair(pairs, &sites, &file->pairs[i], error));
 
     uploader u = {part->device, scratch->allocator};
     TRY(upload_pairs(terms, &u, part, pairs, error));

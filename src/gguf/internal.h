@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 #include "base/mapped_file.h"
-#include "base/memory.h"
+#include "base/sorted_index.h"
 #include "gguf/gguf.h"
 
 /* Far above any real file, and low enough that a damaged count is told from a cut file. */
@@ -50,26 +50,10 @@ static inline uint64_t gguf_padded(uint64_t n_bytes, uint64_t alignment) {
     return (n_bytes + alignment - 1) / alignment * alignment;
 }
 
-/* Items in the order of a comparison. Sorting takes O(n log n) whatever the file holds, and allocates only
- * from the arena; neither hashing nor qsort gives both. */
-typedef int gguf_compare_fn(const void *a, const void *b);
-typedef struct gguf_index {
-    const void **items;
-    size_t n_items;
-    gguf_compare_fn *compare;
-} gguf_index;
-
-/* False if memory ran out. */
-bool infer_gguf_index_build(gguf_index *out, const void *items, size_t n_items, size_t item_bytes,
-                            gguf_compare_fn *compare, arena *memory);
-
-/* The item that compares equal to `probe`, or NULL. */
-const void *infer_gguf_index_find(const gguf_index *index, const void *probe);
-
 /* Indexes by name, where a repeated name is an error. */
-infer_status infer_gguf_index_entries(gguf_index *out, const gguf_entry *entries, size_t n_entries,
+infer_status infer_gguf_index_entries(sorted_index *out, const gguf_entry *entries, size_t n_entries,
                                       arena *memory, infer_error *error);
-infer_status infer_gguf_index_tensors(gguf_index *out, const gguf_tensor *tensors, size_t n_tensors,
+infer_status infer_gguf_index_tensors(sorted_index *out, const gguf_tensor *tensors, size_t n_tensors,
                                       arena *memory, infer_error *error);
 
 #endif

@@ -16,7 +16,7 @@ typedef struct open_file {
     bool borrows_contents;
     gguf_part *parts; /* [view.n_parts] */
     size_t parts_capacity;
-    gguf_index by_key, by_name;
+    sorted_index by_key, by_name;
 } open_file;
 
 /* What a part says of the whole. A count below 2 means that the model is not split. */
@@ -248,14 +248,14 @@ void infer_gguf_close(gguf_file *file) {
 }
 
 const gguf_entry *infer_gguf_find(const gguf_file *file, const char *key) {
-    return infer_gguf_index_find(&((const open_file *)file)->by_key, &(gguf_entry){.key = str_from(key)});
+    return infer_index_find(&((const open_file *)file)->by_key, &(gguf_entry){.key = str_from(key)});
 }
 
 const gguf_tensor *infer_gguf_find_tensor(const gguf_file *file, const char *name) {
     gguf_tensor probe;
     if ((size_t)snprintf(probe.name, sizeof probe.name, "%s", name) >= sizeof probe.name)
         return NULL;
-    return infer_gguf_index_find(&((const open_file *)file)->by_name, &probe);
+    return infer_index_find(&((const open_file *)file)->by_name, &probe);
 }
 
 void infer_gguf_discard(const gguf_file *file, const void *data, size_t n_bytes) {

@@ -240,9 +240,9 @@ static int compare_places(const void *a, const void *b) {
 }
 
 static infer_status check_overlaps(const gguf_part *part, cursor *c) {
-    gguf_index by_place;
-    if (!infer_gguf_index_build(&by_place, part->tensors, part->n_tensors, sizeof *part->tensors,
-                                compare_places, c->memory))
+    sorted_index by_place;
+    if (!infer_index_build(&by_place, part->tensors, part->n_tensors, sizeof *part->tensors, compare_places,
+                           c->memory))
         return FAIL_MEMORY(c->error, "the list of tensors");
     for (size_t i = 1; i < by_place.n_items; i++) {
         const gguf_tensor *before = by_place.items[i - 1], *after = by_place.items[i];

@@ -226,7 +226,7 @@ static void put_entry(gguf_writer *writer, const gguf_entry *entry) {
 }
 
 static infer_status put_header(gguf_writer *writer, infer_error *error) {
-    gguf_index by_name; /* built only to refuse a repeated name */
+    sorted_index by_name; /* built only to refuse a repeated name */
     TRY(infer_gguf_index_tensors(&by_name, writer->tensors, writer->n_tensors, &writer->memory, error));
     TRY(infer_gguf_alignment(&writer->alignment, writer->entries, writer->n_entries, error));
 
