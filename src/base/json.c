@@ -161,20 +161,20 @@ bool infer_json_read_wide_member(uint64_t *out, str text, const char *quoted_key
 
 /* ---- Parsing ---- */
 
-static json_t *load(json_error_t *fault, str text) {
+static json_t *load(json_error_t *fault, str text, size_t flags) {
     errno = 0;
-    return json_loadb(text.data, text.length, JSON_DECODE_ANY | JSON_ALLOW_NUL, fault);
+    return json_loadb(text.data, text.length, JSON_DECODE_ANY | flags, fault);
 }
 
-static infer_status parse(json_t **out, str text, infer_error *error) {
+static infer_status parse(json_t **out, str text, size_t flags, infer_error *error) {
     json_error_t fault;
-    *out = load(&fault, text);
+    *out = load(&fault, text, flags);
     if (!*out && fault.text[0] && json_error_code(&fault) == json_error_numeric_overflow) {
         str_buffer respelled = {0};
         const bool has_memory = respell_wide_integers(&respelled, text);
         const str again = {respelled.data, respelled.length};
         if (has_memory && has_room(infer_json_measure(again)))
-            *out = load(&fault, again);
+            *out = load(&fault, again, flags);
         else
             errno = ENOMEM;
         infer_str_release(&respelled);
@@ -190,23 +190,31 @@ static infer_status parse(json_t **out, str text, infer_error *error) {
 
 /* Jansson aborts at a fraction if the locale's decimal point has several bytes. It also reads that point from
  * a struct that all threads write, so a locale that does no harm is left as it is. */
-static infer_status parse_in_safe_locale(json_t **out, str text, infer_error *error) {
+static infer_status parse_in_safe_locale(json_t **out, str text, size_t flags, infer_error *error) {
     if (strlen(nl_langinfo(RADIXCHAR)) == 1)
-        return parse(out, text, error);
+        return parse(out, text, flags, error);
     locale_t plain = newlocale(LC_ALL_MASK, "C", (locale_t)0);
     if (!plain)
         return FAIL_MEMORY(error, "JSON");
     locale_t host_locale = uselocale(plain);
-    const infer_status status = parse(out, text, error);
+    const infer_status status = parse(out, text, flags, error);
     uselocale(host_locale);
     freelocale(plain);
     return status;
 }
 
-infer_status infer_json_read(json_t **out, str text, infer_error *error) {
+static infer_status measure_and_parse(json_t **out, str text, size_t flags, infer_error *error) {
     *out = NULL;
     const json_shape shape = infer_json_measure(text);
     if (shape.depth > MAX_JSON_DEPTH)
         return FAIL(error, INFER_ERROR_ARGUMENT, "nested more than %d deep", MAX_JSON_DEPTH);
-    return has_room(shape) ? parse_in_safe_locale(out, text, error) : FAIL_MEMORY(error, "JSON");
+    return has_room(shape) ? parse_in_safe_locale(out, text, flags, error) : FAIL_MEMORY(error, "JSON");
+}
+
+infer_status infer_json_read(json_t **out, str text, infer_error *error) {
+    return measure_and_parse(out, text, JSON_ALLOW_NUL, error);
+}
+
+infer_status infer_json_read_strictly(json_t **out, str text, infer_error *error) {
+    return measure_and_parse(out, text, JSON_REJECT_DUPLICATES, error);
 }

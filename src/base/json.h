@@ -22,7 +22,10 @@ json_shape infer_json_measure(str text);
  * memory is libc's. An integer beyond int64_t becomes a real. */
 infer_status infer_json_read(json_t **out, str text, infer_error *error);
 
-/* The low 64 bits of such an integer, if it is that member of the object which the text holds. */
+/* Likewise, but it refuses a repeated key, and a NUL, so each string is one for C too. */
+infer_status infer_json_read_strictly(json_t **out, str text, infer_error *error);
+
+/* The low 64 bits of an integer beyond int64_t, if it is that member of the object which the text holds. */
 bool infer_json_read_wide_member(uint64_t *out, str text, const char *quoted_key);
 
 /* Its data is NULL unless the value is a string. */

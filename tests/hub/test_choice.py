@@ -95,6 +95,11 @@ class Listed(HubTest):
         answer_listings(Reply(200, b"[]".ljust(2**26 + 1)))
         self.assert_error(self.resolve(REPO), "too large")
 
+    def test_a_huge_number_does_not_spoil_a_listing(self) -> None:
+        self.publish("folder/unguessable-Q8_0.gguf")
+        self.hub.extra_entries = [{"type": "directory", "path": "folder", "id": 2**64}]
+        self.assert_gets("folder/unguessable-Q8_0.gguf", REPO)
+
     def test_half_a_listing_is_not_trusted(self) -> None:
         self.publish("t-BF16.gguf", "t-F16.gguf")
         self.hub.page_size = 1

@@ -97,7 +97,7 @@ class LimitTest(InferTest):
         deep = '{"a":' + "[" * 128 + "]" * 128 + "}"
         wide = {"a": {"dtype": "F32", "shape": [0] * 9, "data_offsets": [0, 0]}}
         check("config.json", deep.encode(), "128 deep")
-        check("model.safetensors", weights("[" * 2049), "depth")
+        check("model.safetensors", weights("[" * 129), "more than 128 deep")
         check("model.safetensors", weights(json.dumps(wide)), "shape")
         check("model.safetensors", struct.pack("<Q", 100_000_001), "not a safetensors file")
 

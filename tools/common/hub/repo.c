@@ -6,6 +6,7 @@
 #include <stdlib.h>
 
 #include "base/error.h"
+#include "base/json.h"
 #include "common/json_file.h"
 
 enum {
@@ -84,14 +85,20 @@ static infer_status clear_page(void *user, infer_error *error) {
     return INFER_OK;
 }
 
-/* Fails only if no answer comes. For a refusal, or anything but JSON, `*out` is NULL. */
+/* Fails only if no answer comes, or for lack of memory. For a refusal, or anything but JSON, `*out` is NULL.
+ */
 static infer_status query(json_t **out, hub_response *response, hub_repo *repo, const char *url,
                           infer_error *error) {
     str_buffer page = {0};
     hub_sink sink = {.write = append_page, .clear = clear_page, .user = &page, .total = -1};
     infer_status status = infer_hub_request(response, repo->client, url, &sink, error);
-    *out = status == INFER_OK && page.data ? json_loadb(page.data, page.length, 0, NULL) : NULL;
+    *out = NULL;
+    const bool lacks_memory =
+        status == INFER_OK && page.data &&
+        infer_json_read_strictly(out, (str){page.data, page.length}, NULL) == INFER_ERROR_MEMORY;
     infer_str_release(&page);
+    if (lacks_memory)
+        return FAIL_MEMORY(error, "the list of files");
     return response->status != 0 ? INFER_OK : status;
 }
 

@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "base/json.h"
 #include "common/json_file.h"
 
 static json_t *get(const json_t *object, str key) {
@@ -20,8 +21,9 @@ json_t *infer_import_config_get(const import_config *config, const char *keys) {
 
 /* A value as a declaration spells it: JSON, or a bare word. */
 static json_t *parse_declared(str text) {
-    json_t *value = json_loadb(text.data, text.length, JSON_DECODE_ANY, NULL);
-    return value ? value : json_stringn(text.data, text.length);
+    json_t *value;
+    return infer_json_read(&value, text, NULL) == INFER_ERROR_ARGUMENT ? json_stringn(text.data, text.length)
+                                                                       : value;
 }
 
 static infer_status fail_value(infer_status status, str key, const json_t *value, const char *expected,

@@ -11,6 +11,7 @@
 #include <stdlib.h>
 
 #include "base/error.h"
+#include "base/json.h"
 #include "base/mapped_file.h"
 #include "base/memory.h"
 #include "common/json_file.h"
@@ -100,11 +101,13 @@ static infer_status read_header(shard *part, size_t *data_start, infer_error *er
         return FAIL(error, INFER_ERROR_FORMAT,
                     "the file is cut short: expected at least %zu bytes, found %zu; download it again",
                     *data_start, contents.length);
-    json_error_t fault;
-    part->header = json_loadb(contents.data + LENGTH_BYTES, n_header, JSON_REJECT_DUPLICATES, &fault);
+    infer_error fault;
+    const str header = {contents.data + LENGTH_BYTES, n_header};
+    if (infer_json_read_strictly(&part->header, header, &fault) == INFER_ERROR_MEMORY)
+        return FAIL_MEMORY(error, "the header");
     if (!json_is_object(part->header))
         return FAIL(error, INFER_ERROR_FORMAT, "the header is corrupt: %s",
-                    part->header ? "it is not a JSON object" : fault.text);
+                    part->header ? "it is not a JSON object" : fault.message);
     return INFER_OK;
 }
 
