@@ -147,6 +147,13 @@ class ChatTest(InferTest):
             self.assertEqual(chat.exit_status(), 0)
             self.assertEqual(termios.tcgetattr(chat.slave), chat.modes)
 
+    def test_a_single_turn(self) -> None:
+        chat = self.chat("-st")
+        chat.enter("/help")
+        chat.type("hello\r")
+        chat.read_until(rb"reply: 4 tokens")
+        self.assertEqual(chat.exit_status(), 0)
+
     def test_editing_and_history(self) -> None:
         chat = self.chat()
         chat.enter(f"é日本x{BACKSPACE}{LEFT}🙂")

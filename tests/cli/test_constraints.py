@@ -43,10 +43,12 @@ class ConstraintTest(InferTest):
         ):
             self.assertRegex(self.reply(*flags), r"\Aé\n[ぁ-ゟ]{3}(yes|no)\Z")
 
-    def test_the_template_is_told_not_to_think_unless_the_user_speaks_to_it(self) -> None:
+    def test_the_template_is_told_not_to_think_unless_the_user_asks(self) -> None:
         template = self.write("t.jinja", "{{ raise_exception('thinking: ' ~ enable_thinking) }}")
         flags = (*ASK, "-j", "{}", "--chat-template-file", template)
         self.assert_error(infer(*flags), "thinking: False")
+        self.assert_error(infer(*flags, "--chat-template-kwargs", '{"mood": "calm"}'), "thinking: False")
+        self.assert_error(infer(*flags, "--reasoning", "on"), "thinking: True")
         self.assert_error(
             infer(*flags, "--chat-template-kwargs", '{"enable_thinking": true}'), "thinking: True"
         )
@@ -62,7 +64,7 @@ class ConstraintTest(InferTest):
         self.assert_error(infer(*ASK, "-j", ""), "--json-schema: line 1", status=2)
         self.assert_error(infer(*ASK, "--grammar", ""), 'no rule "root"', status=2)
         path = self.write("bad.gbnf", "\nroot ::= x")
-        self.assert_error(infer(*ASK, "--grammar-file", path), "bad.gbnf: line 2, column 10", status=2)
+        self.assert_error(infer(*ASK, "--grammar-file", path), "bad.gbnf: line 2, column 10")
         self.assert_error(infer(*ASK, "-jf", self.scratch / "gone.json"), "gone.json")
         self.assert_error(infer(*ASK, "-j", "{}", "--grammar-file", path), "only one of", status=2)
         for bias in ("65", "65+", "65+inf", "65+nan", "-1+1", "a+1", "65+1x", "99999+1"):

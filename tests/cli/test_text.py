@@ -69,6 +69,22 @@ class TemplateTest(InferTest):
         result = self.render(template, "--chat-template-kwargs", '{"mood": "calm"}', request=request)
         self.assertEqual(result.stdout, "True True calm")
 
+    def test_variables_are_read_as_any_json_is(self) -> None:
+        huge = self.render("{{ n > 1 }}", "--chat-template-kwargs", json.dumps({"n": 2**64}))
+        self.assertEqual(huge.stdout, "True")
+        deep = '{"n": ' + "[" * 200 + "]" * 200 + "}"
+        self.assert_error(self.render("x", "--chat-template-kwargs", deep), "-kwargs", "nested", status=2)
+
+    def test_reasoning_flags(self) -> None:
+        both = ("--chat-template-kwargs", '{"enable_thinking": true, "mood": "calm"}')
+        for flags, expected in [
+            (("-rea", "auto"), " "),
+            (("--reasoning", "on"), "True "),
+            (("--reasoning-budget", 0), "False "),
+            (("-rea", "off", *both), "False calm"),
+        ]:
+            self.assertEqual(self.render("{{ enable_thinking }} {{ mood }}", *flags).stdout, expected)
+
     def test_source_date_epoch(self) -> None:
         template = "{{ strftime_now('%Y-%m-%d %H:%M') }}"
         self.assertEqual(self.render(template, epoch="1000000000").stdout, "2001-09-09 01:46")

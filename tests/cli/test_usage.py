@@ -78,6 +78,11 @@ class UsageTest(InferTest):
         self.assert_usage(["-m", LLAMA, "-p", "x", "--override-kv", "nonsense"], "KEY=TYPE:VALUE")
         self.assert_usage(["-m", LLAMA, "-p", "x", "--raw", "--chat-template-file", "t"], "--raw")
 
+    def test_pasted_flags_that_change_nothing_pass(self) -> None:
+        for command in [["-n", "1", "--simple-io"], ["tokenize"]]:
+            pasted = ("--log-disable", "--no-warmup", "--no-mmproj", "--jinja")
+            self.succeed("infer", *command, "-m", LLAMA, "-p", "x", "-t", 1, *pasted)
+
     def test_what_infer_cannot_do_is_refused(self) -> None:
         for flag, value in [("-ctk", "q2_K"), ("--device", "Vulkan0"), ("--mirostat", "2")]:
             self.assert_usage(["-m", LLAMA, "-p", "x", flag, value], flag)

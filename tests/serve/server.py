@@ -80,7 +80,7 @@ class Server:
     ) -> None:
         """With a `port`, this does not wait for the model. The options go to subprocess.Popen."""
         self.log_file = tempfile.TemporaryFile()  # noqa: SIM115
-        environment = {key: value for key, value in os.environ.items() if key != "LLAMA_API_KEY"}
+        environment = {key: value for key, value in os.environ.items() if not key.startswith("LLAMA_")}
         self.process = subprocess.Popen(
             [*map(str, launcher), *command("infer", "serve", "-m", model, "-t", 1, "--port", port, *flags)],
             stdin=subprocess.DEVNULL,

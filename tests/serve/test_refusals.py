@@ -107,6 +107,10 @@ class Fields(ServerTest):
             self.assertEqual(response.status, 400)
             self.assertRegex(response.json["error"]["message"], "^response_format.*uniqueItems")
 
+    def test_a_fault_while_sampling_names_no_field(self) -> None:
+        body = {"prompt": "a", "grammar": 'root ::= "a"', "logit_bias": {"97": -100}}
+        assert_refused(self.server.request("POST", COMPLETIONS, body), 400, words="allows none")
+
     def test_harmless_values_of_unsupported_fields_pass(self) -> None:
         self.server.post(
             COMPLETIONS, prompt="a", typical_p=1.0, mirostat=0, suffix="", best_of=1, max_tokens=1.0
@@ -276,8 +280,20 @@ class Access(InferTest):
         with Server(env={"LLAMA_API_KEY": "inherited"}) as server:
             assert_refused(server.request("GET", "/v1/models"), 401)
 
+    def test_a_comment_is_no_key(self) -> None:
+        keys = self.write("keys", "# team\nnew#1\n#revoked\n")
+        with (
+            Server(env={"LLAMA_ARG_API_KEY_FILE": str(keys)}) as inherited,
+            Server("--api-key-file", keys) as told,
+        ):
+            for key, status in [("new#1", 200), ("# team", 401), ("#revoked", 401), ("revoked", 401)]:
+                for server in (told, inherited):
+                    self.assertEqual(
+                        server.request("GET", "/models", None, {"X-Api-Key": key}).status, status
+                    )
+
     def test_an_empty_key_does_not_leave_the_server_open(self) -> None:
-        for flags in [("--api-key", ""), ("--api-key-file", self.write("keys", "\n"))]:
+        for flags in [("--api-key", ""), ("--api-key-file", self.write("keys", "# none\n\n"))]:
             self.assert_error(infer("serve", "-m", LLAMA, "--port", 0, *flags), "no key", status=2)
 
     def test_origins_and_hosts_can_be_allowed(self) -> None:
@@ -315,6 +331,7 @@ class Failures(InferTest):
                     assert_refused(server.request("POST", CHAT, {"messages": HELLO}), 503)
                     pipe.write("{{ raise_exception('no talking') }}")
                 wait_until(server.announced_port, "it is ready")
+                self.assertRegex(server.log, "chats may fail: .*no talking")
                 assert_refused(
                     server.request("POST", CHAT, {"messages": HELLO}), 400, "messages", "no talking"
                 )

@@ -9,7 +9,17 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from cli.tiny import ADD_BOS, IM_END, IM_START, LLAMA, N_VOCAB, InferTest, chatml, tiny_model
-from serve.server import CHAT, COMPLETIONS, HELLO, Server, ServerTest, literal, log_softmax, outcome
+from serve.server import (
+    CHAT,
+    COMPLETIONS,
+    HELLO,
+    Server,
+    ServerTest,
+    assert_refused,
+    literal,
+    log_softmax,
+    outcome,
+)
 
 STORY = "Once upon a time there was a server, and it gave the same answer to the same question. "
 
@@ -216,6 +226,18 @@ class Flags(InferTest):
                 reply = server.post("/chat/completions", messages=HELLO, **fields)
                 self.assertEqual((reply["model"], outcome(reply)[0][0]), ("mine", expected))
 
+    def test_a_flag_of_0_means_what_its_field_does(self) -> None:
+        def reply(server: Server, fields: dict[str, float]) -> Any:
+            usual = {"prompt": STORY, "max_tokens": 40, "seed": 1, "temperature": 2, "ignore_eos": True}
+            return outcome(server.post(COMPLETIONS, **usual | fields))
+
+        defaults = {"top_p": 0, "repeat_last_n": 0, "repeat_penalty": 3, "frequency_penalty": 2}
+        flags = [word for name, value in defaults.items() for word in (f"--{name}", value)]
+        with Server() as plain, Server(*flags) as flagged:
+            for fields in [{}, {"top_p": 1}, {"top_k": 50}, {"repeat_last_n": 30}, {"repeat_penalty": 9}]:
+                with self.subTest(fields):
+                    self.assertEqual(reply(flagged, fields), reply(plain, defaults | fields))
+
     def test_ignoring_the_end_can_be_the_default(self) -> None:
         with Server("--ignore-eos") as server:
             for fields, reason in [({}, "length"), ({"ignore_eos": False}, "stop")]:
@@ -236,17 +258,18 @@ class Flags(InferTest):
             "t.jinja", "{{ messages[0].content }}{{ '<think>\n' if enable_thinking else '.' }}"
         )
         whole = "<think>\nHm, é\n</think>\n\nYes"
-        for form, content, reasoning in [
-            ("auto", "Yes", "Hm, é"),
-            ("none", whole, None),
-            ("deepseek-legacy", whole, "Hm, é"),
-        ]:
+        forms = {"auto": ("Yes", "Hm, é"), "none": (whole, None), "deepseek-legacy": (whole, "Hm, é")}
+        grammar = literal("Hm, é\n</think>\n\nYes")
+        for form in forms:
             with Server(
                 "--chat-template-file", template, "--reasoning-format", form, "--reasoning", "on"
             ) as s:
-                reply = s.post(CHAT, messages=HELLO, grammar=literal("Hm, é\n</think>\n\nYes"))
-                message = reply["choices"][0]["message"]
-                self.assertEqual((message["content"], message.get("reasoning_content")), (content, reasoning))
+                for asked in [None, *forms]:
+                    reply = s.post(CHAT, messages=HELLO, grammar=grammar, reasoning_format=asked)
+                    said = reply["choices"][0]["message"]
+                    self.assertEqual((said["content"], said.get("reasoning_content")), forms[asked or form])
+                unknown = s.request("POST", CHAT, {"messages": HELLO, "reasoning_format": "raw"})
+                assert_refused(unknown, 400, "reasoning_format")
                 off = s.post(
                     "/apply-template", messages=HELLO, chat_template_kwargs={"enable_thinking": False}
                 )

@@ -78,6 +78,8 @@ static infer_status take_turn(conversation *c, str text, infer_error *error) {
 
     if (status != INFER_OK || (reply.finish_reason == INFER_FINISH_NONE && reply.text.length == 0))
         keep_messages(c, n_before);
+    else
+        c->has_ended = c->session->is_single_turn;
     reply_release(&reply);
     return is_fatal ? status : INFER_OK;
 }

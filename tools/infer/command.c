@@ -38,11 +38,11 @@ static const flag compute_flags[] = {
      FIELD(no_repack)},
     {"--no-mmap", NULL, "read the file instead of mapping it", FLAG_SWITCH, FIELD(no_mmap)},
     {"--mlock", NULL, "keep the weights out of swap", FLAG_SWITCH, FIELD(mlock)},
-    {"-v --verbose", NULL, "print the library's log", FLAG_SWITCH, FIELD(verbose)},
+    {"-v --verbose --log-verbose", NULL, "print the library's log", FLAG_SWITCH, FIELD(verbose)},
 
     /* So that pasted llama.cpp commands run: these ask for what happens anyway, or cannot change a result. */
     {"-fa --flash-attn", "[on|off|auto|1|0]", NULL, FLAG_IGNORED},
-    {"--jinja", NULL, NULL, FLAG_IGNORED},
+    {"--jinja --no-warmup --no-mmproj --log-disable", NULL, NULL, FLAG_IGNORED},
     {"-tb --threads-batch", "N", NULL, FLAG_IGNORED},
     {"-co --color", "[on|off|auto]", NULL, FLAG_IGNORED},
     {NULL},

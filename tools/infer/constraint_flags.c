@@ -65,7 +65,7 @@ infer_status constraint_flags_apply(infer_request *request, infer_sampling *samp
                            : is_schema ? "--json-schema"
                                        : "--grammar");
     request->grammar = f->grammar;
-    return status;
+    return path && status == INFER_ERROR_ARGUMENT ? INFER_ERROR_FORMAT : status; /* it is no wrong usage */
 }
 
 void constraint_flags_release(constraint_flags *f) {

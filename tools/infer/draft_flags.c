@@ -12,7 +12,7 @@ const flag draft_flag_table[] = {
      FIELD(drafts)},
     {"-md --model-draft --spec-draft-model", "FILE", "guess with a smaller model of the same vocabulary",
      FLAG_TEXT, FIELD(model.path)},
-    {"-hfd -hfrd --hf-repo-draft", "REPO[:QUANT]", "likewise, from Hugging Face", FLAG_TEXT,
+    {"-hfd -hfrd --hf-repo-draft --spec-draft-hf", "REPO[:QUANT]", "likewise, from Hugging Face", FLAG_TEXT,
      FIELD(model.repository)},
     {"--draft-max --draft-n --spec-draft-n-max", "N", "most guesses in one step (default: 15)", FLAG_INT,
      FIELD(max_tokens), 0, INT32_MAX},
@@ -20,9 +20,10 @@ const flag draft_flag_table[] = {
      FLAG_FLOAT, FIELD(token_cost), 0.01, 1},
     {"-cd --ctx-size-draft", "N", "-c for the draft model", FLAG_INT, FIELD(model.context_length), 0,
      INT32_MAX},
-    {"-ngld --gpu-layers-draft --n-gpu-layers-draft", "N|all|auto", "-ngl for it", FLAG_TEXT,
+    {"-ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl", "N|all|auto", "-ngl for it", FLAG_TEXT,
      FIELD(model.gpu_layers)},
-    {"-devd --device-draft", "CUDA0,...|none", "--device for it", FLAG_TEXT, FIELD(model.devices)},
+    {"-devd --device-draft --spec-draft-device", "CUDA0,...|none", "--device for it", FLAG_TEXT,
+     FIELD(model.devices)},
 
     /* llama.cpp's thresholds, which each request here finds for itself. */
     {"--draft-min --draft-n-min --spec-draft-n-min", "N", NULL, FLAG_IGNORED},

@@ -20,7 +20,7 @@ enum {
 
 typedef struct generation {
     const char *prompt_text, *prompt_path, *system_text, *system_path;
-    bool is_raw, is_interactive, is_single_turn, escapes_files, no_escape;
+    bool is_raw, is_interactive, escapes_files, no_escape;
     bool json, shows_control, ignores_eos, no_speed;
     int32_t max_tokens;
     flag_list stops;
@@ -31,7 +31,7 @@ typedef struct generation {
     prompt_cache cache;
     bool caches_reply;
 
-    str_buffer prompt, system, template_source; /* the data of one that was not given is NULL */
+    str_buffer prompt, system; /* the data of one that was not given is NULL */
     session session;
     infer_prompt *tokenized;
     reply reply;
@@ -49,7 +49,8 @@ static const flag prompt_flags[] = {
      FIELD(is_raw)},
     {"-i --interactive -cnv --conversation", NULL, "on a terminal, go on to a chat after the prompt",
      FLAG_SWITCH, FIELD(is_interactive)},
-    {"-st --single-turn", NULL, NULL, FLAG_SWITCH, FIELD(is_single_turn)},
+    {"-st --single-turn", NULL, "end a chat after its first reply", FLAG_SWITCH,
+     FIELD(session.is_single_turn)},
     {"--no-escape", NULL, "leave \\n, \\t and the like in -p, -sys and --stop as they are", FLAG_SWITCH,
      FIELD(no_escape)},
     {"-e --escape", NULL, "expand them in files and stdin too", FLAG_SWITCH, FIELD(escapes_files)},
@@ -69,7 +70,7 @@ static const flag reply_flags[] = {
     {"-sp --special", NULL, "print control tokens too", FLAG_SWITCH, FIELD(shows_control)},
     {"--json", NULL, "print one object: text, tokens, finish_reason, timings", FLAG_SWITCH, FIELD(json)},
     {"--no-perf", NULL, "omit the line of statistics", FLAG_SWITCH, FIELD(no_speed)},
-    {"--no-display-prompt --no-warmup --no-context-shift", NULL, NULL, FLAG_IGNORED},
+    {"--no-display-prompt --no-context-shift --simple-io", NULL, NULL, FLAG_IGNORED},
     {NULL},
 };
 
@@ -232,9 +233,8 @@ static infer_status generate(void *state, model_flags *model, infer_error *error
     TRY(prepare_request(&s->request, g, error));
     TRY(constraint_flags_settle(&g->constraint, error));
     TRY(draft_flags_settle(&g->draft, model, error));
-    if (g->constraint.source.data && !g->template.variables_json) /* it leaves no room for reasoning */
-        g->template.variables_json = "{\"enable_thinking\": false}";
-    TRY(template_prepare(&s->chat, &g->template_source, &g->template, error));
+    g->template.thinks_only_if_asked = g->constraint.source.data != NULL; /* it leaves no room for that */
+    TRY(template_flags_apply(&s->chat, &g->template, error));
     bool gave_up_on_stdin = false;
     TRY(gather_prompt(&gave_up_on_stdin, g, error));
 
@@ -243,6 +243,7 @@ static infer_status generate(void *state, model_flags *model, infer_error *error
     s->request.adapters = model->adapters.items;
     s->request.n_adapters = model->adapters.count;
     TRY(sampling_flags_apply(&s->sampling, &g->sampling, s->model, error));
+    sampling_translate(&s->sampling);
     TRY(constraint_flags_apply(&s->request, &s->sampling, &g->constraint, s->model, error));
     infer_engine_options options = command_engine_options(model);
     draft_flags_apply(&options, &g->draft, s->draft_model);
@@ -252,7 +253,7 @@ static infer_status generate(void *state, model_flags *model, infer_error *error
     s->streams = !g->json;
     s->shows_speed = !g->json && !g->no_speed;
 
-    bool may_chat = isatty(STDIN_FILENO) && !g->is_raw && !g->json && !g->is_single_turn;
+    bool may_chat = isatty(STDIN_FILENO) && !g->is_raw && !g->json && !s->is_single_turn;
     if (!g->prompt.data || (g->is_interactive && may_chat)) {
         TRY(session_chat(s, text_of(&g->system), text_of(&g->prompt), error));
         return prompt_cache_save(&g->cache, s->engine, error);
@@ -271,6 +272,7 @@ int generate_main(int argc, char **argv, const char *about) {
     generation g = {
         .max_tokens = -1,
         .sampling = sampling_flags_unset(),
+        .template = template_flags_unset(),
         .draft.max_tokens = -1,
     };
     const command generate_command = {
@@ -293,7 +295,7 @@ int generate_main(int argc, char **argv, const char *about) {
     constraint_flags_release(&g.constraint);
     infer_model_free(g.session.model);
     infer_model_free(g.session.draft_model);
-    infer_str_release(&g.template_source);
+    template_flags_release(&g.template);
     infer_str_release(&g.system);
     infer_str_release(&g.prompt);
     return exit_status;

@@ -20,7 +20,7 @@ typedef struct logit_dump {
 
 static const flag logits_flags[] = {
     {"--ids", "1,2,3", "the tokens; none is added", FLAG_TEXT, offsetof(logit_dump, ids)},
-    {"-o --output", "FILE", "where to write", FLAG_TEXT, offsetof(logit_dump, path)},
+    {"-o --output --output-file", "FILE", "where to write", FLAG_TEXT, offsetof(logit_dump, path)},
     {"--prefill", "N", "lossy flags treat the tokens after the first N as generated (default: the last)",
      FLAG_INT, offsetof(logit_dump, n_context), 1, INT32_MAX},
     {NULL},

@@ -8,6 +8,10 @@
 #define UNSET_FLOAT NAN
 #define UNSET_INT   INT32_MIN
 
+enum {
+    USUAL_PENALTY_WINDOW = 64 /* the library's */
+};
+
 #define FIELD(name) offsetof(sampling_flags, name)
 
 const flag sampling_flag_table[] = {
@@ -55,6 +59,8 @@ infer_status sampling_flags_apply(infer_sampling *out, const sampling_flags *fla
     const infer_sampling *given = &flags->sampling;
     out->size = sizeof *out;
     TRY(infer_model_default_sampling(out, model, error));
+    out->top_p = out->top_p == 0 ? 1 : out->top_p;
+    out->penalty_window = out->penalty_window == 0 ? USUAL_PENALTY_WINDOW : out->penalty_window;
     /* 32 bits are few enough to type, and to survive any JSON reader. */
     out->seed = flags->seed < 0 ? (uint32_t)random_bits() : (uint64_t)flags->seed;
     override_float(&out->temperature, given->temperature);
@@ -64,14 +70,8 @@ infer_status sampling_flags_apply(infer_sampling *out, const sampling_flags *fla
     override_float(&out->presence_penalty, given->presence_penalty);
     override_float(&out->frequency_penalty, given->frequency_penalty);
     if (given->top_k != UNSET_INT)
-        out->top_k = given->top_k < 0 ? 0 : given->top_k;
+        out->top_k = given->top_k;
     if (given->penalty_window != UNSET_INT)
         out->penalty_window = given->penalty_window;
-
-    /* To the library these two zeros mean "off" and "default"; on llama.cpp's command line they do not. */
-    if (given->top_p == 0)
-        out->top_k = 1;
-    if (given->penalty_window == 0)
-        out->repeat_penalty = out->presence_penalty = out->frequency_penalty = 0;
     return INFER_OK;
 }

@@ -13,7 +13,7 @@ typedef struct session {
     infer_chat chat;       /* the template's settings, without messages */
     infer_request request; /* every request's settings, without tokens or sampling */
     infer_sampling sampling;
-    bool is_endless;
+    bool is_endless, is_single_turn;
     bool streams;     /* print the reply as it comes */
     bool shows_speed; /* and a line of statistics after it */
 } session;

@@ -9,7 +9,7 @@ typedef struct rendering {
     bool is_served;
     template_flags template;
 
-    str_buffer source, request;
+    str_buffer request;
     infer_model *model;
     infer_prompt *prompt;
 } rendering;
@@ -26,7 +26,7 @@ static infer_status render(void *state, model_flags *model, infer_error *error) 
     rendering *r = state;
     TRY(input_default_to_stdin(&r->request_path, "no request: give -f FILE", error));
     infer_chat chat;
-    TRY(template_prepare(&chat, &r->source, &r->template, error));
+    TRY(template_flags_apply(&chat, &r->template, error));
     TRY(infer_input_read_text(&r->request, r->request_path, error));
     chat.request_json = r->request.data;
     chat.request_json_length = r->request.length;
@@ -45,7 +45,7 @@ static infer_status render(void *state, model_flags *model, infer_error *error) 
 }
 
 int template_main(int argc, char **argv) {
-    rendering r = {0};
+    rendering r = {.template = template_flags_unset()};
     const command template = {
         .name = "infer template",
         .synopsis = "-m FILE -f REQUEST.json [flags]",
@@ -58,6 +58,6 @@ int template_main(int argc, char **argv) {
     infer_prompt_free(r.prompt);
     infer_model_free(r.model);
     infer_str_release(&r.request);
-    infer_str_release(&r.source);
+    template_flags_release(&r.template);
     return exit_status;
 }

@@ -22,7 +22,7 @@ const flag text_batch_flags[] = {
     {"--truncate", NULL, "cut a text that is longer than the context, instead of failing", FLAG_SWITCH,
      FIELD(truncates)},
     {"-np --parallel", "N", "most texts in one step (default: 64)", FLAG_INT, FIELD(n_parallel), 1, 4096},
-    {"--embedding --embeddings --no-warmup", NULL, NULL, FLAG_IGNORED},
+    {"--embedding --embeddings", NULL, NULL, FLAG_IGNORED},
     {NULL},
 };
 

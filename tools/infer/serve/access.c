@@ -12,7 +12,8 @@
 const flag access_flag_table[] = {
     {"--api-key", "KEY,...", "require one of these (default: $LLAMA_API_KEY, if set)", FLAG_LIST,
      FIELD(keys)},
-    {"--api-key-file", "FILE", "likewise, one on a line", FLAG_TEXT, FIELD(key_path)},
+    {"--api-key-file", "FILE", "likewise, one on a line; # begins a comment line", FLAG_TEXT,
+     FIELD(key_path)},
     {"--cors-origins", "URL,...|*", "let pages from these origins use the server", FLAG_LIST, FIELD(origins)},
     {"--allow-host", "NAME,...", "further names by which a loopback server without a key is reached",
      FLAG_LIST, FIELD(hosts)},
@@ -56,10 +57,12 @@ static void digest_key(uint8_t digest[SHA256_DIGEST_SIZE], str key) {
 }
 
 /* A source without a key is an error, since an unset variable must not leave the server open. */
-static infer_status add_keys(access_rules *rules, const char *list, const char *separators,
-                             const char *source, infer_error *error) {
+static infer_status add_keys(access_rules *rules, const char *list, bool is_file, const char *source,
+                             infer_error *error) {
     const size_t n_before = rules->n_digests;
-    for (str key; next_item(&key, &list, separators);) {
+    for (str key; next_item(&key, &list, is_file ? "\n" : ",");) {
+        if (is_file && *key.data == '#')
+            continue;
         if (!infer_reserve(NULL, &rules->digests, &rules->capacity, rules->n_digests + 1,
                            sizeof *rules->digests))
             return FAIL_MEMORY(error, "the keys");
@@ -69,20 +72,26 @@ static infer_status add_keys(access_rules *rules, const char *list, const char *
                                        : FAIL(error, INFER_ERROR_ARGUMENT, "%s holds no key", source);
 }
 
+static infer_status add_key_file(access_rules *rules, const char *path, infer_error *error) {
+    str_buffer file;
+    infer_status status = infer_input_read_text(&file, path, error);
+    if (status == INFER_OK)
+        status = add_keys(rules, file.data, true, path, error);
+    infer_str_release(&file);
+    return status;
+}
+
 infer_status access_read_keys(access_rules *rules, infer_error *error) {
     for (size_t i = 0; i < rules->keys.n_items; i++)
-        TRY(add_keys(rules, rules->keys.items[i], ",", "--api-key", error));
-    if (rules->key_path) {
-        str_buffer file = {0};
-        infer_status status = infer_input_read_text(&file, rules->key_path, error);
-        if (status == INFER_OK)
-            status = add_keys(rules, file.data, "\n", rules->key_path, error);
-        infer_str_release(&file);
-        TRY(status);
-    }
-    const char *inherited = getenv("LLAMA_API_KEY");
-    return inherited && rules->n_digests == 0 ? add_keys(rules, inherited, ",", "LLAMA_API_KEY", error)
-                                              : INFER_OK;
+        TRY(add_keys(rules, rules->keys.items[i], false, "--api-key", error));
+    if (rules->key_path)
+        TRY(add_key_file(rules, rules->key_path, error));
+    if (rules->n_digests > 0)
+        return INFER_OK;
+    const char *keys = getenv("LLAMA_API_KEY"), *path = getenv("LLAMA_ARG_API_KEY_FILE");
+    if (keys)
+        TRY(add_keys(rules, keys, false, "LLAMA_API_KEY", error));
+    return path ? add_key_file(rules, path, error) : INFER_OK;
 }
 
 void access_release(access_rules *rules) {

@@ -8,12 +8,19 @@ enum {
     CALL_ID_LENGTH = 9 /* Mistral's templates take no other */
 };
 
+/* Where the reasoning goes. */
+enum {
+    REASONING_IN_FIELD = 1 << 0,
+    REASONING_IN_CONTENT = 1 << 1
+};
+
 typedef struct call {
     writer name, arguments;
 } call;
 
 typedef struct choice {
     infer_reply_parser *parser;
+    uint32_t places; /* REASONING_* */
     writer content, reasoning, logprobs;
     call *calls;
     size_t n_calls, calls_capacity;
@@ -31,12 +38,12 @@ static void set_thinking(choice *c, bool is_thinking) {
 }
 
 /* False if memory ran out. */
-static bool take_delta(choice *c, const infer_delta *delta, uint32_t reasoning) {
+static bool take_delta(choice *c, const infer_delta *delta) {
     const str text = {delta->text, delta->text_length};
-    set_thinking(c, delta->kind == INFER_DELTA_REASONING && reasoning & REASONING_IN_CONTENT);
+    set_thinking(c, delta->kind == INFER_DELTA_REASONING && c->places & REASONING_IN_CONTENT);
     if (delta->kind == INFER_DELTA_CONTENT || c->is_thinking)
         put_raw(&c->content, text);
-    if (delta->kind == INFER_DELTA_REASONING && reasoning & REASONING_IN_FIELD)
+    if (delta->kind == INFER_DELTA_REASONING && c->places & REASONING_IN_FIELD)
         put_raw(&c->reasoning, text);
     if (delta->kind == INFER_DELTA_CALL) {
         if (!infer_reserve(NULL, &c->calls, &c->calls_capacity, c->n_calls + 1, sizeof *c->calls))
@@ -59,7 +66,7 @@ static infer_status gather(void *state, generation *g, const infer_prompt *promp
     const service *service = g->exchange->service;
     TRY(infer_reply_parser_feed(c->parser, event, error));
     for (const infer_delta *delta; (delta = infer_reply_parser_next(c->parser));) {
-        if (!take_delta(c, delta, service->reasoning))
+        if (!take_delta(c, delta))
             return FAIL_MEMORY(error, "the reply");
         g->n_gathered_bytes += delta->text_length;
     }
@@ -170,6 +177,17 @@ static infer_status read_logprobs(infer_request *r, const json_t *request, infer
     return INFER_OK;
 }
 
+static infer_status read_reasoning_format(uint32_t *places, const service *service, const json_t *request,
+                                          infer_error *error) {
+    str format = str_from(service->reasoning_format ? service->reasoning_format : "auto");
+    TRY(field_string(&format, request, "reasoning_format", error));
+    *places = str_is(format, "auto") || str_is(format, "deepseek") ? REASONING_IN_FIELD
+              : str_is(format, "deepseek-legacy")                  ? REASONING_IN_FIELD | REASONING_IN_CONTENT
+              : str_is(format, "none")                             ? REASONING_IN_CONTENT
+                                                                   : 0;
+    return *places ? INFER_OK : REFUSE(error, "reasoning_format: must be one of " REASONING_FORMATS);
+}
+
 static infer_status prepare(exchange *x, const json_t *request, infer_error *error) {
     static const dialect chat = {
         "chatcmpl-", "chat.completion", "chat.completion.chunk", sizeof(choice), gather, has_news,
@@ -177,6 +195,8 @@ static infer_status prepare(exchange *x, const json_t *request, infer_error *err
     generation *g;
     TRY(generation_begin(&g, x, &chat, request, -1, error));
     TRY(read_logprobs(&g->settings.request, request, error));
+    uint32_t places;
+    TRY(read_reasoning_format(&places, x->service, request, error));
     infer_prompt *prompt;
     TRY(inputs_read_chat(&prompt, x, request, x->service->text_flags & INFER_TEXT_MUST_FIT, error));
     x->prompt_field = "messages";
@@ -185,8 +205,11 @@ static infer_status prepare(exchange *x, const json_t *request, infer_error *err
     TRY(infer_grammar_from_chat(&grammar, prompt, error));
     TRY(settings_add_grammar(&g->settings, grammar, "tools or response_format", error));
     TRY(generation_add_choices(g, x, error));
-    for (size_t i = 0; i < g->n_choices; i++)
-        TRY(infer_reply_parser_create(&((choice *)generation_choice(g, i))->parser, prompt, error));
+    for (size_t i = 0; i < g->n_choices; i++) {
+        choice *c = generation_choice(g, i);
+        c->places = places;
+        TRY(infer_reply_parser_create(&c->parser, prompt, error));
+    }
     return INFER_OK;
 }
 

@@ -2,6 +2,8 @@
 
 #include <math.h>
 
+#include "base/memory.h"
+
 /* A parsed value takes up to a hundred times the bytes of its text, so the body's length is not limit enough.
  */
 enum {
@@ -113,7 +115,9 @@ const char *field_spelling(const json_t *object, const char *const *names) {
 }
 
 static bool equals_text(const json_t *value, const char *text) {
-    json_t *other = text ? json_loads(text, JSON_DECODE_ANY, NULL) : NULL;
+    json_t *other;
+    if (!text || infer_json_read(&other, str_from(text), NULL) != INFER_OK)
+        return false;
     const bool is_equal = json_is_number(value) && json_is_number(other)
                               ? json_number_value(value) == json_number_value(other)
                               : json_equal(value, other);
@@ -137,7 +141,21 @@ infer_status blame(const char *name, infer_status status, infer_error *error) {
     return status;
 }
 
-str field_at_fault(const char *message) {
+static str first_word(const char *message) {
     message += *message == '"';
     return (str){message, strspn(message, "abcdefghijklmnopqrstuvwxyz0123456789_.[]")};
+}
+
+bool blames_chat_field(const char *message) {
+    static const char *const fields[] = {
+        "messages", "tools", "tool_choice", "parallel_tool_calls", "response_format", "chat_template_kwargs"};
+    for (size_t i = 0; i < COUNT(fields); i++)
+        if (str_starts_with(first_word(message), str_from(fields[i])))
+            return true;
+    return false;
+}
+
+str field_at_fault(const char *message) {
+    const str word = first_word(message);
+    return word.data[word.length] == ':' || blames_chat_field(message) ? word : (str){0};
 }

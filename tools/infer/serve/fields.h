@@ -40,7 +40,10 @@ infer_status fields_refuse(const json_t *object, const unsupported_field *table,
 /* For a call that does not know the field: puts the name before its message, if it failed. */
 infer_status blame(const char *name, infer_status status, infer_error *error);
 
-/* The name, such as "messages[2].role", with which a message begins; it may be empty. */
+/* The library names the fields of a chat that it checks, but a template's own complaints name none. */
+bool blames_chat_field(const char *message);
+
+/* The name, such as "messages[2].role", with which a message begins. Empty if it begins with prose. */
 str field_at_fault(const char *message);
 
 #endif

@@ -1,6 +1,7 @@
 #include "generation.h"
 
 #include "../random.h"
+#include "../sampling_flags.h"
 #include "common/clock.h"
 
 enum {
@@ -54,6 +55,7 @@ infer_status generation_submit(infer_request_id *id, exchange *x, size_t task, i
     request.sampling = &sampling;
     request.user = user;
     sampling.counted_from = request.n_tokens;
+    sampling_translate(&sampling);
     /* Far apart, so that the choices of one seed are not those of the next. */
     sampling.seed += task % n_choices * UINT64_C(0x9E3779B97F4A7C15);
     if (task == 0)

@@ -65,16 +65,6 @@ static infer_status check_content(const json_t *message, size_t index, infer_err
     return INFER_OK;
 }
 
-/* The library names the fields that it checks, but a template's own complaints name none. */
-static bool names_chat_field(const char *message) {
-    static const char *const fields[] = {
-        "messages", "tools", "tool_choice", "parallel_tool_calls", "response_format", "chat_template_kwargs"};
-    for (size_t i = 0; i < COUNT(fields); i++)
-        if (str_starts_with(field_at_fault(message), str_from(fields[i])))
-            return true;
-    return false;
-}
-
 infer_status inputs_read_chat(infer_prompt **out, const exchange *x, const json_t *request, bool must_fit,
                               infer_error *error) {
     static const unsupported_field unsupported[] = {{"functions", "[]"},
@@ -102,5 +92,6 @@ infer_status inputs_read_chat(infer_prompt **out, const exchange *x, const json_
     chat.flags |= INFER_CHAT_OPENAI | (must_fit ? INFER_CHAT_MUST_FIT : 0) |
                   (opens_turn ? 0 : INFER_CHAT_NO_GENERATION_PROMPT);
     const infer_status status = infer_prompt_from_chat(out, x->service->model, &chat, error);
-    return status == INFER_OK || names_chat_field(error->message) ? status : blame("messages", status, error);
+    return status == INFER_OK || blames_chat_field(error->message) ? status
+                                                                   : blame("messages", status, error);
 }

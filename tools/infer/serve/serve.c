@@ -1,6 +1,4 @@
 /* infer serve: reads the flags, listens, loads the model, and then lends its thread to the engine. */
-#include <stdlib.h>
-
 #include "../draft_flags.h"
 #include "../output.h"
 #include "../sampling_flags.h"
@@ -18,8 +16,8 @@ enum {
 };
 
 typedef struct serving {
-    const char *host, *alias, *pooling, *reasoning, *reasoning_format;
-    int32_t port, reasoning_budget, max_cache_mib, max_reuse_mib;
+    const char *host, *alias, *pooling;
+    int32_t port, max_cache_mib, max_reuse_mib;
     bool embeds, reranks, hides_page, holds_adapters_back;
     sampling_flags sampling;
     template_flags template;
@@ -28,8 +26,6 @@ typedef struct serving {
     server server;
     postbox postbox;
     listener listener;
-    str_buffer template_source;
-    char *variables_json;
     infer_model *draft_model;
     infer_engine *engine;
 } serving;
@@ -63,16 +59,15 @@ static const flag server_flags[] = {
      FIELD(server.service.ignores_eos)},
     {"--lora-init-without-apply", NULL, "apply even a lone adapter only if a request asks", FLAG_SWITCH,
      FIELD(holds_adapters_back)},
-    {"--reasoning-format", "auto|deepseek|deepseek-legacy|none",
-     "none puts thoughts in the content, and legacy there too", FLAG_CHOICE, FIELD(reasoning_format)},
-    {"-rea --reasoning", "on|off|auto", "the template's enable_thinking", FLAG_CHOICE, FIELD(reasoning)},
-    {"--reasoning-budget", "-1|0", "0 is --reasoning off", FLAG_INT, FIELD(reasoning_budget), -1, 0},
+    {"--reasoning-format", REASONING_FORMATS, "none puts thoughts in the content, and legacy there too",
+     FLAG_CHOICE, FIELD(server.service.reasoning_format)},
 
     /* So that pasted llama-server commands run: these ask for what happens anyway, or change no reply. */
-    {"--metrics -cb --cont-batching -kvu --kv-unified --cache-prompt --no-context-shift --no-warmup --webui "
-     "--no-slots --no-mmproj --swa-full --log-disable",
+    {"--metrics -cb --cont-batching -kvu --kv-unified --cache-prompt --no-context-shift --webui --ui "
+     "--no-slots --swa-full",
      NULL, NULL, FLAG_IGNORED},
-    {"--threads-http --cache-reuse -sps --slot-prompt-similarity --ctx-checkpoints", "N", NULL, FLAG_IGNORED},
+    {"--threads-http --cache-reuse -sps --slot-prompt-similarity -ctxcp --ctx-checkpoints --swa-checkpoints",
+     "N", NULL, FLAG_IGNORED},
     {NULL},
 };
 
@@ -87,27 +82,6 @@ static infer_status settle_flags(serving *s, model_flags *model, infer_error *er
     s->server.shows_page = !s->hides_page;
     TRY(draft_flags_settle(&s->draft, model, error));
     return access_read_keys(&s->server.access, error);
-}
-
-static infer_status set_up_chats(serving *s, infer_error *error) {
-    service *service = &s->server.service;
-    service->reasoning = flag_is(s->reasoning_format, "none") ? REASONING_IN_CONTENT
-                         : flag_is(s->reasoning_format, "deepseek-legacy")
-                             ? REASONING_IN_CONTENT | REASONING_IN_FIELD
-                             : REASONING_IN_FIELD;
-    TRY(template_prepare(&service->chat, &s->template_source, &s->template, error));
-    const bool is_off = s->reasoning_budget == 0 || flag_is(s->reasoning, "off");
-    if (!is_off && !flag_is(s->reasoning, "on"))
-        return INFER_OK;
-    const char *given = s->template.variables_json;
-    json_t *variables = json_loads(given ? given : "{}", JSON_ALLOW_NUL, NULL);
-    output_json_set(&variables, "enable_thinking", json_boolean(!is_off));
-    service->chat.variables_json = s->variables_json = json_dumps(variables, 0);
-    json_decref(variables);
-    if (!s->variables_json)
-        return FAIL_MEMORY(error, "the template's variables");
-    service->chat.variables_json_length = strlen(s->variables_json);
-    return INFER_OK;
 }
 
 /* Past it requests wait, where otherwise the system would kill the process. A GPU reports when it is full. */
@@ -134,7 +108,7 @@ static infer_status create_engine(serving *s, const model_flags *model, infer_er
 
 static infer_status load(serving *s, model_flags *model, infer_error *error) {
     service *service = &s->server.service;
-    TRY(set_up_chats(s, error));
+    TRY(template_flags_apply(&service->chat, &s->template, error));
     TRY(command_locate_model(model, error));
     model->output = s->reranks  ? INFER_OUTPUT_SCORES
                     : s->embeds ? INFER_OUTPUT_EMBEDDINGS
@@ -162,7 +136,21 @@ static infer_status load(serving *s, model_flags *model, infer_error *error) {
 
 /* ---- Running ---- */
 
+/* A faulty template would otherwise show only to clients. It is no error, since one may insist on more. */
+static void try_template(const service *service) {
+    infer_chat chat = service->chat;
+    chat.messages = &(infer_message){"user", "Hi", 2};
+    chat.n_messages = 1;
+    infer_prompt *prompt;
+    infer_error fault;
+    if (infer_prompt_from_chat(&prompt, service->model, &chat, &fault) == INFER_ERROR_TEMPLATE)
+        output_note("chats may fail: %s", fault.message);
+    infer_prompt_free(prompt);
+}
+
 static void announce(const serving *s) {
+    if (s->server.service.info->output == INFER_OUTPUT_LOGITS)
+        try_template(&s->server.service);
     const access_rules *access = &s->server.access;
     if (!access->is_loopback && access->n_digests == 0)
         output_note("anyone who can reach this address may use the model; --api-key prevents that");
@@ -209,9 +197,9 @@ int serve_main(int argc, char **argv) {
     serving s = {
         .host = "127.0.0.1",
         .port = 8080,
-        .reasoning_budget = -1,
         .max_reuse_mib = 1024,
         .sampling = sampling_flags_unset(),
+        .template = template_flags_unset(),
         .draft.max_tokens = -1,
         .server = {.max_waiting = 256,
                    .timeout_seconds = 60,
@@ -239,7 +227,6 @@ int serve_main(int argc, char **argv) {
     infer_model_free(s.draft_model);
     adapters_release(&s.server.service.adapters);
     access_release(&s.server.access);
-    infer_str_release(&s.template_source);
-    free(s.variables_json);
+    template_flags_release(&s.template);
     return exit_status;
 }

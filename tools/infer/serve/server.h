@@ -26,11 +26,7 @@ enum {
     MAX_TASKS = 2048              /* the choices, inputs or documents of one request */
 };
 
-/* Where a chat's reasoning goes. */
-enum {
-    REASONING_IN_FIELD = 1 << 0,
-    REASONING_IN_CONTENT = 1 << 1
-};
+#define REASONING_FORMATS "auto|deepseek|deepseek-legacy|none"
 
 /* The model, and the defaults of its requests. */
 typedef struct service {
@@ -42,11 +38,11 @@ typedef struct service {
     int32_t longest_prompt; /* in tokens */
     uint32_t text_flags;    /* INFER_TEXT_MUST_FIT, unless a prompt may outgrow the context */
 
-    infer_chat chat; /* the template's settings, without messages */
-    infer_sampling sampling;
+    infer_chat chat;         /* the template's settings, without messages */
+    infer_sampling sampling; /* in llama.cpp's terms */
     bool has_seed, ignores_eos;
-    int32_t max_tokens; /* -1: no limit */
-    uint32_t reasoning; /* REASONING_* */
+    int32_t max_tokens;           /* -1: no limit */
+    const char *reasoning_format; /* NULL: auto */
     infer_pooling pooling;
 } service;
 

@@ -1,8 +1,9 @@
 #include "settings.h"
-#include "../random.h"
 
 #include <math.h>
 #include <stdlib.h>
+
+#include "../random.h"
 
 enum {
     MAX_CHOICES = 128,
@@ -69,15 +70,7 @@ static infer_status read_sampling(infer_sampling *s, const json_t *request, infe
     TRY(field_float(&s->presence_penalty, request, "presence_penalty", -2, 2, error));
     TRY(field_float(&s->frequency_penalty, request, "frequency_penalty", -2, 2, error));
     TRY(field_float(&s->repeat_penalty, request, repeat, 0, 100, error));
-    TRY(field_int(&s->penalty_window, request, "repeat_last_n", -1, INT32_MAX, error));
-    s->top_k = s->top_k < 0 ? 0 : s->top_k;
-
-    /* To the library these two zeros mean "off" and "default". */
-    if (field_get(request, "top_p") && s->top_p == 0)
-        s->top_k = 1;
-    if (field_get(request, "repeat_last_n") && s->penalty_window == 0)
-        s->repeat_penalty = 1;
-    return INFER_OK;
+    return field_int(&s->penalty_window, request, "repeat_last_n", -1, INT32_MAX, error);
 }
 
 /* llama.cpp's list of stages. Those that we lack are off unless their own fields say otherwise. */
