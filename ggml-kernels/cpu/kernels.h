@@ -80,6 +80,7 @@ typedef struct matmul_kernel {
 
     /* Decodes packed blocks as it goes, for a token or a few: see count_gemv_tokens. May be NULL. */
     product_fn *gemv;
+    bool is_thin_for_all;
     /* The same for one token and two whole consecutive panels, read by turns, since memory serves two streams
      * faster. May be NULL. */
     product_fn *paired_gemv;
@@ -95,6 +96,10 @@ typedef struct matmul_kernel {
 
     listed_fn *listed_gemv,
         *listed_gemm; /* for PLAIN_4 and PLAIN_8, wherever there is a `gemv` or a `gemm` */
+
+    /* Fills what the others find in `layout->tables`, once for each op and thread. May be NULL. */
+    void (*make_tables)(void *room, const panel_layout *layout);
+    size_t table_bytes;
 
     /* Surround any number of products with one layout and `n_tokens` each. Both may be NULL. */
     void (*begin)(host_registers *saved, const panel_layout *layout, int32_t n_tokens);

@@ -12,7 +12,7 @@ enum {
     SLICES_PER_THREAD = 8, /* many cores bring many caches */
     /* Streams a power of two apart would compete for cache sets and memory banks. */
     STREAM_SKEW_BYTES = 5 * BACKEND_ALIGNMENT,
-    STREAM_PREFETCH_BYTES = 512 /* on Zen 3 this gains a little, and 2048 loses a fifth */
+    MAX_LEAD_BYTES = 8192
 };
 
 static const double MEMORY_SECONDS = 0.75, ARITHMETIC_SECONDS = 0.125, MIN_TRIAL_SECONDS = 0.004;
@@ -68,13 +68,15 @@ static void read_slices(void *context, int32_t thread, int32_t n_threads) {
 static double measure_bandwidth(const backend *cpu, const numa_nodes *nodes, int32_t n_threads) {
     /* Streams, the likeliest first in case time runs out. */
     static const size_t patterns[] = {4, 8, 2, 16, 1};
-    const size_t n_patterns = sizeof patterns / sizeof patterns[0];
+    /* Of prefetching. On Zen 3 the second gains a little; Zen 5 wants the third. */
+    static const size_t leads[] = {0, 512, MAX_LEAD_BYTES};
+    const size_t n_patterns = sizeof patterns / sizeof patterns[0], n_leads = sizeof leads / sizeof leads[0];
     memory_trial trial = {.n_slices = count_slices(n_threads)};
     const size_t room = (size_t)(cpu->free_bytes(cpu) / 2 / SLICE_BYTES); /* the host must survive this */
     if (room < MIN_SLICES)
         return 0;
     trial.n_slices = trial.n_slices < room ? trial.n_slices : room;
-    trial.buffer = cpu->allocate(cpu, trial.n_slices * SLICE_BYTES + STREAM_PREFETCH_BYTES, true);
+    trial.buffer = cpu->allocate(cpu, trial.n_slices * SLICE_BYTES + MAX_LEAD_BYTES, true);
     if (!trial.buffer)
         return 0;
     infer_numa_run(nodes, n_threads, write_slices, &trial);
@@ -82,8 +84,8 @@ static double measure_bandwidth(const backend *cpu, const numa_nodes *nodes, int
     double best = 0, now = omp_get_wtime();
     const double end = now + MEMORY_SECONDS;
     for (size_t i = 0; now < end; i++) {
-        trial.n_streams = patterns[i / 2 % n_patterns];
-        trial.prefetch_bytes = i % 2 ? STREAM_PREFETCH_BYTES : 0;
+        trial.n_streams = patterns[i / n_leads % n_patterns];
+        trial.prefetch_bytes = leads[i % n_leads];
         const double start = now;
         infer_numa_run(nodes, n_threads, read_slices, &trial);
         now = omp_get_wtime();

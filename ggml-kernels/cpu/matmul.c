@@ -12,9 +12,14 @@ enum {
     MIN_PAIRS_PER_THREAD = 4 /* from here on, what kernels gain by pairs of panels outweighs that */
 };
 
-product infer_cpu_product(const worker *w, const product_step *step) {
-    const panel_layout layout = infer_panel_layout(step->matrix->rows.type);
+product infer_cpu_product(worker *w, const product_step *step) {
+    panel_layout layout = infer_panel_layout(step->matrix->rows.type);
     const matmul_choice choice = choose_matmul(w->kernels, &layout, w->program->options.activation_bits);
+    void *tables = scratch_take(&w->own, 1, choice.kernel->table_bytes);
+    if (choice.kernel->make_tables && !is_measuring(w)) {
+        choice.kernel->make_tables(tables, &layout);
+        layout.tables = tables;
+    }
     return (product){step,
                      &step->matrix->rows,
                      layout,
@@ -58,7 +63,8 @@ int32_t infer_cpu_tile_rows(const worker *w, int64_t n_panels) {
  * look up a codebook. */
 static bool takes_gemv(const product *p, const matmul_kernel *kernel, int32_t n_tokens) {
     const block_shape *shape = &block_shapes[p->layout.id];
-    return kernel->gemv && n_tokens <= (shape->has_book ? 1 : max_i32(3, 2 * count_gemv_tokens(shape)));
+    const int32_t at_once = count_gemv_tokens(shape, kernel->is_thin_for_all);
+    return kernel->gemv && n_tokens <= (shape->has_book ? at_once : max_i32(3, 2 * at_once));
 }
 
 static bool has_bitmask_gemv(const product *p) {
@@ -99,8 +105,9 @@ static void multiply_chunk(const tile_scratch *memory, const product *p, const t
  * several passes, the chunks are so small that the next one arrives while this one is multiplied. */
 static void multiply_thin(const tile_scratch *memory, const product *p, const tile_range *range) {
     const matmul_kernel *kernel = kernel_for(p, range->n_tokens);
-    const bool is_one_pass = (p->order == IN_PANELS || has_bitmask_gemv(p)) && kernel->gemv &&
-                             range->n_tokens <= count_gemv_tokens(&block_shapes[p->layout.id]);
+    const bool is_one_pass =
+        (p->order == IN_PANELS || has_bitmask_gemv(p)) && kernel->gemv &&
+        range->n_tokens <= count_gemv_tokens(&block_shapes[p->layout.id], kernel->is_thin_for_all);
     const int32_t end = count_blocks(&p->layout, p->rows->n_cols);
     const int32_t chunk_blocks = is_one_pass ? end : THIN_CHUNK_COLS / p->layout.block_cols;
     const bool takes_pairs = is_kept_in_panels(p) && kernel->paired_gemv && range->n_tokens == 1;

@@ -37,7 +37,8 @@ typedef struct product {
     const struct adapted_op *adapted; /* NULL unless adapters act on its op */
 } product;
 
-product infer_cpu_product(const worker *w, const product_step *step);
+/* It may take some of the thread's scratch. */
+product infer_cpu_product(worker *w, const product_step *step);
 
 static inline size_t prepared_bytes(const matmul_kernel *kernel, int32_t n_cols) {
     return (size_t)divide_up(n_cols, kernel->input_cols) * (size_t)kernel->input_bytes;

@@ -62,6 +62,7 @@ typedef struct panel_layout {
     int32_t block_cols;
     int32_t header_bytes; /* of a block, before its groups or indexes */
     int32_t block_bytes;
+    const void *tables; /* those that its kernel makes, if any */
 } panel_layout;
 
 panel_layout infer_panel_layout(const type_info *type);

@@ -35,6 +35,7 @@ typedef struct block_shape {
     int run_cols; /* that share a scale; outside STEPPED blocks, 32 if more do */
     bool has_offset, has_table, has_book;
     scale_kind scales;
+    bool was_folded; /* no type's shape: what is left of one whose integer scales are in its values */
 } block_shape;
 
 typedef enum shape_id {
@@ -206,11 +207,11 @@ static ALWAYS_INLINE int group_bytes(const block_shape *shape) {
     return shape->bits * LINE_BYTES;
 }
 
-/* The most tokens that a `gemv` takes at once. Each count is compiled for each shape, so only the common
- * shapes have more than one. */
-static ALWAYS_INLINE int count_gemv_tokens(const block_shape *shape) {
+/* The most tokens that a `gemv` takes at once. Each count is compiled for each shape, so most kernels take
+ * several only for the common shapes. */
+static ALWAYS_INLINE int count_gemv_tokens(const block_shape *shape, bool is_thin_for_all) {
     const bool is_common = shape->family != PANEL_STEPPED && shape->bits >= 4 && !shape->has_table;
-    return is_common ? MAX_GEMV_TOKENS : 1;
+    return is_common || is_thin_for_all ? MAX_GEMV_TOKENS : 1;
 }
 
 /* In a SUPER block. */

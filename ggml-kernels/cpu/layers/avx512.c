@@ -17,9 +17,8 @@ static ALWAYS_INLINE uvec expand_values(const void *values, uint64_t mask, size_
 }
 
 #include "cpu/layers/bf16.h"
-#include "cpu/layers/book_planes.h"
+#include "cpu/layers/books.h"
 #include "cpu/vector/bitmask.h"
-#include "cpu/vector/super.h"
 
 /* ---- BF16. As in the exact kernel, each group of 32 columns is summed from zero and then added. ---- */
 
@@ -37,7 +36,7 @@ static ALWAYS_INLINE void multiply_bf16(float *sums, const uint8_t *lines, const
         vec group_sums[TILE_ROWS][TILE_PANELS] = {0};
         unrolled_for (int pair = 0; pair < GROUP_PAIRS; pair++, lines += LINE_BYTES) {
             if (n_panels == 1)
-                prefetch_ahead(lines, LINE_BYTES);
+                prefetch_for_gemv(lines, LINE_BYTES);
             unrolled_for (int t = 0; t < TILE_ROWS; t++)
                 unrolled_for (int p = 0; p < TILE_PANELS; p++)
                     if (t < n_tokens && p < n_panels)
@@ -102,7 +101,7 @@ void infer_cpu_layer_avx512(cpu_kernels *table) {
     infer_cpu_layer_avx512vnni(table);
     for (shape_id id = 0; id < N_SHAPES; id++)
         if (block_shapes[id].has_book)
-            table->rounded_matmul[id] = &super_q8;
+            table->rounded_matmul[id] = &book_q8;
     table->rounded_matmul[FLOAT_B16] = &bf16_avx512;
     table->batch_matmul[FLOAT_B16] = &bf16_pairs;
     table->spread_bitmask = spread_bitmask;

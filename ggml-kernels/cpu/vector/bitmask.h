@@ -204,7 +204,7 @@ static ALWAYS_INLINE void bitmask_tile(float *out, const bitmask_panel *panel, c
                                        int n_tokens) {
     for (intptr_t g = first_block; g < first_block + n_blocks; g++) {
         const uint8_t *group = bitmask_group(panel, g);
-        prefetch_ahead(group, LEVELS_AHEAD);
+        prefetch_for_gemv(group, LEVELS_AHEAD);
         const plain_input *x[MAX_GEMV_TOKENS];
         unrolled_for (int t = 0; t < n_tokens; t++)
             x[t] = (const plain_input *)inputs[t].blocks + g;

@@ -21,6 +21,8 @@ enum {
     INTEGER_CHUNK_COLS = 512, /* expands to 10 KB, or 20 KB with two digits */
     MAX_DIGITS = HAS_DOT_PRODUCT ? 1 : 2,
     FOLDED_ZERO = DOT_IS_SIGNED ? 0 : 128, /* of operands into which an integer scale has been multiplied */
+    /* On Zen 5, a few tokens then run up to 1.8 times as fast. With AVX2 some shapes lose a quarter. */
+    IS_THIN_FOR_ALL = HAS_DOT_PRODUCT && LANES == 16,
     /* Without a dot product, there are two operations for each load anyway. */
     CHAIN_PANELS = HAS_DOT_PRODUCT ? TILE_PANELS : 1 /* NOLINT(bugprone-branch-clone): both may be 1 */
 };
@@ -56,7 +58,7 @@ static ALWAYS_INLINE int tile_tokens(int n_panels, const block_shape *shape) {
 }
 
 static ALWAYS_INLINE int thin_tile_tokens(const block_shape *shape) {
-    return min_i32(tile_tokens(1, shape), count_gemv_tokens(shape));
+    return min_i32(tile_tokens(1, shape), count_gemv_tokens(shape, IS_THIN_FOR_ALL));
 }
 
 /* ---- Operands: the bytes that meet the activations ---- */
@@ -256,11 +258,10 @@ static ALWAYS_INLINE uvec fold_codes(uvec codes, ivec factors, ivec addends) {
     return (uvec)folded ^ (128 - FOLDED_ZERO) * EVERY_BYTE;
 }
 
-/* A shape with operands of 8 bits is a folded one, and needs no multipliers. */
 static ALWAYS_INLINE void add_widened(uvec (*totals)[STRIP_VECS], const chain_tile *chains,
                                       const uvec *multipliers, int n_tokens, const block_shape *shape) {
     unrolled_for (int part = 0; part < STRIP_VECS; part++) {
-        const uvec multiplier = shape->bits == 8 ? (uvec){0} + 1 : multipliers[part];
+        const uvec multiplier = shape->was_folded ? (uvec){0} + 1 : multipliers[part];
         unrolled_for (int t = 0; t < n_tokens; t++)
             totals[t][part] += widen_chain(chains, t, part, multiplier, shape);
     }

@@ -3,12 +3,24 @@
 #ifndef INFER_CPU_VECTOR_CODES_H
 #define INFER_CPU_VECTOR_CODES_H
 
-/* ---- Codes ---- */
+/* ---- Prefetching ---- */
 
-/* Whether to prefetch them in several streams. For a lone token that gains on Zen 3, but loses a quarter on
- * Zen 4. */
-static ALWAYS_INLINE bool takes_streams(bool is_lone) {
-    return is_lone && LANES < 16;
+enum {
+    /* Tuned on Zen 5, where kernels that multiply weights as they read them gain up to a third by it. Those
+     * that expand weights first lose a tenth, and on Zen 3 twice the usual distance gained nothing. */
+    PREFETCHES_FAR = LANES == 16,
+    FAR_PREFETCH_BYTES = 8192
+};
+
+static ALWAYS_INLINE void prefetch_for_gemv(const void *stream, int32_t n_bytes) {
+    prefetch_ahead((const char *)stream + (PREFETCHES_FAR ? FAR_PREFETCH_BYTES - PREFETCH_BYTES : 0),
+                   n_bytes);
+}
+
+/* Whether to prefetch in several streams. For a lone token that gains on Zen 3, but loses a quarter on Zen 4.
+ */
+static ALWAYS_INLINE bool takes_streams(int n_tokens) {
+    return n_tokens == 1 && !PREFETCHES_FAR;
 }
 
 /* A few tokens expand 256 columns at a time. The next 256 must be on their way before those are multiplied.
@@ -18,6 +30,8 @@ static ALWAYS_INLINE void prefetch_next_chunk(const uint8_t *stream, int32_t n_b
     const int32_t chunk_bytes = SUPER_GROUPS * (group_bytes(shape) + LINE_BYTES);
     prefetch_ahead(stream + max_i32(0, chunk_bytes - PREFETCH_BYTES), n_bytes);
 }
+
+/* ---- Codes ---- */
 
 static inline uvec load_line(const uint8_t *lines, intptr_t line, int part) {
     return load_bytes(lines + line * LINE_BYTES + part * sizeof(uvec));

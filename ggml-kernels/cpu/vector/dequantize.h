@@ -58,14 +58,13 @@ static ALWAYS_INLINE void dequantize_super(float *out, const panel_layout *layou
                                            int32_t n_blocks, const block_shape *shape) {
     const uvec table = load_levels(layout, shape);
     super_block opened;
-    start_opening(&opened, layout, shape);
     for (; n_blocks > 0; n_blocks--, block += layout->block_bytes) {
         open_block(&opened, layout, block, shape);
 #pragma GCC unroll 1
         for (intptr_t g = 0; g < SUPER_GROUPS; g++, out += GROUP_COLS * PANEL_ROWS) {
             spelled_group room;
-            dequantize_super_group(out, find_group(&room, &opened, layout, block, g, false, shape), &opened,
-                                   g, table, shape);
+            dequantize_super_group(out, find_group(&room, &opened, layout, block, g, 0, shape), &opened, g,
+                                   table, shape);
         }
     }
 }

@@ -35,6 +35,7 @@ static ALWAYS_INLINE void add_tile_row(float *sums, const tile *t, int row) {
 static ALWAYS_INLINE void float_thin_tile(float *sums, const uint8_t *panels, const input_row *inputs,
                                           intptr_t first_group, intptr_t n_groups, int n_panels, int n_tokens,
                                           shape_id id) {
+    const int lead_bytes = PREFETCHES_FAR ? FAR_PREFETCH_BYTES / n_panels : FLOAT_PREFETCH_BYTES;
     const float *rows[MAX_GEMV_TOKENS];
     unrolled_for (int t = 0; t < n_tokens; t++)
         rows[t] = (const float *)inputs[t].blocks + first_group * GROUP_COLS;
@@ -43,8 +44,8 @@ static ALWAYS_INLINE void float_thin_tile(float *sums, const uint8_t *panels, co
         for (int panel = 0; panel < n_panels; panel++) {
             const uint8_t *weights = panels + (panel * n_groups + g) * group_bytes(&block_shapes[id]);
             tile group = {0};
-            accumulate_tiles(&group, rows, g * GROUP_COLS, (strip_set){weights, id, 1},
-                             weights + FLOAT_PREFETCH_BYTES, GROUP_COLS, n_tokens);
+            accumulate_tiles(&group, rows, g * GROUP_COLS, (strip_set){weights, id, 1}, weights + lead_bytes,
+                             GROUP_COLS, n_tokens);
             unrolled_for (int t = 0; t < n_tokens; t++)
                 add_tile_row(sums + t * SUMS_STRIDE + panel * PANEL_ROWS, &group, t);
         }

@@ -120,10 +120,10 @@ static ALWAYS_INLINE void plain_thin_tile(float *out, const panel_layout *layout
             spelled_group room;
             if (walk)
                 group = gather_next_group(&room, walk);
-            else if (takes_streams(n_tokens == 1))
+            else if (takes_streams(n_tokens))
                 prefetch_streams(group, group_bytes(shape) + LINE_BYTES);
             else
-                prefetch_ahead(group, group_bytes(shape) + LINE_BYTES);
+                prefetch_for_gemv(group, group_bytes(shape) + LINE_BYTES);
             plain_factors factors;
             load_plain_factors(&factors, block, g, shape);
             multiply_plain_group(&sums, (group_source){false, group, &tables}, &factors, rows, offset,
@@ -247,7 +247,7 @@ static ALWAYS_INLINE void listed_thin_tile(float *out, const uint8_t *block, con
     plain_sums sums;
     take_sums(&sums, out, 1, n_tokens);
     for (intptr_t b = 0; b < n_blocks; b++, block += SCALES_BYTES + group_bytes(shape)) {
-        prefetch_ahead(block, group_bytes(shape) + LINE_BYTES);
+        prefetch_for_gemv(block, group_bytes(shape) + LINE_BYTES);
         plain_factors factors;
         load_plain_factors(&factors, block, 0, shape);
         multiply_plain_group(&sums, (group_source){false, block + SCALES_BYTES}, &factors, rows,
@@ -309,6 +309,7 @@ static const matmul_kernel plain_q8 = {.name = "plain_q8_" LAYER_NAME,
                                        .chunk_cols = INTEGER_CHUNK_COLS,
                                        .prepare = prepare_plain_q8,
                                        .gemv = gemv_plain_q8,
+                                       .is_thin_for_all = IS_THIN_FOR_ALL,
                                        .expand = expand_plain_q8,
                                        .gemm = gemm_plain_q8,
                                        .paired_gemm = CHAIN_PANELS > 1 ? paired_gemm_plain_q8 : NULL,
@@ -323,6 +324,7 @@ static const matmul_kernel plain_q4 = {.name = "plain_q4_" LAYER_NAME,
                                        .chunk_cols = INTEGER_CHUNK_COLS,
                                        .prepare = prepare_plain_q4,
                                        .gemv = gemv_plain_q8,
+                                       .is_thin_for_all = IS_THIN_FOR_ALL,
                                        .expand = expand_plain_q8,
                                        .gemm = gemm_plain_q8,
                                        .paired_gemm = CHAIN_PANELS > 1 ? paired_gemm_plain_q8 : NULL,

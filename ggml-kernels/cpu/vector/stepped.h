@@ -89,8 +89,8 @@ static float prepare_stepped_q8(void *out, const panel_layout *layout, const flo
 
 /* ---- Blocks and spans ---- */
 
-/* What is left of a block once it is folded. Its chains start from 0, and the span's sum from its centre. */
-static const block_shape folded_shape = {PANEL_STEPPED, STEPPED_COLS, 8, 0, STEPPED_COLS};
+/* Its chains start from 0, and the span's sum from its centre. */
+static const block_shape folded_shape = {PANEL_STEPPED, STEPPED_COLS, 8, 0, STEPPED_COLS, .was_folded = true};
 
 /* Each of `rows` is a stepped_input, of which this is block `b`. `totals` are [panels][tokens]. */
 static ALWAYS_INLINE void multiply_stepped_block(uvec (*totals)[STRIP_VECS], group_source groups,
@@ -146,7 +146,7 @@ static ALWAYS_INLINE void stepped_gemv(float *sums, const panel_layout *layout, 
         span_offsets offsets = {0};
 #pragma GCC unroll 1
         for (intptr_t b = 0; b < min_i32(n_blocks, SPAN_BLOCKS); b++, block += block_bytes) {
-            prefetch_ahead(block, STEPPED_GROUPS * group_bytes(shape) + LINE_BYTES);
+            prefetch_for_gemv(block, STEPPED_GROUPS * group_bytes(shape) + LINE_BYTES);
             uvec multipliers[STRIP_VECS];
             unrolled_for (int part = 0; part < STRIP_VECS; part++)
                 multipliers[part] = as_multiplier(load_steps(block, part, shape));

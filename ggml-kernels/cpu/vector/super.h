@@ -76,13 +76,21 @@ static ALWAYS_INLINE void finish_block(float *sums, const uvec *totals, const bl
 
 /* ---- A few tokens ---- */
 
+static ALWAYS_INLINE void finish_thin_block(float *sums, uvec (*totals)[STRIP_VECS],
+                                            const super_block *opened, const int8_t *const *rows,
+                                            int n_tokens, const block_shape *shape) {
+    block_factors factors;
+    load_block_factors(&factors, opened, shape);
+    unrolled_for (int t = 0; t < n_tokens; t++)
+        finish_block(sums + t * SUMS_STRIDE, totals[t], &factors, (const super_input *)rows[t], shape);
+}
+
 /* With a `walk`, the blocks have only their headers. */
 static ALWAYS_INLINE void super_thin_tile(float *sums, const panel_layout *layout, const uint8_t *block,
                                           row_walk *walk, const input_row *inputs, int32_t first_block,
                                           int32_t n_blocks, int n_tokens, const block_shape *shape) {
     const operand_tables tables = load_tables(layout, shape);
     super_block opened;
-    start_opening(&opened, layout, shape);
     for (int32_t b = first_block; b < first_block + n_blocks; b++, block += layout->block_bytes) {
         const int8_t *rows[MAX_GEMV_TOKENS];
         find_rows(rows, inputs, (size_t)b * sizeof(super_input), n_tokens);
@@ -92,16 +100,13 @@ static ALWAYS_INLINE void super_thin_tile(float *sums, const panel_layout *layou
         for (intptr_t g = 0; g < SUPER_GROUPS; g++) {
             spelled_group room;
             const uint8_t *codes = walk ? gather_next_group(&room, walk)
-                                        : find_group(&room, &opened, layout, block, g, n_tokens == 1, shape);
+                                        : find_group(&room, &opened, layout, block, g, n_tokens, shape);
             const group_source group = {false, codes, &tables};
             run_multipliers multipliers[2];
             load_multipliers(multipliers, &opened, g, shape);
             multiply_super_group(totals, group, (const uvec *)multipliers, rows, g, n_tokens, shape);
         }
-        block_factors factors;
-        load_block_factors(&factors, &opened, shape);
-        unrolled_for (int t = 0; t < n_tokens; t++)
-            finish_block(sums + t * SUMS_STRIDE, totals[t], &factors, (const super_input *)rows[t], shape);
+        finish_thin_block(sums, totals, &opened, rows, n_tokens, shape);
     }
 }
 
@@ -129,9 +134,8 @@ typedef struct expanded_super {
 _Static_assert(INTEGER_CHUNK_COLS / SUPER_COLS * sizeof(expanded_super) <= MAX_EXPANDED_BYTES,
                "a chunk must fit");
 
-/* What is left of a block once it is folded. Its chains start from 0, and the block's sum gains its centre.
- */
-static const block_shape folded_super_shape = {PANEL_SUPER, SUPER_COLS, 8, 0, GROUP_COLS};
+/* Its chains start from 0, and the block's sum gains its centre. */
+static const block_shape folded_super_shape = {PANEL_SUPER, SUPER_COLS, 8, 0, GROUP_COLS, .was_folded = true};
 
 /* The products are negated, since those of Q3_K run from -124 to 128. */
 static ALWAYS_INLINE void fold_group(expanded_group *out, const uint8_t *group, const super_block *block,
@@ -150,13 +154,12 @@ static ALWAYS_INLINE void super_expand(expanded_super *out, const panel_layout *
                                        int32_t n_blocks, const block_shape *shape) {
     const operand_tables tables = load_tables(layout, shape);
     super_block opened;
-    start_opening(&opened, layout, shape);
     for (; n_blocks > 0; n_blocks--, block += layout->block_bytes, out++) {
         open_block(&opened, layout, block, shape);
 #pragma GCC unroll 1
         for (intptr_t g = 0; g < SUPER_GROUPS; g++) {
             spelled_group room;
-            const group_source group = {false, find_group(&room, &opened, layout, block, g, false, shape),
+            const group_source group = {false, find_group(&room, &opened, layout, block, g, 0, shape),
                                         &tables};
             if (is_folded(shape)) {
                 fold_group(out->digits + g, group.data, &opened, g, shape);
@@ -238,6 +241,7 @@ static const matmul_kernel super_q8 = {.name = "super_q8_" LAYER_NAME,
                                        .chunk_cols = INTEGER_CHUNK_COLS,
                                        .prepare = prepare_super,
                                        .gemv = gemv_super_q8,
+                                       .is_thin_for_all = IS_THIN_FOR_ALL,
                                        .expand = expand_super_q8,
                                        .gemm = gemm_super_q8,
                                        .paired_gemm = CHAIN_PANELS > 1 ? paired_gemm_super_q8 : NULL};

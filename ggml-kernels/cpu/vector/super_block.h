@@ -6,13 +6,10 @@
 #include "cpu/vector/codes.h"
 
 typedef struct super_block {
-    _Alignas(64) uint32_t indexes[MAX_BLOCK_ENTRIES][PANEL_ROWS]; /* or, by planes, their entries */
+    _Alignas(64) uint32_t indexes[MAX_BLOCK_ENTRIES][PANEL_ROWS];
     uvec signs[SUPER_GROUPS][STRIP_VECS];
     vec scales[STRIP_VECS], offsets[STRIP_VECS];
     int8_t factors[2 * MAX_SUB_BLOCKS][PANEL_ROWS]; /* the sub-scale of each run, then any sub-offsets */
-#ifdef HAS_BOOK_PLANES
-    book_planes planes;
-#endif
 } super_block;
 
 static inline ivec load_factor(const super_block *block, intptr_t index, int part) {
@@ -42,23 +39,22 @@ static ALWAYS_INLINE void unpack_six_bit_factors(int8_t *out, const uint8_t *pac
     }
 }
 
-static ALWAYS_INLINE void unpack_book_factors(super_block *out, const uint8_t *packed,
-                                              const code_format *format, const block_shape *shape) {
-    const int n_stored = count_sub_blocks(format), n_runs = count_block_runs(shape);
-
+static ALWAYS_INLINE void unpack_book_factors(super_block *out, const uint8_t *packed, int n_stored,
+                                              const block_shape *shape) {
+    const int n_runs = count_block_runs(shape);
     split_nibbles((int8_t *)out->factors, packed, (size_t)n_stored / 2 * PANEL_ROWS, true);
     if (2 * n_stored == n_runs)
         unrolled_for (int run = n_runs - 1; run > 0; run--)
             memcpy(out->factors[run], out->factors[run / 2], PANEL_ROWS);
 }
 
-static ALWAYS_INLINE void unpack_factors(super_block *out, const uint8_t *packed, const code_format *format,
+static ALWAYS_INLINE void unpack_factors(super_block *out, const uint8_t *packed, int n_sub_blocks,
                                          const block_shape *shape) {
     const size_t n_bytes = (size_t)count_block_runs(shape) * PANEL_ROWS;
-    if (!format->sub_block_size)
+    if (n_sub_blocks == 0)
         memset(out->factors, 1, n_bytes);
     else if (shape->has_book)
-        unpack_book_factors(out, packed, format, shape);
+        unpack_book_factors(out, packed, n_sub_blocks, shape);
     else if (!shape->has_offset)
         memcpy(out->factors, packed, n_bytes);
     else if (shape->run_cols == 16)
@@ -69,6 +65,11 @@ static ALWAYS_INLINE void unpack_factors(super_block *out, const uint8_t *packed
 
 /* ---- Codebooks ---- */
 
+/* The even or the odd bytes of `low`, each under that of `high`. */
+static ALWAYS_INLINE uvec pair_bytes(uvec low, uvec high, bool is_odd) {
+    return (uvec)(is_odd ? (usvec)low >> 8 | ((usvec)high & 0xFF00) : ((usvec)low & 0xFF) | (usvec)high << 8);
+}
+
 static ALWAYS_INLINE void unpack_index_group(uint32_t (*out)[PANEL_ROWS], const uint8_t *lines,
                                              int high_bits) {
 #pragma GCC unroll 1
@@ -76,10 +77,9 @@ static ALWAYS_INLINE void unpack_index_group(uint32_t (*out)[PANEL_ROWS], const 
         unrolled_for (int quad = 0; quad < GROUP_QUADS; quad++) {
             const uvec low = load_codes(lines, quad, part, 8);
             const uvec high = load_codes(lines + 8 * LINE_BYTES, quad, part, high_bits);
-            const uvec pairs[2] = {(uvec)(((usvec)low & 0xFF) | (usvec)high << 8),
-                                   (uvec)((usvec)low >> 8 | ((usvec)high & 0xFF00))};
             unrolled_for (int col = 0; col < 4; col++)
-                store_bytes(out[4 * quad + col] + part * LANES, pairs[col % 2] >> col / 2 * 16 & 0xFFFF);
+                store_bytes(out[4 * quad + col] + part * LANES,
+                            pair_bytes(low, high, col % 2) >> col / 2 * 16 & 0xFFFF);
         }
     }
 }
@@ -112,24 +112,9 @@ static ALWAYS_INLINE void unpack_signs(super_block *out, const uint8_t *lines, s
     }
 }
 
-static inline bool takes_planes(const codebook *book) {
-#ifdef HAS_BOOK_PLANES
-    return book->index_bits <= MAX_PLANE_BITS;
-#else
-    (void)book;
-    return false;
-#endif
-}
-
 static void open_book(super_block *out, const uint8_t *lines, const codebook *book) {
     for (int g = 0; g < count_index_groups(book); g++, lines += book->index_bits * LINE_BYTES) {
         uint32_t(*indexes)[PANEL_ROWS] = out->indexes + g * GROUP_COLS;
-#ifdef HAS_BOOK_PLANES
-        if (takes_planes(book)) {
-            look_up_index_group(indexes, &out->planes, lines, book);
-            continue;
-        }
-#endif
         switch (book->index_bits - 8) {
         case 0: unpack_index_group(indexes, lines, 0); break;
         case 1: unpack_index_group(indexes, lines, 1); break;
@@ -152,14 +137,13 @@ static void open_book(super_block *out, const uint8_t *lines, const codebook *bo
 static ALWAYS_INLINE void spell_lines(spelled_group *out, const super_block *block, const codebook *book,
                                       intptr_t g, int entries_per_line) {
     const uint32_t *entries = book->entries;
-    const bool is_looked_up = takes_planes(book);
     unrolled_for (int line = 0; line < 4; line++) {
         unrolled_for (int part = 0; part < STRIP_VECS; part++) {
             uvec codes = block->signs[g][part] << (3 - line) & 8 * EVERY_NIBBLE;
             unrolled_for (int i = 0; i < entries_per_line; i++) {
                 const uint32_t *indexes =
                     block->indexes[(4 * g + line) * entries_per_line + i] + part * LANES;
-                codes |= (is_looked_up ? load_bytes(indexes) : gather_words(entries, indexes)) << 4 * i;
+                codes |= gather_words(entries, indexes) << 4 * i;
             }
             out->lines[line][part] = codes;
         }
@@ -176,19 +160,8 @@ static ALWAYS_INLINE void spell_group(spelled_group *out, const super_block *blo
 
 /* ---- Blocks ---- */
 
-/* Before any number of them are opened in `room`. */
-static ALWAYS_INLINE void start_opening(super_block *room, const panel_layout *layout,
-                                        const block_shape *shape) {
-#ifdef HAS_BOOK_PLANES
-    if (shape->has_book && takes_planes(layout->type->codes.book))
-        make_planes(&room->planes, layout->type->codes.book);
-#else
-    (void)room, (void)layout, (void)shape;
-#endif
-}
-
-static ALWAYS_INLINE void open_block(super_block *out, const panel_layout *layout, const uint8_t *block,
-                                     const block_shape *shape) {
+static ALWAYS_INLINE void open_header(super_block *out, const panel_layout *layout, const uint8_t *block,
+                                      int n_sub_blocks, const block_shape *shape) {
     const code_format *format = &layout->type->codes;
     prefetch_next_chunk(block, 2 * SCALES_BYTES + count_block_runs(shape) * PANEL_ROWS, shape);
     unrolled_for (int part = 0; part < STRIP_VECS; part++) {
@@ -198,15 +171,21 @@ static ALWAYS_INLINE void open_block(super_block *out, const panel_layout *layou
         if (shape->has_offset)
             out->offsets[part] = load_offsets(block, part);
     }
-    unpack_factors(out, block + (1 + shape->has_offset) * SCALES_BYTES, format, shape);
-    if (shape->has_book)
-        open_book(out, block + layout->header_bytes, format->book);
+    unpack_factors(out, block + (1 + shape->has_offset) * SCALES_BYTES, n_sub_blocks, shape);
 }
 
-/* The codes of group `g`: in the block, or spelled into `room`. `is_lone`: a single token meets them. */
+static ALWAYS_INLINE void open_block(super_block *out, const panel_layout *layout, const uint8_t *block,
+                                     const block_shape *shape) {
+    open_header(out, layout, block, count_sub_blocks(&layout->type->codes), shape);
+    if (shape->has_book)
+        open_book(out, block + layout->header_bytes, layout->type->codes.book);
+}
+
+/* The codes of group `g`: in the block, or spelled into `room`. `n_tokens` meet them at once; 0 if they are
+ * expanded. */
 static ALWAYS_INLINE const uint8_t *find_group(spelled_group *room, const super_block *opened,
                                                const panel_layout *layout, const uint8_t *block, intptr_t g,
-                                               bool is_lone, const block_shape *shape) {
+                                               int n_tokens, const block_shape *shape) {
     const uint8_t *progress = block + g * (layout->block_bytes / SUPER_GROUPS);
     if (shape->has_book) {
         prefetch_ahead(progress, group_bytes(shape));
@@ -214,8 +193,10 @@ static ALWAYS_INLINE const uint8_t *find_group(spelled_group *room, const super_
         return (const uint8_t *)room;
     }
     const uint8_t *group = block + layout->header_bytes + g * group_bytes(shape);
-    if (takes_streams(is_lone) && shape->bits >= 4) /* narrower codes do not wait for memory */
+    if (takes_streams(n_tokens) && shape->bits >= 4) /* narrower codes do not wait for memory */
         prefetch_streams(progress, group_bytes(shape) + LINE_BYTES);
+    else if (PREFETCHES_FAR && n_tokens > 0)
+        prefetch_for_gemv(progress, group_bytes(shape) + LINE_BYTES);
     else
         prefetch_next_chunk(group, group_bytes(shape), shape);
     return group;

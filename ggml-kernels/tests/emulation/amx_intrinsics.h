@@ -59,7 +59,7 @@ __attribute__((noinline, unused)) static __m512i emulated_multishift(__m512i pla
 #undef _mm512_mask_expandloadu_epi16
 #undef _mm512_permutex2var_epi8
 #undef _mm512_multishift_epi64_epi8
-#undef _mm512_mask_multishift_epi64_epi8
+#undef _mm512_permutexvar_epi8
 #undef _tile_zero
 #undef _tile_loadd
 #undef _tile_stream_loadd
@@ -83,8 +83,7 @@ __attribute__((noinline, unused)) static __m512i emulated_multishift(__m512i pla
 #define _mm512_mask_expandloadu_epi16(kept, mask, values) emulated_expandloadu(kept, mask, values, 2)
 #define _mm512_permutex2var_epi8                          emulated_permutex2var_epi8
 #define _mm512_multishift_epi64_epi8                      emulated_multishift
-#define _mm512_mask_multishift_epi64_epi8(kept, mask, places, words)                                         \
-    _mm512_mask_blend_epi8(mask, kept, emulated_multishift(places, words))
+#define _mm512_permutexvar_epi8(indexes, table)           emulated_permutex2var_epi8(table, indexes, table)
 /* NOLINTEND(bugprone-reserved-identifier) */
 
 #endif
