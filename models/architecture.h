@@ -79,6 +79,7 @@ typedef struct checkpoint_decl {
     /* Optional, after the rules: adds what the keys need and the config only implies. False if memory ran
      * out. */
     bool (*complete)(json_t *config);
+    const char *default_rope; /* optional: as JSON, the RoPE settings of a config that has none */
 } checkpoint_decl;
 
 typedef struct builder builder;

@@ -44,6 +44,9 @@ static const config_rule config_rules[] = {
     {"truncate", DEFAULTS_TO, "true"},       {0},
 };
 
+static const char default_rope[] = "{\"rope_type\": \"yarn\", \"factor\": 32, "
+                                   "\"original_max_position_embeddings\": 4096, \"truncate\": false}";
+
 static value mlp(const builder *b, value x) {
     experts_spec bank = infer_models_expert_bank(b, ACTIVATION_CAPPED_SWISH);
     bank.up.function = ACTIVATION_CLAMPED_PLUS_ONE;
@@ -58,7 +61,7 @@ const architecture infer_models_gpt_oss = {
     .tensors = {tensors},
     .biases = QKV_BIAS | ATTENTION_OUTPUT_BIAS,
     .pairing = ROPE_HALVES,
-    .checkpoint = {"gpt_oss", "layers", "rotary_emb.", config_rules},
+    .checkpoint = {"gpt_oss", "layers", "rotary_emb.", config_rules, .default_rope = default_rope},
     .shape_layer = infer_models_shape_window,
     .embed = infer_models_embed_tokens,
     .sublayers[SUBLAYER_ATTENTION] = {infer_models_attention_sublayer,

@@ -17,6 +17,10 @@ static const config_rule config_rules[] = {
     {0},
 };
 
+static const char default_rope[] = "{\"rope_type\": \"yarn\", \"rope_theta\": 1e6, \"factor\": 16, "
+                                   "\"original_max_position_embeddings\": 16384, "
+                                   "\"mscale\": 1, \"mscale_all_dim\": 1, \"llama_4_scaling_beta\": 0.1}";
+
 static void shape_layer(hparams *hp) {
     infer_models_shape_llama_layer(hp);
     hp->score_growth_period = hp->rope.original_context_length;
@@ -32,7 +36,7 @@ const architecture infer_models_mistral3 = {
     .tensors = {infer_models_decoder_tensors, infer_models_rope_tensors},
     .biases = QKV_BIAS | ATTENTION_OUTPUT_BIAS | MLP_BIAS,
     .pairing = ROPE_ADJACENT,
-    .checkpoint = {"ministral3", "layers", "rotary_emb.", config_rules},
+    .checkpoint = {"ministral3", "layers", "rotary_emb.", config_rules, .default_rope = default_rope},
     .shape_layer = shape_layer,
     .embed = infer_models_embed_tokens,
     .sublayers[SUBLAYER_ATTENTION] = {infer_models_attention_sublayer,

@@ -95,6 +95,12 @@ class Conversion(CheckpointTest):
         files["2_Pooling/config.json"] = files.pop("1_Pooling/config.json")
         self.assert_converts_as_a_folder_does("hub", "mirror", "static")
 
+    def test_sentence_transformers_settings_come_along(self) -> None:
+        self.serve("bert")
+        self.hub.files["tokenizer_config.json"] = b'{"do_lower_case": false}'
+        self.hub.files["sentence_bert_config.json"] = b'{"do_lower_case": true}'
+        self.assert_converts_as_a_folder_does("hub", "mirror", "static")
+
     def test_a_listing_gives_autogptqs_weights_if_there_is_no_choice(self) -> None:
         self.serve("llama")
         self.hub.files["gptq_model-4bit-128g.safetensors"] = self.hub.files.pop("model.safetensors")

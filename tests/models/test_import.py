@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import struct
 import unittest
 from pathlib import Path
@@ -17,7 +18,7 @@ from models.checkpoints import (
 )
 from models.logits import MAX_MEAN_KL, LogitsTest, mean_kl
 from models.test_architectures import oracle
-from models.variants import BY_NAME, LLAMA3_ROPE, LONGROPE, Config
+from models.variants import BY_NAME, LLAMA3_ROPE, LONGROPE, YARN, Config
 
 from support.programs import run
 
@@ -42,6 +43,12 @@ BAD_CONFIGS: list[tuple[str, Config, str]] = [
     ("qwen3", {"num_attention_heads": 0}, "head_count is 0"),
     ("qwen3", {"num_key_value_heads": 3}, "is not a multiple of"),
     ("qwen3", {"rope_theta": -1}, "rope.freq_base: expected a finite number above 0"),
+    ("qwen3", {"rope_theta": math.nan}, 'rope_theta is "NaN", but must be a number'),
+    ("qwen3", {"rope_scaling": math.nan}, "rope_scaling must be objects"),
+    ("gemma2", {"attn_logit_softcapping": math.inf}, 'attn_logit_softcapping is "Infinity"'),
+    ("qwen3", {"rope_scaling": {**YARN, "factor": math.inf}}, "factor must be a number"),
+    ("qwen3", {"rope_scaling": {**YARN, "mscale": -math.inf}}, "mscale must be a number"),
+    ("deepseek2-lite", {"rope_parameters": {**YARN, "mscale_all_dim": math.nan}}, "mscale_all_dim must be"),
     ("qwen3", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "unsupported rope_type 'dynamic'"),
     ("qwen3", {"rope_scaling": {"type": "linear"}}, "factor must be a number above 0"),
     ("qwen3", {"rope_scaling": LLAMA3_ROPE}, "needs rope_freqs, which a qwen3 file cannot hold"),
@@ -161,6 +168,7 @@ class Import(LogitsTest):
             ("gptneox", {}, {"gpt_neox.layers.0.attention.rotary_emb.inv_freq": [5]}),
             ("qwen35", {}, {"mtp.fc.weight": [64, 128]}),
             ("llama-linear", {"sliding_window": 8}, {}),
+            ("qwen3", {"time_step_limit": [0, math.inf], "attention_dropout": math.nan}, {}),
             ("deepseek2-v3", {"num_nextn_predict_layers": 1}, {"model.layers.2.eh_proj.weight": [64, 128]}),
             ("gemma4-shared", {}, {"model.layers.4.self_attn.k_proj.weight": [64, 64]}),
             ("deepseek2-v3", {"model_type": "kimi_k2"}, {}),
@@ -211,6 +219,34 @@ class Import(LogitsTest):
                 with self.subTest(name, key=key):
                     others = {k: v for k, v in BY_NAME[name].config.items() if k != key}
                     self.assertTrue(outcome(checkpoint, others) == outcome(checkpoint, others | {key: value}))
+
+    def test_a_config_without_rope_settings_has_transformers_yarn(self) -> None:
+        """The settings are those that GptOssConfig and Ministral3Config fill in, but for the usual betas."""
+        gpt_oss = {"factor": 32.0, "original_max_position_embeddings": 4096, "truncate": False}
+        ministral = {"factor": 16.0, "original_max_position_embeddings": 16384, "rope_theta": 1e6}
+        ministral |= {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}
+
+        def outcome(name: str, settings: Config | None) -> bytes:
+            changes = {"rope_parameters": settings, "rope_theta": 500.0}
+            return self.convert(self.checkpoint(name, changes)).read_bytes()
+
+        for name, settings in (("gpt-oss", gpt_oss), ("mistral3", ministral)):
+            with self.subTest(name):
+                assumed = outcome(name, None)
+                self.assertTrue(assumed == outcome(name, {"rope_type": "yarn", **settings}))
+                self.assertFalse(b"rope.scaling.factor" in outcome(name, {"rope_type": "default"}))
+
+    def test_sentence_transformers_may_lower_texts(self) -> None:
+        checkpoint = self.checkpoint("bert")
+        write_json(checkpoint / "tokenizer_config.json", {"do_lower_case": False})
+        for lowers in (False, True):
+            write_json(checkpoint / "sentence_bert_config.json", {"do_lower_case": lowers})
+            tokenize = ("infer", "tokenize", "-m", self.convert(checkpoint), "--ids", "-p")
+            plain, capital, accented = (self.succeed(*tokenize, text).stdout for text in ("a", "A", "\u00e1"))
+            self.assertEqual((capital == plain, accented == plain), (lowers, False))
+        other = self.checkpoint("qwen3")
+        write_json(other / "sentence_bert_config.json", {"do_lower_case": True})
+        self.assert_error(run("quantize", other, "F16", "--dry-run"), "do_lower_case")
 
     def test_either_key_makes_attention_bidirectional(self) -> None:
         for changes in ({"is_causal": False}, {"use_bidirectional_attention": True}):

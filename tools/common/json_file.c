@@ -93,7 +93,8 @@ static bool respell(str_buffer *out, str text) {
             continue;
         }
         str word = {text.data + at, strcspn(text.data + at, "\"{}[],: \t\r\n")};
-        if (is_not_finite(word) && !replace(&self, at, at + word.length, "null"))
+        const size_t end = at + word.length;
+        if (is_not_finite(word) && !(replace(&self, at, at, "\"") && replace(&self, end, end, "\"")))
             return false;
         at += word.length > 0 ? word.length : 1;
     }

@@ -19,7 +19,8 @@ infer_status infer_text_file_load(str_buffer *out, const char *folder, const cha
                                   infer_error *error);
 
 /* Likewise for a file that holds one JSON object, which the caller frees with json_decref. Strings may hold
- * NUL. Python's NaN and Infinity are read as null, and an integer too large for json_int_t as a real. */
+ * NUL. Python's NaN and Infinity are read as strings, which fail only where a number is wanted, and an
+ * integer too large for json_int_t as a real. */
 infer_status infer_json_file_load(json_t **out, const char *folder, const char *name, file_need need,
                                   infer_error *error);
 

@@ -135,6 +135,7 @@ static infer_status fetch_named_templates(hub_repo *repo, infer_error *error) {
 
 static infer_status fetch_pooling(hub_repo *repo, const json_t *config, infer_error *error) {
     TRY(fetch_if_present(repo, "modules.json", error));
+    TRY(fetch_if_present(repo, "sentence_bert_config.json", error));
     pooling_file file;
     TRY(infer_import_pooling_file(&file, config, snapshot_folder(repo).text, error));
     return *file.path ? infer_hub_repo_fetch(repo, file.path, error) : INFER_OK;

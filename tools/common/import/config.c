@@ -64,19 +64,24 @@ static infer_status merge_rope(json_t *values, json_t *rope, infer_error *error)
     return merge(values, rope, error);
 }
 
-static infer_status flatten(import_config *config, json_t *root, infer_error *error) {
-    json_t *inner = json_object_get(root, "text_config");
-    config->is_multimodal = json_is_object(inner);
-    json_t *text = config->is_multimodal ? inner : root;
-    if (!(config->values = json_object()))
-        return FAIL_MEMORY(error, "the config");
-    TRY(merge(config->values, root, error));
-    TRY(merge(config->values, inner, error));
-    TRY(merge_rope(config->values, json_object_get(text, "rope_parameters"), error));
-    TRY(merge_rope(config->values, json_object_get(text, "rope_scaling"), error));
+/* `text` is the text model's part of the config. */
+static infer_status flatten_rope(json_t *values, json_t *text, const char *default_rope, infer_error *error) {
+    json_t *parameters = get(text, str_from("rope_parameters")),
+           *scaling = get(text, str_from("rope_scaling"));
+    if (json_is_string(parameters) || json_is_string(scaling))
+        return FAIL(error, INFER_ERROR_FORMAT, "rope_parameters and rope_scaling must be objects or null");
+    if (default_rope && !parameters && json_object_size(scaling) == 0) {
+        json_t *assumed = parse_declared(str_from(default_rope));
+        const infer_status status =
+            assumed ? merge(values, assumed, error) : FAIL_MEMORY(error, "the config");
+        json_decref(assumed);
+        TRY(status);
+    }
+    TRY(merge_rope(values, parameters, error));
+    TRY(merge_rope(values, scaling, error));
     /* This one alone outranks its namesake among the RoPE settings. */
     const char *original = "original_max_position_embeddings";
-    return copy_key(config->values, original, get(text, str_from(original)), error);
+    return copy_key(values, original, get(text, str_from(original)), error);
 }
 
 /* ---- The architecture and its rules ---- */
@@ -140,10 +145,16 @@ static infer_status apply_rule(json_t *values, const config_rule *rule, infer_er
 }
 
 static infer_status interpret(import_config *config, json_t *root, infer_error *error) {
-    TRY(flatten(config, root, error));
+    json_t *inner = json_object_get(root, "text_config");
+    config->is_multimodal = json_is_object(inner);
+    if (!(config->values = json_object()))
+        return FAIL_MEMORY(error, "the config");
+    TRY(merge(config->values, root, error));
+    TRY(merge(config->values, inner, error));
     str model_type;
     TRY(find_architecture(config, &model_type, error));
     const checkpoint_decl *decl = &config->arch->checkpoint;
+    TRY(flatten_rope(config->values, config->is_multimodal ? inner : root, decl->default_rope, error));
     for (const config_rule *rule = decl->rules; rule->key; rule++)
         if (!rule->model_types || is_among(model_type, rule->model_types))
             TRY(apply_rule(config->values, rule, error));

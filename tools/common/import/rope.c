@@ -28,6 +28,15 @@ static infer_status get_positive(double *out, const rope_import *self, const cha
     return INFER_OK;
 }
 
+/* 0 if the key is absent. */
+static infer_status get_number(double *out, const rope_import *self, const char *key, infer_error *error) {
+    const json_t *value = infer_import_config_get(self->config, key);
+    *out = json_number_value(value);
+    if (value && !json_is_number(value))
+        return FAIL(error, INFER_ERROR_FORMAT, "the RoPE setting %s must be a number", key);
+    return INFER_OK;
+}
+
 static void set_number(const rope_import *self, const char *key, double number) {
     infer_gguf_set_f32(self->writer, infer_import_key_name(self->config, key).text, (float)number);
 }
@@ -49,8 +58,9 @@ static infer_status import_yarn(const rope_import *self, infer_error *error) {
     double factor = self->context_ratio;
     TRY(get_positive(&factor, self, "factor", error));
     double usual = 1 + YARN_LOG_MULTIPLIER * log(fmax(factor, 1)), magnitude = usual;
-    double mscale = json_number_value(infer_import_config_get(self->config, "mscale"));
-    double mscale_all = json_number_value(infer_import_config_get(self->config, "mscale_all_dim"));
+    double mscale, mscale_all;
+    TRY(get_number(&mscale, self, "mscale", error));
+    TRY(get_number(&mscale_all, self, "mscale_all_dim", error));
     if (mscale != 0 && mscale_all != 0)
         magnitude = (1 + mscale * (usual - 1)) / (1 + mscale_all * (usual - 1));
     TRY(get_positive(&magnitude, self, "attention_factor", error));

@@ -14,6 +14,7 @@ typedef struct importer {
     infer_error *error;
     arena memory;
     json_t *tokenizer, *tokenizer_config, *special_tokens, *generation_config, *config; /* NULL if absent */
+    json_t *sentence_config; /* likewise; sentence-transformers' */
     text_pipeline pipeline;
     int32_t n_tokens;
     str *spellings;     /* [n_tokens]; NULL data until a token takes the id */
@@ -400,9 +401,22 @@ static void set_model_keys(importer *self) {
     infer_gguf_set_bool(self->writer, "tokenizer.ggml.add_space_prefix", pipeline->adds_space_prefix);
 }
 
+/* sentence-transformers may lower a text before the tokenizer sees it. That strips no accents. */
+static infer_status add_lowering(importer *self) {
+    if (!json_is_true(json_object_get(self->sentence_config, "do_lower_case")))
+        return INFER_OK;
+    if (self->pipeline.model != TEXT_WORDPIECE)
+        return FAIL(self->error, INFER_ERROR_UNSUPPORTED,
+                    "only WordPiece can follow the do_lower_case of sentence_bert_config.json; "
+                    "set it to false, and lower the texts yourself");
+    self->pipeline.lowercases = true;
+    return INFER_OK;
+}
+
 static infer_status convert_tokenizer(importer *self, int32_t n_rows) {
     json_t *added;
     TRY(infer_import_pipeline(&self->pipeline, self->tokenizer, self->error));
+    TRY(add_lowering(self));
     TRY(unite_added_tokens(&added, self));
     TRY(count_tokens(self, added, n_rows));
     size_t n_tokens = (size_t)self->n_tokens;
@@ -435,6 +449,8 @@ static infer_status import(importer *self, const char *folder, int32_t n_rows) {
     TRY(infer_json_file_load(&self->generation_config, folder, "generation_config.json", FILE_OPTIONAL,
                              error));
     TRY(infer_json_file_load(&self->config, folder, "config.json", FILE_OPTIONAL, error));
+    TRY(infer_json_file_load(&self->sentence_config, folder, "sentence_bert_config.json", FILE_OPTIONAL,
+                             error));
 
     infer_status status = convert_tokenizer(self, n_rows);
     if (status != INFER_OK) {
@@ -453,6 +469,7 @@ infer_status infer_import_vocab(gguf_writer *writer, const char *folder, int32_t
     json_decref(self.special_tokens);
     json_decref(self.generation_config);
     json_decref(self.config);
+    json_decref(self.sentence_config);
     infer_arena_release(&self.memory);
     return status;
 }
