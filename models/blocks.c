@@ -141,6 +141,6 @@ value infer_models_logits(const builder *b, value states) {
 }
 
 value infer_models_classify(const builder *b, value states) {
-    value x = has(b, "cls") ? activate(b, linear(b, states, "cls"), ACTIVATION_TANH) : states;
+    value x = has(b, "cls") ? activate(b, linear(b, states, "cls"), b->hp->classifier_activation) : states;
     return has(b, "cls.output") ? linear(b, x, "cls.output") : x;
 }

@@ -11,10 +11,15 @@ typedef struct named_value {
 } named_value;
 
 static const named_value activations[] = {
-    {"gelu", ACTIVATION_GELU_ERF},      {"gelu_new", ACTIVATION_GELU},
-    {"gelu_fast", ACTIVATION_GELU},     {"gelu_pytorch_tanh", ACTIVATION_GELU},
-    {"relu2", ACTIVATION_RELU_SQUARED}, {"silu", ACTIVATION_SILU},
-    {"swish", ACTIVATION_SILU},         {0},
+    {"gelu", ACTIVATION_GELU_ERF},
+    {"gelu_new", ACTIVATION_GELU},
+    {"gelu_fast", ACTIVATION_GELU},
+    {"gelu_pytorch_tanh", ACTIVATION_GELU},
+    {"relu2", ACTIVATION_RELU_SQUARED},
+    {"silu", ACTIVATION_SILU},
+    {"swish", ACTIVATION_SILU},
+    {"tanh", ACTIVATION_TANH},
+    {0},
 };
 
 static const named_value rope_scalings[] = {

@@ -79,6 +79,7 @@ typedef struct hparams {
     float epsilon, logit_cap;
     int32_t pooling; /* a pooling_kind */
     int32_t n_classes;
+    int32_t classifier_pooling, classifier_activation; /* a pooling_kind, an activation */
     bool is_dropped[N_SUBLAYERS];
 
     cache_kind cache;

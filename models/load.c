@@ -110,6 +110,13 @@ static infer_status choose_output(model_graph *out, const builder *outside, infe
     if (out->output == OUTPUT_SCORES && !classifies)
         return FAIL(error, INFER_ERROR_UNSUPPORTED,
                     "this model cannot rank texts, as it has no classifier (cls.output.weight)");
+    const int32_t wanted = outside->hp->classifier_pooling,
+                  offered = out->is_mutual ? POOLING_FIRST : POOLING_LAST;
+    if (out->output == OUTPUT_SCORES && wanted != POOLING_NONE && wanted != offered)
+        return FAIL(
+            error, INFER_ERROR_UNSUPPORTED,
+            "classifier.pooling_type is %d, but this model's classifier can read only the %s token (%d)",
+            wanted, out->is_mutual ? "first" : "last", offered);
     if (out->output == OUTPUT_LOGITS && out->is_mutual)
         return FAIL(error, INFER_ERROR_UNSUPPORTED,
                     "this model embeds or ranks texts, and cannot predict tokens");

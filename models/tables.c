@@ -55,6 +55,8 @@ const key_decl infer_models_expert_keys[] = {
 
 const key_decl infer_models_classifier_keys[] = {
     {"classifier.output_labels", KEY_LABELS, FIELD(n_classes), 1, "id2label"},
+    {"classifier.pooling_type", KEY_COUNT, FIELD(classifier_pooling)},
+    {"classifier.activation", KEY_ACTIVATION, FIELD(classifier_activation), ACTIVATION_TANH},
     {0},
 };
 

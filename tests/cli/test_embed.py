@@ -137,6 +137,15 @@ class Rerank(EmbedTest):
         expected = [f"{best['relevance_score']:.6g}\t{i}\tb\\tc\\nd" for i in range(2)]
         self.assertEqual(self.infer(*command, "--top-n", 2).stdout.splitlines(), expected)
 
+    def test_the_classifier_follows_its_keys(self) -> None:
+        def score(key: str) -> float:
+            flags = ("-q", "a", "-p", "b", "--json", "--override-kv", f"bert.classifier.{key}")
+            return self.json("rerank", "-m", RERANKER, *flags)[0]["relevance_score"]
+
+        usual = score("pooling_type=int:2")
+        tanh, gelu, silu = (score(f"activation=str:{name}") for name in ("tanh", "gelu", "silu"))
+        self.assertEqual((tanh, len({tanh, gelu, silu})), (usual, 3))
+
     def test_a_reranker_embeds_if_asked(self) -> None:
         (embedding,) = self.lines("-p", "a", "--pooling", "cls", model=RERANKER)
         self.assertGreater(len(embedding), 1)

@@ -458,6 +458,9 @@ static void bad_keys_are_named(void **state) {
         {"deepseek2-v3", "deepseek2.attention.key_length_mla=int:16", "less rope.dimension_count is 0"},
         {"bert", "bert.pooling_type=int:5", "pooling_type is 5"},
         {"bert", "bert.pooling_type=int:4", "it has no classifier"},
+        {"bert-reranker", "bert.classifier.pooling_type=int:1", "can read only the first token"},
+        {"qwen3-reranker", "qwen3.classifier.pooling_type=int:1", "can read only the last token"},
+        {"bert-reranker", "bert.classifier.activation=str:relu", "'relu' is not supported"},
         {"bert-reranker", "bert.classifier.output_labels=int:1", "expected a list of strings"},
     };
     for (size_t i = 0; i < COUNT(cases); i++) {
