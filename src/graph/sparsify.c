@@ -28,23 +28,15 @@ const op *infer_graph_find_mlp(const graph *g, const op *after) {
     return NULL;
 }
 
-static bool is_looked_up(const graph *g, const op_weight *w) {
-    for (const op *node = g->ops; node < g->ops + g->n_ops; node++)
-        if (node->kind == OP_EMBED && node->embed.table == w)
-            return true;
-    return false;
-}
-
-/* A damaged file may give two tensors the same bytes, which makes them one weight. */
-static void advise(graph *g, const op_weight *matrix, weight_skips skips) {
-    for (size_t i = 0; i < g->n_weights; i++)
-        if (g->weights[i] == matrix && !is_looked_up(g, matrix))
-            g->weights[i]->skips = skips;
+/* Only a tied embedding has a second use, and no MLP feeds the output matrix but through a norm. The graph
+ * owns the weights that its ops only read. */
+static void advise(const op_weight *matrix, weight_skips skips) {
+    ((op_weight *)matrix)->skips = skips;
 }
 
 void infer_graph_mask_mlp(graph *g, const op *mlp, neuron_mask mask) {
     g->ops[mlp - g->ops].linear.mask = mask;
     if (mlp->linear.is_gated)
-        advise(g, mlp->linear.products[1].matrix, SKIPS_ROWS);
-    advise(g, find_down(g, mlp)->linear.products[0].matrix, SKIPS_COLUMNS);
+        advise(mlp->linear.products[1].matrix, SKIPS_ROWS);
+    advise(find_down(g, mlp)->linear.products[0].matrix, SKIPS_COLUMNS);
 }

@@ -1,5 +1,7 @@
 #include "graph/split.h"
 
+#include "base/sorted_index.h"
+
 typedef struct field_list {
     const op_weight ***fields;
     int32_t count;
@@ -61,14 +63,20 @@ int32_t infer_op_weight_fields(const op_weight **fields[MAX_OP_WEIGHTS], op *nod
     return list.count;
 }
 
-static void add_op(graph_part *part, const graph *g, const op *original) {
+static int compare_addresses(const void *a, const void *b) {
+    const uintptr_t x = (uintptr_t) * (const op_weight *const *)a,
+                    y = (uintptr_t) * (const op_weight *const *)b;
+    return (x > y) - (x < y);
+}
+
+/* `weights` indexes the graph's. A part's copies are in the same places. */
+static void add_op(graph_part *part, const graph *g, const sorted_index *weights, const op *original) {
     op *node = &part->ops[part->n_ops++];
     *node = *original;
     const op_weight **fields[MAX_OP_WEIGHTS];
     for (int32_t i = 0, n = infer_op_weight_fields(fields, node); i < n; i++) {
-        op_weight *copy = part->weights;
-        for (op_weight *const *known = g->weights; *known != *fields[i]; known++)
-            copy++;
+        op_weight *const *known = infer_index_find(weights, fields[i]);
+        op_weight *copy = &part->weights[known - g->weights];
         if (copy->use != WEIGHT_MATRIX)
             *copy = weight_as_used(*fields[i], node);
         *fields[i] = copy;
@@ -80,7 +88,8 @@ typedef struct whereabouts {
     uint32_t holders; /* a bit for each part */
 } whereabouts;
 
-static void add_ops(split_graph *s, const uint8_t *op_devices, whereabouts *values, transfer *transfers) {
+static void add_ops(split_graph *s, const sorted_index *weights, const uint8_t *op_devices,
+                    whereabouts *values, transfer *transfers) {
     const graph *g = s->graph;
     for (int32_t i = 0; i < (int32_t)g->n_ops; i++) {
         const op *node = &g->ops[i];
@@ -89,7 +98,7 @@ static void add_ops(split_graph *s, const uint8_t *op_devices, whereabouts *valu
             s->ranges[s->n_ranges++] = (op_range){part, s->parts[part].n_ops, i, 0, transfers};
         op_range *range = &s->ranges[s->n_ranges - 1];
         range->n_ops++;
-        add_op(&s->parts[part], g, node);
+        add_op(&s->parts[part], g, weights, node);
         if (uses_cache(node) && !borrows_cache(node))
             s->cache_devices[node->layer] = s->parts[part].device;
 
@@ -126,11 +135,14 @@ infer_status infer_graph_split(split_graph *out, const graph *g, const compute_d
     out->cache_devices = infer_arena_alloc(memory, (size_t)g->n_layers, sizeof(compute_device *));
     transfer *transfers = infer_arena_alloc(memory, g->n_ops * MAX_OP_VALUES, sizeof *transfers);
     whereabouts *values = infer_arena_alloc(memory, g->n_values, sizeof *values);
-    if (!out->ranges || !out->cache_devices || !transfers || !values)
+    sorted_index weights;
+    if (!out->ranges || !out->cache_devices || !transfers || !values ||
+        !infer_index_build(&weights, g->weights, g->n_weights, sizeof(op_weight *), compare_addresses,
+                           memory))
         return FAIL_MEMORY(error, "the graph");
     for (int32_t layer = 0; layer < g->n_layers; layer++)
         out->cache_devices[layer] = devices;
-    add_ops(out, op_devices, values, transfers);
+    add_ops(out, &weights, op_devices, values, transfers);
     return INFER_OK;
 }
 
