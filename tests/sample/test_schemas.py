@@ -272,6 +272,15 @@ class SchemaTest(unittest.TestCase):
         named = record(enum={**INTEGER, "maximum": 2**64 - 1})
         self.assertEqual(ask(schema=named, texts=['{"enum":1}'])["accepted"], [True])
 
+    def test_a_bound_that_is_rounded_onto_a_listed_integer_is_refused(self) -> None:
+        least = -(2**63)
+        for bound in ({"exclusiveMinimum": least - 1}, {"minimum": least - 1, "exclusiveMinimum": True}):
+            for schema in ({"const": least, "not": bound}, {"enum": [least, 0], **bound}):
+                self.check_failures(UNSUPPORTED, [(schema, "exclusiveMinimum")])
+        exact = {"const": least, "not": {"exclusiveMinimum": least}}
+        for schema in (exact, {"const": least, "minimum": least - 1}):
+            self.assertEqual(ask(schema=schema, texts=[str(least)])["accepted"], [True])
+
     def test_wide_bounds_that_move_inwards_prove_no_exclusion(self) -> None:
         point = {"minimum": 2**64 + 1, "maximum": 2**64 + 1}
         halves = [{"maximum": 2**64 + 1}, {"exclusiveMinimum": 2**64}]

@@ -82,6 +82,11 @@ bool infer_number_bounds_cross(const number_limits *limits) {
     return infer_number_compare(high, low) < (limits->low.is_exclusive || limits->high.is_exclusive);
 }
 
+bool infer_number_may_be_cut_off(const json_t *number, const number_limits *limits) {
+    return limits->low.is_exclusive && json_real_value(limits->low.value) == -0x1p63 &&
+           infer_number_compare(number, limits->low.value) == 0;
+}
+
 bool infer_number_is_whole(const json_t *number) {
     return json_number_value(number) == floor(json_number_value(number));
 }

@@ -25,6 +25,10 @@ bool infer_number_may_be_rounded(const json_t *value);
 /* Whether it is sure that no number lies between the bounds, as they were written. */
 bool infer_number_bounds_cross(const number_limits *limits);
 
+/* Whether rounding may have moved the low bound onto the number. That befalls -2^63 alone, the only listed
+ * number to which an integer beyond int64_t is rounded. */
+bool infer_number_may_be_cut_off(const json_t *number, const number_limits *limits);
+
 bool infer_number_is_whole(const json_t *number);
 bool infer_number_is_within(const json_t *number, const number_limits *limits);
 

@@ -193,6 +193,9 @@ static bool admits(const listed_values *values, const json_t *value, const json_
     if (!json_is_number(value))
         return true;
     const number_limits limits = infer_schema_number_limits(r, set);
+    if (infer_number_may_be_cut_off(value, &limits))
+        infer_schema_refuse(r, set, "exclusiveMinimum",
+                            "a bound beyond int64_t cannot be told from a listed -2^63");
     return infer_number_is_within(value, &limits);
 }
 
