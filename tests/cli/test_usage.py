@@ -87,6 +87,18 @@ class UsageTest(InferTest):
         for flag, value in [("-ctk", "q2_K"), ("--device", "Vulkan0"), ("--mirostat", "2")]:
             self.assert_usage(["-m", LLAMA, "-p", "x", flag, value], flag)
 
+    def test_a_flag_of_llama_cpp_that_is_lacking_shows_the_way_out(self) -> None:
+        for flags, advice in [
+            ("--chat-template llama3", "the model's own runs, or that of --chat-template-file"),
+            ("--keep 4", "--kv-policy"),
+            ("-sm row", "--device"),
+            ("--tensor_split=1,1", "--device"),
+            ("-ot exps=CPU", "--cpu-moe"),
+            ("--numa distribute", "numactl"),
+            ("--lora-scaled a.gguf 0.5", "takes one value, FILE:SCALE"),
+        ]:
+            self.assert_usage(["-m", LLAMA, *flags.split()], advice)
+
     def test_commands_check_their_own_flags(self) -> None:
         cases: list[tuple[list[Argument], str]] = [
             (["logits", "--ids", "1"], "-o FILE"),

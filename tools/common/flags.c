@@ -180,6 +180,12 @@ const flag *infer_flags_find(const flag_command *command, const char *typed) {
 }
 
 static int fail_unknown(const flag_command *command, str typed, flag_match nearest) {
+    for (const flag_advice *advice = command->advice; advice && advice->names; advice++) {
+        const char *rest = advice->names;
+        for (str name; (name = next_word(&rest, " ")).length > 0;)
+            if (spells(typed, name))
+                return infer_usage_error(command, "unknown flag %.*s; %s", STR_ARGS(typed), advice->text);
+    }
     size_t n_edits = (nearest.mismatch - 1) / 2;
     if (n_edits > 1 && n_edits > without_dashes(typed).length / 2)
         return infer_usage_error(command, "unknown flag %.*s", STR_ARGS(typed));
@@ -305,6 +311,15 @@ static int parse_flag(const flag_command *command, int argc, char **argv, int *a
     return value && f->kind != FLAG_IGNORED ? store(command, match, value) : FLAGS_PARSED;
 }
 
+/* Often it was meant as a second value, as in llama.cpp's older --lora-scaled FILE SCALE. */
+static int fail_unexpected(const flag_command *command, char **argv, int at) {
+    const flag *f = at > 2 ? infer_flags_find(command, argv[at - 2]) : NULL;
+    if (!f || !f->value_name)
+        return infer_usage_error(command, "unexpected argument \"%s\"", argv[at]);
+    return infer_usage_error(command, "unexpected argument \"%s\"; %s takes one value, %s", argv[at],
+                             argv[at - 2], f->value_name);
+}
+
 int infer_flags_parse(flag_command *command, int argc, char **argv) {
     if (argc == 2 && strcmp(argv[1], "--man") == 0) {
         infer_flags_print_manual(command);
@@ -326,7 +341,7 @@ int infer_flags_parse(flag_command *command, int argc, char **argv) {
         else if (command->positionals.n_items < command->max_positionals)
             status = append(command, &command->positionals, argument);
         else
-            status = infer_usage_error(command, "unexpected argument \"%s\"", argument);
+            status = fail_unexpected(command, argv, at);
     }
     return status;
 }

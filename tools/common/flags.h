@@ -59,6 +59,12 @@ typedef struct flag_group {
     void *values;
 } flag_group;
 
+/* Flags of another program that stay unknown here, and what to tell those who try them. */
+typedef struct flag_advice {
+    const char *names; /* separated by spaces */
+    const char *text;
+} flag_advice;
+
 typedef struct flag_command {
     const char *name;     /* "infer bench" */
     const char *synopsis; /* what follows the name in the usage line */
@@ -67,7 +73,8 @@ typedef struct flag_command {
     const flag_group *groups;
     size_t n_groups;
     size_t max_positionals;
-    flag_list positionals; /* filled in by parsing */
+    const flag_advice *advice; /* ends with {NULL}; may be NULL */
+    flag_list positionals;     /* filled in by parsing */
 } flag_command;
 
 /* Parses argv[1] onward. Returns FLAGS_PARSED, or else the status to exit with: 0 after printing -h, --help

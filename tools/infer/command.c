@@ -58,6 +58,16 @@ static const flag placement_flags[] = {
     {NULL},
 };
 
+static const flag_advice llama_cpp_advice[] = {
+    {"--chat-template", "no template is built in: the model's own runs, or that of --chat-template-file"},
+    {"--keep", "--context-shift keeps the first 4 tokens, and --kv-policy chooses the rest"},
+    {"-sm --split-mode -ts --tensor-split -mg --main-gpu",
+     "whole layers go to the GPUs that --device names, by their free memory"},
+    {"-ot --override-tensor", "--cpu-moe and --n-cpu-moe keep experts on the CPU"},
+    {"--numa", "threads and weights are spread over the NUMA nodes by default, and numactl narrows those"},
+    {NULL},
+};
+
 /* ---- Loading and running ---- */
 
 typedef struct load_display {
@@ -310,7 +320,8 @@ int command_main(const command *command, int argc, char **argv) {
                          .about = command->about,
                          .groups = groups,
                          .n_groups = n_groups,
-                         .max_positionals = command->takes_model_argument};
+                         .max_positionals = command->takes_model_argument,
+                         .advice = llama_cpp_advice};
     int exit_status = infer_flags_parse(&line, argc, argv);
     if (exit_status == FLAGS_PARSED) {
         infer_error error;
