@@ -80,6 +80,23 @@ static void top_logits_of_real_vocabularies(rig *r) {
         check_top(r, widths[i], counts, COUNT(counts));
 }
 
+/* ---- Launches ---- */
+
+/* A grid has at most 65,535 blocks along y, and 128 heads of 32,768 rows make 65,536 runs of 64 tokens. These
+ * make as many in less memory. The emulation only checks the launches, since running them takes too long. */
+static void many_heads_of_a_long_step_fit_a_grid(rig *r) {
+    const int32_t n_heads = 32768;
+    begin_scenario(r, 65, "%d heads", n_heads);
+    const op node = {OP_LINEAR_BY_HEAD, .inputs = {add_random_value(r, n_heads, 1)},
+                     .outputs = {add_value(r, n_heads)},
+                     .by_head = {add_matrix(r, (matrix_spec){infer_type_info(TYPE_F32), 1, 1, n_heads})}};
+    const program p = build_program(r, &node, 1);
+    setenv("INFER_EMULATED_BROKEN", "_arguments", true);
+    const device_fault fault = r->device->run(r->device, &p, &(step_batch){.n_rows = r->options.max_rows});
+    unsetenv("INFER_EMULATED_BROKEN");
+    expect_no_fault(r, fault);
+}
+
 /* ---- Steps ---- */
 
 /* NULL on a real GPU. */
@@ -622,6 +639,7 @@ int main(void) {
     const kernel_case cases[] = {
         KERNEL_CASE_ON(ON_GPU, top_logits_are_those_of_a_sort),
         KERNEL_CASE_ON(ON_REAL_GPU, top_logits_of_real_vocabularies),
+        KERNEL_CASE_ON(ON_GPU, many_heads_of_a_long_step_fit_a_grid),
         KERNEL_CASE_ON(ON_GPU, graphs_follow_lengths_pages_and_segments),
         KERNEL_CASE_ON(ON_GPU, graphs_are_dropped_when_buffers_grow),
         KERNEL_CASE_ON(ON_GPU, ranges_of_ops_read_only_their_own_layers),

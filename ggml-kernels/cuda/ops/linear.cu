@@ -40,17 +40,15 @@ void run_linear(step &s, const op &node) {
     run_products(s, job, node.linear.products, outputs, node.linear.n_products);
 }
 
-/* Each head of each row is a token of a routed product. */
+/* Each head of each row is a token of a routed product, and all the tokens of a head are one group. */
 void run_linear_by_head(step &s, const op &node) {
     const tensor_rows &rows = node.by_head.matrix->rows;
     product_job job = {};
     job.input = s.value(node.inputs[0]);
     job.n_cols = rows.n_cols;
     job.n_tokens = s.n_rows * rows.n_matrices;
-    job.routes.n_heads = rows.n_matrices;
-    job.routes.max_matrix_tokens = s.n_rows;
-    job.routes.group_tokens = s.n_rows <= NARROW_GROUP ? NARROW_GROUP : WIDE_GROUP;
-    job.routes.max_groups = rows.n_matrices * divide_up(s.n_rows, job.routes.group_tokens);
+    job.routes.n_heads = job.routes.max_groups = rows.n_matrices;
+    job.routes.max_matrix_tokens = job.routes.group_tokens = s.n_rows;
     float *const out = s.value(node.outputs[0]);
     run_products(s, job, &node.by_head, &out, 1);
 }

@@ -214,7 +214,9 @@ template <class Work> void launch_fragments(step &s, const product_job &job) {
 
     dim3 grid = grid_of(job, 1, Work::TOKENS);
     const bool pairs_warps = job.is_gated && Work::N_PANELS == 1; /* partners must meet in one block */
-    a.split_bits = count_split_bits(*s.device, (int64_t)grid.y * a.n_panels,
+    /* The later parts of an expert's group are mostly empty. */
+    const int64_t n_runs = (int64_t)grid.y * (job.routes.n_heads ? grid.z : 1);
+    a.split_bits = count_split_bits(*s.device, n_runs * a.n_panels,
                                     smaller(a.n_pieces, BLOCK_WARPS / (pairs_warps ? 2 : 1)));
     grid.x = divide_up(a.n_panels, BLOCK_WARPS * Work::N_PANELS >> a.split_bits);
     launch(s, fragment_product<Work>,

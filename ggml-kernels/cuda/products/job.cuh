@@ -32,7 +32,7 @@ struct routing {
     const int32_t *n_groups;
 
     int32_t max_groups;
-    int32_t group_tokens; /* at most; NARROW_GROUP or WIDE_GROUP */
+    int32_t group_tokens; /* at most; for experts, NARROW_GROUP or WIDE_GROUP */
     int32_t max_matrix_tokens;
     /* Heads need no lists, since each has max_matrix_tokens. Their input and output are [token][head]. */
     int32_t n_heads;

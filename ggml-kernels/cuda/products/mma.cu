@@ -399,7 +399,11 @@ __global__ void __launch_bounds__(Shape::N_THREADS, Shape::TOKENS == NARROW_GROU
     }
 }
 
-template <class Shape> void launch_mma(step &s, const product_job &job, rounded_input input) {
+template <class Shape> void launch_mma(step &s, product_job job, rounded_input input) {
+    if (routing &r = job.routes; r.n_heads) { /* their groups are cut to size */
+        r.group_tokens = Shape::TOKENS;
+        r.max_groups = r.n_heads * divide_up(r.max_matrix_tokens, Shape::TOKENS);
+    }
     const int32_t n_panels = round_up(count_panels(job), Shape::IS_TRANSPOSED ? SHEAF_PANELS : 1);
     const int32_t n_bands = divide_up(n_panels, Shape::BAND_PANELS);
     const int32_t n_groups = is_routed(job) ? job.routes.max_groups : divide_up(job.n_tokens, Shape::TOKENS);
