@@ -296,6 +296,12 @@ class Access(InferTest):
         for flags in [("--api-key", ""), ("--api-key-file", self.write("keys", "# none\n\n"))]:
             self.assert_error(infer("serve", "-m", LLAMA, "--port", 0, *flags), "no key", status=2)
 
+    def test_a_faulty_inherited_key_file_names_its_variable(self) -> None:
+        for path in ("", self.scratch / "gone", self.write("keys", "# none\n")):
+            result = infer("serve", "-m", LLAMA, "--port", 0, env={"LLAMA_ARG_API_KEY_FILE": str(path)})
+            self.assertNotEqual(result.status, 0)
+            self.assertIn("LLAMA_ARG_API_KEY_FILE: ", result.stderr)
+
     def test_origins_and_hosts_can_be_allowed(self) -> None:
         with Server("--cors-origins", "http://a.test,http://b.test/", "--allow-host", "box.test") as server:
             asked = {"Origin": "http://b.test", "Access-Control-Request-Headers": "authorization"}

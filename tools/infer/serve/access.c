@@ -12,7 +12,8 @@
 const flag access_flag_table[] = {
     {"--api-key", "KEY,...", "require one of these (default: $LLAMA_API_KEY, if set)", FLAG_LIST,
      FIELD(keys)},
-    {"--api-key-file", "FILE", "likewise, one on a line; # begins a comment line", FLAG_TEXT,
+    {"--api-key-file", "FILE",
+     "likewise, one on a line; # begins a comment (default: $LLAMA_ARG_API_KEY_FILE)", FLAG_TEXT,
      FIELD(key_path)},
     {"--cors-origins", "URL,...|*", "let pages from these origins use the server", FLAG_LIST, FIELD(origins)},
     {"--allow-host", "NAME,...", "further names by which a loopback server without a key is reached",
@@ -91,7 +92,10 @@ infer_status access_read_keys(access_rules *rules, infer_error *error) {
     const char *keys = getenv("LLAMA_API_KEY"), *path = getenv("LLAMA_ARG_API_KEY_FILE");
     if (keys)
         TRY(add_keys(rules, keys, false, "LLAMA_API_KEY", error));
-    return path ? add_key_file(rules, path, error) : INFER_OK;
+    const infer_status status = path ? add_key_file(rules, path, error) : INFER_OK;
+    if (status != INFER_OK)
+        infer_error_prefix(error, "LLAMA_ARG_API_KEY_FILE");
+    return status;
 }
 
 void access_release(access_rules *rules) {
