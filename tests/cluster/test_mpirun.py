@@ -246,8 +246,9 @@ class TwoNamespaces(MpiTest):
         self.assertIn(b"rank 1 has not answered rank 0 for 3 seconds", complaint)
 
     def test_keepalives_end_even_an_idle_job_on_both_sides_of_a_cut(self) -> None:
-        def is_second_host_busy() -> bool:
-            return "ESTAB" in self.call(*self.second, "ss", "--tcp", "--all")
+        def unacknowledged(host: list[Argument]) -> list[int]:
+            """The bytes of each open connection."""
+            return list(map(int, re.findall(r"ESTAB +\d+ +(\d+)", self.call(*host, "ss", "--tcp", "--all"))))
 
         keepalives = {
             f"OMPI_MCA_oob_tcp_keepalive_{name}": n
@@ -255,11 +256,13 @@ class TwoNamespaces(MpiTest):
         }
         server = Server("-c", 512, "--mpi", launcher=(*self.mpirun, "-n", 2), env=keepalives)
         self.addCleanup(server.stop, checks=False)
-        self.assertTrue(is_second_host_busy())
+        self.assertTrue(unacknowledged(self.second))
+        # TCP sends no keepalives while it waits for an acknowledgement, and those of the start come late.
+        wait_until(lambda: not any(unacknowledged(self.first) + unacknowledged(self.second)), "all is sent")
         self.call(*self.second, "ip", "link", "set", "wire", "down")
         self.assertNotEqual(server.process.wait(TIMEOUT_SECONDS), 0)
         self.assertIn("lost communication with a remote daemon", server.log)
-        wait_until(lambda: not is_second_host_busy(), "rank 1 has ended")
+        wait_until(lambda: not unacknowledged(self.second), "rank 1 has ended")
 
 
 if __name__ == "__main__":
