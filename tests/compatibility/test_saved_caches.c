@@ -306,7 +306,11 @@ static void a_large_tensor_hashes_as_it_did(void **state) {
                                 .shape = {(int64_t)n_floats, 1, 1, 1},
                                 .data = zeros,
                                 .n_bytes = n_floats * sizeof(float)};
-    const uint64_t hash = infer_hash_model(&(gguf_file){.tensors = &tensor, .n_tensors = 1});
+    gguf_file *file;
+    infer_error error;
+    assert_ok(infer_gguf_assemble(&file, NULL, 0, &tensor, 1, &error), error);
+    const uint64_t hash = infer_hash_model(file);
+    infer_gguf_close(file);
     free(zeros);
     expect_hash(hash, 0xd85bd02a76a710c9, "a large tensor");
 }
