@@ -34,8 +34,8 @@ typedef struct block_shape {
     int zero;     /* the middle of the values, which means 0; or 0 if they count up from an offset */
     int run_cols; /* that share a scale; outside STEPPED blocks, 32 if more do */
     bool has_offset, has_table, has_book;
-    scale_kind scales;
     bool was_folded; /* no type's shape: what is left of one whose integer scales are in its values */
+    scale_kind scales;
 } block_shape;
 
 typedef enum shape_id {
